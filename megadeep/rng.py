@@ -1,0 +1,23 @@
+"""Randomness as a function of position, so that no generator state exists and no layout can change it."""
+
+import hashlib
+
+import torch
+
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
+
+
+def key(*position: int | str) -> int:
+    """A 63-bit key for a position such as (seed, "dropout", step)."""
+    text = "\0".join(str(part) for part in position)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def subkeys(parent: torch.Tensor | int, counters: torch.Tensor) -> torch.Tensor:
+    """The `counters`-th outputs of SplitMix64 seeded with `parent`, as int64. The arguments broadcast."""
+    state = (counters + 1) * _GOLDEN_GAMMA + parent
+    for shift, multiplier in _SPLITMIX_ROUNDS:
+        # The mask turns int64's arithmetic shift into a logical one.
+        state = (state ^ ((state >> shift) & ((1 << (64 - shift)) - 1))) * multiplier
+    return state
