@@ -1,0 +1,30 @@
+"""The fused residual-norm op, beside the plain formulas that define it."""
+
+from megadeep.ops.apex import apex_status
+from megadeep.ops.dropout import Dropout, apply_dropout
+from megadeep.ops.native import backend, build_info
+from megadeep.ops.norm import plain_norm
+from megadeep.ops.residual import (
+    add_branch,
+    residual_norm,
+    residual_norm_with_copy,
+    skip_norm,
+    skip_norm_with_copy,
+)
+from megadeep.ops.self_check import KernelStatus, check_kernels
+
+__all__ = [
+    "Dropout",
+    "KernelStatus",
+    "add_branch",
+    "apex_status",
+    "apply_dropout",
+    "backend",
+    "build_info",
+    "check_kernels",
+    "plain_norm",
+    "residual_norm",
+    "residual_norm_with_copy",
+    "skip_norm",
+    "skip_norm_with_copy",
+]

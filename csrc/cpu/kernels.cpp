@@ -1,0 +1,169 @@
+#include "kernels.h"
+
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+namespace megadeep::cpu {
+namespace {
+
+constexpr int64_t kMinElementsForThreads = 32768;  // below this, waking a thread costs more than it saves
+constexpr int64_t kMinRowsPerGroup = 32;           // keeps the partial sums small beside the rows
+constexpr int64_t kMaxGroups = 64;
+constexpr int64_t kMinBytesForHugePages = 4 << 20;
+constexpr int64_t kCacheLineFloats = 16;
+
+struct InstructionSet {
+  const char* name;
+  const RowKernels* rows;
+};
+
+std::vector<InstructionSet> supported_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA also has the F16C conversions.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f")) sets.push_back({"avx512", &kAvx512Rows});
+  if (avx2) sets.push_back({"avx2", &kAvx2Rows});
+#endif
+#if defined(__aarch64__)
+  sets.push_back({"neon", &kBaselineRows});
+#else
+  sets.push_back({"plain", &kBaselineRows});
+#endif
+  return sets;
+}
+
+int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+// Part `index` of `total` items cut into `parts` nearly equal ranges.
+RowRange share(int64_t total, int64_t parts, int64_t index) {
+  return {total * index / parts, total * (index + 1) / parts};
+}
+
+// Uninitialised floats for several owners, no two of which share a cache line.
+class Slabs {
+ public:
+  Slabs(int64_t owners, int64_t floats_each)
+      : stride_(divide_up(floats_each, kCacheLineFloats) * kCacheLineFloats),
+        lines_(new CacheLine[owners * stride_ / kCacheLineFloats]) {}
+
+  float* operator[](int64_t owner) const { return reinterpret_cast<float*>(lines_.get()) + owner * stride_; }
+
+ private:
+  struct alignas(kCacheLineFloats * sizeof(float)) CacheLine {
+    float values[kCacheLineFloats];
+  };
+  int64_t stride_;
+  std::unique_ptr<CacheLine[]> lines_;
+};
+
+int useful_threads(const Problem& problem, int threads) {
+  return problem.rows * problem.width < kMinElementsForThreads ? 1 : std::max(threads, 1);
+}
+
+// Calls work(thread, team size) on every thread of a team of at most `threads`.
+template <class Work>
+void on_threads(int threads, Work work) {
+#ifdef _OPENMP
+  if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+    work(omp_get_thread_num(), omp_get_num_threads());
+    return;
+  }
+#endif
+  work(0, 1);
+}
+
+// A large output is freshly mapped, and faulting it in by small pages costs more than the op itself.
+void ask_for_huge_pages([[maybe_unused]] void* buffer, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (!buffer || bytes < kMinBytesForHugePages) return;
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(buffer) + page - 1) / page * page;
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(buffer) + bytes) / page * page;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal is harmless
+#endif
+}
+
+void prepare_outputs(const Problem& problem, std::initializer_list<void*> like_stream, void* like_branch) {
+  with_element_types(problem.dtypes, [&](auto stream, auto branch) {
+    for (void* buffer : like_stream) ask_for_huge_pages(buffer, problem.rows * problem.width * sizeof stream);
+    ask_for_huge_pages(like_branch, problem.rows * problem.width * sizeof branch);
+  });
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : supported_sets()) names.push_back(set.name);
+  return names;
+}
+
+bool has_openmp() {
+#ifdef _OPENMP
+  return true;
+#else
+  return false;
+#endif
+}
+
+Kernels::Kernels(const std::string& instruction_set) : rows_(nullptr) {
+  for (const InstructionSet& set : supported_sets()) {
+    if (instruction_set == set.name) rows_ = set.rows;
+  }
+  if (!rows_) throw std::invalid_argument("this processor does not run " + instruction_set);
+}
+
+void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, int threads) const {
+  prepare_outputs(problem, {buffers.out, buffers.normalized}, buffers.copy);
+  threads = useful_threads(problem, threads);
+  const Slabs scratch(threads, problem.width);
+  on_threads(threads, [&](int thread, int team) {
+    rows_->forward(problem, buffers, share(problem.rows, team, thread), scratch[thread]);
+  });
+}
+
+// The groups depend on the row count alone and are added in order, so no bit depends on the thread count.
+void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, int threads) const {
+  prepare_outputs(problem, {buffers.grad_x}, buffers.grad_branch);
+  threads = useful_threads(problem, threads);
+  const int64_t groups = std::min(divide_up(problem.rows, kMinRowsPerGroup), kMaxGroups);
+  const Slabs scratch(threads, problem.width);
+  const Slabs sums(groups, kParameters * problem.width);
+  float* const totals[kParameters] = {buffers.grad_weight, buffers.grad_bias, buffers.grad_branch_bias};
+
+  on_threads(threads, [&](int thread, int team) {
+    const RowRange mine = share(groups, team, thread);
+    for (int64_t group = mine.begin; group < mine.end; ++group) {
+      for (int parameter = 0; parameter < kParameters; ++parameter) {
+        if (totals[parameter]) std::fill_n(sums[group] + parameter * problem.width, problem.width, 0.0f);
+      }
+      rows_->backward(problem, buffers, share(problem.rows, groups, group), scratch[thread], sums[group]);
+    }
+  });
+
+  on_threads(groups * problem.width < kMinElementsForThreads ? 1 : threads, [&](int thread, int team) {
+    const auto [begin, end] = share(problem.width, team, thread);
+    for (int parameter = 0; parameter < kParameters; ++parameter) {
+      float* total = totals[parameter];
+      if (!total) continue;
+      std::fill(total + begin, total + end, 0.0f);
+      for (int64_t group = 0; group < groups; ++group) {
+        const float* partial = sums[group] + parameter * problem.width;
+        for (int64_t column = begin; column < end; ++column) total[column] += partial[column];
+      }
+    }
+  });
+}
+
+}  // namespace megadeep::cpu

@@ -1,0 +1,195 @@
+// Each row comes from memory once; the later passes over it hit the cache.
+#include "rows.h"
+
+#include "simd.h"
+
+#define MEGADEEP_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace megadeep::cpu {
+namespace {
+
+template <class Element>
+MEGADEEP_INLINE const Element* row_at(const void* buffer, int64_t offset) {
+  return buffer ? static_cast<const Element*>(buffer) + offset : nullptr;
+}
+
+template <class Element>
+MEGADEEP_INLINE Element* row_at(void* buffer, int64_t offset) {
+  return buffer ? static_cast<Element*>(buffer) + offset : nullptr;
+}
+
+// Issued while a row is written, so that the next row's reads overlap with those writes.
+template <class Element>
+MEGADEEP_INLINE void prefetch(const Element* address) {
+  __builtin_prefetch(address, /*write=*/0, /*locality=*/2);
+}
+
+template <class Span>
+MEGADEEP_INLINE void add_to(float* sums, Span span, Floats values) {
+  store(sums, span, load(sums, span) + values);
+}
+
+MEGADEEP_INLINE Floats drop(const Dropout& dropout, RowSeed seed, int64_t column, Floats values) {
+  if (!dropout.row_keys) return values;
+  const Ints draws = Ints(draw(seed, lane_numbers() + uint32_t(column)));
+  return zero_unless(draws >= int32_t(dropout.threshold), values * dropout.scale);
+}
+
+// Centres before it squares, and corrects the rough mean by what is left, so a large mean costs no precision.
+MEGADEEP_INLINE RowStats measure(const Problem& problem, const float* row, float row_sum) {
+  constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
+  const float per_column = 1.0f / float(problem.width);
+  const float rough_mean = problem.rms ? 0.0f : row_sum * per_column;
+  Floats sums[kChains] = {}, squares[kChains] = {};
+  auto accumulate = [&](auto span, int chain) MEGADEEP_INLINE_LAMBDA {
+    const Floats centred = within(span, load(row, span) - rough_mean);
+    sums[chain] += centred;
+    squares[chain] += centred * centred;
+  };
+  int64_t column = 0;
+  for (; column + kChains * kLanes <= problem.width; column += kChains * kLanes) {
+    for (int chain = 0; chain < kChains; ++chain) accumulate(Whole{column + chain * kLanes}, chain);
+  }
+  for_each_span(column, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA { accumulate(span, 0); });
+  for (int chain = 1; chain < kChains; ++chain) {
+    sums[0] += sums[chain];
+    squares[0] += squares[chain];
+  }
+  const float correction = problem.rms ? 0.0f : sum_lanes(sums[0]) * per_column;
+  const float variance = sum_lanes(squares[0]) * per_column - correction * correction;
+  return {rough_mean + correction, 1.0f / __builtin_sqrtf((variance < 0.0f ? 0.0f : variance) + problem.eps)};
+}
+
+// The structs come by value so that the compiler knows that no store changes them.
+template <class Stream, class Branch, bool kSkipRule>
+void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange rows, float* norm_input) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const int64_t offset = row * problem.width;
+    const int64_t to_next_row = row + 1 < rows.end ? problem.width : 0;
+    const Stream* x = row_at<Stream>(buffers.x, offset);
+    const Branch* branch = row_at<Branch>(buffers.branch, offset);
+    Stream* out = row_at<Stream>(buffers.out, offset);
+    Branch* copy = row_at<Branch>(buffers.copy, offset);
+    Stream* saved = row_at<Stream>(buffers.normalized, offset);
+    const RowSeed seed = row_seed(problem.dropout, row);
+
+    auto dropped_branch = [&](auto span) MEGADEEP_INLINE_LAMBDA {
+      Floats values = load(branch, span);
+      if (buffers.branch_bias) values += load(buffers.branch_bias, span);
+      return drop(problem.dropout, seed, span.column, values);
+    };
+
+    Floats sum{};
+    for_each_span(0, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
+      Floats values = load(x, span);
+      if (!kSkipRule) values = problem.alpha * values + dropped_branch(span);
+      store(norm_input, span, values);
+      sum += values;
+    });
+
+    const RowStats stats = measure(problem, norm_input, sum_lanes(sum));
+    if (buffers.stats) buffers.stats[row] = stats;
+
+    for_each_span(0, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
+      prefetch(x + to_next_row + span.column);
+      prefetch(branch + to_next_row + span.column);
+      const Floats normalized = (load(norm_input, span) - stats.mean) * stats.inverse_std;
+      Floats values = normalized * load(buffers.weight, span);
+      if (buffers.bias) values += load(buffers.bias, span);
+      if (kSkipRule) values = problem.alpha * values + dropped_branch(span);
+      store(out, span, values);
+      if (copy) store(copy, span, values);
+      if (saved) store(saved, span, normalized);
+    });
+  }
+}
+
+template <class Stream, class Branch, bool kSkipRule>
+void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRange rows, float* grad_normalized,
+                   float* sums) {
+  const float per_column = 1.0f / float(problem.width);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const int64_t offset = row * problem.width;
+    const int64_t to_next_row = row + 1 < rows.end ? problem.width : 0;
+    const Stream* grad_out = row_at<Stream>(buffers.grad_out, offset);
+    const Branch* grad_copy = row_at<Branch>(buffers.grad_copy, offset);
+    const Stream* saved = row_at<Stream>(buffers.saved, offset);
+    Stream* grad_x = row_at<Stream>(buffers.grad_x, offset);
+    Branch* grad_branch = row_at<Branch>(buffers.grad_branch, offset);
+    const RowStats stats = buffers.stats[row];
+    const RowSeed seed = row_seed(problem.dropout, row);
+
+    auto load_normalized = [&](auto span) MEGADEEP_INLINE_LAMBDA {
+      const Floats values = load(saved, span);
+      return kSkipRule ? within(span, (values - stats.mean) * stats.inverse_std) : values;
+    };
+    auto pass_to_branch = [&](auto span, Floats grad) MEGADEEP_INLINE_LAMBDA {
+      grad = drop(problem.dropout, seed, span.column, grad);
+      if (grad_branch) store(grad_branch, span, grad);
+      if (buffers.grad_branch_bias) add_to(sums + kBranchBias * problem.width, span, grad);
+    };
+
+    Floats sum{}, dot{};
+    for_each_span(0, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
+      Floats grad = load(grad_out, span);
+      if (grad_copy) grad += load(grad_copy, span);
+      if (kSkipRule) {
+        pass_to_branch(span, grad);
+        grad *= problem.alpha;
+      }
+      const Floats normalized = load_normalized(span);
+      add_to(sums + kWeight * problem.width, span, grad * normalized);
+      if (buffers.grad_bias) add_to(sums + kBias * problem.width, span, grad);
+      grad *= load(buffers.weight, span);
+      store(grad_normalized, span, grad);
+      sum += grad;
+      dot += grad * normalized;
+    });
+
+    const float through_mean = problem.rms ? 0.0f : sum_lanes(sum) * per_column;
+    const float through_variance = sum_lanes(dot) * per_column;
+
+    for_each_span(0, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
+      prefetch(grad_out + to_next_row + span.column);
+      prefetch(saved + to_next_row + span.column);
+      if (grad_copy) prefetch(grad_copy + to_next_row + span.column);
+      Floats grad = load(grad_normalized, span) - through_mean - load_normalized(span) * through_variance;
+      grad *= stats.inverse_std;
+      if (!kSkipRule) {
+        pass_to_branch(span, grad);
+        grad *= problem.alpha;
+      }
+      store(grad_x, span, grad);
+    });
+  }
+}
+
+void forward(const Problem& problem, const ForwardBuffers& buffers, RowRange rows, float* scratch) {
+  with_element_types(problem.dtypes, [&](auto stream, auto branch) {
+    using Stream = decltype(stream);
+    using Branch = decltype(branch);
+    auto kernel = problem.skip_rule ? forward_rows<Stream, Branch, true> : forward_rows<Stream, Branch, false>;
+    kernel(problem, buffers, rows, scratch);
+  });
+}
+
+void backward(const Problem& problem, const BackwardBuffers& buffers, RowRange rows, float* scratch, float* sums) {
+  with_element_types(problem.dtypes, [&](auto stream, auto branch) {
+    using Stream = decltype(stream);
+    using Branch = decltype(branch);
+    auto kernel = problem.skip_rule ? backward_rows<Stream, Branch, true> : backward_rows<Stream, Branch, false>;
+    kernel(problem, buffers, rows, scratch, sums);
+  });
+}
+
+}  // namespace
+
+#if defined(MEGADEEP_ROWS_AVX512)
+const RowKernels kAvx512Rows = {forward, backward};
+#elif defined(MEGADEEP_ROWS_AVX2)
+const RowKernels kAvx2Rows = {forward, backward};
+#else
+const RowKernels kBaselineRows = {forward, backward};
+#endif
+
+}  // namespace megadeep::cpu

@@ -1,0 +1,24 @@
+// The op on one CUDA device. Nothing here allocates or synchronises. Failures throw std::runtime_error.
+#pragma once
+
+#include "../problem.h"
+
+namespace megadeep::cuda {
+
+class Kernels {
+ public:
+  // Throws if the driver or the device cannot run this build.
+  explicit Kernels(int device);
+
+  void forward(const Problem& problem, const ForwardBuffers& buffers, void* stream) const;
+
+  // `workspace` holds workspace_floats(rows, width) floats, aligned to 16 bytes, and need not be cleared.
+  void backward(const Problem& problem, const BackwardBuffers& buffers, float* workspace, void* stream) const;
+  int64_t workspace_floats(int64_t rows, int64_t width) const;
+
+ private:
+  int device_;
+  int multiprocessors_;
+};
+
+}  // namespace megadeep::cuda

@@ -1,0 +1,34 @@
+"""A norm on its own, as Pre-LN and the end of a stack use it."""
+
+import torch
+from torch import Tensor
+
+from megadeep.ops import formulas
+from megadeep.ops.apex import apex_runs_on
+from megadeep.ops.checks import check_parameter, check_stream, is_rms
+
+
+def plain_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm: str = "layernorm") -> Tensor:
+    """N(x) in x's dtype, by Apex's fused norm where that runs, else by PyTorch's."""
+    rms = is_rms(norm)
+    check_stream(x)
+    check_parameter(x, "weight", weight)
+    if bias is not None:
+        check_parameter(x, "bias", bias)
+    # The compiler fuses PyTorch's norm with its neighbours, and Apex would launch an empty grid for no rows.
+    use_apex = not torch.compiler.is_compiling() and apex_runs_on(x.device) and x.numel() > 0
+    normalize = _apex_normalize if use_apex else formulas.normalize
+    return normalize(formulas.widen(x), weight, bias, eps, rms).to(x.dtype)
+
+
+def _apex_normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+    from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
+
+    weight = weight.to(x.dtype)
+    # Under autocast Apex would round the stream to 16 bits first.
+    with torch.autocast(x.device.type, enabled=False):
+        if rms:
+            scaled = fused_rms_norm_affine(x, weight, weight.shape, eps)
+            return scaled if bias is None else scaled + bias
+        bias = torch.zeros_like(weight) if bias is None else bias.to(x.dtype)
+        return fused_layer_norm_affine(x, weight, bias, weight.shape, eps)

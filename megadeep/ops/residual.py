@@ -1,0 +1,162 @@
+"""The ways in which a branch joins the stream.
+
+`norm` is "layernorm" or "rmsnorm". `kernels` is "native", "torch", or "auto" for native wherever it can run.
+"""
+
+import torch
+from torch import Tensor
+
+from megadeep.ops import formulas, launch, native
+from megadeep.ops.checks import check_branch, check_parameter, check_stream, is_rms
+from megadeep.ops.dropout import Dropout, check_dropout
+from megadeep.ops.eager import FusedNorm
+from megadeep.ops.traced import fused_norm
+
+_TENSORS_WITH_MEMORY = (Tensor, torch.nn.Parameter)
+
+
+def residual_norm(
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    alpha: float,
+    eps: float = 1e-5,
+    *,
+    branch_bias: Tensor | None = None,
+    dropout: Dropout | None = None,
+    norm: str = "layernorm",
+    kernels: str = "auto",
+) -> Tensor:
+    """N(alpha * x + drop(branch + branch_bias)), in x's dtype."""
+    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
+    return _run(*arguments, skip_rule=False, with_copy=False)[0]
+
+
+def skip_norm(
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    alpha: float,
+    eps: float = 1e-6,
+    *,
+    branch_bias: Tensor | None = None,
+    dropout: Dropout | None = None,
+    norm: str = "layernorm",
+    kernels: str = "auto",
+) -> Tensor:
+    """alpha * N(x) + drop(branch + branch_bias), in x's dtype."""
+    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
+    return _run(*arguments, skip_rule=True, with_copy=False)[0]
+
+
+def residual_norm_with_copy(
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    alpha: float,
+    eps: float = 1e-5,
+    *,
+    branch_bias: Tensor | None = None,
+    dropout: Dropout | None = None,
+    norm: str = "layernorm",
+    kernels: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`residual_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
+    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
+    return _run(*arguments, skip_rule=False, with_copy=True)
+
+
+def skip_norm_with_copy(
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    alpha: float,
+    eps: float = 1e-6,
+    *,
+    branch_bias: Tensor | None = None,
+    dropout: Dropout | None = None,
+    norm: str = "layernorm",
+    kernels: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`skip_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
+    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
+    return _run(*arguments, skip_rule=True, with_copy=True)
+
+
+def add_branch(
+    x: Tensor, branch: Tensor, *, branch_bias: Tensor | None = None, dropout: Dropout | None = None
+) -> Tensor:
+    """x + drop(branch + branch_bias), in x's dtype."""
+    check_stream(x)
+    check_branch(x, branch)
+    if branch_bias is not None:
+        check_parameter(x, "branch_bias", branch_bias)
+    return (x + formulas.dropped_branch(branch, branch_bias, dropout)).to(x.dtype)
+
+
+def _run(
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    alpha: float,
+    eps: float,
+    branch_bias: Tensor | None,
+    dropout: Dropout | None,
+    norm: str,
+    kernels: str,
+    skip_rule: bool,
+    with_copy: bool,
+) -> tuple[Tensor, Tensor]:
+    """Returns the stream and its copy, or the stream twice where no copy is needed."""
+    rms = is_rms(norm)
+    check_stream(x)
+    check_branch(x, branch)
+    check_parameter(x, "weight", weight)
+    if bias is not None:
+        check_parameter(x, "bias", bias)
+    if branch_bias is not None:
+        check_parameter(x, "branch_bias", branch_bias)
+    if dropout is not None:
+        check_dropout(x, dropout)
+    if isinstance(alpha, Tensor):
+        raise TypeError("alpha must be a number; as a tensor it would get no gradient")
+    with_copy = with_copy and branch.dtype != x.dtype
+
+    if not _use_native(x, kernels):
+        rule = formulas.skip_rule if skip_rule else formulas.residual_rule
+        out = rule(x, formulas.dropped_branch(branch, branch_bias, dropout), weight, bias, alpha, eps, rms)
+        return out, out.to(branch.dtype) if with_copy else out
+
+    rate, row_keys, site = (0.0, None, 0) if dropout is None or dropout.rate == 0 else dropout
+    settings = (skip_rule, rms, alpha, eps, rate, site)
+    tensors = (
+        x.contiguous(),
+        branch.contiguous(),
+        weight.float().contiguous(),
+        None if bias is None else bias.float().contiguous(),
+        None if branch_bias is None else branch_bias.float().contiguous(),
+        None if row_keys is None else row_keys.contiguous(),
+    )
+    if torch.compiler.is_compiling() or type(x) not in _TENSORS_WITH_MEMORY:
+        out, copy, _, _ = fused_norm(*tensors, *settings, with_copy)
+    elif torch.is_grad_enabled():
+        out, copy = FusedNorm.apply(*tensors, settings, with_copy)
+    else:
+        out, copy, _, _ = launch.forward(*tensors, settings, with_copy, for_backward=False)
+    return out, copy if with_copy else out
+
+
+def _use_native(x: Tensor, kernels: str) -> bool:
+    if kernels == "torch":
+        return False
+    if kernels not in ("auto", "native"):
+        raise ValueError(f"kernels must be 'auto', 'native' or 'torch', not {kernels!r}")
+    obstacle = "they do not take float64" if x.dtype == torch.float64 else native.why_unavailable(x.device)
+    if obstacle and kernels == "native":
+        raise native.KernelsUnavailable(f"the native kernels were asked for, but {obstacle}")
+    return not obstacle
