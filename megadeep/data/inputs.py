@@ -1,0 +1,122 @@
+"""From the paths that a user names to a list of files, in an order that no file system can change."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Literal, NoReturn
+
+from megadeep.data import compression
+from megadeep.data.dataset_files import SUFFIXES as DATASET_SUFFIXES
+from megadeep.data.decoding import utf8_blocks
+from megadeep.errors import UserError
+
+Format = Literal["text", "jsonl", "parquet"]
+
+_FORMAT_OF_SUFFIX: dict[str, Format] = {
+    ".txt": "text",
+    ".json": "jsonl",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+}
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: str
+    format: Format
+    size: int
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: list[InputFile]
+    left_out: list[str]
+    """Files inside the named folders that are not text."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+def find_inputs(names: Sequence[str], format: Format | None = None) -> Inputs:
+    """Each name is a file, a folder or a glob. A file that is reached twice is listed once."""
+    files: dict[str, InputFile] = {}
+    left_out: list[str] = []
+    for name in names:
+        found, not_text = _expand(name)
+        if not found:
+            raise UserError(f"{name} holds no text, JSONL or Parquet file{_dataset_hint(not_text)}")
+        left_out += not_text
+        for path in found:
+            file = InputFile(path, format or _named_format(path) or "text", _regular_file_size(path))
+            files.setdefault(os.path.realpath(path), file)
+    return Inputs(list(files.values()), left_out)
+
+
+def _expand(name: str) -> tuple[list[str], list[str]]:
+    matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
+    if not matches:
+        raise UserError(f"{name}: no such file or folder")
+    found, not_text = [], []
+    for match in matches:
+        if not os.path.isdir(match):
+            found.append(match)
+            continue
+        for path in sorted(_walk(match)):
+            (found if _holds_documents(path) else not_text).append(path)
+    return found, not_text
+
+
+def _walk(folder: str) -> Iterator[str]:
+    """Every file below `folder` that is not hidden. Links are followed, but into no folder twice."""
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):
+        if os.path.realpath(parent) in visited:
+            folders.clear()
+            continue
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
+
+
+def _holds_documents(path: str) -> bool:
+    if path.endswith(DATASET_SUFFIXES):
+        return False
+    if _named_format(path) is not None:
+        return True
+    if not os.path.isfile(path):
+        return False
+    with closing(utf8_blocks(path)) as blocks:
+        return b"\0" not in next(blocks, b"")
+
+
+def _named_format(path: str) -> Format | None:
+    stem, suffix = os.path.splitext(path.lower())
+    if suffix in compression.SUFFIXES:
+        suffix = os.path.splitext(stem)[1]
+    return _FORMAT_OF_SUFFIX.get(suffix)
+
+
+def _regular_file_size(path: str) -> int:
+    try:
+        size = os.path.getsize(path)
+    except OSError as error:
+        _refuse_unreadable(error)
+    if not os.path.isfile(path):
+        raise UserError(f"{path} is not a regular file")
+    if not os.access(path, os.R_OK):
+        raise UserError(f"{path} cannot be read: Permission denied")
+    return size
+
+
+def _refuse_unreadable(error: OSError) -> NoReturn:
+    raise UserError(f"{error.filename} cannot be read: {error.strerror}") from None
+
+
+def _dataset_hint(paths: Sequence[str]) -> str:
+    index = next((path for path in paths if path.endswith(".idx")), None)
+    return f"; name a .bin/.idx pair by its prefix, such as {index.removesuffix('.idx')}" if index else ""

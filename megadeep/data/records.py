@@ -1,0 +1,178 @@
+"""The documents in a text, JSONL or Parquet file, read as a stream."""
+
+import codecs
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from megadeep.data.decoding import utf8_blocks
+from megadeep.data.inputs import InputFile
+from megadeep.data.printable import printable
+from megadeep.errors import UserError
+
+MAX_RECORD_BYTES = 64 * 2**20
+"""Of a JSONL line or a Parquet value. A text file has no such limit, because it is read in parts."""
+
+_TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES // 2**20} MiB"
+_UNDECODABLE = "the bytes are not valid text; save the file as UTF-8, or give `prepare` its --encoding"
+_PARQUET_BATCH_BYTES = 2**22
+_JSON_KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object", str: "a string"}
+
+OnPosition = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class BadRecord:
+    place: str
+    problem: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.place}: {self.problem}")
+
+
+def text_parts(path: str, encoding: str | None, on_position: OnPosition) -> Iterator[str | BadRecord]:
+    """The one document of a text file, in parts. A bad record ends it, and spoils the parts before it."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    line = 1
+    try:
+        for number, block in enumerate(utf8_blocks(path, encoding, on_position)):
+            if number == 0 and b"\0" in block:
+                line += block.count(b"\n", 0, block.index(0))
+                yield BadRecord(f"{path}, line {line}", "a zero byte: this is not a text file")
+                return
+            yield decoder.decode(block)
+            line += block.count(b"\n")
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        yield BadRecord(f"{path}, line {line}", _UNDECODABLE)
+
+
+def records(
+    file: InputFile, key: str, encoding: str | None, on_position: OnPosition
+) -> Iterator[str | BadRecord]:
+    """The text under `key` in each line of a JSONL file or each row of a Parquet file."""
+    if file.format == "parquet":
+        return _parquet_records(file.path, key, on_position)
+    return _jsonl_records(file.path, key, encoding, on_position)
+
+
+def _jsonl_records(
+    path: str, key: str, encoding: str | None, on_position: OnPosition
+) -> Iterator[str | BadRecord]:
+    at_start = True
+    for number, line in enumerate(_lines(utf8_blocks(path, encoding, on_position)), 1):
+        if line is None:
+            yield BadRecord(f"{path}, line {number}", _TOO_LARGE)
+            continue
+        # Files joined with `cat` have byte-order marks in the middle.
+        line = line.removeprefix(codecs.BOM_UTF8).strip()
+        if not line:
+            continue
+        if at_start and (line.startswith(b"[") or line == b"{"):
+            raise UserError(
+                f"{path}, line {number}: this is one JSON value, not a JSON object on each line; "
+                "`jq -c '.[]'` converts an array, and `jq -c .` indented objects"
+            )
+        at_start = False
+        try:
+            record = from_json(line, cache_strings="keys")
+        except ValueError as error:
+            yield BadRecord(f"{path}, line {number}", _json_problem(line, error))
+            continue
+        text = record.get(key) if isinstance(record, dict) else None
+        yield (
+            text if isinstance(text, str) else BadRecord(f"{path}, line {number}", _key_problem(record, key))
+        )
+
+
+def _lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
+    """Each line, or None for one over the limit, as soon as it is over and without holding the rest of it."""
+    unfinished = bytearray()
+    too_long = False
+    for block in blocks:
+        head, *later = block.split(b"\n")
+        if not too_long:
+            unfinished += head
+            too_long = len(unfinished) > MAX_RECORD_BYTES
+            if too_long:
+                unfinished.clear()
+                yield None
+        if later:
+            if not too_long:
+                yield bytes(unfinished)
+            unfinished, too_long = bytearray(later.pop()), False
+            yield from later
+    if unfinished:
+        yield bytes(unfinished)
+
+
+def _json_problem(line: bytes, error: ValueError) -> str:
+    try:
+        line.decode()
+    except UnicodeDecodeError:
+        return _UNDECODABLE
+    reason = str(error).replace("line 1 column", "column")
+    return f"the JSON is cut short ({reason})" if "EOF" in reason else f"not valid JSON ({reason})"
+
+
+def _key_problem(record: Any, key: str) -> str:
+    if not isinstance(record, dict):
+        return f"the line holds {_JSON_KINDS.get(type(record), 'a number')}, not a JSON object"
+    if key not in record:
+        return f"there is no key {key!r}, only {_some(record)}; `prepare --key` names another"
+    return f"{key!r} is {_JSON_KINDS.get(type(record[key]), 'a number')}, not text"
+
+
+def _some(names: Iterable[str]) -> str:
+    return str([name[:40] for name in names][:10])
+
+
+def _parquet_records(path: str, key: str, on_position: OnPosition) -> Iterator[str | BadRecord]:
+    import pyarrow  # Slow to import, and only Parquet needs it.
+
+    try:
+        for row, value in enumerate(_parquet_values(path, key, on_position), 1):
+            if value is None:
+                yield BadRecord(f"{path}, row {row}", f"{key!r} is null, not text")
+            elif len(value) > MAX_RECORD_BYTES:
+                yield BadRecord(f"{path}, row {row}", _TOO_LARGE)
+            else:
+                try:
+                    yield value.decode()
+                except UnicodeDecodeError:
+                    yield BadRecord(f"{path}, row {row}", "the bytes are not valid UTF-8")
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not a readable Parquet file: {printable(str(error))}") from None
+
+
+def _parquet_values(path: str, key: str, on_position: OnPosition) -> Iterator[bytes | None]:
+    import pyarrow.parquet
+
+    with open(path, "rb") as file:
+        # Without a buffer size, a whole row group is read at once.
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        _check_text_column(path, table.schema_arrow, key)
+        size, rows_read = os.path.getsize(path), 0
+        for group in range(table.num_row_groups):
+            layout = table.metadata.row_group(group)
+            rows = layout.num_rows * _PARQUET_BATCH_BYTES // max(1, layout.total_byte_size)
+            for batch in table.iter_batches(min(max(rows, 1), 1024), [group], [key], use_threads=False):
+                rows_read += len(batch)
+                on_position(size * rows_read // max(1, table.metadata.num_rows))
+                yield from batch.column(key).cast(pyarrow.large_binary()).to_pylist()
+
+
+def _check_text_column(path: str, schema: Any, key: str) -> None:
+    if schema.names.count(key) != 1:
+        raise UserError(
+            f"{path} needs one column {key!r}, but has {_some(schema.names)}; `prepare --key` names another"
+        )
+    column_type = schema.field(key).type
+    if str(column_type).startswith("dictionary"):
+        column_type = column_type.value_type
+    if str(column_type).removeprefix("large_").removesuffix("_view") not in ("string", "binary"):
+        raise UserError(f"{path}: the column {key!r} holds {printable(str(column_type))}, not text")

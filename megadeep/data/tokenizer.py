@@ -1,0 +1,113 @@
+"""Text to ids and back, and the record that says which tokenizer did it."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+
+from megadeep.config.data import BYTE_TOKENIZER
+from megadeep.data.batch import Tokens
+
+# Tells apart tokenizers that share a vocabulary but normalise or split text differently.
+# Changing it changes every fingerprint on record.
+_PROBE_TEXT = "The fox's 1234567 ÉCLAIRS, cafe\u0301 \ufb01n  x_y=f(z);\n\n\tЖизнь 你好 🙂 end. "
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    fingerprint: str
+    """Of the content, whatever its name, path or file format."""
+    vocab_size: int
+    """The largest id plus one."""
+    end_id: int | None
+    """None if the tokenizer names no end token, or is unknown."""
+    definition: str | None = field(default=None, repr=False)
+    """The text of tokenizer.json. None for the byte tokenizer and an unknown one."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "fingerprint": self.fingerprint,
+            "vocab_size": self.vocab_size,
+            "end_id": self.end_id,
+        }
+
+    @classmethod
+    def unknown(cls, vocab_size: int) -> "TokenizerRecord":
+        """For ids that came with no word on the tokenizer that made them."""
+        return cls("unknown", "unknown", vocab_size, None)
+
+
+class Tokenizer(ABC):
+    record: TokenizerRecord
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """The ids of each text, with no marker added and nothing padded or cut."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with special tokens spelled out."""
+
+
+class ByteTokenizer(Tokenizer):
+    END_ID = 256
+    PAD_ID = 257
+    MASK_ID = 258
+    _PIECES = (*(bytes([byte]) for byte in range(256)), b"<|end|>", b"<|pad|>", b"<|mask|>")
+
+    record = TokenizerRecord(BYTE_TOKENIZER, BYTE_TOKENIZER, len(_PIECES), END_ID)
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self._PIECES[token_id] for token_id in ids).decode(errors="replace")
+
+
+class LibraryTokenizer(Tokenizer):
+    """Any tokenizer of the `tokenizers` library."""
+
+    def __init__(self, name: str, editable: tokenizers.Tokenizer, end_tokens: Sequence[str]) -> None:
+        """The first of `end_tokens` that is in the vocabulary ends documents."""
+        editable.padding = None
+        editable.truncation = None
+        definition = json.loads(editable.to_str())
+        if definition["model"].get("dropout"):
+            # BPE dropout would give other ids on every rank and every run.
+            definition["model"]["dropout"] = None
+            editable = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        self._compiled = editable.compile()
+
+        vocab = self._compiled.get_vocab()
+        content = [
+            sorted(vocab.items()),
+            definition["model"].get("merges"),
+            self._encode_probe(),
+        ]
+        self.record = TokenizerRecord(
+            name=name,
+            fingerprint=xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
+            vocab_size=max(vocab.values(), default=-1) + 1,
+            end_id=next((vocab[token] for token in end_tokens if token in vocab), None),
+            definition=editable.to_str(),
+        )
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._compiled.decode(ids, skip_special_tokens=False)
+
+    def _encode_probe(self) -> list[int] | None:
+        try:
+            return self.encode([_PROBE_TEXT])[0].tolist()
+        except ValueError:  # A closed vocabulary with no unknown token.
+            return None

@@ -1,0 +1,140 @@
+"""Finding and loading a tokenizer: from a file, a folder or the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from megadeep.config.data import BYTE_TOKENIZER
+from megadeep.data.decoding import read_text
+from megadeep.data.printable import printable
+from megadeep.data.tokenizer import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
+from megadeep.errors import UserError
+
+MAX_TOKENIZER_BYTES = 256 * 2**20
+
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
+    """`name` is `bytes`, an absolute path or a Hugging Face name, as `resolve_tokenizer` leaves it."""
+    if name == BYTE_TOKENIZER:
+        if end_token is not None:
+            raise UserError("the byte tokenizer always ends documents with id 256; name no end token")
+        return ByteTokenizer()
+    file = _local_file(Path(name)) if os.path.isabs(name) else _download(name)
+    try:
+        editable = _read(file)
+        end_tokens = [*_configured_end_tokens(file), *_USUAL_END_TOKENS] if end_token is None else [end_token]
+        tokenizer = LibraryTokenizer(name, editable, end_tokens)
+    except (ValueError, OverflowError) as error:
+        raise UserError(f"{file} is not a usable tokenizer: {printable(str(error))}") from None
+    if end_token is not None and tokenizer.record.end_id is None:
+        raise UserError(f"the end token {end_token!r} is not in the vocabulary of {name}")
+    return tokenizer
+
+
+def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
+    """The tokenizer that `record` describes, with no download. None if it holds no definition."""
+    if record.fingerprint == ByteTokenizer.record.fingerprint:
+        return ByteTokenizer()
+    if record.definition is None:
+        return None
+    try:
+        tokenizer = LibraryTokenizer(record.name, tokenizers.Tokenizer.from_str(record.definition), ())
+    except ValueError as error:
+        raise UserError(f"the stored tokenizer {record.name!r} is damaged: {printable(str(error))}") from None
+    if tokenizer.record.fingerprint != record.fingerprint:
+        raise UserError(f"the stored tokenizer is not {record.name!r}, the one on record")
+    tokenizer.record = record
+    return tokenizer
+
+
+def _local_file(path: Path) -> Path:
+    if not os.path.isdir(path):
+        return path
+    for name in ("tokenizer.json", "vocab.json"):
+        if os.path.exists(path / name):
+            return path / name
+    raise UserError(f"the folder {path} holds neither tokenizer.json nor vocab.json")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def fetch(file_name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(name, file_name))
+        except EntryNotFoundError:
+            return None
+
+    try:
+        file = fetch("tokenizer.json") or (fetch("merges.txt") and fetch("vocab.json"))
+        if file:
+            fetch("tokenizer_config.json")
+            return file
+        reason = "it has no tokenizer.json, or the Hub cannot be reached"
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        reason = printable(str(error).strip().partition("\n")[0])
+    raise UserError(f"{name!r} is not a file, and no tokenizer of that name came from Hugging Face: {reason}")
+
+
+def _read(file: Path) -> tokenizers.Tokenizer:
+    content = _read_object(file)
+    if isinstance(content.get("model"), dict):
+        return tokenizers.Tokenizer.from_str(json.dumps(content))
+    if content and all(type(token_id) is int for token_id in content.values()):
+        return _byte_level_bpe(content, _read_merges(file))
+    raise UserError(f"{file} is neither a tokenizer.json nor a vocab.json")
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(str(file), MAX_TOKENIZER_BYTES))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} does not hold a JSON object")
+    return content
+
+
+def _read_merges(vocab_file: Path) -> list[tuple[str, str]]:
+    names = [f"{vocab_file.stem.removesuffix('vocab')}merges.txt", "merges.txt", "vocab.bpe"]
+    file = next((vocab_file.with_name(name) for name in names if vocab_file.with_name(name).exists()), None)
+    if file is None:
+        raise UserError(f"{vocab_file} needs its merges beside it, as {names[0]}")
+    merges = []
+    for number, line in enumerate(read_text(str(file), MAX_TOKENIZER_BYTES).split("\n"), 1):
+        parts = line.split()
+        if not parts or (not merges and parts[0].startswith("#version")):
+            continue
+        if len(parts) != 2:
+            raise UserError(f"{file}, line {number}: a merge is two tokens with a space between them")
+        merges.append((parts[0], parts[1]))
+    return merges
+
+
+def _byte_level_bpe(vocab: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+    """GPT-2's scheme, which is what a vocab.json and its merges mean to Megatron."""
+    editable = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_level=True))
+    editable.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_GPT2_WORDS))
+    editable.decoder = tokenizers.decoders.ByteLevel()
+    editable.add_special_tokens([token for token in _USUAL_END_TOKENS if token in vocab])
+    return editable
+
+
+def _configured_end_tokens(file: Path) -> list[str]:
+    """The end token that a Hugging Face folder names, if `file` is that folder's tokenizer."""
+    config_file = file.with_name("tokenizer_config.json")
+    if file.name not in ("tokenizer.json", "vocab.json") or not config_file.exists():
+        return []
+    token = _read_object(config_file).get("eos_token")
+    if isinstance(token, dict):
+        token = token.get("content")
+    return [token] if isinstance(token, str) else []
