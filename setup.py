@@ -35,12 +35,14 @@ def run(*command: str | Path) -> str:
     words = [str(word) for word in command]
     print(shlex.join(words), flush=True)
     try:
-        result = subprocess.run(words, capture_output=True, text=True, errors="replace")
+        result = subprocess.run(
+            words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
     except OSError as error:
         raise BuildFailure(f"{words[0]} could not be run: {error.strerror}") from error
-    print(result.stderr, end="", file=sys.stderr)
+    print(result.stdout, end="")
     if result.returncode != 0:
-        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+        lines = result.stdout.strip().splitlines() or [f"exit status {result.returncode}"]
         cause = next((line for line in lines if re.search("error|fatal", line)), lines[-1])
         raise BuildFailure(f"{words[0]} failed: {cause.strip()}")
     return result.stdout
@@ -87,9 +89,10 @@ def gencode_flags(targets: list[str]) -> list[str]:
 
 def cuda_runtime_flags(nvcc: str) -> list[str]:
     """Links the runtime statically and privately: no CUDA is needed to import, and PyTorch's cannot clash."""
-    toolkit = Path(nvcc).resolve().parent.parent
-    folders = [toolkit / "lib64", toolkit / "lib", *toolkit.glob("targets/*/lib")]
-    search = [f"-L{folder}" for folder in folders if folder.is_dir()]
+    # nvcc may be a wrapper script far from its toolkit, so ask it how it would link.
+    plan = run(nvcc, "--dryrun", "placeholder.o")
+    folders = re.findall(r'"-L([^"]+)"', plan) + [f"{top}/lib" for top in re.findall(r"TOP=(.+)", plan)]
+    search = [f"-L{folder}" for folder in dict.fromkeys(folders)]
     return [*search, "-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]
 
 

@@ -38,8 +38,10 @@ class FusedNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_copy: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("the native kernels have no second derivative; pass kernels='torch'")
+        saved, stats, weight, row_keys = ctx.saved_tensors
         # Hooks on saved tensors may hand back other strides.
-        saved, stats, weight, row_keys = [t if t is None else t.contiguous() for t in ctx.saved_tensors]
+        saved, stats, weight = saved.contiguous(), stats.contiguous(), weight.contiguous()
+        row_keys = None if row_keys is None else row_keys.contiguous()
         settings, branch_dtype = ctx.call
         grad_out = torch.zeros_like(saved) if grad_out is None else grad_out.contiguous()
         grad_copy = None if grad_copy is None else grad_copy.contiguous()

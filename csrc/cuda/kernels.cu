@@ -1,0 +1,90 @@
+// Launches go through cudaLaunchKernelEx, not <<< >>>: it returns each launch's own status, and it keeps this
+// file plain C++, which the tests compile against an emulator.
+#include "kernels.h"
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "backward.cuh"
+#include "forward.cuh"
+
+namespace megadeep::cuda {
+namespace {
+
+void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+}
+
+// This module has a CUDA runtime of its own, and autograd calls it from threads that it has not seen before.
+void use_device(int device) { check(cudaSetDevice(device), "selecting the CUDA device"); }
+
+template <class... Parameters, class... Arguments>
+void launch(const char* action, void (*kernel)(Parameters...), dim3 grid, dim3 block, void* stream,
+            const Arguments&... arguments) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid;
+  config.blockDim = block;
+  config.stream = static_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), action);
+}
+
+bool all_aligned(std::initializer_list<const void*> buffers) {
+  for (const void* buffer : buffers) {
+    if (reinterpret_cast<uintptr_t>(buffer) % sizeof(uint4) != 0) return false;
+  }
+  return true;
+}
+
+dim3 block_of(const Shape& shape) { return dim3(shape.threads_per_row, shape.rows_per_block); }
+
+}  // namespace
+
+Kernels::Kernels(int device) : device_(device), multiprocessors_(0) {
+  use_device(device_);
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device_), "querying the device");
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, sum_partials), "loading the kernels");
+}
+
+void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, void* stream) const {
+  if (problem.rows == 0) return;
+  use_device(device_);
+  const bool aligned = all_aligned({buffers.x, buffers.branch, buffers.out, buffers.copy, buffers.normalized});
+  const Shape shape = choose_shape(problem.width, aligned);
+  const dim3 grid(forward_blocks(shape, problem.rows));
+  with_element_types(problem.dtypes, [&](auto stream_element, auto branch_element) {
+    with_layout(shape, [&](auto layout) {
+      auto kernel = forward_rows<decltype(stream_element), decltype(branch_element), decltype(layout)>;
+      launch("launching the fused op's forward", kernel, grid, block_of(shape), stream, problem, buffers);
+    });
+  });
+}
+
+void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, float* workspace, void* stream) const {
+  use_device(device_);
+  const bool aligned =
+      all_aligned({buffers.grad_out, buffers.grad_copy, buffers.saved, buffers.grad_x, buffers.grad_branch});
+  const Shape shape = choose_shape(problem.width, aligned);
+  const int64_t blocks = backward_blocks(shape, problem.rows, multiprocessors_);
+  if (blocks > 0) {
+    with_element_types(problem.dtypes, [&](auto stream_element, auto branch_element) {
+      with_layout(shape, [&](auto layout) {
+        auto kernel = backward_rows<decltype(stream_element), decltype(branch_element), decltype(layout)>;
+        launch("launching the fused op's backward", kernel, dim3(blocks), block_of(shape), stream, problem, buffers,
+               workspace);
+      });
+    });
+  }
+  launch("launching the sum of the parameters' gradients", sum_partials, dim3(divide_up(problem.width, kWarp), kParameters),
+         dim3(kWarp, kSummingWarps), stream, workspace, blocks, problem.width, buffers);
+}
+
+// Enough for either alignment, since the buffers are not known yet.
+int64_t Kernels::workspace_floats(int64_t rows, int64_t width) const {
+  const int64_t blocks = std::max(backward_blocks(choose_shape(width, true), rows, multiprocessors_),
+                                  backward_blocks(choose_shape(width, false), rows, multiprocessors_));
+  return blocks * kParameters * width;
+}
+
+}  // namespace megadeep::cuda

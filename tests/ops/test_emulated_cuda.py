@@ -1,0 +1,110 @@
+"""csrc/cuda, launch code included, on the CPU under the address and undefined-behaviour sanitizers."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+import torch
+
+from megadeep import ops
+from tests.ops.cases import CASES, Case, check_case
+from tests.ops.emulator.client import CSRC, EmulatedKernels, EmulatorStopped, build_server
+
+
+def without_barrier(file, comment):
+    barrier = f"__syncthreads();  // {comment}"
+    return file, barrier, f"if (!PLANTED) {barrier}"
+
+
+# Each is (file, text, replacement); PLANTED is true only in the run that asks for that bug.
+BUGS = {
+    "row-sum-read-early": without_barrier("reduce.cuh", "every warp's sums are written"),
+    "row-sum-overwritten": without_barrier("reduce.cuh", "the previous call's sums have been read"),
+    "merge-read-early": without_barrier("column_sums.cuh", "every warp's row is written"),
+    "merge-overwritten": without_barrier("column_sums.cuh", "the rows may be overwritten"),
+    "total-read-early": without_barrier("column_sums.cuh", "every warp's share is written"),
+    "column-overrun": ("packs.cuh", "column < int(width)", "column < int(width) + PLANTED"),
+    "small-workspace": ("kernels.cu", "return blocks *", "return (blocks - PLANTED) *"),
+    "alignment-ignored": ("kernels.cu", "!= 0) return false;", "!= 0) return PLANTED;"),
+    "block-barrier-per-warp": ("reduce.cuh", "(blockDim.x == kWarp)", "(blockDim.x == kWarp && !PLANTED)"),
+    "empty-grid": ("kernels.cu", "if (blocks > 0)", "if (blocks > 0 || PLANTED)"),
+}
+NARROW, WIDE = Case(), Case(rows=(131,), width=1000)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    return build_server(CSRC, tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture(scope="module")
+def server_with_bugs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    csrc = shutil.copytree(CSRC, folder / "csrc")
+    for name, (file, text, replacement) in BUGS.items():
+        planted = f'(strcmp(getenv("BUG"), "{name}") == 0)'
+        edit(csrc / "cuda" / file, text, replacement.replace("PLANTED", planted))
+    # fp32 alone compiles in a fifth of the time.
+    edit(
+        csrc / "problem.h",
+        "switch (dtypes) {",
+        "visit(float{}, float{});\nif constexpr (false) switch (dtypes) {",
+    )
+    return build_server(csrc, folder)
+
+
+def edit(path, text, replacement):
+    source = path.read_text()
+    assert source.count(text) == 1, f"{path.name} must hold {text!r} once"
+    path.write_text(source.replace(text, replacement))
+
+
+@pytest.fixture
+def emulate(use_kernels):
+    def start(server, **environment):
+        kernels = EmulatedKernels([server], **environment)
+        use_kernels(kernels)
+        return closing(kernels)
+
+    return start
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_matches_float64(case, server, emulate):
+    with emulate(server):
+        check_case(case, "native")
+
+
+def test_passes_the_self_check(server, emulate):
+    with emulate(server):
+        assert ops.check_kernels("cpu", 64, torch.bfloat16, "auto").self_check == "passed"
+
+
+def test_forward_without_saving(server, emulate):
+    x, branch, weight = torch.randn(5, 64), torch.randn(5, 64), torch.randn(64)
+    with emulate(server), torch.no_grad():
+        found = ops.residual_norm(x, branch, weight, None, 2.0, kernels="native")
+    torch.testing.assert_close(found, ops.residual_norm(x, branch, weight, None, 2.0, kernels="torch"))
+
+
+@pytest.mark.parametrize(
+    ("bug", "case", "failure", "message"),
+    [
+        ("row-sum-read-early", WIDE, AssertionError, "out is off"),
+        ("row-sum-overwritten", WIDE, AssertionError, "x is off"),
+        ("merge-read-early", NARROW, AssertionError, "weight is off"),
+        ("merge-overwritten", NARROW, AssertionError, "weight is off"),
+        ("total-read-early", NARROW, AssertionError, "(weight|bias) is off"),
+        ("column-overrun", NARROW, EmulatorStopped, "heap-buffer-overflow"),
+        ("small-workspace", NARROW, EmulatorStopped, "heap-buffer-overflow"),
+        ("alignment-ignored", Case(layout="unaligned"), EmulatorStopped, "misaligned address"),
+        ("block-barrier-per-warp", NARROW, EmulatorStopped, "threads diverged"),
+        ("empty-grid", Case(rows=(0,)), EmulatorStopped, "launching the fused op's backward failed"),
+    ],
+    ids=list(BUGS),
+)
+def test_catches_a_planted_bug(bug, case, failure, message, server_with_bugs, emulate):
+    with emulate(server_with_bugs, BUG="none"):
+        check_case(case, "native")
+    with emulate(server_with_bugs, BUG=bug), pytest.raises(failure, match=message):
+        check_case(case, "native")
