@@ -32,6 +32,11 @@ class DatasetFiles:
     def tokenizer(self) -> str:
         return self.prefix + ".tokenizer.json"
 
+    @property
+    def all(self) -> tuple[str, ...]:
+        """The index comes last: without it the others are not a dataset."""
+        return (self.tokenizer, self.meta, self.bin, self.idx)
+
     def exists(self) -> bool:
         """Whether either half of the pair does."""
         return os.path.lexists(self.bin) or os.path.lexists(self.idx)

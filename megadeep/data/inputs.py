@@ -9,6 +9,7 @@ from typing import Literal, NoReturn
 
 from megadeep.data import compression
 from megadeep.data.dataset_files import SUFFIXES as DATASET_SUFFIXES
+from megadeep.data.dataset_files import DatasetFiles
 from megadeep.data.decoding import utf8_blocks
 from megadeep.errors import UserError
 
@@ -61,8 +62,11 @@ def _expand(name: str) -> tuple[list[str], list[str]]:
     matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         raise UserError(f"{name}: no such file or folder")
-    found, not_text = [], []
+    found: list[str] = []
+    not_text: list[str] = []
     for match in matches:
+        if match.endswith((".bin", ".idx")) and os.path.exists(DatasetFiles.named_by(match).idx):
+            raise UserError(f"{match} is already tokenised; list each such pair in data.train by its prefix")
         if not os.path.isdir(match):
             found.append(match)
             continue

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from megadeep.data.decoding import utf8_blocks
+from megadeep.data.decoding import count_lines, utf8_blocks
 from megadeep.data.inputs import InputFile
 from megadeep.data.printable import printable
 from megadeep.errors import UserError
@@ -44,7 +44,7 @@ def text_parts(path: str, encoding: str | None, on_position: OnPosition) -> Iter
                 yield BadRecord(f"{path}, line {line}", "a zero byte: this is not a text file")
                 return
             yield decoder.decode(block)
-            line += block.count(b"\n")
+            line += count_lines(block)
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)

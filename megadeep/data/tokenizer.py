@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
@@ -12,6 +12,8 @@ import xxhash
 
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.batch import Tokens
+from megadeep.data.printable import printable
+from megadeep.errors import UserError
 
 # Tells apart tokenizers that share a vocabulary but normalise or split text differently.
 # Changing it changes every fingerprint on record.
@@ -86,11 +88,7 @@ class LibraryTokenizer(Tokenizer):
         self._compiled = editable.compile()
 
         vocab = self._compiled.get_vocab()
-        content = [
-            sorted(vocab.items()),
-            definition["model"].get("merges"),
-            self._encode_probe(),
-        ]
+        content = [sorted(vocab.items()), definition["model"].get("merges"), self._encode_probe()]
         self.record = TokenizerRecord(
             name=name,
             fingerprint=xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
@@ -100,8 +98,13 @@ class LibraryTokenizer(Tokenizer):
         )
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        try:
+            encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
+        except ValueError as error:
+            raise UserError(
+                f"the tokenizer cannot encode some of the text: {printable(str(error))}"
+            ) from None
+        return cast(list[Tokens], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._compiled.decode(ids, skip_special_tokens=False)
@@ -109,5 +112,5 @@ class LibraryTokenizer(Tokenizer):
     def _encode_probe(self) -> list[int] | None:
         try:
             return self.encode([_PROBE_TEXT])[0].tolist()
-        except ValueError:  # A closed vocabulary with no unknown token.
+        except UserError:  # A closed vocabulary with no unknown token.
             return None

@@ -109,7 +109,7 @@ def _read_merges(vocab_file: Path) -> list[tuple[str, str]]:
     file = next((vocab_file.with_name(name) for name in names if vocab_file.with_name(name).exists()), None)
     if file is None:
         raise UserError(f"{vocab_file} needs its merges beside it, as {names[0]}")
-    merges = []
+    merges: list[tuple[str, str]] = []
     for number, line in enumerate(read_text(str(file), MAX_TOKENIZER_BYTES).split("\n"), 1):
         parts = line.split()
         if not parts or (not merges and parts[0].startswith("#version")):

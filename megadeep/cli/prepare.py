@@ -1,0 +1,163 @@
+"""`megadeep prepare`: text, JSONL and Parquet to Megatron's .bin and .idx."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from megadeep.errors import UserError
+
+if TYPE_CHECKING:
+    from megadeep.data.dataset_files import DatasetFiles
+    from megadeep.data.inputs import Inputs
+    from megadeep.data.prepare import Prepared
+    from megadeep.data.tokenizer import TokenizerRecord
+
+_MOST_WORKERS = 256
+# One thread reads and parses for all workers, so beyond this more seldom help.
+_MOST_DEFAULT_WORKERS = 16
+_SECONDS_BETWEEN_PLAIN_LINES = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="text, JSONL or Parquet files, folders or globs"
+    )
+    parser.add_argument("--out", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    parser.add_argument(
+        "--tokenizer",
+        default="bytes",
+        metavar="T",
+        help="bytes (default), a tokenizer.json, a vocab.json beside its merges, "
+        "or a Hugging Face name or folder",
+    )
+    parser.add_argument("--key", default="text", help="the JSON key or Parquet column (default: text)")
+    parser.add_argument(
+        "--workers",
+        type=_worker_count,
+        metavar="N",
+        help=f"threads that tokenise (default: one a core, up to {_MOST_DEFAULT_WORKERS})",
+    )
+    parser.add_argument("--end-token", metavar="TOKEN", help="ends each document (default: the tokenizer's)")
+    parser.add_argument(
+        "--format", choices=["text", "jsonl", "parquet"], help="of every input (default: from its name)"
+    )
+    parser.add_argument(
+        "--encoding", type=_text_encoding, help="of files with no byte-order mark (default: UTF-8)"
+    )
+    parser.add_argument("--skip-bad", action="store_true", help="skip and count bad records")
+    parser.add_argument("--overwrite", action="store_true", help="replace the dataset at PREFIX")
+
+
+def run(args: argparse.Namespace) -> None:
+    from megadeep.config.data import resolve_tokenizer
+    from megadeep.data.dataset_files import DatasetFiles
+    from megadeep.data.inputs import find_inputs
+    from megadeep.data.prepare import prepare
+    from megadeep.data.printable import printable
+    from megadeep.data.reading import ReadOptions
+    from megadeep.data.tokenizer_files import load_tokenizer
+
+    try:
+        tokenizer_name = resolve_tokenizer(args.tokenizer)
+    except ValueError as error:
+        raise UserError(f"--tokenizer {error}") from None
+    inputs = find_inputs([os.path.expanduser(name) for name in args.inputs], args.format)
+    out = DatasetFiles.named_by(os.path.expanduser(args.out))
+    tokenizer = load_tokenizer(tokenizer_name, args.end_token)
+
+    started = time.perf_counter()
+    with _unwinding_on_sigterm(), _progress(inputs.size) as on_position:
+        prepared = prepare(
+            inputs,
+            out,
+            tokenizer,
+            ReadOptions(args.key, args.encoding, args.skip_bad),
+            workers=args.workers or min(_cores(), _MOST_DEFAULT_WORKERS),
+            overwrite=args.overwrite,
+            on_position=on_position,
+        )
+    for line in _summary(inputs, out, tokenizer.record, prepared, time.perf_counter() - started):
+        print(printable(line))
+
+
+def _worker_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_WORKERS:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_MOST_WORKERS}")
+    return int(text)
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
+    return name
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that a job that its scheduler ends still removes its partial files."""
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def _progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal; otherwise a plain line now and then."""
+    if not sys.stderr.isatty():
+        yield _plain_progress(total_bytes)
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=total_bytes)
+        yield lambda position: bar.update(task, completed=position)
+
+
+def _plain_progress(total_bytes: int) -> Callable[[int], None]:
+    last_line = time.monotonic()
+
+    def report(position: int) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_PLAIN_LINES:
+            last_line = time.monotonic()
+            print(f"read {position / 1e6:,.0f} of {total_bytes / 1e6:,.0f} MB", file=sys.stderr, flush=True)
+
+    return report
+
+
+def _summary(
+    inputs: "Inputs", out: "DatasetFiles", tokenizer: "TokenizerRecord", prepared: "Prepared", seconds: float
+) -> Iterator[str]:
+    formats = Counter(file.format for file in inputs.files)
+    yield f"wrote {out.bin} and {out.idx} in {seconds:.1f} s"
+    yield f"  input files  {', '.join(f'{count:,} {name}' for name, count in formats.items())}"
+    yield f"  documents    {prepared.documents:,}"
+    yield f"  tokens       {prepared.tokens:,} ({prepared.dtype.name})"
+    yield f"  tokenizer    {tokenizer.name} ({tokenizer.vocab_size:,} ids, end marker {tokenizer.end_id})"
+    if prepared.empty_documents:
+        yield f"  empty documents dropped: {prepared.empty_documents:,}"
+    if inputs.left_out:
+        yield f"  files left out as not text: {len(inputs.left_out):,}, such as {inputs.left_out[0]}"
+    if prepared.bad_records:
+        yield f"  bad records skipped: {prepared.bad_records:,}, such as"
+        yield from (f"    {record}" for record in prepared.first_bad_records)

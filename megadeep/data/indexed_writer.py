@@ -1,0 +1,76 @@
+"""Writing Megatron's indexed dataset in constant memory, one sequence to a document."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+
+from megadeep.data.batch import Tokens
+from megadeep.data.indexed import HEADER, LENGTH_TYPE, MAGIC, POSITION_TYPE, TOKEN_TYPES, VERSION
+from megadeep.errors import UserError
+
+MAX_DOCUMENT_TOKENS = np.iinfo(LENGTH_TYPE).max
+
+_DOCUMENTS_PER_BLOCK = 2**16
+
+
+class IndexedWriter:
+    def __init__(self, bin_file: BinaryIO, scratch_file: BinaryIO, dtype: np.dtype) -> None:
+        """`scratch_file` holds the documents' lengths until the index is written."""
+        self._bin = bin_file
+        self._lengths = scratch_file
+        self._dtype = dtype
+        self._digest = xxhash.xxh3_128()
+        self._digest_of_finished = self._digest.copy()
+        self._unfinished_tokens = 0
+        self.documents = 0
+        self.tokens = 0
+
+    @property
+    def checksum(self) -> str:
+        return self._digest_of_finished.hexdigest()
+
+    def add(self, tokens: Tokens, ends: Tokens) -> None:
+        """`ends` are the positions in `tokens` after each document. Empty: the document goes on."""
+        if self._unfinished_tokens + len(tokens) > MAX_DOCUMENT_TOKENS:
+            raise UserError(
+                f"a text file is one document, and a document has at most {MAX_DOCUMENT_TOKENS:,} tokens; "
+                "split the largest file"
+            )
+        content = np.ascontiguousarray(tokens, self._dtype).data
+        self._bin.write(content)
+        self._digest.update(content)
+        if not len(ends):
+            self._unfinished_tokens += len(tokens)
+            return
+        self._lengths.write(np.diff(ends, prepend=-self._unfinished_tokens).astype(LENGTH_TYPE).data)
+        self.documents += len(ends)
+        self.tokens += self._unfinished_tokens + len(tokens)
+        self._unfinished_tokens = 0
+        self._digest_of_finished = self._digest.copy()
+
+    def drop_unfinished_document(self) -> None:
+        self._bin.seek(self.tokens * self._dtype.itemsize)
+        self._bin.truncate()
+        self._digest = self._digest_of_finished.copy()
+        self._unfinished_tokens = 0
+
+    def write_index(self, idx_file: BinaryIO) -> None:
+        type_code = next(code for code, dtype in TOKEN_TYPES.items() if dtype == self._dtype)
+        idx_file.write(HEADER.pack(MAGIC, VERSION, type_code, self.documents, self.documents + 1))
+        for lengths in self._length_blocks():
+            idx_file.write(lengths.data)
+        offset = 0
+        for lengths in self._length_blocks():
+            sizes = lengths.astype(POSITION_TYPE) * self._dtype.itemsize
+            idx_file.write((offset + np.cumsum(sizes) - sizes).data)
+            offset += int(sizes.sum())
+        for start in range(0, self.documents + 1, _DOCUMENTS_PER_BLOCK):
+            stop = min(start + _DOCUMENTS_PER_BLOCK, self.documents + 1)
+            idx_file.write(np.arange(start, stop, dtype=POSITION_TYPE).data)
+
+    def _length_blocks(self) -> Iterator[Tokens]:
+        self._lengths.seek(0)
+        while block := self._lengths.read(_DOCUMENTS_PER_BLOCK * LENGTH_TYPE.itemsize):
+            yield np.frombuffer(block, LENGTH_TYPE)

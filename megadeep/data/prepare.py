@@ -1,0 +1,131 @@
+"""Text, JSONL and Parquet to a .bin/.idx pair."""
+
+import tempfile
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from megadeep.data.dataset_files import DatasetFiles
+from megadeep.data.indexed import IndexedDataset, token_type_for
+from megadeep.data.indexed_writer import IndexedWriter
+from megadeep.data.inputs import Inputs
+from megadeep.data.jobs import Encoded, Job
+from megadeep.data.meta import Meta
+from megadeep.data.reading import DocumentReader, ReadOptions
+from megadeep.data.scanning import probed_fingerprint
+from megadeep.data.staging import check_destination, staged
+from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
+from megadeep.errors import UserError
+
+_JOBS_AHEAD_PER_WORKER = 2
+
+
+@dataclass(frozen=True)
+class Prepared:
+    documents: int
+    tokens: int
+    dtype: np.dtype
+    empty_documents: int
+    bad_records: int
+    first_bad_records: list[str]
+
+
+def prepare(
+    inputs: Inputs,
+    out: DatasetFiles,
+    tokenizer: Tokenizer,
+    options: ReadOptions,
+    *,
+    workers: int = 1,
+    overwrite: bool = False,
+    on_position: Callable[[int], None] = lambda position: None,
+) -> Prepared:
+    """The output does not depend on `workers`. `on_position` hears how many bytes of `inputs` are read."""
+    check_destination(out, [file.path for file in inputs.files], overwrite=overwrite)
+    if tokenizer.record.end_id is None:
+        raise UserError(f"the tokenizer {tokenizer.record.name} has no usual end token; give --end-token")
+    dtype = token_type_for(tokenizer.record.vocab_size)
+    reader = DocumentReader(tokenizer, options, on_position)
+
+    with staged(out, overwrite=overwrite) as drafts:
+        with (
+            open(drafts.bin, "wb") as bin_file,
+            open(drafts.idx, "wb") as idx_file,
+            tempfile.TemporaryFile(dir=Path(drafts.bin).parent) as scratch_file,
+            closing(_encode_in_order(reader.jobs(inputs.files), tokenizer, dtype, workers)) as results,
+        ):
+            writer = IndexedWriter(bin_file, scratch_file, dtype)
+            empty_documents = _write_all(results, writer)
+            if not writer.documents:
+                raise _no_documents(inputs, reader)
+            writer.write_index(idx_file)
+        _write_record(drafts, writer, tokenizer.record)
+    return Prepared(
+        writer.documents, writer.tokens, dtype, empty_documents, reader.bad_records, reader.first_bad_records
+    )
+
+
+def _encode_in_order(
+    jobs: Iterable[Job], tokenizer: Tokenizer, dtype: np.dtype, workers: int
+) -> Generator[Encoded | None, None, None]:
+    """Threads suffice, because the tokenizer releases the GIL. Few jobs are in flight, so memory is flat."""
+    in_flight: deque[Future[Encoded | None]] = deque()
+    with _one_thread_per_call(), ThreadPoolExecutor(workers, thread_name_prefix="megadeep-prepare") as pool:
+        for job in jobs:
+            in_flight.append(pool.submit(job.encode, tokenizer, dtype))
+            if len(in_flight) > _JOBS_AHEAD_PER_WORKER * workers:
+                yield in_flight.popleft().result()
+        while in_flight:
+            yield in_flight.popleft().result()
+
+
+@contextmanager
+def _one_thread_per_call() -> Iterator[None]:
+    """Otherwise the library spreads each worker's job over every core."""
+    before = tokenizers.get_max_threads()
+    tokenizers.set_max_threads(1)
+    try:
+        yield
+    finally:
+        tokenizers.set_max_threads(before)
+
+
+def _write_all(results: Iterable[Encoded | None], writer: IndexedWriter) -> int:
+    """Returns the number of empty documents."""
+    empty_documents = 0
+    for encoded in results:
+        if encoded is None:
+            writer.drop_unfinished_document()
+        else:
+            writer.add(encoded.tokens, encoded.ends)
+            empty_documents += encoded.empty_documents
+    return empty_documents
+
+
+def _no_documents(inputs: Inputs, reader: DocumentReader) -> UserError:
+    others = len(inputs.files) - 1
+    where = inputs.files[0].path + (f" and the other {others:,} input files" if others else "")
+    if reader.bad_records:
+        return UserError(
+            f"no record in {where} is usable; the first bad one is {reader.first_bad_records[0]}"
+        )
+    return UserError(f"the input is empty: there is no text in {where}")
+
+
+def _write_record(files: DatasetFiles, writer: IndexedWriter, tokenizer: TokenizerRecord) -> None:
+    meta = Meta(
+        tokenizer=tokenizer,
+        documents=writer.documents,
+        tokens=writer.tokens,
+        probed_fingerprint=probed_fingerprint(IndexedDataset(files).tokens),
+        checksum=writer.checksum,
+    )
+    Path(files.meta).write_text(meta.to_text(), encoding="utf-8")
+    if tokenizer.definition is not None:
+        Path(files.tokenizer).write_text(tokenizer.definition, encoding="utf-8")
