@@ -1,9 +1,16 @@
 """Failures that are reported as one message, without a traceback."""
 
 
-class UserError(Exception):
-    """A mistake in the user's input. The message names the key, or the file and line. Exit status 2."""
+class ReportedError(Exception):
+    exit_status = 1
+    known_to_all_ranks = False  # Then one rank speaks for all.
 
 
-class RunError(Exception):
-    """A run failed for a cause outside the program, such as a full disk. Exit status 1."""
+class UserError(ReportedError):
+    """A mistake in the user's input. The message names the key, or the file and line."""
+
+    exit_status = 2
+
+
+class RunError(ReportedError):
+    """A run failed for a cause outside the program, such as a full disk."""

@@ -1,0 +1,1 @@
+"""Typed settings, one section per owner. `loading.load_config` reads them."""

@@ -1,0 +1,1 @@
+"""Transformer blocks, and the stage of them that one rank builds."""

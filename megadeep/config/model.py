@@ -1,0 +1,94 @@
+"""The `model` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from megadeep.config.section import NonNegative, Number, Positive, Section
+from megadeep.rules import RULES, Arch, Constants, Depth, Rule, RuleName, stack_depths
+
+MAX_LAYERS = 1_000_000
+PositiveNumber = Annotated[Number, Field(gt=0)]
+
+
+class ModelConfig(Section):
+    arch: Arch = Field("decoder", description="The model family.")
+    layers: Positive = Field(
+        le=MAX_LAYERS, description="Layers of the only stack, or of the decoder, over all stages."
+    )
+    encoder_layers: NonNegative = Field(0, le=MAX_LAYERS, description="Encoder layers of an encoder-decoder.")
+    hidden: Positive = Field(description="Width of the residual stream.")
+    heads: Positive = Field(description="Attention heads.")
+    kv_heads: Positive | None = Field(None, description="Key and value heads; null: `heads`.")
+    ffn_hidden: Positive | None = Field(None, description="Feed-forward width; null: 4 × `hidden`.")
+    activation: Literal["gelu", "relu", "swiglu"] = Field("gelu", description="Feed-forward activation.")
+    positions: Literal["learned", "rope"] = Field("learned", description="A learned table, or rotary.")
+    rope_base: Number = Field(10_000.0, gt=1, description="Base of the rotary wavelengths.")
+    norm: Literal["layernorm", "rmsnorm"] = Field("layernorm", description="Every norm of the model.")
+    norm_eps: PositiveNumber | None = Field(None, description="null: the rule's own.")
+    residual: RuleName = Field("deepnorm", description="The residual rule.")
+    alpha: PositiveNumber | None = Field(None, description="null: from the rule and the depth.")
+    beta: PositiveNumber | None = Field(None, description="null: from the rule and the depth.")
+    dropout: Number = Field(0.0, ge=0, lt=1, description="On the embeddings and on every branch.")
+    tie_embeddings: bool = Field(True, description="The head shares the token embedding's weight.")
+    vocab_size: Positive | None = Field(None, description="null: from the tokenizer or the data.")
+    attend_across_documents: bool = Field(
+        True, description="false: in a packed sequence, attention stops at document ends."
+    )
+    embedding_gradient: Number = Field(
+        1.0, ge=0, le=1, description="Factor on the gradient that reaches the token embedding from below."
+    )
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        paired = self.arch == "encoder-decoder"
+        if paired and not self.encoder_layers:
+            raise ValueError("model.arch=encoder-decoder needs model.encoder_layers of 1 or more")
+        if self.encoder_layers and not paired:
+            raise ValueError(
+                f"model.encoder_layers={self.encoder_layers} needs model.arch=encoder-decoder; "
+                "the depth of a single stack is model.layers"
+            )
+        if self.hidden % self.heads:
+            raise ValueError(f"model.hidden={self.hidden} must be a multiple of model.heads={self.heads}")
+        if self.heads % self.key_heads:
+            raise ValueError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}")
+        if self.positions == "rope" and self.head_width % 2:
+            raise ValueError(
+                f"model.positions=rope needs an even model.hidden / model.heads, not {self.head_width}"
+            )
+        if self.alpha is not None and self.rule.stream_norm is None:
+            raise ValueError(f"model.alpha cannot be set with model.residual={self.residual}, which has no α")
+        if paired and not self.attend_across_documents:
+            raise ValueError(
+                "model.attend_across_documents=false is for packed text; an encoder-decoder reads pairs"
+            )
+        return self
+
+    @property
+    def rule(self) -> Rule:
+        return RULES[self.residual]
+
+    @property
+    def head_width(self) -> int:
+        return self.hidden // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn_hidden or 4 * self.hidden
+
+    @property
+    def eps(self) -> float:
+        return self.norm_eps or self.rule.eps
+
+    @property
+    def stacks(self) -> list[Depth]:
+        return stack_depths(self.arch, self.layers, self.encoder_layers)
+
+    def constants(self, depth: Depth) -> Constants:
+        own = self.rule.constants(depth)
+        return Constants(self.alpha or own.alpha, self.beta or own.beta)

@@ -1,0 +1,86 @@
+"""The sections that say how a model is trained."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from megadeep.config.section import NonNegative, Number, Positive, Section, UserPath
+
+Minutes = Annotated[Number, Field(gt=0)]
+Decay = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class RunConfig(Section):
+    dir: UserPath = Field(description="The run folder. Every rank must see it.")
+    seed: NonNegative = Field(0, description="Fixes the initial weights, the data order and dropout.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA where torch finds it.")
+    kernels: Literal["auto", "native", "torch"] = Field(
+        "auto", description="The fused op. auto: native where it passes its self-check."
+    )
+
+
+class ParallelConfig(Section):
+    tensor: Positive = Field(1, description="Ranks that split each layer.")
+    pipeline: Positive = Field(1, description="Stages that split the layers.")
+    data: Positive | None = Field(
+        None, description="Copies of the model; null: the launcher's ranks / (tensor × pipeline), or 1."
+    )
+
+
+class TrainConfig(Section):
+    steps: NonNegative = Field(description="Optimizer steps; 0 saves the initial weights.")
+    global_batch: Positive = Field(description="Sequences per step, whatever the layout.")
+    micro_batch: Positive = Field(description="Sequences per forward pass on a rank.")
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        "auto", description="auto: bf16 on a GPU that has it, else fp32."
+    )
+    label_smoothing: Decay = Field(0.0, description="Share of each target spread over the vocabulary.")
+    z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")
+    eval_every: NonNegative = Field(0, description="Steps between held-out losses; 0: at the end only.")
+    stop_after: NonNegative | None = Field(
+        None, description="Save and exit 0 once this step is done; the schedule still spans `steps`."
+    )
+    stop_minutes: Minutes | None = Field(None, description="The same, by the wall clock of this start.")
+    init_from: UserPath | None = Field(None, description="A new run starts with this checkpoint's weights.")
+    branch_from: UserPath | None = Field(
+        None, description="The same, with its optimizer, step and data position too."
+    )
+
+    @model_validator(mode="after")
+    def _check_origin(self) -> Self:
+        if self.init_from and self.branch_from:
+            raise ValueError("train.init_from and train.branch_from cannot both be set")
+        return self
+
+
+class OptimizerConfig(Section):
+    lr: Number = Field(ge=0, description="AdamW's peak learning rate.")
+    min_lr: Number = Field(0.0, ge=0, description="Where the decay ends.")
+    warmup_steps: NonNegative = Field(0, description="Steps of linear rise to `lr`.")
+    schedule: Literal["constant", "linear", "cosine", "inverse-sqrt", "wsd"] = Field(
+        "cosine", description="The rate after the warm-up."
+    )
+    decay_share: Number = Field(0.1, gt=0, le=1, description="wsd: the last share of the steps that decays.")
+    betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
+    eps: Number = Field(1e-8, gt=0, description="Adam's epsilon.")
+    weight_decay: Number = Field(0.01, ge=0, description="Not applied to norms and biases.")
+    clip_norm: Number = Field(1.0, ge=0, description="Limit on the whole gradient's norm; 0: none.")
+    depth_scaling: Literal["auto", "none"] = Field(
+        "auto", description="auto: the rule's rate factors; none: one rate for all, as published."
+    )
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"optimizer.min_lr={self.min_lr} is above optimizer.lr={self.lr}")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: NonNegative = Field(1000, description="Steps between saves; 0: at the end and on a stop only.")
+    every_minutes: Minutes | None = Field(None, description="Also save this long after the last save.")
+    keep: Positive = Field(3, description="How many of the newest checkpoints stay.")
+    keep_every: Positive | None = Field(None, description="Multiples of this step are never pruned.")
+    mode: Literal["auto", "background", "stream"] = Field(
+        "auto", description="auto: write from a copy in the background where it fits in memory, else stream."
+    )

@@ -1,0 +1,54 @@
+"""A whole run's settings, and the checks that span sections."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from megadeep.config.data import DataConfig
+from megadeep.config.model import ModelConfig
+from megadeep.config.section import Section
+from megadeep.config.training import CheckpointConfig, OptimizerConfig, ParallelConfig, RunConfig, TrainConfig
+from megadeep.errors import UserError
+
+
+class Config(Section):
+    run: RunConfig
+    model: ModelConfig
+    data: DataConfig
+    parallel: ParallelConfig = ParallelConfig()
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        model, tensor, stages = self.model, self.parallel.tensor, self.parallel.pipeline
+        for name, heads in (("heads", model.heads), ("kv_heads", model.key_heads)):
+            if heads % tensor:
+                raise ValueError(f"model.{name}={heads} must be a multiple of parallel.tensor={tensor}")
+        if model.ffn_width < tensor:
+            raise ValueError(f"model.ffn_hidden={model.ffn_width} is below parallel.tensor={tensor}")
+        if stages > (layers := model.layers + model.encoder_layers):
+            counted = "model.encoder_layers + model.layers" if model.encoder_layers else "model.layers"
+            raise ValueError(f"parallel.pipeline={stages} is more stages than {counted}={layers}")
+        return self
+
+    def data_degree(self, launched_ranks: int | None) -> int:
+        """How many copies of the model train on a launcher's ranks, or without a launcher (None)."""
+        parallel, train = self.parallel, self.train
+        per_copy = parallel.tensor * parallel.pipeline
+        degree = parallel.data or max(1, (launched_ranks or 0) // per_copy)
+        if launched_ranks is not None and launched_ranks != per_copy * degree:
+            layout = f"parallel.tensor={parallel.tensor} × parallel.pipeline={parallel.pipeline}"
+            need = (
+                f"{layout} × parallel.data={degree} needs {per_copy * degree}"
+                if parallel.data
+                else f"{layout} needs a multiple of {per_copy}"
+            )
+            raise UserError(f"the launcher started {launched_ranks} rank(s), but {need}")
+        if train.global_batch % (train.micro_batch * degree):
+            raise UserError(
+                f"train.global_batch={train.global_batch} must be a multiple of "
+                f"train.micro_batch={train.micro_batch} × parallel.data={degree}"
+            )
+        return degree

@@ -1,0 +1,85 @@
+"""The residual connection around one sublayer, wired by the rule's row of data."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from megadeep import ops
+from megadeep.config.model import ModelConfig
+from megadeep.model.context import Context
+from megadeep.model.spec import Runtime
+from megadeep.parallel.shard import Shard, ShardedModule, Treatment
+from megadeep.rules import StreamNorm
+
+
+class Stream(NamedTuple):
+    """The residual stream stays in fp32: at depth, bf16 would round a branch away beside α·x."""
+
+    exact: Tensor
+    rounded: Tensor | None = None  # the copy for the next product, where the fused op has written it
+
+
+class Norm(ShardedModule):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, name: str, config: ModelConfig, rate_factor: float = 1.0) -> None:
+        super().__init__()
+        self.kind, self.eps = config.norm, config.eps
+        shape, treatment = (config.hidden,), Treatment(rate_factor=rate_factor)
+        self.declare("weight", shape, treatment, Shard.whole(f"{name}.weight", shape, mean=1.0))
+        if self.kind == "layernorm":
+            self.declare("bias", shape, treatment, Shard.whole(f"{name}.bias", shape))
+        else:
+            self.bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.plain_norm(x, self.weight, self.bias, self.eps, self.kind)
+
+
+class Wiring(NamedTuple):
+    stream_norm: StreamNorm | None
+    alpha: float
+    norm_rate: float
+    dropout_site: int
+
+
+_FUSED = {"sum": ops.residual_norm, "skip": ops.skip_norm}
+_FUSED_WITH_COPY = {"sum": ops.residual_norm_with_copy, "skip": ops.skip_norm_with_copy}
+
+
+class Residual(nn.Module):
+    """N(α·x + F(x)), α·N(x) + F(x) or x + F(x), where F may read x through a norm of its own."""
+
+    def __init__(
+        self, name: str, sublayer: nn.Module, wiring: Wiring, config: ModelConfig, runtime: Runtime
+    ) -> None:
+        super().__init__()
+        self.sublayer, self.wiring, self.runtime = sublayer, wiring, runtime
+        input_name = f"{name}_input_norm" if config.rule.stream_norm else f"{name}_norm"
+        self.input_norm = Norm(input_name, config) if config.rule.input_norm else None
+        self.norm = Norm(f"{name}_norm", config, wiring.norm_rate) if wiring.stream_norm else None
+
+    def forward(self, x: Stream, context: Context) -> Stream:
+        branch, bias = self.sublayer(self._branch_input(x), context)
+        placement, alpha, _, site = self.wiring
+        dropout, norm = context.dropout(site), self.norm
+        if placement is None or norm is None:
+            return Stream(ops.add_branch(x.exact, branch, branch_bias=bias, dropout=dropout))
+        operands = (x.exact, branch, norm.weight, norm.bias, alpha, norm.eps)
+        options = {
+            "branch_bias": bias,
+            "dropout": dropout,
+            "norm": norm.kind,
+            "kernels": self.runtime.kernels,
+        }
+        if branch.dtype != x.exact.dtype and self.input_norm is None:
+            return Stream(*_FUSED_WITH_COPY[placement](*operands, **options))  # type: ignore[arg-type]
+        return Stream(_FUSED[placement](*operands, **options))  # type: ignore[arg-type]
+
+    def _branch_input(self, x: Stream) -> Tensor:
+        if self.input_norm is not None:
+            value = self.input_norm(x.exact)
+        else:
+            value = x.exact if x.rounded is None else x.rounded
+        return self.runtime.group.fan_out(self.runtime.for_products(value))

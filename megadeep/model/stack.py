@@ -1,0 +1,103 @@
+"""A run of one stack's layers. Each is built from its global number and the global depth."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megadeep import ops
+from megadeep.config.model import ModelConfig
+from megadeep.model.context import Context
+from megadeep.model.residual import Norm, Residual, Stream, Wiring
+from megadeep.model.spec import ModelSpec, Runtime
+from megadeep.model.sublayers import CrossAttention, FeedForward, Projections, SelfAttention
+from megadeep.parallel.shard import Shard, ShardedModule, Treatment
+from megadeep.rules import Depth
+
+_SUBLAYERS = {"attn": SelfAttention, "cross": CrossAttention, "ffn": FeedForward}
+_EMBEDDING_DROPOUT_SITE = 0
+
+
+class Block(nn.Module):
+    def __init__(self, number: int, depth: Depth, config: ModelConfig, runtime: Runtime) -> None:
+        super().__init__()
+        rule, (alpha, beta) = config.rule, config.constants(depth)
+        gentle = rule.gentle_first_layer and number == 0
+
+        def residual(role: str) -> Residual:
+            name = f"{depth.stack}.layers.{number}.{role}"
+            sublayer = _SUBLAYERS[role](config, Projections(name, config, beta, runtime.group))
+            wiring = Wiring(
+                stream_norm=None if gentle and role == "attn" else rule.stream_norm,
+                alpha=1.0 if gentle else alpha,
+                norm_rate=rule.stream_norm_rate(depth),
+                dropout_site=1 + len(_SUBLAYERS) * number + list(_SUBLAYERS).index(role),
+            )
+            return Residual(name, sublayer, wiring, config, runtime)
+
+        self.attn = residual("attn")
+        self.cross = residual("cross") if depth.has_cross_attention else None
+        self.ffn = residual("ffn")
+
+    def forward(self, x: Stream, context: Context) -> Stream:
+        x = self.attn(x, context)
+        if self.cross is not None:
+            x = self.cross(x, context)
+        return self.ffn(x, context)
+
+
+class Entry(ShardedModule):
+    """From embedded tokens to the first layer's input."""
+
+    positions: Tensor | None
+
+    def __init__(self, depth: Depth, spec: ModelSpec) -> None:
+        super().__init__()
+        config, shape = spec.config, (spec.seq_len, spec.config.hidden)
+        self.gradient_factor = config.embedding_gradient
+        if config.positions == "learned":
+            table = Shard.whole(f"{depth.stack}.positions.weight", shape, std=config.hidden**-0.5)
+            self.declare("positions", shape, Treatment(decay=True), table)
+        else:
+            self.positions = None
+        # As in BERT and BART, which these two families can then be exported to.
+        self.norm = Norm(f"{depth.stack}.embed_norm", config) if config.arch != "decoder" else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.gradient_factor != 1:
+            x = _ScaleGradient.apply(x, self.gradient_factor)
+        if self.positions is not None:
+            x = x + self.positions[: x.shape[1]]
+        if self.norm is not None:
+            x = self.norm(x)
+        dropout = context.dropout(_EMBEDDING_DROPOUT_SITE)
+        return x if dropout is None else ops.apply_dropout(x, dropout)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.factor, None
+
+
+class StackPart(nn.Module):
+    """The stack's entry comes with its first layer, and its final norm with its last."""
+
+    def __init__(self, depth: Depth, layers: range, spec: ModelSpec, runtime: Runtime) -> None:
+        super().__init__()
+        config = spec.config
+        self.entry = Entry(depth, spec) if layers.start == 0 else None
+        self.layers = nn.ModuleDict({str(number): Block(number, depth, config, runtime) for number in layers})
+        closes = layers.stop == depth.layers and config.rule.final_norm
+        self.final_norm = Norm(f"{depth.stack}.final_norm", config) if closes else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        stream = Stream(x if self.entry is None else self.entry(x, context))
+        for block in self.layers.values():
+            stream = block(stream, context)
+        return stream.exact if self.final_norm is None else self.final_norm(stream.exact)

@@ -1,0 +1,1 @@
+"""DeepNorm for any PyTorch model."""

@@ -1,0 +1,28 @@
+"""Where a rank sits in the grid of pipeline, data and tensor ranks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Tensor ranks are neighbours, so that their traffic stays inside a node; stages are farthest apart."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    def rank_at(self, stage: int, data_rank: int, tensor_rank: int) -> int:
+        return (stage * self.data + data_rank) * self.tensor + tensor_rank
+
+    def stage_of(self, rank: int) -> int:
+        return rank // (self.data * self.tensor)
+
+    def data_rank_of(self, rank: int) -> int:
+        return rank // self.tensor % self.data
+
+    def __str__(self) -> str:
+        return f"tensor {self.tensor} × pipeline {self.pipeline} × data {self.data}"

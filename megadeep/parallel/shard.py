@@ -1,0 +1,128 @@
+"""The record of which part of a whole tensor a rank holds.
+
+A tensor is laid out with its split axis first: row by row, or column by column where tensor ranks split the
+columns. A tensor rank's share, and ZeRO's share of that, are then both one unbroken span of its elements.
+Initialisation, the gradient norm, saving, loading and export all work from these spans.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from megadeep import rng
+
+_DRAWN_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}  # the temporaries stay in cache, or the device stays busy
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    name: str  # of the whole tensor, with the global layer number
+    shape: tuple[int, ...]  # of the whole tensor
+    span: range  # the elements held
+    column_major: bool = False
+    mean: float = 0.0  # of the initial values
+    std: float = 0.0
+
+    @classmethod
+    def whole(cls, name: str, shape: tuple[int, ...], mean: float = 0.0, std: float = 0.0) -> "Shard":
+        return cls(name, shape, range(math.prod(shape)), mean=mean, std=std)
+
+    @classmethod
+    def rows(cls, name: str, shape: tuple[int, ...], rows: range, std: float = 0.0) -> "Shard":
+        width = math.prod(shape[1:])
+        return cls(name, shape, range(rows.start * width, rows.stop * width), std=std)
+
+    @classmethod
+    def columns(cls, name: str, shape: tuple[int, int], columns: range, std: float) -> "Shard":
+        height = shape[0]
+        return cls(name, shape, range(columns.start * height, columns.stop * height), True, std=std)
+
+    def part(self, start: int, stop: int) -> "Shard":
+        """Elements `start` to `stop` of those held."""
+        return replace(self, span=self.span[start:stop])
+
+    def write_initial_values(self, seed: int, out: Tensor) -> None:
+        """Each value depends only on the seed, the whole name and the element's place in the whole."""
+        if not self.std:
+            out.fill_(self.mean)
+            return
+        key, at_once = rng.key(seed, "weights", self.name), _DRAWN_AT_ONCE[out.device.type]
+        for offset in range(0, len(self.span), at_once):
+            span = self.span[offset : offset + at_once]
+            elements = torch.arange(span.start, span.stop, device=out.device)
+            out[offset : offset + at_once] = rng.normal(key, elements).mul_(self.std).add_(self.mean)
+
+
+@dataclass(frozen=True, slots=True)
+class Treatment:
+    """How a parameter is trained. Parameters that agree on all of it can share one flat buffer."""
+
+    split: bool = False  # else every tensor rank holds a copy
+    decay: bool = False
+    rate_factor: float = 1.0
+    low_precision: bool = False  # only matrix products read it, so it takes their dtype
+    shared_by_stages: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """One parameter of a module: its shards back to back, then zeros up to its shape."""
+
+    module: nn.Module
+    attribute: str
+    shape: tuple[int, ...]
+    shards: tuple[Shard, ...]
+    treatment: Treatment
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def placed_shards(self, offset: int = 0) -> Iterator[tuple[Shard, int]]:
+        for shard in self.shards:
+            yield shard, offset
+            offset += len(shard.span)
+
+    def bind(self, memory: Tensor, gradient: Tensor | None = None) -> None:
+        """Make the parameter a view of flat `memory`. Backward passes then add into flat `gradient`."""
+        column_major = self.shards[0].column_major
+        parameter = nn.Parameter(shaped(memory, self.shape, column_major))
+        if gradient is not None:
+            parameter.grad_dtype = gradient.dtype
+            parameter.grad = shaped(gradient, self.shape, column_major)
+        setattr(self.module, self.attribute, parameter)
+
+
+def shaped(flat: Tensor, shape: tuple[int, ...], column_major: bool) -> Tensor:
+    return flat.view(shape[::-1]).t() if column_major else flat.view(shape)
+
+
+class ShardedModule(nn.Module):
+    """A module that declares its parameters and gets their memory later, so building it allocates nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slots: list[Slot] = []
+
+    def declare(self, attribute: str, shape: tuple[int, ...], treatment: Treatment, *shards: Shard) -> None:
+        self.slots.append(Slot(self, attribute, shape, shards, treatment))
+
+
+def slots_of(model: nn.Module) -> list[Slot]:
+    return [slot for module in model.modules() if isinstance(module, ShardedModule) for slot in module.slots]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The fp32 training state that a rank owns in one flat buffer."""
+
+    shards: list[tuple[Shard, int]]  # each with its offset in the flat tensors
+    primary: bool  # true on exactly one of the ranks that hold these elements
+    state: dict[str, Tensor] = field(default_factory=dict)  # "weight", "exp_avg", "exp_avg_sq"
+
+    def views(self, kind: str) -> Iterator[tuple[Shard, Tensor]]:
+        flat = self.state[kind]
+        return ((shard, flat[offset : offset + len(shard.span)]) for shard, offset in self.shards)

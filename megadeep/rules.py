@@ -1,0 +1,127 @@
+"""The residual rules, one row of data each. docs/rules.md gives their equations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+Arch = Literal["decoder", "encoder", "encoder-decoder"]
+RuleName = Literal["deepnorm", "deepnorm-skip", "post-ln", "pre-ln", "keel"]
+StackName = Literal["encoder", "decoder"]
+StreamNorm = Literal["sum", "skip"]
+
+
+class Constants(NamedTuple):
+    alpha: float
+    beta: float
+
+
+@dataclass(frozen=True)
+class Depth:
+    """A stack's size, counted over all pipeline stages."""
+
+    stack: StackName
+    layers: int
+    other_layers: int = 0  # of the other stack of an encoder-decoder
+
+    @property
+    def has_cross_attention(self) -> bool:
+        return self.stack == "decoder" and self.other_layers > 0
+
+    @property
+    def sublayers(self) -> int:
+        return self.layers * (3 if self.has_cross_attention else 2)
+
+
+@dataclass(frozen=True)
+class Rule:
+    constants: Callable[[Depth], Constants]
+    stream_norm: StreamNorm | None  # "sum": N(α·x + F); "skip": α·N(x) + F; None: x + F
+    input_norm: bool = False  # F reads N(x) instead of x
+    scaled_by_beta: tuple[str, ...] = ()
+    eps: float = 1e-5
+    slow_stream_norms: bool = False  # see `stream_norm_rate`
+    gentle_first_layer: bool = False  # α is 1 in the first layer, whose attention has no stream norm
+
+    @property
+    def final_norm(self) -> bool:
+        return self.stream_norm != "sum"
+
+    def stream_norm_rate(self, depth: Depth) -> float:
+        """The factor on the learning rate of the norms that sit on the skip path.
+
+        Adam moves each of them by the full rate and α damps none, so their joint effect grows with depth.
+        """
+        return 1 / depth.sublayers if self.slow_stream_norms else 1.0
+
+
+def _single_stack(layers: int) -> Constants:
+    return Constants((2 * layers) ** 0.25, (8 * layers) ** -0.25)
+
+
+def _deepnorm(depth: Depth) -> Constants:
+    if not depth.other_layers:
+        return _single_stack(depth.layers)
+    if depth.stack == "decoder":
+        return Constants((3 * depth.layers) ** 0.25, (12 * depth.layers) ** -0.25)
+    scale = (depth.layers**4 * depth.other_layers) ** (1 / 16)
+    return Constants(0.81 * scale, 0.87 / scale)
+
+
+def _deepnorm_skip(depth: Depth) -> Constants:
+    if not depth.other_layers:
+        return _single_stack(depth.layers)
+    return Constants((8 * depth.layers) ** 0.25, (8 * depth.layers) ** -0.25)
+
+
+def _unscaled(depth: Depth) -> Constants:
+    return Constants(1.0, 1.0)
+
+
+def _keel(depth: Depth) -> Constants:
+    return Constants(float(depth.sublayers), 1.0)
+
+
+_VALUE_PATH = ("v", "out", "up", "gate", "down")
+
+RULES: dict[str, Rule] = {
+    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, slow_stream_norms=True),
+    "deepnorm-skip": Rule(
+        _deepnorm_skip, "skip", scaled_by_beta=("q", "k", *_VALUE_PATH), eps=1e-6, slow_stream_norms=True
+    ),
+    # These rules' own β is 1. They name the weights that `model.beta` would scale.
+    "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),
+    "pre-ln": Rule(_unscaled, None, input_norm=True, scaled_by_beta=_VALUE_PATH),
+    "keel": Rule(_keel, "sum", input_norm=True, scaled_by_beta=_VALUE_PATH, gentle_first_layer=True),
+}
+
+
+def find_rule(name: str) -> Rule:
+    if name not in RULES:
+        raise ValueError(f"rule={name!r} is not one of {', '.join(RULES)}")
+    return RULES[name]
+
+
+def stack_depths(arch: str, layers: int, encoder_layers: int = 0) -> list[Depth]:
+    """The stacks of a model, in the order in which they run."""
+    if arch not in get_args(Arch):
+        raise ValueError(f"arch={arch!r} is not one of {', '.join(get_args(Arch))}")
+    if layers < 1:
+        raise ValueError(f"layers={layers} must be at least 1")
+    if arch == "encoder-decoder":
+        if encoder_layers < 1:
+            raise ValueError(f"encoder_layers={encoder_layers} must be at least 1 in an encoder-decoder")
+        return [Depth("encoder", encoder_layers, layers), Depth("decoder", layers, encoder_layers)]
+    if encoder_layers:
+        raise ValueError(f"encoder_layers={encoder_layers} needs arch=encoder-decoder; one stack uses layers")
+    return [Depth("encoder" if arch == "encoder" else "decoder", layers)]
+
+
+def deepnorm_constants(
+    arch: str = "decoder", layers: int = 0, encoder_layers: int = 0, rule: str = "deepnorm"
+) -> dict[str, Constants]:
+    """α and β for each stack ("encoder", "decoder") of a model.
+
+    `layers` counts the only stack, or the decoder of an encoder-decoder, over the whole model.
+    """
+    constants = find_rule(rule).constants
+    return {depth.stack: constants(depth) for depth in stack_depths(arch, layers, encoder_layers)}
