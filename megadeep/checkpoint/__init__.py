@@ -1,0 +1,1 @@
+"""Whole-model names to shards on disk, and back onto any layout. docs/checkpoint-format.md is the format."""

@@ -1,0 +1,1 @@
+"""Checkpoints out of the trainer: as a module, or as whole tensors."""

@@ -1,0 +1,93 @@
+"""The file that one rank contributes to a checkpoint: the elements it owns, and no others."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megadeep.checkpoint.files import FLOAT_BYTES, safetensors_header, write_durably
+from megadeep.checkpoint.manifest import KINDS, stored_name
+from megadeep.parallel.shard import Holding, Shard
+
+_FETCHED_AT_ONCE = 1 << 24  # elements brought from a device for one write
+State = list[dict[str, Tensor]]
+
+
+class Contribution(NamedTuple):
+    """The manifest's entries for one rank's file."""
+
+    files: dict[str, dict[str, Any]]
+    tensors: dict[str, dict[str, Any]]
+
+
+class RankFile:
+    def __init__(self, rank: int, holdings: list[Holding]) -> None:
+        self.name = f"rank-{rank:05d}.safetensors"
+        self.holdings = [holding for holding in holdings if holding.primary and holding.shards]
+        self.live: State = [holding.state for holding in self.holdings]
+        self.state_bytes = FLOAT_BYTES * sum(len(flat) for state in self.live for flat in state.values())
+        self._copy: State | None = None
+
+    @property
+    def has_copy(self) -> bool:
+        return self._copy is not None
+
+    def snapshot(self) -> State:
+        """A copy in host memory. Its pages are kept for the next save, which then takes no page faults."""
+        if self._copy is None:
+            # numpy asks for huge pages, which makes the first copy several times faster too.
+            self._copy = [
+                {kind: torch.from_numpy(np.empty(len(flat), np.float32)) for kind, flat in state.items()}
+                for state in self.live
+            ]
+        for copy, state in zip(self._copy, self.live, strict=True):
+            for kind, flat in state.items():
+                copy[kind].copy_(flat)
+        return self._copy
+
+    def write(self, folder: Path, state: State) -> Contribution:
+        shards = [shard for holding in self.holdings for shard, _ in holding.shards]
+        if not shards:
+            return Contribution({}, {})
+        shapes = {stored_name(shard.name, kind): _stored_shape(shard) for kind in KINDS for shard in shards}
+        header, starts = safetensors_header(shapes)
+        size, checksums = write_durably(folder / self.name, self._chunks(header, state))
+        tensors = {}
+        for shard in shards:
+            offsets = [starts[stored_name(shard.name, kind)] for kind in KINDS]
+            tensors[shard.name] = {
+                "shape": shard.shape,
+                "order": "columns" if shard.column_major else "rows",
+                "pieces": [(self.name, shard.span.start, shard.span.stop, offsets)],
+            }
+        return Contribution({self.name: {"size": size, "checksums": checksums}}, tensors)
+
+    def _chunks(self, header: bytes, state: State) -> Iterator[bytes | memoryview]:
+        yield header
+        for kind in KINDS:
+            for holding, flats in zip(self.holdings, state, strict=True):
+                for start, stop in _unbroken_runs(holding):
+                    for part in flats[kind][start:stop].split(_FETCHED_AT_ONCE):
+                        yield part.cpu().numpy().data
+
+
+def _stored_shape(shard: Shard) -> tuple[int, ...]:
+    """A whole row-major tensor keeps its shape; anything else is flat, so it cannot be mistaken for one."""
+    whole = len(shard.span) == math.prod(shard.shape)
+    return shard.shape if whole and not shard.column_major else (len(shard.span),)
+
+
+def _unbroken_runs(holding: Holding) -> Iterator[tuple[int, int]]:
+    """The ranges of the flat tensors that hold shards rather than padding."""
+    start = stop = 0
+    for shard, offset in holding.shards:
+        if offset != stop:
+            if stop > start:
+                yield start, stop
+            start = offset
+        stop = offset + len(shard.span)
+    yield start, stop

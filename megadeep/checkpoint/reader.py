@@ -1,0 +1,109 @@
+"""Reading any span of any tensor. Only the blocks that hold it are read, and each is checked first."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from megadeep.checkpoint.files import FLOAT_BYTES, checksum, named_failure
+from megadeep.checkpoint.manifest import KINDS, MANIFEST, TOKENIZER, DamagedCheckpoint, read_manifest
+from megadeep.parallel.shard import Holding, Shard, shaped
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        self.bytes_read = 0
+        self._block = bytearray(self.manifest.block_bytes)
+        self._block_held: tuple[str, int] | None = None
+
+    def fill(self, holdings: list[Holding], kinds: Iterable[str] = KINDS) -> None:
+        self.read(
+            (shard, kind, out) for kind in kinds for held in holdings for shard, out in held.views(kind)
+        )
+
+    def read(self, requests: Iterable[tuple[Shard, str, Tensor]]) -> None:
+        """Fill each flat fp32 tensor, on any device, with a shard's weight or moment."""
+        by_file: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
+        for shard, kind, out in requests:
+            for file, offset, part in self._places(shard, kind, out):
+                by_file[file].append((offset, part))
+        block, block_bytes = torch.frombuffer(self._block, dtype=torch.uint8), len(self._block)
+        for name, places in by_file.items():
+            with self._open(name) as file:
+                # In the file's order, so that a block is read once.
+                for offset, part in sorted(places, key=lambda place: place[0]):
+                    raw, done = part.view(torch.uint8), 0
+                    while done < raw.numel():
+                        number, within = divmod(offset + done, block_bytes)
+                        self._hold_block(file, name, number)
+                        count = min(raw.numel() - done, block_bytes - within)
+                        raw[done : done + count] = block[within : within + count]
+                        done += count
+
+    def whole_tensor(self, name: str, kind: str = "weight") -> Tensor:
+        record = self.manifest.tensors[name]
+        flat, column_major = torch.empty(record.numel), record.order == "columns"
+        self.read([(Shard(name, record.shape, range(record.numel), column_major), kind, flat)])
+        return shaped(flat, record.shape, column_major).contiguous()
+
+    def tokenizer_definition(self) -> bytes | None:
+        return b"".join(map(bytes, self._blocks(TOKENIZER))) if TOKENIZER in self.manifest.files else None
+
+    def check_sizes(self) -> None:
+        for name in self.manifest.files:
+            with self._open(name):
+                pass
+
+    def verify(self) -> None:
+        """Read every byte."""
+        self._block_held = None
+        for name in self.manifest.files:
+            for _ in self._blocks(name):
+                pass
+
+    def _places(self, shard: Shard, kind: str, out: Tensor) -> Iterator[tuple[str, int, Tensor]]:
+        record, span = self.manifest.tensors.get(shard.name), shard.span
+        if record is None or (record.shape, record.order == "columns") != (shard.shape, shard.column_major):
+            raise DamagedCheckpoint.at(
+                self.folder / MANIFEST, f"lacks {shard.name} of shape {list(shard.shape)}"
+            )
+        for piece in record.pieces:
+            start, stop = max(piece.start, span.start), min(piece.stop, span.stop)
+            if start < stop:
+                offset = piece.offsets[KINDS.index(kind)] + FLOAT_BYTES * (start - piece.start)
+                yield piece.file, offset, out[start - span.start : stop - span.start]
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        path, expected = self.folder / name, self.manifest.files[name].size
+        with named_failure("read", path):
+            if not path.is_file():
+                raise DamagedCheckpoint.at(path, "is missing")
+            if (size := path.stat().st_size) != expected:
+                raise DamagedCheckpoint.at(path, f"has {size:,} bytes instead of {expected:,}")
+            with open(path, "rb") as file:
+                yield file
+
+    def _blocks(self, name: str) -> Iterator[memoryview]:
+        with self._open(name) as file:
+            for number in range(len(self.manifest.files[name].checksums)):
+                yield self._hold_block(file, name, number)
+
+    def _hold_block(self, file: BinaryIO, name: str, number: int) -> memoryview:
+        record, start = self.manifest.files[name], number * len(self._block)
+        block = memoryview(self._block)[: record.size - start]
+        if self._block_held != (name, number):
+            self._block_held = None
+            file.seek(start)
+            self.bytes_read += file.readinto(block)  # type: ignore[attr-defined]
+            if checksum(block) != record.checksums[number]:
+                where = f"bytes {start:,} to {start + len(block):,}"
+                raise DamagedCheckpoint.at(self.folder / name, f"does not match its checksum in {where}")
+            self._block_held = (name, number)
+        return block

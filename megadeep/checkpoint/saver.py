@@ -1,0 +1,139 @@
+"""Saving from all ranks, in the background. A checkpoint gets its name only when it is whole on disk."""
+
+import shutil
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megadeep.checkpoint import host_memory, manifest
+from megadeep.checkpoint.files import BLOCK_BYTES, named_failure, write_durably
+from megadeep.checkpoint.manifest import Progress, RunRecord
+from megadeep.checkpoint.rank_file import Contribution, RankFile, State
+from megadeep.checkpoint.store import Store
+from megadeep.config.training import CheckpointConfig
+from megadeep.errors import RunError
+from megadeep.parallel.shard import Holding
+from megadeep.parallel.world import World
+
+_SLOWEST_WRITE = timedelta(hours=4)
+_SHARE_OF_FREE_MEMORY = 0.8
+
+
+class Saved(NamedTuple):
+    step: int
+    path: Path
+    mode: str
+    pause_seconds: float
+    seconds: float
+
+
+class Saver:
+    """All ranks must build it, and call `save`, together. `on_saved` runs on the leader, in any thread."""
+
+    def __init__(
+        self,
+        store: Store,
+        config: CheckpointConfig,
+        holdings: list[Holding],
+        run: RunRecord,
+        tokenizer_definition: str | None,
+        world: World,
+        on_saved: Callable[[Saved], None],
+    ) -> None:
+        self.store, self.config, self.run, self.on_saved = store, config, run, on_saved
+        self.tokenizer_definition = tokenizer_definition
+        self.file = RankFile(world.rank, holdings)
+        self.world = world.side_channel(_SLOWEST_WRITE)
+        self.token = self.world.on_leader(lambda: uuid.uuid4().hex[:8])
+        shares = self.world.all_gather((socket.gethostname(), self.file.state_bytes))
+        self.copy_bytes_on_host = sum(size for host, size in shares if host == socket.gethostname())
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether `wait` would raise."""
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def save(self, progress: Progress, final: bool = False) -> None:
+        """Returns once training may change the state again. A final save makes no copy, as nothing overlaps."""
+        started = time.monotonic()
+        self.wait()
+        if final or not self._copy_fits():
+            self._write(progress, self.file.live, started, None)
+        else:
+            snapshot = self.file.snapshot()
+            pause = time.monotonic() - started
+            self._pending = self._thread.submit(self._write, progress, snapshot, started, pause)
+
+    def _copy_fits(self) -> bool:
+        if self.config.mode != "auto" or self.file.has_copy:
+            return self.config.mode != "stream"
+        # Decided jointly, before any rank's copy takes the memory that another one is measuring.
+        lacking = self.copy_bytes_on_host > _SHARE_OF_FREE_MEMORY * host_memory.available_bytes()
+        return not self.world.max([lacking])[0]
+
+    def _write(self, progress: Progress, state: State, started: float, pause: float | None) -> None:
+        scratch = self.store.scratch(progress.step, self.token)
+        try:
+            contribution = self.world.together(lambda: self._write_own(scratch, state))
+            contributions = self.world.gather(contribution)
+            self.world.on_leader(lambda: self._commit(scratch, progress, contributions))
+        except RunError as error:
+            if self.world.leads:
+                shutil.rmtree(scratch, ignore_errors=True)
+            error.args = (f"step {progress.step} was not saved: {error}. Earlier checkpoints are untouched",)
+            raise
+        seconds = time.monotonic() - started
+        mode = "stream" if pause is None else "background"
+        saved = Saved(progress.step, self.store.path(progress.step), mode, pause or seconds, seconds)
+        self.world.on_leader(lambda: self._finish(saved))
+
+    def _write_own(self, scratch: Path, state: State) -> Contribution:
+        with named_failure("create", scratch):
+            scratch.mkdir(parents=True, exist_ok=True)
+        return self.file.write(scratch, state)
+
+    def _commit(self, scratch: Path, progress: Progress, contributions: list[Contribution]) -> None:
+        files: dict[str, dict[str, Any]] = {}
+        tensors: dict[str, dict[str, Any]] = {}
+        for contribution in contributions:
+            files |= contribution.files
+            for name, record in contribution.tensors.items():
+                if tensors.setdefault(name, record) is not record:
+                    tensors[name]["pieces"] += record["pieces"]
+        for record in tensors.values():
+            record["pieces"].sort(key=lambda piece: piece[1])
+        if self.tokenizer_definition is not None:
+            size, checksums = write_durably(
+                scratch / manifest.TOKENIZER, [self.tokenizer_definition.encode()]
+            )
+            files[manifest.TOKENIZER] = {"size": size, "checksums": checksums}
+        self._check_visible(scratch, files)
+        content = progress.model_dump() | self.run.model_dump(mode="json")
+        content |= {"block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
+        manifest.Manifest.model_validate(content)  # What cannot be read back must not replace what can.
+        write_durably(scratch / manifest.MANIFEST, [manifest.encode(content)])
+        self.store.commit(scratch, progress.step)
+
+    @staticmethod
+    def _check_visible(scratch: Path, files: dict[str, dict[str, Any]]) -> None:
+        # Listing the folder also refreshes what an NFS client knows of it.
+        with named_failure("list", scratch):
+            missing = files.keys() - {path.name for path in scratch.iterdir()}
+        if missing:
+            raise RunError(f"rank 0 does not see {scratch / min(missing)}; all hosts must share run.dir")
+
+    def _finish(self, saved: Saved) -> None:
+        self.on_saved(saved)
+        self.store.prune(self.config)

@@ -1,0 +1,114 @@
+"""A run's `checkpoints/` folder: naming, finding, pruning and setting aside."""
+
+import re
+import shutil
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+from megadeep.checkpoint.files import flush_folder, named_failure
+from megadeep.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.config.training import CheckpointConfig
+from megadeep.errors import UserError
+from megadeep.parallel.world import World
+
+T = TypeVar("T")
+
+_WHOLE = re.compile(r"step-([0-9]{8,})")
+_LEFTOVERS = ".incomplete-*"
+
+
+class Store:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def scratch(self, step: int, token: str) -> Path:
+        """The token keeps a dying job's late writes out of the next job's save."""
+        return self.folder / f".incomplete-{step:08d}-{token}"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        with named_failure("list", self.folder):
+            names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
+        return sorted((int(match[1]) for name in names if (match := _WHOLE.fullmatch(name))), reverse=True)
+
+    def damaged(self) -> list[Path]:
+        return sorted(self.folder.glob("step-*.damaged"))
+
+    def commit(self, scratch: Path, step: int) -> None:
+        flush_folder(scratch)
+        with named_failure("create", self.path(step)):
+            scratch.rename(self.path(step))
+        flush_folder(self.folder)
+
+    def prune(self, config: CheckpointConfig) -> None:
+        for step in self.steps()[config.keep :]:
+            if config.keep_every and step % config.keep_every == 0:
+                continue
+            # It loses its name first, so that a kill here leaves no half checkpoint.
+            with named_failure("remove", self.path(step)):
+                _remove(self.path(step).rename(self.scratch(step, "pruned")))
+
+    def remove_leftovers(self) -> None:
+        for path in self.folder.glob(_LEFTOVERS):
+            _remove(path)
+
+    def set_aside(self, path: Path) -> Path:
+        names = (f"{path.name}{f'.{n}' if n else ''}.damaged" for n in count())
+        target = next(self.folder / name for name in names if not (self.folder / name).exists())
+        with named_failure("rename", path):
+            return path.rename(target)
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink():  # A checkpoint that the user linked in belongs to another run.
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def is_checkpoint_or_run(path: Path) -> bool:
+    return (
+        (path / MANIFEST).exists()
+        or Store(path).folder.is_dir()
+        or (path / "events.jsonl").exists()
+        or any(path.glob("rank-*.safetensors"))
+    )
+
+
+def candidates(location: str | Path) -> list[Path]:
+    """A checkpoint folder itself, or a run folder's checkpoints, newest first."""
+    path = Path(location).expanduser()
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder; give a checkpoint folder or a run folder")
+    if not is_checkpoint_or_run(path):
+        raise UserError(f"{path} is neither a checkpoint nor a run folder")
+    store = Store(path)
+    if steps := store.steps():
+        return [store.path(step) for step in steps]
+    if store.folder.is_dir() or (path / "events.jsonl").exists():
+        raise UserError(f"the run {path} has no whole checkpoint")
+    return [path]
+
+
+def use_newest_whole(
+    paths: list[Path], action: Callable[[Checkpoint], T], warn: Callable[[str], None], world: World
+) -> T:
+    """Run `action` on the first of `paths` in which no rank meets damage."""
+    problems = []
+    for path in paths:
+        try:
+            return world.together(lambda: action(Checkpoint(path)))  # noqa: B023
+        except DamagedCheckpoint as damage:
+            problems.append(str(damage))
+            if path != paths[-1]:
+                warn(f"{damage}; falling back to the checkpoint before it")
+    older = f"; none of the {len(paths)} checkpoints is whole" if len(paths) > 1 else ""
+    failure = DamagedCheckpoint(problems[-1] + older)
+    failure.known_to_all_ranks = True
+    raise failure

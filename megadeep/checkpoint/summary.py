@@ -1,0 +1,30 @@
+"""A checkpoint in a few JSON values."""
+
+from typing import Any
+
+from megadeep.checkpoint.manifest import VERSION
+from megadeep.checkpoint.reader import Checkpoint
+
+
+def summarise(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
+    checkpoint.check_sizes()
+    if verify:
+        checkpoint.verify()
+    manifest, model = checkpoint.manifest, checkpoint.manifest.spec.config
+    return {
+        "kind": "checkpoint",
+        "path": str(checkpoint.folder),
+        "format_version": VERSION,
+        **manifest.progress.model_dump(),
+        "stacks": {
+            depth.stack: {"layers": depth.layers, **model.constants(depth)._asdict()}
+            for depth in model.stacks
+        },
+        "parameters": manifest.parameters,
+        "tensors": len(manifest.tensors),
+        "vocab_size": manifest.vocabulary.size,
+        "files": len(manifest.files),
+        "bytes": sum(file.size for file in manifest.files.values()),
+        "verified": verify,
+        **manifest.model_dump(include={"megadeep", "layout", "tokenizer", "config"}),
+    }

@@ -1,0 +1,87 @@
+"""Whole tensors in safetensors files, written with one tensor in memory at a time."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megadeep.checkpoint.files import FLOAT_BYTES, safetensors_header, write_durably
+from megadeep.checkpoint.manifest import KINDS, TOKENIZER, stored_name
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.export.folder import new_folder
+
+MAX_FILE_BYTES = 5_000_000_000
+Shapes = dict[str, tuple[int, ...]]
+
+
+def export_safetensors(
+    checkpoint: Checkpoint, out: Path, optimizer: bool, max_file_bytes: int = MAX_FILE_BYTES
+) -> None:
+    checkpoint.check_sizes()
+    records = checkpoint.manifest.tensors
+
+    def write(folder: Path, stem: str, kinds: tuple[str, ...]) -> None:
+        sources = {stored_name(name, kind): (name, kind) for kind in kinds for name in records}
+        shapes = {stored: records[name].shape for stored, (name, _) in sources.items()}
+        write_tensors(
+            folder, stem, shapes, lambda name: checkpoint.whole_tensor(*sources[name]), max_file_bytes
+        )
+
+    with new_folder(out) as folder:
+        write(folder, "model", KINDS[:1])
+        if optimizer:
+            write(folder, "optimizer", KINDS[1:])
+        write_json(folder / "megadeep.json", _description(checkpoint))
+        if (definition := checkpoint.tokenizer_definition()) is not None:
+            write_durably(folder / TOKENIZER, [definition])
+
+
+def _description(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a reader needs besides the tensors to rebuild the model."""
+    manifest, spec = checkpoint.manifest, checkpoint.manifest.spec
+    return {
+        **manifest.progress.model_dump(),
+        "model": spec.config.model_dump(mode="json"),
+        "constants": {depth.stack: spec.config.constants(depth)._asdict() for depth in spec.config.stacks},
+        "norm_eps": spec.config.eps,
+        "seq_len": spec.seq_len,
+        "vocabulary": asdict(spec.vocabulary),
+        "tokenizer": manifest.tokenizer,
+    }
+
+
+def write_tensors(
+    folder: Path, stem: str, shapes: Shapes, fetch: Callable[[str], Tensor], max_file_bytes: int
+) -> None:
+    """`STEM.safetensors`, or numbered files with an index as Hugging Face names them."""
+    parts: list[Shapes] = [{}]
+    sizes = {name: FLOAT_BYTES * math.prod(shape) for name, shape in shapes.items()}
+    filled = 0
+    for name, shape in shapes.items():
+        if parts[-1] and filled + sizes[name] > max_file_bytes:
+            parts.append({})
+            filled = 0
+        parts[-1][name] = shape
+        filled += sizes[name]
+    file_of = {}
+    for number, part in enumerate(parts, start=1):
+        file = (
+            f"{stem}.safetensors"
+            if len(parts) == 1
+            else f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors"
+        )
+        contents = (fetch(name).numpy().data for name in part)
+        write_durably(folder / file, chain([safetensors_header(part)[0]], contents))
+        file_of |= dict.fromkeys(part, file)
+    if len(parts) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
+        write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_durably(path, [json.dumps(value, indent=2).encode(), b"\n"])
