@@ -1,0 +1,1 @@
+"""A training job: its processes, its run folder and its step loop."""

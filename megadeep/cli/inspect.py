@@ -1,0 +1,56 @@
+"""`megadeep inspect`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from megadeep.cli import inspect_dataset
+from megadeep.cli.output import print_json, print_rows, warn
+from megadeep.errors import UserError
+from megadeep.text import byte_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a checkpoint, a run folder or a .bin/.idx dataset")
+    parser.add_argument("--verify", action="store_true", help="read and check every byte")
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def run(args: argparse.Namespace) -> None:
+    if inspect_dataset.is_dataset(args.path):
+        inspect_dataset.run(args.path, verify=args.verify, as_json=args.json)
+        return
+    if not Path(args.path).expanduser().is_dir():
+        raise UserError(f"{args.path} is not a checkpoint, a run folder or a .bin/.idx dataset")
+    from megadeep.checkpoint.store import candidates, use_newest_whole
+    from megadeep.checkpoint.summary import summarise
+    from megadeep.parallel.world import World
+
+    # A check must fail on damage, so it does not fall back to an older checkpoint.
+    paths = candidates(args.path)[: 1 if args.verify else None]
+    summary = use_newest_whole(paths, lambda checkpoint: summarise(checkpoint, args.verify), warn, World())
+    if args.json:
+        print_json(summary)
+    else:
+        print_rows(_rows(summary))
+
+
+def _rows(summary: dict[str, Any]) -> dict[str, str]:
+    model = summary["config"]["model"]
+    stacks = {
+        name: f"{stack['layers']} layers, α {stack['alpha']:.6f}, β {stack['beta']:.6f}"
+        for name, stack in summary["stacks"].items()
+    }
+    return {
+        "checkpoint": f"{summary['path']} (format {summary['format_version']}, megadeep {summary['megadeep']})",
+        "step": f"{summary['step']:,} ({summary['samples']:,} sequences, {summary['tokens']:,} tokens)",
+        "model": f"{model['residual']} {model['arch']}, hidden {model['hidden']}, {model['heads']} heads",
+        **stacks,
+        "parameters": f"{summary['parameters']:,} in {summary['tensors']:,} tensors",
+        "tokenizer": f"{summary['tokenizer']['name']}, {summary['vocab_size']:,} ids",
+        "saved by": " × ".join(f"{axis} {degree}" for axis, degree in summary["layout"].items()),
+        "size": f"{byte_size(summary['bytes'])} in {summary['files']} file(s)",
+        "checked": "every byte"
+        if summary["verified"]
+        else "the manifest and file sizes; --verify reads it all",
+    }

@@ -1,0 +1,57 @@
+"""The `megadeep` command."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from megadeep.cli import doctor, export, inspect, prepare, train
+from megadeep.errors import ReportedError
+from megadeep.text import printable
+from megadeep.version import __version__
+
+_COMMANDS = {
+    "train": (train, "train, or go on from the run folder's newest whole checkpoint"),
+    "prepare": (prepare, "tokenise text into Megatron's .bin and .idx"),
+    "inspect": (inspect, "describe a checkpoint or a dataset"),
+    "export": (export, "write a checkpoint's whole tensors"),
+    "doctor": (doctor, "report versions, devices, kernels and optimizer"),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("megadeep", description="Pretrain very deep DeepNorm Transformers.")
+    parser.add_argument("--version", action="version", version=f"megadeep {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # The deepspeed launcher adds --local_rank=N, which the environment says too.
+    words = [word for word in (sys.argv[1:] if arguments is None else arguments) if not _is_local_rank(word)]
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    args = build_parser().parse_args(words)
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+    except ReportedError as error:
+        print(f"megadeep: error: {printable(str(error))}", file=sys.stderr)
+        status = error.exit_status
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # As in `megadeep inspect RUN | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status or 0)
+
+
+def _is_local_rank(word: str) -> bool:
+    return re.fullmatch(r"--local[_-]rank=\d+", word) is not None

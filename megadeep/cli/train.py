@@ -1,0 +1,37 @@
+"""`megadeep train`."""
+
+import argparse
+import functools
+import os
+
+from megadeep.train.environment import Launch, launch_from
+from megadeep.train.stopping import StopRequest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped config such as tiny")
+    parser.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    stop = StopRequest().listen()  # Before the slow imports, so that an early signal is a request too.
+    from megadeep.config.loading import load_config
+    from megadeep.train.inputs import checked_inputs
+    from megadeep.train.supervisor import supervise
+    from megadeep.train.watchdog import watch_launchers
+
+    load = functools.cache(lambda: load_config(args.config, args.overrides))
+    if (launch := launch_from(os.environ)) is not None:
+        watch_launchers(stop)
+    else:
+        config = load()
+        if config.parallel.tensor * config.parallel.pipeline * config.data_degree(None) > 1:
+            ranks = checked_inputs(config, None)[0].ranks
+            return supervise(["train", args.config, *args.overrides], ranks, config.run.device, stop)
+
+    from megadeep.train.rank import run_rank
+
+    run_rank(load, launch or Launch(), stop)
+    return 0

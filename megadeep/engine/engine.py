@@ -1,0 +1,152 @@
+"""One rank's stage, optimizer state and training step."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megadeep.config.training import OptimizerConfig, TrainConfig
+from megadeep.engine import messages
+from megadeep.engine.adam import adam_moments, build_adam, set_adam_step
+from megadeep.engine.buffers import plan_buffers
+from megadeep.engine.gradients import Copies, embedding_group
+from megadeep.engine.pipeline import HookedEngine, StageModule, engine_settings
+from megadeep.model.cuts import plan_stages
+from megadeep.model.spec import ModelSpec, Runtime
+from megadeep.model.stage import Inputs, Stage
+from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.layout import Layout
+from megadeep.parallel.shard import Holding, slots_of
+
+MicroBatch = tuple[Inputs, Tensor]  # with its targets, negative where a token is not counted
+
+
+class Compute(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    kernels: str
+
+
+class StepResult(NamedTuple):
+    loss: float  # the mean over the whole batch's counted tokens
+    grad_norm: float  # of the whole model, before clipping
+    tokens: int
+    applied: bool  # false where a gradient was not finite, and no rank changed a weight
+
+
+class Engine:
+    """All ranks must build it, and call its methods, together."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        train: TrainConfig,
+        optimizer: OptimizerConfig,
+        compute: Compute,
+    ) -> None:
+        self.spec, self.train, self.compute = spec, train, compute
+        self.module = StageModule(layout)
+        grid = self.module.mpu()
+        group = TensorGroup(grid.get_slice_parallel_rank(), layout.tensor, grid.get_slice_parallel_group())
+        self.data_rank, stage_number = grid.get_data_parallel_rank(), grid.get_stage_id()
+        self.plans = plan_stages(spec, layout.pipeline)
+        self.stage = Stage(spec, self.plans[stage_number], Runtime(group, compute.dtype, compute.kernels))
+        self.reads_data = stage_number in (0, layout.pipeline - 1)
+        stages = embedding_group(layout, self.plans, spec.config.tie_embeddings)
+        self.copies = Copies(grid.get_data_parallel_group(), group, stages, first_stage=stage_number == 0)
+        self.totals = torch.zeros(2, dtype=torch.float64, device=compute.device)  # loss, counted tokens
+
+        self.buffers = plan_buffers(slots_of(self.stage), layout.data, optimizer.depth_scaling == "auto")
+        adam, self.optimizer_description = self._build_optimizer(optimizer, compute)
+        self.module.run_stage, self.module.loss_fn = self._run_stage, self._loss
+        bf16 = compute.dtype == torch.bfloat16
+        settings = engine_settings(train.global_batch, train.micro_batch, optimizer.clip_norm, bf16)
+        self.pipeline = HookedEngine(self.module, adam, settings, self._reduce_gradients)
+        self.zero, self.adam = self.pipeline.optimizer, adam
+        self.zero.counted = [self.copies.is_primary(buffer.treatment) for buffer in self.buffers]
+        self.gradients: list[Tensor] = self.zero.fp32_groups_gradients_flat
+        for buffer, memory, gradient in zip(
+            self.buffers, self.zero.bf16_groups_flat, self.gradients, strict=True
+        ):
+            buffer.bind(memory.data, gradient)
+        self.holdings = list(self._holdings())
+
+    def _build_optimizer(
+        self, config: OptimizerConfig, compute: Compute
+    ) -> tuple[torch.optim.Optimizer, str]:
+        groups = []
+        for buffer in self.buffers:
+            dtype = compute.dtype if buffer.treatment.low_precision else torch.float32
+            flat = nn.Parameter(torch.zeros(buffer.numel, dtype=dtype, device=compute.device))
+            self.module.flat.append(flat)
+            groups.append({"params": [flat], "weight_decay": config.weight_decay * buffer.treatment.decay})
+        return build_adam(groups, compute.device, lr=config.lr, betas=config.betas, eps=config.eps)
+
+    def _holdings(self) -> Iterator[Holding]:
+        for buffer, master in zip(self.buffers, self.zero.fp32_groups_flat_partition, strict=True):
+            start = self.data_rank * len(master)
+            exp_avg, exp_avg_sq = adam_moments(self.adam, master)
+            yield Holding(
+                shards=list(buffer.shards_within(start, start + len(master))),
+                primary=self.copies.is_primary(buffer.treatment),
+                state={"weight": master.data, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq},
+            )
+
+    def initialise(self, seed: int) -> None:
+        for holding in self.holdings:
+            for shard, weight in holding.views("weight"):
+                shard.write_initial_values(seed, weight)
+        self.adopt_holdings(updates=0)
+
+    def adopt_holdings(self, updates: int) -> None:
+        """Train from what has been written into `holdings`, as the state after `updates` updates."""
+        set_adam_step(self.adam, updates)
+        self.zero.update_lp_params()
+
+    def step(self, batches: Iterable[MicroBatch], rate: float) -> StepResult:
+        for group, buffer in zip(self.adam.param_groups, self.buffers, strict=True):
+            group["lr"] = rate * buffer.treatment.rate_factor
+        self.totals.zero_()
+        self.pipeline.train_batch(self._for_deepspeed(batches))
+        loss, tokens = self.totals.tolist()
+        applied = not self.zero.overflow
+        return StepResult(loss / max(tokens, 1), float(self.zero._global_grad_norm), int(tokens), applied)
+
+    def evaluate(self, batches: Iterable[MicroBatch], count: int) -> float:
+        """The mean cross-entropy over `count` micro-batches on each data rank."""
+        self.totals.zero_()
+        self.pipeline.eval_batch(
+            self._for_deepspeed(batches), num_micro_batches=count, reduce_output=None, bcast_loss=False
+        )
+        dist.all_reduce(self.totals)
+        loss, tokens = self.totals.tolist()
+        return loss / tokens if tokens else math.nan
+
+    @staticmethod
+    def _for_deepspeed(batches: Iterable[MicroBatch]) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((messages.pack(inputs), targets) for inputs, targets in batches)
+
+    def _run_stage(self, arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
+        received, message = arrived if isinstance(arrived, tuple) else (None, arrived)
+        output = self.stage(messages.unpack(message, self.spec.seq_len, self.module.training), received)
+        return output if self.stage.plan.last else (output.contiguous(), message)
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        penalties = (self.train.label_smoothing, self.train.z_loss) if self.module.training else ()
+        losses = self.stage.head.cross_entropy(logits, targets, *penalties)
+        if self.copies.tensor.rank == 0:
+            self.totals += torch.stack([losses.detach().sum(dtype=torch.float64), (targets >= 0).sum()])
+        # DeepSpeed divides by the number of micro-batches, so the step's gradient is a mean over all positions.
+        return losses.mean() / self.copies.data.size()
+
+    def _reduce_gradients(self) -> None:
+        dist.all_reduce(self.totals)
+        positions, counted = self.train.global_batch * self.spec.seq_len, max(self.totals[1].item(), 1)
+        for buffer, gradient in zip(self.buffers, self.gradients, strict=True):
+            self.copies.reduce(gradient, buffer.treatment)
+            if counted != positions:
+                gradient.mul_(positions / counted)

@@ -1,0 +1,50 @@
+"""Summing a stage's gradients over the ranks that hold copies of its parameters."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megadeep.model.cuts import StagePlan
+from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.layout import Layout
+from megadeep.parallel.shard import Treatment
+
+
+@dataclass(frozen=True)
+class Copies:
+    """The ranks that hold the same elements as this one."""
+
+    data: dist.ProcessGroup
+    tensor: TensorGroup
+    stages: dist.ProcessGroup | None  # those with the token embedding, where they are several
+    first_stage: bool
+
+    def is_primary(self, treatment: Treatment) -> bool:
+        """True on one copy within a data rank's model: the one that is counted and saved."""
+        return (treatment.split or self.tensor.rank == 0) and (
+            self.first_stage or not treatment.shared_by_stages
+        )
+
+    def reduce(self, gradient: Tensor, treatment: Treatment) -> None:
+        """Afterwards all copies hold the same bits, so their weights cannot drift apart."""
+        # First, because two data groups may add in different orders; the steps below then even that out.
+        if self.data.size() > 1:
+            dist.all_reduce(gradient, group=self.data)
+        if treatment.shared_by_stages and self.stages is not None:
+            dist.all_reduce(gradient, group=self.stages)
+        if not treatment.split and self.tensor.size > 1:
+            dist.broadcast(gradient, group=self.tensor.process_group, group_src=0)
+
+
+def embedding_group(layout: Layout, plans: list[StagePlan], tied: bool) -> dist.ProcessGroup | None:
+    """This rank's group of the stages that share the token embedding. All ranks must call it."""
+    stages = [stage for stage, plan in enumerate(plans) if plan.holds_tokens(tied)]
+    if len(stages) == 1:
+        return None
+    members = [
+        [layout.rank_at(stage, data_rank, tensor_rank) for stage in stages]
+        for data_rank in range(layout.data)
+        for tensor_rank in range(layout.tensor)
+    ]
+    return dist.new_subgroups_by_enumeration(members)[0]

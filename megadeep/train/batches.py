@@ -1,0 +1,52 @@
+"""From global sample numbers to this rank's micro-batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megadeep import rng
+from megadeep.checkpoint.manifest import Progress
+from megadeep.config.training import TrainConfig
+from megadeep.data import Batch, Data
+from megadeep.model.stage import Inputs
+
+MicroBatch = tuple[Inputs, Tensor]
+
+
+@dataclass(frozen=True)
+class Batches:
+    data: Data
+    config: TrainConfig
+    seed: int
+    data_rank: int
+    data_ranks: int
+
+    def for_step(self, step: int, since: Progress) -> list[MicroBatch]:
+        """The run's samples are consecutive, so the batch size may change at a resume."""
+        share, size = self.config.global_batch // self.data_ranks, self.config.micro_batch
+        first = since.samples + (step - since.step - 1) * self.config.global_batch + self.data_rank * share
+        keys = rng.subkeys(rng.key(self.seed, "dropout", step), torch.arange(first, first + share))
+        starts = range(0, share, size)
+        return [
+            _tensors(
+                self.data.train.batch(range(first + start, first + start + size)), keys[start : start + size]
+            )
+            for start in starts
+        ]
+
+    @property
+    def held_out_count(self) -> int:
+        """Micro-batches on each data rank; the last ones are filled with rows that count for nothing."""
+        return -(-len(self.data.valid) // (self.config.micro_batch * self.data_ranks))
+
+    def held_out(self) -> Iterator[MicroBatch]:
+        size = self.config.micro_batch
+        for index in range(self.held_out_count):
+            first = (index * self.data_ranks + self.data_rank) * size
+            yield _tensors(self.data.valid.batch(range(first, first + size)), None)
+
+
+def _tensors(batch: Batch, keys: Tensor | None) -> MicroBatch:
+    return Inputs(torch.from_numpy(batch.inputs), sample_keys=keys), torch.from_numpy(batch.targets)

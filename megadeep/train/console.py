@@ -1,0 +1,107 @@
+"""What the user sees: one copy of each message, and a progress bar or plain lines."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console as RichConsole
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from megadeep.checkpoint.files import named_failure
+from megadeep.text import printable
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Console:
+    """Only the leader speaks, except of a failure."""
+
+    def __init__(self, leads: bool) -> None:
+        self.leads = leads
+        self._out, self._err = sys.stdout, sys.stderr
+        self._log: TextIO | None = None
+        self._bar: Progress | None = None
+        self._last_line = -float("inf")
+
+    def divert_chatter(self, log_file: Path) -> None:
+        """From now on all that libraries print, from Python or from C, goes to this rank's log file."""
+        with named_failure("write", log_file):
+            self._log = open(log_file, "a", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
+        kept = []
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            kept.append(os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
+            os.dup2(self._log.fileno(), stream.fileno())
+        self._out, self._err = kept
+
+    def log(self, text: str) -> None:
+        if self._log is not None:
+            _write(self._log, f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}")
+
+    def say(self, text: str) -> None:
+        self.log(text)
+        if self.leads:
+            self._show(self._out, text)
+
+    def warn(self, text: str) -> None:
+        self.log(f"WARNING: {text}")
+        if self.leads:
+            self._show(self._err, f"WARNING: {text}")
+
+    def error(self, text: str) -> None:
+        self.log(text)
+        self.close()
+        self._show(self._err, f"megadeep: error: {text}")
+
+    def progress(
+        self, step: int, steps: int, loss: float, tokens_per_second: float, seconds_left: float
+    ) -> None:
+        if not self.leads:
+            return
+        left = timedelta(seconds=round(min(seconds_left, 1e10)))
+        figures = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  {left} left"
+        if self._bar is None and self._out.isatty():
+            columns = (
+                TextColumn("step"),
+                MofNCompleteColumn(),
+                BarColumn(),
+                TextColumn("{task.description}"),
+            )
+            terminal = RichConsole(
+                file=self._out, width=os.get_terminal_size(self._out.fileno()).columns or 80
+            )
+            self._bar = Progress(
+                *columns, console=terminal, refresh_per_second=2, redirect_stdout=False, redirect_stderr=False
+            )
+            self._bar.add_task(figures, total=steps)
+            self._bar.start()
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=step, description=figures)
+        elif step == steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.say(f"step {step}/{steps}  {figures}")
+
+    def close(self) -> None:
+        bar, self._bar = self._bar, None
+        with suppress(OSError):
+            if bar is not None:
+                bar.stop()
+            sys.stdout.flush()
+
+    def _show(self, stream: TextIO, text: str) -> None:
+        text = printable(text)
+        if (bar := self._bar) is not None and stream.isatty():
+            with suppress(OSError):
+                bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            _write(stream, text)
+
+
+def _write(stream: TextIO, line: str) -> None:
+    with suppress(OSError):  # A closed pipe or terminal must not end a week-long run.
+        stream.write(line + "\n")
+        stream.flush()

@@ -1,0 +1,94 @@
+"""Choosing this rank's device, precision and kernels, and joining the other ranks."""
+
+import os
+import resource
+import sys
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from megadeep import ops
+from megadeep.config.model import ModelConfig
+from megadeep.errors import RunError, UserError
+from megadeep.parallel.world import World
+from megadeep.train.environment import Launch, usable_cores
+
+# Dense bf16 operations per second, from the makers' data sheets. The first name that matches counts.
+_PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12}
+_PEAK_BF16_FLOPS |= {"H200": 989e12, "A100": 312e12}
+
+
+def choose_device(requested: str, launch: Launch) -> torch.device:
+    if requested == "cpu" or (requested == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(f"run.device=cuda, but torch {torch.__version__} finds no CUDA device")
+    count = torch.cuda.device_count()
+    if count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # Each task sees only its own.
+        return torch.device("cuda", 0)
+    if launch.local_rank >= count:
+        raise UserError(
+            f"this host runs {launch.local_size} ranks but has {count} GPU(s); or set run.device=cpu"
+        )
+    return torch.device("cuda", launch.local_rank)
+
+
+def join_world(launch: Launch, device: torch.device) -> World:
+    """Tensors on a GPU travel by NCCL, and those on the CPU by gloo."""
+    # DeepSpeed reads these two when it is imported.
+    os.environ["DS_ACCELERATOR"] = device.type
+    os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else launch.local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // launch.local_size)))
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    if launch.size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
+        dist.init_process_group(backend, rank=launch.rank, world_size=launch.size)
+    return World(launch.rank, launch.size)
+
+
+def choose_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    everywhere = not world.max([not has_bf16])[0]
+    if precision == "bf16" and device.type == "cuda" and not everywhere:
+        raise UserError("train.precision=bf16, but a GPU of this job has no bf16")
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and everywhere) else torch.float32
+
+
+def choose_kernels(
+    requested: str,
+    model: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    world: World,
+    warn: Callable[[str], None],
+) -> ops.KernelStatus:
+    """Native on all ranks, or on none."""
+    statuses = world.all_gather(ops.check_kernels(device, model.hidden, dtype, requested, model.norm))
+    lacking = [(rank, status) for rank, status in enumerate(statuses) if status.backend != "native"]
+    if not lacking or requested == "torch":
+        return statuses[0]
+    rank, status = lacking[0]
+    reason = status.reason if len(lacking) == world.size else f"on rank {rank}, {status.reason}"
+    if requested == "native":
+        raise (UserError if status.self_check == "not run" else RunError)(f"run.kernels=native, but {reason}")
+    warn(f"all ranks run on plain PyTorch, which is slower: {reason}")
+    return status._replace(reason=reason)
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((flops for model, flops in _PEAK_BF16_FLOPS.items() if model in name), None)

@@ -1,0 +1,66 @@
+"""What this installation can do on this machine."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from megadeep import ops
+from megadeep.engine.adam import build_adam
+from megadeep.train.environment import usable_cores
+from megadeep.version import __version__
+
+_PACKAGES = ("deepspeed", "numpy", "safetensors", "tokenizers")
+_CHECKED_WIDTHS = (33, 1024, 12288)  # the kernels' paths for odd, narrow and wide rows
+
+
+def diagnose() -> dict[str, Any]:
+    versions = {"megadeep": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= {name: _installed_version(name) for name in _PACKAGES}
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    usable, reason = ops.apex_status()
+    return {
+        "versions": versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
+        "backends": [name for name in ("gloo", "nccl") if dist.is_backend_available(name)],
+        "build": ops.build_info(),
+        "apex": {"usable": usable, "reason": reason},
+        "devices": [_device(device) for device in (torch.device("cpu"), *gpus)],
+    }
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _device(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        name, memory = f"{properties.name} (sm_{properties.major}{properties.minor})", properties.total_memory
+    else:
+        name, memory = f"{platform.machine()}, {usable_cores()} cores", psutil.virtual_memory().total
+    checks = [
+        ops.check_kernels(device, width, dtype, "auto", norm)
+        for width in _CHECKED_WIDTHS
+        for dtype, norm in (
+            (torch.float32, "layernorm"),
+            (torch.bfloat16, "layernorm"),
+            (torch.bfloat16, "rmsnorm"),
+        )
+    ]
+    status = next((check for check in checks if check.backend != "native"), checks[0])
+    group = {"params": [torch.zeros(1, device=device, requires_grad=True)]}
+    return {
+        "device": str(device),
+        "name": name,
+        "memory": memory,
+        "kernels": status.backend,
+        "kernels_reason": status.reason,
+        "self_check": status.self_check,
+        "optimizer": build_adam([group], device, lr=0.0, betas=(0.9, 0.98), eps=1e-8)[1],
+    }

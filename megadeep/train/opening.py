@@ -1,0 +1,31 @@
+"""What a run says of itself when it starts."""
+
+from typing import Any
+
+from megadeep.config.model import ModelConfig
+from megadeep.model.cuts import StagePlan
+
+
+def stage_summaries(plans: list[StagePlan], model: ModelConfig) -> list[dict[str, Any]]:
+    """One entry for each stack's part of each stage."""
+    return [
+        {"stage": stage, "stack": depth.stack, "layers": [layers[0], layers[-1]]}
+        | model.constants(depth)._asdict()
+        for stage, plan in enumerate(plans)
+        for depth, layers in plan.layers.items()
+    ]
+
+
+def stage_line(summary: dict[str, Any]) -> str:
+    first, last = summary["layers"]
+    return (
+        f"stage {summary['stage']}: {summary['stack']} layers {first}-{last}, "
+        f"α {summary['alpha']:.6f}, β {summary['beta']:.6f}"
+    )
+
+
+def rate_factors(model: ModelConfig, depth_scaling: str) -> dict[str, float]:
+    return {
+        f"{depth.stack}.stream_norms": model.rule.stream_norm_rate(depth) if depth_scaling == "auto" else 1.0
+        for depth in model.stacks
+    }

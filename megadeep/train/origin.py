@@ -1,0 +1,112 @@
+"""Where a start gets its state: the run's own newest whole checkpoint, another run's, or the seed."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from megadeep.checkpoint.manifest import KINDS, DamagedCheckpoint, Progress, RunRecord
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.store import Store, candidates, use_newest_whole
+from megadeep.config.training import TrainConfig
+from megadeep.errors import UserError
+from megadeep.parallel.shard import Holding
+from megadeep.parallel.world import World
+from megadeep.train.changes import Changes, changed_settings, refuse_incompatible
+from megadeep.train.console import Console
+from megadeep.train.run_folder import RunFolder
+
+Kind = Literal["seed", "resume", "init_from", "branch_from"]
+
+
+class Origin(NamedTuple):
+    kind: Kind
+    checkpoints: Sequence[Path] = ()  # to try in this order
+
+
+@dataclass(frozen=True)
+class Restored:
+    kind: Kind = "seed"
+    progress: Progress = field(default_factory=Progress)
+    checkpoint: Path | None = None
+    damaged: Sequence[Path] = ()  # newer ones that were passed over
+    changes: Changes = field(default_factory=dict)
+    data_changed: bool = False
+
+
+def find_origin(store: Store, config: TrainConfig) -> Origin:
+    if steps := store.steps():
+        return Origin("resume", [store.path(step) for step in steps])
+    if damaged := store.damaged():
+        raise UserError(
+            f"{store.folder} holds no whole checkpoint, only damaged ones such as {damaged[-1].name}; "
+            "restore one from a backup, or start again in another run.dir"
+        )
+    kind: Kind = "init_from" if config.init_from else "branch_from"
+    if (source := config.init_from or config.branch_from) is None:
+        return Origin("seed")
+    try:
+        return Origin(kind, candidates(source))
+    except UserError as error:
+        raise UserError(f"train.{kind}: {error}") from None
+
+
+def restore(
+    origin: Origin, run: RunRecord, holdings: list[Holding], world: World, console: Console
+) -> Restored:
+    """Fill the holdings from the first of the origin's checkpoints that is whole."""
+
+    def load(checkpoint: Checkpoint) -> Restored:
+        saved, path = checkpoint.manifest, checkpoint.folder
+        refuse_incompatible(saved, run, path)
+        if origin.kind == "resume" and path.name != f"step-{saved.step:08d}":
+            raise UserError(f"{path} holds step {saved.step}; give it its own name back")
+        if origin.kind != "init_from" and saved.step > (steps := run.config["train"]["steps"]):
+            raise UserError(f"train.steps={steps} is before the checkpoint {path}")
+        if world.leads:
+            checkpoint.check_sizes()
+            checkpoint.tokenizer_definition()
+        if origin.kind == "init_from":
+            checkpoint.fill(holdings, KINDS[:1])
+            return Restored(origin.kind, checkpoint=path)
+        checkpoint.fill(holdings)
+        damaged = origin.checkpoints[: origin.checkpoints.index(path)] if origin.kind == "resume" else ()
+        changes = changed_settings(saved, run)
+        return Restored(origin.kind, saved.progress, path, damaged, changes, saved.data != run.data)
+
+    try:
+        return use_newest_whole(list(origin.checkpoints), load, console.warn, world)
+    except DamagedCheckpoint as damage:
+        damage.args = (
+            f"{damage}. Nothing was changed; restore it from a backup, or start in another run.dir",
+        )
+        raise
+
+
+def record_origin(restored: Restored, store: Store, folder: RunFolder, console: Console) -> None:
+    """On the leader, once the state is loaded: tidy the run folder to match it, and say what happened."""
+    step = restored.progress.step
+    repeated = folder.rewind(step)
+    for path in restored.damaged:
+        aside = store.set_aside(path)
+        console.warn(f"the damaged checkpoint is kept as {aside}")
+        folder.event("damaged", step, checkpoint=str(aside))
+    if restored.kind == "seed":
+        if repeated:
+            console.warn(
+                f"starting again from step 0: the run logged {repeated} step(s) but has no checkpoint"
+            )
+        return
+    verb = {"resume": "resuming", "init_from": "taking the weights", "branch_from": "branching"}[
+        restored.kind
+    ]
+    console.say(
+        f"{verb} from {restored.checkpoint}" + (f"; {repeated} step(s) will repeat" if repeated else "")
+    )
+    for key, change in restored.changes.items():
+        console.say(f"changed {key}: {json.dumps(change['from'])} -> {json.dumps(change['to'])}")
+    if restored.data_changed:
+        console.say(f"the data has changed; going on from sample {restored.progress.samples:,} of its order")
+    details = {"changes": restored.changes, "data_changed": restored.data_changed}
+    folder.event(restored.kind, step, checkpoint=str(restored.checkpoint), **details)

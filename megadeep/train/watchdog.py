@@ -1,0 +1,56 @@
+"""A thread that ends this rank when its job is over, even while the rank waits in a collective."""
+
+import os
+import threading
+import time
+
+import psutil
+
+from megadeep.train.stopping import StopRequest
+from megadeep.train.supervisor import SUPERVISOR_VARIABLE
+
+_POLL_SECONDS = 0.2
+
+
+def watch_launchers(stop: StopRequest) -> None:
+    """A rank that outlives its launcher would go on holding the run folder and its GPU."""
+    vital, outer = _launchers()
+
+    def watch() -> None:
+        while all(map(_alive, vital)):
+            # The outer `deepspeed` process has no signal handlers, so its end is all we learn of a SIGTERM.
+            if outer is not None and not _alive(outer):
+                stop.ask("the end of the deepspeed command")
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    if vital:
+        threading.Thread(target=watch, name="launcher watchdog", daemon=True).start()
+
+
+def _launchers() -> tuple[list[psutil.Process], psutil.Process | None]:
+    """The processes without which this rank must end at once, and the outer `deepspeed` command."""
+    parent, grandparent, *_ = [*psutil.Process().parents(), None, None]
+    inner = parent if "deepspeed.launcher.launch" in _command(parent) else None
+    if supervisor := os.environ.get(SUPERVISOR_VARIABLE):
+        if inner is None or grandparent is None or grandparent.pid != int(supervisor):
+            os._exit(1)  # The job was killed while this rank was starting.
+        return [inner, grandparent], None
+    if inner is None:
+        return [], None
+    names = {os.path.basename(word) for word in _command(grandparent)[:4]}
+    return [inner], grandparent if names & {"deepspeed", "ds", "deepspeed.launcher.runner"} else None
+
+
+def _command(process: psutil.Process | None) -> list[str]:
+    try:
+        return process.cmdline() if process else []
+    except psutil.Error:
+        return []
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
