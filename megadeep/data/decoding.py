@@ -48,6 +48,11 @@ def count_lines(block: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
 
 
+def looks_binary(head: bytes) -> bool:
+    """Text may hold a stray zero byte; even random bytes hold four in a thousand."""
+    return head.count(0) > max(1, len(head) // 1000)
+
+
 def read_text(path: str, max_bytes: int) -> str:
     content = bytearray()
     for block in utf8_blocks(path):

@@ -10,7 +10,7 @@ from typing import Literal, NoReturn
 from megadeep.data import compression
 from megadeep.data.dataset_files import SUFFIXES as DATASET_SUFFIXES
 from megadeep.data.dataset_files import DatasetFiles
-from megadeep.data.decoding import utf8_blocks
+from megadeep.data.decoding import looks_binary, utf8_blocks
 from megadeep.errors import UserError
 
 Format = Literal["text", "jsonl", "parquet"]
@@ -95,7 +95,7 @@ def _holds_documents(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     with closing(utf8_blocks(path)) as blocks:
-        return b"\0" not in next(blocks, b"")
+        return not looks_binary(next(blocks, b""))
 
 
 def _named_format(path: str) -> Format | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from megadeep.data.decoding import count_lines, utf8_blocks
+from megadeep.data.decoding import count_lines, looks_binary, utf8_blocks
 from megadeep.data.inputs import InputFile
 from megadeep.data.printable import printable
 from megadeep.errors import UserError
@@ -39,9 +39,9 @@ def text_parts(path: str, encoding: str | None, on_position: OnPosition) -> Iter
     line = 1
     try:
         for number, block in enumerate(utf8_blocks(path, encoding, on_position)):
-            if number == 0 and b"\0" in block:
+            if number == 0 and looks_binary(block):
                 line += block.count(b"\n", 0, block.index(0))
-                yield BadRecord(f"{path}, line {line}", "a zero byte: this is not a text file")
+                yield BadRecord(f"{path}, line {line}", "zero bytes: this is not a text file")
                 return
             yield decoder.decode(block)
             line += count_lines(block)

@@ -77,7 +77,7 @@ class LibraryTokenizer(Tokenizer):
     """Any tokenizer of the `tokenizers` library."""
 
     def __init__(self, name: str, editable: tokenizers.Tokenizer, end_tokens: Sequence[str]) -> None:
-        """The first of `end_tokens` that is in the vocabulary ends documents."""
+        """Documents end with the first of `end_tokens` that is special, or else in the vocabulary."""
         editable.padding = None
         editable.truncation = None
         definition = json.loads(editable.to_str())
@@ -88,6 +88,8 @@ class LibraryTokenizer(Tokenizer):
         self._compiled = editable.compile()
 
         vocab = self._compiled.get_vocab()
+        special = {token.content for token in self._compiled.added_tokens.values() if token.special}
+        end_tokens = sorted(end_tokens, key=lambda token: token not in special)
         content = [sorted(vocab.items()), definition["model"].get("merges"), self._encode_probe()]
         self.record = TokenizerRecord(
             name=name,

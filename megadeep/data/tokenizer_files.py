@@ -15,7 +15,8 @@ from megadeep.errors import UserError
 
 MAX_TOKENIZER_BYTES = 256 * 2**20
 
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+# RoBERTa ends with </s>, but also has the <|endoftext|> of GPT-2, whose vocabulary it took.
+_USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -28,9 +29,9 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     file = _local_file(Path(name)) if os.path.isabs(name) else _download(name)
     try:
         editable = _read(file)
-        end_tokens = [*_configured_end_tokens(file), *_USUAL_END_TOKENS] if end_token is None else [end_token]
-        tokenizer = LibraryTokenizer(name, editable, end_tokens)
-    except (ValueError, OverflowError) as error:
+        end_token = _configured_end_token(file) if end_token is None else end_token
+        tokenizer = LibraryTokenizer(name, editable, _USUAL_END_TOKENS if end_token is None else [end_token])
+    except ValueError as error:
         raise UserError(f"{file} is not a usable tokenizer: {printable(str(error))}") from None
     if end_token is not None and tokenizer.record.end_id is None:
         raise UserError(f"the end token {end_token!r} is not in the vocabulary of {name}")
@@ -87,7 +88,7 @@ def _read(file: Path) -> tokenizers.Tokenizer:
     content = _read_object(file)
     if isinstance(content.get("model"), dict):
         return tokenizers.Tokenizer.from_str(json.dumps(content))
-    if content and all(type(token_id) is int for token_id in content.values()):
+    if content and all(type(token_id) is int and 0 <= token_id < 2**31 for token_id in content.values()):
         return _byte_level_bpe(content, _read_merges(file))
     raise UserError(f"{file} is neither a tokenizer.json nor a vocab.json")
 
@@ -125,16 +126,16 @@ def _byte_level_bpe(vocab: dict[str, int], merges: list[tuple[str, str]]) -> tok
     editable = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_level=True))
     editable.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_GPT2_WORDS))
     editable.decoder = tokenizers.decoders.ByteLevel()
-    editable.add_special_tokens([token for token in _USUAL_END_TOKENS if token in vocab])
+    editable.add_special_tokens([token for token in _USUAL_END_TOKENS if token in vocab][:1])
     return editable
 
 
-def _configured_end_tokens(file: Path) -> list[str]:
+def _configured_end_token(file: Path) -> str | None:
     """The end token that a Hugging Face folder names, if `file` is that folder's tokenizer."""
     config_file = file.with_name("tokenizer_config.json")
     if file.name not in ("tokenizer.json", "vocab.json") or not config_file.exists():
-        return []
+        return None
     token = _read_object(config_file).get("eos_token")
     if isinstance(token, dict):
         token = token.get("content")
-    return [token] if isinstance(token, str) else []
+    return token if isinstance(token, str) else None

@@ -1,0 +1,148 @@
+"""Time and memory to the first batch of a huge dataset, and the share of a step spent waiting for data.
+
+    python benchmarks/data_order.py
+
+The .bin file is sparse, so the disk's speed is not measured. The peer is the table that a trainer with an
+index cache must build first: one shuffled entry for each sequence of one epoch. Linux only.
+"""
+
+import argparse
+import multiprocessing
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from megadeep.data import Data
+
+# The functions import what they need, so that imports count in the time to the first batch.
+
+VOCAB_SIZE = 259
+SEQ_LEN = 2048
+FIRST_BATCH_SEQUENCES = 256
+RESUMED_STEP = 10**7
+STEP_SEQUENCES = 16
+STEP_SEQ_LEN = 128
+WARM_UP_STEPS = 3
+
+
+def write_sparse_pair(prefix: str, documents: int, document_tokens: int) -> None:
+    import numpy as np
+
+    from megadeep.data.indexed import HEADER, MAGIC, VERSION
+
+    uint16_code, token_bytes = 8, 2
+    with open(f"{prefix}.idx", "wb") as index:
+        index.write(HEADER.pack(MAGIC, VERSION, uint16_code, documents, documents + 1))
+        np.full(documents, document_tokens, "<i4").tofile(index)
+        (np.arange(documents, dtype="<i8") * document_tokens * token_bytes).tofile(index)
+        np.arange(documents + 1, dtype="<i8").tofile(index)
+    with open(f"{prefix}.bin", "wb") as content:
+        content.truncate(documents * document_tokens * token_bytes)
+
+
+def open_pair(prefix: str, seq_len: int) -> "Data":
+    from megadeep.config.data import DataConfig
+    from megadeep.data import open_data
+
+    return open_data(DataConfig(train=prefix, seq_len=seq_len), seed=0, vocab_size=VOCAB_SIZE)
+
+
+def first_batch(prefix: str, step: int) -> object:
+    data = open_pair(prefix, SEQ_LEN)
+    return data, data.train.batch(range(step * FIRST_BATCH_SEQUENCES, (step + 1) * FIRST_BATCH_SEQUENCES))
+
+
+def shuffled_table(sequences: int) -> object:
+    import numpy as np
+
+    table = np.arange(sequences, dtype=np.uint32)
+    np.random.RandomState(0).shuffle(table)
+    return table
+
+
+def seconds_and_megabytes(start_up: Callable[[], object]) -> tuple[float, float]:
+    """The memory is the whole process's, less its mapped files, while what `start_up` made is alive."""
+    started = time.perf_counter()
+    _alive = start_up()
+    seconds = time.perf_counter() - started
+    return seconds, int(
+        re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    ) * 1024 / 1e6
+
+
+def in_new_process(start_up: Callable[[], object]) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(seconds_and_megabytes, start_up).result()
+
+
+def waiting_share(prefix: str, steps: int, *, prefetch: bool) -> tuple[float, float]:
+    """The share of the time that a small model waits for batches, and its seconds a step."""
+    import torch
+
+    from megadeep.data import Batch, Prefetcher
+
+    hidden = 64
+    layers = [
+        torch.nn.TransformerEncoderLayer(hidden, 4, 4 * hidden, 0.0, batch_first=True) for _ in range(4)
+    ]
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(VOCAB_SIZE, hidden), *layers, torch.nn.Linear(hidden, VOCAB_SIZE)
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    data = open_pair(prefix, STEP_SEQ_LEN)
+
+    def fetch(step: int) -> Batch:
+        return data.train.batch(range(step * STEP_SEQUENCES, (step + 1) * STEP_SEQUENCES))
+
+    # Other samples for each variant, so that the second does not find its pages cached.
+    first = RESUMED_STEP if prefetch else 0
+    stop = first + WARM_UP_STEPS + steps
+    batches = Prefetcher(fetch, first, stop) if prefetch else map(fetch, range(first, stop))
+    waits, totals = [], []
+    for _ in range(first, stop):
+        started = time.perf_counter()
+        inputs, targets = map(torch.from_numpy, next(batches))
+        waits.append(time.perf_counter() - started)
+        torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        totals.append(time.perf_counter() - started)
+    total = sum(totals[WARM_UP_STEPS:])
+    return sum(waits[WARM_UP_STEPS:]) / total, total / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tokens", type=float, default=1e11)
+    parser.add_argument("--documents", type=float, default=1e7, help="the index takes 20 bytes for each")
+    parser.add_argument("--steps", type=int, default=100)
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        prefix = f"{folder}/sparse"
+        write_sparse_pair(prefix, int(args.documents), int(args.tokens / args.documents))
+        start_ups = {
+            "shuffled table (peer)": partial(shuffled_table, int(args.tokens) // SEQ_LEN),
+            "first batch": partial(first_batch, prefix, 0),
+            f"batch of step {RESUMED_STEP:,}": partial(first_batch, prefix, RESUMED_STEP),
+        }
+        results = [in_new_process(start_up) for start_up in start_ups.values()]
+        print(f"{args.tokens:.0e} tokens; {FIRST_BATCH_SEQUENCES} sequences of {SEQ_LEN}; imports included")
+        for name, (seconds, megabytes) in zip(start_ups, results, strict=True):
+            print(
+                f"{name:<26}{seconds:>6.2f} s ({seconds / results[0][0]:.2f}× the peer){megabytes:>7.0f} MB"
+            )
+
+        for name, prefetch in {"fetched in the step": False, "fetched ahead": True}.items():
+            share, seconds = waiting_share(prefix, args.steps, prefetch=prefetch)
+            print(f"waiting for data, {name}: {share:.2%} of a {seconds * 1000:.0f} ms step")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Small tokenizers, datasets and command lines for the data tests."""
+
+import argparse
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+
+from megadeep.cli import prepare as prepare_command
+from megadeep.config.data import DataConfig
+from megadeep.data import open_data
+
+END = 256
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="../shared/data is absent")
+
+TYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
+
+
+def prepare(*arguments):
+    parser = argparse.ArgumentParser()
+    prepare_command.add_arguments(parser)
+    prepare_command.run(parser.parse_args([str(argument) for argument in arguments]))
+
+
+def opened(train, *, seed=0, vocab_size=None, seq_len=4, **keys):
+    keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
+    train = str(train) if isinstance(train, Path) else train
+    return open_data(DataConfig(train=train, seq_len=seq_len, **keys), seed, vocab_size)
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def jsonl(texts, key="text"):
+    return "".join(json.dumps({key: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def as_bytes(*texts):
+    """What the byte tokenizer must make of these documents."""
+    return [[*text.encode(), END] for text in texts]
+
+
+def write_pair(prefix, sequences, dtype="int32", document_starts=None, modes=False):
+    """A pair as another program would write it, with none of the package's code."""
+    lengths = [len(sequence) for sequence in sequences]
+    offsets = np.cumsum([0, *lengths[:-1]]) * np.dtype(dtype).itemsize
+    starts = range(len(sequences) + 1) if document_starts is None else document_starts
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, TYPE_CODES[dtype], len(lengths), len(starts))
+    tables = struct.pack(f"<{len(lengths)}i{len(lengths)}q{len(starts)}q", *lengths, *offsets, *starts)
+    write(Path(f"{prefix}.idx"), header + tables + bytes(len(lengths) if modes else 0))
+    write(Path(f"{prefix}.bin"), b"".join(np.array(sequence, dtype).tobytes() for sequence in sequences))
+    return prefix
+
+
+def read_pair(prefix):
+    """The documents of a pair that has one sequence to a document, with none of the package's code."""
+    index, content = Path(f"{prefix}.idx").read_bytes(), Path(f"{prefix}.bin").read_bytes()
+    _, code, count, _ = struct.unpack_from("<QBQQ", index, 9)
+    dtype = next(name for name in TYPE_CODES if TYPE_CODES[name] == code)
+    lengths = struct.unpack_from(f"<{count}i", index, 34)
+    offsets = struct.unpack_from(f"<{count}q", index, 34 + 4 * count)
+    documents = [
+        np.frombuffer(content, dtype, n, at).tolist() for n, at in zip(lengths, offsets, strict=True)
+    ]
+    assert sum(lengths) * np.dtype(dtype).itemsize == len(content)
+    return documents
+
+
+def word_tokenizer(path, vocab, added=()):
+    """Splits at white space and looks each word up in `vocab`."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "?" if "?" in vocab else None))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(list(added))
+    return write(path, tokenizer.to_str())
+
+
+def bpe_files(folder):
+    """A vocab.json and merges.txt in GPT-2's format. Returns the former."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    alphabet = [chr(byte) for byte in visible] + [chr(256 + n) for n in range(256 - len(visible))]
+    merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("Ċ", "Ċ"), ("Ġ", "Ġ"), ("i", "n"), ("#", "#")]
+    tokens = [*alphabet, *("".join(pair) for pair in merges), "<|endoftext|>"]
+    write(folder / "merges.txt", "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in merges))
+    return write(folder / "vocab.json", json.dumps({token: number for number, token in enumerate(tokens)}))

@@ -1,0 +1,176 @@
+"""Files as people save them give the right tokens; bad ones are named by file and line."""
+
+import bz2
+import codecs
+import gzip
+import json
+import lzma
+import os
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from megadeep.data import decoding, records
+from megadeep.errors import UserError
+from tests.data.support import as_bytes, jsonl, prepare, read_pair, write
+
+TEXTS = ["café, Жизнь, 你好, 🙂", "one\u2028line\x85still\x0c", " escaped\r\nline end "]
+LINES = jsonl(TEXTS)
+PROSE = "première ligne\n\n第二行\u2028🙂\n"
+
+SAVED_AS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "zstd-frames": lambda text: zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+@pytest.fixture(params=[7, decoding.BLOCK_BYTES], ids=["tiny-blocks", "one-block"], autouse=True)
+def block_size(request, monkeypatch):
+    """Tiny blocks put an edge inside every kind of character and line end."""
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", request.param)
+
+
+def documents(path, *options):
+    prepare(path, "--out", path.parent / "out", *options)
+    return read_pair(path.parent / "out")
+
+
+def refusal(path, *options):
+    with pytest.raises(UserError) as caught:
+        documents(path, *options)
+    assert os.listdir(path.parent) == [path.name]
+    return str(caught.value)
+
+
+def parquet(path, **columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), path, row_group_size=2)
+    return path
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_jsonl(tmp_path, form):
+    assert documents(write(tmp_path / "a.jsonl", SAVED_AS[form](LINES))) == as_bytes(*TEXTS)
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_text(tmp_path, form):
+    assert documents(write(tmp_path / "a.txt", SAVED_AS[form](PROSE))) == as_bytes(PROSE)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES.rstrip("\n"),
+        "\n \n" + LINES.replace("\n", "\n\t\n"),
+        "".join("\ufeff" + jsonl([text]) for text in TEXTS),
+        "\n".join(json.dumps({"score": float("nan"), "text": text, "meta": {"text": 1}}) for text in TEXTS),
+    ],
+    ids=["no-final-newline", "blank-lines", "joined-files", "escapes-and-other-keys"],
+)
+def test_jsonl_layouts(tmp_path, content):
+    assert documents(write(tmp_path / "a.jsonl", content)) == as_bytes(*TEXTS)
+
+
+@pytest.mark.parametrize("name", ["a.json", "A.JSONL", "a.ndjson", "a.Json.GZ", "a.v2.jsonl.zst"])
+def test_names_of_jsonl(tmp_path, name):
+    assert documents(write(tmp_path / name, LINES)) == as_bytes(*TEXTS)
+
+
+def test_a_stray_zero_byte_does_not_make_text_binary(tmp_path):
+    assert documents(write(tmp_path / "a.txt", "fixed width\0\n")) == as_bytes("fixed width\0\n")
+
+
+def test_format_key_and_encoding_can_be_stated(tmp_path):
+    path = write(tmp_path / "dump.00", jsonl(["café €"], key="body").encode("cp1252"))
+    assert documents(path, "--format", "jsonl", "--key", "body", "--encoding", "cp1252") == as_bytes("café €")
+
+
+@pytest.mark.parametrize("kind", ["string", "large_string", "binary", "dictionary"])
+def test_parquet(tmp_path, kind):
+    column = pyarrow.array(TEXTS).dictionary_encode() if kind == "dictionary" else pyarrow.array(TEXTS, kind)
+    assert documents(parquet(tmp_path / "a.PARQUET", id=[1, 2, 3], text=column)) == as_bytes(*TEXTS)
+
+
+BAD_LINES = {
+    "cut short": b'{"text": "unfinis',
+    "not valid JSON": b"{'text': 'python'}",
+    "there is no key 'text', only ['body']": b'{"body": "b"}',
+    "'text' is a number, not text": b'{"text": 5}',
+    "'text' is null, not text": b'{"text": null}',
+    "'text' is a list, not text": b'{"text": ["a", "b"]}',
+    "holds a string, not a JSON object": b'"b"',
+    "bytes are not valid text": b'{"text": "caf\xe9"}',
+    "escape": b'{"text": "half an emoji \\ud83d"}',
+    "recursion limit": b'{"text": ' + b"[" * 500,
+    "larger than the limit": b'{"text": "' + b"x" * 300_000 + b'"}',
+}
+
+
+@pytest.mark.parametrize("problem", BAD_LINES)
+def test_a_bad_line_is_named_or_skipped_and_counted(tmp_path, monkeypatch, capsys, problem):
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 1000)
+    path = write(tmp_path / "a.jsonl", b'{"text": "a"}\r\n\r\n' + BAD_LINES[problem] + b'\r\n{"text": "c"}')
+    message = refusal(path)
+    assert message.startswith(f"{path}, line 3: ")
+    assert problem in message
+    assert documents(path, "--skip-bad") == as_bytes("a", "c")
+    assert f"bad records skipped: 1, such as\n    {message}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (b"one\ntwo\ncaf\xe9\nfour", 3),
+        ("one\n你".encode()[:-1], 2),
+        ("one\ntwo".encode("utf-16")[:-1], 2),
+        ("one\n\ud83d two".encode("utf-16", "surrogatepass"), 2),
+        (b"\x7fELF\x02\0\0\0", 1),
+    ],
+)
+def test_undecodable_text_is_named_by_line(tmp_path, content, line):
+    assert f"a.txt, line {line}: " in refusal(write(tmp_path / "a.txt", content))
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress, bz2.compress, lzma.compress])
+def test_a_cut_archive_is_refused_even_when_skipping(tmp_path, compress):
+    path = write(tmp_path / "a.jsonl", compress(LINES.encode())[:-3])
+    assert "a.jsonl is cut or damaged" in refusal(path, "--skip-bad")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_told_apart_from_jsonl(tmp_path, indent):
+    path = write(tmp_path / "a.json", json.dumps([{"text": "a"}, {"text": "b"}], indent=indent))
+    assert "line 1: this is one JSON value" in refusal(path, "--skip-bad")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.txt", ""), ("a.txt", "\ufeff \n"), ("a.jsonl", ""), ("a.jsonl", jsonl(["", " "]))],
+)
+def test_empty_input(tmp_path, name, content):
+    assert (
+        refusal(write(tmp_path / name, content))
+        == f"the input is empty: there is no text in {tmp_path / name}"
+    )
+
+
+def test_bad_parquet(tmp_path):
+    path = tmp_path / "a.parquet"
+    assert "has ['body']" in refusal(parquet(path, body=["a"]))
+    assert "holds int64, not text" in refusal(parquet(path, text=[1]))
+    assert "not a readable Parquet file" in refusal(write(path, path.read_bytes()[:-5]))
+    assert "row 1: the bytes are not valid" in refusal(parquet(path, text=[b"\xff"]))
+    assert "a.parquet, row 3: 'text' is null" in refusal(parquet(path, text=["a", "b", None, "d"]))
+    assert documents(path, "--skip-bad") == as_bytes("a", "b", "d")
