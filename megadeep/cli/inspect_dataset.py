@@ -1,10 +1,10 @@
 """`megadeep inspect` on a .bin/.idx pair."""
 
 import dataclasses
-import json
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from megadeep.cli.output import print_json, print_rows
 
 if TYPE_CHECKING:
     from megadeep.data.summary import Summary
@@ -20,38 +20,31 @@ def is_dataset(path: str) -> bool:
 
 
 def run(path: str, *, verify: bool, as_json: bool) -> None:
-    from megadeep.data.printable import printable
     from megadeep.data.summary import summarise
 
     summary = summarise(os.path.expanduser(path), verify=verify)
     if as_json:
-        print(json.dumps({"kind": "dataset", **dataclasses.asdict(summary)}, indent=2))
-        return
-    for label, value in _rows(summary):
-        print(f"{label:<12}{printable(value)}")
-
-
-def _rows(summary: "Summary") -> Iterator[tuple[str, str]]:
-    lengths, tokenizer = summary.lengths, summary.tokenizer
-    yield "dataset", summary.path
-    yield "documents", f"{summary.documents:,}"
-    if summary.sequences != summary.documents:
-        yield "sequences", f"{summary.sequences:,}"
-    yield "tokens", f"{summary.tokens:,}"
-    yield "type", summary.dtype
-    yield (
-        "lengths",
-        f"min {lengths.min:,}, median {lengths.median:,}, mean {lengths.mean:,.1f}, max {lengths.max:,}",
-    )
-    if tokenizer is None:
-        yield "tokenizer", "none on record"
+        print_json({"kind": "dataset", **dataclasses.asdict(summary)})
     else:
-        yield (
-            "tokenizer",
-            f"{tokenizer['name']} ({tokenizer['vocab_size']:,} ids, end marker {tokenizer['end_id']})",
-        )
-    yield "first ids", " ".join(map(str, summary.sample_ids[:_SAMPLE_IDS_SHOWN]))
+        print_rows(_rows(summary))
+
+
+def _rows(summary: "Summary") -> dict[str, str]:
+    lengths = dataclasses.asdict(summary.lengths)
+    in_sequences = f" in {summary.sequences:,} sequences" if summary.sequences != summary.documents else ""
+    rows = {
+        "dataset": summary.path,
+        "documents": f"{summary.documents:,}{in_sequences}",
+        "tokens": f"{summary.tokens:,}",
+        "type": summary.dtype,
+        "lengths": ", ".join(f"{name} {round(tokens, 1):,}" for name, tokens in lengths.items()),
+        "tokenizer": "none on record",
+        "first ids": " ".join(map(str, summary.sample_ids[:_SAMPLE_IDS_SHOWN])),
+    }
+    if summary.tokenizer is not None:
+        rows["tokenizer"] = "{name} ({vocab_size:,} ids, end marker {end_id})".format(**summary.tokenizer)
     if summary.sample_text is not None:
-        yield "sample", summary.sample_text
+        rows["sample"] = summary.sample_text.replace("\n", "\\n")
     if summary.verified:
-        yield "verified", f"every byte read; the largest id is {summary.largest_id:,}"
+        rows["checked"] = f"every byte; the largest id is {summary.largest_id:,}"
+    return rows

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from megadeep.errors import UserError
+from megadeep.text import printable
 
 if TYPE_CHECKING:
     from megadeep.data.dataset_files import DatasetFiles
@@ -59,7 +60,6 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.data.dataset_files import DatasetFiles
     from megadeep.data.inputs import find_inputs
     from megadeep.data.prepare import prepare
-    from megadeep.data.printable import printable
     from megadeep.data.reading import ReadOptions
     from megadeep.data.tokenizer_files import load_tokenizer
 

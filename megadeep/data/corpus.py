@@ -31,24 +31,31 @@ class Corpus:
     """None for a pair with no tokenizer on record."""
     files: dict[str, str]
     """The real path of each file that gave tokens, and a fingerprint of those tokens."""
-    pair: DatasetFiles | None = None
+    pair: IndexedDataset | None = None
     notes: list[str] = field(default_factory=list)
     """What was left out, for the log."""
 
     def read(self, start: int, stop: int, vocab_size: int) -> Tokens:
-        """A range of tokens, none of them outside the vocabulary."""
-        ids = self.tokens[start:stop]
-        if int(ids.min()) < 0 or int(ids.max()) >= vocab_size:
-            place = int(((ids < 0) | (ids.astype(np.int64) >= vocab_size)).argmax())
-            where = (
-                f"{self.pair.bin if self.pair else self.name}: token {start + place:,} has id {ids[place]}"
-            )
-            if ids[place] < 0:
-                raise UserError(f"{where}, which is negative: the file is damaged or does not hold token ids")
-            raise UserError(
-                f"{where}, beyond the vocabulary of {vocab_size:,}; check data.tokenizer and model.vocab_size"
-            )
+        """A copy of a range of tokens, none of them outside the vocabulary."""
+        if self.pair:
+            self.pair.expect_read(start, stop)
+        # Copied before it is checked: numpy copies without the GIL, so a slow disk does not stall the step.
+        ids = self.tokens[start:stop].copy()
+        self.check_ids(start, stop, vocab_size)
         return ids
+
+    def check_ids(self, start: int, stop: int, vocab_size: int) -> None:
+        ids = self.tokens[start:stop]
+        if int(ids.min()) >= 0 and int(ids.max()) < vocab_size:
+            return
+        place = int(((ids < 0) | (ids.astype(np.int64) >= vocab_size)).argmax())
+        file = self.pair.files.bin if self.pair else self.name
+        found = f"{file}: token {start + place:,} has id {ids[place]}"
+        if ids[place] < 0:
+            raise UserError(f"{found}, which is negative: the file is damaged or does not hold token ids")
+        raise UserError(
+            f"{found}, beyond the vocabulary of {vocab_size:,}; check data.tokenizer and model.vocab_size"
+        )
 
 
 def open_corpus(name: str, tokenizer: Tokenizer) -> Corpus:
@@ -67,7 +74,7 @@ def _mapped(files: DatasetFiles) -> Corpus:
         fingerprint=meta.checksum if meta else probed,
         tokenizer=meta.tokenizer if meta else None,
         files={os.path.realpath(files.bin): probed},
-        pair=files,
+        pair=dataset,
     )
 
 

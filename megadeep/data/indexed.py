@@ -50,14 +50,14 @@ class IndexedDataset:
         self._document_starts = np.frombuffer(index, POSITION_TYPE, starts, starts_at)
         self.check_index(thorough=max(sequences, starts) <= _SEQUENCES_CHECKED_ON_OPENING)
 
-        content = _map(files.bin)
+        self._content = _map(files.bin)
         expected = int(self._offsets[-1]) + int(self._lengths[-1]) * self.dtype.itemsize
-        if len(content) != expected:
+        if len(self._content) != expected:
             raise UserError(
-                f"{files.bin} has {len(content):,} bytes, but {files.idx} describes {expected:,}: "
+                f"{files.bin} has {len(self._content):,} bytes, but {files.idx} describes {expected:,}: "
                 "it is cut, or the two files are not a pair"
             )
-        self.tokens: Tokens = np.frombuffer(content, self.dtype)
+        self.tokens: Tokens = np.frombuffer(self._content, self.dtype)
 
     @property
     def sequences(self) -> int:
@@ -71,6 +71,11 @@ class IndexedDataset:
     def _first_unlisted_sequence(self) -> int:
         """Some merged files list too few documents. Each sequence after the list counts as one."""
         return int(self._document_starts[-1]) if len(self._document_starts) else 0
+
+    def expect_read(self, start: int, stop: int) -> None:
+        """Has just these tokens fetched from disk. A bare page fault would fetch far more around them."""
+        first_byte = start * self.dtype.itemsize // mmap.PAGESIZE * mmap.PAGESIZE
+        self._content.madvise(mmap.MADV_WILLNEED, first_byte, stop * self.dtype.itemsize - first_byte)
 
     def document_lengths(self) -> Iterator[Tokens]:
         """The tokens in each document, a block of documents at a time."""

@@ -8,7 +8,7 @@ import numpy as np
 from megadeep.data.batch import Tokens
 from megadeep.data.tokenizer import Tokenizer
 
-JOB_CHARACTERS = 2**18
+JOB_CHARACTERS = 2**20
 
 _JOB_DOCUMENTS = 4096
 _CONTEXT_CHARACTERS = 256

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ValidationError
 
 from megadeep.data.decoding import read_text
 from megadeep.data.indexed import IndexedDataset
-from megadeep.data.printable import printable
 from megadeep.data.scanning import probed_fingerprint
 from megadeep.data.tokenizer import TokenizerRecord
 from megadeep.errors import UserError
@@ -39,7 +38,7 @@ def read_meta(dataset: IndexedDataset) -> Meta | None:
         meta = Meta.model_validate_json(read_text(path, _MAX_BYTES))
     except ValidationError as error:
         first = error.errors()[0]
-        problem = printable(": ".join([*map(str, first["loc"]), first["msg"]]))
+        problem = ": ".join([*map(str, first["loc"]), first["msg"]])
         raise UserError(f"{path} is damaged, or not from `megadeep prepare`: {problem}") from None
     found = (dataset.documents, len(dataset.tokens), probed_fingerprint(dataset.tokens))
     if (meta.documents, meta.tokens, meta.probed_fingerprint) != found:

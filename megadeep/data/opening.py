@@ -11,11 +11,11 @@ from megadeep.config.data import DataConfig
 from megadeep.data.blend import Blend
 from megadeep.data.corpus import Corpus, open_corpus
 from megadeep.data.packed import HeldOutSamples, Span, TrainSamples
-from megadeep.data.printable import printable
 from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer_files import load_tokenizer
 from megadeep.data.vocabulary import Vocabulary, choose_vocabulary
 from megadeep.errors import UserError
+from megadeep.text import printable
 
 _TOKENS_FOR_ONE_TARGET = 2
 
@@ -107,7 +107,7 @@ def _blaming(key: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{key}: {printable(str(error))}") from None
+        raise UserError(f"{key}: {error}") from None
 
 
 def _open(key: str, path: str, tokenizer: Tokenizer) -> Corpus:

@@ -10,7 +10,6 @@ from pydantic_core import from_json
 
 from megadeep.data.decoding import count_lines, looks_binary, utf8_blocks
 from megadeep.data.inputs import InputFile
-from megadeep.data.printable import printable
 from megadeep.errors import UserError
 
 MAX_RECORD_BYTES = 64 * 2**20
@@ -30,7 +29,7 @@ class BadRecord:
     problem: str
 
     def __str__(self) -> str:
-        return printable(f"{self.place}: {self.problem}")
+        return f"{self.place}: {self.problem}"
 
 
 def text_parts(path: str, encoding: str | None, on_position: OnPosition) -> Iterator[str | BadRecord]:
@@ -146,7 +145,7 @@ def _parquet_records(path: str, key: str, on_position: OnPosition) -> Iterator[s
                 except UnicodeDecodeError:
                     yield BadRecord(f"{path}, row {row}", "the bytes are not valid UTF-8")
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not a readable Parquet file: {printable(str(error))}") from None
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from None
 
 
 def _parquet_values(path: str, key: str, on_position: OnPosition) -> Iterator[bytes | None]:
@@ -175,4 +174,4 @@ def _check_text_column(path: str, schema: Any, key: str) -> None:
     if str(column_type).startswith("dictionary"):
         column_type = column_type.value_type
     if str(column_type).removeprefix("large_").removesuffix("_view") not in ("string", "binary"):
-        raise UserError(f"{path}: the column {key!r} holds {printable(str(column_type))}, not text")
+        raise UserError(f"{path}: the column {key!r} holds {column_type}, not text")

@@ -10,8 +10,9 @@ from megadeep.errors import RunError, UserError
 
 
 def check_destination(files: DatasetFiles, inputs: Sequence[str], *, overwrite: bool) -> None:
-    if not os.path.basename(files.prefix):
-        raise UserError(f"--out {files.prefix} is a folder; give a prefix, such as {files.prefix}corpus")
+    if os.path.basename(files.prefix) in ("", ".", ".."):
+        example = os.path.join(files.prefix, "corpus")
+        raise UserError(f"--out {files.prefix!r} is a folder; give a prefix, such as {example}")
     real_inputs = {os.path.realpath(path) for path in inputs}
     for path in filter(os.path.lexists, files.all):
         if os.path.realpath(path) in real_inputs:

@@ -12,7 +12,6 @@ import xxhash
 
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.batch import Tokens
-from megadeep.data.printable import printable
 from megadeep.errors import UserError
 
 # Tells apart tokenizers that share a vocabulary but normalise or split text differently.
@@ -103,9 +102,7 @@ class LibraryTokenizer(Tokenizer):
         try:
             encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
         except ValueError as error:
-            raise UserError(
-                f"the tokenizer cannot encode some of the text: {printable(str(error))}"
-            ) from None
+            raise UserError(f"the tokenizer cannot encode some of the text: {error}") from None
         return cast(list[Tokens], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
 
     def decode(self, ids: Sequence[int]) -> str:

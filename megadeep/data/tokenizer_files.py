@@ -9,7 +9,6 @@ import tokenizers
 
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.decoding import read_text
-from megadeep.data.printable import printable
 from megadeep.data.tokenizer import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
 
@@ -32,7 +31,7 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
         end_token = _configured_end_token(file) if end_token is None else end_token
         tokenizer = LibraryTokenizer(name, editable, _USUAL_END_TOKENS if end_token is None else [end_token])
     except ValueError as error:
-        raise UserError(f"{file} is not a usable tokenizer: {printable(str(error))}") from None
+        raise UserError(f"{file} is not a usable tokenizer: {error}") from None
     if end_token is not None and tokenizer.record.end_id is None:
         raise UserError(f"the end token {end_token!r} is not in the vocabulary of {name}")
     return tokenizer
@@ -47,7 +46,7 @@ def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
     try:
         tokenizer = LibraryTokenizer(record.name, tokenizers.Tokenizer.from_str(record.definition), ())
     except ValueError as error:
-        raise UserError(f"the stored tokenizer {record.name!r} is damaged: {printable(str(error))}") from None
+        raise UserError(f"the stored tokenizer {record.name!r} is damaged: {error}") from None
     if tokenizer.record.fingerprint != record.fingerprint:
         raise UserError(f"the stored tokenizer is not {record.name!r}, the one on record")
     tokenizer.record = record
@@ -80,7 +79,7 @@ def _download(name: str) -> Path:
             return file
         reason = "it has no tokenizer.json, or the Hub cannot be reached"
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        reason = printable(str(error).strip().partition("\n")[0])
+        reason = str(error).strip().partition("\n")[0]
     raise UserError(f"{name!r} is not a file, and no tokenizer of that name came from Hugging Face: {reason}")
 
 
@@ -88,9 +87,12 @@ def _read(file: Path) -> tokenizers.Tokenizer:
     content = _read_object(file)
     if isinstance(content.get("model"), dict):
         return tokenizers.Tokenizer.from_str(json.dumps(content))
-    if content and all(type(token_id) is int and 0 <= token_id < 2**31 for token_id in content.values()):
-        return _byte_level_bpe(content, _read_merges(file))
-    raise UserError(f"{file} is neither a tokenizer.json nor a vocab.json")
+    for token, token_id in content.items():
+        if type(token_id) is not int or not 0 <= token_id < 2**31:
+            raise UserError(
+                f"{file} is neither a tokenizer.json nor a vocab.json: {token[:40]!r} has no valid id"
+            )
+    return _byte_level_bpe(content, _read_merges(file, content))
 
 
 def _read_object(file: Path) -> dict[str, Any]:
@@ -105,7 +107,7 @@ def _read_object(file: Path) -> dict[str, Any]:
     return content
 
 
-def _read_merges(vocab_file: Path) -> list[tuple[str, str]]:
+def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
     names = [f"{vocab_file.stem.removesuffix('vocab')}merges.txt", "merges.txt", "vocab.bpe"]
     file = next((vocab_file.with_name(name) for name in names if vocab_file.with_name(name).exists()), None)
     if file is None:
@@ -118,6 +120,13 @@ def _read_merges(vocab_file: Path) -> list[tuple[str, str]]:
         if len(parts) != 2:
             raise UserError(f"{file}, line {number}: a merge is two tokens with a space between them")
         merges.append((parts[0], parts[1]))
+    # Apart from special tokens, each token of several characters is made by a merge.
+    compound_tokens = sum(len(token) > 1 for token in vocab)
+    if len(merges) < compound_tokens // 2:
+        raise UserError(
+            f"{file} has {len(merges):,} merges for the {len(vocab):,} tokens of {vocab_file}: "
+            "it is cut, or the two files are not a pair"
+        )
     return merges
 
 

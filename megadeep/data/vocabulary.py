@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from megadeep.data.corpus import Corpus
-from megadeep.data.printable import printable
 from megadeep.data.scanning import blocks, probes
 from megadeep.data.tokenizer import ByteTokenizer, TokenizerRecord
 from megadeep.errors import UserError
@@ -49,18 +48,18 @@ def choose_vocabulary(corpora: Sequence[Corpus], stated: TokenizerRecord, size: 
 
     for corpus in foreign:
         for start, stop in (blocks if scan_whole else probes)(len(corpus.tokens)):
-            corpus.read(start, stop, vocabulary.size)
+            corpus.check_ids(start, stop, vocabulary.size)
     return vocabulary
 
 
 def _check_same_tokenizer(corpus: Corpus, stated: TokenizerRecord) -> None:
     if corpus.tokenizer is None or corpus.tokenizer.fingerprint == stated.fingerprint:
         return
-    name = printable(corpus.tokenizer.name)
-    has_copy = corpus.pair is not None and os.path.exists(corpus.pair.tokenizer)
+    name = corpus.tokenizer.name
+    copy = corpus.pair.files.tokenizer if corpus.pair else ""
     raise UserError(
         f"data.tokenizer={stated.name} is not the tokenizer that {corpus.name} was prepared with, {name}; "
-        f"set data.tokenizer={corpus.pair.tokenizer if corpus.pair and has_copy else name}"
+        f"set data.tokenizer={copy if os.path.exists(copy) else name}"
     )
 
 

@@ -127,7 +127,7 @@ def test_inspect_shows_a_decoded_sample_as_plain_text(tmp_path, capsys):
     inspect_dataset.run(str(tmp_path / "out.bin"), verify=False, as_json=False)
     shown = capsys.readouterr().out
     assert r"the [bold]\x1b[2J\né<|endoftext|>" in shown
-    assert "documents   3\n" in shown
+    assert "documents  3\n" in shown
     assert "min 2, median 5, mean 8.0, max 17" in shown
     inspect_dataset.run(str(tmp_path / "out"), verify=True, as_json=True)
     report = json.loads(capsys.readouterr().out)

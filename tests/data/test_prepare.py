@@ -111,7 +111,8 @@ def test_a_failure_at_the_last_moment_leaves_nothing(tmp_path, monkeypatch, fail
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_memory_does_not_grow_with_the_input(tmp_path, name):
+def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(jobs, "JOB_CHARACTERS", 2**17)
     path = write(tmp_path / name, jsonl(["word " * 200]) * 30_000)
     tracemalloc.start()
     prepare(path, "--out", tmp_path / "out", "--workers", 2)

@@ -142,6 +142,7 @@ def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
         ({"tokenizer.json": '{"model": {"type": "Other"}}'}, "not a usable tokenizer"),
         ({"vocab.json": '{"a": 0}'}, "needs its merges"),
         ({"vocab.json": '{"a": 0}', "merges.txt": "a a\na a a"}, "line 2: a merge is two tokens"),
+        ({"vocab.json": '{"a": 0, "aa": 1, "aaa": 2}', "merges.txt": ""}, "0 merges for the 3 tokens"),
         ({"vocab.json": '{"a": -1}', "merges.txt": ""}, "nor a vocab.json"),
     ],
 )
