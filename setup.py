@@ -150,7 +150,8 @@ def build_module(folder: Path, binary: Path) -> None:
     if sys.platform == "darwin":
         link_arguments += ["-undefined", "dynamic_lookup"]
     link_arguments += shlex.split(os.environ.get("LDFLAGS", ""))
-    cxx("-shared", *includes, "csrc/bindings.cpp", "csrc/cpu/kernels.cpp", *link_arguments, "-o", binary)
+    sources = ["csrc/bindings.cpp", "csrc/cpu/blocks.cpp", "csrc/cpu/kernels.cpp"]
+    cxx("-shared", *includes, *sources, *link_arguments, "-o", binary)
 
 
 class BuildNative(build_ext):

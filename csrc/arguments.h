@@ -1,4 +1,4 @@
-// Python's tuples of numbers and addresses, as the kernels' structs. megadeep/ops/launch.py packs them.
+// Python's numbers and addresses, as the kernels' structs. megadeep/ops/launch.py packs them.
 #pragma once
 
 #include <array>
@@ -9,9 +9,11 @@
 
 namespace megadeep {
 
-using ProblemTuple = std::tuple<int64_t, int64_t, int, bool, bool, float, float, uintptr_t, int64_t, uint32_t, float>;
-using ForwardAddresses = std::array<uintptr_t, 9>;
-using BackwardAddresses = std::array<uintptr_t, 10>;
+using ProblemTuple = std::tuple<int64_t, int64_t, int, bool, bool, float, float, int64_t, uint32_t, float>;
+
+// The dropout's row keys, then the fields of ForwardBuffers or BackwardBuffers.
+using ForwardAddresses = std::array<uintptr_t, 10>;
+using BackwardAddresses = std::array<uintptr_t, 11>;
 
 // Converts to a pointer of any type. Zero stands for an absent buffer.
 struct Address {
@@ -23,6 +25,20 @@ struct Address {
   }
 };
 
+template <class Buffers>
+struct Call {
+  Problem problem;
+  Buffers buffers;
+};
+
+template <class Buffers, class Addresses>
+Call<Buffers> unpack(const ProblemTuple& fields, const Addresses& addresses) {
+  const auto [rows, width, dtypes, skip_rule, rms, alpha, eps, site, threshold, scale] = fields;
+  const Dropout dropout{Address{addresses[0]}, site, threshold, scale};
+  return {{rows, width, Dtypes(dtypes), skip_rule, rms, alpha, eps, dropout},
+          std::apply([](uintptr_t, auto... buffers) { return Buffers{Address{buffers}...}; }, addresses)};
+}
+
 // A tensor may have a shape and no memory, as PyTorch's symbolic zeros do.
 inline void require_memory(const Problem& problem, std::initializer_list<const void*> buffers) {
   for (const void* buffer : buffers) {
@@ -30,21 +46,16 @@ inline void require_memory(const Problem& problem, std::initializer_list<const v
   }
 }
 
-inline Problem unpack(const ProblemTuple& fields) {
-  const auto [rows, width, dtypes, skip_rule, rms, alpha, eps, row_keys, site, threshold, scale] = fields;
-  return {rows, width, Dtypes(dtypes), skip_rule, rms, alpha, eps, {Address{row_keys}, site, threshold, scale}};
-}
-
-inline ForwardBuffers unpack(const Problem& problem, const ForwardAddresses& addresses) {
-  const auto buffers = std::apply([](auto... each) { return ForwardBuffers{Address{each}...}; }, addresses);
+inline Call<ForwardBuffers> forward_call(const ProblemTuple& fields, const ForwardAddresses& addresses) {
+  const auto [problem, buffers] = unpack<ForwardBuffers>(fields, addresses);
   require_memory(problem, {buffers.x, buffers.branch, buffers.weight, buffers.out});
-  return buffers;
+  return {problem, buffers};
 }
 
-inline BackwardBuffers unpack(const Problem& problem, const BackwardAddresses& addresses) {
-  const auto buffers = std::apply([](auto... each) { return BackwardBuffers{Address{each}...}; }, addresses);
+inline Call<BackwardBuffers> backward_call(const ProblemTuple& fields, const BackwardAddresses& addresses) {
+  const auto [problem, buffers] = unpack<BackwardBuffers>(fields, addresses);
   require_memory(problem, {buffers.grad_out, buffers.saved, buffers.stats, buffers.weight, buffers.grad_x});
-  return buffers;
+  return {problem, buffers};
 }
 
 }  // namespace megadeep

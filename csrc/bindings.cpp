@@ -1,9 +1,10 @@
-// The module _megadeep_native. It takes addresses, not tensors, so one binary serves every PyTorch version.
+// The module _megadeep_native. It uses no PyTorch headers, so one binary serves every PyTorch version.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "arguments.h"
 #include "build_facts.h"  // written by setup.py
+#include "cpu/blocks.h"
 #include "cpu/kernels.h"
 #include "cuda/kernels.h"
 
@@ -12,31 +13,47 @@ using namespace megadeep;
 
 namespace {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-void cpu_forward(const cpu::Kernels& kernels, const ProblemTuple& fields, const ForwardAddresses& addresses,
-                 int threads) {
-  const Problem problem = unpack(fields);
-  kernels.forward(problem, unpack(problem, addresses), threads);
+// Calls data_ptr() on each tensor of a tuple; None gives zero. It is quicker here than in Python.
+template <class Addresses>
+Addresses addresses_of(const py::tuple& tensors) {
+  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
+  Addresses addresses{};
+  if (tensors.size() != addresses.size()) throw std::invalid_argument("the fused op got the wrong number of tensors");
+  for (size_t index = 0; index < addresses.size(); ++index) {
+    PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), index);
+    if (tensor == Py_None) continue;
+    const auto address = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor, data_ptr));
+    if (!address) throw py::error_already_set();
+    addresses[index] = address.cast<uintptr_t>();
+  }
+  return addresses;
 }
 
-void cpu_backward(const cpu::Kernels& kernels, const ProblemTuple& fields, const BackwardAddresses& addresses,
-                  int threads) {
-  const Problem problem = unpack(fields);
-  kernels.backward(problem, unpack(problem, addresses), threads);
+void cpu_forward(const cpu::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors, int threads) {
+  const auto [problem, buffers] = forward_call(fields, addresses_of<ForwardAddresses>(tensors));
+  const py::gil_scoped_release released;
+  kernels.forward(problem, buffers, threads);
+}
+
+void cpu_backward(const cpu::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors, int threads) {
+  const auto [problem, buffers] = backward_call(fields, addresses_of<BackwardAddresses>(tensors));
+  const py::gil_scoped_release released;
+  kernels.backward(problem, buffers, threads);
 }
 
 #if MEGADEEP_WITH_CUDA
-void cuda_forward(const cuda::Kernels& kernels, const ProblemTuple& fields, const ForwardAddresses& addresses,
+void cuda_forward(const cuda::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors,
                   uintptr_t stream) {
-  const Problem problem = unpack(fields);
-  kernels.forward(problem, unpack(problem, addresses), Address{stream});
+  const auto [problem, buffers] = forward_call(fields, addresses_of<ForwardAddresses>(tensors));
+  const py::gil_scoped_release released;
+  kernels.forward(problem, buffers, Address{stream});
 }
 
-void cuda_backward(const cuda::Kernels& kernels, const ProblemTuple& fields, const BackwardAddresses& addresses,
+void cuda_backward(const cuda::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors,
                    uintptr_t workspace, uintptr_t stream) {
-  const Problem problem = unpack(fields);
-  kernels.backward(problem, unpack(problem, addresses), Address{workspace}, Address{stream});
+  const auto [problem, buffers] = backward_call(fields, addresses_of<BackwardAddresses>(tensors));
+  const py::gil_scoped_release released;
+  kernels.backward(problem, buffers, Address{workspace}, Address{stream});
 }
 #endif
 
@@ -49,17 +66,22 @@ PYBIND11_MODULE(_megadeep_native, module) {
   module.attr("CUDA_ARCHITECTURES") = MEGADEEP_CUDA_ARCHITECTURES;
   module.attr("CUDA_MISSING") = MEGADEEP_CUDA_MISSING;
 
+  module.def("idle_block_bytes", cpu::idle_block_bytes);
+  py::class_<cpu::Block>(module, "Block", py::buffer_protocol())
+      .def(py::init<size_t>())
+      .def_buffer([](cpu::Block& block) { return py::buffer_info(static_cast<uint8_t*>(block.data()), block.bytes()); });
+
   module.def("instruction_sets", cpu::instruction_sets);
   py::class_<cpu::Kernels>(module, "CpuKernels")
       .def(py::init<const std::string&>())
-      .def("forward", cpu_forward, WithoutGil())
-      .def("backward", cpu_backward, WithoutGil());
+      .def("forward", cpu_forward)
+      .def("backward", cpu_backward);
 
 #if MEGADEEP_WITH_CUDA
   py::class_<cuda::Kernels>(module, "CudaKernels")
       .def(py::init<int>())
-      .def("forward", cuda_forward, WithoutGil())
-      .def("backward", cuda_backward, WithoutGil())
+      .def("forward", cuda_forward)
+      .def("backward", cuda_backward)
       .def("workspace_floats", &cuda::Kernels::workspace_floats);
 #endif
 }

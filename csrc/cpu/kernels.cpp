@@ -7,10 +7,6 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
-#ifdef __linux__
-#include <sys/mman.h>
-#include <unistd.h>
-#endif
 
 namespace megadeep::cpu {
 namespace {
@@ -18,7 +14,6 @@ namespace {
 constexpr int64_t kMinElementsForThreads = 32768;  // below this, waking a thread costs more than it saves
 constexpr int64_t kMinRowsPerGroup = 32;           // keeps the partial sums small beside the rows
 constexpr int64_t kMaxGroups = 64;
-constexpr int64_t kMinBytesForHugePages = 4 << 20;
 constexpr int64_t kCacheLineFloats = 16;
 
 struct InstructionSet {
@@ -83,24 +78,6 @@ void on_threads(int threads, Work work) {
   work(0, 1);
 }
 
-// A large output is freshly mapped, and faulting it in by small pages costs more than the op itself.
-void ask_for_huge_pages([[maybe_unused]] void* buffer, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  if (!buffer || bytes < kMinBytesForHugePages) return;
-  const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t begin = (reinterpret_cast<uintptr_t>(buffer) + page - 1) / page * page;
-  const uintptr_t end = (reinterpret_cast<uintptr_t>(buffer) + bytes) / page * page;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal is harmless
-#endif
-}
-
-void prepare_outputs(const Problem& problem, std::initializer_list<void*> like_stream, void* like_branch) {
-  with_element_types(problem.dtypes, [&](auto stream, auto branch) {
-    for (void* buffer : like_stream) ask_for_huge_pages(buffer, problem.rows * problem.width * sizeof stream);
-    ask_for_huge_pages(like_branch, problem.rows * problem.width * sizeof branch);
-  });
-}
-
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -125,7 +102,6 @@ Kernels::Kernels(const std::string& instruction_set) : rows_(nullptr) {
 }
 
 void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, int threads) const {
-  prepare_outputs(problem, {buffers.out, buffers.normalized}, buffers.copy);
   threads = useful_threads(problem, threads);
   const Slabs scratch(threads, problem.width);
   on_threads(threads, [&](int thread, int team) {
@@ -135,7 +111,6 @@ void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, int
 
 // The groups depend on the row count alone and are added in order, so no bit depends on the thread count.
 void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, int threads) const {
-  prepare_outputs(problem, {buffers.grad_x}, buffers.grad_branch);
   threads = useful_threads(problem, threads);
   const int64_t groups = std::min(divide_up(problem.rows, kMinRowsPerGroup), kMaxGroups);
   const Slabs scratch(threads, problem.width);

@@ -13,28 +13,33 @@ def is_rms(norm: str) -> bool:
     return norm == "rmsnorm"
 
 
-def check_stream(x: Tensor) -> None:
-    if x.dtype not in _KERNEL_DTYPES and x.dtype != torch.float64:
-        raise TypeError(f"x must be float32, bfloat16, float16 or float64, not {x.dtype}")
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x needs a last dimension of at least 1, but has shape {tuple(x.shape)}")
+def check_tensors(
+    x: Tensor, branch: Tensor | None, weight: Tensor | None, bias: Tensor | None, branch_bias: Tensor | None
+) -> None:
+    # Each property of a tensor is read once: on small inputs these checks take as long as the kernels.
+    shape, dtype, device = x.shape, x.dtype, x.device
+    if dtype not in _KERNEL_DTYPES and dtype != torch.float64:
+        raise TypeError(f"x must be float32, bfloat16, float16 or float64, not {dtype}")
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"x needs a last dimension of at least 1, but has shape {tuple(shape)}")
 
+    if branch is not None:
+        if branch.shape != shape:
+            raise ValueError(f"branch has shape {tuple(branch.shape)}, but x has {tuple(shape)}")
+        if branch.dtype != dtype and not (dtype == torch.float32 and branch.dtype in _HALF_DTYPES):
+            raise TypeError(
+                f"branch must have x's dtype, or 16 bits beside a float32 x; it is {branch.dtype}, x is {dtype}"
+            )
+        if branch.device != device:
+            raise ValueError(f"branch is on {branch.device}, but x is on {device}")
 
-def check_branch(x: Tensor, branch: Tensor) -> None:
-    if branch.shape != x.shape:
-        raise ValueError(f"branch has shape {tuple(branch.shape)}, but x has {tuple(x.shape)}")
-    if branch.dtype != x.dtype and not (x.dtype == torch.float32 and branch.dtype in _HALF_DTYPES):
-        raise TypeError(
-            f"branch must have x's dtype, or 16 bits beside a float32 x; it is {branch.dtype}, x is {x.dtype}"
-        )
-    if branch.device != x.device:
-        raise ValueError(f"branch is on {branch.device}, but x is on {x.device}")
-
-
-def check_parameter(x: Tensor, name: str, parameter: Tensor) -> None:
-    if parameter.shape != (x.shape[-1],):
-        raise ValueError(f"{name} has shape {tuple(parameter.shape)}, but x is {x.shape[-1]} wide")
-    if parameter.dtype not in _KERNEL_DTYPES and parameter.dtype != x.dtype:
-        raise TypeError(f"{name} must be float32, bfloat16, float16 or x's dtype, not {parameter.dtype}")
-    if parameter.device != x.device:
-        raise ValueError(f"{name} is on {parameter.device}, but x is on {x.device}")
+    one_row = (shape[-1],)
+    for name, parameter in (("weight", weight), ("bias", bias), ("branch_bias", branch_bias)):
+        if parameter is None:
+            continue
+        if parameter.shape != one_row:
+            raise ValueError(f"{name} has shape {tuple(parameter.shape)}, but x is {shape[-1]} wide")
+        if parameter.dtype not in _KERNEL_DTYPES and parameter.dtype != dtype:
+            raise TypeError(f"{name} must be float32, bfloat16, float16 or x's dtype, not {parameter.dtype}")
+        if parameter.device != device:
+            raise ValueError(f"{name} is on {parameter.device}, but x is on {device}")

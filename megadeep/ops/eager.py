@@ -23,36 +23,42 @@ class FusedNorm(torch.autograd.Function):
         bias: Tensor | None,
         branch_bias: Tensor | None,
         row_keys: Tensor | None,
-        settings: launch.Settings,
+        problem: launch.Problem,
         with_copy: bool,
     ) -> tuple[Tensor, Tensor | None]:
         out, copy, normalized, stats = launch.forward(
-            x, branch, weight, bias, branch_bias, row_keys, settings, with_copy, True
+            problem, x, branch, weight, bias, branch_bias, row_keys, with_copy, True
         )
-        ctx.save_for_backward(x if normalized is None else normalized, stats, weight, row_keys)
+        skip_rule = normalized is None
+        ctx.save_for_backward(x if skip_rule else normalized, weight, row_keys)
         ctx.set_materialize_grads(False)
-        ctx.call = settings, branch.dtype
+        grad_passes_through = skip_rule and row_keys is None and branch.dtype == x.dtype
+        # The statistics are two floats a row, and nothing else can reach them: saving them would only cost time.
+        ctx.call = problem, stats, branch.dtype, grad_passes_through
         return out, copy
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_copy: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("the native kernels have no second derivative; pass kernels='torch'")
-        saved, stats, weight, row_keys = ctx.saved_tensors
+        problem, stats, branch_dtype, grad_passes_through = ctx.call
+        saved, weight, row_keys = ctx.saved_tensors
         # Hooks on saved tensors may hand back other strides.
-        saved, stats, weight = saved.contiguous(), stats.contiguous(), weight.contiguous()
+        saved, weight = saved.contiguous(), weight.contiguous()
         row_keys = None if row_keys is None else row_keys.contiguous()
-        settings, branch_dtype = ctx.call
         grad_out = torch.zeros_like(saved) if grad_out is None else grad_out.contiguous()
         grad_copy = None if grad_copy is None else grad_copy.contiguous()
 
-        skip_rule = settings[0]
-        passes_through = skip_rule and row_keys is None and branch_dtype == saved.dtype
         needs_grad = ctx.needs_input_grad
-        wanted = (needs_grad[1] and not passes_through, needs_grad[3], needs_grad[4])
+        wanted = (needs_grad[1] and not grad_passes_through, needs_grad[3], needs_grad[4])
         grad_x, grad_branch, grad_weight, grad_bias, grad_branch_bias = launch.backward(
-            grad_out, grad_copy, saved, stats, weight, row_keys, settings, branch_dtype, wanted
+            problem, grad_out, grad_copy, saved, stats, weight, row_keys, branch_dtype, wanted
         )
-        if passes_through:
+        if grad_passes_through:
             grad_branch = grad_out
         return grad_x, grad_branch, grad_weight, grad_bias, grad_branch_bias, None, None, None
+
+
+# Function.apply is a Python wrapper around this. It serves torch.func, which the kernels do not support, and
+# it costs more than the kernels themselves on a small input.
+apply_fused_norm = super(torch.autograd.Function, FusedNorm).apply  # type: ignore[misc]

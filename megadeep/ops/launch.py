@@ -1,4 +1,4 @@
-"""Allocates the op's outputs and hands addresses to the kernels, in the order of csrc/problem.h.
+"""Allocates the op's outputs and hands tensors to the kernels, in the order of csrc/arguments.h.
 
 Inputs are checked and contiguous, and parameters are fp32. A model calls this thousands of times a pass, so
 every statement counts.
@@ -15,7 +15,11 @@ from megadeep.ops.dropout import keep_threshold
 Settings = tuple[bool, bool, float, float, float, int]
 """skip_rule, rms, alpha, eps, dropout rate, dropout site."""
 
-DTYPE_CODES = {
+Problem = tuple[Any, ...]
+"""Everything about a call but its tensors. Forward and backward share it."""
+
+_MIN_RECYCLED_ELEMENTS = 1 << 20
+_DTYPE_CODES = {
     (torch.float32, torch.float32): 0,
     (torch.float32, torch.bfloat16): 1,
     (torch.float32, torch.float16): 2,
@@ -24,81 +28,86 @@ DTYPE_CODES = {
 }
 
 
+def describe(x: Tensor, branch_dtype: torch.dtype, settings: Settings) -> Problem:
+    skip_rule, rms, alpha, eps, rate, site = settings
+    width = x.shape[-1]
+    rows, dtypes = x.numel() // width, _DTYPE_CODES[x.dtype, branch_dtype]
+    return rows, width, dtypes, skip_rule, rms, alpha, eps, site, keep_threshold(rate), 1 / (1 - rate)
+
+
 def forward(
+    problem: Problem,
     x: Tensor,
     branch: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     branch_bias: Tensor | None,
     row_keys: Tensor | None,
-    settings: Settings,
     with_copy: bool,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Returns the stream, its copy, the normalised rows and the rows' statistics; None where not needed."""
-    skip_rule = settings[0]
-    problem = _problem(x, branch.dtype, row_keys, settings)
-    out = torch.empty_like(x)
-    copy = torch.empty_like(branch) if with_copy else None
-    normalized = torch.empty_like(x) if for_backward and not skip_rule else None
-    stats = weight.new_empty(problem[0], 2) if for_backward else None
-    addresses = _addresses(x, branch, weight, bias, branch_bias, out, copy, normalized, stats)
+    rows, width, _, skip_rule = problem[:4]
+    on_cpu = x.is_cpu
+    empty_like = _recycled_like if on_cpu and rows * width >= _MIN_RECYCLED_ELEMENTS else torch.empty_like
+    outputs = (
+        empty_like(x),
+        empty_like(branch) if with_copy else None,
+        empty_like(x) if for_backward and not skip_rule else None,
+        weight.new_empty(2 * rows) if for_backward else None,
+    )
+    tensors = (row_keys, x, branch, weight, bias, branch_bias, *outputs)
 
     device = x.device
     kernels = native.kernels_for(device)
-    if x.is_cpu:
-        kernels.forward(problem, addresses, torch.get_num_threads())
+    if on_cpu:
+        kernels.forward(problem, tensors, torch.get_num_threads())
     else:
         with torch.cuda.device(device):
-            kernels.forward(problem, addresses, torch.cuda.current_stream(device).cuda_stream)
-    return out, copy, normalized, stats
+            kernels.forward(problem, tensors, torch.cuda.current_stream(device).cuda_stream)
+    return outputs
 
 
 def backward(
+    problem: Problem,
     grad_out: Tensor,
     grad_copy: Tensor | None,
     saved: Tensor,
     stats: Tensor,
     weight: Tensor,
     row_keys: Tensor | None,
-    settings: Settings,
     branch_dtype: torch.dtype,
     wanted: tuple[bool, bool, bool],
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None]:
     """The gradients of x, branch, weight, bias and branch_bias. `wanted` is for the three optional ones."""
+    rows, width = problem[:2]
     wants_branch, wants_bias, wants_branch_bias = wanted
-    problem = _problem(saved, branch_dtype, row_keys, settings)
+    on_cpu = saved.is_cpu
+    empty_like = _recycled_like if on_cpu and rows * width >= _MIN_RECYCLED_ELEMENTS else torch.empty_like
     grads = (
-        torch.empty_like(saved),
-        torch.empty_like(saved, dtype=branch_dtype) if wants_branch else None,
+        empty_like(saved),
+        empty_like(saved, dtype=branch_dtype) if wants_branch else None,
         torch.empty_like(weight),
         torch.empty_like(weight) if wants_bias else None,
         torch.empty_like(weight) if wants_branch_bias else None,
     )
-    addresses = _addresses(grad_out, grad_copy, saved, stats, weight, *grads)
+    tensors = (row_keys, grad_out, grad_copy, saved, stats, weight, *grads)
 
     device = saved.device
     kernels = native.kernels_for(device)
-    if saved.is_cpu:
-        kernels.backward(problem, addresses, torch.get_num_threads())
+    if on_cpu:
+        kernels.backward(problem, tensors, torch.get_num_threads())
     else:
-        workspace = weight.new_empty(kernels.workspace_floats(*problem[:2]))
+        workspace = weight.new_empty(kernels.workspace_floats(rows, width))
         with torch.cuda.device(device):
             stream = torch.cuda.current_stream(device).cuda_stream
-            kernels.backward(problem, addresses, workspace.data_ptr(), stream)
+            kernels.backward(problem, tensors, workspace.data_ptr(), stream)
     return grads
 
 
-def _problem(
-    x: Tensor, branch_dtype: torch.dtype, row_keys: Tensor | None, settings: Settings
-) -> tuple[Any, ...]:
-    skip_rule, rms, alpha, eps, rate, site = settings
-    width = x.shape[-1]
-    shape = (x.numel() // width, width, DTYPE_CODES[x.dtype, branch_dtype], skip_rule, rms, alpha, eps)
-    if row_keys is None:
-        return (*shape, 0, 0, 0, 1.0)
-    return (*shape, row_keys.data_ptr(), site, keep_threshold(rate), 1 / (1 - rate))
-
-
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+def _recycled_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised CPU tensor whose memory comes from, and goes back to, csrc/cpu/blocks.h."""
+    dtype = dtype or tensor.dtype
+    block = native.extension().Block(tensor.numel() * dtype.itemsize)
+    # Not view(): autograd forbids in-place changes to a view that a custom function returns.
+    return torch.frombuffer(block, dtype=dtype).resize_(tensor.shape)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch  # before the extension, so that the two share one OpenMP runtime
 
-INTERFACE_VERSION = 1  # the twin of kInterfaceVersion in csrc/problem.h
+INTERFACE_VERSION = 2  # the twin of kInterfaceVersion in csrc/problem.h
 _MODULE = "_megadeep_native"
 
 Backend = Literal["native", "torch"]

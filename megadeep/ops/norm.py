@@ -5,16 +5,13 @@ from torch import Tensor
 
 from megadeep.ops import formulas
 from megadeep.ops.apex import apex_runs_on
-from megadeep.ops.checks import check_parameter, check_stream, is_rms
+from megadeep.ops.checks import check_tensors, is_rms
 
 
 def plain_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm: str = "layernorm") -> Tensor:
     """N(x) in x's dtype, by Apex's fused norm where that runs, else by PyTorch's."""
     rms = is_rms(norm)
-    check_stream(x)
-    check_parameter(x, "weight", weight)
-    if bias is not None:
-        check_parameter(x, "bias", bias)
+    check_tensors(x, None, weight, bias, None)
     # The compiler fuses PyTorch's norm with its neighbours, and Apex would launch an empty grid for no rows.
     use_apex = not torch.compiler.is_compiling() and apex_runs_on(x.device) and x.numel() > 0
     normalize = _apex_normalize if use_apex else formulas.normalize

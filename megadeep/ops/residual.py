@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from megadeep.ops import formulas, launch, native
-from megadeep.ops.checks import check_branch, check_parameter, check_stream, is_rms
+from megadeep.ops.checks import check_tensors, is_rms
 from megadeep.ops.dropout import Dropout, check_dropout
-from megadeep.ops.eager import FusedNorm
+from megadeep.ops.eager import apply_fused_norm
 from megadeep.ops.traced import fused_norm
 
 _TENSORS_WITH_MEMORY = (Tensor, torch.nn.Parameter)
@@ -29,8 +29,9 @@ def residual_norm(
     kernels: str = "auto",
 ) -> Tensor:
     """N(alpha * x + drop(branch + branch_bias)), in x's dtype."""
-    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
-    return _run(*arguments, skip_rule=False, with_copy=False)[0]
+    return _run("residual", False, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)[
+        0
+    ]
 
 
 def skip_norm(
@@ -47,8 +48,7 @@ def skip_norm(
     kernels: str = "auto",
 ) -> Tensor:
     """alpha * N(x) + drop(branch + branch_bias), in x's dtype."""
-    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
-    return _run(*arguments, skip_rule=True, with_copy=False)[0]
+    return _run("skip", False, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)[0]
 
 
 def residual_norm_with_copy(
@@ -65,8 +65,7 @@ def residual_norm_with_copy(
     kernels: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`residual_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
-    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
-    return _run(*arguments, skip_rule=False, with_copy=True)
+    return _run("residual", True, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
 
 
 def skip_norm_with_copy(
@@ -83,22 +82,20 @@ def skip_norm_with_copy(
     kernels: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`skip_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
-    arguments = (x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
-    return _run(*arguments, skip_rule=True, with_copy=True)
+    return _run("skip", True, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
 
 
 def add_branch(
     x: Tensor, branch: Tensor, *, branch_bias: Tensor | None = None, dropout: Dropout | None = None
 ) -> Tensor:
     """x + drop(branch + branch_bias), in x's dtype."""
-    check_stream(x)
-    check_branch(x, branch)
-    if branch_bias is not None:
-        check_parameter(x, "branch_bias", branch_bias)
+    check_tensors(x, branch, None, None, branch_bias)
     return (x + formulas.dropped_branch(branch, branch_bias, dropout)).to(x.dtype)
 
 
 def _run(
+    rule: str,
+    with_copy: bool,
     x: Tensor,
     branch: Tensor,
     weight: Tensor,
@@ -109,27 +106,21 @@ def _run(
     dropout: Dropout | None,
     norm: str,
     kernels: str,
-    skip_rule: bool,
-    with_copy: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns the stream and its copy, or the stream twice where no copy is needed."""
-    rms = is_rms(norm)
-    check_stream(x)
-    check_branch(x, branch)
-    check_parameter(x, "weight", weight)
-    if bias is not None:
-        check_parameter(x, "bias", bias)
-    if branch_bias is not None:
-        check_parameter(x, "branch_bias", branch_bias)
+    skip_rule, rms = rule == "skip", is_rms(norm)
+    if branch is None or weight is None:
+        raise TypeError("branch and weight must be tensors, not None")
+    check_tensors(x, branch, weight, bias, branch_bias)
     if dropout is not None:
         check_dropout(x, dropout)
-    if isinstance(alpha, Tensor):
+    if type(alpha) is not float and isinstance(alpha, Tensor):
         raise TypeError("alpha must be a number; as a tensor it would get no gradient")
     with_copy = with_copy and branch.dtype != x.dtype
 
     if not _use_native(x, kernels):
-        rule = formulas.skip_rule if skip_rule else formulas.residual_rule
-        out = rule(x, formulas.dropped_branch(branch, branch_bias, dropout), weight, bias, alpha, eps, rms)
+        formula = formulas.skip_rule if skip_rule else formulas.residual_rule
+        out = formula(x, formulas.dropped_branch(branch, branch_bias, dropout), weight, bias, alpha, eps, rms)
         return out, out.to(branch.dtype) if with_copy else out
 
     rate, row_keys, site = (0.0, None, 0) if dropout is None or dropout.rate == 0 else dropout
@@ -137,18 +128,23 @@ def _run(
     tensors = (
         x.contiguous(),
         branch.contiguous(),
-        weight.float().contiguous(),
-        None if bias is None else bias.float().contiguous(),
-        None if branch_bias is None else branch_bias.float().contiguous(),
+        _compact_fp32(weight),
+        None if bias is None else _compact_fp32(bias),
+        None if branch_bias is None else _compact_fp32(branch_bias),
         None if row_keys is None else row_keys.contiguous(),
     )
     if torch.compiler.is_compiling() or type(x) not in _TENSORS_WITH_MEMORY:
         out, copy, _, _ = fused_norm(*tensors, *settings, with_copy)
     elif torch.is_grad_enabled():
-        out, copy = FusedNorm.apply(*tensors, settings, with_copy)
+        out, copy = apply_fused_norm(*tensors, launch.describe(x, branch.dtype, settings), with_copy)
     else:
-        out, copy, _, _ = launch.forward(*tensors, settings, with_copy, for_backward=False)
+        problem = launch.describe(x, branch.dtype, settings)
+        out, copy, _, _ = launch.forward(problem, *tensors, with_copy, for_backward=False)
     return out, copy if with_copy else out
+
+
+def _compact_fp32(parameter: Tensor) -> Tensor:
+    return (parameter if parameter.dtype is torch.float32 else parameter.float()).contiguous()
 
 
 def _use_native(x: Tensor, kernels: str) -> bool:

@@ -30,13 +30,13 @@ def fused_norm(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the stream, its copy, the normalised rows and the rows' statistics."""
     out, copy, normalized, stats = launch.forward(
+        launch.describe(x, branch.dtype, (skip_rule, rms, alpha, eps, rate, site)),
         x.contiguous(),
         _compact(branch, x.shape, branch.dtype, x),
         _compact(weight, x.shape[-1:], torch.float32, x),
         None if bias is None else _compact(bias, x.shape[-1:], torch.float32, x),
         None if branch_bias is None else _compact(branch_bias, x.shape[-1:], torch.float32, x),
         None if row_keys is None else _compact(row_keys, x.shape[:-1], torch.int64, x),
-        (skip_rule, rms, alpha, eps, rate, site),
         with_copy,
         True,
     )
@@ -62,13 +62,13 @@ def fused_norm_backward(
     """Returns the gradients of x, branch, weight, bias and branch_bias."""
     shape = saved.shape
     grad_x, grad_branch, grad_weight, grad_bias, grad_branch_bias = launch.backward(
+        launch.describe(saved, branch_dtype, (skip_rule, rms, alpha, eps, rate, site)),
         _compact(grad_out, shape, saved.dtype, saved),
         None if grad_copy is None else _compact(grad_copy, shape, branch_dtype, saved),
         saved.contiguous(),
-        _compact(stats, (shape[:-1].numel(), 2), torch.float32, saved),
+        _compact(stats, (2 * shape[:-1].numel(),), torch.float32, saved),
         _compact(weight, shape[-1:], torch.float32, saved),
         None if row_keys is None else _compact(row_keys, shape[:-1], torch.int64, saved),
-        (skip_rule, rms, alpha, eps, rate, site),
         branch_dtype,
         (True, True, True),
     )
@@ -96,7 +96,7 @@ def _forward_shapes(x: Tensor, branch: Tensor, weight: Tensor, *others: Any) -> 
         x.new_empty(x.shape),
         branch.new_empty(x.shape if with_copy else 0),
         x.new_empty(0 if skip_rule else x.shape),
-        weight.new_empty(x.numel() // x.shape[-1], 2),
+        weight.new_empty(2 * (x.numel() // x.shape[-1])),
     )
 
 

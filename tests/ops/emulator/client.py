@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from megadeep.ops.launch import DTYPE_CODES
-
 HERE = Path(__file__).parent
 CSRC = HERE.parents[2] / "csrc"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-ITEM_SIZES = {code: (stream.itemsize, branch.itemsize) for (stream, branch), code in DTYPE_CODES.items()}
+INPUT_COUNT = 6  # in either direction; the outputs follow
 
 
 class EmulatorStopped(Exception):
@@ -53,34 +51,30 @@ class EmulatedKernels:
             self._server.communicate()
         self._report.close()
 
-    def forward(self, problem, addresses, threads):
-        stream, branch, parameter, stats = _byte_counts(problem)
-        inputs, outputs = [stream, branch, parameter, parameter, parameter], [stream, branch, stream, stats]
-        self._request("forward", problem, addresses, inputs, outputs)
+    def forward(self, problem, tensors, threads):
+        self._request("forward", problem, tensors[:INPUT_COUNT], tensors[INPUT_COUNT:])
 
-    def backward(self, problem, addresses, threads):
-        stream, branch, parameter, stats = _byte_counts(problem)
-        inputs, outputs = [stream, branch, stream, stats, parameter], [stream, branch, *[parameter] * 3]
-        self._request("backward", problem, addresses, inputs, outputs)
+    def backward(self, problem, tensors, threads):
+        self._request("backward", problem, tensors[:INPUT_COUNT], tensors[INPUT_COUNT:])
 
-    def _request(self, direction, problem, addresses, input_sizes, output_sizes):
-        rows, row_keys = problem[0], problem[7]
-        roles = ["input"] * (1 + len(input_sizes)) + ["output"] * len(output_sizes)
-        sizes = [8 * rows, *input_sizes, *output_sizes]
-        buffers = list(zip(roles, [row_keys, *addresses], sizes, strict=True))
-
-        send = self._server.stdin.write
+    def _request(self, direction, problem, inputs, outputs):
         fields = (int(field) if isinstance(field, bool) else field for field in problem)
-        send(f"{direction} {' '.join(map(str, fields))}\n".encode())
-        for role, address, size in buffers:
-            send(f"{role if address else 'absent'} {size} {address % 16}\n".encode())
-            if address and role == "input":
-                send(ctypes.string_at(address, size))
+        self._server.stdin.write(f"{direction} {' '.join(map(str, fields))}\n".encode())
+        for role, tensors in (("input", inputs), ("output", outputs)):
+            for tensor in tensors:
+                self._send(role, tensor)
         self._server.stdin.flush()
+        for tensor in outputs:
+            if tensor is not None:
+                ctypes.memmove(tensor.data_ptr(), self._receive(tensor.nbytes), tensor.nbytes)
 
-        for role, address, size in buffers:
-            if address and role == "output":
-                ctypes.memmove(address, self._receive(size), size)
+    def _send(self, role, tensor):
+        if tensor is None:
+            self._server.stdin.write(b"absent 0 0\n")
+            return
+        self._server.stdin.write(f"{role} {tensor.nbytes} {tensor.data_ptr() % 16}\n".encode())
+        if role == "input":
+            self._server.stdin.write(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
 
     def _receive(self, size):
         answer = self._server.stdout.read(size)
@@ -89,9 +83,3 @@ class EmulatedKernels:
             self._report.seek(0)
             raise EmulatorStopped(self._report.read().decode())
         return answer
-
-
-def _byte_counts(problem):
-    rows, width, dtypes = problem[:3]
-    stream, branch = ITEM_SIZES[dtypes]
-    return rows * width * stream, rows * width * branch, 4 * width, 8 * rows

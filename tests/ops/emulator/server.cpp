@@ -56,18 +56,16 @@ int main() {
   for (std::string direction; std::cin >> direction;) {
     ProblemTuple fields;
     std::apply([](auto&... field) { (std::cin >> ... >> field); }, fields);
-    Problem problem = unpack(fields);
-    std::deque<Buffer> buffers;
-    problem.dropout.row_keys = Address{read_buffers<std::array<uintptr_t, 1>>(buffers)[0]};
-
+    std::deque<Buffer> memory;
     if (direction == "forward") {
-      kernels.forward(problem, unpack(problem, read_buffers<ForwardAddresses>(buffers)), nullptr);
+      const auto [problem, buffers] = forward_call(fields, read_buffers<ForwardAddresses>(memory));
+      kernels.forward(problem, buffers, nullptr);
     } else {
+      const auto [problem, buffers] = backward_call(fields, read_buffers<BackwardAddresses>(memory));
       const Buffer workspace(kernels.workspace_floats(problem.rows, problem.width) * sizeof(float), 0, false);
-      const BackwardBuffers arguments = unpack(problem, read_buffers<BackwardAddresses>(buffers));
-      kernels.backward(problem, arguments, reinterpret_cast<float*>(workspace.data), nullptr);
+      kernels.backward(problem, buffers, reinterpret_cast<float*>(workspace.data), nullptr);
     }
-    for (const Buffer& buffer : buffers) {
+    for (const Buffer& buffer : memory) {
       if (buffer.is_output) std::cout.write(buffer.data, buffer.bytes);
     }
     std::cout.flush();

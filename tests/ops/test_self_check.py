@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from megadeep import ops
+from megadeep.ops import native
+
+
+class FaultyKernels:
+    """The real kernels, but one tensor of one direction's call is spoiled afterwards."""
+
+    def __init__(self, direction, index, spoil):
+        real = native.kernels_for(torch.device("cpu"))
+        self.forward, self.backward = real.forward, real.backward
+
+        def faulty(problem, tensors, threads):
+            getattr(real, direction)(problem, tensors, threads)
+            spoil(tensors[index].view(-1)[-1:])
+
+        setattr(self, direction, faulty)
+
+
+def nudge(element):
+    element.add_(0.5)
+
+
+def refuse(element):
+    raise RuntimeError("launch failed")
+
+
+@pytest.mark.parametrize("width", [1, 2, 33, 4096])
+@pytest.mark.parametrize("branch_dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("norm", ["layernorm", "rmsnorm"])
+def test_sound_kernels_pass(width, branch_dtype, norm):
+    status = ops.check_kernels("cpu", width, branch_dtype, "auto", norm)
+    assert (status.backend, status.self_check) == ("native", "passed")
+    assert ops.build_info()["vector_instructions"] in status.reason
+
+
+@pytest.mark.parametrize("requested", ["auto", "native"])
+@pytest.mark.parametrize(
+    ("direction", "index", "spoil", "message"),
+    [
+        ("forward", 6, nudge, "the output is off"),
+        ("forward", 7, nudge, "the copy is off"),
+        ("backward", 6, lambda element: element.fill_(torch.nan), "the gradient of x is off by nan"),
+        ("backward", 7, nudge, "the gradient of branch is off"),
+        ("backward", 8, nudge, "the gradient of weight is off"),
+        ("backward", 9, nudge, "the gradient of bias is off"),
+        ("backward", 10, nudge, "the gradient of branch_bias is off"),
+        ("forward", 6, refuse, "launch failed"),
+    ],
+)
+def test_a_fault_is_reported_and_not_raised(requested, direction, index, spoil, message, use_kernels):
+    use_kernels(FaultyKernels(direction, index, spoil))
+    status = ops.check_kernels("cpu", 64, torch.bfloat16, requested)
+    assert status.backend == "torch"
+    assert status.self_check.startswith("failed: ")
+    assert message in status.self_check
+    assert message in status.reason
+
+
+def test_nothing_runs_when_pytorch_is_asked_for(use_kernels):
+    use_kernels(None)
+    assert ops.check_kernels("cpu", 64, torch.float32, "torch")[::2] == ("torch", "not run")
+
+
+def test_a_device_without_kernels_gives_the_reason():
+    assert ops.backend("meta") == "torch"
+    status = ops.check_kernels("meta", 64, torch.float32, "native")
+    assert status == ("torch", "there are no native kernels for meta devices", "not run")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_neither_depends_on_nor_changes_global_state(mode):
+    random_state = torch.get_rng_state()
+    with mode():
+        assert ops.check_kernels("cpu", 64, torch.float32, "auto").self_check == "passed"
+    assert torch.equal(torch.get_rng_state(), random_state)
