@@ -1,0 +1,52 @@
+"""Optimizer parameter groups for a model built from `DeepNorm` wrappers."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from megadeep.nn.checks import check_positive
+from megadeep.nn.wrapper import DeepNorm
+from megadeep.rules import Depth, find_rule
+
+
+def parameter_groups(
+    model: nn.Module, lr: float, weight_decay: float = 0.01, *, sublayers: int | None = None
+) -> list[dict[str, Any]]:
+    """Groups in which the stream's norms have their rule's rate factor, and norms and biases have no decay.
+
+    The factor comes from `sublayers`, which is by default the number of wrappers in `model`.
+    """
+    check_positive("lr", lr)
+    if not weight_decay >= 0:
+        raise ValueError(f"weight_decay={weight_decay} must not be negative")
+    wrappers = [layer for layer in model.modules() if isinstance(layer, DeepNorm)]
+    if not wrappers:
+        raise ValueError(f"{type(model).__name__} holds no megadeep.nn.DeepNorm, so it has no rule to follow")
+    sublayers = len(wrappers) if sublayers is None else sublayers
+    check_positive("sublayers", sublayers)
+
+    depth = Depth("decoder", layers=math.ceil(sublayers / 2))
+    rate_factors = {
+        parameter: find_rule(wrapper.rule).stream_norm_rate(depth)
+        for wrapper in wrappers
+        if wrapper.norm is not None
+        for parameter in wrapper.norm.parameters()
+    }
+    members: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decay = weight_decay if _decays(model, name, parameter) else 0.0
+            members[lr * rate_factors.get(parameter, 1.0), decay].append(parameter)
+    # The full rate comes first, where logging code looks for it.
+    return [
+        {"params": members[rate, decay], "lr": rate, "weight_decay": decay}
+        for rate, decay in sorted(members, reverse=True)
+    ]
+
+
+def _decays(model: nn.Module, name: str, parameter: nn.Parameter) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    in_norm = isinstance(model.get_submodule(owner), nn.LayerNorm | nn.RMSNorm)
+    return parameter.ndim > 1 and not in_norm and "bias" not in attribute
