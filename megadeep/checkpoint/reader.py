@@ -31,8 +31,8 @@ class Checkpoint:
         """Fill each flat fp32 tensor, on any device, with a shard's weight or moment."""
         by_file: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
         for shard, kind, out in requests:
-            for file, offset, part in self._places(shard, kind, out):
-                by_file[file].append((offset, part))
+            for name, offset, part in self._places(shard, kind, out):
+                by_file[name].append((offset, part))
         block, block_bytes = torch.frombuffer(self._block, dtype=torch.uint8), len(self._block)
         for name, places in by_file.items():
             with self._open(name) as file:

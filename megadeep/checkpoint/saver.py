@@ -66,7 +66,7 @@ class Saver:
             pending.result()
 
     def save(self, progress: Progress, final: bool = False) -> None:
-        """Returns once training may change the state again. A final save makes no copy, as nothing overlaps."""
+        """Returns once training may change the state. A final save makes no copy, as nothing overlaps it."""
         started = time.monotonic()
         self.wait()
         if final or not self._copy_fits():

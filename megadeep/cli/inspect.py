@@ -52,5 +52,5 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
         "size": f"{byte_size(summary['bytes'])} in {summary['files']} file(s)",
         "checked": "every byte"
         if summary["verified"]
-        else "the manifest and file sizes; --verify reads it all",
+        else "manifest and sizes; --verify reads it all",
     }

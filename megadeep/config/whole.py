@@ -15,10 +15,10 @@ class Config(Section):
     run: RunConfig
     model: ModelConfig
     data: DataConfig
-    parallel: ParallelConfig = ParallelConfig()
+    parallel: ParallelConfig = ParallelConfig.model_validate({})
     train: TrainConfig
     optimizer: OptimizerConfig
-    checkpoint: CheckpointConfig = CheckpointConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig.model_validate({})
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

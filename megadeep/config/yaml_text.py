@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self.nesting = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self.nesting += 1
         if self.nesting > MAX_NESTING:
             raise _problem(f"values are nested more than {MAX_NESTING} deep", self.get_mark())

@@ -16,12 +16,11 @@ from megadeep.engine.gradients import Copies, embedding_group
 from megadeep.engine.pipeline import HookedEngine, StageModule, engine_settings
 from megadeep.model.cuts import plan_stages
 from megadeep.model.spec import ModelSpec, Runtime
-from megadeep.model.stage import Inputs, Stage
+from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import Holding, slots_of
 
-MicroBatch = tuple[Inputs, Tensor]  # with its targets, negative where a token is not counted
 
 
 class Compute(NamedTuple):
@@ -140,7 +139,7 @@ class Engine:
         losses = self.stage.head.cross_entropy(logits, targets, *penalties)
         if self.copies.tensor.rank == 0:
             self.totals += torch.stack([losses.detach().sum(dtype=torch.float64), (targets >= 0).sum()])
-        # DeepSpeed divides by the number of micro-batches, so the step's gradient is a mean over all positions.
+        # DeepSpeed divides by the number of micro-batches, so the gradient is a mean over all positions.
         return losses.mean() / self.copies.data.size()
 
     def _reduce_gradients(self) -> None:

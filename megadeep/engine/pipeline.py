@@ -42,7 +42,7 @@ def _adopt_process_group() -> None:
 
 
 class HookedEngine(PipelineEngine):
-    """Runs DeepSpeed's schedule, and calls `reduce_gradients` between the last backward pass and the update."""
+    """DeepSpeed's schedule, with `reduce_gradients` between the last backward pass and the update."""
 
     def __init__(
         self,

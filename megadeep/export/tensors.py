@@ -68,7 +68,7 @@ def write_tensors(
             filled = 0
         parts[-1][name] = shape
         filled += sizes[name]
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, part in enumerate(parts, start=1):
         file = (
             f"{stem}.safetensors"

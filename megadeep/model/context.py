@@ -100,6 +100,7 @@ def _visible(stack: StackName, tokens: Tensor, spec: ModelSpec) -> Tensor | None
     unpadded = _unpadded(tokens, spec.vocabulary.pad_id) if stack == "encoder" else None
     if spec.config.attend_across_documents:
         return unpadded
+    assert spec.vocabulary.end_id is not None
     ends = tokens == spec.vocabulary.end_id
     if stack == "decoder":
         # The marker opens the next document, because its output predicts that document's first token.

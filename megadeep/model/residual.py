@@ -74,8 +74,8 @@ class Residual(nn.Module):
             "kernels": self.runtime.kernels,
         }
         if branch.dtype != x.exact.dtype and self.input_norm is None:
-            return Stream(*_FUSED_WITH_COPY[placement](*operands, **options))  # type: ignore[arg-type]
-        return Stream(_FUSED[placement](*operands, **options))  # type: ignore[arg-type]
+            return Stream(*_FUSED_WITH_COPY[placement](*operands, **options))
+        return Stream(_FUSED[placement](*operands, **options))
 
     def _branch_input(self, x: Stream) -> Tensor:
         if self.input_norm is not None:

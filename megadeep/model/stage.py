@@ -22,6 +22,9 @@ class Inputs(NamedTuple):
     sample_keys: Tensor | None = None  # [batch]: dropout's keys; None switches it off
 
 
+MicroBatch = tuple[Inputs, Tensor]  # with its targets, negative where a token is not counted
+
+
 class Stage(nn.Module):
     def __init__(self, spec: ModelSpec, plan: StagePlan, runtime: Runtime) -> None:
         super().__init__()
@@ -50,27 +53,25 @@ class Stage(nn.Module):
         return table
 
     def forward(self, inputs: Inputs, received: Tensor | None = None) -> Tensor:
-        """What goes on to the next stage; on the last one, this rank's share of the logits.
-
-        Between decoder stages, the encoder's output travels behind the stream in one tensor.
-        """
+        """What goes on to the next stage; on the last one, this rank's share of the logits."""
         if inputs.source is None:
-            (stack,) = (depth.stack for depth in self.plan.layers)
-            x = self._run(stack, inputs.tokens, inputs, received)
+            (depth,) = self.plan.layers
+            x = self._run(depth.stack, inputs.tokens, inputs, received)
         else:
-            x, encoded = None, received
-            if "encoder" in self.stacks:
-                encoded = self._run("encoder", inputs.source, inputs, received)
-            assert encoded is not None
-            if "decoder" not in self.stacks:
-                return encoded
-            if self.stacks["decoder"].entry is None:
-                x, encoded = encoded.tensor_split([inputs.tokens.shape[1]], dim=1)
-            memory = Memory.of(encoded, inputs.source, self.spec, self.runtime)
-            x = self._run("decoder", inputs.tokens, inputs, x, memory)
-            if not self.plan.last:
-                return torch.cat([x, encoded], dim=1)
+            x = self._run_pair(inputs.source, inputs, received)
         return self.head.logits(self.runtime.for_products(x)) if self.plan.last else x
+
+    def _run_pair(self, source: Tensor, inputs: Inputs, received: Tensor | None) -> Tensor:
+        """Between decoder stages, the encoder's output travels behind the stream in one tensor."""
+        encoded = self._run("encoder", source, inputs, received) if "encoder" in self.stacks else received
+        assert encoded is not None
+        if "decoder" not in self.stacks:
+            return encoded
+        x = None
+        if self.stacks["decoder"].entry is None:
+            x, encoded = encoded.tensor_split([inputs.tokens.shape[1]], dim=1)
+        x = self._run("decoder", inputs.tokens, inputs, x, Memory.of(encoded, source, self.spec, self.runtime))
+        return x if self.plan.last else torch.cat([x, encoded], dim=1)
 
     def _run(
         self, stack: StackName, tokens: Tensor, inputs: Inputs, x: Tensor | None, memory: Memory | None = None

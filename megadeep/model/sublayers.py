@@ -1,5 +1,6 @@
 """The branches F of a layer: attention and the feed-forward network."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -70,15 +71,15 @@ class CrossAttention(nn.Module):
         return self.out(_attend(q, k, v, context.memory.mask, causal=False))
 
 
-def _gelu(up: Tensor) -> Tensor:
-    return F.gelu(up)
-
-
 def _swiglu(up: Tensor, gate: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-_ACTIVATIONS = {"gelu": (_gelu, ["up"]), "relu": (F.relu, ["up"]), "swiglu": (_swiglu, ["up", "gate"])}
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], list[str]]] = {
+    "gelu": (F.gelu, ["up"]),
+    "relu": (F.relu, ["up"]),
+    "swiglu": (_swiglu, ["up", "gate"]),
+}
 
 
 class FeedForward(nn.Module):

@@ -10,9 +10,8 @@ from megadeep import rng
 from megadeep.checkpoint.manifest import Progress
 from megadeep.config.training import TrainConfig
 from megadeep.data import Batch, Data
-from megadeep.model.stage import Inputs
+from megadeep.model.stage import Inputs, MicroBatch
 
-MicroBatch = tuple[Inputs, Tensor]
 
 
 @dataclass(frozen=True)

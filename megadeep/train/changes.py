@@ -15,14 +15,14 @@ Changes = dict[str, dict[str, Any]]
 def refuse_incompatible(saved: RunRecord, now: RunRecord, path: Path) -> None:
     if saved.tokenizer["fingerprint"] != now.tokenizer["fingerprint"]:
         raise UserError(
-            f"data.tokenizer cannot change: the checkpoint {path} was trained with {saved.tokenizer['name']}, "
+            f"data.tokenizer cannot change: {path} was trained with {saved.tokenizer['name']}, "
             f"and the data now uses another one ({now.tokenizer['name']})"
         )
     was = _fixed(saved)
     for key, value in _fixed(now).items():
         if value != was[key]:
             raise UserError(
-                f"{key} cannot change: the checkpoint {path} has {json.dumps(was[key])}, not {json.dumps(value)}. "
+                f"{key} cannot change: {path} has {json.dumps(was[key])}, not {json.dumps(value)}. "
                 "Set it back, or start a new model in another run.dir"
             )
 

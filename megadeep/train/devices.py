@@ -4,6 +4,7 @@ import os
 import resource
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -43,6 +44,10 @@ def join_world(launch: Launch, device: torch.device) -> World:
         torch.cuda.set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // launch.local_size)))
+    if device.type == "cpu" and launch.local_size > 1 and hasattr(os, "SCHED_BATCH"):
+        # Where ranks share cores, gloo's threads would preempt a lock's holder and then spin on the lock.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if launch.size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -94,9 +94,8 @@ class Job:
         stages = opening.stage_summaries(self.engine.plans, model)
         factors = opening.rate_factors(model, config.optimizer.depth_scaling)
         depth = "+".join(str(stack.layers) for stack in model.stacks)
-        say(
-            f"model: {model.residual} {model.arch}, {depth} layers × {model.hidden}, {parameters:,} parameters"
-        )
+        shape = f"{depth} layers × {model.hidden}"
+        say(f"model: {model.residual} {model.arch}, {shape}, {parameters:,} parameters")
         say(f"ranks: {self.layout.ranks} ({self.layout}) on {compute.device.type} in {precision}")
         for summary in stages:
             say(opening.stage_line(summary))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from megadeep.config.whole import Config
 from megadeep.data import Prefetcher
 from megadeep.engine.engine import Engine, StepResult
 from megadeep.model.cuts import model_flops
+from megadeep.model.stage import MicroBatch
 from megadeep.parallel.world import World
 from megadeep.train import devices
-from megadeep.train.batches import Batches, MicroBatch
+from megadeep.train.batches import Batches
 from megadeep.train.console import Console
 from megadeep.train.run_folder import RunFolder
 from megadeep.train.schedule import learning_rate
@@ -52,7 +53,7 @@ class Loop:
     def run(self, progress: Progress, is_saved: bool) -> Progress:
         steps, saved_step = self.config.train.steps, progress.step if is_saved else None
         decision = self._decide(progress.step)
-        with closing(self._feed(progress)) as feed:
+        with self._feed(progress) as feed:
             while progress.step < steps and not decision.stop_reason:
                 progress, record = self._step(progress, feed)
                 if self._evaluates(progress.step):
@@ -67,12 +68,11 @@ class Loop:
         self._finish(progress.step, decision.stop_reason if progress.step < steps else None)
         return progress
 
-    def _feed(self, since: Progress) -> Any:
+    def _feed(self, since: Progress) -> AbstractContextManager[Iterator[list[MicroBatch]]]:
         if not self.engine.reads_data:
-            return (nothing for nothing in repeat([]))
-        return Prefetcher(
-            lambda step: self.batches.for_step(step, since), since.step + 1, self.config.train.steps + 1
-        )
+            return nullcontext(repeat([]))
+        first, stop = since.step + 1, self.config.train.steps + 1
+        return closing(Prefetcher(lambda step: self.batches.for_step(step, since), first, stop))
 
     def _step(self, before: Progress, feed: Iterator[list[MicroBatch]]) -> tuple[Progress, dict[str, Any]]:
         step, train = before.step + 1, self.config.train

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,14 +37,14 @@ def supervise(arguments: Sequence[str], ranks: int, device: str, stop: StopReque
     # The launcher inherits the block and never lifts it. It would answer a signal by ending the ranks one
     # by one, mid-save; the ranks lift it and stop together.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    launcher = psutil.Popen(command, env=environment)
+    launcher = subprocess.Popen(command, env=environment)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     while True:
-        with suppress(psutil.TimeoutExpired):
-            return _exit_status(int(launcher.wait(_POLL_SECONDS)))
+        with suppress(subprocess.TimeoutExpired):
+            return _exit_status(launcher.wait(_POLL_SECONDS))
         if stop.reason:  # Again and again, because the ranks may not exist yet.
             with suppress(psutil.NoSuchProcess):
-                for rank in launcher.children():
+                for rank in psutil.Process(launcher.pid).children():
                     rank.send_signal(signal.Signals[stop.reason.replace("SIGINT", "SIGUSR1")])
 
 

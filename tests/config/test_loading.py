@@ -1,0 +1,165 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from megadeep.config import yaml_text
+from megadeep.config.loading import load_config, shipped_configs
+from megadeep.errors import UserError
+
+CLEAN = """\
+run: {dir: runs/é}
+model:
+  layers: 4
+  hidden: 32
+  heads: 4
+data: {train: builtin:python-docs, seq_len: 16}
+train: {steps: 10, global_batch: 8, micro_batch: 2}
+optimizer:
+  lr: 1e-3
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(content, *overrides):
+        (tmp_path / "sub").mkdir(exist_ok=True)
+        (tmp_path / "sub/c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config("sub/c.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        b"\xfe\xff" + CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  \n\n"),
+        CLEAN.rstrip(),
+        f"---\n# a comment\n{CLEAN}parallel:\n",
+        CLEAN.replace("1e-3", "1.0E-3").replace("steps: 10", "steps: 1e1"),
+        CLEAN.replace("heads: 4", "heads: *n").replace("layers: 4", "layers: &n 4"),
+        CLEAN.replace("  lr: 1e-3", "  <<: {lr: 5}\n  lr: .001"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
+    assert load(saved) == load(CLEAN)
+    assert load(saved).optimizer.lr == 0.001
+
+
+def test_paths_start_at_the_working_folder_or_at_home(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    config = load(CLEAN, "data.train=~/text")
+    assert (config.run.dir, config.data.train) == (str(tmp_path / "runs/é"), "/home/someone/text")
+
+
+@pytest.mark.parametrize("name", ["2026-12-25", "no", "007", "12:30", "a #1", "a: b", "*x", "a=b", "5"])
+def test_an_override_that_is_text_stays_text(load, name):
+    assert Path(load(CLEAN, f"run.dir={name}").run.dir).name == name
+
+
+def test_overrides_take_yaml_values(load):
+    blend = "data.train=[{path: a, weight: 1}, {path: b, weight: 2}]"
+    config = load(CLEAN, "optimizer.betas=[0.8, 9e-1]", "model.ffn_hidden=null", blend, "data.train.1.weight=5")
+    assert config.optimizer.betas == (0.8, 0.9)
+    assert [source.weight for source in config.data.train] == [1, 5]
+    assert load(CLEAN, "model={layers: 9}", "model.tie_embeddings=false").model.hidden == 32
+
+
+BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}1]\n" for i in range(15))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("layers", "layrs"), r"c.yaml, line 3: unknown key model.layrs; did you mean model.layers\?"),
+        (CLEAN.replace("optimizer", "optimiser"), r"unknown key optimiser; did you mean optimizer\?"),
+        (CLEAN + "  lr: 2\n", "line 10: duplicate key optimizer.lr, first set on line 9"),
+        (CLEAN + "model.dropout: 0.1\n", "indented under its section"),
+        (CLEAN.replace("  heads: 4\n", ""), "^model.heads is required"),
+        (CLEAN.replace("  heads", "\theads"), "line 5: .*tabs"),
+        (CLEAN.replace("hidden: 32", "hidden: wide"), "line 4: model.hidden='wide'"),
+        (CLEAN.replace("hidden: 32", "hidden: true"), "model.hidden=True: must be a number"),
+        (CLEAN.replace("1e-3", ".nan"), "optimizer.lr=nan"),
+        (CLEAN.replace("1e-3", "!!python/object/apply:os.getcwd []"), "line 9"),
+        (CLEAN.replace("1e-3", "9" * 5000), "cannot be read"),
+        (CLEAN.encode("latin-1"), "line 1: not valid text"),
+        (CLEAN + "\0", "line 10: character U\\+0000"),
+        (CLEAN + "parallel: 2", "parallel must hold keys"),
+        ("", "must hold the sections"),
+        (CLEAN + "#" * yaml_text.MAX_BYTES, "256 KiB"),
+        (BOMB, "aliases expanded"),
+        ("a: &a [*a]", "aliases expanded"),
+        ("[" * 100_000, "nested"),
+        ("- " * 100_000, "nested"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_mistake_in_the_file_is_named(load, content, message):
+    with pytest.raises(UserError, match=message):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.lr=1", r"^unknown key train.lr; did you mean optimizer.lr\?"),
+        ("steps=5", r"did you mean train.steps\?"),
+        ("train.steps", "section.key=value"),
+        ("train.steps.x=1", "train.steps.x"),
+        ("train.steps=-1", "^train.steps=-1"),
+        ("optimizer.betas=[0.9", "override optimizer.betas"),
+        ("model.heads=5", "model.hidden=32 must be a multiple of model.heads=5"),
+        ("model.kv_heads=3", "model.kv_heads=3"),
+        ("model.residual=deep", "'deepnorm', 'deepnorm-skip'"),
+        ("model.arch=encoder-decoder", "model.encoder_layers"),
+        ("parallel.tensor=3", "model.heads=4 must be a multiple of parallel.tensor=3"),
+        ("parallel.pipeline=5", "parallel.pipeline=5 is more stages than model.layers=4"),
+        ("optimizer.min_lr=1", "optimizer.min_lr"),
+    ],
+)
+def test_a_mistake_in_an_override_is_named(load, override, message):
+    with pytest.raises(UserError, match=message):
+        load(CLEAN, override)
+
+
+def test_the_data_degree_follows_the_launcher(load):
+    config = load(CLEAN, "parallel.pipeline=2")
+    assert [config.data_degree(ranks) for ranks in (None, 2, 8)] == [1, 1, 4]
+    for ranks, message in [(1, "multiple of 2"), (3, "started 3"), (6, "train.global_batch=8")]:
+        with pytest.raises(UserError, match=message):
+            config.data_degree(ranks)
+    with pytest.raises(UserError, match="needs 2"):
+        load(CLEAN, "parallel.data=2").data_degree(4)
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_load_and_survive_being_written(load, name):
+    config = load_config(name)
+    config.data_degree(None)
+    assert load(yaml_text.dump(config.model_dump(mode="json"))) == config
+
+
+def test_written_text_and_numbers_read_back():
+    value = {"text": ["1e3", "no", "null", "007", "~", "", "a\u2028b", "1_0"], "numbers": [1e-8, 1e22, -3, None]}
+    assert yaml_text.parse(yaml_text.dump(value), "test")[0] == value
+
+
+def test_a_mangled_file_loads_or_gives_one_error(load):
+    pick, refused = random.Random(0), 0
+    for _ in range(400):
+        text = bytearray(CLEAN.encode())
+        for _ in range(pick.randint(1, 3)):
+            place = pick.randrange(len(text))
+            text[place : place + pick.randint(0, 2)] = pick.choice(b"{}[]:,&*!?|>'\"%@ \n\t-.0\xff<").to_bytes()
+        try:
+            load(bytes(text))
+        except UserError as error:
+            refused += 1
+            assert "\n" not in str(error)
+    assert refused > 200

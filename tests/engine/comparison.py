@@ -1,0 +1,32 @@
+"""The promise, as assertions: a split run against one process."""
+
+import torch
+
+from tests.runs import assert_same_bits, lines
+
+TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2}
+
+
+def assert_same_gradients(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    whole = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    for name, want in expected.items():
+        # A key's bias shifts all scores of a query alike, so its true gradient is 0 and all else is rounding.
+        scale = whole if name.endswith(".k.bias") else want.norm()
+        assert (found[name] - want).norm() <= tolerance * scale, name
+
+
+def assert_same_run(split, single, precision="fp32"):
+    """`tests.runs.train` has already checked that all copies of a parameter are bit-equal."""
+    tolerance = TOLERANCE[precision]
+    assert_same_bits(split.first, single.first)
+    if precision == "fp32":
+        assert_same_gradients(split.gradients, single.gradients, tolerance)
+    else:
+        found, want = (torch.cat([run.gradients[n].flatten() for n in single.gradients]) for run in (split, single))
+        assert (found - want).norm() <= tolerance * want.norm()
+    for key in ("loss", "grad_norm"):
+        torch.testing.assert_close(split.column(key), single.column(key), rtol=tolerance, atol=0)
+    assert split.column("tokens") == single.column("tokens")
+    valid = [lines(run.folder / "metrics.jsonl")[-1]["valid_loss"] for run in (split, single)]
+    torch.testing.assert_close(*valid, rtol=tolerance, atol=0)

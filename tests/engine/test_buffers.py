@@ -1,0 +1,46 @@
+import math
+import random
+from collections import defaultdict
+
+import pytest
+
+from megadeep.engine.buffers import plan_buffers
+from megadeep.model.cuts import plan_stages
+from megadeep.model.spec import Runtime, Vocabulary
+from megadeep.model.stage import Stage
+from megadeep.model.whole import Transformer
+from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.shard import slots_of
+from megadeep.rules import RULES
+from tests.model.models import ARCHS, spec_of
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
+    pick = random.Random(seed)
+    tensor, stages, data = pick.choice([1, 2, 3]), pick.randint(1, 4), pick.randint(1, 7)
+    spec = spec_of(
+        arch=pick.choice(ARCHS),
+        residual=pick.choice(list(RULES)),
+        activation=pick.choice(["gelu", "swiglu"]),
+        tie_embeddings=pick.random() < 0.5,
+        layers=pick.randint(4, 6),
+        heads=6,
+        ffn_hidden=pick.randint(3, 50),
+        vocabulary=Vocabulary(pick.randint(3, 300)),
+    )
+    spans = defaultdict(list)
+    for number, plan in enumerate(plan_stages(spec, stages)):
+        for tensor_rank in range(tensor):
+            slots = slots_of(Stage(spec, plan, Runtime(TensorGroup(tensor_rank, tensor))))
+            for buffer in plan_buffers(slots, data, depth_scaling=True):
+                if (tensor_rank and not buffer.treatment.split) or (number and buffer.treatment.shared_by_stages):
+                    continue
+                assert buffer.numel % data == 0
+                share = buffer.numel // data
+                for start in range(0, buffer.numel, share):
+                    for shard, offset in buffer.shards_within(start, start + share):
+                        assert 0 <= offset <= share - len(shard.span)
+                        spans[shard.name] += shard.span
+    whole = Transformer(spec).named_weights()
+    assert {n: sorted(s) for n, s in spans.items()} == {n: list(range(math.prod(w.shape))) for n, w in whole.items()}

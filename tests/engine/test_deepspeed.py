@@ -1,0 +1,66 @@
+"""What the engine relies on inside DeepSpeed. These fail first when the pinned version moves."""
+
+import inspect
+
+import pytest
+import torch
+
+from tests.ranks import on_ranks
+from tests.runs import build_job, layout, small_config
+
+
+def _overrides_without_a_base(world):
+    from megadeep.engine.pipeline import HookedEngine, StageModule
+    from megadeep.engine.zero import FlatZero
+
+    return [
+        f"{ours.__name__}.{name}"
+        for ours in (HookedEngine, StageModule, FlatZero)
+        for name, member in vars(ours).items()
+        if inspect.isfunction(member) and not hasattr(ours.__base__, name)
+    ]
+
+
+def test_every_override_still_overrides_something():
+    assert on_ranks(1, _overrides_without_a_base) == [[]]
+
+
+def _internals(world, config):
+    import deepspeed
+    from deepspeed.runtime.pipe import schedule
+
+    engine = build_job(world, config).engine
+    instructions = [type(c) for commands in schedule.TrainSchedule(2, 1, 0) for c in commands]
+    assert instructions[-3:] == [schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep]
+    assert deepspeed.comm.comm.cdb.shm_comm_op is None  # Nothing was compiled at start-up.
+    assert len(list(engine.pipeline.module.parameters())) <= 6
+    for holding, memory in zip(engine.holdings, engine.zero.bf16_groups_flat, strict=True):
+        master = holding.state["weight"]
+        assert len(master) * config.parallel.data == len(memory)
+        shares_memory = master.untyped_storage().data_ptr() == memory.untyped_storage().data_ptr()
+        assert shares_memory == (memory.dtype == torch.float32)
+    grid = engine.module.mpu()
+    return grid.get_stage_id(), engine.data_rank, engine.copies.tensor.rank
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_grid_the_schedule_and_the_partitions_are_as_assumed(tmp_path, precision):
+    config = small_config(tmp_path, layout(2, 2, 2), {"train.precision": precision})
+    places = on_ranks(8, _internals, config)
+    assert places == [(stage, data, tensor) for stage in (0, 1) for data in (0, 1) for tensor in (0, 1)]
+
+
+def _dtypes_between_stages(world, config):
+    job, seen = build_job(world, config), set()
+    job.engine.stage.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    for module in job.engine.stage.modules():
+        if hasattr(module, "qkv"):
+            module.register_forward_pre_hook(lambda module, inputs: seen.add(("product", inputs[0].dtype)))
+    job.engine.step(job.batches.for_step(1, job.restored.progress), 1e-3)
+    return seen | {("gradient", parameter.grad.dtype) for parameter in job.engine.stage.parameters()}
+
+
+def test_under_bf16_the_stream_and_the_gradients_stay_fp32(tmp_path):
+    config = small_config(tmp_path, layout(pipeline=2), {"train.precision": "bf16"})
+    expected = {torch.float32, ("product", torch.bfloat16), ("gradient", torch.float32)}
+    assert on_ranks(2, _dtypes_between_stages, config) == [expected] * 2

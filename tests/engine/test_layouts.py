@@ -1,0 +1,82 @@
+"""The layout never changes the maths."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.engine.comparison import assert_same_run
+from tests.runs import FEW_PASSES, SMALL, layout, train
+
+LAYOUTS = {
+    "tensor 2": layout(tensor=2) | FEW_PASSES,
+    "tensor 4": layout(tensor=4) | FEW_PASSES,
+    "pipeline 2": layout(pipeline=2),
+    "pipeline 3": layout(pipeline=3),
+    "data 2": layout(data=2),
+    "data 3, pipeline 2": layout(data=3, pipeline=2),
+    "2x2x2": layout(2, 2, 2) | {"train.micro_batch": 3},
+    "micro-batch 3": {"train.micro_batch": 3},
+}
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory):
+    return functools.cache(lambda precision: train(tmp_path_factory.mktemp("one"), {"train.precision": precision}))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_split_run_matches_one_process(tmp_path, single, name, precision):
+    split = train(tmp_path, LAYOUTS[name], {"train.precision": precision})
+    assert_same_run(split, single(precision), precision)
+
+
+def test_the_runs_compared_clip_and_learn(single):
+    run = single("fp32")
+    assert min(run.column("grad_norm")) > SMALL["optimizer.clip_norm"]
+    assert run.column("loss")[-1] < run.column("loss")[0] - 0.5
+    assert run.last["embed.tokens.weight"].shape == (259, 32)
+    assert "head.weight" not in run.last
+
+
+def test_bf16_follows_fp32_from_fp32_masters(single):
+    exact, rounded = single("fp32"), single("bf16")
+    assert_same_run(rounded, exact, "bf16")
+    assert rounded.column("loss") != exact.column("loss")
+    for name, parameter in rounded.parameters.items():
+        master = rounded.last[name]
+        feeds_a_product = ".layers." in name and "norm" not in name and not name.endswith(("out.bias", "down.bias"))
+        assert not torch.equal(master, master.bfloat16().float()), name
+        assert torch.equal(parameter, master.bfloat16().float() if feeds_a_product else master), name
+
+
+def test_dropout_and_the_seed_act(tmp_path, single):
+    losses = single("fp32").column("loss")
+    for number, change in enumerate([{"model.dropout": 0.0}, {"run.seed": 1}]):
+        other = train(tmp_path / str(number), change, {"train.steps": 1})
+        assert abs(other.column("loss")[0] - losses[0]) > 1e-3
+
+
+@pytest.mark.parametrize("rule", ["deepnorm-skip", "post-ln", "pre-ln"])
+def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule):
+    model = {"model.residual": rule, "model.tie_embeddings": False, "model.ffn_hidden": 45}
+    assert_same_run(train(tmp_path / "split", model, layout(2, 2), FEW_PASSES), train(tmp_path / "one", model))
+
+
+def test_plain_pytorch_matches_the_native_op(tmp_path):
+    native = train(tmp_path / "native", {"run.kernels": "native"})
+    plain = train(tmp_path / "plain", {"run.kernels": "torch"}, layout(pipeline=2))
+    assert "kernels: native" in native.output
+    assert "kernels: torch" in plain.output
+    assert_same_run(plain, native)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("degrees", [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2)])
+def test_gpus_match_one_cpu_process(tmp_path, single, degrees, precision):
+    if torch.cuda.device_count() < (ranks := degrees[0] * degrees[1] * degrees[2]):
+        pytest.skip(f"needs {ranks} CUDA device(s)")
+    on_gpus = train(tmp_path, layout(*degrees), {"run.device": "cuda", "train.precision": precision})
+    assert_same_run(on_gpus, single(precision), precision)

@@ -1,0 +1,71 @@
+"""The engine's steps against a float64 model trained by a textbook AdamW."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megadeep.data import open_data
+from tests.engine.comparison import assert_same_gradients
+from tests.model.reference import Reference
+from tests.runs import FEW_PASSES, assert_same_bits, events, layout, lines, small_config, train
+
+SETTINGS = {"model.dropout": 0.0, "model.layers": 3, "train.steps": 5, "optimizer.weight_decay": 0.5}
+
+
+def loss_of(reference, batch, **options):
+    logits = reference.logits(torch.from_numpy(batch.inputs))
+    return F.cross_entropy(logits.mT, torch.from_numpy(batch.targets), **options)
+
+
+@pytest.mark.parametrize(("depth_scaling", "norm_rate"), [("auto", 1 / 6), ("none", 1)])
+def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, depth_scaling, norm_rate):
+    settings = SETTINGS | {"optimizer.depth_scaling": depth_scaling, "train.label_smoothing": 0.1}
+    run, config = train(tmp_path, settings, layout(2, 2), FEW_PASSES), small_config(tmp_path, settings)
+    data = open_data(config.data, config.run.seed, None)
+    reference = Reference(config.model, {name: run.first[name] for name in run.gradients})
+    groups = [
+        {"params": [weight], "weight_decay": 0.5 * (weight.dim() == 2), "factor": norm_rate if "norm" in name else 1}
+        for name, weight in reference.weights.items()
+    ]
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-8)
+
+    for step, logged in enumerate(lines(tmp_path / "metrics.jsonl")):
+        adam.zero_grad()
+        loss = loss_of(reference, data.train.batch(range(12 * step, 12 * step + 12)), label_smoothing=0.1)
+        loss.backward()
+        if step == 0:
+            assert_same_gradients(run.gradients, {n: w.grad for n, w in reference.weights.items()}, 1e-4)
+        norm = torch.nn.utils.clip_grad_norm_(reference.weights.values(), 0.25)
+        assert (logged["loss"], logged["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+        for group in adam.param_groups:
+            group["lr"] = logged["lr"] * group["factor"]
+        adam.step()
+
+    for name, weight in reference.weights.items():
+        if not name.endswith("k.bias"):  # Its gradient is rounding alone, which Adam scales up.
+            assert (run.last[name] - weight).norm() <= 1e-2 * (weight - run.first[name]).norm(), name
+    held_out = loss_of(reference, data.valid.batch(range(len(data.valid))))
+    assert logged["valid_loss"] == pytest.approx(held_out.item(), rel=1e-5)
+    assert events(tmp_path, "start")[0]["rate_factors"] == {"decoder.stream_norms": norm_rate}
+
+
+def _poison_one_gradient(job):
+    reduce = job.engine.pipeline.reduce_gradients
+
+    def poisoned():
+        if job.world.rank == 3 and job.engine.pipeline.global_steps == 1:
+            job.engine.gradients[0][0] = math.nan
+        reduce()
+
+    job.engine.pipeline.reduce_gradients = poisoned
+
+
+def test_a_gradient_that_is_not_finite_changes_no_weight_on_any_rank(tmp_path):
+    split = layout(pipeline=2, data=2)
+    one_step = train(tmp_path / "clean", SETTINGS, split, {"train.stop_after": 1})
+    poisoned = train(tmp_path / "nan", SETTINGS, split, {"train.stop_after": 2}, before=_poison_one_gradient)
+    assert_same_bits(poisoned.last, one_step.last)
+    assert poisoned.column("grad_norm")[1] is None
+    assert [event["step"] for event in events(poisoned.folder, "skip")] == [2]

@@ -1,0 +1,155 @@
+"""Small training runs on real ranks, and whole tensors put together from what each rank holds."""
+
+import io
+import json
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from megadeep.config.loading import load_config
+from megadeep.parallel.shard import shaped, slots_of
+from megadeep.train.console import Console
+from megadeep.train.devices import choose_device
+from megadeep.train.environment import Launch
+from megadeep.train.inputs import checked_inputs
+from megadeep.train.run_folder import RunFolder
+from megadeep.train.stopping import StopRequest
+from tests.ranks import on_ranks
+
+# 7 layers and 259 ids divide by no degree. The clip acts on every step.
+SMALL = {
+    "run.device": "cpu",
+    "model.layers": 7,
+    "model.hidden": 32,
+    "model.heads": 4,
+    "model.dropout": 0.1,
+    "data.seq_len": 16,
+    "data.valid_samples": 10,
+    "train.steps": 10,
+    "train.global_batch": 12,
+    "train.micro_batch": 2,
+    "train.eval_every": 0,
+    "train.precision": "fp32",
+    "optimizer.lr": 3e-3,
+    "optimizer.warmup_steps": 2,
+    "optimizer.clip_norm": 0.25,
+}
+FEW_PASSES = {"train.micro_batch": 6}  # Tensor ranks meet four times a layer and pass, which is slow on CPUs.
+
+
+def layout(tensor=1, pipeline=1, data=1):
+    return {"parallel.tensor": tensor, "parallel.pipeline": pipeline, "parallel.data": data}
+
+
+def overrides(folder, *settings):
+    merged = SMALL | {"run.dir": folder}
+    for setting in settings:
+        merged |= setting
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in merged.items()]
+
+
+def small_config(folder, *settings):
+    return load_config("tiny", overrides(folder, *settings))
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def column(folder, key):
+    return [line[key] for line in lines(Path(folder, "metrics.jsonl"))]
+
+
+def events(folder, kind):
+    return [event for event in lines(Path(folder, "events.jsonl")) if event["event"] == kind]
+
+
+@dataclass
+class Run:
+    folder: Path
+    first: dict  # the state before the first step: whole masters and moments
+    gradients: dict  # of the first step, before clipping
+    last: dict
+    parameters: dict  # that the layers computed with, at the end
+    output: str
+    bytes_held: list
+
+    def column(self, key):
+        return column(self.folder, key)
+
+
+def train(folder, *settings, before=None):
+    """Train on as many ranks as the layout needs. `before(job)` runs on each rank ahead of the first step."""
+    config = small_config(folder, *settings)
+    ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
+    results = on_ranks(ranks, _train, config, before, device=config.run.device)
+    wholes = [assemble(piece for result in results for piece in result[part]) for part in range(4)]
+    return Run(Path(folder), *wholes, "".join(result[4] for result in results), [r[5] for r in results])
+
+
+def assemble(pieces):
+    """Whole tensors. Fails on a gap, and on two ranks whose copies differ in any bit."""
+    flats, shards = {}, {}
+    for name, shard, values in pieces:
+        shards[name] = shard
+        flat = flats.setdefault(name, torch.full(shard.shape, torch.nan).flatten())
+        place = flat[shard.span.start : shard.span.stop]
+        values = torch.from_numpy(values)
+        assert (place.isnan() | (place == values)).all(), f"the copies of {name} differ"
+        place.copy_(values)
+    assert not [name for name, flat in flats.items() if flat.isnan().any()]
+    return {name: shaped(flat, shards[name].shape, shards[name].column_major) for name, flat in flats.items()}
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    assert not [name for name in expected if not torch.equal(found[name], expected[name])]
+
+
+def build_job(world, config, console=None):
+    from megadeep.train.job import Job
+
+    device = choose_device(config.run.device, Launch(world.rank, world.size, world.rank, world.size))
+    return Job(config, *checked_inputs(config, world.size), device, world, console or Console(world.leads))
+
+
+def _train(world, config, before):
+    output = io.StringIO()
+    with redirect_stdout(output), redirect_stderr(output):
+        console = Console(world.leads)
+    folder = RunFolder(Path(config.run.dir))
+    world.on_leader(lambda: folder.claim(console.warn))
+    job = build_job(world, config, console)
+    engine, gradients = job.engine, []
+    first, reduce = _state(engine), engine.pipeline.reduce_gradients
+
+    def reduce_and_record():
+        reduce()
+        gradients[:] = gradients or _of_layers(engine, lambda parameter: parameter.grad)
+
+    engine.pipeline.reduce_gradients = reduce_and_record
+    if before:
+        before(job)
+    job.train(folder, StopRequest())
+    held = sum(slot.numel for slot in slots_of(engine.stage))
+    return first, gradients, _state(engine), _of_layers(engine, lambda p: p), output.getvalue(), held
+
+
+def _state(engine):
+    return [
+        (shard.name if kind == "weight" else f"{shard.name}.{kind}", shard, values.cpu().numpy().copy())
+        for holding in engine.holdings
+        for kind in holding.state
+        for shard, values in holding.views(kind)
+    ]
+
+
+def _of_layers(engine, pick):
+    pieces = []
+    for slot in slots_of(engine.stage):
+        tensor = pick(getattr(slot.module, slot.attribute)).detach().float().cpu()
+        flat = (tensor.t() if slot.shards[0].column_major else tensor).flatten().numpy().copy()
+        pieces += [(s.name, s, flat[offset : offset + len(s.span)]) for s, offset in slot.placed_shards()]
+    return pieces
