@@ -52,7 +52,7 @@ class Workload:
         """What the fused op must read and write, forward and backward."""
         # x, out, grad_out, the saved tensor and grad_x; the residual rule also writes the saved tensor.
         streams = 6 if self.rule == "residual" else 5
-        # The branch and its gradient, and in training the copy and its gradient. A plain skip hands grad_out on.
+        # The branch, its gradient, and in training the copy and its gradient. A plain skip reuses grad_out.
         branch_bytes = 4 * 2 if self.training else (8 if self.rule == "residual" else 4)
         return self.rows * self.width * (4 * streams + branch_bytes)
 
@@ -194,6 +194,13 @@ def format_speedups(ratios: dict[str, float]) -> str:
     return "  ".join(f"{ratio:5.2f}× {name}" for name, ratio in ratios.items())
 
 
+def format_result(workload: Workload, seconds: dict[str, float]) -> str:
+    taken = seconds["fused"]
+    shape = f"{workload.rows:6} × {workload.width:<5}"
+    pace = f"{taken * 1e3:9.3f} ms {workload.bytes_moved / taken / 1e9:7.1f} GB/s"
+    return f"{workload.mode:8} {shape} {pace}  {format_speedups(speedups(seconds))}"
+
+
 def parse_shape(text: str) -> tuple[int, int]:
     rows, width = text.split("x")
     return int(rows), int(width)
@@ -233,10 +240,7 @@ def main() -> None:
             seconds = results[workload] = median_seconds(steps, arguments.samples, device)
             del steps
             if not arguments.json:
-                pace = f"{seconds['fused'] * 1e3:9.3f} ms {workload.bytes_moved / seconds['fused'] / 1e9:7.1f} GB/s"
-                print(
-                    f"{mode:8} {rows:6} × {width:<5} {pace}  {format_speedups(speedups(seconds))}", flush=True
-                )
+                print(format_result(workload, seconds), flush=True)
 
     summary = summarize(results)
     if arguments.json:
@@ -244,9 +248,7 @@ def main() -> None:
         print(json.dumps({"setup": setup, "timings": timings, "geometric_means": summary}, indent=2))
         return
     for mode, ratios in summary.items():
-        print(
-            f"{mode}, geometric mean at 4,096 rows or more and widths 512 to 8,192: {format_speedups(ratios)}"
-        )
+        print(f"{mode}, geometric mean at 4,096+ rows, widths 512–8,192: {format_speedups(ratios)}")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ Call<Buffers> unpack(const ProblemTuple& fields, const Addresses& addresses) {
 // A tensor may have a shape and no memory, as PyTorch's symbolic zeros do.
 inline void require_memory(const Problem& problem, std::initializer_list<const void*> buffers) {
   for (const void* buffer : buffers) {
-    if (!buffer && problem.rows > 0) throw std::invalid_argument("the fused op was given a tensor without memory");
+    if (!buffer && problem.rows > 0)
+      throw std::invalid_argument("the fused op was given a tensor without memory");
   }
 }
 

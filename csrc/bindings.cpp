@@ -18,7 +18,8 @@ template <class Addresses>
 Addresses addresses_of(const py::tuple& tensors) {
   static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
   Addresses addresses{};
-  if (tensors.size() != addresses.size()) throw std::invalid_argument("the fused op got the wrong number of tensors");
+  if (tensors.size() != addresses.size())
+    throw std::invalid_argument("the fused op got the wrong number of tensors");
   for (size_t index = 0; index < addresses.size(); ++index) {
     PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), index);
     if (tensor == Py_None) continue;
@@ -29,13 +30,15 @@ Addresses addresses_of(const py::tuple& tensors) {
   return addresses;
 }
 
-void cpu_forward(const cpu::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors, int threads) {
+void cpu_forward(const cpu::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors,
+                 int threads) {
   const auto [problem, buffers] = forward_call(fields, addresses_of<ForwardAddresses>(tensors));
   const py::gil_scoped_release released;
   kernels.forward(problem, buffers, threads);
 }
 
-void cpu_backward(const cpu::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors, int threads) {
+void cpu_backward(const cpu::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors,
+                  int threads) {
   const auto [problem, buffers] = backward_call(fields, addresses_of<BackwardAddresses>(tensors));
   const py::gil_scoped_release released;
   kernels.backward(problem, buffers, threads);
@@ -69,7 +72,9 @@ PYBIND11_MODULE(_megadeep_native, module) {
   module.def("idle_block_bytes", cpu::idle_block_bytes);
   py::class_<cpu::Block>(module, "Block", py::buffer_protocol())
       .def(py::init<size_t>())
-      .def_buffer([](cpu::Block& block) { return py::buffer_info(static_cast<uint8_t*>(block.data()), block.bytes()); });
+      .def_buffer([](cpu::Block& block) {
+        return py::buffer_info(static_cast<uint8_t*>(block.data()), block.bytes());
+      });
 
   module.def("instruction_sets", cpu::instruction_sets);
   py::class_<cpu::Kernels>(module, "CpuKernels")

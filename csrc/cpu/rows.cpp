@@ -105,8 +105,8 @@ void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange 
 }
 
 template <class Stream, class Branch, bool kSkipRule>
-void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRange rows, float* grad_normalized,
-                   float* sums) {
+void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRange rows,
+                   float* grad_normalized, float* sums) {
   const float per_column = 1.0f / float(problem.width);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t offset = row * problem.width;
@@ -168,16 +168,19 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, RowRange row
   with_element_types(problem.dtypes, [&](auto stream, auto branch) {
     using Stream = decltype(stream);
     using Branch = decltype(branch);
-    auto kernel = problem.skip_rule ? forward_rows<Stream, Branch, true> : forward_rows<Stream, Branch, false>;
+    auto kernel =
+        problem.skip_rule ? forward_rows<Stream, Branch, true> : forward_rows<Stream, Branch, false>;
     kernel(problem, buffers, rows, scratch);
   });
 }
 
-void backward(const Problem& problem, const BackwardBuffers& buffers, RowRange rows, float* scratch, float* sums) {
+void backward(const Problem& problem, const BackwardBuffers& buffers, RowRange rows, float* scratch,
+              float* sums) {
   with_element_types(problem.dtypes, [&](auto stream, auto branch) {
     using Stream = decltype(stream);
     using Branch = decltype(branch);
-    auto kernel = problem.skip_rule ? backward_rows<Stream, Branch, true> : backward_rows<Stream, Branch, false>;
+    auto kernel =
+        problem.skip_rule ? backward_rows<Stream, Branch, true> : backward_rows<Stream, Branch, false>;
     kernel(problem, buffers, rows, scratch, sums);
   });
 }

@@ -10,7 +10,8 @@ struct RowRange {
   int64_t end;
 };
 
-// `scratch` holds one row of floats. Backward adds the rows' parameter gradients to `sums`, [kParameters][width].
+// `scratch` holds one row of floats. Backward adds the rows' parameter gradients to `sums`,
+// [kParameters][width].
 struct RowKernels {
   void (*forward)(const Problem&, const ForwardBuffers&, RowRange, float* scratch);
   void (*backward)(const Problem&, const BackwardBuffers&, RowRange, float* scratch, float* sums);

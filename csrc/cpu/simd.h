@@ -34,24 +34,31 @@ MEGADEEP_INLINE Words lane_numbers() {
 
 // `mask` comes from a comparison: each lane is all ones or all zeros.
 MEGADEEP_INLINE Floats zero_unless(Ints mask, Floats values) { return Floats(Ints(values) & mask); }
-MEGADEEP_INLINE Words choose(Ints mask, Words yes, Words no) { return (yes & Words(mask)) | (no & ~Words(mask)); }
+MEGADEEP_INLINE Words choose(Ints mask, Words yes, Words no) {
+  return (yes & Words(mask)) | (no & ~Words(mask));
+}
 
 #if defined(__AVX512F__)
 
 MEGADEEP_INLINE Words widen(Shorts shorts) { return Words(_mm512_cvtepu16_epi32(__m256i(shorts))); }
 MEGADEEP_INLINE Shorts narrow(Words words) { return Shorts(_mm512_cvtepi32_epi16(__m512i(words))); }
 MEGADEEP_INLINE Floats from_float16(Shorts bits) { return _mm512_cvtph_ps(__m256i(bits)); }
-MEGADEEP_INLINE Shorts to_float16(Floats values) { return Shorts(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+MEGADEEP_INLINE Shorts to_float16(Floats values) {
+  return Shorts(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 MEGADEEP_INLINE float sum_lanes(Floats values) { return _mm512_reduce_add_ps(values); }
 
 #elif defined(__AVX2__)
 
 MEGADEEP_INLINE Words widen(Shorts shorts) { return Words(_mm256_cvtepu16_epi32(__m128i(shorts))); }
 MEGADEEP_INLINE Shorts narrow(Words words) {
-  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1)));
+  return Shorts(
+      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1)));
 }
 MEGADEEP_INLINE Floats from_float16(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
-MEGADEEP_INLINE Shorts to_float16(Floats values) { return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+MEGADEEP_INLINE Shorts to_float16(Floats values) {
+  return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 MEGADEEP_INLINE float sum_lanes(Floats values) {
   __m128 sums = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   sums += _mm_movehl_ps(sums, sums);
@@ -88,7 +95,8 @@ MEGADEEP_INLINE Shorts to_float16(Floats values) {
   const Words subnormal = Words(Floats(magnitude) + 0.5f) - 0x3F000000;
   const Words finite = choose(Floats(magnitude) < 0x1p-14f, subnormal, normal);
   const Words infinity_or_nan = 0x7C00 | (Words(values != values) & 0x0200);
-  return narrow(choose(Floats(magnitude) < 0x1p16f, finite, infinity_or_nan) | ((Words(values) >> 16) & 0x8000));
+  return narrow(choose(Floats(magnitude) < 0x1p16f, finite, infinity_or_nan) |
+                ((Words(values) >> 16) & 0x8000));
 }
 
 #endif
@@ -120,7 +128,9 @@ MEGADEEP_INLINE void for_each_span(int64_t begin, int64_t end, Body body) {
 }
 
 MEGADEEP_INLINE Floats within(Whole, Floats values) { return values; }
-MEGADEEP_INLINE Floats within(Tail span, Floats values) { return zero_unless(Ints(lane_numbers()) < span.count, values); }
+MEGADEEP_INLINE Floats within(Tail span, Floats values) {
+  return zero_unless(Ints(lane_numbers()) < span.count, values);
+}
 
 // Lanes past the span read as zero.
 template <class Vector, class Element, class Span>
@@ -136,18 +146,30 @@ MEGADEEP_INLINE void store_bits(Element* row, Span span, Vector bits) {
 }
 
 template <class Span>
-MEGADEEP_INLINE Floats load(const float* row, Span span) { return load_bits<Floats>(row, span); }
+MEGADEEP_INLINE Floats load(const float* row, Span span) {
+  return load_bits<Floats>(row, span);
+}
 template <class Span>
-MEGADEEP_INLINE Floats load(const BFloat16* row, Span span) { return from_bfloat16(load_bits<Shorts>(row, span)); }
+MEGADEEP_INLINE Floats load(const BFloat16* row, Span span) {
+  return from_bfloat16(load_bits<Shorts>(row, span));
+}
 template <class Span>
-MEGADEEP_INLINE Floats load(const Float16* row, Span span) { return from_float16(load_bits<Shorts>(row, span)); }
+MEGADEEP_INLINE Floats load(const Float16* row, Span span) {
+  return from_float16(load_bits<Shorts>(row, span));
+}
 
 template <class Span>
-MEGADEEP_INLINE void store(float* row, Span span, Floats values) { store_bits(row, span, values); }
+MEGADEEP_INLINE void store(float* row, Span span, Floats values) {
+  store_bits(row, span, values);
+}
 template <class Span>
-MEGADEEP_INLINE void store(BFloat16* row, Span span, Floats values) { store_bits(row, span, to_bfloat16(values)); }
+MEGADEEP_INLINE void store(BFloat16* row, Span span, Floats values) {
+  store_bits(row, span, to_bfloat16(values));
+}
 template <class Span>
-MEGADEEP_INLINE void store(Float16* row, Span span, Floats values) { store_bits(row, span, to_float16(values)); }
+MEGADEEP_INLINE void store(Float16* row, Span span, Floats values) {
+  store_bits(row, span, to_float16(values));
+}
 
 }  // namespace
 }  // namespace megadeep::cpu

@@ -30,11 +30,14 @@ static __global__ void __launch_bounds__(kMaxThreads, 1)
       Inputs inputs{load<kLanes>(static_cast<const Stream*>(buffers.grad_out) + offset + column),
                     load<kLanes>(static_cast<const Stream*>(buffers.saved) + offset + column)};
       if (buffers.grad_copy) {
-        inputs.grad = inputs.grad + load<kLanes>(static_cast<const Branch*>(buffers.grad_copy) + offset + column);
+        inputs.grad =
+            inputs.grad + load<kLanes>(static_cast<const Branch*>(buffers.grad_copy) + offset + column);
       }
       return inputs;
     };
-    auto normalized_of = [&](const Inputs& inputs) { return (inputs.saved - of_saved.mean) * of_saved.inverse_std; };
+    auto normalized_of = [&](const Inputs& inputs) {
+      return (inputs.saved - of_saved.mean) * of_saved.inverse_std;
+    };
     // Rounded on its own, not fused into its users, so that both passes see the same value.
     auto grad_normalized_of = [&](const Inputs& inputs, int64_t column) {
       auto product = [](float grad, float weight) { return __fmul_rn(grad, weight); };
@@ -44,9 +47,12 @@ static __global__ void __launch_bounds__(kMaxThreads, 1)
     // A loop of loads alone, so that they are all in flight together.
     Inputs held[Layout::kSlots] = {};
     if constexpr (Layout::kHeld) {
-      for_each_pack<Layout>(problem.width, [&](int slot, int64_t column) { held[slot] = read_inputs(column); });
+      for_each_pack<Layout>(problem.width,
+                            [&](int slot, int64_t column) { held[slot] = read_inputs(column); });
     }
-    auto inputs_at = [&](int slot, int64_t column) { return Layout::kHeld ? held[slot] : read_inputs(column); };
+    auto inputs_at = [&](int slot, int64_t column) {
+      return Layout::kHeld ? held[slot] : read_inputs(column);
+    };
 
     Pack<2> projections{};
     for_each_pack<Layout>(problem.width, [&](int slot, int64_t column) {
@@ -69,8 +75,10 @@ static __global__ void __launch_bounds__(kMaxThreads, 1)
       const Values grad_norm_input = (grad_centred + normalized * -through_variance) * stats.inverse_std;
       store(static_cast<Stream*>(buffers.grad_x) + offset + column, grad_norm_input * alpha_before_norm);
 
-      const Values grad_branch = drop(problem.dropout, seed, column, problem.skip_rule ? inputs.grad : grad_norm_input);
-      if (buffers.grad_branch) store(static_cast<Branch*>(buffers.grad_branch) + offset + column, grad_branch);
+      const Values grad_branch =
+          drop(problem.dropout, seed, column, problem.skip_rule ? inputs.grad : grad_norm_input);
+      if (buffers.grad_branch)
+        store(static_cast<Branch*>(buffers.grad_branch) + offset + column, grad_branch);
       if (buffers.grad_branch_bias) sums.add(kBranchBias, slot, column, grad_branch);
     });
   });

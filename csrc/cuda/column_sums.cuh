@@ -58,7 +58,8 @@ class ColumnSums {
     __shared__ __align__(16) float by_warp[kNarrowRowsPerBlock][kMaxNarrowWidth];
     write(sums, by_warp[threadIdx.y]);
     __syncthreads();  // every warp's row is written
-    for (int column = threadIdx.y * kWarp + threadIdx.x; column < width_; column += kNarrowRowsPerBlock * kWarp) {
+    for (int column = threadIdx.y * kWarp + threadIdx.x; column < width_;
+         column += kNarrowRowsPerBlock * kWarp) {
       float total = 0.0f;
       for (int warp = 0; warp < kNarrowRowsPerBlock; ++warp) total += by_warp[warp][column];
       row[column] = total;
@@ -74,7 +75,7 @@ class ColumnSums {
 constexpr int kSummingWarps = 16;
 
 // The second stage. A block is kWarp columns x kSummingWarps; blockIdx.y is the parameter.
-static __global__ void __launch_bounds__(kWarp * kSummingWarps)
+static __global__ void __launch_bounds__(kWarp* kSummingWarps)
     sum_partials(const float* partials, int64_t blocks, int64_t width, const BackwardBuffers buffers) {
   float* totals = blockIdx.y == kWeight ? buffers.grad_weight
                   : blockIdx.y == kBias ? buffers.grad_bias

@@ -25,7 +25,9 @@ static __global__ void __launch_bounds__(kMaxThreads, Layout::kHasSpareRegisters
       return problem.skip_rule ? x : x * problem.alpha + dropped_branch(column);
     };
     Values held[Layout::kSlots] = {};
-    auto norm_input = [&](int slot, int64_t column) { return Layout::kHeld ? held[slot] : read_norm_input(column); };
+    auto norm_input = [&](int slot, int64_t column) {
+      return Layout::kHeld ? held[slot] : read_norm_input(column);
+    };
 
     float sum = 0.0f;
     for_each_pack<Layout>(problem.width, [&](int slot, int64_t column) {
@@ -34,7 +36,8 @@ static __global__ void __launch_bounds__(kMaxThreads, Layout::kHasSpareRegisters
     });
     const float rough_mean = problem.rms ? 0.0f : sum_over_row(Pack<1>{sum}).lanes[0] * per_column;
 
-    // Centres before it squares, and corrects the rough mean by what is left, so a large mean costs no precision.
+    // Centres before it squares, and corrects the rough mean by what is left, so a large mean costs no
+    // precision.
     Pack<2> moments{};
     for_each_pack<Layout>(problem.width, [&](int slot, int64_t column) {
       const Values centred = norm_input(slot, column) - rough_mean;

@@ -13,7 +13,8 @@ namespace megadeep::cuda {
 namespace {
 
 void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
 // This module has a CUDA runtime of its own, and autograd calls it from threads that it has not seen before.
@@ -42,7 +43,8 @@ dim3 block_of(const Shape& shape) { return dim3(shape.threads_per_row, shape.row
 
 Kernels::Kernels(int device) : device_(device), multiprocessors_(0) {
   use_device(device_);
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device_), "querying the device");
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device_),
+        "querying the device");
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, sum_partials), "loading the kernels");
 }
@@ -50,7 +52,8 @@ Kernels::Kernels(int device) : device_(device), multiprocessors_(0) {
 void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, void* stream) const {
   if (problem.rows == 0) return;
   use_device(device_);
-  const bool aligned = all_aligned({buffers.x, buffers.branch, buffers.out, buffers.copy, buffers.normalized});
+  const bool aligned =
+      all_aligned({buffers.x, buffers.branch, buffers.out, buffers.copy, buffers.normalized});
   const Shape shape = choose_shape(problem.width, aligned);
   const dim3 grid(forward_blocks(shape, problem.rows));
   with_element_types(problem.dtypes, [&](auto stream_element, auto branch_element) {
@@ -61,7 +64,8 @@ void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, voi
   });
 }
 
-void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, float* workspace, void* stream) const {
+void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, float* workspace,
+                       void* stream) const {
   use_device(device_);
   const bool aligned =
       all_aligned({buffers.grad_out, buffers.grad_copy, buffers.saved, buffers.grad_x, buffers.grad_branch});
@@ -71,13 +75,14 @@ void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, f
     with_element_types(problem.dtypes, [&](auto stream_element, auto branch_element) {
       with_layout(shape, [&](auto layout) {
         auto kernel = backward_rows<decltype(stream_element), decltype(branch_element), decltype(layout)>;
-        launch("launching the fused op's backward", kernel, dim3(blocks), block_of(shape), stream, problem, buffers,
-               workspace);
+        launch("launching the fused op's backward", kernel, dim3(blocks), block_of(shape), stream, problem,
+               buffers, workspace);
       });
     });
   }
-  launch("launching the sum of the parameters' gradients", sum_partials, dim3(divide_up(problem.width, kWarp), kParameters),
-         dim3(kWarp, kSummingWarps), stream, workspace, blocks, problem.width, buffers);
+  launch("launching the sum of the parameters' gradients", sum_partials,
+         dim3(divide_up(problem.width, kWarp), kParameters), dim3(kWarp, kSummingWarps), stream, workspace,
+         blocks, problem.width, buffers);
 }
 
 // Enough for either alignment, since the buffers are not known yet.

@@ -22,7 +22,8 @@ template <class Function, int kLanes, class... Others>
 MEGADEEP_INLINE Pack<kLanes> map(Function function, const Pack<kLanes>& first, const Others&... others) {
   Pack<kLanes> result;
 #pragma unroll
-  for (int lane = 0; lane < kLanes; ++lane) result.lanes[lane] = function(first.lanes[lane], others.lanes[lane]...);
+  for (int lane = 0; lane < kLanes; ++lane)
+    result.lanes[lane] = function(first.lanes[lane], others.lanes[lane]...);
   return result;
 }
 
@@ -59,7 +60,9 @@ MEGADEEP_INLINE void round_into(float& target, float value) { target = value; }
 MEGADEEP_INLINE void round_into(BFloat16& target, float value) {
   target.bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
 }
-MEGADEEP_INLINE void round_into(Float16& target, float value) { target.bits = __half_as_ushort(__float2half_rn(value)); }
+MEGADEEP_INLINE void round_into(Float16& target, float value) {
+  target.bits = __half_as_ushort(__float2half_rn(value));
+}
 
 // A pack of several lanes moves in 16-byte pieces, so its address must be a multiple of 16.
 template <int kLanes, class Element>
@@ -134,7 +137,8 @@ MEGADEEP_INLINE void for_each_pack(int64_t width, Body body) {
       if (column < int(width)) body(slot, column);
     }
   } else {
-    for (int64_t pack = threadIdx.x; pack * Layout::kLanes < width; pack += blockDim.x) body(0, pack * Layout::kLanes);
+    for (int64_t pack = threadIdx.x; pack * Layout::kLanes < width; pack += blockDim.x)
+      body(0, pack * Layout::kLanes);
   }
 }
 

@@ -15,8 +15,8 @@ constexpr int kMaxNarrowWidth = kWarp * 2 * kVectorLanes;
 constexpr int64_t kMaxForwardBlocks = 1 << 20;
 constexpr int kBackwardThreadsPerMultiprocessor = 512;
 
-// A pack is `lanes` adjacent columns. A thread holds `packs` of them in registers; 0 means that the row is too
-// wide for that, and each pass reads it again.
+// A pack is `lanes` adjacent columns. A thread holds `packs` of them in registers; 0 means that the row is
+// too wide for that, and each pass reads it again.
 template <int lanes, int packs>
 struct Layout {
   static constexpr int kLanes = lanes;
@@ -66,7 +66,8 @@ inline int64_t forward_blocks(const Shape& shape, int64_t rows) {
 
 // Each block writes one set of partial sums, so there are no more blocks than run at once.
 inline int64_t backward_blocks(const Shape& shape, int64_t rows, int multiprocessors) {
-  const int per_multiprocessor = kBackwardThreadsPerMultiprocessor / (shape.threads_per_row * shape.rows_per_block);
+  const int per_multiprocessor =
+      kBackwardThreadsPerMultiprocessor / (shape.threads_per_row * shape.rows_per_block);
   return std::min(divide_up(rows, shape.rows_per_block), int64_t{multiprocessors} * per_multiprocessor);
 }
 

@@ -28,7 +28,8 @@ def check_tensors(
             raise ValueError(f"branch has shape {tuple(branch.shape)}, but x has {tuple(shape)}")
         if branch.dtype != dtype and not (dtype == torch.float32 and branch.dtype in _HALF_DTYPES):
             raise TypeError(
-                f"branch must have x's dtype, or 16 bits beside a float32 x; it is {branch.dtype}, x is {dtype}"
+                "branch must have x's dtype, or 16 bits beside a float32 x, "
+                f"but branch is {branch.dtype} and x is {dtype}"
             )
         if branch.device != device:
             raise ValueError(f"branch is on {branch.device}, but x is on {device}")

@@ -33,7 +33,7 @@ class FusedNorm(torch.autograd.Function):
         ctx.save_for_backward(x if skip_rule else normalized, weight, row_keys)
         ctx.set_materialize_grads(False)
         grad_passes_through = skip_rule and row_keys is None and branch.dtype == x.dtype
-        # The statistics are two floats a row, and nothing else can reach them: saving them would only cost time.
+        # The statistics are small and nothing else can change them, so saving them would only cost time.
         ctx.call = problem, stats, branch.dtype, grad_passes_through
         return out, copy
 
@@ -61,4 +61,4 @@ class FusedNorm(torch.autograd.Function):
 
 # Function.apply is a Python wrapper around this. It serves torch.func, which the kernels do not support, and
 # it costs more than the kernels themselves on a small input.
-apply_fused_norm = super(torch.autograd.Function, FusedNorm).apply  # type: ignore[misc]
+apply_fused_norm = super(torch.autograd.Function, FusedNorm).apply

@@ -152,7 +152,12 @@ def _use_native(x: Tensor, kernels: str) -> bool:
         return False
     if kernels not in ("auto", "native"):
         raise ValueError(f"kernels must be 'auto', 'native' or 'torch', not {kernels!r}")
-    obstacle = "they do not take float64" if x.dtype == torch.float64 else native.why_unavailable(x.device)
+    if x.dtype == torch.float64:
+        obstacle = "they do not take float64"
+    elif torch._C._are_functorch_transforms_active():
+        obstacle = "they do not run under torch.func transforms"
+    else:
+        obstacle = native.why_unavailable(x.device)
     if obstacle and kernels == "native":
         raise native.KernelsUnavailable(f"the native kernels were asked for, but {obstacle}")
     return not obstacle

@@ -14,7 +14,7 @@ OPS_WITH_COPY = {"residual": ops.residual_norm_with_copy, "skip": ops.skip_norm_
 ALPHA = 6.687403
 EPS = 1e-5
 
-# Errors are measured against the tensor's largest value, or 1. The 16-bit bounds are one unit in the last place.
+# Relative to the tensor's largest value, or to 1. The 16-bit bounds are one unit in the last place.
 TOLERANCES = {F32: 1e-5, BF16: 2**-7, F16: 2**-10}
 # fp32 holds a value near 1,000 to 3e-5 of a unit spread; a one-pass variance would be off by 6e-2.
 LARGE_MEAN_TOLERANCE = 2e-4

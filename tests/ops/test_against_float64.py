@@ -2,8 +2,8 @@ import pytest
 
 from tests.ops.cases import CASES, check_case
 
-# PyTorch's LayerNorm backward subtracts mean / std from x / std. Where a row has no variance, both are huge, and
-# the weight's gradient is rounding noise of 1e-4 in place of 0. The kernels subtract first, and take every case.
+# PyTorch's LayerNorm backward subtracts mean / std from x / std. Where a row has no variance, both are huge,
+# and the weight's gradient is rounding noise in place of 0. The kernels subtract first, and take every case.
 CASES_WITH_VARIANCE = [case for case in CASES if case.width > 1 and case.values != "constant-rows"]
 
 

@@ -116,7 +116,13 @@ def test_a_second_derivative_is_refused():
         torch.autograd.grad(out.sum(), inputs["x"], create_graph=True)
 
 
-def test_function_transforms_are_refused():
-    inputs = make_inputs(Case())[0]
-    with pytest.raises(RuntimeError, match=r"torch\.func"):
-        torch.func.grad(lambda x: ops.residual_norm(**inputs | {"x": x}, alpha=2.0).sum())(inputs["x"])
+def test_function_transforms_run_on_pytorch_unless_native_is_demanded():
+    inputs = leaves(Case())
+
+    def loss(x, kernels):
+        return ops.residual_norm(**inputs | {"x": x}, alpha=2.0, kernels=kernels).sum()
+
+    (expected,) = torch.autograd.grad(loss(inputs["x"], "native"), inputs["x"])
+    torch.testing.assert_close(torch.func.grad(loss)(inputs["x"], "auto"), expected)
+    with pytest.raises(RuntimeError, match=r"torch\.func transforms"):
+        torch.func.grad(loss)(inputs["x"], "native")

@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from megadeep.ops import native
 
@@ -24,7 +25,8 @@ sys.meta_path = [finder for finder in sys.meta_path if "editable" not in repr(fi
 from megadeep import ops
 ops.residual_norm(torch.ones(2, 8), torch.ones(2, 8), torch.ones(8), None, 2.0)
 status = ops.check_kernels("cpu", 8, torch.float32, "auto")._asdict()
-print(json.dumps(status | ops.build_info() | {"cuda": ops.check_kernels("cuda:0", 8, torch.float32, "auto").reason}))
+on_cuda = ops.check_kernels("cuda:0", 8, torch.float32, "auto")
+print(json.dumps(status | ops.build_info() | {"cuda": on_cuda.reason}))
 """
 
 
@@ -94,6 +96,14 @@ def test_cuda_can_be_skipped(monkeypatch, tmp_path):
     monkeypatch.setenv("MEGADEEP_SKIP_CUDA", "1")
     with pytest.raises(SETUP["BuildFailure"], match="MEGADEEP_SKIP_CUDA"):
         SETUP["compile_cuda"](tmp_path)
+
+
+def test_without_a_gpu_the_cuda_kernels_refuse_with_a_reason():
+    extension = native.extension()
+    if extension.CUDA_MISSING or torch.cuda.is_available() or Path("/dev/nvidiactl").exists():
+        pytest.skip("needs a build with CUDA on a machine without a GPU")
+    with pytest.raises(RuntimeError, match=r"selecting the CUDA device failed: \w+"):
+        extension.CudaKernels(0)
 
 
 def test_a_stale_binary_is_not_used(monkeypatch):

@@ -23,6 +23,7 @@ def targets(graph):
     return {node.target for node in graph.graph.nodes}
 
 
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")  # about PyTorch's own recording backend
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_one_graph_calls_the_kernels_each_way(case):
     backend = AotEagerAndRecordGraphs()
@@ -35,14 +36,14 @@ def test_one_graph_calls_the_kernels_each_way(case):
 
 
 def test_one_graph_serves_every_row_count_and_site():
-    backend = AotEagerAndRecordGraphs()
-    compiled = torch.compile(ops.residual_norm_with_copy, fullgraph=True, dynamic=True, backend=backend)
-    for rows in (5, 9):
+    compiled = torch.compile(ops.residual_norm_with_copy, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in ((5, "default"), (9, "fail_on_recompile")):
         case = Case(rows=(rows,), branch=BF16)
         inputs, upstream, dropout = make_inputs(case)
         arguments = (case, inputs, upstream, dropout._replace(site=rows + 10), "native")
-        torch.testing.assert_close(run_op(*arguments, compiled), run_op(*arguments), rtol=0, atol=0)
-    assert len(backend.graphs) == 1
+        with torch.compiler.set_stance(stance):
+            found = run_op(*arguments, compiled)
+        torch.testing.assert_close(found, run_op(*arguments), rtol=0, atol=0)
 
 
 def test_inductor_compiles_the_op_beside_the_plain_ones():

@@ -31,7 +31,9 @@ float exchange_in_warp(float value, int lane_xor);
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel);
 }  // namespace emulator
 
-inline float __shfl_xor_sync(unsigned, float value, int lane_xor) { return emulator::exchange_in_warp(value, lane_xor); }
+inline float __shfl_xor_sync(unsigned, float value, int lane_xor) {
+  return emulator::exchange_in_warp(value, lane_xor);
+}
 inline float __fmul_rn(float left, float right) { return left * right; }
 inline float rsqrtf(float value) noexcept { return 1.0f / std::sqrt(value); }
 
@@ -60,7 +62,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   const dim3 grid = config->gridDim, block = config->blockDim;
   const unsigned threads = block.x * block.y;
   if (grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 || grid.y > 65535 || threads == 0 || threads > 1024) {

@@ -58,7 +58,8 @@ void serve_kernels() {
 [[gnu::noinline]] void start_fiber() {
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  context.uc_stack.ss_sp =
+      mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   context.uc_stack.ss_size = kStackBytes;
   makecontext(&context, serve_kernels, 0);
   fibers[current].started = true;
@@ -68,14 +69,15 @@ void serve_kernels() {
 [[gnu::noinline]] void resume(unsigned thread) {
   current = thread;
   threadIdx = dim3(thread % blockDim.x, thread / blockDim.x, 0);
-  if (__builtin_setjmp(scheduler) == 0) fibers[current].started ? jump(fibers[current].context) : start_fiber();
+  if (__builtin_setjmp(scheduler) == 0)
+    fibers[current].started ? jump(fibers[current].context) : start_fiber();
 }
 
 void require_same_stop(unsigned first, unsigned second) {
   const Stop one = fibers[first].stop, other = fibers[second].stop;
   if (one != other) {
-    std::fprintf(stderr, "threads diverged: %u waits at %s:%d, %u at %s:%d\n", first, one.place, one.line, second,
-                 other.place, other.line);
+    std::fprintf(stderr, "threads diverged: %u waits at %s:%d, %u at %s:%d\n", first, one.place, one.line,
+                 second, other.place, other.line);
     std::_Exit(1);
   }
 }
@@ -96,7 +98,8 @@ void run_block() {
   const unsigned warps = blockDim.x * blockDim.y / kWarp;
   last_warp_first = !last_warp_first;
   do {
-    for (unsigned warp = 0; warp < warps; ++warp) run_warp_to_barrier(kWarp * (last_warp_first ? warps - 1 - warp : warp));
+    for (unsigned warp = 0; warp < warps; ++warp)
+      run_warp_to_barrier(kWarp * (last_warp_first ? warps - 1 - warp : warp));
     for (unsigned warp = 1; warp < warps; ++warp) require_same_stop(0, kWarp * warp);
   } while (fibers[0].stop != kFinished);
 }

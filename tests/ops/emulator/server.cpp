@@ -1,7 +1,7 @@
 // Answers the requests of client.py with the CUDA kernels.
 //
-// A request is a line with the direction and the problem, then for each buffer a line "role bytes misalignment"
-// and, for an input, its bytes. The answer is the outputs' bytes.
+// A request is a line with the direction and the problem, then for each buffer a line "role bytes
+// misalignment" and, for an input, its bytes. The answer is the outputs' bytes.
 #include <cstdlib>
 #include <cstring>
 #include <deque>
