@@ -31,10 +31,9 @@ def apply_dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
 
 def keep_mask(dropout: Dropout, width: int) -> Tensor:
     """True where an element survives. The hash is two rounds of xor-shift-multiply on wrapping int32."""
-    keys = dropout.row_keys
-    seed = subkeys(keys, torch.full_like(keys, dropout.site)).unsqueeze(-1)
-    low, high = seed.to(torch.int32), (seed >> 32).to(torch.int32)
-    state = torch.arange(width, dtype=torch.int32, device=keys.device) * _COLUMN_STRIDE + low
+    hash_inputs = _opaque_hash_inputs if torch.compiler.is_compiling() else _hash_inputs
+    columns, low, high = hash_inputs(dropout.row_keys, dropout.site, width)
+    state = columns + low
     state = ((state ^ _shift_right(state, 16)) * 0x21F0AAAD) ^ high
     state = (state ^ _shift_right(state, 15)) * 0x735A2D97
     return _shift_right(state, 8) >= keep_threshold(dropout.rate)
@@ -56,6 +55,19 @@ def check_dropout(x: Tensor, dropout: Dropout) -> None:
         raise ValueError(f"row_keys has shape {tuple(keys.shape)}, but x has rows {tuple(x.shape[:-1])}")
     if keys.device != x.device:
         raise ValueError(f"row_keys is on {keys.device}, but x is on {x.device}")
+
+
+def _hash_inputs(row_keys: Tensor, site: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A word for each column, and the two halves of each row's seed."""
+    columns = torch.arange(width, dtype=torch.int32, device=row_keys.device) * _COLUMN_STRIDE
+    seed = subkeys(row_keys.contiguous(), row_keys.new_full((), site)).unsqueeze(-1)
+    return columns, seed.to(torch.int32), (seed >> 32).to(torch.int32)
+
+
+# Inductor would turn these into C++ constants that overflow. That is undefined behaviour, and the loops that
+# GCC makes of it corrupt the heap.
+_opaque_hash_inputs = torch.library.custom_op("megadeep::dropout_hash_inputs", _hash_inputs, mutates_args=())
+_opaque_hash_inputs.register_fake(_hash_inputs)
 
 
 def _shift_right(words: Tensor, bits: int) -> Tensor:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch._dynamo.testing import AotEagerAndRecordGraphs
+from torch._dynamo.testing import AotEagerAndRecordGraphs, EagerAndRecordGraphs
 
 from megadeep import ops
 from megadeep.ops.traced import fused_norm, fused_norm_backward
@@ -44,6 +44,16 @@ def test_one_graph_serves_every_row_count_and_site():
         with torch.compiler.set_stance(stance):
             found = run_op(*arguments, compiled)
         torch.testing.assert_close(found, run_op(*arguments), rtol=0, atol=0)
+
+
+def test_the_compiler_never_sees_the_dropout_constants_that_overflow():
+    backend = EagerAndRecordGraphs()
+    dropout = ops.Dropout(0.5, torch.arange(6).view(3, 2).T, site=1)
+    found = torch.compile(ops.apply_dropout, fullgraph=True, backend=backend)(torch.ones(2, 3, 43), dropout)
+    assert torch.equal(found, ops.apply_dropout(torch.ones(2, 3, 43), dropout))
+    assert torch.ops.megadeep.dropout_hash_inputs.default in targets(backend.graphs[0])
+    assert torch.arange not in targets(backend.graphs[0])
+    torch.library.opcheck(torch.ops.megadeep.dropout_hash_inputs, (dropout.row_keys, 1, 43))
 
 
 def test_inductor_compiles_the_op_beside_the_plain_ones():
