@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from megadeep.cli.output import print_json, print_rows
 
 if TYPE_CHECKING:
-    from megadeep.data.summary import Summary
+    from megadeep.data.summary import Lengths, Summary
 
 _SAMPLE_IDS_SHOWN = 16
 
@@ -30,21 +30,32 @@ def run(path: str, *, verify: bool, as_json: bool) -> None:
 
 
 def _rows(summary: "Summary") -> dict[str, str]:
-    lengths = dataclasses.asdict(summary.lengths)
-    in_sequences = f" in {summary.sequences:,} sequences" if summary.sequences != summary.documents else ""
+    if summary.sides:
+        count = {"pairs": f"{summary.documents:,}"}
+        lengths = {f"{name} lengths": side.lengths for name, side in summary.sides.items()}
+        samples = {f"first {name}": side.sample_text for name, side in summary.sides.items()}
+    else:
+        in_sequences = (
+            f" in {summary.sequences:,} sequences" if summary.sequences != summary.documents else ""
+        )
+        count = {"documents": f"{summary.documents:,}{in_sequences}"}
+        lengths, samples = {"lengths": summary.lengths}, {"sample": summary.sample_text}
     rows = {
         "dataset": summary.path,
-        "documents": f"{summary.documents:,}{in_sequences}",
+        **count,
         "tokens": f"{summary.tokens:,}",
         "type": summary.dtype,
-        "lengths": ", ".join(f"{name} {round(tokens, 1):,}" for name, tokens in lengths.items()),
+        **{name: _spread(value) for name, value in lengths.items()},
         "tokenizer": "none on record",
         "first ids": " ".join(map(str, summary.sample_ids[:_SAMPLE_IDS_SHOWN])),
     }
     if summary.tokenizer is not None:
         rows["tokenizer"] = "{name} ({vocab_size:,} ids, end marker {end_id})".format(**summary.tokenizer)
-    if summary.sample_text is not None:
-        rows["sample"] = summary.sample_text.replace("\n", "\\n")
+    rows |= {name: text.replace("\n", "\\n") for name, text in samples.items() if text is not None}
     if summary.verified:
         rows["checked"] = f"every byte; the largest id is {summary.largest_id:,}"
     return rows
+
+
+def _spread(lengths: "Lengths") -> str:
+    return ", ".join(f"{name} {round(tokens, 1):,}" for name, tokens in dataclasses.asdict(lengths).items())

@@ -1,4 +1,4 @@
-"""`megadeep prepare`: text, JSONL and Parquet to Megatron's .bin and .idx."""
+"""`megadeep prepare`: documents or sentence pairs to Megatron's .bin and .idx."""
 
 import argparse
 import os
@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_PLAIN_LINES = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="text, JSONL or Parquet files, folders or globs"
+        "inputs", nargs="*", metavar="INPUT", help="text, JSONL or Parquet files, folders or globs"
     )
     parser.add_argument("--out", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
     parser.add_argument(
@@ -37,7 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="bytes (default), a tokenizer.json, a vocab.json beside its merges, "
         "or a Hugging Face name or folder",
     )
-    parser.add_argument("--key", default="text", help="the JSON key or Parquet column (default: text)")
+    keys = parser.add_mutually_exclusive_group()
+    keys.add_argument("--key", help="the JSON key or Parquet column (default: text)")
+    keys.add_argument(
+        "--pair-keys",
+        nargs=2,
+        metavar=("SOURCE", "TARGET"),
+        help="the keys or columns of sentence pairs (default: source and target, where there is no text)",
+    )
+    parser.add_argument("--source", metavar="FILE", help="in place of INPUT: one sentence on each line")
+    parser.add_argument("--target", metavar="FILE", help="the translations of --source, line for line")
     parser.add_argument(
         "--workers",
         type=_worker_count,
@@ -58,7 +67,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from megadeep.config.data import resolve_tokenizer
     from megadeep.data.dataset_files import DatasetFiles
-    from megadeep.data.inputs import find_inputs
     from megadeep.data.prepare import prepare
     from megadeep.data.reading import ReadOptions
     from megadeep.data.tokenizer_files import load_tokenizer
@@ -67,7 +75,8 @@ def run(args: argparse.Namespace) -> None:
         tokenizer_name = resolve_tokenizer(args.tokenizer)
     except ValueError as error:
         raise UserError(f"--tokenizer {error}") from None
-    inputs = find_inputs([os.path.expanduser(name) for name in args.inputs], args.format)
+    inputs = _inputs(args)
+    options = ReadOptions(_keys(args, inputs), args.encoding, args.skip_bad)
     out = DatasetFiles.named_by(os.path.expanduser(args.out))
     tokenizer = load_tokenizer(tokenizer_name, args.end_token)
 
@@ -77,13 +86,33 @@ def run(args: argparse.Namespace) -> None:
             inputs,
             out,
             tokenizer,
-            ReadOptions(args.key, args.encoding, args.skip_bad),
+            options,
             workers=args.workers or min(_cores(), _MOST_DEFAULT_WORKERS),
             overwrite=args.overwrite,
             on_position=on_position,
         )
     for line in _summary(inputs, out, tokenizer.record, prepared, time.perf_counter() - started):
         print(printable(line))
+
+
+def _inputs(args: argparse.Namespace) -> "Inputs":
+    from megadeep.data.inputs import aligned_inputs, find_inputs
+
+    if args.inputs and args.source is None and args.target is None:
+        return find_inputs([os.path.expanduser(name) for name in args.inputs], args.format)
+    if args.inputs or args.source is None or args.target is None:
+        raise UserError("give either INPUT files, or both --source and --target")
+    if args.key is not None or args.pair_keys or args.format:
+        raise UserError("--source and --target are plain text; --key, --pair-keys and --format do not apply")
+    return aligned_inputs(os.path.expanduser(args.source), os.path.expanduser(args.target))
+
+
+def _keys(args: argparse.Namespace, inputs: "Inputs") -> tuple[str, ...]:
+    from megadeep.data.reading import TEXT_KEYS, evident_keys
+
+    if args.key is not None:
+        return (args.key,)
+    return tuple(args.pair_keys or evident_keys(inputs, args.encoding) or TEXT_KEYS)
 
 
 def _worker_count(text: str) -> int:
@@ -151,11 +180,12 @@ def _summary(
     formats = Counter(file.format for file in inputs.files)
     yield f"wrote {out.bin} and {out.idx} in {seconds:.1f} s"
     yield f"  input files  {', '.join(f'{count:,} {name}' for name, count in formats.items())}"
-    yield f"  documents    {prepared.documents:,}"
+    yield f"  {'pairs' if prepared.sentence_pairs else 'documents':13}{prepared.documents:,}"
     yield f"  tokens       {prepared.tokens:,} ({prepared.dtype.name})"
     yield f"  tokenizer    {tokenizer.name} ({tokenizer.vocab_size:,} ids, end marker {tokenizer.end_id})"
     if prepared.empty_documents:
-        yield f"  empty documents dropped: {prepared.empty_documents:,}"
+        dropped = "pairs dropped for an empty side" if prepared.sentence_pairs else "empty documents dropped"
+        yield f"  {dropped}: {prepared.empty_documents:,}"
     if inputs.left_out:
         yield f"  files left out as not text: {len(inputs.left_out):,}, such as {inputs.left_out[0]}"
     if prepared.bad_records:

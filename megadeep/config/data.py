@@ -3,13 +3,14 @@
 import os
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter
+from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter, model_validator
 
-from megadeep.config.section import Number, Positive, Section, resolve_path
+from megadeep.config.section import Number, Positive, Section, UserPath, resolve_path
 
 BYTE_TOKENIZER = "bytes"
 BUILTIN_PREFIX = "builtin:"
 PYTHON_DOCS = "builtin:python-docs"
+PYTHON_DOCS_PAIRS = "builtin:python-docs-pairs"
 
 
 def resolve_source(source: str) -> str:
@@ -17,8 +18,8 @@ def resolve_source(source: str) -> str:
         raise ValueError(f"must be a path or {PYTHON_DOCS}")
     if not source.startswith(BUILTIN_PREFIX):
         return resolve_path(source)
-    if source != PYTHON_DOCS:
-        raise ValueError(f"the only built-in corpus is {PYTHON_DOCS}")
+    if source not in (PYTHON_DOCS, PYTHON_DOCS_PAIRS):
+        raise ValueError(f"the built-in corpora are {PYTHON_DOCS} and {PYTHON_DOCS_PAIRS}")
     return source
 
 
@@ -37,8 +38,29 @@ def resolve_tokenizer(tokenizer: str) -> str:
     return resolve_path(tokenizer) if is_path else tokenizer
 
 
+class AlignedFiles(Section):
+    source: UserPath = Field(description="A text file with one sentence on each line.")
+    target: UserPath = Field(description="Their translations, line for line.")
+
+    def __str__(self) -> str:
+        return f"{self.source} → {self.target}"
+
+
+Location = str | AlignedFiles
+
+
+def _validate_location(value: Any) -> Location:
+    if isinstance(value, dict) and value.keys() != AlignedFiles.model_fields.keys():
+        raise ValueError("aligned files are given as {source: FILE, target: FILE}, and a blend as a list")
+    if isinstance(value, dict | AlignedFiles):
+        return AlignedFiles.model_validate(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError("must be a path, or {source: FILE, target: FILE}")
+    return resolve_source(str(value))
+
+
 class Source(Section):
-    path: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(resolve_source)] = Field(
+    path: SerializeAsAny[Annotated[Location, PlainValidator(_validate_location)]] = Field(
         description="Anything that `data.train` accepts as a single source."
     )
     weight: Annotated[Number, Field(gt=0)] | None = Field(
@@ -47,13 +69,22 @@ class Source(Section):
         "Give every source a weight, or none to share by size.",
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_aligned_files(cls, keys: Any) -> Any:
+        """`{source, target, weight}` is short for `{path: {source, target}, weight}`."""
+        if not isinstance(keys, dict) or "path" in keys or not keys.keys() & AlignedFiles.model_fields.keys():
+            return keys
+        files = {key: value for key, value in keys.items() if key != "weight"}
+        return {"path": files, "weight": keys.get("weight")}
+
 
 _BLEND = TypeAdapter(tuple[Source, ...])
 
 
-def _validate_train(value: Any) -> str | tuple[Source, ...]:
-    if isinstance(value, str):
-        return resolve_source(value)
+def _validate_train(value: Any) -> Location | tuple[Source, ...]:
+    if isinstance(value, str | dict | AlignedFiles):
+        return _validate_location(value)
     is_list = isinstance(value, list | tuple) and all(isinstance(item, str | dict | Source) for item in value)
     if not is_list or not value:
         raise ValueError(f"must be a path, {PYTHON_DOCS}, or a list of {{path, weight}}")
@@ -63,9 +94,9 @@ def _validate_train(value: Any) -> str | tuple[Source, ...]:
     return blend
 
 
-def _validate_valid(value: Any) -> float | str:
-    if isinstance(value, str):
-        return resolve_source(value)
+def _validate_valid(value: Any) -> float | Location:
+    if isinstance(value, str | dict | AlignedFiles):
+        return _validate_location(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
         raise ValueError("must be a path, or a share from 0 (hold nothing out) up to but not including 1")
     return float(value)
@@ -73,11 +104,12 @@ def _validate_valid(value: Any) -> float | str:
 
 class DataConfig(Section):
     # Plain validators, because a union would report one error for each of its alternatives.
-    train: SerializeAsAny[Annotated[str | tuple[Source, ...], PlainValidator(_validate_train)]] = Field(
+    train: SerializeAsAny[Annotated[Location | tuple[Source, ...], PlainValidator(_validate_train)]] = Field(
         description="A text, JSONL or Parquet file, a folder or glob of them, a .bin/.idx prefix, "
-        "`builtin:python-docs`, or a blend: `[{path, weight}, …]`."
+        "two aligned text files as `{source, target}`, `builtin:python-docs`, `builtin:python-docs-pairs`, "
+        "or a blend: `[{path, weight}, …]`."
     )
-    valid: Annotated[float | str, PlainValidator(_validate_valid)] = Field(
+    valid: SerializeAsAny[Annotated[float | Location, PlainValidator(_validate_valid)]] = Field(
         default=0.01,
         description="The share of each training source to hold out from its end (0: none), "
         "or the path of separate held-out data.",
@@ -91,8 +123,13 @@ class DataConfig(Section):
         description="`bytes` (ids 0-255, 256 end and start, 257 pad, 258 mask), a tokenizer.json, "
         "a vocab.json with its merges beside it, or a Hugging Face name or folder.",
     )
-    seq_len: Positive = Field(description="Tokens per sequence.")
+    seq_len: Positive = Field(description="Tokens per sequence; for pairs, the most on either side.")
+    mask_rate: Annotated[Number, Field(gt=0, le=1)] = Field(
+        default=0.15,
+        description="The share of tokens that an encoder must predict. Of those, 80% are masked, "
+        "10% replaced at random and 10% left as they are.",
+    )
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        return (Source(path=self.train),) if isinstance(self.train, str) else self.train
+        return self.train if isinstance(self.train, tuple) else (Source(path=self.train),)

@@ -1,6 +1,7 @@
 """What the model is fed."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +11,41 @@ IGNORE = -100
 """A target that the loss does not count."""
 
 Tokens = NDArray[np.integer]
+NO_TOKENS = np.zeros(0, np.int64)
+
+
+class Row(NamedTuple):
+    """One sample, before padding. An empty one fills a batch and counts for nothing."""
+
+    inputs: Tokens = NO_TOKENS
+    targets: Tokens = NO_TOKENS
+    source: Tokens = NO_TOKENS
 
 
 class Batch(NamedTuple):
     inputs: NDArray[np.int64]
     targets: NDArray[np.int64]
+    source: NDArray[np.int64] | None = None
+    """The encoder's input in an encoder-decoder."""
 
 
-def next_token_batch(windows: Sequence[Tokens], seq_len: int) -> Batch:
-    """A row for each window of up to `seq_len + 1` tokens. Short rows are filled with uncounted targets."""
-    inputs = np.zeros((len(windows), seq_len), np.int64)
-    targets = np.full((len(windows), seq_len), IGNORE, np.int64)
-    for row, window in enumerate(windows):
-        filled = len(window[1:])
-        inputs[row, :filled] = window[:-1]
-        targets[row, :filled] = window[1:]
-    return Batch(inputs, targets)
+@dataclass(frozen=True)
+class Padding:
+    """Fills rows up to one length, at their ends."""
+
+    seq_len: int
+    pad_id: int
+    has_source: bool
+
+    def batch(self, rows: Sequence[Row]) -> Batch:
+        return Batch(
+            self._padded([row.inputs for row in rows], self.pad_id),
+            self._padded([row.targets for row in rows], IGNORE),
+            self._padded([row.source for row in rows], self.pad_id) if self.has_source else None,
+        )
+
+    def _padded(self, rows: Sequence[Tokens], filler: int) -> NDArray[np.int64]:
+        padded = np.full((len(rows), self.seq_len), filler, np.int64)
+        for number, ids in enumerate(rows):
+            padded[number, : len(ids)] = ids
+        return padded

@@ -1,19 +1,22 @@
 """One source of data as one array of tokens: mapped from a .bin file, or tokenised from text in memory."""
 
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 import xxhash
 
-from megadeep.config.data import PYTHON_DOCS
-from megadeep.data.batch import Tokens
+from megadeep.config.data import PYTHON_DOCS, PYTHON_DOCS_PAIRS, AlignedFiles, Location
+from megadeep.data import builtin
+from megadeep.data.batch import NO_TOKENS, Tokens
 from megadeep.data.dataset_files import DatasetFiles, is_dataset
 from megadeep.data.indexed import IndexedDataset, token_type_for
-from megadeep.data.inputs import InputFile, find_inputs
-from megadeep.data.jobs import Documents
+from megadeep.data.inputs import Inputs, aligned_inputs, find_inputs
+from megadeep.data.jobs import Documents, Encoded, SentencePairs
 from megadeep.data.meta import read_meta
-from megadeep.data.reading import DocumentReader, ReadOptions
+from megadeep.data.reading import PAIR_KEYS, TEXT_KEYS, DocumentReader, ReadOptions, evident_keys
 from megadeep.data.scanning import probed_fingerprint
 from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
@@ -23,33 +26,60 @@ MAX_TEXT_SIZE = 256 * 2**20
 
 
 @dataclass(frozen=True)
+class PairIndex:
+    """Where each sentence pair lies. Its target follows its source, and each ends in the end marker."""
+
+    lengths: Tokens
+    """[pairs, 2]: the tokens in the source and in the target."""
+    offsets: Tokens
+    """In bytes, as an .idx file has them."""
+
+
+@dataclass(frozen=True)
 class Corpus:
     name: str
     tokens: Tokens
     fingerprint: str
     tokenizer: TokenizerRecord | None
-    """None for a pair with no tokenizer on record."""
+    """None for a .bin/.idx pair with no tokenizer on record."""
     files: dict[str, str]
     """The real path of each file that gave tokens, and a fingerprint of those tokens."""
-    pair: IndexedDataset | None = None
+    dataset: IndexedDataset | None = None
+    pairs: PairIndex | None = None
+    """None for running text."""
     notes: list[str] = field(default_factory=list)
     """What was left out, for the log."""
 
+    @property
+    def unit(self) -> str:
+        return "pairs" if self.pairs else "tokens"
+
     def read(self, start: int, stop: int, vocab_size: int) -> Tokens:
         """A copy of a range of tokens, none of them outside the vocabulary."""
-        if self.pair:
-            self.pair.expect_read(start, stop)
+        if self.dataset:
+            self.dataset.expect_read(start, stop)
         # Copied before it is checked: numpy copies without the GIL, so a slow disk does not stall the step.
         ids = self.tokens[start:stop].copy()
         self.check_ids(start, stop, vocab_size)
         return ids
+
+    def read_pair(self, number: int, vocab_size: int) -> tuple[Tokens, Tokens]:
+        assert self.pairs and self.tokenizer
+        start = int(self.pairs.offsets[number]) // self.tokens.itemsize
+        source_length, target_length = self.pairs.lengths[number].tolist()
+        stop = start + source_length + target_length
+        if 0 <= start < start + source_length < stop <= len(self.tokens):
+            ids = self.read(start, stop, vocab_size)
+            if ids[source_length - 1] == ids[-1] == self.tokenizer.end_id:
+                return ids[:source_length], ids[source_length:]
+        raise UserError(f"{self.name} is damaged: pair {number:,} does not end where the index says")
 
     def check_ids(self, start: int, stop: int, vocab_size: int) -> None:
         ids = self.tokens[start:stop]
         if int(ids.min()) >= 0 and int(ids.max()) < vocab_size:
             return
         place = int(((ids < 0) | (ids.astype(np.int64) >= vocab_size)).argmax())
-        file = self.pair.files.bin if self.pair else self.name
+        file = self.dataset.files.bin if self.dataset else self.name
         found = f"{file}: token {start + place:,} has id {ids[place]}"
         if ids[place] < 0:
             raise UserError(f"{found}, which is negative: the file is damaged or does not hold token ids")
@@ -58,10 +88,20 @@ class Corpus:
         )
 
 
-def open_corpus(name: str, tokenizer: Tokenizer) -> Corpus:
-    if name == PYTHON_DOCS:
-        return _python_docs(tokenizer)
-    return _mapped(DatasetFiles.named_by(name)) if is_dataset(name) else _from_text(name, tokenizer)
+def open_corpus(location: Location, tokenizer: Tokenizer, *, pairs: bool) -> Corpus:
+    """`pairs`: whether the model takes sentence pairs or running text. The other kind is refused."""
+    name = str(location)
+    if isinstance(location, AlignedFiles):
+        return _from_text(name, aligned_inputs(location.source, location.target), tokenizer, pairs)
+    if name in (PYTHON_DOCS, PYTHON_DOCS_PAIRS):
+        corpus = _builtin(name, tokenizer)
+    elif is_dataset(name):
+        corpus = _mapped(DatasetFiles.named_by(name))
+    else:
+        return _from_text(name, find_inputs([name]), tokenizer, pairs)
+    if (corpus.pairs is not None) != pairs:
+        raise _wrong_kind(name, pairs)
+    return corpus
 
 
 def _mapped(files: DatasetFiles) -> Corpus:
@@ -74,55 +114,76 @@ def _mapped(files: DatasetFiles) -> Corpus:
         fingerprint=meta.checksum if meta else probed,
         tokenizer=meta.tokenizer if meta else None,
         files={os.path.realpath(files.bin): probed},
-        pair=dataset,
+        dataset=dataset,
+        pairs=PairIndex(dataset.lengths.reshape(-1, 2), dataset.offsets[::2])
+        if meta and meta.sentence_pairs
+        else None,
     )
 
 
-def _python_docs(tokenizer: Tokenizer) -> Corpus:
-    from pydoc_data.topics import topics
-
-    texts = [topics[name] for name in sorted(topics)]
-    tokens = Documents(texts).encode(tokenizer, _token_type(tokenizer)).tokens
-    return Corpus(
-        PYTHON_DOCS, tokens, _checksum(tokens), tokenizer.record, {PYTHON_DOCS: probed_fingerprint(tokens)}
-    )
+def _builtin(name: str, tokenizer: Tokenizer) -> Corpus:
+    pairs = name == PYTHON_DOCS_PAIRS
+    job = SentencePairs(builtin.python_docs_pairs()) if pairs else Documents(builtin.python_docs())
+    return _in_memory(name, {name: job.encode(tokenizer, _token_type(tokenizer))}, tokenizer, pairs, [])
 
 
-def _from_text(name: str, tokenizer: Tokenizer) -> Corpus:
-    inputs = find_inputs([name])
+def _from_text(name: str, inputs: Inputs, tokenizer: Tokenizer, pairs: bool) -> Corpus:
+    keys = PAIR_KEYS if pairs else TEXT_KEYS
+    if evident_keys(inputs) not in (keys, None):
+        raise _wrong_kind(name, pairs)
     if inputs.size > MAX_TEXT_SIZE:
         raise _too_large(name)
-    parts: list[Tokens] = []
-    files = {}
-    room, empty_documents = MAX_TEXT_SIZE, 0
-    for file in inputs.files:
-        tokens, empty = _tokenise(file, tokenizer, room, name)
-        room -= len(tokens)
-        empty_documents += empty
-        if len(tokens):
-            parts.append(tokens)
-            files[os.path.realpath(file.path)] = probed_fingerprint(tokens)
-    if not parts:
-        raise UserError(f"{name} is empty: it holds no text")
-    dropped = {"empty documents dropped": empty_documents, "files that are not text": len(inputs.left_out)}
+    by_file = {}
+    room, empty = MAX_TEXT_SIZE, 0
+    for part in [inputs] if inputs.aligned else [Inputs([file], []) for file in inputs.files]:
+        encoded = _joined(list(_tokenise(part, keys, tokenizer, room, name)))
+        room -= len(encoded.tokens)
+        empty += encoded.empty_documents
+        if len(encoded.tokens):
+            by_file[" → ".join(os.path.realpath(file.path) for file in part.files)] = encoded
+    if not by_file:
+        raise UserError(f"{name} is empty: it holds no {'pair with text on both sides' if pairs else 'text'}")
+    dropped = {
+        "pairs dropped for an empty side" if pairs else "empty documents dropped": empty,
+        "files that are not text": len(inputs.left_out),
+    }
     notes = [f"{what}: {count:,}" for what, count in dropped.items() if count]
-    tokens = np.concatenate(parts)
-    return Corpus(name, tokens, _checksum(tokens), tokenizer.record, files, notes=notes)
+    return _in_memory(name, by_file, tokenizer, pairs, notes)
 
 
-def _tokenise(file: InputFile, tokenizer: Tokenizer, room: int, source: str) -> tuple[Tokens, int]:
-    """The file's tokens, and the number of its empty documents."""
+def _tokenise(
+    inputs: Inputs, keys: tuple[str, ...], tokenizer: Tokenizer, room: int, name: str
+) -> Iterator[Encoded]:
     dtype = _token_type(tokenizer)
-    parts: list[Tokens] = [np.zeros(0, dtype)]
-    empty_documents = 0
-    for job in DocumentReader(tokenizer, ReadOptions()).jobs([file]):
+    for job in DocumentReader(tokenizer, ReadOptions(keys)).jobs(inputs):
         if encoded := job.encode(tokenizer, dtype):
-            parts.append(encoded.tokens)
-            empty_documents += encoded.empty_documents
             room -= len(encoded.tokens)
             if room < 0:
-                raise _too_large(source)
-    return np.concatenate(parts), empty_documents
+                raise _too_large(name)
+            yield encoded
+
+
+def _joined(parts: Sequence[Encoded]) -> Encoded:
+    if not parts:
+        return Encoded(NO_TOKENS, NO_TOKENS)
+    starts = accumulate((len(part.tokens) for part in parts), initial=0)
+    return Encoded(
+        np.concatenate([part.tokens for part in parts]),
+        np.concatenate([part.ends + start for part, start in zip(parts, starts, strict=False)]),
+        sum(part.empty_documents for part in parts),
+    )
+
+
+def _in_memory(
+    name: str, by_file: dict[str, Encoded], tokenizer: Tokenizer, pairs: bool, notes: list[str]
+) -> Corpus:
+    whole = _joined(list(by_file.values()))
+    files = {path: probed_fingerprint(encoded.tokens) for path, encoded in by_file.items()}
+    index = None
+    if pairs:
+        lengths = np.diff(whole.ends, prepend=0)
+        index = PairIndex(lengths.reshape(-1, 2), (whole.ends - lengths)[::2] * whole.tokens.itemsize)
+    return Corpus(name, whole.tokens, _checksum(whole.tokens), tokenizer.record, files, None, index, notes)
 
 
 def _token_type(tokenizer: Tokenizer) -> np.dtype:
@@ -136,6 +197,16 @@ def _token_type(tokenizer: Tokenizer) -> np.dtype:
 
 def _checksum(tokens: Tokens) -> str:
     return xxhash.xxh3_128_hexdigest(tokens.data)
+
+
+def _wrong_kind(name: str, pairs_wanted: bool) -> UserError:
+    if not pairs_wanted:
+        return UserError(f"{name} holds sentence pairs, which only model.arch=encoder-decoder trains on")
+    return UserError(
+        f"{name} holds running text, but model.arch=encoder-decoder trains on sentence pairs: "
+        "JSONL or Parquet with `source` and `target`, aligned files as {source: FILE, target: FILE}, "
+        "or what `megadeep prepare` makes of either"
+    )
 
 
 def _too_large(name: str) -> UserError:

@@ -19,7 +19,11 @@ _NEVER_IN_UTF8 = b"\xff"
 
 
 def utf8_blocks(
-    path: str, encoding: str | None = None, on_position: Callable[[int], None] = lambda position: None
+    path: str,
+    encoding: str | None = None,
+    on_position: Callable[[int], None] = lambda position: None,
+    *,
+    keep_cr: bool = False,
 ) -> Generator[bytes, None, None]:
     """The file's text, decompressed, with no byte-order mark, in blocks that may end anywhere.
 
@@ -33,7 +37,8 @@ def utf8_blocks(
         with open(path, "rb") as file:
             blocks = iter(partial(compression.decompressed(file).read, BLOCK_BYTES), b"")
             head = next(blocks, b"")
-            for block in _with_lf(_as_utf8(head, blocks, _encoding_of(head, encoding))):
+            text = _as_utf8(head, blocks, _encoding_of(head, encoding))
+            for block in text if keep_cr else with_lf(text):
                 on_position(file.tell())
                 yield block
                 lines += count_lines(block)
@@ -93,7 +98,7 @@ def _as_utf8(head: bytes, rest: Iterable[bytes], encoding: str) -> Iterator[byte
             return
 
 
-def _with_lf(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def with_lf(blocks: Iterable[bytes]) -> Iterator[bytes]:
     after_cr = False
     for block in filter(None, blocks):
         if after_cr:

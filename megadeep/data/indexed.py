@@ -45,13 +45,13 @@ class IndexedDataset:
         offsets_at = HEADER.size + sequences * LENGTH_TYPE.itemsize
         starts_at = offsets_at + sequences * POSITION_TYPE.itemsize
         self._check_index_size(len(index), starts_at + starts * POSITION_TYPE.itemsize, sequences)
-        self._lengths = np.frombuffer(index, LENGTH_TYPE, sequences, HEADER.size)
-        self._offsets = np.frombuffer(index, POSITION_TYPE, sequences, offsets_at)
+        self.lengths = np.frombuffer(index, LENGTH_TYPE, sequences, HEADER.size)
+        self.offsets = np.frombuffer(index, POSITION_TYPE, sequences, offsets_at)
         self._document_starts = np.frombuffer(index, POSITION_TYPE, starts, starts_at)
         self.check_index(thorough=max(sequences, starts) <= _SEQUENCES_CHECKED_ON_OPENING)
 
         self._content = _map(files.bin)
-        expected = int(self._offsets[-1]) + int(self._lengths[-1]) * self.dtype.itemsize
+        expected = int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize
         if len(self._content) != expected:
             raise UserError(
                 f"{files.bin} has {len(self._content):,} bytes, but {files.idx} describes {expected:,}: "
@@ -61,7 +61,7 @@ class IndexedDataset:
 
     @property
     def sequences(self) -> int:
-        return len(self._lengths)
+        return len(self.lengths)
 
     @property
     def documents(self) -> int:
@@ -81,20 +81,20 @@ class IndexedDataset:
         """The tokens in each document, a block of documents at a time."""
         for start, stop in blocks(len(self._document_starts) - 1):
             sequences = self._document_starts[start : stop + 1]
-            positions = self._offsets[np.minimum(sequences, self.sequences - 1)] // self.dtype.itemsize
+            positions = self.offsets[np.minimum(sequences, self.sequences - 1)] // self.dtype.itemsize
             yield np.diff(np.where(sequences == self.sequences, len(self.tokens), positions))
-        unlisted = self._lengths[self._first_unlisted_sequence :]
+        unlisted = self.lengths[self._first_unlisted_sequence :]
         for start, stop in blocks(len(unlisted)):
             yield unlisted[start:stop]
 
     def check_index(self, *, thorough: bool) -> None:
         ranges = blocks if thorough else probes
-        if self._offsets[0] != 0:
+        if self.offsets[0] != 0:
             raise self._damaged("the first sequence does not start at byte 0")
         for start, stop in ranges(self.sequences):
-            sizes = self._lengths[start:stop].astype(np.int64) * self.dtype.itemsize
-            gaps = np.diff(self._offsets[start : stop + 1])
-            wrong = (sizes < 0) | (self._offsets[start:stop] % self.dtype.itemsize != 0)
+            sizes = self.lengths[start:stop].astype(np.int64) * self.dtype.itemsize
+            gaps = np.diff(self.offsets[start : stop + 1])
+            wrong = (sizes < 0) | (self.offsets[start:stop] % self.dtype.itemsize != 0)
             wrong[: len(gaps)] |= gaps != sizes[: len(gaps)]
             if wrong.any():
                 raise self._damaged(f"the length and offset of sequence {start + wrong.argmax():,} disagree")

@@ -1,4 +1,4 @@
-"""Writing Megatron's indexed dataset in constant memory, one sequence to a document."""
+"""Writing Megatron's indexed dataset in constant memory: a document is one sequence, a sentence pair two."""
 
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -16,23 +16,30 @@ _DOCUMENTS_PER_BLOCK = 2**16
 
 
 class IndexedWriter:
-    def __init__(self, bin_file: BinaryIO, scratch_file: BinaryIO, dtype: np.dtype) -> None:
-        """`scratch_file` holds the documents' lengths until the index is written."""
+    def __init__(
+        self, bin_file: BinaryIO, scratch_file: BinaryIO, dtype: np.dtype, sequences_per_document: int = 1
+    ) -> None:
+        """`scratch_file` holds the sequences' lengths until the index is written."""
         self._bin = bin_file
         self._lengths = scratch_file
         self._dtype = dtype
         self._digest = xxhash.xxh3_128()
         self._digest_of_finished = self._digest.copy()
         self._unfinished_tokens = 0
-        self.documents = 0
+        self._sequences_per_document = sequences_per_document
+        self._sequences = 0
         self.tokens = 0
+
+    @property
+    def documents(self) -> int:
+        return self._sequences // self._sequences_per_document
 
     @property
     def checksum(self) -> str:
         return self._digest_of_finished.hexdigest()
 
     def add(self, tokens: Tokens, ends: Tokens) -> None:
-        """`ends` are the positions in `tokens` after each document. Empty: the document goes on."""
+        """`ends` are the positions in `tokens` after each sequence. Empty: the sequence goes on."""
         if self._unfinished_tokens + len(tokens) > MAX_DOCUMENT_TOKENS:
             raise UserError(
                 f"a text file is one document, and a document has at most {MAX_DOCUMENT_TOKENS:,} tokens; "
@@ -45,7 +52,7 @@ class IndexedWriter:
             self._unfinished_tokens += len(tokens)
             return
         self._lengths.write(np.diff(ends, prepend=-self._unfinished_tokens).astype(LENGTH_TYPE).data)
-        self.documents += len(ends)
+        self._sequences += len(ends)
         self.tokens += self._unfinished_tokens + len(tokens)
         self._unfinished_tokens = 0
         self._digest_of_finished = self._digest.copy()
@@ -58,7 +65,7 @@ class IndexedWriter:
 
     def write_index(self, idx_file: BinaryIO) -> None:
         type_code = next(code for code, dtype in TOKEN_TYPES.items() if dtype == self._dtype)
-        idx_file.write(HEADER.pack(MAGIC, VERSION, type_code, self.documents, self.documents + 1))
+        idx_file.write(HEADER.pack(MAGIC, VERSION, type_code, self._sequences, self.documents + 1))
         for lengths in self._length_blocks():
             idx_file.write(lengths.data)
         offset = 0
@@ -68,7 +75,7 @@ class IndexedWriter:
             offset += int(sizes.sum())
         for start in range(0, self.documents + 1, _DOCUMENTS_PER_BLOCK):
             stop = min(start + _DOCUMENTS_PER_BLOCK, self.documents + 1)
-            idx_file.write(np.arange(start, stop, dtype=POSITION_TYPE).data)
+            idx_file.write((np.arange(start, stop, dtype=POSITION_TYPE) * self._sequences_per_document).data)
 
     def _length_blocks(self) -> Iterator[Tokens]:
         self._lengths.seek(0)

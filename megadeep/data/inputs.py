@@ -37,6 +37,8 @@ class Inputs:
     files: list[InputFile]
     left_out: list[str]
     """Files inside the named folders that are not text."""
+    aligned: bool = False
+    """The files are a source and a target, line for line."""
 
     @property
     def size(self) -> int:
@@ -56,6 +58,11 @@ def find_inputs(names: Sequence[str], format: Format | None = None) -> Inputs:
             file = InputFile(path, format or _named_format(path) or "text", _regular_file_size(path))
             files.setdefault(os.path.realpath(path), file)
     return Inputs(list(files.values()), left_out)
+
+
+def aligned_inputs(source: str, target: str) -> Inputs:
+    files = [InputFile(path, "text", _regular_file_size(path)) for path in (source, target)]
+    return Inputs(files, [], aligned=True)
 
 
 def _expand(name: str) -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""Documents gathered into jobs of about equal size, and each job turned into tokens."""
+"""Documents or sentence pairs gathered into jobs of about equal size, and each job turned into tokens."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ _CONTEXT_CHARACTERS = 256
 class Encoded:
     tokens: Tokens
     ends: Tokens
-    """The position after each document that ends in `tokens`. The first may have begun in an earlier job."""
+    """The position after each document, or side of a pair, that ends in `tokens`.
+
+    The first document may have begun in an earlier job.
+    """
     empty_documents: int = 0
 
 
@@ -38,6 +41,25 @@ class Documents:
         tokens = np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else end_marker[:0]
         ends = np.cumsum([len(ids) + 1 for ids in parts[::2]], dtype=np.int64)
         return Encoded(tokens, ends, len(self.texts) - len(ends))
+
+
+@dataclass(frozen=True)
+class SentencePairs:
+    """Each side ends in the end marker. A pair with an empty side is dropped whole."""
+
+    pairs: list[tuple[str, ...]]
+
+    def encode(self, tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
+        end_id = tokenizer.record.end_id
+        texts = [text for pair in self.pairs if not any(map(str.isspace, pair)) for text in pair]
+        sides = [_without_end_markers(ids, end_id) for ids in tokenizer.encode(texts)]
+        pairs = zip(sides[::2], sides[1::2], strict=True)
+        kept = [ids for pair in pairs if all(map(len, pair)) for ids in pair]
+        end_marker = np.array([end_id], dtype)
+        parts = [part for ids in kept for part in (ids, end_marker)]
+        tokens = np.concatenate([end_marker[:0], *parts], dtype=dtype, casting="unsafe")
+        ends = np.cumsum([len(ids) + 1 for ids in kept], dtype=np.int64)
+        return Encoded(tokens, ends, len(self.pairs) - len(kept) // 2)
 
 
 @dataclass(frozen=True)
@@ -74,6 +96,19 @@ def gather(items: Iterable["str | Job"]) -> Iterator["Job"]:
             yield item
     if texts:
         yield Documents(texts)
+
+
+def gather_pairs(items: Iterable[tuple[str, ...]]) -> Iterator[SentencePairs]:
+    pairs: list[tuple[str, ...]] = []
+    characters = 0
+    for pair in items:
+        pairs.append(pair)
+        characters += sum(map(len, pair))
+        if characters >= JOB_CHARACTERS or len(pairs) >= _JOB_DOCUMENTS:
+            yield SentencePairs(pairs)
+            pairs, characters = [], 0
+    if pairs:
+        yield SentencePairs(pairs)
 
 
 class PartCutter:
@@ -120,7 +155,7 @@ class Retraction:
         return None
 
 
-Job = Documents | DocumentPart | Retraction
+Job = Documents | SentencePairs | DocumentPart | Retraction
 
 
 def _without_end_markers(ids: Tokens, end_id: int | None) -> Tokens:

@@ -18,6 +18,8 @@ class Meta(BaseModel):
     version: Literal[1] = 1
     tokenizer: TokenizerRecord
     """Without its definition, which is in PREFIX.tokenizer.json."""
+    sentence_pairs: bool = False
+    """Each document is two sequences: a source and its target."""
     documents: int
     tokens: int
     probed_fingerprint: str
@@ -40,8 +42,9 @@ def read_meta(dataset: IndexedDataset) -> Meta | None:
         first = error.errors()[0]
         problem = ": ".join([*map(str, first["loc"]), first["msg"]])
         raise UserError(f"{path} is damaged, or not from `megadeep prepare`: {problem}") from None
-    found = (dataset.documents, len(dataset.tokens), probed_fingerprint(dataset.tokens))
-    if (meta.documents, meta.tokens, meta.probed_fingerprint) != found:
+    found = (dataset.documents, dataset.sequences, len(dataset.tokens), probed_fingerprint(dataset.tokens))
+    sequences = meta.documents * (2 if meta.sentence_pairs else 1)
+    if (meta.documents, sequences, meta.tokens, meta.probed_fingerprint) != found:
         raise UserError(
             f"{path} does not describe {dataset.files.bin}: the pair was changed or replaced after `prepare` "
             "wrote it. Prepare it again, or delete that file to use the pair with no tokenizer on record"

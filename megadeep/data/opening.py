@@ -1,6 +1,5 @@
 """From the `data` section to the samples of a run."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,16 +7,19 @@ from fractions import Fraction
 from typing import Any
 
 from megadeep.config.data import DataConfig
+from megadeep.data.batch import Padding
 from megadeep.data.blend import Blend
 from megadeep.data.corpus import Corpus, open_corpus
-from megadeep.data.packed import HeldOutSamples, Span, TrainSamples
-from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
+from megadeep.data.masking import Masking
+from megadeep.data.packed import Packing
+from megadeep.data.pairs import Pairing
+from megadeep.data.samples import HeldOutSamples, TrainSamples
+from megadeep.data.tokenizer import TokenizerRecord
 from megadeep.data.tokenizer_files import load_tokenizer
 from megadeep.data.vocabulary import Vocabulary, choose_vocabulary
 from megadeep.errors import UserError
+from megadeep.rules import Arch
 from megadeep.text import printable
-
-_TOKENS_FOR_ONE_TARGET = 2
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,12 @@ class Data:
         shares = self.train.order.blend.shares
         return {
             "train": [
-                {"fingerprint": span.corpus.fingerprint, "tokens": len(span), "share": float(share)}
+                {"fingerprint": span.corpus.fingerprint, span.corpus.unit: len(span), "share": float(share)}
                 for span, share in zip(self.train.spans, shares, strict=True)
             ],
             "valid": [
-                {"fingerprint": span.corpus.fingerprint, "tokens": len(span)} for span in self.valid.spans
+                {"fingerprint": span.corpus.fingerprint, span.corpus.unit: len(span)}
+                for span in self.valid.spans
             ],
         }
 
@@ -55,51 +58,63 @@ class Data:
             self.train.spans, order.blend.shares, order.blend.counts(samples), order.sizes, strict=True
         )
         lines = [
-            f"{span.corpus.name}: {len(span):,} tokens, {float(share):.1%} of the samples, "
-            f"{_epochs(taken / size)} epochs{''.join(f'; {note}' for note in span.corpus.notes)}"
+            f"{span.corpus.name}: {len(span):,} {span.corpus.unit}, {float(share):.1%} of the samples, "
+            f"{_epochs(taken / size)} epochs{_notes(span.corpus)}"
             for span, share, taken, size in sources
         ]
-        if self.valid.spans:
+        if spans := self.valid.spans:
+            trained_on = {span.corpus.name for span in self.train.spans}
             lines.append(
-                f"held out: {sum(map(len, self.valid.spans)):,} tokens; an evaluation reads "
+                f"held out: {sum(map(len, spans)):,} {spans[0].corpus.unit}; an evaluation reads "
                 f"{len(self.valid):,} of their {sum(self.valid.order.sizes):,} sequences"
+                + "".join(_notes(span.corpus) for span in spans if span.corpus.name not in trained_on)
             )
-        lines.append(
-            f"tokenizer: {self.tokenizer.name}; {self.vocab_size:,} ids, from {self.vocabulary.origin}"
-        )
+        lines.append(self.vocabulary.describe())
         return [printable(line) for line in lines]
 
 
-def open_data(config: DataConfig, seed: int, vocab_size: int | None) -> Data:
+def open_data(config: DataConfig, seed: int, vocab_size: int | None, arch: Arch = "decoder") -> Data:
     """Writes nothing, so every rank calls it. `vocab_size` None: from the tokenizer or the data."""
+    pairs = arch == "encoder-decoder"
+    held_out_share, valid_paths = (
+        (config.valid, []) if isinstance(config.valid, float) else (0.0, [config.valid])
+    )
     with _blaming("data.tokenizer"):
         tokenizer = load_tokenizer(config.tokenizer)
-    corpora = [_open("data.train", source.path, tokenizer) for source in config.sources]
-    separate = [_open("data.valid", config.valid, tokenizer)] if isinstance(config.valid, str) else []
+    with _blaming("data.train"):
+        corpora = [open_corpus(source.path, tokenizer, pairs=pairs) for source in config.sources]
+    with _blaming("data.valid"):
+        separate = [open_corpus(path, tokenizer, pairs=pairs) for path in valid_paths]
     _check_no_overlap(corpora, separate)
-    vocabulary = choose_vocabulary(corpora + separate, tokenizer.record, vocab_size)
+    vocabulary = choose_vocabulary(corpora + separate, tokenizer, vocab_size, arch)
 
-    held_out_share = 0.0 if isinstance(config.valid, str) else config.valid
-    train_spans = [
-        Span(corpus, 0, _training_tokens(corpus, held_out_share, config.seq_len), vocabulary.size)
-        for corpus in corpora
-    ]
-    sizes = [(len(span) - 1) // config.seq_len for span in train_spans]
-    blend = Blend([source.weight or size for source, size in zip(config.sources, sizes, strict=True)])
-
-    if held_out_share:
-        valid_spans = [
-            Span(span.corpus, span.stop, len(span.corpus.tokens), vocabulary.size) for span in train_spans
-        ]
-        valid_shares = blend.shares
-    else:
-        valid_spans = [_whole_held_out(corpus, vocabulary.size) for corpus in separate]
+    cutting = _cutting(config, vocabulary, arch)
+    with _blaming("data.train"):
+        train_spans, valid_spans = zip(
+            *(cutting.split(corpus, held_out_share) for corpus in corpora), strict=True
+        )
+    blend = Blend(
+        [source.weight or span.rows for source, span in zip(config.sources, train_spans, strict=True)]
+    )
+    valid_shares = blend.shares
+    if not held_out_share:
+        with _blaming("data.valid"):
+            valid_spans = tuple(cutting.held_out(corpus) for corpus in separate)
         valid_shares = [Fraction(1) for _ in separate]
+    # A decoder has no pad id and needs none: it never looks ahead, so any id will do.
+    padding = Padding(config.seq_len, vocabulary.pad_id or 0, has_source=pairs)
     return Data(
-        train=TrainSamples(train_spans, blend, config.seq_len, seed),
-        valid=HeldOutSamples(valid_spans, valid_shares, config.seq_len, config.valid_samples),
+        train=TrainSamples(train_spans, blend, padding, seed),
+        valid=HeldOutSamples(valid_spans, valid_shares, padding, config.valid_samples),
         vocabulary=vocabulary,
     )
+
+
+def _cutting(config: DataConfig, vocabulary: Vocabulary, arch: Arch) -> Packing | Pairing:
+    if arch == "encoder-decoder":
+        return Pairing(config.seq_len, vocabulary.text_ids)
+    masking = Masking(config.mask_rate, vocabulary) if arch == "encoder" else None
+    return Packing(config.seq_len, vocabulary.text_ids, masking)
 
 
 @contextmanager
@@ -108,11 +123,6 @@ def _blaming(key: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
-
-
-def _open(key: str, path: str, tokenizer: Tokenizer) -> Corpus:
-    with _blaming(key):
-        return open_corpus(path, tokenizer)
 
 
 def _check_no_overlap(train: Sequence[Corpus], valid: Sequence[Corpus]) -> None:
@@ -129,24 +139,8 @@ def _check_no_overlap(train: Sequence[Corpus], valid: Sequence[Corpus]) -> None:
                 raise UserError(f"data.valid: {path} {twin} in data.train; held-out data must be separate")
 
 
-def _training_tokens(corpus: Corpus, held_out_share: float, seq_len: int) -> int:
-    total = len(corpus.tokens)
-    held_out = math.ceil(total * Fraction(str(held_out_share)))
-    if held_out:
-        held_out = min(total, max(held_out, _TOKENS_FOR_ONE_TARGET))
-    if total - held_out <= seq_len:
-        after = f", {total - held_out:,} after data.valid={held_out_share} is held out" if held_out else ""
-        raise UserError(
-            f"data.train: {corpus.name} is too short: it has {total:,} tokens{after}, "
-            f"and one sequence of data.seq_len={seq_len} needs {seq_len + 1:,}"
-        )
-    return total - held_out
-
-
-def _whole_held_out(corpus: Corpus, vocab_size: int) -> Span:
-    if len(corpus.tokens) < _TOKENS_FOR_ONE_TARGET:
-        raise UserError(f"data.valid: {corpus.name} is too short: it has one token, so nothing to predict")
-    return Span(corpus, 0, len(corpus.tokens), vocab_size)
+def _notes(corpus: Corpus) -> str:
+    return "".join(f"; {note}" for note in corpus.notes)
 
 
 def _epochs(count: float) -> str:

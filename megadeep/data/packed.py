@@ -1,69 +1,69 @@
-"""Next-token samples: documents joined end to end and cut into sequences of one length."""
+"""Samples of text: documents joined end to end and cut into sequences of one length."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-import numpy as np
-
-from megadeep.data.batch import Batch, Tokens, next_token_batch
-from megadeep.data.blend import Blend
+from megadeep.data.batch import Row
 from megadeep.data.corpus import Corpus
-from megadeep.data.order import HeldOutOrder, TrainOrder
-
-_FILLER = np.zeros(0, np.int64)
+from megadeep.data.masking import Masking
+from megadeep.errors import UserError
 
 
 @dataclass(frozen=True)
-class Span:
-    """The tokens of a corpus from `start` to `stop`, whose ids must be below `vocab_size`."""
+class Packing:
+    seq_len: int
+    vocab_size: int
+    """Every id in the text must be below it."""
+    masking: Masking | None
+    """None: each token's target is the next token."""
 
+    @property
+    def overlap(self) -> int:
+        """The last next-token target of one sequence is the first input of the one after."""
+        return 0 if self.masking else 1
+
+    def split(self, corpus: Corpus, held_out_share: float) -> tuple["TextSpan", "TextSpan"]:
+        """What is trained on, and what is held out."""
+        total = len(corpus.tokens)
+        held_out = math.ceil(total * Fraction(str(held_out_share)))
+        if held_out:
+            # A document's last token is its end marker, which alone gives no target.
+            held_out = min(total, max(held_out, 2))
+        cut, needed = total - held_out, self.seq_len + self.overlap
+        if cut < needed:
+            after = f", {cut:,} after data.valid={held_out_share} is held out" if held_out else ""
+            raise UserError(
+                f"{corpus.name} is too short: it has {total:,} tokens{after}, "
+                f"and one sequence of data.seq_len={self.seq_len} needs {needed:,}"
+            )
+        whole_sequences = (cut - self.overlap) // self.seq_len
+        return TextSpan(corpus, 0, cut, whole_sequences, self), self._held_out_from(cut, corpus)
+
+    def held_out(self, corpus: Corpus) -> "TextSpan":
+        if len(corpus.tokens) <= self.overlap:
+            raise UserError(f"{corpus.name} is too short: it has one token, so nothing to predict")
+        return self._held_out_from(0, corpus)
+
+    def _held_out_from(self, start: int, corpus: Corpus) -> "TextSpan":
+        stop = len(corpus.tokens)
+        return TextSpan(corpus, start, stop, len(range(start + self.overlap, stop, self.seq_len)), self)
+
+
+@dataclass(frozen=True)
+class TextSpan:
     corpus: Corpus
     start: int
     stop: int
-    vocab_size: int
+    rows: int
+    packing: Packing
 
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def window(self, number: int, seq_len: int) -> Tokens:
-        """Windows overlap by one token: the last target of one is the first input of the next."""
-        start = self.start + number * seq_len
-        return self.corpus.read(start, min(start + seq_len + 1, self.stop), self.vocab_size)
-
-
-class TrainSamples:
-    def __init__(self, spans: Sequence[Span], blend: Blend, seq_len: int, seed: int) -> None:
-        self.spans = spans
-        self.seq_len = seq_len
-        self.order = TrainOrder([(len(span) - 1) // seq_len for span in spans], blend, seed)
-
-    def batch(self, numbers: Sequence[int]) -> Batch:
-        """The samples with these global numbers, which count from 0 without end."""
-        return next_token_batch([self._window(int(number)) for number in numbers], self.seq_len)
-
-    def _window(self, number: int) -> Tokens:
-        source, window = self.order.locate(number)
-        return self.spans[source].window(window, self.seq_len)
-
-
-class HeldOutSamples:
-    def __init__(
-        self, spans: Sequence[Span], shares: Sequence[Fraction], seq_len: int, cap: int | None
-    ) -> None:
-        self.spans = spans
-        self.seq_len = seq_len
-        self.order = HeldOutOrder([len(range(1, len(span), seq_len)) for span in spans], shares, cap)
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def batch(self, numbers: Sequence[int]) -> Batch:
-        """The samples with these numbers. One past the end is a filler row with no counted target."""
-        return next_token_batch([self._window(int(number)) for number in numbers], self.seq_len)
-
-    def _window(self, number: int) -> Tokens:
-        if number >= len(self):
-            return _FILLER
-        source, window = self.order.locate(number)
-        return self.spans[source].window(window, self.seq_len)
+    def row(self, number: int, key: int) -> Row:
+        packing = self.packing
+        start = self.start + number * packing.seq_len
+        stop = min(start + packing.seq_len + packing.overlap, self.stop)
+        ids = self.corpus.read(start, stop, packing.vocab_size)
+        return packing.masking.row(ids, key) if packing.masking else Row(ids[:-1], ids[1:])

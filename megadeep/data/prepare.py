@@ -28,6 +28,8 @@ _JOBS_AHEAD_PER_WORKER = 2
 
 @dataclass(frozen=True)
 class Prepared:
+    sentence_pairs: bool
+    """If so, each counts as one document."""
     documents: int
     tokens: int
     dtype: np.dtype
@@ -52,22 +54,29 @@ def prepare(
         raise UserError(f"the tokenizer {tokenizer.record.name} has no usual end token; give --end-token")
     dtype = token_type_for(tokenizer.record.vocab_size)
     reader = DocumentReader(tokenizer, options, on_position)
+    jobs = reader.jobs(inputs)
 
     with staged(out, overwrite=overwrite) as drafts:
         with (
             open(drafts.bin, "wb") as bin_file,
             open(drafts.idx, "wb") as idx_file,
             tempfile.TemporaryFile(dir=Path(drafts.bin).parent) as scratch_file,
-            closing(_encode_in_order(reader.jobs(inputs.files), tokenizer, dtype, workers)) as results,
+            closing(_encode_in_order(jobs, tokenizer, dtype, workers)) as results,
         ):
-            writer = IndexedWriter(bin_file, scratch_file, dtype)
+            writer = IndexedWriter(bin_file, scratch_file, dtype, sequences_per_document=len(options.keys))
             empty_documents = _write_all(results, writer)
             if not writer.documents:
-                raise _no_documents(inputs, reader)
+                raise _no_documents(inputs, reader, options)
             writer.write_index(idx_file)
-        _write_record(drafts, writer, tokenizer.record)
+        _write_record(drafts, writer, tokenizer.record, options)
     return Prepared(
-        writer.documents, writer.tokens, dtype, empty_documents, reader.bad_records, reader.first_bad_records
+        options.pairs,
+        writer.documents,
+        writer.tokens,
+        dtype,
+        empty_documents,
+        reader.bad_records,
+        reader.first_bad_records,
     )
 
 
@@ -108,19 +117,23 @@ def _write_all(results: Iterable[Encoded | None], writer: IndexedWriter) -> int:
     return empty_documents
 
 
-def _no_documents(inputs: Inputs, reader: DocumentReader) -> UserError:
+def _no_documents(inputs: Inputs, reader: DocumentReader, options: ReadOptions) -> UserError:
     others = len(inputs.files) - 1
     where = inputs.files[0].path + (f" and the other {others:,} input files" if others else "")
     if reader.bad_records:
         return UserError(
             f"no record in {where} is usable; the first bad one is {reader.first_bad_records[0]}"
         )
-    return UserError(f"the input is empty: there is no text in {where}")
+    wanted = "pair with text on both sides" if options.pairs else "text"
+    return UserError(f"the input is empty: there is no {wanted} in {where}")
 
 
-def _write_record(files: DatasetFiles, writer: IndexedWriter, tokenizer: TokenizerRecord) -> None:
+def _write_record(
+    files: DatasetFiles, writer: IndexedWriter, tokenizer: TokenizerRecord, options: ReadOptions
+) -> None:
     meta = Meta(
         tokenizer=tokenizer,
+        sentence_pairs=options.pairs,
         documents=writer.documents,
         tokens=writer.tokens,
         probed_fingerprint=probed_fingerprint(IndexedDataset(files).tokens),

@@ -1,22 +1,43 @@
 """Input files to a stream of jobs for the tokenizer, with an account of the records that were bad."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from megadeep.data.inputs import InputFile
-from megadeep.data.jobs import Job, PartCutter, Retraction, gather
-from megadeep.data.records import MAX_RECORD_BYTES, BadRecord, records, text_parts
+from megadeep.data.aligned import aligned_records
+from megadeep.data.inputs import InputFile, Inputs
+from megadeep.data.jobs import Job, PartCutter, Retraction, gather, gather_pairs
+from megadeep.data.records import MAX_RECORD_BYTES, BadRecord, Record, first_keys, records, text_parts
 from megadeep.data.tokenizer import Tokenizer
 from megadeep.errors import UserError
+
+TEXT_KEYS = ("text",)
+PAIR_KEYS = ("source", "target")
 
 _BAD_RECORDS_NAMED = 5
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    key: str = "text"
+    keys: tuple[str, ...] = TEXT_KEYS
+    """One for documents; two for sentence pairs, also when they come from aligned files."""
     encoding: str | None = None
     skip_bad: bool = False
+
+    @property
+    def pairs(self) -> bool:
+        return len(self.keys) == len(PAIR_KEYS)
+
+
+def evident_keys(inputs: Inputs, encoding: str | None = None) -> tuple[str, ...] | None:
+    """TEXT_KEYS or PAIR_KEYS, judged by the first record. None if it has both or neither."""
+    if inputs.aligned:
+        return PAIR_KEYS
+    structured = next((file for file in inputs.files if file.format != "text"), None)
+    if structured is None:
+        return TEXT_KEYS
+    found = first_keys(structured, encoding)
+    present = [keys for keys in (TEXT_KEYS, PAIR_KEYS) if found.issuperset(keys)]
+    return present[0] if len(present) == 1 else None
 
 
 class DocumentReader:
@@ -34,19 +55,36 @@ class DocumentReader:
         self.bad_records = 0
         self.first_bad_records: list[str] = []
 
-    def jobs(self, files: Sequence[InputFile]) -> Iterator[Job]:
-        return gather(item for file in files for item in self._read(file))
+    def jobs(self, inputs: Inputs) -> Iterator[Job]:
+        if inputs.aligned:
+            source, target = (file.path for file in inputs.files)
+            lines = aligned_records(source, target, self._options.encoding, self._report_position)
+            return gather_pairs(self._sound(lines))
+        if not self._options.pairs:
+            return gather(item for file in inputs.files for item in self._read_documents(file))
+        if plain := next((file for file in inputs.files if file.format == "text"), None):
+            raise UserError(f"{plain.path} is plain text, not JSONL or Parquet with sentence pairs")
+        return gather_pairs(pair for file in inputs.files for pair in self._read_records(file))
 
-    def _read(self, file: InputFile) -> Iterator[str | Job]:
+    def _read_documents(self, file: InputFile) -> Iterator[str | Job]:
         if file.format == "text":
             yield from self._read_text(file.path)
+            self._bytes_before_file += file.size
         else:
-            for record in records(file, self._options.key, self._options.encoding, self._report_position):
-                if isinstance(record, str):
-                    yield record
-                else:
-                    self._refuse_or_count(record)
+            yield from (text for (text,) in self._read_records(file))
+
+    def _read_records(self, file: InputFile) -> Iterator[tuple[str, ...]]:
+        yield from self._sound(
+            records(file, self._options.keys, self._options.encoding, self._report_position)
+        )
         self._bytes_before_file += file.size
+
+    def _sound(self, found: Iterable[Record]) -> Iterator[tuple[str, ...]]:
+        for record in found:
+            if isinstance(record, BadRecord):
+                self._refuse_or_count(record)
+            else:
+                yield record
 
     def _read_text(self, path: str) -> Iterator[str | Job]:
         cutter = PartCutter(self._tokenizer)

@@ -1,9 +1,11 @@
-"""The documents in a text, JSONL or Parquet file, read as a stream."""
+"""The documents or sentence pairs in a text, JSONL or Parquet file, read as a stream."""
 
 import codecs
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from pydantic_core import from_json
@@ -15,9 +17,10 @@ from megadeep.errors import UserError
 MAX_RECORD_BYTES = 64 * 2**20
 """Of a JSONL line or a Parquet value. A text file has no such limit, because it is read in parts."""
 
-_TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES // 2**20} MiB"
-_UNDECODABLE = "the bytes are not valid text; save the file as UTF-8, or give `prepare` its --encoding"
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES // 2**20} MiB"
+UNDECODABLE = "the bytes are not valid text; save the file as UTF-8, or give `prepare` its --encoding"
 _PARQUET_BATCH_BYTES = 2**22
+_LINES_SEARCHED_FOR_KEYS = 100
 _JSON_KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object", str: "a string"}
 
 OnPosition = Callable[[int], None]
@@ -30,6 +33,10 @@ class BadRecord:
 
     def __str__(self) -> str:
         return f"{self.place}: {self.problem}"
+
+
+Record = tuple[str, ...] | BadRecord
+"""A document's one text, or a sentence pair's two."""
 
 
 def text_parts(path: str, encoding: str | None, on_position: OnPosition) -> Iterator[str | BadRecord]:
@@ -47,25 +54,43 @@ def text_parts(path: str, encoding: str | None, on_position: OnPosition) -> Iter
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
-        yield BadRecord(f"{path}, line {line}", _UNDECODABLE)
+        yield BadRecord(f"{path}, line {line}", UNDECODABLE)
 
 
 def records(
-    file: InputFile, key: str, encoding: str | None, on_position: OnPosition
-) -> Iterator[str | BadRecord]:
-    """The text under `key` in each line of a JSONL file or each row of a Parquet file."""
+    file: InputFile, keys: Sequence[str], encoding: str | None, on_position: OnPosition
+) -> Iterator[Record]:
+    """The texts under `keys` in each line of a JSONL file or each row of a Parquet file."""
     if file.format == "parquet":
-        return _parquet_records(file.path, key, on_position)
-    return _jsonl_records(file.path, key, encoding, on_position)
+        return _parquet_records(file.path, keys, on_position)
+    return _jsonl_records(file.path, keys, encoding, on_position)
+
+
+def first_keys(file: InputFile, encoding: str | None) -> set[str]:
+    """The keys of the first sound record, or none: what is wrong with the file shows when it is read."""
+    if file.format == "parquet":
+        import pyarrow.parquet
+
+        with suppress(pyarrow.ArrowException, OSError, UnicodeDecodeError), open(file.path, "rb") as content:
+            return set(pyarrow.parquet.read_schema(content).names)
+    if file.format == "jsonl":
+        with closing(utf8_blocks(file.path, encoding)) as blocks:
+            for line in islice(split_lines(blocks), _LINES_SEARCHED_FOR_KEYS):
+                if line is None:
+                    break
+                with suppress(ValueError):
+                    if isinstance(record := from_json(line), dict):
+                        return set(record)
+    return set()
 
 
 def _jsonl_records(
-    path: str, key: str, encoding: str | None, on_position: OnPosition
-) -> Iterator[str | BadRecord]:
+    path: str, keys: Sequence[str], encoding: str | None, on_position: OnPosition
+) -> Iterator[Record]:
     at_start = True
-    for number, line in enumerate(_lines(utf8_blocks(path, encoding, on_position)), 1):
+    for number, line in enumerate(split_lines(utf8_blocks(path, encoding, on_position)), 1):
         if line is None:
-            yield BadRecord(f"{path}, line {number}", _TOO_LARGE)
+            yield BadRecord(f"{path}, line {number}", TOO_LARGE)
             continue
         # Files joined with `cat` have byte-order marks in the middle.
         line = line.removeprefix(codecs.BOM_UTF8).strip()
@@ -82,13 +107,13 @@ def _jsonl_records(
         except ValueError as error:
             yield BadRecord(f"{path}, line {number}", _json_problem(line, error))
             continue
-        text = record.get(key) if isinstance(record, dict) else None
-        yield (
-            text if isinstance(text, str) else BadRecord(f"{path}, line {number}", _key_problem(record, key))
-        )
+        if problem := _key_problem(record, keys):
+            yield BadRecord(f"{path}, line {number}", problem)
+        else:
+            yield tuple(map(record.get, keys))
 
 
-def _lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
+def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
     """Each line, or None for one over the limit, as soon as it is over and without holding the rest of it."""
     unfinished = bytearray()
     too_long = False
@@ -113,63 +138,70 @@ def _json_problem(line: bytes, error: ValueError) -> str:
     try:
         line.decode()
     except UnicodeDecodeError:
-        return _UNDECODABLE
+        return UNDECODABLE
     reason = str(error).replace("line 1 column", "column")
     return f"the JSON is cut short ({reason})" if "EOF" in reason else f"not valid JSON ({reason})"
 
 
-def _key_problem(record: Any, key: str) -> str:
+def _key_problem(record: Any, keys: Sequence[str]) -> str | None:
     if not isinstance(record, dict):
         return f"the line holds {_JSON_KINDS.get(type(record), 'a number')}, not a JSON object"
-    if key not in record:
-        return f"there is no key {key!r}, only {_some(record)}; `prepare --key` names another"
-    return f"{key!r} is {_JSON_KINDS.get(type(record[key]), 'a number')}, not text"
+    for key in keys:
+        if key not in record:
+            return f"there is no key {key!r}, only {_some(record)}; {_naming_hint(keys)}"
+        if not isinstance(record[key], str):
+            return f"{key!r} is {_JSON_KINDS.get(type(record[key]), 'a number')}, not text"
+    return None
+
+
+def _naming_hint(keys: Sequence[str]) -> str:
+    return "`prepare --key` names another" if len(keys) == 1 else "`prepare --pair-keys` names others"
 
 
 def _some(names: Iterable[str]) -> str:
     return str([name[:40] for name in names][:10])
 
 
-def _parquet_records(path: str, key: str, on_position: OnPosition) -> Iterator[str | BadRecord]:
+def _parquet_records(path: str, keys: Sequence[str], on_position: OnPosition) -> Iterator[Record]:
     import pyarrow  # Slow to import, and only Parquet needs it.
 
     try:
-        for row, value in enumerate(_parquet_values(path, key, on_position), 1):
-            if value is None:
-                yield BadRecord(f"{path}, row {row}", f"{key!r} is null, not text")
-            elif len(value) > MAX_RECORD_BYTES:
-                yield BadRecord(f"{path}, row {row}", _TOO_LARGE)
+        for row, values in enumerate(_parquet_rows(path, keys, on_position), 1):
+            if None in values:
+                yield BadRecord(f"{path}, row {row}", f"{keys[values.index(None)]!r} is null, not text")
+            elif max(map(len, values)) > MAX_RECORD_BYTES:
+                yield BadRecord(f"{path}, row {row}", TOO_LARGE)
             else:
                 try:
-                    yield value.decode()
+                    yield tuple(map(bytes.decode, values))
                 except UnicodeDecodeError:
                     yield BadRecord(f"{path}, row {row}", "the bytes are not valid UTF-8")
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _parquet_values(path: str, key: str, on_position: OnPosition) -> Iterator[bytes | None]:
+def _parquet_rows(path: str, keys: Sequence[str], on_position: OnPosition) -> Iterator[tuple[Any, ...]]:
     import pyarrow.parquet
 
     with open(path, "rb") as file:
         # Without a buffer size, a whole row group is read at once.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        _check_text_column(path, table.schema_arrow, key)
+        for key in keys:
+            _check_text_column(path, table.schema_arrow, key, _naming_hint(keys))
         size, rows_read = os.path.getsize(path), 0
         for group in range(table.num_row_groups):
             layout = table.metadata.row_group(group)
             rows = layout.num_rows * _PARQUET_BATCH_BYTES // max(1, layout.total_byte_size)
-            for batch in table.iter_batches(min(max(rows, 1), 1024), [group], [key], use_threads=False):
+            for batch in table.iter_batches(min(max(rows, 1), 1024), [group], list(keys), use_threads=False):
                 rows_read += len(batch)
                 on_position(size * rows_read // max(1, table.metadata.num_rows))
-                yield from batch.column(key).cast(pyarrow.large_binary()).to_pylist()
+                columns = [batch.column(key).cast(pyarrow.large_binary()).to_pylist() for key in keys]
+                yield from zip(*columns, strict=True)
 
 
-def _check_text_column(path: str, schema: Any, key: str) -> None:
+def _check_text_column(path: str, schema: Any, key: str, hint: str) -> None:
     if schema.names.count(key) != 1:
-        raise UserError(
-            f"{path} needs one column {key!r}, but has {_some(schema.names)}; `prepare --key` names another"
-        )
+        raise UserError(f"{path} needs one column {key!r}, but has {_some(schema.names)}; {hint}")
     column_type = schema.field(key).type
     if str(column_type).startswith("dictionary"):
         column_type = column_type.value_type

@@ -1,7 +1,14 @@
 """A permutation that is computed one element at a time, with no table.
 
-It uses only Python's integers, so no library's version can change the order of a run's data.
+It uses only integer arithmetic, so no library's version can change the order of a run's data.
 """
+
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Counter = TypeVar("_Counter", int, NDArray[np.uint64])
 
 _ROUNDS = 8
 _MASK_64 = 2**64 - 1
@@ -26,11 +33,12 @@ def _feistel(value: int, half_bits: int, key: int) -> int:
     mask = (1 << half_bits) - 1
     left, right = value >> half_bits, value & mask
     for round_number in range(_ROUNDS):
-        left, right = right, left ^ (_splitmix(key, right * _ROUNDS + round_number) & mask)
+        left, right = right, left ^ (splitmix(key, right * _ROUNDS + round_number) & mask)
     return left << half_bits | right
 
 
-def _splitmix(seed: int, counter: int) -> int:
+def splitmix(seed: int, counter: _Counter) -> _Counter:
+    """The `counter`-th output of SplitMix64."""
     state = (seed + (counter + 1) * _GOLDEN_GAMMA) & _MASK_64
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
     state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK_64

@@ -1,12 +1,14 @@
 """What a .bin/.idx pair holds, and whether every byte of it is sound."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any
 
 import xxhash
 
+from megadeep.data.batch import Tokens
 from megadeep.data.dataset_files import DatasetFiles
 from megadeep.data.decoding import read_text
 from megadeep.data.indexed import IndexedDataset
@@ -22,13 +24,21 @@ _MOST_LENGTHS_FOR_MEDIAN = 2**20
 
 @dataclass(frozen=True)
 class Lengths:
-    """Tokens per document."""
+    """Tokens per document, or per side of a pair."""
 
     min: int
     median: int
     """Of evenly spaced documents when there are more than a million."""
     mean: float
     max: int
+
+
+@dataclass(frozen=True)
+class Side:
+    """The sources, or the targets, of sentence pairs."""
+
+    lengths: Lengths
+    sample_text: str | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,8 @@ class Summary:
     sample_ids: list[int]
     sample_text: str | None
     """None when no tokenizer is on record to decode it."""
+    sides: dict[str, Side] | None
+    """`source` and `target`, if each document is a sentence pair."""
     verified: bool
     largest_id: int | None
     """Known only when verified."""
@@ -63,23 +75,39 @@ def summarise(path: str, *, verify: bool) -> Summary:
         sequences=dataset.sequences,
         tokens=len(dataset.tokens),
         dtype=dataset.dtype.name,
-        lengths=_lengths(dataset),
+        lengths=_lengths(dataset.document_lengths(), dataset.documents),
         tokenizer=meta.tokenizer.to_json() if meta else None,
         sample_ids=sample_ids,
         sample_text=tokenizer.decode(sample_ids) if tokenizer else None,
+        sides=_sides(dataset, tokenizer) if meta and meta.sentence_pairs else None,
         verified=verify,
         largest_id=largest_id,
     )
 
 
-def _lengths(dataset: IndexedDataset) -> Lengths:
-    stride = 1 + dataset.documents // _MOST_LENGTHS_FOR_MEDIAN
+def _sides(dataset: IndexedDataset, tokenizer: Tokenizer | None) -> dict[str, Side]:
+    def side(first_sequence: int) -> Side:
+        lengths = dataset.lengths[first_sequence::2]
+        at = int(dataset.offsets[first_sequence]) // dataset.dtype.itemsize
+        sample = dataset.tokens[at : at + min(int(lengths[0]), _SAMPLE_TOKENS)].tolist()
+        return Side(
+            _lengths((lengths[start:stop] for start, stop in blocks(len(lengths))), len(lengths)),
+            tokenizer.decode(sample) if tokenizer else None,
+        )
+
+    return {"source": side(0), "target": side(1)}
+
+
+def _lengths(in_blocks: Iterable[Tokens], count: int) -> Lengths:
+    stride = 1 + count // _MOST_LENGTHS_FOR_MEDIAN
     extremes: list[int] = []
     spaced: list[int] = []
-    for lengths in dataset.document_lengths():
+    total = 0
+    for lengths in in_blocks:
         extremes += (int(lengths.min()), int(lengths.max()))
         spaced += lengths[::stride].tolist()
-    return Lengths(min(extremes), median_low(spaced), len(dataset.tokens) / dataset.documents, max(extremes))
+        total += int(lengths.sum())
+    return Lengths(min(extremes), median_low(spaced), total / count, max(extremes))
 
 
 def _verify_tokens(dataset: IndexedDataset, meta: Meta | None) -> int:

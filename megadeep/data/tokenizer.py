@@ -17,6 +17,9 @@ from megadeep.errors import UserError
 # Tells apart tokenizers that share a vocabulary but normalise or split text differently.
 # Changing it changes every fingerprint on record.
 _PROBE_TEXT = "The fox's 1234567 ÉCLAIRS, cafe\u0301 \ufb01n  x_y=f(z);\n\n\tЖизнь 你好 🙂 end. "
+# By spelling alone, so that two tokenizers with one fingerprint pad and mask with the same ids.
+_USUAL_PAD_TOKENS = ("<pad>", "[PAD]", "<PAD>", "<|pad|>", "<|padding|>")
+_USUAL_MASK_TOKENS = ("<mask>", "[MASK]", "<MASK>", "<|mask|>")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class TokenizerRecord:
 
 class Tokenizer(ABC):
     record: TokenizerRecord
+    pad_id: int | None
+    mask_id: int | None
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
@@ -64,6 +69,8 @@ class ByteTokenizer(Tokenizer):
     _PIECES = (*(bytes([byte]) for byte in range(256)), b"<|end|>", b"<|pad|>", b"<|mask|>")
 
     record = TokenizerRecord(BYTE_TOKENIZER, BYTE_TOKENIZER, len(_PIECES), END_ID)
+    pad_id = PAD_ID
+    mask_id = MASK_ID
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -97,6 +104,8 @@ class LibraryTokenizer(Tokenizer):
             end_id=next((vocab[token] for token in end_tokens if token in vocab), None),
             definition=editable.to_str(),
         )
+        self.pad_id = next((vocab[token] for token in _USUAL_PAD_TOKENS if token in vocab), None)
+        self.mask_id = next((vocab[token] for token in _USUAL_MASK_TOKENS if token in vocab), None)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         try:

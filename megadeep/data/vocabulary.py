@@ -1,4 +1,4 @@
-"""Which tokenizer and vocabulary size a run has, given its config and what its data records."""
+"""Which tokenizer, vocabulary size and markers a run has, given its config and what its data records."""
 
 import os
 from collections.abc import Sequence
@@ -8,12 +8,19 @@ import numpy as np
 
 from megadeep.data.corpus import Corpus
 from megadeep.data.scanning import blocks, probes
-from megadeep.data.tokenizer import ByteTokenizer, TokenizerRecord
+from megadeep.data.tokenizer import ByteTokenizer, Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
+from megadeep.rules import Arch
 
 MAX_SCANNED_BYTES = 512 * 2**20
 """Up to this much of pairs with no tokenizer on record is read whole before training."""
 MAX_INFERRED_VOCAB_SIZE = 2**22
+
+_MARKERS: dict[Arch, tuple[str, ...]] = {
+    "decoder": (),
+    "encoder": ("pad", "mask"),
+    "encoder-decoder": ("pad",),
+}
 
 
 @dataclass(frozen=True)
@@ -22,41 +29,97 @@ class Vocabulary:
     tokenizer: TokenizerRecord
     origin: str
     """Where the size came from, for the log."""
+    markers: dict[str, int]
+    """The ids of `pad` and `mask`, as far as the model's family uses them."""
+    added: list[str]
+    """The markers that the tokenizer lacks. They take the last ids."""
+
+    @property
+    def pad_id(self) -> int | None:
+        return self.markers.get("pad")
+
+    @property
+    def mask_id(self) -> int | None:
+        return self.markers.get("mask")
+
+    @property
+    def text_ids(self) -> int:
+        """Every id in the data must be below this."""
+        return self.size - len(self.added)
+
+    def describe(self) -> str:
+        markers = [
+            f"; {name} is id {marker:,}{' (added)' if name in self.added else ''}"
+            for name, marker in self.markers.items()
+        ]
+        return f"tokenizer: {self.tokenizer.name}; {self.size:,} ids, from {self.origin}{''.join(markers)}"
 
 
-def choose_vocabulary(corpora: Sequence[Corpus], stated: TokenizerRecord, size: int | None) -> Vocabulary:
-    """`stated` is data.tokenizer and `size` is model.vocab_size."""
+def choose_vocabulary(
+    corpora: Sequence[Corpus], stated: Tokenizer, size: int | None, arch: Arch
+) -> Vocabulary:
+    """`stated` is data.tokenizer. `size` is model.vocab_size, which includes any added marker."""
     recorded = [corpus.tokenizer for corpus in corpora if corpus.tokenizer is not None]
     for corpus in corpora:
-        _check_same_tokenizer(corpus, stated)
+        _check_same_tokenizer(corpus, stated.record)
     foreign = [corpus for corpus in corpora if corpus.tokenizer is None]
     scan_whole = sum(corpus.tokens.nbytes for corpus in foreign) <= MAX_SCANNED_BYTES
 
-    if not recorded and stated == ByteTokenizer.record:
+    if not recorded and stated.record == ByteTokenizer.record:
         # `bytes` is the default, so it says nothing about the ids in another program's files.
-        size, origin = (size, "model.vocab_size") if size else _infer_size(foreign, scan_whole)
-        vocabulary = Vocabulary(size, TokenizerRecord.unknown(size), origin)
-    elif size is not None and size < stated.vocab_size:
-        raise UserError(
-            f"model.vocab_size={size} is below the {stated.vocab_size} ids of data.tokenizer={stated.name}"
-        )
+        vocabulary = _without_tokenizer(foreign, scan_whole, size, _MARKERS[arch])
     else:
         # `prepare --end-token` may have chosen another end token than the tokenizer's own.
-        tokenizer = replace(stated, end_id=recorded[0].end_id) if recorded else stated
-        origin = "model.vocab_size" if size else "the tokenizer"
-        vocabulary = Vocabulary(size or stated.vocab_size, tokenizer, origin)
+        end_id = recorded[0].end_id if recorded else stated.record.end_id
+        vocabulary = _of_tokenizer(stated, end_id, size, _MARKERS[arch])
 
-    for corpus in foreign:
-        for start, stop in (blocks if scan_whole else probes)(len(corpus.tokens)):
-            corpus.check_ids(start, stop, vocabulary.size)
+    try:
+        for corpus in foreign:
+            for start, stop in (blocks if scan_whole else probes)(len(corpus.tokens)):
+                corpus.check_ids(start, stop, vocabulary.text_ids)
+    except UserError as error:
+        raise UserError(f"{error}{_room_for(vocabulary.added)}") from None
     return vocabulary
+
+
+def _of_tokenizer(
+    tokenizer: Tokenizer, end_id: int | None, size: int | None, needed: Sequence[str]
+) -> Vocabulary:
+    record = replace(tokenizer.record, end_id=end_id)
+    offered = {"pad": tokenizer.pad_id, "mask": tokenizer.mask_id}
+    own = {name: marker for name in needed if (marker := offered[name]) is not None and marker != end_id}
+    added = [name for name in needed if name not in own]
+    least = record.vocab_size + len(added)
+    if size is not None and size < least:
+        raise UserError(
+            f"model.vocab_size={size} is below the {least} ids of data.tokenizer={record.name}"
+            f"{_room_for(added)}"
+        )
+    origin = "model.vocab_size" if size else "the tokenizer"
+    return Vocabulary(size or least, record, origin, own | _last_ids(added, size or least), added)
+
+
+def _without_tokenizer(
+    corpora: Sequence[Corpus], scan_whole: bool, size: int | None, added: Sequence[str]
+) -> Vocabulary:
+    text_ids, origin = (size - len(added), "model.vocab_size") if size else _infer_size(corpora, scan_whole)
+    size = text_ids + len(added)
+    return Vocabulary(size, TokenizerRecord.unknown(text_ids), origin, _last_ids(added, size), list(added))
+
+
+def _last_ids(markers: Sequence[str], size: int) -> dict[str, int]:
+    return {name: marker for marker, name in enumerate(markers, size - len(markers))}
+
+
+def _room_for(added: Sequence[str]) -> str:
+    return f" (model.vocab_size must also leave room to add {' and '.join(added)})" if added else ""
 
 
 def _check_same_tokenizer(corpus: Corpus, stated: TokenizerRecord) -> None:
     if corpus.tokenizer is None or corpus.tokenizer.fingerprint == stated.fingerprint:
         return
     name = corpus.tokenizer.name
-    copy = corpus.pair.files.tokenizer if corpus.pair else ""
+    copy = corpus.dataset.files.tokenizer if corpus.dataset else ""
     raise UserError(
         f"data.tokenizer={stated.name} is not the tokenizer that {corpus.name} was prepared with, {name}; "
         f"set data.tokenizer={copy if os.path.exists(copy) else name}"

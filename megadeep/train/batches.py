@@ -13,7 +13,6 @@ from megadeep.data import Batch, Data
 from megadeep.model.stage import Inputs, MicroBatch
 
 
-
 @dataclass(frozen=True)
 class Batches:
     data: Data
@@ -48,4 +47,5 @@ class Batches:
 
 
 def _tensors(batch: Batch, keys: Tensor | None) -> MicroBatch:
-    return Inputs(torch.from_numpy(batch.inputs), sample_keys=keys), torch.from_numpy(batch.targets)
+    source = None if batch.source is None else torch.from_numpy(batch.source)
+    return Inputs(torch.from_numpy(batch.inputs), source, keys), torch.from_numpy(batch.targets)

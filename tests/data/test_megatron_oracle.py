@@ -44,7 +44,7 @@ def test_what_megatron_builds_trains_token_for_token(megatron, tmp_path, dtype, 
     builder.add_document([largest_id, 6], [2], modes=[0])
     builder.finalize(str(tmp_path / "a.idx"))
 
-    inputs, targets = opened(tmp_path / "a", seq_len=6, valid=0).train.batch([0])
+    inputs, targets, _ = opened(tmp_path / "a", seq_len=6, valid=0).train.batch([0])
     assert [inputs[0, 0], *targets[0]] == [1, 2, 3, 4, 5, largest_id, 6]
     summary = summarise(str(tmp_path / "a"), verify=True)
     assert (summary.documents, summary.sequences) == (2, 3)

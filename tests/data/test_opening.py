@@ -28,7 +28,7 @@ def counted_targets(data):
 
 def test_the_builtin_corpus_is_english_bytes():
     data = opened("builtin:python-docs", seq_len=64)
-    inputs, targets = data.train.batch(range(50))
+    inputs, targets, _ = data.train.batch(range(50))
     assert (inputs.shape, inputs.dtype, targets.dtype) == ((50, 64), np.int64, np.int64)
     assert b" the " in bytes(inputs[inputs < 256].tolist())
     assert data.vocab_size == 259
@@ -42,7 +42,7 @@ def test_the_builtin_corpus_is_english_bytes():
 
 def test_an_epoch_predicts_each_training_token_once_and_none_that_is_held_out(tmp_path):
     data = opened(counting(tmp_path / "a", 1000), seq_len=7, valid=0.1)
-    inputs, targets = data.train.batch(range(899 // 7))
+    inputs, targets, _ = data.train.batch(range(899 // 7))
     assert (targets == inputs + 1).all()
     assert sorted(targets.ravel()) == list(range(1, 897))
     assert counted_targets(data) == list(range(901, 1000))
