@@ -1,22 +1,24 @@
-# A 6+6-layer DeepNorm encoder-decoder that learns to put the vowels back into English phrases on a laptop.
+# A 4+4-layer DeepNorm encoder-decoder that learns to put the vowels back into English phrases on a laptop.
 run:
   dir: runs/tiny-encoder-decoder
 model:
   arch: encoder-decoder
-  encoder_layers: 6
-  layers: 6
+  encoder_layers: 4
+  layers: 4
   hidden: 64
   heads: 4
   residual: deepnorm
+  positions: rope  # These two let so short a run learn to read the source.
+  tie_embeddings: false
 data:
   train: builtin:python-docs-pairs
-  seq_len: 48
+  seq_len: 32
 train:
-  steps: 400
+  steps: 500
   global_batch: 16
-  micro_batch: 4
+  micro_batch: 8
   eval_every: 100
 optimizer:
-  lr: 4e-3
-  min_lr: 4e-4
-  warmup_steps: 20
+  lr: 2e-3
+  min_lr: 2e-4
+  warmup_steps: 40

@@ -7,17 +7,18 @@ model:
   hidden: 64
   heads: 4
   residual: deepnorm
-  positions: rope  # With learned positions, a short run ends before it finds a byte's neighbours.
+  positions: rope  # These two let so short a run get past counting bytes.
+  tie_embeddings: false
 data:
   train: builtin:python-docs
-  seq_len: 64
+  seq_len: 32
   mask_rate: 0.15
 train:
   steps: 400
-  global_batch: 16
-  micro_batch: 4
+  global_batch: 24
+  micro_batch: 12
   eval_every: 100
 optimizer:
-  lr: 4e-3
-  min_lr: 4e-4
-  warmup_steps: 20
+  lr: 2e-3
+  min_lr: 2e-4
+  warmup_steps: 40
