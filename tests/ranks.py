@@ -1,4 +1,4 @@
-"""Real ranks for tests. They fork from one server that has imported torch and DeepSpeed, so they start fast."""
+"""Real ranks for tests. They start fast, as forks of a server that has imported torch and DeepSpeed."""
 
 import multiprocessing
 import os

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from megadeep.checkpoint.files import FLOAT_BYTES, checksum, named_failure
-from megadeep.checkpoint.manifest import KINDS, MANIFEST, TOKENIZER, DamagedCheckpoint, read_manifest
+from megadeep.checkpoint.manifest import (
+    KINDS,
+    MANIFEST,
+    TOKENIZER,
+    DamagedCheckpoint,
+    TensorRecord,
+    read_manifest,
+)
 from megadeep.parallel.shard import Holding, Shard, shaped
 
 
@@ -67,12 +74,15 @@ class Checkpoint:
             for _ in self._blocks(name):
                 pass
 
-    def _places(self, shard: Shard, kind: str, out: Tensor) -> Iterator[tuple[str, int, Tensor]]:
-        record, span = self.manifest.tensors.get(shard.name), shard.span
+    def record_of(self, shard: Shard) -> TensorRecord:
+        record = self.manifest.tensors.get(shard.name)
         if record is None or (record.shape, record.order == "columns") != (shard.shape, shard.column_major):
-            raise DamagedCheckpoint.at(
-                self.folder / MANIFEST, f"lacks {shard.name} of shape {list(shard.shape)}"
-            )
+            problem = f"lacks {shard.name} of shape {list(shard.shape)}"
+            raise DamagedCheckpoint.at(self.folder / MANIFEST, problem)
+        return record
+
+    def _places(self, shard: Shard, kind: str, out: Tensor) -> Iterator[tuple[str, int, Tensor]]:
+        record, span = self.record_of(shard), shard.span
         for piece in record.pieces:
             start, stop = max(piece.start, span.start), min(piece.stop, span.stop)
             if start < stop:

@@ -41,8 +41,9 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
         name: f"{stack['layers']} layers, α {stack['alpha']:.6f}, β {stack['beta']:.6f}"
         for name, stack in summary["stacks"].items()
     }
+    versions = f"format {summary['format_version']}, megadeep {summary['megadeep']}"
     return {
-        "checkpoint": f"{summary['path']} (format {summary['format_version']}, megadeep {summary['megadeep']})",
+        "checkpoint": f"{summary['path']} ({versions})",
         "step": f"{summary['step']:,} ({summary['samples']:,} sequences, {summary['tokens']:,} tokens)",
         "model": f"{model['residual']} {model['arch']}, hidden {model['hidden']}, {model['heads']} heads",
         **stacks,
@@ -50,7 +51,5 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
         "tokenizer": f"{summary['tokenizer']['name']}, {summary['vocab_size']:,} ids",
         "saved by": " × ".join(f"{axis} {degree}" for axis, degree in summary["layout"].items()),
         "size": f"{byte_size(summary['bytes'])} in {summary['files']} file(s)",
-        "checked": "every byte"
-        if summary["verified"]
-        else "manifest and sizes; --verify reads it all",
+        "checked": "every byte" if summary["verified"] else "manifest and sizes; --verify reads it all",
     }

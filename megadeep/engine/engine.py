@@ -22,7 +22,6 @@ from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import Holding, slots_of
 
 
-
 class Compute(NamedTuple):
     device: torch.device
     dtype: torch.dtype

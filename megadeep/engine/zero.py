@@ -1,12 +1,19 @@
 """DeepSpeed's ZeRO-1 with fp32 masters and gradients, for buffers whose gradients are written directly."""
 
+import os
+from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 
 from megadeep.engine.buffers import ROW
+
+# The base class imports Muon, whose unused @torch.compile would cost every rank seconds at start-up.
+with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 class FlatZero(BF16_Optimizer):

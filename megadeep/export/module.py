@@ -17,6 +17,6 @@ def load(path: str | os.PathLike[str]) -> Transformer:
 
 def model_of(checkpoint: Checkpoint) -> Transformer:
     checkpoint.check_sizes()
-    model = Transformer(checkpoint.manifest.spec)
+    model = Transformer(checkpoint.manifest.spec, vet=checkpoint.record_of)
     checkpoint.read((shard, "weight", flat) for shard, flat in model.flat_weights())
     return model.eval()

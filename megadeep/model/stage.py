@@ -70,7 +70,9 @@ class Stage(nn.Module):
         x = None
         if self.stacks["decoder"].entry is None:
             x, encoded = encoded.tensor_split([inputs.tokens.shape[1]], dim=1)
-        x = self._run("decoder", inputs.tokens, inputs, x, Memory.of(encoded, source, self.spec, self.runtime))
+        x = self._run(
+            "decoder", inputs.tokens, inputs, x, Memory.of(encoded, source, self.spec, self.runtime)
+        )
         return x if self.plan.last else torch.cat([x, encoded], dim=1)
 
     def _run(

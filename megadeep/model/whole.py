@@ -1,6 +1,6 @@
 """The unsplit model, as an ordinary module in one process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,18 @@ from megadeep.parallel.shard import Shard, shaped, slots_of
 
 
 class Transformer(nn.Module):
-    """Its weights are zero until they are loaded or initialised. It applies no dropout."""
+    """Its weights are zero until they are loaded or initialised. It applies no dropout.
 
-    def __init__(self, spec: ModelSpec) -> None:
+    `vet` sees each tensor's record before memory is taken for it.
+    """
+
+    def __init__(self, spec: ModelSpec, vet: Callable[[Shard], object] = lambda shard: None) -> None:
         super().__init__()
         self.spec = spec
         self.stage = Stage(spec, plan_stages(spec, 1)[0], Runtime())
         for slot in slots_of(self.stage):
+            for shard in slot.shards:
+                vet(shard)
             slot.bind(torch.zeros(slot.numel))
 
     def forward(self, tokens: Tensor, target: Tensor | None = None) -> Tensor:

@@ -13,12 +13,13 @@ from megadeep.checkpoint.store import Store
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.engine.engine import Compute, Engine
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
 from megadeep.train import devices, opening
 from megadeep.train.batches import Batches
 from megadeep.train.console import Console
+from megadeep.train.inputs import vocabulary_of
 from megadeep.train.loop import Loop
 from megadeep.train.origin import Restored, find_origin, record_origin, restore
 from megadeep.train.run_folder import RunFolder
@@ -34,9 +35,7 @@ class Job:
     ) -> None:
         self.config, self.layout, self.data, self.world, self.console = config, layout, data, world, console
         self.store = Store(Path(config.run.dir))
-        spec = ModelSpec(
-            config.model, Vocabulary(data.vocab_size, data.tokenizer.end_id), config.data.seq_len
-        )
+        spec = ModelSpec(config.model, vocabulary_of(data), config.data.seq_len)
         self.record = RunRecord(
             megadeep=__version__,
             config=config.model_dump(mode="json"),

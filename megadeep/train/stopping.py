@@ -1,5 +1,6 @@
 """Requests to save and stop that come as signals."""
 
+import atexit
 import os
 import signal
 from types import FrameType
@@ -21,6 +22,7 @@ class StopRequest:
                 signal.signal(number, self._on_signal)
         # A self-launch blocks them, so that one sent while this process was starting arrives now.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        atexit.register(_ignore_stop_signals)
         return self
 
     def ask(self, reason: str) -> None:
@@ -32,3 +34,9 @@ class StopRequest:
                 os._exit(INTERRUPTED_STATUS)
             self._interrupted = True
         self.ask(signal.Signals(number).name)
+
+
+def _ignore_stop_signals() -> None:
+    """Python drops its handlers as it exits, and a late signal would then turn a clean stop into a kill."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -65,7 +65,9 @@ def test_an_override_that_is_text_stays_text(load, name):
 
 def test_overrides_take_yaml_values(load):
     blend = "data.train=[{path: a, weight: 1}, {path: b, weight: 2}]"
-    config = load(CLEAN, "optimizer.betas=[0.8, 9e-1]", "model.ffn_hidden=null", blend, "data.train.1.weight=5")
+    config = load(
+        CLEAN, "optimizer.betas=[0.8, 9e-1]", "model.ffn_hidden=null", blend, "data.train.1.weight=5"
+    )
     assert config.optimizer.betas == (0.8, 0.9)
     assert [source.weight for source in config.data.train] == [1, 5]
     assert load(CLEAN, "model={layers: 9}", "model.tie_embeddings=false").model.hidden == 32
@@ -77,7 +79,10 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("layers", "layrs"), r"c.yaml, line 3: unknown key model.layrs; did you mean model.layers\?"),
+        (
+            CLEAN.replace("layers", "layrs"),
+            r"c.yaml, line 3: unknown key model.layrs; did you mean model.layers\?",
+        ),
         (CLEAN.replace("optimizer", "optimiser"), r"unknown key optimiser; did you mean optimizer\?"),
         (CLEAN + "  lr: 2\n", "line 10: duplicate key optimizer.lr, first set on line 9"),
         (CLEAN + "model.dropout: 0.1\n", "indented under its section"),
@@ -146,7 +151,10 @@ def test_shipped_configs_load_and_survive_being_written(load, name):
 
 
 def test_written_text_and_numbers_read_back():
-    value = {"text": ["1e3", "no", "null", "007", "~", "", "a\u2028b", "1_0"], "numbers": [1e-8, 1e22, -3, None]}
+    value = {
+        "text": ["1e3", "no", "null", "007", "~", "", "a\u2028b", "1_0"],
+        "numbers": [1e-8, 1e22, -3, None],
+    }
     assert yaml_text.parse(yaml_text.dump(value), "test")[0] == value
 
 
@@ -156,7 +164,9 @@ def test_a_mangled_file_loads_or_gives_one_error(load):
         text = bytearray(CLEAN.encode())
         for _ in range(pick.randint(1, 3)):
             place = pick.randrange(len(text))
-            text[place : place + pick.randint(0, 2)] = pick.choice(b"{}[]:,&*!?|>'\"%@ \n\t-.0\xff<").to_bytes()
+            text[place : place + pick.randint(0, 2)] = pick.choice(
+                b"{}[]:,&*!?|>'\"%@ \n\t-.0\xff<"
+            ).to_bytes()
         try:
             load(bytes(text))
         except UserError as error:

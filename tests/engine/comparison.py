@@ -23,7 +23,9 @@ def assert_same_run(split, single, precision="fp32"):
     if precision == "fp32":
         assert_same_gradients(split.gradients, single.gradients, tolerance)
     else:
-        found, want = (torch.cat([run.gradients[n].flatten() for n in single.gradients]) for run in (split, single))
+        found, want = (
+            torch.cat([run.gradients[n].flatten() for n in single.gradients]) for run in (split, single)
+        )
         assert (found - want).norm() <= tolerance * want.norm()
     for key in ("loss", "grad_norm"):
         torch.testing.assert_close(split.column(key), single.column(key), rtol=tolerance, atol=0)

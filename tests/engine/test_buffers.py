@@ -34,7 +34,9 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
         for tensor_rank in range(tensor):
             slots = slots_of(Stage(spec, plan, Runtime(TensorGroup(tensor_rank, tensor))))
             for buffer in plan_buffers(slots, data, depth_scaling=True):
-                if (tensor_rank and not buffer.treatment.split) or (number and buffer.treatment.shared_by_stages):
+                if (tensor_rank and not buffer.treatment.split) or (
+                    number and buffer.treatment.shared_by_stages
+                ):
                     continue
                 assert buffer.numel % data == 0
                 share = buffer.numel // data
@@ -43,4 +45,6 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
                         assert 0 <= offset <= share - len(shard.span)
                         spans[shard.name] += shard.span
     whole = Transformer(spec).named_weights()
-    assert {n: sorted(s) for n, s in spans.items()} == {n: list(range(math.prod(w.shape))) for n, w in whole.items()}
+    assert {n: sorted(s) for n, s in spans.items()} == {
+        n: list(range(math.prod(w.shape))) for n, w in whole.items()
+    }

@@ -1,6 +1,7 @@
 """What the engine relies on inside DeepSpeed. These fail first when the pinned version moves."""
 
 import inspect
+import sys
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ def _internals(world, config):
     instructions = [type(c) for commands in schedule.TrainSchedule(2, 1, 0) for c in commands]
     assert instructions[-3:] == [schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep]
     assert deepspeed.comm.comm.cdb.shm_comm_op is None  # Nothing was compiled at start-up.
+    assert "torch._inductor.compile_fx" not in sys.modules
     assert len(list(engine.pipeline.module.parameters())) <= 6
     for holding, memory in zip(engine.holdings, engine.zero.bf16_groups_flat, strict=True):
         master = holding.state["weight"]

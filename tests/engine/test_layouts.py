@@ -22,7 +22,9 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    return functools.cache(lambda precision: train(tmp_path_factory.mktemp("one"), {"train.precision": precision}))
+    return functools.cache(
+        lambda precision: train(tmp_path_factory.mktemp("one"), {"train.precision": precision})
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -46,7 +48,9 @@ def test_bf16_follows_fp32_from_fp32_masters(single):
     assert rounded.column("loss") != exact.column("loss")
     for name, parameter in rounded.parameters.items():
         master = rounded.last[name]
-        feeds_a_product = ".layers." in name and "norm" not in name and not name.endswith(("out.bias", "down.bias"))
+        feeds_a_product = (
+            ".layers." in name and "norm" not in name and not name.endswith(("out.bias", "down.bias"))
+        )
         assert not torch.equal(master, master.bfloat16().float()), name
         assert torch.equal(parameter, master.bfloat16().float() if feeds_a_product else master), name
 
@@ -61,7 +65,9 @@ def test_dropout_and_the_seed_act(tmp_path, single):
 @pytest.mark.parametrize("rule", ["deepnorm-skip", "post-ln", "pre-ln"])
 def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule):
     model = {"model.residual": rule, "model.tie_embeddings": False, "model.ffn_hidden": 45}
-    assert_same_run(train(tmp_path / "split", model, layout(2, 2), FEW_PASSES), train(tmp_path / "one", model))
+    assert_same_run(
+        train(tmp_path / "split", model, layout(2, 2), FEW_PASSES), train(tmp_path / "one", model)
+    )
 
 
 def test_plain_pytorch_matches_the_native_op(tmp_path):

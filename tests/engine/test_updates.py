@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from megadeep.data import open_data
+from megadeep.train.inputs import checked_inputs
 from tests.engine.comparison import assert_same_gradients
+from tests.engine.test_families import ENCODER, PAIRS
 from tests.model.reference import Reference
 from tests.runs import FEW_PASSES, assert_same_bits, events, layout, lines, small_config, train
 
@@ -15,7 +17,8 @@ SETTINGS = {"model.dropout": 0.0, "model.layers": 3, "train.steps": 5, "optimize
 
 
 def loss_of(reference, batch, **options):
-    logits = reference.logits(torch.from_numpy(batch.inputs))
+    source = None if batch.source is None else torch.from_numpy(batch.source)
+    logits = reference.logits(torch.from_numpy(batch.inputs), source)
     return F.cross_entropy(logits.mT, torch.from_numpy(batch.targets), **options)
 
 
@@ -26,7 +29,11 @@ def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, depth_
     data = open_data(config.data, config.run.seed, None)
     reference = Reference(config.model, {name: run.first[name] for name in run.gradients})
     groups = [
-        {"params": [weight], "weight_decay": 0.5 * (weight.dim() == 2), "factor": norm_rate if "norm" in name else 1}
+        {
+            "params": [weight],
+            "weight_decay": 0.5 * (weight.dim() == 2),
+            "factor": norm_rate if "norm" in name else 1,
+        }
         for name, weight in reference.weights.items()
     ]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-8)
@@ -49,6 +56,20 @@ def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, depth_
     held_out = loss_of(reference, data.valid.batch(range(len(data.valid))))
     assert logged["valid_loss"] == pytest.approx(held_out.item(), rel=1e-5)
     assert events(tmp_path, "start")[0]["rate_factors"] == {"decoder.stream_norms": norm_rate}
+
+
+@pytest.mark.parametrize("family", [ENCODER, PAIRS], ids=["encoder", "pairs"])
+def test_the_loss_and_its_gradient_are_means_over_the_whole_batchs_counted_tokens(tmp_path, family):
+    settings = family | {"model.dropout": 0.0, "train.steps": 1}
+    run, config = train(tmp_path, settings, layout(pipeline=2, data=2)), small_config(tmp_path, settings)
+    data = checked_inputs(config, None)[1]
+    weights = {name: run.first[name] for name in run.gradients}
+    reference, batch = Reference(config.model, weights, pad_id=257), data.train.batch(range(12))
+    loss = loss_of(reference, batch)
+    loss.backward()
+    assert run.column("loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert run.column("tokens") == [(batch.targets >= 0).sum()]
+    assert_same_gradients(run.gradients, {name: w.grad for name, w in reference.weights.items()}, 1e-4)
 
 
 def _poison_one_gradient(job):

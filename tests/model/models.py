@@ -14,7 +14,9 @@ ARCHS = ["decoder", "encoder", "encoder-decoder"]
 
 def spec_of(seq_len=9, vocabulary=VOCABULARY, **settings):
     paired = {"encoder_layers": 2} if settings.get("arch") == "encoder-decoder" else {}
-    return ModelSpec(ModelConfig(**{"layers": 3, "hidden": 24, "heads": 4} | paired | settings), vocabulary, seq_len)
+    return ModelSpec(
+        ModelConfig(**{"layers": 3, "hidden": 24, "heads": 4} | paired | settings), vocabulary, seq_len
+    )
 
 
 def random_model(**settings):
@@ -40,5 +42,7 @@ def named_gradients(model):
         gradient = getattr(slot.module, slot.attribute).grad
         flat = (gradient.t() if slot.shards[0].column_major else gradient).flatten()
         for shard, offset in slot.placed_shards():
-            gradients[shard.name] = shaped(flat[offset : offset + len(shard.span)], shard.shape, shard.column_major)
+            gradients[shard.name] = shaped(
+                flat[offset : offset + len(shard.span)], shard.shape, shard.column_major
+            )
     return gradients

@@ -51,7 +51,9 @@ class Reference:
             "ffn": self.feed_forward,
         }
         alpha = constants(config, stack)[0]
-        for layer in range(config.encoder_layers if stack != config.arch and memory is None else config.layers):
+        for layer in range(
+            config.encoder_layers if stack != config.arch and memory is None else config.layers
+        ):
             for role in ("attn", "ffn") if memory is None else ("attn", "cross", "ffn"):
                 x = self.residual(f"{stack}.layers.{layer}.{role}", x, branches[role], alpha)
         return self.norm(f"{stack}.final_norm", x) if config.residual in ("deepnorm-skip", "pre-ln") else x
@@ -106,8 +108,12 @@ class Reference:
 
     def rotate(self, x):
         half = x.shape[-1] // 2
-        speeds = torch.tensor([self.config.rope_base ** (-i / half) for i in range(half)], dtype=torch.float64)
-        turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * torch.arange(x.shape[1])[:, None] * speeds)
+        speeds = torch.tensor(
+            [self.config.rope_base ** (-i / half) for i in range(half)], dtype=torch.float64
+        )
+        turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(
+            1j * torch.arange(x.shape[1])[:, None] * speeds
+        )
         return torch.cat([turned.real, turned.imag], -1)
 
     def feed_forward(self, name, x):

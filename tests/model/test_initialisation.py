@@ -38,7 +38,12 @@ def test_golden_constants(arguments, golden):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"layers": 0}, {"layers": 2, "rule": "deep"}, {"layers": 2, "arch": "gpt"}, {"layers": 2, "encoder_layers": 2}],
+    [
+        {"layers": 0},
+        {"layers": 2, "rule": "deep"},
+        {"layers": 2, "arch": "gpt"},
+        {"layers": 2, "encoder_layers": 2},
+    ],
 )
 def test_constants_refuse_nonsense(arguments):
     with pytest.raises(ValueError, match=list(arguments)[-1]):
@@ -79,7 +84,9 @@ def test_every_stage_draws_the_spread_of_the_global_depth(settings):
                 continue
             std = 128**-0.5
             if ".layers." in shard.name:
-                std = math.sqrt(2 / sum(shard.shape)) * (constants(spec.config, stack)[1] if role in scaled else 1)
+                std = math.sqrt(2 / sum(shard.shape)) * (
+                    constants(spec.config, stack)[1] if role in scaled else 1
+                )
                 layers_seen += [shard.name] if role == "down" else []
             assert values.std().item() == pytest.approx(std, rel=0.05), shard.name
     assert len(layers_seen) == len(set(layers_seen)) == 10 + spec.config.encoder_layers

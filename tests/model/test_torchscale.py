@@ -42,9 +42,17 @@ def build_theirs(monkeypatch):
     def build(config):
         paired = config.arch == "encoder-decoder"
         layers = {"encoder": config.encoder_layers or config.layers, "decoder": config.layers}
-        sizes = {"embed_dim": config.hidden, "ffn_embed_dim": 4 * config.hidden, "attention_heads": config.heads}
+        sizes = {
+            "embed_dim": config.hidden,
+            "ffn_embed_dim": 4 * config.hidden,
+            "attention_heads": config.heads,
+        }
         arguments = architecture.EncoderDecoderConfig(
-            **{f"{stack}_{key}": value for stack in layers for key, value in (sizes | {"layers": layers[stack]}).items()},
+            **{
+                f"{stack}_{key}": value
+                for stack in layers
+                for key, value in (sizes | {"layers": layers[stack]}).items()
+            },
             deepnorm=True,
             layernorm_embedding=config.arch != "decoder",
         )
@@ -52,7 +60,9 @@ def build_theirs(monkeypatch):
         stacks = {"encoder": Encoder, "decoder": Decoder}
         return nn.ModuleDict(
             {
-                stack: stacks[stack](arguments, tokens, Positions(9, config.hidden), is_encoder_decoder=paired)
+                stack: stacks[stack](
+                    arguments, tokens, Positions(9, config.hidden), is_encoder_decoder=paired
+                )
                 for stack in config.arch.split("-")
             }
         ).double()

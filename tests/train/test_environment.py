@@ -22,7 +22,9 @@ def test_launchers_are_recognised(environ, launch):
     assert launch_from(environ) == launch
 
 
-@pytest.mark.parametrize(("nodes", "first"), [("a,b", "a"), ("n[3,5-7],m1", "n3"), ("r[1-2]n[01-04]", "r1n01")])
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("a,b", "a"), ("n[3,5-7],m1", "n3"), ("r[1-2]n[01-04]", "r1n01")]
+)
 def test_first_host(nodes, first):
     assert first_host(nodes) == first
 

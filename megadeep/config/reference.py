@@ -1,0 +1,37 @@
+"""The tables of docs/configuration.md, from the config classes: `python -m megadeep.config.reference`."""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from megadeep.config.loading import sections
+
+
+def reference() -> str:
+    tables = []
+    for name, section in sections().items():
+        rows = [
+            f"| `{key}` | {_default(field)} | {_meaning(field)} |"
+            for key, field in section.model_fields.items()
+        ]
+        tables.append(
+            "\n".join([f"### {name}", "", "| key | default | meaning |", "|---|---|---|", *rows, ""])
+        )
+    return "\n".join(tables)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+
+
+def _meaning(field: FieldInfo) -> str:
+    if get_origin(field.annotation) is not Literal:
+        return str(field.description)
+    return f"{' / '.join(f'`{choice}`' for choice in get_args(field.annotation))}. {field.description}"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,118 @@
+"""Kills a job, or one of its ranks, with SIGKILL at random moments, and starts it again each time.
+
+    python -m tests.checkpoint.stress --kills 100
+
+The run must end with the weights and moments of an unbroken one, and with each step logged once. Every fifth
+start is the `megadeep train` command itself; the others fork its ranks, which skips the slow imports.
+"""
+
+import argparse
+import os
+import random
+import signal
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.train.rank import run_rank
+from megadeep.train.stopping import StopRequest
+from tests.commands import MEGADEEP, ranks_of, started, wait_until
+from tests.ranks import launches, start
+from tests.runs import assert_same_bits, layout, overrides, small_config, train
+
+SECONDS_TO_END = 30
+
+
+def _rank(config, launch):
+    with open(os.devnull, "w") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+    run_rank(lambda: config, launch, StopRequest().listen())
+
+
+def _saves(folder):
+    return {path.name for path in folder.glob("checkpoints/.incomplete-*")}
+
+
+def _starts(folder):
+    events = folder / "events.jsonl"
+    return events.read_text().count('"start"') if events.exists() else 0
+
+
+def _await_a_moment(folder, starts_before, pick):
+    """Mostly inside the first or second save of this start; else anywhere, start-up included."""
+    if pick.random() < 0.1:
+        time.sleep(pick.uniform(0, 1))
+        return
+    wait_until(lambda: _starts(folder) > starts_before)
+    if pick.random() < 0.1:
+        time.sleep(pick.uniform(0, 0.3))
+        return
+    seen, wanted = set(), pick.randint(1, 2)
+    wait_until(lambda: seen.update(_saves(folder)) or len(seen) >= wanted, pause=0.001)
+    time.sleep(pick.expovariate(1 / 0.015))
+
+
+def _kill_forked(folder, settings, pick):
+    starts_before = _starts(folder)
+    ranks = [start(_rank, small_config(folder, settings), launch) for launch in launches(2)]
+    try:
+        _await_a_moment(folder, starts_before, pick)
+        # Before the ranks have met, only a launcher would end the survivor.
+        one_rank = pick.random() < 0.5 and _starts(folder) > starts_before
+        for victim in [pick.choice(ranks)] if one_rank else ranks:
+            victim.kill()
+        for rank in ranks:
+            rank.join(SECONDS_TO_END)
+        assert all(rank.exitcode for rank in ranks), "a rank hung, or took the kill for a success"
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return "one rank" if one_rank else "the job"
+
+
+def _kill_command(folder, settings, pick):
+    starts_before, command = _starts(folder), [*MEGADEEP, "train", "tiny", *overrides(folder, settings)]
+    with started(*command, stderr=subprocess.STDOUT) as job:
+        _await_a_moment(folder, starts_before, pick)
+        ranks = ranks_of(job) if pick.random() < 0.5 and _starts(folder) > starts_before else []
+        with suppress(ProcessLookupError):
+            os.kill(pick.choice(ranks).pid, signal.SIGKILL) if ranks else os.killpg(job.pid, signal.SIGKILL)
+        output = job.communicate(timeout=SECONDS_TO_END)[0]
+    assert job.returncode in (1, -signal.SIGKILL), output
+    return "one rank" if ranks else "the job"
+
+
+def stress(root, kills, seed=0):
+    """How often each kind of kill happened."""
+    pick, folder, tally = random.Random(seed), root / "killed", Counter()
+    run = layout(pipeline=2) | {"model.hidden": 128, "train.global_batch": 4, "train.steps": 3 * kills + 12}
+    settings = run | {"checkpoint.every": 1, "checkpoint.keep": 2}
+    for number in range(kills):
+        before = _saves(folder)
+        tally[(_kill_forked if number % 5 else _kill_command)(folder, settings, pick)] += 1
+        tally["inside a save"] += bool(_saves(folder) - before)
+        for checkpoint in folder.glob("checkpoints/step-*"):
+            Checkpoint(checkpoint).verify()
+    finished, unbroken = train(folder, run), train(root / "unbroken", run)
+    assert_same_bits(finished.last, unbroken.last)
+    assert finished.column("step") == list(range(1, run["train.steps"] + 1))
+    assert finished.column("loss") == unbroken.column("loss")
+    assert not _saves(folder)
+    return tally + Counter({"resumes": (folder / "events.jsonl").read_text().count('"resume"')})
+
+
+if __name__ == "__main__":
+    from tests.checkpoint.stress import stress as importable_stress  # Forked ranks find functions by module.
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        counts = importable_stress(Path(scratch), args.kills, args.seed)
+    print(f"{args.kills} kills ({dict(counts)}): the run ended bit-equal, with each step logged once")

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Installs megadeep into .venv and runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source launch/environment.sh
+
+# Oracles for the tests only. Their own pins would replace torch.
+install_once peers pip install --quiet --no-deps torchscale==0.3.0 fairscale==0.4.13 megatron-core==0.16.1
+exec pytest "$@"
