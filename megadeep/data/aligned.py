@@ -46,7 +46,7 @@ def _count(path: str, encoding: str | None) -> tuple[int, int]:
     """The number of lines, and that of the last one that is not blank."""
     number = last_filled = 0
     for number, line in enumerate(_lines(path, encoding, lambda position: None), 1):
-        if line is None or line.strip():
+        if line is None or line.removeprefix(codecs.BOM_UTF8).strip():
             last_filled = number
     return number, last_filled
 

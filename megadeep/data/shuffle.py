@@ -3,12 +3,11 @@
 It uses only integer arithmetic, so no library's version can change the order of a run's data.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-_Counter = TypeVar("_Counter", int, NDArray[np.uint64])
+_Counter = TypeVar("_Counter", int, NDArray[Any])
 
 _ROUNDS = 8
 _MASK_64 = 2**64 - 1
@@ -38,7 +37,7 @@ def _feistel(value: int, half_bits: int, key: int) -> int:
 
 
 def splitmix(seed: int, counter: _Counter) -> _Counter:
-    """The `counter`-th output of SplitMix64."""
+    """The `counter`-th output of SplitMix64. An array of counters must be uint64."""
     state = (seed + (counter + 1) * _GOLDEN_GAMMA) & _MASK_64
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
     state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK_64

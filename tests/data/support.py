@@ -13,7 +13,7 @@ from megadeep.cli import prepare as prepare_command
 from megadeep.config.data import DataConfig
 from megadeep.data import open_data
 
-END = 256
+END, PAD, MASK = 256, 257, 258
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="../shared/data is absent")
 
@@ -26,10 +26,10 @@ def prepare(*arguments):
     prepare_command.run(parser.parse_args([str(argument) for argument in arguments]))
 
 
-def opened(train, *, seed=0, vocab_size=None, seq_len=4, **keys):
+def opened(train, *, seed=0, vocab_size=None, seq_len=4, arch="decoder", **keys):
     keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
     train = str(train) if isinstance(train, Path) else train
-    return open_data(DataConfig(train=train, seq_len=seq_len, **keys), seed, vocab_size)
+    return open_data(DataConfig(train=train, seq_len=seq_len, **keys), seed, vocab_size, arch)
 
 
 def write(path, content):
@@ -40,6 +40,34 @@ def write(path, content):
 
 def jsonl(texts, key="text"):
     return "".join(json.dumps({key: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def pairs_jsonl(pairs, keys=("source", "target")):
+    return "".join(
+        json.dumps(dict(zip(keys, pair, strict=True)), ensure_ascii=False) + "\n" for pair in pairs
+    )
+
+
+def aligned(folder, source, target, name="a"):
+    files = {"source": write(folder / f"{name}.en", source), "target": write(folder / f"{name}.es", target)}
+    return {side: str(path) for side, path in files.items()}
+
+
+def opened_pairs(train, **keys):
+    return opened(train, **{"arch": "encoder-decoder", "seq_len": 32, "valid": 0} | keys)
+
+
+def pairs_in(samples, numbers):
+    """The text of byte-tokenised pairs."""
+    batch = samples.batch(numbers)
+    return [
+        tuple(bytes(ids[: ids.index(END)]).decode() for ids in pair)
+        for pair in zip(batch.source.tolist(), batch.targets.tolist(), strict=True)
+    ]
+
+
+def one_epoch(data):
+    return sorted(pairs_in(data.train, range(sum(data.train.order.sizes))))
 
 
 def as_bytes(*texts):

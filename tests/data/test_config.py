@@ -15,6 +15,8 @@ from megadeep.config.data import DataConfig, Source
         {"train": "a.txt", "valid": "b.txt", "tokenizer": "tokenizer.json"},
         {"train": [{"path": "a", "weight": 2}, {"path": "b", "weight": 0.5}], "tokenizer": "org/name"},
         {"train": ["a", {"path": "b"}]},
+        {"train": {"source": "a", "target": "b"}, "valid": {"source": "c", "target": "d"}},
+        {"train": [{"source": "a", "target": "b", "weight": 2}, {"path": "c", "weight": 1}]},
     ],
 )
 def test_a_dumped_config_reads_back_equal_from_another_folder(keys, tmp_path, monkeypatch):
@@ -45,6 +47,11 @@ def test_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
         ({"train": [{"path": "a", "weight": True}]}, ("train", 0, "weight"), "number"),
         ({"train": [{"path": "a", "wieght": 1}]}, ("train", 0, "wieght"), "not permitted"),
         ({"train": [{"path": "a", "weight": 1}, "b"]}, ("train",), "every source"),
+        ({"train": {"source": "a"}}, ("train",), "target: FILE"),
+        ({"train": {"path": "a", "weight": 1}}, ("train",), "a blend as a list"),
+        ({"train": [{"source": "a", "traget": "b"}]}, ("train", 0, "path"), "target: FILE"),
+        ({"mask_rate": 0}, ("mask_rate",), "greater than 0"),
+        ({"mask_rate": 15}, ("mask_rate",), "less than or equal to 1"),
         ({"valid": 1}, ("valid",), "share"),
         ({"valid": float("nan")}, ("valid",), "share"),
         ({"valid": False}, ("valid",), "share"),
