@@ -15,6 +15,13 @@ class Constants(NamedTuple):
     beta: float
 
 
+class RateFactors(NamedTuple):
+    """Factors on the learning rate."""
+
+    stream_norms: float = 1.0
+    branches: float = 1.0
+
+
 @dataclass(frozen=True)
 class Depth:
     """A stack's size, counted over all pipeline stages."""
@@ -39,19 +46,12 @@ class Rule:
     input_norm: bool = False  # F reads N(x) instead of x
     scaled_by_beta: tuple[str, ...] = ()
     eps: float = 1e-5
-    slow_stream_norms: bool = False  # see `stream_norm_rate`
+    rate_factors: Callable[[Depth, float], RateFactors] = lambda depth, alpha: RateFactors()
     gentle_first_layer: bool = False  # α is 1 in the first layer, whose attention has no stream norm
 
     @property
     def final_norm(self) -> bool:
         return self.stream_norm != "sum"
-
-    def stream_norm_rate(self, depth: Depth) -> float:
-        """The factor on the learning rate of the norms that sit on the skip path.
-
-        Adam moves each of them by the full rate and α damps none, so their joint effect grows with depth.
-        """
-        return 1 / depth.sublayers if self.slow_stream_norms else 1.0
 
 
 def _single_stack(layers: int) -> Constants:
@@ -81,12 +81,26 @@ def _keel(depth: Depth) -> Constants:
     return Constants(float(depth.sublayers), 1.0)
 
 
+def _slow_norms(depth: Depth, alpha: float) -> RateFactors:
+    """Adam moves each norm on the skip path by the full rate and α damps none, so their effects add up."""
+    return RateFactors(stream_norms=1 / depth.sublayers)
+
+
+def _slow_norms_and_branches(depth: Depth, alpha: float) -> RateFactors:
+    """A branch that reads α·N(x) gains what α was meant to take from it, so its rate must give that back."""
+    return _slow_norms(depth, alpha)._replace(branches=min(1.0, 1 / alpha))
+
+
 _VALUE_PATH = ("v", "out", "up", "gate", "down")
 
 RULES: dict[str, Rule] = {
-    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, slow_stream_norms=True),
+    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, rate_factors=_slow_norms),
     "deepnorm-skip": Rule(
-        _deepnorm_skip, "skip", scaled_by_beta=("q", "k", *_VALUE_PATH), eps=1e-6, slow_stream_norms=True
+        _deepnorm_skip,
+        "skip",
+        scaled_by_beta=("q", "k", *_VALUE_PATH),
+        eps=1e-6,
+        rate_factors=_slow_norms_and_branches,
     ),
     # These rules' own β is 1. They name the weights that `model.beta` would scale.
     "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),

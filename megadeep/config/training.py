@@ -4,9 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from megadeep.config.model import ModelConfig
 from megadeep.config.section import NonNegative, Number, Positive, Section, UserPath
+from megadeep.rules import RateFactors
 
 Minutes = Annotated[Number, Field(gt=0)]
+Factor = Annotated[Number, Field(ge=0)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
 
 
@@ -68,6 +71,18 @@ class OptimizerConfig(Section):
     depth_scaling: Literal["auto", "none"] = Field(
         "auto", description="auto: the rule's rate factors; none: one rate for all, as published."
     )
+    norm_rate: Factor | None = Field(None, description="Your own factor for the stream's norms.")
+    branch_rate: Factor | None = Field(None, description="Your own factor for the branches' projections.")
+
+    def rate_factors(self, model: ModelConfig) -> dict[str, float]:
+        """By group of parameters, such as "decoder.stream_norms"."""
+        factors = {}
+        for depth in model.stacks:
+            own = model.rule.rate_factors(depth, model.constants(depth).alpha)
+            norms, branches = own if self.depth_scaling == "auto" else RateFactors()
+            factors[f"{depth.stack}.stream_norms"] = norms if self.norm_rate is None else self.norm_rate
+            factors[f"{depth.stack}.branches"] = branches if self.branch_rate is None else self.branch_rate
+        return factors
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:

@@ -5,7 +5,7 @@ DeepSpeed sees only the buffers, so nothing in a step loops over thousands of pa
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -34,10 +34,10 @@ class FlatBuffer:
                     yield shard.part(first - offset, last - offset), first - start
 
 
-def plan_buffers(slots: list[Slot], data_ranks: int, depth_scaling: bool) -> list[FlatBuffer]:
+def plan_buffers(slots: list[Slot], data_ranks: int) -> list[FlatBuffer]:
     alike: dict[Treatment, list[Slot]] = defaultdict(list)
     for slot in slots:
-        alike[slot.treatment if depth_scaling else replace(slot.treatment, rate_factor=1.0)].append(slot)
+        alike[slot.treatment].append(slot)
     buffers = []
     for treatment, members in alike.items():
         placed, end = [], 0

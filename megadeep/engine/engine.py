@@ -58,7 +58,8 @@ class Engine:
         self.copies = Copies(grid.get_data_parallel_group(), group, stages, first_stage=stage_number == 0)
         self.totals = torch.zeros(2, dtype=torch.float64, device=compute.device)  # loss, counted tokens
 
-        self.buffers = plan_buffers(slots_of(self.stage), layout.data, optimizer.depth_scaling == "auto")
+        self.buffers = plan_buffers(slots_of(self.stage), layout.data)
+        self.rate_factors = optimizer.rate_factors(spec.config)
         adam, self.optimizer_description = self._build_optimizer(optimizer, compute)
         self.module.run_stage, self.module.loss_fn = self._run_stage, self._loss
         bf16 = compute.dtype == torch.bfloat16
@@ -107,7 +108,7 @@ class Engine:
 
     def step(self, batches: Iterable[MicroBatch], rate: float) -> StepResult:
         for group, buffer in zip(self.adam.param_groups, self.buffers, strict=True):
-            group["lr"] = rate * buffer.treatment.rate_factor
+            group["lr"] = rate * (self.rate_factors[name] if (name := buffer.treatment.rate_group) else 1.0)
         self.totals.zero_()
         self.pipeline.train_batch(self._for_deepspeed(batches))
         loss, tokens = self.totals.tolist()

@@ -23,10 +23,10 @@ class Norm(ShardedModule):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, name: str, config: ModelConfig, rate_factor: float = 1.0) -> None:
+    def __init__(self, name: str, config: ModelConfig, rate_group: str | None = None) -> None:
         super().__init__()
         self.kind, self.eps = config.norm, config.eps
-        shape, treatment = (config.hidden,), Treatment(rate_factor=rate_factor)
+        shape, treatment = (config.hidden,), Treatment(rate_group=rate_group)
         self.declare("weight", shape, treatment, Shard.whole(f"{name}.weight", shape, mean=1.0))
         if self.kind == "layernorm":
             self.declare("bias", shape, treatment, Shard.whole(f"{name}.bias", shape))
@@ -40,7 +40,7 @@ class Norm(ShardedModule):
 class Wiring(NamedTuple):
     stream_norm: StreamNorm | None
     alpha: float
-    norm_rate: float
+    norm_rate_group: str
     dropout_site: int
 
 
@@ -58,7 +58,7 @@ class Residual(nn.Module):
         self.sublayer, self.wiring, self.runtime = sublayer, wiring, runtime
         input_name = f"{name}_input_norm" if config.rule.stream_norm else f"{name}_norm"
         self.input_norm = Norm(input_name, config) if config.rule.input_norm else None
-        self.norm = Norm(f"{name}_norm", config, wiring.norm_rate) if wiring.stream_norm else None
+        self.norm = Norm(f"{name}_norm", config, wiring.norm_rate_group) if wiring.stream_norm else None
 
     def forward(self, x: Stream, context: Context) -> Stream:
         branch, bias = self.sublayer(self._branch_input(x), context)

@@ -26,14 +26,14 @@ class Block(nn.Module):
 
         def residual(role: str) -> Residual:
             name = f"{depth.stack}.layers.{number}.{role}"
-            sublayer = _SUBLAYERS[role](config, Projections(name, config, beta, runtime.group))
+            projections = Projections(name, config, beta, f"{depth.stack}.branches", runtime.group)
             wiring = Wiring(
                 stream_norm=None if gentle and role == "attn" else rule.stream_norm,
                 alpha=1.0 if gentle else alpha,
-                norm_rate=rule.stream_norm_rate(depth),
+                norm_rate_group=f"{depth.stack}.stream_norms",
                 dropout_site=1 + len(_SUBLAYERS) * number + list(_SUBLAYERS).index(role),
             )
-            return Residual(name, sublayer, wiring, config, runtime)
+            return Residual(name, _SUBLAYERS[role](config, projections), wiring, config, runtime)
 
         self.attn = residual("attn")
         self.cross = residual("cross") if depth.has_cross_attention else None

@@ -19,14 +19,15 @@ class Projections:
     prefix: str
     config: ModelConfig
     beta: float
+    rate_group: str
     group: TensorGroup
 
     def from_stream(self, **outputs: int) -> ColumnParallelLinear:
         projections = [self._one(role, self.config.hidden, width) for role, width in outputs.items()]
-        return ColumnParallelLinear(projections, self.group)
+        return ColumnParallelLinear(projections, self.rate_group, self.group)
 
     def to_stream(self, role: str, inputs: int) -> RowParallelLinear:
-        return RowParallelLinear(self._one(role, inputs, self.config.hidden), self.group)
+        return RowParallelLinear(self._one(role, inputs, self.config.hidden), self.rate_group, self.group)
 
     def _one(self, role: str, inputs: int, outputs: int) -> Projection:
         gain = self.beta if role in self.config.rule.scaled_by_beta else 1.0

@@ -14,9 +14,9 @@ from megadeep.rules import Depth, find_rule
 def parameter_groups(
     model: nn.Module, lr: float, weight_decay: float = 0.01, *, sublayers: int | None = None
 ) -> list[dict[str, Any]]:
-    """Groups in which the stream's norms have their rule's rate factor, and norms and biases have no decay.
+    """Groups with the rule's rate factors, and with no decay on norms and biases.
 
-    The factor comes from `sublayers`, which is by default the number of wrappers in `model`.
+    The factors come from `sublayers`, which is by default the number of wrappers in `model`.
     """
     check_positive("lr", lr)
     if not weight_decay >= 0:
@@ -28,12 +28,12 @@ def parameter_groups(
     check_positive("sublayers", sublayers)
 
     depth = Depth("decoder", layers=math.ceil(sublayers / 2))
-    rate_factors = {
-        parameter: find_rule(wrapper.rule).stream_norm_rate(depth)
-        for wrapper in wrappers
-        if wrapper.norm is not None
-        for parameter in wrapper.norm.parameters()
-    }
+    rate_factors: dict[nn.Parameter, float] = {}
+    for wrapper in wrappers:
+        factors = find_rule(wrapper.rule).rate_factors(depth, wrapper.alpha)
+        rate_factors |= dict.fromkeys(wrapper.sublayer.parameters(), factors.branches)
+        if wrapper.norm is not None:
+            rate_factors |= dict.fromkeys(wrapper.norm.parameters(), factors.stream_norms)
     members: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -1,6 +1,7 @@
 """Linear layers split over tensor ranks. A column-parallel one feeds a row-parallel one with no transfer."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -9,7 +10,9 @@ from torch import Tensor
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
 
-_MATRIX = Treatment(split=True, decay=True, low_precision=True)
+
+def _matrix(rate_group: str) -> Treatment:
+    return Treatment(split=True, decay=True, low_precision=True, rate_group=rate_group)
 
 
 class Projection(NamedTuple):
@@ -42,14 +45,14 @@ class ColumnParallelLinear(ShardedModule):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, projections: list[Projection], group: TensorGroup) -> None:
+    def __init__(self, projections: list[Projection], rate_group: str, group: TensorGroup) -> None:
         super().__init__()
         shares = [(projection, group.share(projection.outputs)) for projection in projections]
         self.widths = [len(rows) for _, rows in shares]
         weights = [Shard.rows(f"{p.name}.weight", (p.outputs, p.inputs), rows, p.std) for p, rows in shares]
         biases = [Shard.rows(f"{p.name}.bias", (p.outputs,), rows) for p, rows in shares]
-        self.declare("weight", (sum(self.widths), projections[0].inputs), _MATRIX, *weights)
-        self.declare("bias", (sum(self.widths),), Treatment(split=True, low_precision=True), *biases)
+        self.declare("weight", (sum(self.widths), projections[0].inputs), _matrix(rate_group), *weights)
+        self.declare("bias", (sum(self.widths),), replace(_matrix(rate_group), decay=False), *biases)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         packed = F.linear(x, self.weight, self.bias)
@@ -62,13 +65,14 @@ class RowParallelLinear(ShardedModule):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, projection: Projection, group: TensorGroup) -> None:
+    def __init__(self, projection: Projection, rate_group: str, group: TensorGroup) -> None:
         super().__init__()
         name, inputs, outputs, _ = projection
         columns = group.share(inputs)
         weight = Shard.columns(f"{name}.weight", (outputs, inputs), columns, projection.std)
-        self.declare("weight", (outputs, len(columns)), _MATRIX, weight)
-        self.declare("bias", (outputs,), Treatment(), Shard.whole(f"{name}.bias", (outputs,)))
+        self.declare("weight", (outputs, len(columns)), _matrix(rate_group), weight)
+        bias = Shard.whole(f"{name}.bias", (outputs,))
+        self.declare("bias", (outputs,), Treatment(rate_group=rate_group), bias)
         self.group = group
 
     def forward(self, x: Tensor) -> Branch:

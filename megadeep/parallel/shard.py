@@ -62,7 +62,7 @@ class Treatment:
 
     split: bool = False  # else every tensor rank holds a copy
     decay: bool = False
-    rate_factor: float = 1.0
+    rate_group: str | None = None  # names the factor on its learning rate
     low_precision: bool = False  # only matrix products read it, so it takes their dtype
     shared_by_stages: bool = False
 

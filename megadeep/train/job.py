@@ -91,7 +91,7 @@ class Job:
         model, say = config.model, self.console.say
         precision = "bf16" if compute.dtype == torch.bfloat16 else "fp32"
         stages = opening.stage_summaries(self.engine.plans, model)
-        factors = opening.rate_factors(model, config.optimizer.depth_scaling)
+        factors = self.engine.rate_factors
         depth = "+".join(str(stack.layers) for stack in model.stacks)
         shape = f"{depth} layers × {model.hidden}"
         say(f"model: {model.residual} {model.arch}, {shape}, {parameters:,} parameters")

@@ -22,10 +22,3 @@ def stage_line(summary: dict[str, Any]) -> str:
         f"stage {summary['stage']}: {summary['stack']} layers {first}-{last}, "
         f"α {summary['alpha']:.6f}, β {summary['beta']:.6f}"
     )
-
-
-def rate_factors(model: ModelConfig, depth_scaling: str) -> dict[str, float]:
-    return {
-        f"{depth.stack}.stream_norms": model.rule.stream_norm_rate(depth) if depth_scaling == "auto" else 1.0
-        for depth in model.stacks
-    }

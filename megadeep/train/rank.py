@@ -30,7 +30,7 @@ def run_rank(load_config: Callable[[], Config], launch: Launch, stop: StopReques
         device = world.together(lambda: devices.choose_device(config.run.device, launch))
         layout, data = world.together(lambda: checked_inputs(config, launch.size))
         folder = _enter(Path(config.run.dir), world, console)
-        failures.watch(folder.failure_notice)
+        failures.watch(world.on_leader(folder.new_failure_notice))
 
         from megadeep.train.job import Job  # DeepSpeed chatters, and picks its device, as it is imported.
 

@@ -72,7 +72,7 @@ def _finite(value: Any) -> Any:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.logs = path, path / "logs"
-        self.stop_file, self.failure_notice = path / "STOP", self.logs / "failure.log"
+        self.stop_file = path / "STOP"
         self.metrics, self.events = JsonLines(path / "metrics.jsonl"), JsonLines(path / "events.jsonl")
         self._lock: int | None = None
 
@@ -92,7 +92,6 @@ class RunFolder:
         with named_failure("write", self.path / ".lock"):
             os.ftruncate(self._lock, 0)
             os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-            self.failure_notice.unlink(missing_ok=True)
 
     def _try_lock(self, lock: int, warn: Callable[[str], None]) -> bool:
         try:
@@ -103,10 +102,9 @@ class RunFolder:
             warn(f"{self.path} cannot be locked ({error.strerror}); make sure that no other job trains in it")
         return True
 
-    def release(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+    def new_failure_notice(self) -> Path:
+        """A name for this start alone: a rank of an earlier job may still be about to fail."""
+        return self.logs / f"failure-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
 
     def write_config(self, config: Config) -> None:
         path, scratch = self.path / "config.yaml", self.path / ".config.yaml.incomplete"

@@ -27,6 +27,8 @@ def supervise(arguments: Sequence[str], ranks: int, device: str, stop: StopReque
     if gpus and len(gpus) < ranks:
         raise UserError(f"the layout needs {ranks} GPUs, but {len(gpus)} are visible; or set run.device=cpu")
     environment["DS_ACCELERATOR"] = "cuda" if gpus else "cpu"
+    if os.getcwd() not in sys.path:  # `python -m` would let the user's own tokenize.py shadow Python's.
+        environment["PYTHONSAFEPATH"] = "1"
     slots = base64.urlsafe_b64encode(json.dumps({"localhost": gpus[:ranks] or [*range(ranks)]}).encode())
     # The launcher's per-node half: the outer half would replace the user's devices and read a hostfile.
     command = [

@@ -55,7 +55,10 @@ def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, depth_
             assert (run.last[name] - weight).norm() <= 1e-2 * (weight - run.first[name]).norm(), name
     held_out = loss_of(reference, data.valid.batch(range(len(data.valid))))
     assert logged["valid_loss"] == pytest.approx(held_out.item(), rel=1e-5)
-    assert events(tmp_path, "start")[0]["rate_factors"] == {"decoder.stream_norms": norm_rate}
+    assert events(tmp_path, "start")[0]["rate_factors"] == {
+        "decoder.stream_norms": norm_rate,
+        "decoder.branches": 1,
+    }
 
 
 @pytest.mark.parametrize("family", [ENCODER, PAIRS], ids=["encoder", "pairs"])

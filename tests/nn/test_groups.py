@@ -7,7 +7,7 @@ from megadeep.rules import RULES, Depth
 
 
 def stack(rule, layers=20):
-    blocks = [DeepNorm(nn.Linear(4, 4), 4, 1.0, rule) for _ in range(2 * layers)]
+    blocks = [DeepNorm(nn.Linear(4, 4), 4, 1.0 if rule == "pre-ln" else 2.0, rule) for _ in range(2 * layers)]
     return nn.Sequential(*blocks, nn.LayerNorm([2, 4]), nn.MultiheadAttention(4, 2, add_bias_kv=True))
 
 
@@ -20,12 +20,15 @@ def settings(model, **options):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_only_stream_norms_are_slowed_and_only_matrices_decay(rule):
-    model, factor = stack(rule), RULES[rule].stream_norm_rate(Depth("decoder", 20))
-    assert (factor < 1) == rule.startswith("deepnorm")
+def test_the_rules_factors_apply_and_only_matrices_decay(rule):
+    model, (norms, branches) = stack(rule), RULES[rule].rate_factors(Depth("decoder", 20), 2.0)
+    assert (norms < 1, branches < 1) == (rule.startswith("deepnorm"), rule == "deepnorm-skip")
     matrices = ("sublayer.weight", "in_proj_weight", "out_proj.weight")
     assert settings(model) == {
-        name: (0.5 * factor if ".norm." in name else 0.5, 0.1 if name.endswith(matrices) else 0.0)
+        name: (
+            0.5 * (norms if ".norm." in name else branches if ".sublayer." in name else 1),
+            0.1 if name.endswith(matrices) else 0.0,
+        )
         for name, _ in model.named_parameters()
     }
 

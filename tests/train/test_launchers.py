@@ -108,7 +108,8 @@ def test_a_signal_saves_and_exits_0(tmp_path, how):
 
 
 def test_a_signal_during_start_up_is_not_lost(tmp_path):
-    with started(*MEGADEEP, "train", "tiny", *overrides(tmp_path, ENDLESS)) as job:
+    (tmp_path / "tokenize.py").write_text("raise SystemExit('a script of the user was imported')")
+    with started("megadeep", "train", "tiny", *overrides(tmp_path, ENDLESS), cwd=tmp_path) as job:
         wait_until(lambda: psutil.Process(job.pid).children(), job)
         job.terminate()
         job.communicate(timeout=200)
