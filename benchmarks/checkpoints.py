@@ -49,7 +49,7 @@ class Rig:
 
     def save(self, final: bool = False) -> None:
         self.step += 1
-        self.saver.save(Progress(step=self.step), final)
+        self.saver.save(Progress(step=self.step), {}, final)
 
     def load(self, run: Path) -> None:
         Checkpoint(next(run.glob("checkpoints/step-*"))).fill(self.job.engine.holdings)

@@ -50,7 +50,7 @@ def contenders(overrides: list[str]) -> dict[str, Callable[[], float]]:
         from megadeep.train.job import Job
 
         job = Job(config, *checked_inputs(config, 1), device, world, Console(leads=False))
-    batches = job.batches.for_step(1, job.restored.progress)
+    batches = job.batches.for_step(1, 0)
     model = Transformer(job.engine.spec)
     model.initialise(config.run.seed)
     adam = torch.optim.AdamW(model.to(device).parameters(), lr=RATE, fused=True)

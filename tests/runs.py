@@ -32,6 +32,7 @@ SMALL = {
     "train.micro_batch": 2,
     "train.eval_every": 0,
     "train.precision": "fp32",
+    "monitor.layers_every": 2,
     "optimizer.lr": 3e-3,
     "optimizer.warmup_steps": 2,
     "optimizer.clip_norm": 0.25,

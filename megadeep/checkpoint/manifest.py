@@ -94,6 +94,7 @@ class RunRecord(_Record):
 
 
 class Manifest(Progress, RunRecord):
+    monitor: dict[str, Any] = Field(default_factory=dict)
     block_bytes: int = Field(ge=1, le=1 << 26)
     files: dict[FileName, FileRecord]
     tensors: dict[str, TensorRecord]

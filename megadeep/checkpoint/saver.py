@@ -65,16 +65,16 @@ class Saver:
         if pending is not None:
             pending.result()
 
-    def save(self, progress: Progress, final: bool = False) -> None:
+    def save(self, progress: Progress, monitor: dict[str, Any], final: bool = False) -> None:
         """Returns once training may change the state. A final save makes no copy, as nothing overlaps it."""
         started = time.monotonic()
         self.wait()
         if final or not self._copy_fits():
-            self._write(progress, self.file.live, started, None)
+            self._write(progress, monitor, self.file.live, started, None)
         else:
             snapshot = self.file.snapshot()
             pause = time.monotonic() - started
-            self._pending = self._thread.submit(self._write, progress, snapshot, started, pause)
+            self._pending = self._thread.submit(self._write, progress, monitor, snapshot, started, pause)
 
     def _copy_fits(self) -> bool:
         if self.config.mode != "auto" or self.file.has_copy:
@@ -83,12 +83,14 @@ class Saver:
         lacking = self.copy_bytes_on_host > _SHARE_OF_FREE_MEMORY * host_memory.available_bytes()
         return not self.world.max([lacking])[0]
 
-    def _write(self, progress: Progress, state: State, started: float, pause: float | None) -> None:
+    def _write(
+        self, progress: Progress, monitor: dict[str, Any], state: State, started: float, pause: float | None
+    ) -> None:
         scratch = self.store.scratch(progress.step, self.token)
         try:
             contribution = self.world.together(lambda: self._write_own(scratch, state))
             contributions = self.world.gather(contribution)
-            self.world.on_leader(lambda: self._commit(scratch, progress, contributions))
+            self.world.on_leader(lambda: self._commit(scratch, progress, monitor, contributions))
         except RunError as error:
             if self.world.leads:
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -104,7 +106,9 @@ class Saver:
             scratch.mkdir(parents=True, exist_ok=True)
         return self.file.write(scratch, state)
 
-    def _commit(self, scratch: Path, progress: Progress, contributions: list[Contribution]) -> None:
+    def _commit(
+        self, scratch: Path, progress: Progress, monitor: dict[str, Any], contributions: list[Contribution]
+    ) -> None:
         files: dict[str, dict[str, Any]] = {}
         tensors: dict[str, dict[str, Any]] = {}
         for contribution in contributions:
@@ -121,7 +125,7 @@ class Saver:
             files[manifest.TOKENIZER] = {"size": size, "checksums": checksums}
         self._check_visible(scratch, files)
         content = progress.model_dump() | self.run.model_dump(mode="json")
-        content |= {"block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
+        content |= {"monitor": monitor, "block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
         manifest.Manifest.model_validate(content)  # What cannot be read back must not replace what can.
         write_durably(scratch / manifest.MANIFEST, [manifest.encode(content)])
         self.store.commit(scratch, progress.step)

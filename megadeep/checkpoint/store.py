@@ -48,11 +48,13 @@ class Store:
 
     def prune(self, config: CheckpointConfig) -> None:
         for step in self.steps()[config.keep :]:
-            if config.keep_every and step % config.keep_every == 0:
-                continue
-            # It loses its name first, so that a kill here leaves no half checkpoint.
-            with named_failure("remove", self.path(step)):
-                _remove(self.path(step).rename(self.scratch(step, "pruned")))
+            if not config.keep_every or step % config.keep_every:
+                self.remove(step)
+
+    def remove(self, step: int) -> None:
+        # It loses its name first, so that a kill here leaves no half checkpoint.
+        with named_failure("remove", self.path(step)):
+            _remove(self.path(step).rename(self.scratch(step, "removed")))
 
     def remove_leftovers(self) -> None:
         for path in self.folder.glob(_LEFTOVERS):

@@ -99,3 +99,10 @@ class CheckpointConfig(Section):
     mode: Literal["auto", "background", "stream"] = Field(
         "auto", description="auto: write from a copy in the background where it fits in memory, else stream."
     )
+
+
+class MonitorConfig(Section):
+    layers_every: NonNegative = Field(100, description="Steps between entries in `layers.jsonl`; 0: none.")
+    on_spike: Literal["rollback", "stop", "ignore"] = Field(
+        "rollback", description="What a spike in the loss or the gradient norm leads to."
+    )

@@ -7,7 +7,14 @@ from pydantic import model_validator
 from megadeep.config.data import DataConfig
 from megadeep.config.model import ModelConfig
 from megadeep.config.section import Section
-from megadeep.config.training import CheckpointConfig, OptimizerConfig, ParallelConfig, RunConfig, TrainConfig
+from megadeep.config.training import (
+    CheckpointConfig,
+    MonitorConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    RunConfig,
+    TrainConfig,
+)
 from megadeep.errors import UserError
 
 
@@ -19,6 +26,7 @@ class Config(Section):
     train: TrainConfig
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig = CheckpointConfig.model_validate({})
+    monitor: MonitorConfig = MonitorConfig.model_validate({})
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megadeep.parallel.shard import Shard, Slot, Treatment
 
-_PARAMETER_ALIGNMENT = 64  # elements; vector loads and tensor cores want aligned operands
+PARAMETER_ALIGNMENT = 64  # elements; vector loads and tensor cores want aligned operands
 ROW = 256  # a buffer is whole rows on every data rank, so its norm can be taken row by row
 
 
@@ -43,7 +43,7 @@ def plan_buffers(slots: list[Slot], data_ranks: int) -> list[FlatBuffer]:
         placed, end = [], 0
         for slot in members:
             placed.append((slot, end))
-            end += _rounded_up(slot.numel, _PARAMETER_ALIGNMENT)
+            end += _rounded_up(slot.numel, PARAMETER_ALIGNMENT)
         buffers.append(FlatBuffer(treatment, placed, _rounded_up(end, ROW * data_ranks)))
     return buffers
 

@@ -1,38 +1,34 @@
 """One rank's stage, optimizer state and training step."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from megadeep.config.training import OptimizerConfig, TrainConfig
-from megadeep.engine import messages
+from megadeep.engine import drift, messages
 from megadeep.engine.adam import adam_moments, build_adam, set_adam_step
 from megadeep.engine.buffers import plan_buffers
 from megadeep.engine.gradients import Copies, embedding_group
+from megadeep.engine.layer_signals import LayerSignals
 from megadeep.engine.pipeline import HookedEngine, StageModule, engine_settings
+from megadeep.engine.results import Fault, StepResult
 from megadeep.model.cuts import plan_stages
 from megadeep.model.spec import ModelSpec, Runtime
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import Holding, slots_of
+from megadeep.parallel.world import World
 
 
 class Compute(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     kernels: str
-
-
-class StepResult(NamedTuple):
-    loss: float  # the mean over the whole batch's counted tokens
-    grad_norm: float  # of the whole model, before clipping
-    tokens: int
-    applied: bool  # false where a gradient was not finite, and no rank changed a weight
 
 
 class Engine:
@@ -73,6 +69,9 @@ class Engine:
         ):
             buffer.bind(memory.data, gradient)
         self.holdings = list(self._holdings())
+        self.signals = LayerSignals(self.stage, self.buffers, self.holdings, self.data_rank)
+        self.zero.loss, self.zero.on_skip = self.totals[0], self._on_skip
+        self.training = False  # dropout and the loss's penalties are on
 
     def _build_optimizer(
         self, config: OptimizerConfig, compute: Compute
@@ -103,27 +102,58 @@ class Engine:
 
     def adopt_holdings(self, updates: int) -> None:
         """Train from what has been written into `holdings`, as the state after `updates` updates."""
+        if updates == 0:
+            for holding in self.holdings:
+                holding.state["exp_avg"].zero_()
+                holding.state["exp_avg_sq"].zero_()
         set_adam_step(self.adam, updates)
         self.zero.update_lp_params()
 
-    def step(self, batches: Iterable[MicroBatch], rate: float) -> StepResult:
+    def step(self, batches: Sequence[MicroBatch], rate: float, monitored: bool = False) -> StepResult:
         for group, buffer in zip(self.adam.param_groups, self.buffers, strict=True):
             group["lr"] = rate * (self.rate_factors[name] if (name := buffer.treatment.rate_group) else 1.0)
         self.totals.zero_()
+        self.training = True
+        if monitored:
+            self.signals.begin()
         self.pipeline.train_batch(self._for_deepspeed(batches))
-        loss, tokens = self.totals.tolist()
-        applied = not self.zero.overflow
-        return StepResult(loss / max(tokens, 1), float(self.zero._global_grad_norm), int(tokens), applied)
+        layers = self.signals.end() if self.signals.active else []
+        (loss, tokens), grad_norm = self.totals.tolist(), float(self.zero._global_grad_norm)
+        fault = self._find_fault(batches, loss, layers) if self.zero.overflow else None
+        return StepResult(loss / max(tokens, 1), grad_norm, int(tokens), layers if monitored else [], fault)
 
     def evaluate(self, batches: Iterable[MicroBatch], count: int) -> float:
         """The mean cross-entropy over `count` micro-batches on each data rank."""
+        self.training = False
+        self._forward_only(batches, count)
+        dist.all_reduce(self.totals)
+        loss, tokens = self.totals.tolist()
+        return loss / tokens if tokens else math.nan
+
+    def audit(self, world: World) -> None:
+        if world.size > 1:
+            buffers = list(zip(self.buffers, self.zero.bf16_groups_flat, strict=True))
+            place = self.pipeline.stage_id, self.copies.tensor.rank
+            world.together(lambda: drift.audit(buffers, *place, world))
+
+    def _forward_only(self, batches: Iterable[MicroBatch], count: int) -> None:
         self.totals.zero_()
         self.pipeline.eval_batch(
             self._for_deepspeed(batches), num_micro_batches=count, reduce_output=None, bcast_loss=False
         )
-        dist.all_reduce(self.totals)
-        loss, tokens = self.totals.tolist()
-        return loss / tokens if tokens else math.nan
+
+    def _on_skip(self) -> None:
+        if not self.signals.active:
+            self.signals.begin()
+            self.signals.before_update(self.zero.fp32_groups_gradient_flat_partition)
+
+    def _find_fault(self, batches: Sequence[MicroBatch], loss: float, layers: list[dict[str, Any]]) -> Fault:
+        if math.isfinite(loss):
+            return Fault.first_in("backward", layers[::-1], "grad_norm")
+        # Every random draw is a function of position, so this repeats the pass that failed.
+        self.signals.begin()
+        self._forward_only(batches, self.pipeline.micro_batches)
+        return Fault.first_in("forward", self.signals.end(), "activation_variance")
 
     @staticmethod
     def _for_deepspeed(batches: Iterable[MicroBatch]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -131,11 +161,11 @@ class Engine:
 
     def _run_stage(self, arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
         received, message = arrived if isinstance(arrived, tuple) else (None, arrived)
-        output = self.stage(messages.unpack(message, self.spec.seq_len, self.module.training), received)
+        output = self.stage(messages.unpack(message, self.spec.seq_len, self.training), received)
         return output if self.stage.plan.last else (output.contiguous(), message)
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        penalties = (self.train.label_smoothing, self.train.z_loss) if self.module.training else ()
+        penalties = (self.train.label_smoothing, self.train.z_loss) if self.training else ()
         losses = self.stage.head.cross_entropy(logits, targets, *penalties)
         if self.copies.tensor.rank == 0:
             self.totals += torch.stack([losses.detach().sum(dtype=torch.float64), (targets >= 0).sum()])
@@ -149,3 +179,5 @@ class Engine:
             self.copies.reduce(gradient, buffer.treatment)
             if counted != positions:
                 gradient.mul_(positions / counted)
+        if self.signals.active:
+            self.signals.before_update(self.zero.fp32_groups_gradient_flat_partition)

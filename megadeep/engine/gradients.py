@@ -34,7 +34,8 @@ class Copies:
         if treatment.shared_by_stages and self.stages is not None:
             dist.all_reduce(gradient, group=self.stages)
         if not treatment.split and self.tensor.size > 1:
-            dist.broadcast(gradient, group=self.tensor.process_group, group_src=0)
+            # A mean of what should be equal: unlike a broadcast, it lets no rank's NaN go unseen.
+            dist.all_reduce(gradient.div_(self.tensor.size), group=self.tensor.process_group)
 
 
 def embedding_group(layout: Layout, plans: list[StagePlan], tied: bool) -> dist.ProcessGroup | None:

@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO-1 with fp32 masters and gradients, for buffers whose gradients are written directly."""
 
 import os
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -20,6 +21,8 @@ class FlatZero(BF16_Optimizer):
     """One flat parameter per group. Despite its name, the base class takes each group in its own dtype."""
 
     counted: list[bool]  # per group: whether this rank's copy counts in the gradient norm
+    loss: Tensor  # if it is not finite, the step is skipped as it is for such a gradient
+    on_skip: Callable[[], None]  # called while the gradients of a skipped step are still there
 
     def _link_all_hp_params(self) -> None:
         # An fp32 buffer is its own master, which saves 4 bytes a parameter and a copy each step.
@@ -34,7 +37,12 @@ class FlatZero(BF16_Optimizer):
         if for_clipping:
             return self.fp32_groups_gradient_flat_partition
         gradients = zip(self.fp32_groups_gradients_flat, self.counted, strict=True)
-        return [_norm(gradient) for gradient, counts in gradients if counts], {}
+        return [0 * self.loss, *(_norm(gradient) for gradient, counts in gradients if counts)], {}
+
+    def clear_hp_grads(self) -> None:
+        if self.overflow:
+            self.on_skip()
+        super().clear_hp_grads()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """`step` has cleared the gradients already."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megadeep import rng
 from megadeep.config.model import ModelConfig
+from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec, Runtime
 from megadeep.ops import Dropout
 from megadeep.rules import StackName
@@ -76,6 +77,7 @@ class Context:
         memory: Memory | None,
         spec: ModelSpec,
         runtime: Runtime,
+        signal_sums: Tensor | None = None,
     ) -> None:
         config, length = spec.config, tokens.shape[1]
         self.memory = memory
@@ -84,6 +86,10 @@ class Context:
         self.rotation = None
         if config.positions == "rope":
             self.rotation = Rotation.for_length(length, config, tokens.device)
+        self.recorder = None
+        if signal_sums is not None:
+            pad_id = spec.vocabulary.pad_id
+            self.recorder = Recorder(signal_sums, tokens != (-1 if pad_id is None else pad_id))
         self.dropout_rate = config.dropout
         self.token_keys = None
         if config.dropout and sample_keys is not None:

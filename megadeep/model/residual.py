@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from megadeep import ops
@@ -41,6 +42,7 @@ class Wiring(NamedTuple):
     stream_norm: StreamNorm | None
     alpha: float
     norm_rate_group: str
+    layer: int
     dropout_site: int
 
 
@@ -62,7 +64,9 @@ class Residual(nn.Module):
 
     def forward(self, x: Stream, context: Context) -> Stream:
         branch, bias = self.sublayer(self._branch_input(x), context)
-        placement, alpha, _, site = self.wiring
+        if context.recorder is not None:
+            context.recorder.sublayer(self.wiring.layer, branch.detach() + bias.detach(), self._skip(x.exact))
+        placement, alpha, _, _, site = self.wiring
         dropout, norm = context.dropout(site), self.norm
         if placement is None or norm is None:
             return Stream(ops.add_branch(x.exact, branch, branch_bias=bias, dropout=dropout))
@@ -76,6 +80,13 @@ class Residual(nn.Module):
         if branch.dtype != x.exact.dtype and self.input_norm is None:
             return Stream(*_FUSED_WITH_COPY[placement](*operands, **options))
         return Stream(_FUSED[placement](*operands, **options))
+
+    @torch.no_grad()
+    def _skip(self, x: Tensor) -> Tensor:
+        """What the branch is added to. The fused op never writes it out."""
+        if self.norm is None:
+            return x
+        return self.wiring.alpha * (self.norm(x) if self.wiring.stream_norm == "skip" else x)
 
     def _branch_input(self, x: Stream) -> Tensor:
         if self.input_norm is not None:

@@ -31,6 +31,7 @@ class Block(nn.Module):
                 stream_norm=None if gentle and role == "attn" else rule.stream_norm,
                 alpha=1.0 if gentle else alpha,
                 norm_rate_group=f"{depth.stack}.stream_norms",
+                layer=number,
                 dropout_site=1 + len(_SUBLAYERS) * number + list(_SUBLAYERS).index(role),
             )
             return Residual(name, _SUBLAYERS[role](config, projections), wiring, config, runtime)
@@ -98,6 +99,8 @@ class StackPart(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         stream = Stream(x if self.entry is None else self.entry(x, context))
-        for block in self.layers.values():
+        for number, block in self.layers.items():
             stream = block(stream, context)
+            if context.recorder is not None:
+                context.recorder.output(int(number), stream.exact)
         return stream.exact if self.final_norm is None else self.final_norm(stream.exact)

@@ -29,6 +29,7 @@ class Stage(nn.Module):
     def __init__(self, spec: ModelSpec, plan: StagePlan, runtime: Runtime) -> None:
         super().__init__()
         self.spec, self.plan, self.runtime = spec, plan, runtime
+        self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
         config = spec.config
 
         def table(name: str, treatment: Treatment) -> VocabularyTable:
@@ -51,6 +52,9 @@ class Stage(nn.Module):
         table = self.untied_head or self.tokens
         assert self.plan.last and table is not None
         return table
+
+    def block(self, stack: StackName, layer: int) -> nn.Module:
+        return self.get_submodule(f"stacks.{stack}.layers.{layer}")
 
     def forward(self, inputs: Inputs, received: Tensor | None = None) -> Tensor:
         """What goes on to the next stage; on the last one, this rank's share of the logits."""
@@ -81,6 +85,6 @@ class Stage(nn.Module):
         if x is None:
             assert self.tokens is not None
             x = self.tokens.embed(tokens)
-        return self.stacks[stack](
-            x, Context(stack, tokens, inputs.sample_keys, memory, self.spec, self.runtime)
-        )
+        sums = None if self.signal_sums is None else self.signal_sums[stack]
+        context = Context(stack, tokens, inputs.sample_keys, memory, self.spec, self.runtime, sums)
+        return self.stacks[stack](x, context)

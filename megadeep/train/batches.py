@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from megadeep import rng
-from megadeep.checkpoint.manifest import Progress
 from megadeep.config.training import TrainConfig
 from megadeep.data import Batch, Data
 from megadeep.model.stage import Inputs, MicroBatch
+from megadeep.monitor.plateau import unigram_entropy
+
+_TOKENS_FOR_ENTROPY = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,9 @@ class Batches:
     data_rank: int
     data_ranks: int
 
-    def for_step(self, step: int, since: Progress) -> list[MicroBatch]:
-        """The run's samples are consecutive, so the batch size may change at a resume."""
+    def for_step(self, step: int, first_sample: int) -> list[MicroBatch]:
         share, size = self.config.global_batch // self.data_ranks, self.config.micro_batch
-        first = since.samples + (step - since.step - 1) * self.config.global_batch + self.data_rank * share
+        first = first_sample + self.data_rank * share
         keys = rng.subkeys(rng.key(self.seed, "dropout", step), torch.arange(first, first + share))
         starts = range(0, share, size)
         return [
@@ -33,6 +34,12 @@ class Batches:
             )
             for start in starts
         ]
+
+    def unigram_entropy(self) -> float:
+        """Estimated from the run's first samples."""
+        count = -(-_TOKENS_FOR_ENTROPY // self.data.train.batch([0]).targets.size)
+        targets = self.data.train.batch(range(count)).targets
+        return unigram_entropy(targets[targets >= 0])
 
     @property
     def held_out_count(self) -> int:

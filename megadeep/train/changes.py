@@ -9,6 +9,8 @@ from megadeep.errors import UserError
 
 # Model settings that shape the training, not the function that the weights compute.
 _FREE_MODEL_KEYS = {"dropout", "embedding_gradient", "attend_across_documents"}
+_LOSS_KEYS = {f"model.{key}" for key in _FREE_MODEL_KEYS} | {"data.seq_len", "data.mask_rate"}
+_LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss"}
 Changes = dict[str, dict[str, Any]]
 
 
@@ -52,3 +54,8 @@ def changed_settings(saved: RunRecord, now: RunRecord) -> Changes:
     if saved.layout != now.layout:
         changes["layout"] = {"from": saved.layout, "to": now.layout}
     return changes
+
+
+def moves_the_loss(key: str) -> bool:
+    """Whether a change of this setting makes the earlier losses and gradient norms no guide to the next."""
+    return key in _LOSS_KEYS

@@ -3,26 +3,31 @@
 import gc
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from megadeep.checkpoint.manifest import Progress, RunRecord
+from megadeep.checkpoint.manifest import RunRecord
 from megadeep.checkpoint.saver import Saved, Saver
 from megadeep.checkpoint.store import Store
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.engine.engine import Compute, Engine
+from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec
+from megadeep.monitor.plateau import PlateauWatch
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
 from megadeep.train import devices, opening
 from megadeep.train.batches import Batches
 from megadeep.train.console import Console
 from megadeep.train.inputs import vocabulary_of
-from megadeep.train.loop import Loop
-from megadeep.train.origin import Restored, find_origin, record_origin, restore
+from megadeep.train.loop import Ending, Loop
+from megadeep.train.origin import Origin, Restored, find_origin, record_origin, restore
+from megadeep.train.recovery import Recovery
 from megadeep.train.run_folder import RunFolder
+from megadeep.train.step_log import StepLog
 from megadeep.train.stopping import StopRequest
 from megadeep.version import __version__
 
@@ -54,37 +59,44 @@ class Job:
         compute = Compute(device, dtype, self.kernels.backend)
         self.engine = Engine(spec, layout, config.train, config.optimizer, compute)
         self.batches = Batches(data, config.train, config.run.seed, self.engine.data_rank, layout.data)
-        if origin.kind == "seed":
-            self.restored = Restored()
-            self.engine.initialise(config.run.seed)
-        else:
-            self.restored = restore(origin, self.record, self.engine.holdings, world, console)
-            self.engine.adopt_holdings(self.restored.progress.updates)
+        self.restored = self.load(origin)
 
-    def train(self, folder: RunFolder, stop: StopRequest, started: float | None = None) -> Progress:
-        config, world = self.config, self.world
-        owned = sum(
-            len(shard.span) for held in self.engine.holdings if held.primary for shard, _ in held.shards
-        )
-        parameters = sum(world.all_gather(owned))
-        world.on_leader(lambda: self._open(folder, parameters))
-        saver = Saver(
-            self.store,
-            config.checkpoint,
-            self.engine.holdings,
-            self.record,
-            self.data.tokenizer.definition,
-            world,
-            on_saved=lambda saved: self._on_saved(saved, folder),
-        )
-        started = time.monotonic() if started is None else started
-        loop = Loop(config, self.engine, self.batches, saver, folder, self.console, world, stop, started)
+    def load(self, origin: Origin) -> Restored:
+        if origin.kind == "seed":
+            self.engine.initialise(self.config.run.seed)
+            return Restored()
+        restored = restore(origin, self.record, self.engine.holdings, self.world, self.console)
+        self.engine.adopt_holdings(restored.progress.updates)
+        return restored
+
+    def train(self, folder: RunFolder, stop: StopRequest, started: float | None = None) -> None:
+        owned = [shard for held in self.engine.holdings if held.primary for shard, _ in held.shards]
+        parameters = sum(self.world.all_gather(sum(len(shard.span) for shard in owned)))
+        self.world.on_leader(lambda: self._open(folder, parameters))
+        loop = self._build_loop(folder, stop, time.monotonic() if started is None else started)
         # A deep model is a million long-lived objects, which every full collection would walk.
         gc.freeze()
         try:
-            return loop.run(self.restored.progress, is_saved=self.restored.kind == "resume")
+            ending = loop.run(self.restored)
         finally:
             gc.unfreeze()
+        self.console.close()
+        self.world.on_leader(lambda: self._close(folder, ending))
+
+    def _build_loop(self, folder: RunFolder, stop: StopRequest, started: float) -> Loop:
+        config, engine, world, watch = self.config, self.engine, self.world, self.restored.watch
+        definition, on_saved = self.data.tokenizer.definition, partial(self._on_saved, folder)
+        saver = Saver(
+            self.store, config.checkpoint, engine.holdings, self.record, definition, world, on_saved
+        )
+        recovery = Recovery(config, watch, self.load, saver, folder, self.console, world)
+        flops = 3 * model_flops(engine.spec) * config.train.global_batch * config.data.seq_len
+        peak = devices.peak_flops(engine.compute.device, engine.compute.dtype)
+        at_peak = flops / (peak * world.size) if peak else None
+        log = StepLog(
+            folder, self.console, config.train.steps, at_peak, PlateauWatch(self.batches.unigram_entropy)
+        )
+        return Loop(config, engine, self.batches, saver, watch, recovery, log, folder, world, stop, started)
 
     def _open(self, folder: RunFolder, parameters: int) -> None:
         config, compute, progress = self.config, self.engine.compute, self.restored.progress
@@ -123,8 +135,19 @@ class Job:
             stages=stages,
         )
 
-    def _on_saved(self, saved: Saved, folder: RunFolder) -> None:
+    def _on_saved(self, folder: RunFolder, saved: Saved) -> None:
         details = {"mode": saved.mode, "pause_seconds": saved.pause_seconds, "seconds": saved.seconds}
         folder.event("save", saved.step, checkpoint=str(saved.path), **details)
         how = f"; training paused {saved.pause_seconds:.2f} s" if saved.mode == "background" else ", streamed"
         self.console.say(f"saved {saved.path} in {saved.seconds:.1f} s{how}")
+
+    def _close(self, folder: RunFolder, ending: Ending) -> None:
+        step, reason = ending
+        folder.stop_file.unlink(missing_ok=True)
+        if reason is None:
+            folder.event("end", step)
+            self.console.say(f"done: all {step} steps are trained and saved in {folder.path}")
+            return
+        folder.event("stop", step, reason=reason)
+        advice = "raise or remove it to go on" if reason == "train.stop_after" else "the same command goes on"
+        self.console.say(f"stopped at step {step} by {reason}; {advice}")

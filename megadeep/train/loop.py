@@ -1,36 +1,44 @@
-"""The step loop: train, evaluate, log, decide together, save."""
+"""The step loop: train, judge, evaluate, decide together, log, save."""
 
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megadeep.checkpoint.manifest import Progress
 from megadeep.checkpoint.saver import Saver
 from megadeep.config.whole import Config
 from megadeep.data import Prefetcher
-from megadeep.engine.engine import Engine, StepResult
-from megadeep.model.cuts import model_flops
+from megadeep.engine.engine import Engine
 from megadeep.model.stage import MicroBatch
+from megadeep.monitor.spikes import Spike, SpikeWatch
 from megadeep.parallel.world import World
 from megadeep.train import devices
 from megadeep.train.batches import Batches
-from megadeep.train.console import Console
+from megadeep.train.origin import Restored
+from megadeep.train.recovery import Recovery
 from megadeep.train.run_folder import RunFolder
 from megadeep.train.schedule import learning_rate
+from megadeep.train.step_log import Step, StepLog
 from megadeep.train.stopping import StopRequest
 
-_PACE_SMOOTHING = 0.1
+_AUDIT_EVERY = 100
 
 
 class Decision(NamedTuple):
     """The same on all ranks."""
 
+    spike: Spike | None
     stop_reason: str | None
     save: bool
     peak_memory: int
+
+
+class Ending(NamedTuple):
+    step: int
+    stop_reason: str | None
 
 
 @dataclass
@@ -39,96 +47,90 @@ class Loop:
     engine: Engine
     batches: Batches
     saver: Saver
+    watch: SpikeWatch
+    recovery: Recovery
+    log: StepLog
     folder: RunFolder
-    console: Console
     world: World
     stop: StopRequest
     started: float  # on the monotonic clock
+    last_save: float = field(default_factory=time.monotonic)
 
-    def __post_init__(self) -> None:
-        self.last_save = time.monotonic()
-        self.pace: float | None = None  # seconds a step
-        self.peak_flops = devices.peak_flops(self.engine.compute.device, self.engine.compute.dtype)
+    def run(self, restored: Restored) -> Ending:
+        outcome: Restored | Ending = restored
+        while isinstance(outcome, Restored):
+            outcome = self._train_from(outcome)
+        return outcome
 
-    def run(self, progress: Progress, is_saved: bool) -> Progress:
-        steps, saved_step = self.config.train.steps, progress.step if is_saved else None
-        decision = self._decide(progress.step)
+    def _train_from(self, restored: Restored) -> Restored | Ending:
+        """Until the end, a stop, or a rollback, whose state it returns."""
+        steps, progress = self.config.train.steps, restored.progress
+        decision = self._decide(progress.step, None)
         with self._feed(progress) as feed:
             while progress.step < steps and not decision.stop_reason:
-                progress, record = self._step(progress, feed)
-                if self._evaluates(progress.step):
-                    record["valid_loss"] = self._evaluate(progress.step)
-                decision = self._decide(progress.step)
+                step = self._step(progress, feed)
+                progress = step.progress
+                spike = self.watch.observe(progress.step, step.result.loss, step.result.grad_norm)
+                valid_loss = self._evaluate_if_due(progress.step)
+                decision = self._decide(progress.step, spike)
                 if self.world.leads:
-                    self.folder.metrics.append(record | {"peak_memory": decision.peak_memory})
+                    self.log.write(step, valid_loss, decision.peak_memory)
+                if decision.spike and (rolled_back := self.recovery.answer(decision.spike, progress)):
+                    return rolled_back
                 if decision.save and progress.step < steps and not decision.stop_reason:
                     self._save(progress)
-        if progress.step != saved_step:
+                elif _is_due(progress.step, _AUDIT_EVERY):
+                    self.engine.audit(self.world)
+        if progress.step > restored.progress.step or restored.kind != "resume":
             self._save(progress, final=True)
-        self._finish(progress.step, decision.stop_reason if progress.step < steps else None)
-        return progress
+        return Ending(progress.step, decision.stop_reason if progress.step < steps else None)
 
     def _feed(self, since: Progress) -> AbstractContextManager[Iterator[list[MicroBatch]]]:
         if not self.engine.reads_data:
             return nullcontext(repeat([]))
-        first, stop = since.step + 1, self.config.train.steps + 1
-        return closing(Prefetcher(lambda step: self.batches.for_step(step, since), first, stop))
+        train = self.config.train
 
-    def _step(self, before: Progress, feed: Iterator[list[MicroBatch]]) -> tuple[Progress, dict[str, Any]]:
+        def fetch(step: int) -> list[MicroBatch]:
+            first = self.watch.first_sample(since.samples, train.global_batch, later=step - since.step - 1)
+            return self.batches.for_step(step, first)
+
+        return closing(Prefetcher(fetch, since.step + 1, train.steps + 1))
+
+    def _step(self, before: Progress, feed: Iterator[list[MicroBatch]]) -> Step:
         step, train = before.step + 1, self.config.train
         rate, began = learning_rate(self.config.optimizer, step, train.steps), time.perf_counter()
         micro_batches = next(feed)
         fetched = time.perf_counter()
-        result = self.engine.step(micro_batches, rate)
-        seconds = time.perf_counter() - began
+        result = self.engine.step(micro_batches, rate, _is_due(step, self.config.monitor.layers_every))
         progress = Progress(
             step=step,
-            updates=before.updates + result.applied,
-            samples=before.samples + train.global_batch,
+            updates=before.updates + (result.fault is None),
+            samples=self.watch.first_sample(before.samples, train.global_batch) + train.global_batch,
             tokens=before.tokens + result.tokens,
         )
-        self._report(step, result, seconds)
-        record = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": rate}
-        record |= {"tokens": progress.tokens, "step_seconds": seconds, "data_seconds": fetched - began}
-        record["tokens_per_second"] = result.tokens / seconds
-        if self.peak_flops:
-            flops = 3 * model_flops(self.engine.spec) * train.global_batch * self.engine.spec.seq_len
-            record["mfu"] = flops / (seconds * self.peak_flops * self.world.size)
-        return progress, record
+        return Step(progress, result, rate, time.perf_counter() - began, fetched - began)
 
-    def _report(self, step: int, result: StepResult, seconds: float) -> None:
-        steps = self.config.train.steps
-        self.pace = seconds if self.pace is None else self.pace + _PACE_SMOOTHING * (seconds - self.pace)
-        self.console.progress(step, steps, result.loss, result.tokens / self.pace, (steps - step) * self.pace)
-        if not result.applied and self.world.leads:
-            self.console.warn(f"step {step}: the gradient is not finite, so no weight was changed")
-            self.folder.event("skip", step)
+    def _evaluate_if_due(self, step: int) -> float | None:
+        train, count = self.config.train, self.batches.held_out_count
+        due = step == train.steps or _is_due(step, train.eval_every)
+        return self.engine.evaluate(self.batches.held_out(), count) if due and count else None
 
-    def _evaluates(self, step: int) -> bool:
-        train = self.config.train
-        due = step == train.steps or (train.eval_every > 0 and step % train.eval_every == 0)
-        return due and self.batches.held_out_count > 0
-
-    def _evaluate(self, step: int) -> float:
-        loss = self.engine.evaluate(self.batches.held_out(), self.batches.held_out_count)
-        self.console.say(f"step {step}: held-out loss {loss:.4f}")
-        return loss
-
-    def _decide(self, step: int) -> Decision:
+    def _decide(self, step: int, spike: Spike | None) -> Decision:
         """One small collective a step carries everything that ranks must act on together."""
         checkpoint, reason = self.config.checkpoint, self.stop.reason or self._reason_to_stop(step)
         minutes = (time.monotonic() - self.last_save) / 60
         save = checkpoint.every_minutes is not None and minutes >= checkpoint.every_minutes
-        save |= any(step % every == 0 for every in (checkpoint.every, checkpoint.keep_every) if every)
+        save |= _is_due(step, checkpoint.every) or _is_due(step, checkpoint.keep_every)
         memory = devices.peak_memory(self.engine.compute.device)
-        stop, save_due, save_failed, memory = self.world.max(
-            [reason is not None, save, self.saver.failed, memory]
-        )
+        flags = [spike is not None, reason is not None, save, self.saver.failed, memory]
+        spiked, stopping, saving, save_failed, memory = self.world.max(flags)
         if save_failed:
             self.saver.wait()
-        if stop:
+        if spiked:
+            spike = next(filter(None, self.world.all_gather(spike)))
+        if stopping:
             reason = next(filter(None, self.world.all_gather(reason)))
-        return Decision(reason, bool(save_due), memory)
+        return Decision(spike, reason, bool(saving), memory)
 
     def _reason_to_stop(self, step: int) -> str | None:
         train = self.config.train
@@ -139,22 +141,12 @@ class Loop:
         return "the STOP file" if self.world.leads and self.folder.stop_file.exists() else None
 
     def _save(self, progress: Progress, final: bool = False) -> None:
-        # A checkpoint must never be ahead of the log on disk: its steps would not be logged again.
-        self.folder.metrics.sync()
-        self.saver.save(progress, final)
+        self.engine.audit(self.world)
+        # A checkpoint must never be ahead of the logs on disk: its steps would not be logged again.
+        self.folder.sync()
+        self.saver.save(progress, asdict(self.watch), final)
         self.last_save = time.monotonic()
 
-    def _finish(self, step: int, stop_reason: str | None) -> None:
-        self.console.close()
-        if not self.world.leads:
-            return
-        self.folder.stop_file.unlink(missing_ok=True)
-        if stop_reason is None:
-            self.folder.event("end", step)
-            self.console.say(f"done: all {step} steps are trained and saved in {self.folder.path}")
-            return
-        self.folder.event("stop", step, reason=stop_reason)
-        advice = (
-            "raise or remove it to go on" if stop_reason == "train.stop_after" else "the same command goes on"
-        )
-        self.console.say(f"stopped at step {step} by {stop_reason}; {advice}")
+
+def _is_due(step: int, every: int | None) -> bool:
+    return step % every == 0 if every else False

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pydantic import TypeAdapter
+
 from megadeep.checkpoint.manifest import KINDS, DamagedCheckpoint, Progress, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store, candidates, use_newest_whole
 from megadeep.config.training import TrainConfig
 from megadeep.errors import UserError
+from megadeep.monitor.spikes import SpikeWatch
 from megadeep.parallel.shard import Holding
 from megadeep.parallel.world import World
-from megadeep.train.changes import Changes, changed_settings, refuse_incompatible
+from megadeep.train.changes import Changes, changed_settings, moves_the_loss, refuse_incompatible
 from megadeep.train.console import Console
 from megadeep.train.run_folder import RunFolder
 
@@ -33,6 +36,7 @@ class Restored:
     damaged: Sequence[Path] = ()  # newer ones that were passed over
     changes: Changes = field(default_factory=dict)
     data_changed: bool = False
+    watch: SpikeWatch = field(default_factory=SpikeWatch)
 
 
 def find_origin(store: Store, config: TrainConfig) -> Origin:
@@ -43,6 +47,11 @@ def find_origin(store: Store, config: TrainConfig) -> Origin:
             f"{store.folder} holds no whole checkpoint, only damaged ones such as {damaged[-1].name}; "
             "restore one from a backup, or start again in another run.dir"
         )
+    return first_origin(config)
+
+
+def first_origin(config: TrainConfig) -> Origin:
+    """Where a run with no checkpoint of its own starts."""
     kind: Kind = "init_from" if config.init_from else "branch_from"
     if (source := config.init_from or config.branch_from) is None:
         return Origin("seed")
@@ -73,7 +82,10 @@ def restore(
         checkpoint.fill(holdings)
         damaged = origin.checkpoints[: origin.checkpoints.index(path)] if origin.kind == "resume" else ()
         changes = changed_settings(saved, run)
-        return Restored(origin.kind, saved.progress, path, damaged, changes, saved.data != run.data)
+        data_changed, watch = saved.data != run.data, TypeAdapter(SpikeWatch).validate_python(saved.monitor)
+        if data_changed or any(map(moves_the_loss, changes)):
+            watch.window = []
+        return Restored(origin.kind, saved.progress, path, damaged, changes, data_changed, watch)
 
     try:
         return use_newest_whole(list(origin.checkpoints), load, console.warn, world)
@@ -84,14 +96,18 @@ def restore(
         raise
 
 
+def set_aside_damaged(restored: Restored, store: Store, folder: RunFolder, console: Console) -> None:
+    for path in restored.damaged:
+        aside = store.set_aside(path)
+        console.warn(f"the damaged checkpoint is kept as {aside}")
+        folder.event("damaged", restored.progress.step, checkpoint=str(aside))
+
+
 def record_origin(restored: Restored, store: Store, folder: RunFolder, console: Console) -> None:
     """On the leader, once the state is loaded: tidy the run folder to match it, and say what happened."""
     step = restored.progress.step
     repeated = folder.rewind(step)
-    for path in restored.damaged:
-        aside = store.set_aside(path)
-        console.warn(f"the damaged checkpoint is kept as {aside}")
-        folder.event("damaged", step, checkpoint=str(aside))
+    set_aside_damaged(restored, store, folder, console)
     if restored.kind == "seed":
         if repeated:
             console.warn(

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import math
+import mmap
 import os
 import socket
 import threading
@@ -28,11 +29,13 @@ class JsonLines:
         self._file: BinaryIO | None = None
         self._writing = threading.Lock()  # The saver's thread writes events too.
 
-    def append(self, record: dict[str, Any]) -> None:
-        line = json.dumps(_finite(record), allow_nan=False).encode() + b"\n"
+    def append(self, *records: dict[str, Any]) -> None:
+        if not records:
+            return
+        lines = "".join(json.dumps(_finite(record), allow_nan=False) + "\n" for record in records).encode()
         with self._writing, named_failure("write", self.path):
             self._file = self._file or open(self.path, "ab")  # noqa: SIM115
-            self._file.write(line)
+            self._file.write(lines)
             self._file.flush()
 
     def sync(self) -> None:
@@ -42,18 +45,19 @@ class JsonLines:
 
     def rewind(self, step: float = math.inf) -> bytes:
         """Cut off, and return, the last lines that are after `step` or were left unfinished."""
-        if not self.path.exists():
+        if not self.path.exists() or not self.path.stat().st_size:
             return b""
         with self._writing, named_failure("write", self.path), open(self.path, "r+b") as file:
-            content = file.read()
-            end = len(content)
-            while end:
-                start = content.rfind(b"\n", 0, end - 1) + 1
-                if _is_whole_and_not_after(content[start:end], step):
-                    break
-                end = start
+            with mmap.mmap(file.fileno(), 0) as content:
+                end = len(content)
+                while end:
+                    start = content.rfind(b"\n", 0, end - 1) + 1
+                    if _is_whole_and_not_after(content[start:end], step):
+                        break
+                    end = start
+                cut = content[end:]
             file.truncate(end)
-        return content[end:]
+        return cut
 
 
 def _is_whole_and_not_after(line: bytes, step: float) -> bool:
@@ -74,6 +78,7 @@ class RunFolder:
         self.path, self.logs = path, path / "logs"
         self.stop_file = path / "STOP"
         self.metrics, self.events = JsonLines(path / "metrics.jsonl"), JsonLines(path / "events.jsonl")
+        self.layers = JsonLines(path / "layers.jsonl")
         self._lock: int | None = None
 
     def claim(self, warn: Callable[[str], None]) -> None:
@@ -119,11 +124,16 @@ class RunFolder:
     def rewind(self, step: int) -> int:
         """Drop the logged steps that will be trained again, and say how many."""
         self.events.rewind()
+        self.layers.rewind(step)
         if discarded := self.metrics.rewind(step):
             kept = self.logs / "discarded-metrics.jsonl"
             with named_failure("write", kept), open(kept, "ab") as file:
                 file.write(discarded.rstrip(b"\n") + b"\n")
         return discarded.count(b"\n")
+
+    def sync(self) -> None:
+        self.metrics.sync()
+        self.layers.sync()
 
     def event(self, event: str, step: int, **details: Any) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")

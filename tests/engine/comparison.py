@@ -1,5 +1,6 @@
 """The promise, as assertions: a split run against one process."""
 
+import pytest
 import torch
 
 from tests.runs import assert_same_bits, lines
@@ -29,6 +30,10 @@ def assert_same_run(split, single, precision="fp32"):
         assert (found - want).norm() <= tolerance * want.norm()
     for key in ("loss", "grad_norm"):
         torch.testing.assert_close(split.column(key), single.column(key), rtol=tolerance, atol=0)
+    signals = [lines(run.folder / "layers.jsonl") for run in (split, single)]
+    assert signals[1]
+    for found, want in zip(*signals, strict=True):
+        assert found == pytest.approx(want, rel=tolerance)
     assert split.column("tokens") == single.column("tokens")
     valid = [lines(run.folder / "metrics.jsonl")[-1]["valid_loss"] for run in (split, single)]
     torch.testing.assert_close(*valid, rtol=tolerance, atol=0)

@@ -58,7 +58,7 @@ def _dtypes_between_stages(world, config):
     for module in job.engine.stage.modules():
         if hasattr(module, "qkv"):
             module.register_forward_pre_hook(lambda module, inputs: seen.add(("product", inputs[0].dtype)))
-    job.engine.step(job.batches.for_step(1, job.restored.progress), 1e-3)
+    job.engine.step(job.batches.for_step(1, 0), 1e-3)
     return seen | {("gradient", parameter.grad.dtype) for parameter in job.engine.stage.parameters()}
 
 

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 
-from megadeep.checkpoint.manifest import Progress
 from megadeep.train.batches import Batches
 from megadeep.train.inputs import checked_inputs
 from tests.engine.comparison import assert_same_run
@@ -93,7 +92,7 @@ def test_pairs_match_where_a_stage_holds_both_stacks(tmp_path):
 def test_the_pairs_compared_fall_unevenly_on_micro_batches(tmp_path):
     config = small_config(tmp_path, PAIRS)
     batches = Batches(checked_inputs(config, None)[1], config.train, config.run.seed, 0, 1)
-    counts = [int((targets >= 0).sum()) for _, targets in batches.for_step(1, Progress())]
+    counts = [int((targets >= 0).sum()) for _, targets in batches.for_step(1, 0)]
     assert max(counts) >= 1.3 * min(counts)
 
 

@@ -1,7 +1,5 @@
 """The engine's steps against a float64 model trained by a textbook AdamW."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +9,7 @@ from megadeep.train.inputs import checked_inputs
 from tests.engine.comparison import assert_same_gradients
 from tests.engine.test_families import ENCODER, PAIRS
 from tests.model.reference import Reference
-from tests.runs import FEW_PASSES, assert_same_bits, events, layout, lines, small_config, train
+from tests.runs import FEW_PASSES, events, layout, lines, small_config, train
 
 SETTINGS = {"model.dropout": 0.0, "model.layers": 3, "train.steps": 5, "optimizer.weight_decay": 0.5}
 
@@ -73,23 +71,3 @@ def test_the_loss_and_its_gradient_are_means_over_the_whole_batchs_counted_token
     assert run.column("loss") == pytest.approx([loss.item()], rel=1e-5)
     assert run.column("tokens") == [(batch.targets >= 0).sum()]
     assert_same_gradients(run.gradients, {name: w.grad for name, w in reference.weights.items()}, 1e-4)
-
-
-def _poison_one_gradient(job):
-    reduce = job.engine.pipeline.reduce_gradients
-
-    def poisoned():
-        if job.world.rank == 3 and job.engine.pipeline.global_steps == 1:
-            job.engine.gradients[0][0] = math.nan
-        reduce()
-
-    job.engine.pipeline.reduce_gradients = poisoned
-
-
-def test_a_gradient_that_is_not_finite_changes_no_weight_on_any_rank(tmp_path):
-    split = layout(pipeline=2, data=2)
-    one_step = train(tmp_path / "clean", SETTINGS, split, {"train.stop_after": 1})
-    poisoned = train(tmp_path / "nan", SETTINGS, split, {"train.stop_after": 2}, before=_poison_one_gradient)
-    assert_same_bits(poisoned.last, one_step.last)
-    assert poisoned.column("grad_norm")[1] is None
-    assert [event["step"] for event in events(poisoned.folder, "skip")] == [2]

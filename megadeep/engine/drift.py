@@ -1,0 +1,53 @@
+"""Checking that the ranks' copies of each parameter still hold the same bits."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from megadeep.engine.buffers import PARAMETER_ALIGNMENT, FlatBuffer
+from megadeep.errors import RunError
+from megadeep.parallel.world import World
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def audit(buffers: list[tuple[FlatBuffer, Tensor]], stage: int, tensor_rank: int, world: World) -> None:
+    """Raises on all ranks, naming a parameter that differs and the ranks on each side."""
+    held = {}
+    for buffer, memory in buffers:
+        treatment = buffer.treatment
+        copies = (
+            treatment,
+            None if treatment.shared_by_stages else stage,
+            tensor_rank if treatment.split else None,
+        )
+        held[copies] = buffer, memory
+    disagreement = _first_disagreement({key: _checksum(memory) for key, (_, memory) in held.items()}, world)
+    if disagreement is None:
+        return
+    by_name = {}
+    if disagreement[0] in held:
+        buffer, memory = held[disagreement[0]]
+        stops = [offset for _, offset in buffer.slots[1:]] + [buffer.numel]
+        for (slot, start), stop in zip(buffer.slots, stops, strict=True):
+            by_name[" or ".join(shard.name for shard in slot.shards)] = _checksum(memory[start:stop])
+    name, sides = _first_disagreement(by_name, world) or disagreement
+    ranks = " against ".join(f"rank(s) {', '.join(map(str, side))}" for side in sides)
+    raise RunError(f"the copies of {name} have drifted apart: {ranks}. This state was not saved")
+
+
+def _checksum(memory: Tensor) -> int:
+    """Chunks are weighted by their place, so that errors of opposite sign do not cancel."""
+    chunks = memory.view(-1, PARAMETER_ALIGNMENT).view(torch.int64).sum(dim=1)
+    return int((chunks * torch.arange(1, 2 * len(chunks), 2, device=memory.device)).sum())
+
+
+def _first_disagreement(checksums: dict[Key, int], world: World) -> tuple[Key, list[list[int]]] | None:
+    sides: dict[Key, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, theirs in enumerate(world.all_gather(checksums)):
+        for key, checksum in theirs.items():
+            sides[key][checksum].append(rank)
+    return next(((key, list(ranks.values())) for key, ranks in sides.items() if len(ranks) > 1), None)

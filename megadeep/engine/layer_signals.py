@@ -1,0 +1,91 @@
+"""Each layer's gradient, update and activations, summed over the ranks by global layer number.
+
+Parameters are read straight from the flat buffers: a few operations a buffer, and one transfer in all.
+"""
+
+import functools
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megadeep.engine.buffers import PARAMETER_ALIGNMENT, FlatBuffer
+from megadeep.model import signals
+from megadeep.model.stage import Stage
+from megadeep.parallel.shard import Holding, slots_of
+
+_COLUMNS = (*signals.COLUMNS, "gradient", "weight", "update")
+
+
+class LayerSignals:
+    def __init__(
+        self, stage: Stage, buffers: list[FlatBuffer], holdings: list[Holding], data_rank: int
+    ) -> None:
+        self.stage, self.buffers, self.holdings, self.data_rank = stage, buffers, holdings, data_rank
+        stacks = stage.spec.config.stacks
+        self.places = [(depth.stack, layer) for depth in stacks for layer in range(depth.layers)]
+        firsts = accumulate((depth.layers for depth in stacks), initial=0)
+        self.first_row = {depth.stack: first for depth, first in zip(stacks, firsts, strict=False)}
+        # The last row takes what belongs to no layer: embeddings, head and final norms.
+        device = holdings[0].state["weight"].device
+        self.sums = torch.zeros(len(self.places) + 1, len(_COLUMNS), dtype=torch.float64, device=device)
+        self.active = False
+        self._weights_before: list[Tensor] = []
+
+    def begin(self) -> None:
+        self.active = True
+        self.sums.zero_()
+        if self.stage.runtime.group.rank == 0:  # All tensor ranks hold the same stream.
+            self.stage.signal_sums = {stack: self.sums[first:] for stack, first in self.first_row.items()}
+
+    def before_update(self, gradients: list[Tensor]) -> None:
+        self._weights_before = [holding.state["weight"].clone() for holding in self.holdings]
+        self._add("gradient", gradients)
+        self._add("weight", self._weights_before)
+
+    def _add(self, column: str, owned: list[Tensor]) -> None:
+        """`owned` holds, for each buffer, values for this rank's ZeRO range of it."""
+        for holding, rows, flat in zip(self.holdings, self._rows, owned, strict=True):
+            if holding.primary:
+                norms = torch.linalg.vector_norm(flat.view(-1, PARAMETER_ALIGNMENT), dim=1)
+                self.sums[:, _COLUMNS.index(column)].index_add_(0, rows, norms.double().square())
+
+    def end(self) -> list[dict[str, Any]]:
+        """A record for each layer of the model, on every rank."""
+        if self._weights_before:
+            pairs = zip(self._weights_before, self.holdings, strict=True)
+            self._add("update", [before.sub_(holding.state["weight"]) for before, holding in pairs])
+        self.active, self._weights_before, self.stage.signal_sums = False, [], None
+        dist.all_reduce(self.sums)
+        tokens, variance, branch, skip, gradient, weight, update = self.sums[:-1].unbind(dim=1)
+        columns = {
+            "grad_norm": gradient.sqrt(),
+            "activation_variance": variance / tokens,
+            "branch_ratio": (branch / skip).sqrt(),
+            "update_ratio": (update / weight).sqrt(),
+        }
+        rows = torch.stack(list(columns.values()), dim=1).tolist()
+        return [
+            {"stack": stack, "layer": layer, **dict(zip(columns, row, strict=True))}
+            for (stack, layer), row in zip(self.places, rows, strict=True)
+        ]
+
+    @functools.cached_property
+    def _rows(self) -> list[Tensor]:
+        """For each aligned chunk of this rank's range of each buffer, the row of its layer."""
+        row_of = {
+            slot.module: self.first_row[depth.stack] + layer
+            for depth, layers in self.stage.plan.layers.items()
+            for layer in layers
+            for slot in slots_of(self.stage.block(depth.stack, layer))
+        }
+        found = []
+        for buffer, holding in zip(self.buffers, self.holdings, strict=True):
+            rows = torch.tensor([row_of.get(slot.module, len(self.places)) for slot, _ in buffer.slots])
+            starts = torch.tensor([offset for _, offset in buffer.slots])
+            share = len(holding.state["weight"])
+            chunks = torch.arange(self.data_rank * share, (self.data_rank + 1) * share, PARAMETER_ALIGNMENT)
+            found.append(rows[torch.searchsorted(starts, chunks, right=True) - 1].to(self.sums.device))
+        return found

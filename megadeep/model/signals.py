@@ -1,0 +1,30 @@
+"""Sums of squares of each layer's activations, gathered on the device during a monitored step."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+COLUMNS = ("tokens", "variance", "branch", "skip")
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Adds one pass through a stack to `sums`, a row for each of its layers. Padding is left out."""
+
+    sums: Tensor
+    real: Tensor  # [batch, length]
+
+    @torch.no_grad()
+    def sublayer(self, layer: int, branch: Tensor, skip: Tensor) -> None:
+        self._add(layer, "branch", torch.linalg.vector_norm(branch, dim=-1).square())
+        self._add(layer, "skip", torch.linalg.vector_norm(skip, dim=-1).square())
+
+    @torch.no_grad()
+    def output(self, layer: int, x: Tensor) -> None:
+        centred = x - x.mean(dim=-1, keepdim=True)
+        self._add(layer, "variance", centred.square().mean(dim=-1))
+        self._add(layer, "tokens", self.real)
+
+    def _add(self, layer: int, column: str, per_token: Tensor) -> None:
+        self.sums[layer, COLUMNS.index(column)] += (per_token * self.real).sum(dtype=torch.float64)
