@@ -24,7 +24,8 @@ from megadeep.parallel.world import World
 from tests.ranks import on_ranks
 from tests.runs import build_job, layout, small_config
 
-WIDE = {"model.layers": 16, "model.hidden": 1024, "model.heads": 16, "checkpoint.keep": 1}
+WIDE = {"model.layers": 16, "model.hidden": 1024, "model.heads": 16}
+WIDE |= {"train.precision": "bf16", "checkpoint.keep": 1}
 LAYOUTS = {"pipeline 2": layout(pipeline=2), "tensor 2": layout(tensor=2), "data 2": layout(data=2)}
 ROUNDS = 3
 
@@ -58,6 +59,8 @@ class Rig:
 def pauses(world: World, config: Config) -> tuple[list[float], list[float]]:
     rig, theirs_folder = Rig(world, config), Path(config.run.dir, "deepspeed")
     ours, theirs = [], []
+    rig.saver.prepare()  # As `train` does after its first step.
+    rig.saver.wait()
     for _ in range(ROUNDS):
         ours.append(rig.seconds(rig.save))
         rig.saver.wait()

@@ -7,8 +7,11 @@ index cache must build first: one shuffled entry for each sequence of one epoch.
 """
 
 import argparse
+import json
 import multiprocessing
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,9 +29,6 @@ VOCAB_SIZE = 259
 SEQ_LEN = 2048
 FIRST_BATCH_SEQUENCES = 256
 RESUMED_STEP = 10**7
-STEP_SEQUENCES = 16
-STEP_SEQ_LEN = 128
-WARM_UP_STEPS = 3
 
 
 def write_sparse_pair(prefix: str, documents: int, document_tokens: int) -> None:
@@ -81,40 +81,19 @@ def in_new_process(start_up: Callable[[], object]) -> tuple[float, float]:
         return process.submit(seconds_and_megabytes, start_up).result()
 
 
-def waiting_share(prefix: str, steps: int, *, prefetch: bool) -> tuple[float, float]:
-    """The share of the time that a small model waits for batches, and its seconds a step."""
-    import torch
-
-    from megadeep.data import Batch, Prefetcher
-
-    hidden = 64
-    layers = [
-        torch.nn.TransformerEncoderLayer(hidden, 4, 4 * hidden, 0.0, batch_first=True) for _ in range(4)
+def waiting_share(prefix: str, steps: int) -> tuple[float, float]:
+    """The share of the time that `megadeep train tiny` waits for batches, and its seconds a step."""
+    settings = [
+        f"data.train={prefix}",
+        f"model.vocab_size={VOCAB_SIZE}",
+        "data.valid=0",
+        f"run.dir={prefix}-run",
     ]
-    model = torch.nn.Sequential(
-        torch.nn.Embedding(VOCAB_SIZE, hidden), *layers, torch.nn.Linear(hidden, VOCAB_SIZE)
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    data = open_pair(prefix, STEP_SEQ_LEN)
-
-    def fetch(step: int) -> Batch:
-        return data.train.batch(range(step * STEP_SEQUENCES, (step + 1) * STEP_SEQUENCES))
-
-    # Other samples for each variant, so that the second does not find its pages cached.
-    first = RESUMED_STEP if prefetch else 0
-    stop = first + WARM_UP_STEPS + steps
-    batches = Prefetcher(fetch, first, stop) if prefetch else map(fetch, range(first, stop))
-    waits, totals = [], []
-    for _ in range(first, stop):
-        started = time.perf_counter()
-        inputs, targets = map(torch.from_numpy, next(batches))
-        waits.append(time.perf_counter() - started)
-        torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        totals.append(time.perf_counter() - started)
-    total = sum(totals[WARM_UP_STEPS:])
-    return sum(waits[WARM_UP_STEPS:]) / total, total / steps
+    command = [sys.executable, "-m", "megadeep", "train", "tiny", *settings, f"train.steps={steps}"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    metrics = [json.loads(line) for line in Path(f"{prefix}-run/metrics.jsonl").read_text().splitlines()]
+    waited, total = (sum(line[key] for line in metrics) for key in ("data_seconds", "step_seconds"))
+    return waited / total, total / steps
 
 
 def main() -> None:
@@ -139,9 +118,8 @@ def main() -> None:
                 f"{name:<26}{seconds:>6.2f} s ({seconds / results[0][0]:.2f}× the peer){megabytes:>7.0f} MB"
             )
 
-        for name, prefetch in {"fetched in the step": False, "fetched ahead": True}.items():
-            share, seconds = waiting_share(prefix, args.steps, prefetch=prefetch)
-            print(f"waiting for data, {name}: {share:.2%} of a {seconds * 1000:.0f} ms step")
+        share, seconds = waiting_share(prefix, args.steps)
+        print(f"waiting for data: {share:.2%} of a {seconds * 1000:.0f} ms step")
 
 
 if __name__ == "__main__":

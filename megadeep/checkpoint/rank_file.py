@@ -36,14 +36,15 @@ class RankFile:
     def has_copy(self) -> bool:
         return self._copy is not None
 
+    def reserve_copy(self) -> None:
+        """Touching fresh pages takes ten times as long as copying into them, so it is done once, ahead."""
+        self._copy = [
+            {kind: torch.from_numpy(np.full(len(flat), 0, np.float32)) for kind, flat in state.items()}
+            for state in self.live
+        ]
+
     def snapshot(self) -> State:
-        """A copy in host memory. Its pages are kept for the next save, which then takes no page faults."""
-        if self._copy is None:
-            # numpy asks for huge pages, which makes the first copy several times faster too.
-            self._copy = [
-                {kind: torch.from_numpy(np.empty(len(flat), np.float32)) for kind, flat in state.items()}
-                for state in self.live
-            ]
+        assert self._copy is not None
         for copy, state in zip(self._copy, self.live, strict=True):
             for kind, flat in state.items():
                 copy[kind].copy_(flat)

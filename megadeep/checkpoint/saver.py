@@ -33,7 +33,7 @@ class Saved(NamedTuple):
 
 
 class Saver:
-    """All ranks must build it, and call `save`, together. `on_saved` runs on the leader, in any thread."""
+    """All ranks must build it, and call it, together. `on_saved` runs on the leader, in any thread."""
 
     def __init__(
         self,
@@ -69,16 +69,24 @@ class Saver:
         """Returns once training may change the state. A final save makes no copy, as nothing overlaps it."""
         started = time.monotonic()
         self.wait()
-        if final or not self._copy_fits():
+        if not final:
+            self.prepare()
+            self.wait()
+        if final or not self.file.has_copy:
             self._write(progress, monitor, self.file.live, started, None)
         else:
             snapshot = self.file.snapshot()
             pause = time.monotonic() - started
             self._pending = self._thread.submit(self._write, progress, monitor, snapshot, started, pause)
 
+    def prepare(self) -> None:
+        """Take the memory for background saves, if it is free. Call it once training has taken its own."""
+        if self._pending is None and not self.file.has_copy and self._copy_fits():
+            self._pending = self._thread.submit(self.file.reserve_copy)
+
     def _copy_fits(self) -> bool:
-        if self.config.mode != "auto" or self.file.has_copy:
-            return self.config.mode != "stream"
+        if self.config.mode != "auto":
+            return self.config.mode == "background"
         # Decided jointly, before any rank's copy takes the memory that another one is measuring.
         lacking = self.copy_bytes_on_host > _SHARE_OF_FREE_MEMORY * host_memory.available_bytes()
         return not self.world.max([lacking])[0]

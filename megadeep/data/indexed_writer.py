@@ -1,5 +1,6 @@
 """Writing Megatron's indexed dataset in constant memory: a document is one sequence, a sentence pair two."""
 
+import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -13,6 +14,7 @@ from megadeep.errors import UserError
 MAX_DOCUMENT_TOKENS = np.iinfo(LENGTH_TYPE).max
 
 _DOCUMENTS_PER_BLOCK = 2**16
+_WRITE_BACK_BYTES = 2**21
 
 
 class IndexedWriter:
@@ -28,6 +30,7 @@ class IndexedWriter:
         self._unfinished_tokens = 0
         self._sequences_per_document = sequences_per_document
         self._sequences = 0
+        self._written_back = 0
         self.tokens = 0
 
     @property
@@ -48,6 +51,7 @@ class IndexedWriter:
         content = np.ascontiguousarray(tokens, self._dtype).data
         self._bin.write(content)
         self._digest.update(content)
+        self._start_write_back()
         if not len(ends):
             self._unfinished_tokens += len(tokens)
             return
@@ -56,6 +60,12 @@ class IndexedWriter:
         self.tokens += self._unfinished_tokens + len(tokens)
         self._unfinished_tokens = 0
         self._digest_of_finished = self._digest.copy()
+
+    def _start_write_back(self) -> None:
+        """Otherwise the disk idles while tokens are made, and the final flush waits for all of them."""
+        if (end := self._bin.tell()) - self._written_back >= _WRITE_BACK_BYTES:
+            os.posix_fadvise(self._bin.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = end
 
     def drop_unfinished_document(self) -> None:
         self._bin.seek(self.tokens * self._dtype.itemsize)

@@ -118,7 +118,7 @@ def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
     unfinished = bytearray()
     too_long = False
     for block in blocks:
-        head, *later = block.split(b"\n")
+        head, *later = _cut_at_newlines(block)
         if not too_long:
             unfinished += head
             too_long = len(unfinished) > MAX_RECORD_BYTES
@@ -132,6 +132,15 @@ def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
             yield from later
     if unfinished:
         yield bytes(unfinished)
+
+
+def _cut_at_newlines(block: bytes) -> list[bytes]:
+    """`block.split(b"\\n")`, which looks at one byte at a time, where `find` looks at many."""
+    parts, start = [], 0
+    while (end := block.find(b"\n", start)) >= 0:
+        parts.append(block[start:end])
+        start = end + 1
+    return [*parts, block[start:]]
 
 
 def _json_problem(line: bytes, error: ValueError) -> str:

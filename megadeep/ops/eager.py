@@ -25,20 +25,24 @@ class FusedNorm(torch.autograd.Function):
         row_keys: Tensor | None,
         problem: launch.Problem,
         with_copy: bool,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         out, copy, normalized, stats = launch.forward(
             problem, x, branch, weight, bias, branch_bias, row_keys, with_copy, True
         )
         skip_rule = normalized is None
         ctx.save_for_backward(x if skip_rule else normalized, weight, row_keys)
-        ctx.set_materialize_grads(False)
         grad_passes_through = skip_rule and row_keys is None and branch.dtype == x.dtype
         # The statistics are small and nothing else can change them, so saving them would only cost time.
         ctx.call = problem, stats, branch.dtype, grad_passes_through
+        if copy is None:
+            return out
+        ctx.set_materialize_grads(False)
         return out, copy
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_copy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad_out: Tensor | None, grad_copy: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("the native kernels have no second derivative; pass kernels='torch'")
         problem, stats, branch_dtype, grad_passes_through = ctx.call

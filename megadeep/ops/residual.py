@@ -5,6 +5,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from megadeep.ops import formulas, launch, native
 from megadeep.ops.checks import check_tensors, is_rms
@@ -125,26 +126,24 @@ def _run(
 
     rate, row_keys, site = (0.0, None, 0) if dropout is None or dropout.rate == 0 else dropout
     settings = (skip_rule, rms, alpha, eps, rate, site)
-    tensors = (
-        x.contiguous(),
-        branch.contiguous(),
-        _compact_fp32(weight),
-        None if bias is None else _compact_fp32(bias),
-        None if branch_bias is None else _compact_fp32(branch_bias),
-        None if row_keys is None else row_keys.contiguous(),
+    x, branch, weight = x.contiguous(), branch.contiguous(), weight.float().contiguous()
+    if bias is not None:
+        bias = bias.float().contiguous()
+    if branch_bias is not None:
+        branch_bias = branch_bias.float().contiguous()
+    if row_keys is not None:
+        row_keys = row_keys.contiguous()
+    if type(x) not in _TENSORS_WITH_MEMORY or is_compiling():
+        out, copy, _, _ = fused_norm(x, branch, weight, bias, branch_bias, row_keys, *settings, with_copy)
+        return out, copy if with_copy else out
+    problem = launch.describe(x, branch.dtype, settings)
+    if torch.is_grad_enabled():
+        result = apply_fused_norm(x, branch, weight, bias, branch_bias, row_keys, problem, with_copy)
+        return result if with_copy else (result, result)
+    out, copy, _, _ = launch.forward(
+        problem, x, branch, weight, bias, branch_bias, row_keys, with_copy, False
     )
-    if torch.compiler.is_compiling() or type(x) not in _TENSORS_WITH_MEMORY:
-        out, copy, _, _ = fused_norm(*tensors, *settings, with_copy)
-    elif torch.is_grad_enabled():
-        out, copy = apply_fused_norm(*tensors, launch.describe(x, branch.dtype, settings), with_copy)
-    else:
-        problem = launch.describe(x, branch.dtype, settings)
-        out, copy, _, _ = launch.forward(problem, *tensors, with_copy, for_backward=False)
-    return out, copy if with_copy else out
-
-
-def _compact_fp32(parameter: Tensor) -> Tensor:
-    return (parameter if parameter.dtype is torch.float32 else parameter.float()).contiguous()
+    return out, out if copy is None else copy
 
 
 def _use_native(x: Tensor, kernels: str) -> bool:

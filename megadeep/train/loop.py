@@ -81,6 +81,8 @@ class Loop:
                     self._save(progress)
                 elif _is_due(progress.step, _AUDIT_EVERY):
                     self.engine.audit(self.world)
+                if progress.step == restored.progress.step + 1 and self._saves_on_the_way():
+                    self.saver.prepare()
         if progress.step > restored.progress.step or restored.kind != "resume":
             self._save(progress, final=True)
         return Ending(progress.step, decision.stop_reason if progress.step < steps else None)
@@ -139,6 +141,11 @@ class Loop:
         if train.stop_minutes is not None and time.monotonic() - self.started >= 60 * train.stop_minutes:
             return "train.stop_minutes"
         return "the STOP file" if self.world.leads and self.folder.stop_file.exists() else None
+
+    def _saves_on_the_way(self) -> bool:
+        checkpoint = self.config.checkpoint
+        periods = filter(None, (checkpoint.every, checkpoint.keep_every))
+        return bool(checkpoint.every_minutes) or any(every < self.config.train.steps for every in periods)
 
     def _save(self, progress: Progress, final: bool = False) -> None:
         self.engine.audit(self.world)
