@@ -1,0 +1,30 @@
+"""What a release wrote opens whole in every later one. The fixtures are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from megadeep.config.loading import load_config
+from tests.commands import MEGADEEP, call, run
+from tests.runs import column
+
+VERSION_1 = Path(__file__).parent / "fixtures/v1"
+# Three steps on two tensor ranks are stored. The last three are what the same version went on to log.
+LOSSES = [6.304484, 5.805023, 5.821849, 6.02219, 5.948216, 5.865151]
+
+
+def test_a_version_1_run_goes_on_with_its_dataset_and_its_own_config(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "v1")
+    assert load_config(str(folder / "run/config.yaml")).parallel.tensor == 2
+    moved = ["run.dir=run", "data.train=squares", "parallel.tensor=1", "run.device=cpu"]
+    status, _, err = run(*MEGADEEP, "train", "run/config.yaml", *moved, "train.stop_after=null", cwd=folder)
+    assert status == 0, err
+    assert column(folder / "run", "loss") == pytest.approx(LOSSES, rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "key", "value"), [("run", "step", 3), ("squares", "documents", 60)])
+def test_version_1_files_verify(capsys, name, key, value):
+    status, out, _ = call(capsys, "inspect", VERSION_1 / name, "--verify", "--json")
+    assert (status, json.loads(out)[key]) == (0, value)
