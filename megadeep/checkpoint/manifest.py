@@ -156,7 +156,7 @@ def read_manifest(folder: Path) -> Manifest:
     if isinstance(version := content.get("version"), int) and version > VERSION:
         raise UserError(
             f"{path} has format version {version}, which is newer than this megadeep reads ({VERSION}); "
-            "upgrade megadeep"
+            "upgrade megadeep, or move that checkpoint away if it is only damaged"
         )
     if content.pop("checksum", None) != _checksum_of(content):
         raise DamagedCheckpoint.at(path, "does not match its checksum")

@@ -1,5 +1,6 @@
 """A run's `checkpoints/` folder: naming, finding, pruning and setting aside."""
 
+import os
 import re
 import shutil
 from collections.abc import Callable
@@ -33,6 +34,8 @@ class Store:
 
     def steps(self) -> list[int]:
         """Newest first."""
+        if os.path.lexists(self.folder) and not os.path.isdir(self.folder):
+            raise UserError(f"{self.folder} is not a folder; if it is a link, is its disk mounted?")
         with named_failure("list", self.folder):
             names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
         return sorted((int(match[1]) for name in names if (match := _WHOLE.fullmatch(name))), reverse=True)
@@ -48,13 +51,11 @@ class Store:
 
     def prune(self, config: CheckpointConfig) -> None:
         for step in self.steps()[config.keep :]:
-            if not config.keep_every or step % config.keep_every:
-                self.remove(step)
-
-    def remove(self, step: int) -> None:
-        # It loses its name first, so that a kill here leaves no half checkpoint.
-        with named_failure("remove", self.path(step)):
-            _remove(self.path(step).rename(self.scratch(step, "removed")))
+            if config.keep_every and step % config.keep_every == 0:
+                continue
+            # It loses its name first, so that a kill here leaves no half checkpoint.
+            with named_failure("remove", self.path(step)):
+                _remove(self.path(step).rename(self.scratch(step, "pruned")))
 
     def remove_leftovers(self) -> None:
         for path in self.folder.glob(_LEFTOVERS):

@@ -111,6 +111,10 @@ def _keys(args: argparse.Namespace, inputs: "Inputs") -> tuple[str, ...]:
     from megadeep.data.reading import TEXT_KEYS, evident_keys
 
     if args.key is not None:
+        if all(file.format == "text" for file in inputs.files):
+            raise UserError(
+                f"--key needs JSONL or Parquet, but {inputs.files[0].path} is named like text; give --format"
+            )
         return (args.key,)
     return tuple(args.pair_keys or evident_keys(inputs, args.encoding) or TEXT_KEYS)
 

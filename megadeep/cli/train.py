@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import tempfile
 
 from megadeep.train.environment import Launch, launch_from
 from megadeep.train.stopping import StopRequest
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     stop = StopRequest().listen()  # Before the slow imports, so that an early signal is a request too.
+    from megadeep.config import yaml_text
     from megadeep.config.loading import load_config
     from megadeep.train.inputs import checked_inputs
     from megadeep.train.supervisor import supervise
@@ -29,7 +31,12 @@ def run(args: argparse.Namespace) -> int:
         config = load()
         if config.parallel.tensor * config.parallel.pipeline * config.data_degree(None) > 1:
             ranks = checked_inputs(config, None)[0].ranks
-            return supervise(["train", args.config, *args.overrides], ranks, config.run.device, stop)
+            # The ranks get what was checked: the original may be a pipe, or be edited while they start.
+            with tempfile.NamedTemporaryFile(
+                "w", encoding="utf-8", prefix="megadeep-", suffix=".yaml"
+            ) as file:
+                print(yaml_text.dump(config.model_dump(mode="json")), file=file, flush=True)
+                return supervise(["train", file.name], ranks, config.run.device, stop)
 
     from megadeep.train.rank import run_rank
 

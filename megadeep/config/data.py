@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter, model_validator
 
-from megadeep.config.section import Number, Positive, Section, UserPath, resolve_path
+from megadeep.config.section import Number, Positive, Section, UserPath, as_spelt, resolve_path
 
 BYTE_TOKENIZER = "bytes"
 BUILTIN_PREFIX = "builtin:"
@@ -50,6 +50,7 @@ Location = str | AlignedFiles
 
 
 def _validate_location(value: Any) -> Location:
+    value = as_spelt(value)
     if isinstance(value, dict) and value.keys() != AlignedFiles.model_fields.keys():
         raise ValueError("aligned files are given as {source: FILE, target: FILE}, and a blend as a list")
     if isinstance(value, dict | AlignedFiles):
@@ -83,6 +84,7 @@ _BLEND = TypeAdapter(tuple[Source, ...])
 
 
 def _validate_train(value: Any) -> Location | tuple[Source, ...]:
+    value = as_spelt(value)
     if isinstance(value, str | dict | AlignedFiles):
         return _validate_location(value)
     is_list = isinstance(value, list | tuple) and all(isinstance(item, str | dict | Source) for item in value)

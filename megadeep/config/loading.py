@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from megadeep.config import yaml_text
+from megadeep.config.data import AlignedFiles, Source
 from megadeep.config.section import Section
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
@@ -71,6 +72,10 @@ def _overridden(settings: Any, parts: list[str], value: Any, key: str) -> Any:
     head, *rest = parts
     if isinstance(settings, list) and head.isdecimal() and int(head) < len(settings):
         return [_overridden(x, rest, value, key) if i == int(head) else x for i, x in enumerate(settings)]
+    if settings is None and head.isdecimal():
+        raise UserError(
+            f"the override {key} names an item of a list that the file does not set; give it whole"
+        )
     if not isinstance(settings, dict | None):
         raise UserError(f"the override {key} does not exist: the value before .{head} has no such part")
     settings = settings or {}
@@ -94,7 +99,10 @@ def _suggest(key: str, value: Any) -> str:
     keys = [f"{name}.{field}" for name, section in sections().items() for field in section.model_fields]
     if key in keys:  # Written with a dot in the file.
         return "in a file, a key is indented under its section"
-    last = key.rpartition(".")[2]
+    parent, _, last = key.rpartition(".")
+    if "." in parent:  # Inside a source of data.
+        parts = [*Source.model_fields, *AlignedFiles.model_fields]
+        return f"did you mean {difflib.get_close_matches(last[:200], parts, n=1, cutoff=0)[0]}?"
     siblings = [known for known in keys if known.partition(".")[0] == key.partition(".")[0]]
     misplaced = [known for known in keys if known.endswith(f".{last}")]
     if "." not in key and isinstance(value, dict):

@@ -12,7 +12,14 @@ class Section(BaseModel):
 
 def resolve_path(path: str) -> str:
     """`~` is the home folder; a relative path starts at the folder the command was run in."""
+    if "\0" in path:
+        raise ValueError("a path cannot hold a zero character")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def as_spelt(value: Any) -> Any:
+    """A name that YAML took for a number, as the user wrote it."""
+    return getattr(value, "spelling", value)
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -25,4 +32,5 @@ Integer = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
 Positive = Annotated[Integer, Field(gt=0)]
 NonNegative = Annotated[Integer, Field(ge=0)]
-UserPath = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), AfterValidator(resolve_path)]
+Text = Annotated[str, BeforeValidator(as_spelt)]
+UserPath = Annotated[Text, Field(min_length=1), AfterValidator(resolve_path)]

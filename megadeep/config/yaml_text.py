@@ -1,6 +1,7 @@
 """YAML as people mean it: `1e-3` is a number, `no` and dates are text, a duplicate key is an error."""
 
 import re
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import yaml
@@ -44,6 +45,22 @@ class _Loader(yaml.SafeLoader):
         if self.flow_level > MAX_NESTING:
             raise _problem(f"values are nested more than {MAX_NESTING} deep", self.get_mark())
         super().fetch_flow_collection_start(token_class)
+
+
+def _spelt(kind: type, construct: Callable[[Any, Any], Any]) -> Callable[[_Loader, yaml.ScalarNode], Any]:
+    """A number that remembers its spelling, for when it turns out to name a folder: `1.10` is not `1.1`."""
+    spelt_kind = type(kind.__name__, (kind,), {})
+
+    def construct_spelt(loader: _Loader, node: yaml.ScalarNode) -> Any:
+        number = spelt_kind(construct(loader, node))
+        number.spelling = node.value
+        return number
+
+    return construct_spelt
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _spelt(int, _Loader.construct_yaml_int))
+_Loader.add_constructor("tag:yaml.org,2002:float", _spelt(float, _Loader.construct_yaml_float))
 
 
 def _problem(text: str, mark: yaml.Mark) -> yaml.MarkedYAMLError:
@@ -98,7 +115,7 @@ def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: character U+{error.character:04X} is not allowed") from None
-    except (ValueError, KeyError, AttributeError) as error:  # A value that its explicit !!tag cannot hold.
+    except (ValueError, LookupError, AttributeError, OverflowError) as error:  # Such as `!!int ""`.
         raise UserError(f"{source}: a value cannot be read: {str(error)[:200]}") from None
 
 

@@ -1,8 +1,8 @@
 """One source of data as one array of tokens: mapped from a .bin file, or tokenised from text in memory."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
@@ -13,7 +13,7 @@ from megadeep.data import builtin
 from megadeep.data.batch import NO_TOKENS, Tokens
 from megadeep.data.dataset_files import DatasetFiles, is_dataset
 from megadeep.data.indexed import IndexedDataset, token_type_for
-from megadeep.data.inputs import Inputs, aligned_inputs, find_inputs
+from megadeep.data.inputs import Inputs, aligned_inputs, dataset_hint, find_inputs
 from megadeep.data.jobs import Documents, Encoded, SentencePairs
 from megadeep.data.meta import read_meta
 from megadeep.data.reading import PAIR_KEYS, TEXT_KEYS, DocumentReader, ReadOptions, evident_keys
@@ -49,6 +49,8 @@ class Corpus:
     """None for running text."""
     notes: list[str] = field(default_factory=list)
     """What was left out, for the log."""
+    origins: frozenset[str] = frozenset()
+    """Fingerprints of the files that it was read or prepared from."""
 
     @property
     def unit(self) -> str:
@@ -118,6 +120,7 @@ def _mapped(files: DatasetFiles) -> Corpus:
         pairs=PairIndex(dataset.lengths.reshape(-1, 2), dataset.offsets[::2])
         if meta and meta.sentence_pairs
         else None,
+        origins=frozenset(meta.origins if meta else ()),
     )
 
 
@@ -129,6 +132,8 @@ def _builtin(name: str, tokenizer: Tokenizer) -> Corpus:
 
 def _from_text(name: str, inputs: Inputs, tokenizer: Tokenizer, pairs: bool) -> Corpus:
     keys = PAIR_KEYS if pairs else TEXT_KEYS
+    if hint := dataset_hint(inputs.left_out):  # Else a folder of shards would train on its README.
+        raise UserError(f"{name} holds tokenised data beside text; choose the text with a glob, or{hint[1:]}")
     if evident_keys(inputs) not in (keys, None):
         raise _wrong_kind(name, pairs)
     if inputs.size > MAX_TEXT_SIZE:
@@ -136,7 +141,7 @@ def _from_text(name: str, inputs: Inputs, tokenizer: Tokenizer, pairs: bool) -> 
     by_file = {}
     room, empty = MAX_TEXT_SIZE, 0
     for part in [inputs] if inputs.aligned else [Inputs([file], []) for file in inputs.files]:
-        encoded = _joined(list(_tokenise(part, keys, tokenizer, room, name)))
+        encoded = _joined(_tokenise(part, keys, tokenizer, room, name))
         room -= len(encoded.tokens)
         empty += encoded.empty_documents
         if len(encoded.tokens):
@@ -148,19 +153,22 @@ def _from_text(name: str, inputs: Inputs, tokenizer: Tokenizer, pairs: bool) -> 
         "files that are not text": len(inputs.left_out),
     }
     notes = [f"{what}: {count:,}" for what, count in dropped.items() if count]
-    return _in_memory(name, by_file, tokenizer, pairs, notes)
+    return replace(_in_memory(name, by_file, tokenizer, pairs, notes), origins=inputs.origins)
 
 
 def _tokenise(
     inputs: Inputs, keys: tuple[str, ...], tokenizer: Tokenizer, room: int, name: str
-) -> Iterator[Encoded]:
-    dtype = _token_type(tokenizer)
+) -> list[Encoded]:
+    dtype, parts = _token_type(tokenizer), []
     for job in DocumentReader(tokenizer, ReadOptions(keys)).jobs(inputs):
         if encoded := job.encode(tokenizer, dtype):
             room -= len(encoded.tokens)
             if room < 0:
                 raise _too_large(name)
-            yield encoded
+            parts.append(encoded)
+        else:
+            parts.clear()  # The file's one document is withdrawn.
+    return parts
 
 
 def _joined(parts: Sequence[Encoded]) -> Encoded:

@@ -76,7 +76,10 @@ def _encoding_of(head: bytes, stated: str | None) -> str:
     if detected in ("utf-8-sig", "utf-16", "utf-32"):  # It has a byte-order mark.
         return detected
     if stated is not None:
-        return codecs.lookup(stated).name
+        name = codecs.lookup(stated).name
+        if name in ("utf-16", "utf-32"):  # These two codecs insist on a mark.
+            return detected if detected.startswith(name) else f"{name}-le"
+        return name
     # Unmarked UTF-16 and UTF-32 show as zero bytes throughout; a stray one or two prove nothing.
     return detected if head.count(0) * 16 >= len(head) else "utf-8"
 

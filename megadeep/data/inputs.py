@@ -7,6 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
+import xxhash
+
 from megadeep.data import compression
 from megadeep.data.dataset_files import SUFFIXES as DATASET_SUFFIXES
 from megadeep.data.dataset_files import DatasetFiles
@@ -15,6 +17,7 @@ from megadeep.errors import UserError
 
 Format = Literal["text", "jsonl", "parquet"]
 
+_FINGERPRINTED_BYTES = 2**16
 _FORMAT_OF_SUFFIX: dict[str, Format] = {
     ".txt": "text",
     ".json": "jsonl",
@@ -44,6 +47,18 @@ class Inputs:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def origins(self) -> frozenset[str]:
+        """A fingerprint of each file, from its size and its two ends, whatever its name."""
+        return frozenset(_fingerprint(file) for file in self.files if file.size)
+
+
+def _fingerprint(file: InputFile) -> str:
+    with open(file.path, "rb") as content:
+        head = content.read(_FINGERPRINTED_BYTES)
+        content.seek(max(len(head), file.size - _FINGERPRINTED_BYTES))
+        return xxhash.xxh3_64_hexdigest(head + content.read(_FINGERPRINTED_BYTES), seed=file.size)
+
 
 def find_inputs(names: Sequence[str], format: Format | None = None) -> Inputs:
     """Each name is a file, a folder or a glob. A file that is reached twice is listed once."""
@@ -52,7 +67,7 @@ def find_inputs(names: Sequence[str], format: Format | None = None) -> Inputs:
     for name in names:
         found, not_text = _expand(name)
         if not found:
-            raise UserError(f"{name} holds no text, JSONL or Parquet file{_dataset_hint(not_text)}")
+            raise UserError(f"{name} holds no text, JSONL or Parquet file{dataset_hint(not_text)}")
         left_out += not_text
         for path in found:
             file = InputFile(path, format or _named_format(path) or "text", _regular_file_size(path))
@@ -66,7 +81,7 @@ def aligned_inputs(source: str, target: str) -> Inputs:
 
 
 def _expand(name: str) -> tuple[list[str], list[str]]:
-    matches = [name] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
+    matches = [name] if os.path.lexists(name) else _glob(name)
     if not matches:
         raise UserError(f"{name}: no such file or folder")
     found: list[str] = []
@@ -80,6 +95,14 @@ def _expand(name: str) -> tuple[list[str], list[str]]:
         for path in sorted(_walk(match)):
             (found if _holds_documents(path) else not_text).append(path)
     return found, not_text
+
+
+def _glob(pattern: str) -> list[str]:
+    """The leading folders that exist are taken as they are spelt: one may be called `data [v2]`."""
+    root = os.path.dirname(pattern)
+    while root and not os.path.isdir(root):
+        root = os.path.dirname(root)
+    return sorted(glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True))
 
 
 def _walk(folder: str) -> Iterator[str]:
@@ -128,6 +151,6 @@ def _refuse_unreadable(error: OSError) -> NoReturn:
     raise UserError(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
-def _dataset_hint(paths: Sequence[str]) -> str:
+def dataset_hint(paths: Sequence[str]) -> str:
     index = next((path for path in paths if path.endswith(".idx")), None)
     return f"; name a .bin/.idx pair by its prefix, such as {index.removesuffix('.idx')}" if index else ""

@@ -11,7 +11,7 @@ from megadeep.data.scanning import probed_fingerprint
 from megadeep.data.tokenizer import TokenizerRecord
 from megadeep.errors import UserError
 
-_MAX_BYTES = 2**20
+_MAX_BYTES = 2**27
 
 
 class Meta(BaseModel):
@@ -26,6 +26,9 @@ class Meta(BaseModel):
     """Ties this file to its pair, at a cost that does not grow with the pair."""
     checksum: str
     """XXH3-128 of the whole .bin file."""
+
+    origins: list[str] = []
+    """A fingerprint of each input file, by which held-out data is known to be separate."""
 
     def to_text(self) -> str:
         return self.model_dump_json(indent=2, exclude={"tokenizer": {"definition"}}) + "\n"

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from megadeep.config.data import DataConfig
+from megadeep.config.data import DataConfig, Location
 from megadeep.data.batch import Padding
 from megadeep.data.blend import Blend
 from megadeep.data.corpus import Corpus, open_corpus
+from megadeep.data.dataset_files import DatasetFiles, is_dataset
+from megadeep.data.indexed import IndexedDataset
 from megadeep.data.masking import Masking
+from megadeep.data.meta import read_meta
 from megadeep.data.packed import Packing
 from megadeep.data.pairs import Pairing
 from megadeep.data.samples import HeldOutSamples, TrainSamples
-from megadeep.data.tokenizer import TokenizerRecord
+from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer_files import load_tokenizer
 from megadeep.data.vocabulary import Vocabulary, choose_vocabulary
 from megadeep.errors import UserError
@@ -81,6 +84,7 @@ def open_data(config: DataConfig, seed: int, vocab_size: int | None, arch: Arch 
     )
     with _blaming("data.tokenizer"):
         tokenizer = load_tokenizer(config.tokenizer)
+    tokenizer = _with_prepared_end(tokenizer, [*(source.path for source in config.sources), *valid_paths])
     with _blaming("data.train"):
         corpora = [open_corpus(source.path, tokenizer, pairs=pairs) for source in config.sources]
     with _blaming("data.valid"):
@@ -110,6 +114,21 @@ def open_data(config: DataConfig, seed: int, vocab_size: int | None, arch: Arch 
     )
 
 
+def _with_prepared_end(tokenizer: Tokenizer, locations: Sequence[Location]) -> Tokenizer:
+    """All documents of a run end alike, and `prepare` may have chosen another marker than the tokenizer's."""
+    ends: dict[int | None, str] = {}
+    for path in (path for path in locations if isinstance(path, str) and is_dataset(path)):
+        meta = read_meta(IndexedDataset(DatasetFiles.named_by(path)))
+        if meta and meta.tokenizer.fingerprint == tokenizer.record.fingerprint:
+            ends[meta.tokenizer.end_id] = path
+    if len(ends) > 1:
+        found = " and ".join(f"id {end_id} in {path}" for end_id, path in ends.items())
+        raise UserError(f"documents end with {found}; prepare them with the same --end-token")
+    for end_id in ends:
+        tokenizer.record = replace(tokenizer.record, end_id=end_id)
+    return tokenizer
+
+
 def _cutting(config: DataConfig, vocabulary: Vocabulary, arch: Arch) -> Packing | Pairing:
     if arch == "encoder-decoder":
         return Pairing(config.seq_len, vocabulary.text_ids)
@@ -137,6 +156,12 @@ def _check_no_overlap(train: Sequence[Corpus], valid: Sequence[Corpus]) -> None:
             if content in path_of_content:
                 twin = "is also" if path in train_files else f"has the content of {path_of_content[content]}"
                 raise UserError(f"data.valid: {path} {twin} in data.train; held-out data must be separate")
+        for other in train:
+            if corpus.origins & other.origins:
+                raise UserError(
+                    f"data.valid: {corpus.name} shares an input file with {other.name} in data.train; "
+                    "held-out data must be separate"
+                )
 
 
 def _notes(corpus: Corpus) -> str:

@@ -68,7 +68,7 @@ def prepare(
             if not writer.documents:
                 raise _no_documents(inputs, reader, options)
             writer.write_index(idx_file)
-        _write_record(drafts, writer, tokenizer.record, options)
+        _write_record(drafts, writer, tokenizer.record, options, inputs)
     return Prepared(
         options.pairs,
         writer.documents,
@@ -129,7 +129,11 @@ def _no_documents(inputs: Inputs, reader: DocumentReader, options: ReadOptions) 
 
 
 def _write_record(
-    files: DatasetFiles, writer: IndexedWriter, tokenizer: TokenizerRecord, options: ReadOptions
+    files: DatasetFiles,
+    writer: IndexedWriter,
+    tokenizer: TokenizerRecord,
+    options: ReadOptions,
+    inputs: Inputs,
 ) -> None:
     meta = Meta(
         tokenizer=tokenizer,
@@ -138,6 +142,7 @@ def _write_record(
         tokens=writer.tokens,
         probed_fingerprint=probed_fingerprint(IndexedDataset(files).tokens),
         checksum=writer.checksum,
+        origins=sorted(inputs.origins),
     )
     Path(files.meta).write_text(meta.to_text(), encoding="utf-8")
     if tokenizer.definition is not None:

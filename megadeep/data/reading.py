@@ -87,7 +87,7 @@ class DocumentReader:
                 yield record
 
     def _read_text(self, path: str) -> Iterator[str | Job]:
-        cutter = PartCutter(self._tokenizer)
+        cutter, blank = PartCutter(self._tokenizer), True
         for text in text_parts(path, self._options.encoding, self._report_position):
             if len(cutter.uncut) > MAX_RECORD_BYTES:
                 text = BadRecord(path, f"no boundary between tokens in {MAX_RECORD_BYTES:,} characters")
@@ -95,9 +95,12 @@ class DocumentReader:
                 self._refuse_or_count(text)
                 yield Retraction()
                 return
+            blank = blank and (not text or text.isspace())
             if part := cutter.add(text):
                 yield part
-        yield cutter.finish()
+        if blank and cutter.has_cut:
+            yield Retraction()
+        yield "" if blank else cutter.finish()
 
     def _refuse_or_count(self, record: BadRecord) -> None:
         if not self._options.skip_bad:

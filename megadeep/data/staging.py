@@ -19,6 +19,8 @@ def check_destination(files: DatasetFiles, inputs: Sequence[str], *, overwrite: 
             raise UserError(f"{path} is an input, and would be replaced by the output; choose another --out")
         if os.path.isdir(path):
             raise UserError(f"{path} is a folder; choose another --out")
+        if path == files.tokenizer and not os.path.lexists(files.meta):
+            raise UserError(f"{path} exists and is not the copy that `prepare` makes; choose another --out")
         if not overwrite:
             raise UserError(f"{path} exists; choose another --out, or replace it with --overwrite")
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -69,9 +69,7 @@ def choose_vocabulary(
         # `bytes` is the default, so it says nothing about the ids in another program's files.
         vocabulary = _without_tokenizer(foreign, scan_whole, size, _MARKERS[arch])
     else:
-        # `prepare --end-token` may have chosen another end token than the tokenizer's own.
-        end_id = recorded[0].end_id if recorded else stated.record.end_id
-        vocabulary = _of_tokenizer(stated, end_id, size, _MARKERS[arch])
+        vocabulary = _of_tokenizer(stated, size, _MARKERS[arch])
 
     try:
         for corpus in foreign:
@@ -82,10 +80,8 @@ def choose_vocabulary(
     return vocabulary
 
 
-def _of_tokenizer(
-    tokenizer: Tokenizer, end_id: int | None, size: int | None, needed: Sequence[str]
-) -> Vocabulary:
-    record = replace(tokenizer.record, end_id=end_id)
+def _of_tokenizer(tokenizer: Tokenizer, size: int | None, needed: Sequence[str]) -> Vocabulary:
+    record, end_id = tokenizer.record, tokenizer.record.end_id
     offered = {"pad": tokenizer.pad_id, "mask": tokenizer.mask_id}
     own = {name: marker for name in needed if (marker := offered[name]) is not None and marker != end_id}
     added = [name for name in needed if name not in own]

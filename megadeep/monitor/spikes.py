@@ -11,7 +11,8 @@ _STEPS_BEFORE_JUDGING = 20
 _DEVIATIONS = 6
 # A very smooth run has tiny deviations, and a rollback is too dear to spend on a ripple.
 _LEAST_LOSS_JUMP = 0.25  # nats
-_LEAST_GRADIENT_JUMP = math.log(10)
+# By the steps in a row that show it. One odd batch, such as a table of spaces, gives tenfold; clipping copes.
+_LEAST_GRADIENT_JUMPS = {1: math.log(100), 2: math.log(10)}
 _NON_FINITE_IN_A_ROW = 3
 _STEPS_TO_RECOVER = 5
 
@@ -48,14 +49,15 @@ class SpikeWatch:
             losses, norms = zip(*earlier, strict=True)
             if _stands_out(loss, list(losses), _LEAST_LOSS_JUMP):
                 return Spike(step, "loss", loss, statistics.median(losses))
-            if _stands_out(_log(grad_norm), [_log(norm) for norm in norms], _LEAST_GRADIENT_JUMP):
+            logs = [_log(norm) for norm in (*norms, grad_norm)]
+            if any(_stands_out(min(logs[-n:]), logs[:-1], jump) for n, jump in _LEAST_GRADIENT_JUMPS.items()):
                 return Spike(step, "grad_norm", grad_norm, statistics.median(norms))
         if step >= self.troubled_step + _STEPS_TO_RECOVER:
             self.attempts = 0
         return None
 
-    def skip_around(self, spike: Spike, next_sample: int, batch: int) -> int:
-        """Skip the batches around a spike, four times as many at each attempt. Returns the first step lost.
+    def skip_around(self, spike: Spike, next_sample: int, batch: int) -> None:
+        """Skip the batches around a spike, four times as many at each attempt.
 
         The batch before goes too: a loss shows the harm of the previous update.
         """
@@ -68,7 +70,6 @@ class SpikeWatch:
                 self.skipped[-1] = (self.skipped[-1][0], max(stop, self.skipped[-1][1]))
             else:
                 self.skipped.append((start, stop))
-        return max(1, spike.step - back + 1)
 
     def rewind(self, earlier: "SpikeWatch") -> None:
         """Take an earlier step's window, but keep what the spikes since then have taught."""

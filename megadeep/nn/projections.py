@@ -20,7 +20,11 @@ _AFFIXES = re.compile(r"^(to|linear|proj|fc|w)_?|_?(projection|proj|linear|lin|l
 _ROLES_BY_STEM = {
     "q": ("q",),
     "query": ("q",),
+    "queries": ("q",),
+    "qs": ("q",),
     "k": ("k",),
+    "keys": ("k",),
+    "ks": ("k",),
     "key": ("k",),
     "qk": ("q", "k"),
     "kv": ("k", "v"),
@@ -66,6 +70,8 @@ def _roles_by_name(path: str, weight: Tensor) -> Sequence[str]:
     name = path.rpartition(".")[2]
     stem = _AFFIXES.sub("", name.lower())
     packed = _ROLES_BY_STEM.get(stem, _ANY_OTHER)
+    if stem == "in" and not nn.parameter.is_lazy(weight) and len(weight) == 3 * weight.shape[1]:
+        packed = _QKV  # `in_proj`, as PyTorch's own attention calls it
     # GPT-NeoX's layer alternates q, k and v by head, and grouped-query attention has fewer rows of k and v.
     uneven = packed == _QKV and not nn.parameter.is_lazy(weight) and len(weight) != 3 * weight.shape[1]
     if stem == "query_key_value" or uneven:

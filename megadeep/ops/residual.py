@@ -5,6 +5,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from megadeep.ops import formulas, launch, native
@@ -133,7 +134,8 @@ def _run(
         branch_bias = branch_bias.float().contiguous()
     if row_keys is not None:
         row_keys = row_keys.contiguous()
-    if type(x) not in _TENSORS_WITH_MEMORY or is_compiling():
+    # A tracer sees only operators: it would record the outputs' allocation, and nothing that fills them.
+    if type(x) not in _TENSORS_WITH_MEMORY or is_compiling() or torch._C._len_torch_dispatch_stack():
         out, copy, _, _ = fused_norm(x, branch, weight, bias, branch_bias, row_keys, *settings, with_copy)
         return out, copy if with_copy else out
     problem = launch.describe(x, branch.dtype, settings)
@@ -153,8 +155,10 @@ def _use_native(x: Tensor, kernels: str) -> bool:
         raise ValueError(f"kernels must be 'auto', 'native' or 'torch', not {kernels!r}")
     if x.dtype == torch.float64:
         obstacle = "they do not take float64"
-    elif torch._C._are_functorch_transforms_active():
-        obstacle = "they do not run under torch.func transforms"
+    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        obstacle = "they do not run under torch.func transforms or forward-mode differentiation"
+    elif torch._C._get_tracing_state():
+        obstacle = "torch.jit.trace cannot see them"
     else:
         obstacle = native.why_unavailable(x.device)
     if obstacle and kernels == "native":

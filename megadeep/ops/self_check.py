@@ -73,6 +73,18 @@ def _first_mismatch(device: torch.device, width: int, branch_dtype: torch.dtype,
     return ""
 
 
+def _rows_to_check(device: torch.device, width: int) -> int:
+    """On a GPU, enough that each block of the backward kernel sums over several rows, as in training."""
+    if device.type != "cuda":
+        return _ROWS
+    rows_per_multiprocessor = min(
+        16, -(-16384 // width)
+    )  # at least as many as csrc/cuda/shape.h runs at once
+    return (
+        2 * torch.cuda.get_device_properties(device).multi_processor_count * rows_per_multiprocessor + _ROWS
+    )
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _results(
@@ -84,24 +96,25 @@ def _results(
     rate: float,
     kernels: str,
 ) -> dict[str, Tensor]:
+    rows = _rows_to_check(device, width)
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
     inputs = {
-        "x": normal(_ROWS, width),
-        "branch": normal(_ROWS, width, dtype=branch_dtype),
+        "x": normal(rows, width),
+        "branch": normal(rows, width, dtype=branch_dtype),
         "weight": normal(width),
         "branch_bias": normal(width),
     }
     if not is_rms(norm):
         inputs["bias"] = normal(width)
     leaves = [tensor.requires_grad_() for tensor in inputs.values()]
-    dropout = Dropout(rate, subkeys(0, torch.arange(_ROWS, device=device)), site=5)
+    dropout = Dropout(rate, subkeys(0, torch.arange(rows, device=device)), site=5)
     arguments = {"bias": None, **inputs}
     out, copy = op(**arguments, alpha=_ALPHA, eps=_EPS, dropout=dropout, norm=norm, kernels=kernels)
-    upstream = (normal(_ROWS, width), normal(_ROWS, width, dtype=branch_dtype))
+    upstream = (normal(rows, width), normal(rows, width, dtype=branch_dtype))
     grads = torch.autograd.grad((out, copy), leaves, upstream)
     named_grads = {f"the gradient of {name}": grad for name, grad in zip(inputs, grads, strict=True)}
     return {"the output": out.detach(), "the copy": copy.detach(), **named_grads}

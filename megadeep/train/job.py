@@ -89,7 +89,9 @@ class Job:
         saver = Saver(
             self.store, config.checkpoint, engine.holdings, self.record, definition, world, on_saved
         )
-        recovery = Recovery(config, watch, self.load, saver, folder, self.console, world)
+        recovery = Recovery(
+            config, watch, self.restored.origin, self.load, saver, folder, self.console, world
+        )
         flops = 3 * model_flops(engine.spec) * config.train.global_batch * config.data.seq_len
         peak = devices.peak_flops(engine.compute.device, engine.compute.dtype)
         at_peak = flops / (peak * world.size) if peak else None
@@ -143,7 +145,7 @@ class Job:
 
     def _close(self, folder: RunFolder, ending: Ending) -> None:
         step, reason = ending
-        folder.stop_file.unlink(missing_ok=True)
+        folder.remove_stop_file()
         if reason is None:
             folder.event("end", step)
             self.console.say(f"done: all {step} steps are trained and saved in {folder.path}")

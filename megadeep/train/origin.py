@@ -38,6 +38,11 @@ class Restored:
     data_changed: bool = False
     watch: SpikeWatch = field(default_factory=SpikeWatch)
 
+    @property
+    def origin(self) -> Origin:
+        """Loads this same state again."""
+        return Origin(self.kind, [self.checkpoint] if self.checkpoint else [])
+
 
 def find_origin(store: Store, config: TrainConfig) -> Origin:
     if steps := store.steps():
@@ -47,11 +52,6 @@ def find_origin(store: Store, config: TrainConfig) -> Origin:
             f"{store.folder} holds no whole checkpoint, only damaged ones such as {damaged[-1].name}; "
             "restore one from a backup, or start again in another run.dir"
         )
-    return first_origin(config)
-
-
-def first_origin(config: TrainConfig) -> Origin:
-    """Where a run with no checkpoint of its own starts."""
     kind: Kind = "init_from" if config.init_from else "branch_from"
     if (source := config.init_from or config.branch_from) is None:
         return Origin("seed")

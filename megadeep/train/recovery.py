@@ -10,7 +10,7 @@ from megadeep.errors import RunError
 from megadeep.monitor.spikes import MAX_ATTEMPTS, Spike, SpikeWatch
 from megadeep.parallel.world import World
 from megadeep.train.console import Console
-from megadeep.train.origin import Origin, Restored, first_origin, set_aside_damaged
+from megadeep.train.origin import Origin, Restored, set_aside_damaged
 from megadeep.train.run_folder import RunFolder
 
 
@@ -18,6 +18,7 @@ from megadeep.train.run_folder import RunFolder
 class Recovery:
     config: Config
     watch: SpikeWatch
+    start: Origin  # of this job, pinned: another run that it came from may have moved on
     load: Callable[[Origin], Restored]
     saver: Saver
     folder: RunFolder
@@ -33,8 +34,8 @@ class Recovery:
             return None
         self.saver.wait()
         self.world.on_leader(lambda: self._give_up_if_due(spike))
-        first_lost = self.watch.skip_around(spike, progress.samples, self.config.train.global_batch)
-        restored = self.load(self.world.on_leader(lambda: self._origin_before(first_lost)))
+        self.watch.skip_around(spike, progress.samples, self.config.train.global_batch)
+        restored = self.load(self.world.on_leader(self._last_good_state))
         self.watch.rewind(restored.watch)
         self.world.on_leader(lambda: self._record(spike, restored))
         return restored
@@ -55,20 +56,16 @@ class Recovery:
         self.folder.event("stop", spike.step, reason="spike", diagnosis=diagnosis)
         raise RunError(f"{spike}: {diagnosis}; {kept[0] if kept else 'the run has no checkpoint'}")
 
-    def _origin_before(self, step: int) -> Origin:
+    def _last_good_state(self) -> Origin:
+        """Never further back: that would replace checkpoints, and redo their steps under new settings."""
         store = self.saver.store
-        if not (saved := store.steps()):
-            return first_origin(self.config.train)
-        # If the older ones are pruned, the oldest that is left still comes before the spike itself.
-        usable = [earlier for earlier in saved if earlier < step] or saved[-1:]
-        return Origin("resume", [store.path(earlier) for earlier in usable])
+        return (
+            Origin("resume", [store.path(step) for step in saved]) if (saved := store.steps()) else self.start
+        )
 
     def _record(self, spike: Spike, restored: Restored) -> None:
         store, step = self.saver.store, restored.progress.step
         set_aside_damaged(restored, store, self.folder, self.console)
-        for later in store.steps():
-            if later > step:
-                store.remove(later)
         self.folder.rewind(step)
         self.folder.event(
             "rollback", spike.step, to_step=step, attempt=self.watch.attempts, skipped=self.watch.skipped

@@ -63,8 +63,10 @@ class JsonLines:
 def _is_whole_and_not_after(line: bytes, step: float) -> bool:
     try:
         return line.endswith(b"\n") and json.loads(line)["step"] <= step
-    except (ValueError, KeyError, TypeError):
+    except ValueError:  # What a crash leaves.
         return False
+    except (KeyError, TypeError):  # Someone else's line.
+        return True
 
 
 def _finite(value: Any) -> Any:
@@ -130,6 +132,10 @@ class RunFolder:
             with named_failure("write", kept), open(kept, "ab") as file:
                 file.write(discarded.rstrip(b"\n") + b"\n")
         return discarded.count(b"\n")
+
+    def remove_stop_file(self) -> None:
+        with named_failure("remove", self.stop_file):
+            self.stop_file.rmdir() if self.stop_file.is_dir() else self.stop_file.unlink(missing_ok=True)
 
     def sync(self) -> None:
         self.metrics.sync()

@@ -97,6 +97,14 @@ def test_starting_again_without_a_checkpoint_is_said_aloud(folder, whole):
     assert len((folder / "logs/discarded-metrics.jsonl").read_text().splitlines()) == 5
 
 
+def test_checkpoints_on_a_disk_that_is_gone_do_not_restart_the_run(folder, whole):
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "checkpoints").symlink_to(folder / "unmounted")
+    with pytest.raises(UserError, match="is its disk mounted"):
+        train(folder, SETTINGS)
+    assert (folder / "metrics.jsonl").read_bytes() == (whole.folder / "metrics.jsonl").read_bytes()
+
+
 def test_a_newer_format_is_refused_and_not_set_aside(folder):
     manifest = folder / NEWEST / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"version":1', '"version":2'))

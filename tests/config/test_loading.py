@@ -58,7 +58,10 @@ def test_paths_start_at_the_working_folder_or_at_home(load, tmp_path, monkeypatc
     assert (config.run.dir, config.data.train) == (str(tmp_path / "runs/é"), "/home/someone/text")
 
 
-@pytest.mark.parametrize("name", ["2026-12-25", "no", "007", "12:30", "a #1", "a: b", "*x", "a=b", "5"])
+@pytest.mark.parametrize(
+    "name",
+    ["2026-12-25", "no", "007", "12:30", "a #1", "a: b", "*x", "a=b", "5", "1.10", "3e-4", "20261225_0949"],
+)
 def test_an_override_that_is_text_stays_text(load, name):
     assert Path(load(CLEAN, f"run.dir={name}").run.dir).name == name
 
@@ -116,6 +119,10 @@ def test_a_mistake_in_the_file_is_named(load, content, message):
         ("train.lr=1", r"^unknown key train.lr; did you mean optimizer.lr\?"),
         ("steps=5", r"did you mean train.steps\?"),
         ("train.steps", "section.key=value"),
+        ("optimizer.betas.1=0.9", "give it whole"),
+        ("data.train=[{path: a, wieght: 2}]", r"did you mean weight\?"),
+        ('run.dir="\\UFFFFFFFF"', "cannot be read"),
+        ('run.dir="a\\0b"', "zero character"),
         ("train.steps.x=1", "train.steps.x"),
         ("train.steps=-1", "^train.steps=-1"),
         ("optimizer.betas=[0.9", "override optimizer.betas"),

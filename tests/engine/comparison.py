@@ -33,6 +33,7 @@ def assert_same_run(split, single, precision="fp32"):
     signals = [lines(run.folder / "layers.jsonl") for run in (split, single)]
     assert signals[1]
     for found, want in zip(*signals, strict=True):
+        assert found.pop("stack") == want.pop("stack")
         assert found == pytest.approx(want, rel=tolerance)
     assert split.column("tokens") == single.column("tokens")
     valid = [lines(run.folder / "metrics.jsonl")[-1]["valid_loss"] for run in (split, single)]

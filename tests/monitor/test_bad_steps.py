@@ -3,6 +3,7 @@
 import math
 import random
 import shutil
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -158,12 +159,33 @@ def test_a_spike_can_stop_the_run_or_be_ignored(tmp_path, corpus, recovered):
 def test_a_run_that_cannot_recover_stops_with_a_diagnosis_and_keeps_its_checkpoint(
     tmp_path, corpus, recovered
 ):
-    good = "checkpoints/step-00000140"
-    shutil.copytree(recovered.folder / good, tmp_path / good)
+    older, good = "checkpoints/step-00000130", "checkpoints/step-00000140"
+    for name in (older, good):
+        shutil.copytree(recovered.folder / name, tmp_path / name)
     with pytest.raises(RunError, match=rf"4 rollbacks did not get past.*optimizer\.lr.*{good}"):
         train(tmp_path, corpus["poisoned"], {"optimizer.lr": 10, "optimizer.schedule": "constant"})
     assert [event["attempt"] for event in events(tmp_path, "rollback")] == [1, 2, 3, 4]
-    Checkpoint(tmp_path / good).verify()
+    assert {event["to_step"] for event in events(tmp_path, "rollback")} == {140}
+    for name in (f"{older}/manifest.json", f"{good}/manifest.json"):
+        assert (tmp_path / name).read_bytes() == (recovered.folder / name).read_bytes()
+
+
+def _let_the_source_move_on(job):
+    source = Path(job.config.train.branch_from)
+    (source / "later").rename(source / "checkpoints/step-00000150")
+
+
+def test_a_branch_rolls_back_to_where_it_began(tmp_path, corpus, recovered):
+    source = tmp_path / "source"
+    shutil.copytree(recovered.folder / "checkpoints/step-00000010", source / "checkpoints/step-00000010")
+    shutil.copytree(recovered.folder / "checkpoints/step-00000150", source / "later")
+    settings = {
+        "train.branch_from": source,
+        "checkpoint.every": 0,
+        "train.stop_after": decisions(recovered)[0][0],
+    }
+    branch = train(tmp_path / "branch", corpus["poisoned"], settings, before=_let_the_source_move_on)
+    assert [to_step for _, to_step, _ in decisions(branch)] == [10]
 
 
 def test_text_with_nothing_to_learn_but_frequencies_gets_the_plateau_warning(tmp_path):

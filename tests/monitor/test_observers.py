@@ -25,8 +25,14 @@ def test_noise_is_no_spike(noise):
 
 def test_a_jump_in_either_signal_is_one_and_hides_no_later_jump():
     series = healthy(400)
-    series[300], series[305], series[310], series[320] = (900, 1), (3.5, 1), (2, 50), (0.1, 0)
+    series[300], series[305], series[310], series[320] = (900, 1), (3.5, 1), (2, 500), (0.1, 0)
     assert spikes_in(series) == [(301, "loss"), (306, "loss"), (311, "grad_norm")]
+
+
+def test_a_lesser_jump_of_the_gradient_must_last():
+    series = healthy(400)
+    series[300] = series[310] = series[311] = (2, 30)
+    assert spikes_in(series) == [(312, "grad_norm")]
 
 
 def test_only_a_row_of_steps_that_are_not_finite_is_a_spike():
@@ -36,10 +42,10 @@ def test_only_a_row_of_steps_that_are_not_finite_is_a_spike():
 
 def test_attempts_widen_until_the_run_has_got_past_the_spike():
     watch = SpikeWatch()
-    assert watch.skip_around(Spike(100, "loss"), 1000, 10) == 99
+    watch.skip_around(Spike(100, "loss"), 1000, 10)
     assert watch.skipped == [(980, 1000)]
     watch.observe(100, 2, 1)
-    assert watch.skip_around(Spike(101, "loss"), 1030, 10) == 94
+    watch.skip_around(Spike(101, "loss"), 1030, 10)
     assert (watch.skipped, watch.attempts) == ([(950, 1060)], 2)
     watch.observe(106, 2, 1)
     assert watch.attempts == 0

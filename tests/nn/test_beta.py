@@ -115,3 +115,9 @@ def test_an_error_changes_no_weight(layers, options, message):
     with pytest.raises(ValueError, match=message):
         apply_beta(module, **{"beta": BETA, **options})
     assert torch.all(module["first"].weight == 1)
+
+
+def test_plural_names_and_a_packed_in_proj_are_recognised():
+    module = linears(queries=1, to_keys=1, w_qs=1, w_ks=1, in_proj=3, linear_in=4)
+    apply_beta(module, BETA)
+    assert scaled_rows(module) == {"in_proj.weight": [1, 1, BETA], "linear_in.weight": [BETA] * 4}

@@ -1,8 +1,9 @@
 import math
+import sys
 from collections import Counter
 from pydoc_data.topics import topics
 
-from tests.commands import MEGADEEP, run
+from tests.commands import run
 from tests.runs import events, lines
 
 
@@ -10,7 +11,15 @@ def test_the_quickstart_run_learns_far_more_than_letter_frequencies(tmp_path):
     counts = Counter("".join(topics.values()).encode())
     unigram_entropy = -sum(n / counts.total() * math.log(n / counts.total()) for n in counts.values())
     settings = ["parallel.pipeline=2", "run.device=cpu", f"run.dir={tmp_path}"]
-    status, _, err = run(*MEGADEEP, "train", "configs/tiny.yaml", *settings, timeout=900)
+    through_a_pipe = [
+        "bash",
+        "-c",
+        '"$1" -m megadeep train <(cat configs/tiny.yaml) "${@:2}"',
+        "-",
+        sys.executable,
+    ]
+    status, _, err = run(*through_a_pipe, *settings, timeout=900)
     assert status == 0, err
     assert events(tmp_path, "start")[0]["kernels"] == "native"
+    assert not events(tmp_path, "spike") + events(tmp_path, "plateau")
     assert lines(tmp_path / "metrics.jsonl")[-1]["valid_loss"] <= unigram_entropy - 0.8
