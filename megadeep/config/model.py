@@ -86,6 +86,12 @@ class ModelConfig(Section):
         return self.norm_eps or self.rule.eps
 
     @property
+    def embedding_std(self) -> float:
+        """A DeepNorm stack starts close to the identity, so a tied head scores each input token by about
+        hidden × std. A wide model needs a smaller deviation, or its first loss is several times too high."""
+        return min(self.hidden**-0.5, max(8 / self.hidden, 0.005) if self.tie_embeddings else 1)
+
+    @property
     def stacks(self) -> list[Depth]:
         return stack_depths(self.arch, self.layers, self.encoder_layers)
 

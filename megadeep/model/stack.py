@@ -57,7 +57,7 @@ class Entry(ShardedModule):
         config, shape = spec.config, (spec.seq_len, spec.config.hidden)
         self.gradient_factor = config.embedding_gradient
         if config.positions == "learned":
-            table = Shard.whole(f"{depth.stack}.positions.weight", shape, std=config.hidden**-0.5)
+            table = Shard.whole(f"{depth.stack}.positions.weight", shape, std=config.embedding_std)
             self.declare("positions", shape, Treatment(decay=True), table)
         else:
             self.positions = None

@@ -33,7 +33,8 @@ class Stage(nn.Module):
         config = spec.config
 
         def table(name: str, treatment: Treatment) -> VocabularyTable:
-            return VocabularyTable(name, spec.vocabulary.size, config.hidden, treatment, runtime.group)
+            shape = (spec.vocabulary.size, config.hidden)
+            return VocabularyTable(name, shape, config.embedding_std, treatment, runtime.group)
 
         self.tokens = self.untied_head = None
         if plan.holds_tokens(config.tie_embeddings):

@@ -15,11 +15,14 @@ class VocabularyTable(ShardedModule):
 
     weight: Tensor
 
-    def __init__(self, name: str, size: int, hidden: int, treatment: Treatment, group: TensorGroup) -> None:
+    def __init__(
+        self, name: str, shape: tuple[int, int], std: float, treatment: Treatment, group: TensorGroup
+    ) -> None:
         super().__init__()
+        size, hidden = shape
         self.size, self.ids, self.group = size, group.share(size), group
         rows = len(self.ids) + -len(self.ids) % _ROW_ALIGNMENT
-        shard = Shard.rows(name, (size, hidden), self.ids, std=hidden**-0.5)
+        shard = Shard.rows(name, shape, self.ids, std)
         self.declare("weight", (rows, hidden), treatment, shard)
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -62,6 +62,6 @@ class StepLog:
         elif (entropy := self.plateau.observe(result.loss)) is not None:
             self.console.warn(
                 f"the loss is stuck at the data's unigram entropy ({entropy:.2f}): the model has learned how "
-                "often tokens occur and nothing more. Deep models fail this way when optimizer.lr is too high"
+                "often tokens occur and nothing more. Lower optimizer.branch_rate or optimizer.lr"
             )
             self.folder.event("plateau", number, unigram_entropy=entropy)

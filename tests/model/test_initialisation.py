@@ -7,8 +7,9 @@ import torch
 import megadeep
 from megadeep import rng
 from megadeep.model.cuts import plan_stages
-from megadeep.model.spec import Runtime
+from megadeep.model.spec import Runtime, Vocabulary
 from megadeep.model.stage import Stage
+from megadeep.model.whole import Transformer
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import Shard, slots_of
 from tests.model.models import spec_of
@@ -82,7 +83,7 @@ def test_every_stage_draws_the_spread_of_the_global_depth(settings):
             if kind == "bias" or role.endswith("norm"):
                 assert (values == (kind == "weight")).all(), shard.name
                 continue
-            std = 128**-0.5
+            std = 8 / 128 if spec.config.tie_embeddings else 128**-0.5
             if ".layers." in shard.name:
                 std = math.sqrt(2 / sum(shard.shape)) * (
                     constants(spec.config, stack)[1] if role in scaled else 1
@@ -90,6 +91,13 @@ def test_every_stage_draws_the_spread_of_the_global_depth(settings):
                 layers_seen += [shard.name] if role == "down" else []
             assert values.std().item() == pytest.approx(std, rel=0.05), shard.name
     assert len(layers_seen) == len(set(layers_seen)) == 10 + spec.config.encoder_layers
+
+
+def test_a_wide_tied_model_starts_near_the_loss_of_a_uniform_guess():
+    model = Transformer(spec_of(hidden=1024, ffn_hidden=64, layers=1, alpha=4, vocabulary=Vocabulary(2000)))
+    model.initialise(seed=0)
+    inputs, targets = torch.randint(2000, (2, 8, 9), generator=torch.Generator().manual_seed(0))
+    assert torch.nn.functional.cross_entropy(model(inputs).mT, targets) < math.log(2000) + 0.5
 
 
 def test_a_span_of_the_initial_values_is_that_span_of_the_whole():
