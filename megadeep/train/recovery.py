@@ -59,9 +59,8 @@ class Recovery:
     def _last_good_state(self) -> Origin:
         """Never further back: that would replace checkpoints, and redo their steps under new settings."""
         store = self.saver.store
-        return (
-            Origin("resume", [store.path(step) for step in saved]) if (saved := store.steps()) else self.start
-        )
+        saved = [store.path(step) for step in store.steps()]
+        return Origin("resume", saved) if saved else self.start
 
     def _record(self, spike: Spike, restored: Restored) -> None:
         store, step = self.saver.store, restored.progress.step
