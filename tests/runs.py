@@ -75,7 +75,6 @@ class Run:
     last: dict
     parameters: dict  # that the layers computed with, at the end
     output: str
-    bytes_held: list
 
     def column(self, key):
         return column(self.folder, key)
@@ -87,7 +86,7 @@ def train(folder, *settings, before=None):
     ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
     results = on_ranks(ranks, _train, config, before, device=config.run.device)
     wholes = [assemble(piece for result in results for piece in result[part]) for part in range(4)]
-    return Run(Path(folder), *wholes, "".join(result[4] for result in results), [r[5] for r in results])
+    return Run(Path(folder), *wholes, "".join(result[4] for result in results))
 
 
 def assemble(pieces):
@@ -134,8 +133,7 @@ def _train(world, config, before):
     if before:
         before(job)
     job.train(folder, StopRequest())
-    held = sum(slot.numel for slot in slots_of(engine.stage))
-    return first, gradients, _state(engine), _of_layers(engine, lambda p: p), output.getvalue(), held
+    return first, gradients, _state(engine), _of_layers(engine, lambda p: p), output.getvalue()
 
 
 def _state(engine):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from megadeep.errors import UserError
 from megadeep.text import printable
+from megadeep.train.environment import usable_cores
 
 if TYPE_CHECKING:
     from megadeep.data.dataset_files import DatasetFiles
@@ -87,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
             out,
             tokenizer,
             options,
-            workers=args.workers or min(_cores(), _MOST_DEFAULT_WORKERS),
+            workers=args.workers or min(usable_cores(), _MOST_DEFAULT_WORKERS),
             overwrite=args.overwrite,
             on_position=on_position,
         )
@@ -131,10 +132,6 @@ def _text_encoding(name: str) -> str:
     except (LookupError, UnicodeError):
         raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
     return name
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

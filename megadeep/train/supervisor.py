@@ -33,7 +33,7 @@ def supervise(arguments: Sequence[str], ranks: int, device: str, stop: StopReque
     # The launcher's per-node half: the outer half would replace the user's devices and read a hostfile.
     command = [
         *(sys.executable, "-u", "-m", "deepspeed.launcher.launch", f"--world_info={slots.decode()}"),
-        *("--master_addr=127.0.0.1", f"--master_port={_free_port()}", "--log_level=critical"),
+        *("--master_addr=127.0.0.1", f"--master_port={free_port()}", "--log_level=critical"),
         *("--module", "megadeep", *arguments),
     ]
     # The launcher inherits the block and never lifts it. It would answer a signal by ending the ranks one
@@ -70,7 +70,7 @@ def visible_gpus() -> list[str]:
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
