@@ -3,6 +3,7 @@
 MEGADEEP_SKIP_CUDA=1 leaves out the CUDA kernels. TORCH_CUDA_ARCH_LIST picks their architectures.
 """
 
+import itertools
 import json
 import os
 import re
@@ -20,9 +21,9 @@ from setuptools.command.build_ext import build_ext
 MODULE = "_megadeep_native"
 CXX_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "--threads=0"]
-X86_ROW_FLAGS = {
-    "avx2": ["-DMEGADEEP_ROWS_AVX2", "-mavx2", "-mfma", "-mf16c"],
-    "avx512": ["-DMEGADEEP_ROWS_AVX512", "-mavx512f", "-mfma"],
+X86_FLAGS = {
+    "avx2": ["-DMEGADEEP_AVX2", "-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-DMEGADEEP_AVX512", "-mavx512f", "-mfma"],
 }
 DEFAULT_ARCHITECTURES = ["80", "90", "100"]
 
@@ -118,18 +119,20 @@ def openmp_flags(folder: Path) -> list[str]:
     return ["-fopenmp"]
 
 
-def compile_rows(folder: Path) -> list[Path]:
-    """One object per instruction set. The module picks among them at run time."""
+def compile_vector_code(folder: Path) -> list[Path]:
+    """Objects for each instruction set. The module picks among them at run time."""
     variants: dict[str, list[str]] = {"baseline": []}
     if sysconfig.get_platform().endswith("x86_64"):
-        variants |= X86_ROW_FLAGS
-    for name, flags in variants.items():
-        cxx(*flags, "-c", "csrc/cpu/rows.cpp", "-o", folder / f"rows_{name}.o")
-    return [folder / f"rows_{name}.o" for name in variants]
+        variants |= X86_FLAGS
+    objects = []
+    for (name, flags), source in itertools.product(variants.items(), ("rows", "branches")):
+        objects.append(folder / f"{source}_{name}.o")
+        cxx(*flags, "-c", f"csrc/cpu/{source}.cpp", "-o", objects[-1])
+    return objects
 
 
 def build_module(folder: Path, binary: Path) -> None:
-    link_arguments: list[str | Path] = [*compile_rows(folder)]
+    link_arguments: list[str | Path] = [*compile_vector_code(folder)]
     facts: dict[str, str | int] = {"OPENMP_MISSING": "", "CUDA_MISSING": "", "CUDA_ARCHITECTURES": ""}
     try:
         link_arguments += openmp_flags(folder)

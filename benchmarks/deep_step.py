@@ -60,7 +60,7 @@ def contenders(overrides: list[str]) -> dict[str, Callable[[], float]]:
         adam.zero_grad()
         total = torch.zeros((), device=device)
         for inputs, targets in batches:
-            logits = model.stage(inputs._replace(tokens=inputs.tokens.to(device), sample_keys=None))
+            logits = model(inputs.tokens.to(device))
             loss = F.cross_entropy(logits.flatten(0, 1), targets.to(device).flatten()) / len(batches)
             loss.backward()
             total += loss.detach()

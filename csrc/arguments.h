@@ -9,7 +9,8 @@
 
 namespace megadeep {
 
-using ProblemTuple = std::tuple<int64_t, int64_t, int, bool, bool, float, float, int64_t, uint32_t, float>;
+using ProblemTuple =
+    std::tuple<int64_t, int64_t, int, bool, bool, float, float, int64_t, uint32_t, float, bool, bool>;
 
 // The dropout's row keys, then the fields of ForwardBuffers or BackwardBuffers.
 using ForwardAddresses = std::array<uintptr_t, 10>;
@@ -33,9 +34,10 @@ struct Call {
 
 template <class Buffers, class Addresses>
 Call<Buffers> unpack(const ProblemTuple& fields, const Addresses& addresses) {
-  const auto [rows, width, dtypes, skip_rule, rms, alpha, eps, site, threshold, scale] = fields;
+  const auto [rows, width, dtypes, skip_rule, rms, alpha, eps, site, threshold, scale, narrow_saved, accumulate] =
+      fields;
   const Dropout dropout{Address{addresses[0]}, site, threshold, scale};
-  return {{rows, width, Dtypes(dtypes), skip_rule, rms, alpha, eps, dropout},
+  return {{rows, width, Dtypes(dtypes), skip_rule, rms, alpha, eps, dropout, narrow_saved, accumulate},
           std::apply([](uintptr_t, auto... buffers) { return Buffers{Address{buffers}...}; }, addresses)};
 }
 

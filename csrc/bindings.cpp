@@ -44,6 +44,26 @@ void cpu_backward(const cpu::Kernels& kernels, const ProblemTuple& fields, const
   kernels.backward(problem, buffers, threads);
 }
 
+using AttentionTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                                  int64_t, bool, bool>;
+
+void cpu_attention(const cpu::Kernels& kernels, const AttentionTuple& fields, const py::tuple& tensors,
+                   int threads) {
+  const auto shape = std::apply([](auto... field) { return cpu::Attention{field...}; }, fields);
+  const auto buffers = std::apply([](auto... address) { return cpu::AttentionBuffers{Address{address}...}; },
+                                  addresses_of<std::array<uintptr_t, 6>>(tensors));
+  const py::gil_scoped_release released;
+  kernels.attention(shape, buffers, threads);
+}
+
+void cpu_gelu(const cpu::Kernels& kernels, int64_t elements, bool bfloat16, const py::tuple& tensors,
+              int threads) {
+  const auto [x, out, grad] = addresses_of<std::array<uintptr_t, 3>>(tensors);
+  const cpu::Gelu call{Address{x}, Address{out}, Address{grad}, bfloat16};
+  const py::gil_scoped_release released;
+  kernels.gelu(call, elements, threads);
+}
+
 #if MEGADEEP_WITH_CUDA
 void cuda_forward(const cuda::Kernels& kernels, const ProblemTuple& fields, const py::tuple& tensors,
                   uintptr_t stream) {
@@ -80,7 +100,9 @@ PYBIND11_MODULE(_megadeep_native, module) {
   py::class_<cpu::Kernels>(module, "CpuKernels")
       .def(py::init<const std::string&>())
       .def("forward", cpu_forward)
-      .def("backward", cpu_backward);
+      .def("backward", cpu_backward)
+      .def("attention", cpu_attention)
+      .def("gelu", cpu_gelu);
 
 #if MEGADEEP_WITH_CUDA
   py::class_<cuda::Kernels>(module, "CudaKernels")

@@ -11,7 +11,7 @@
 namespace megadeep {
 
 // Raise this, and its twin in megadeep/ops/native.py, when the arguments or their meaning change.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 struct BFloat16 {
   uint16_t bits;
@@ -39,6 +39,8 @@ struct Problem {
   float alpha;
   float eps;
   Dropout dropout;
+  bool narrow_saved;  // `normalized` has the branch's dtype
+  bool accumulate;    // backward adds to the parameters' gradients
 };
 
 struct RowStats {

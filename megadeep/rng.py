@@ -28,6 +28,11 @@ def subkeys(parent: Tensor | int, counters: Tensor) -> Tensor:
     return state
 
 
+def advanced(parent: Tensor, count: int) -> Tensor:
+    """The parent whose i-th subkey is the (i + count)-th of `parent`."""
+    return parent + ((count * _GOLDEN_GAMMA + 2**63) % 2**64 - 2**63)
+
+
 def normal(parent: int, counters: Tensor) -> Tensor:
     """One standard normal value per counter (Box-Muller).
 

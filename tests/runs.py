@@ -38,6 +38,12 @@ SMALL = {
     "optimizer.clip_norm": 0.25,
 }
 FEW_PASSES = {"train.micro_batch": 6}  # Tensor ranks meet four times a layer and pass, which is slow on CPUs.
+ALL_SAVERS = {
+    "parallel.sequence": True,
+    "parallel.recompute": "full",
+    "parallel.schedule": "dualpipev",
+    "train.micro_batch": 3,
+}
 
 
 def layout(tensor=1, pipeline=1, data=1):

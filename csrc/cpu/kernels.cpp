@@ -19,6 +19,7 @@ constexpr int64_t kCacheLineFloats = 16;
 struct InstructionSet {
   const char* name;
   const RowKernels* rows;
+  const BranchKernels* branches;
 };
 
 std::vector<InstructionSet> supported_sets() {
@@ -26,13 +27,13 @@ std::vector<InstructionSet> supported_sets() {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA also has the F16C conversions.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f")) sets.push_back({"avx512", &kAvx512Rows});
-  if (avx2) sets.push_back({"avx2", &kAvx2Rows});
+  if (avx2 && __builtin_cpu_supports("avx512f")) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches});
+  if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &kBaselineRows});
+  sets.push_back({"neon", &kBaselineRows, &kBaselineBranches});
 #else
-  sets.push_back({"plain", &kBaselineRows});
+  sets.push_back({"plain", &kBaselineRows, &kBaselineBranches});
 #endif
   return sets;
 }
@@ -61,8 +62,8 @@ class Slabs {
   std::unique_ptr<CacheLine[]> lines_;
 };
 
-int useful_threads(const Problem& problem, int threads) {
-  return problem.rows * problem.width < kMinElementsForThreads ? 1 : std::max(threads, 1);
+int useful_threads(int64_t elements, int threads) {
+  return elements < kMinElementsForThreads ? 1 : std::max(threads, 1);
 }
 
 // Calls work(thread, team size) on every thread of a team of at most `threads`.
@@ -94,15 +95,15 @@ bool has_openmp() {
 #endif
 }
 
-Kernels::Kernels(const std::string& instruction_set) : rows_(nullptr) {
+Kernels::Kernels(const std::string& instruction_set) {
   for (const InstructionSet& set : supported_sets()) {
-    if (instruction_set == set.name) rows_ = set.rows;
+    if (instruction_set == set.name) rows_ = set.rows, branches_ = set.branches;
   }
   if (!rows_) throw std::invalid_argument("this processor does not run " + instruction_set);
 }
 
 void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, int threads) const {
-  threads = useful_threads(problem, threads);
+  threads = useful_threads(problem.rows * problem.width, threads);
   const Slabs scratch(threads, problem.width);
   on_threads(threads, [&](int thread, int team) {
     rows_->forward(problem, buffers, share(problem.rows, team, thread), scratch[thread]);
@@ -111,7 +112,7 @@ void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, int
 
 // The groups depend on the row count alone and are added in order, so no bit depends on the thread count.
 void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, int threads) const {
-  threads = useful_threads(problem, threads);
+  threads = useful_threads(problem.rows * problem.width, threads);
   const int64_t groups = std::min(divide_up(problem.rows, kMinRowsPerGroup), kMaxGroups);
   const Slabs scratch(threads, problem.width);
   const Slabs sums(groups, kParameters * problem.width);
@@ -132,12 +133,28 @@ void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, i
     for (int parameter = 0; parameter < kParameters; ++parameter) {
       float* total = totals[parameter];
       if (!total) continue;
-      std::fill(total + begin, total + end, 0.0f);
+      if (!problem.accumulate) std::fill(total + begin, total + end, 0.0f);
       for (int64_t group = 0; group < groups; ++group) {
         const float* partial = sums[group] + parameter * problem.width;
         for (int64_t column = begin; column < end; ++column) total[column] += partial[column];
       }
     }
+  });
+}
+
+void Kernels::attention(const Attention& shape, const AttentionBuffers& buffers, int threads) const {
+  threads = useful_threads(shape.batch * shape.heads * shape.queries * shape.keys, threads);
+  const Slabs scratch(threads, branches_->attention_scratch(shape));
+  on_threads(threads, [&](int thread, int team) {
+    const auto [begin, end] = share(shape.batch * shape.key_heads, team, thread);
+    for (int64_t task = begin; task < end; ++task) branches_->attention(shape, buffers, task, scratch[thread]);
+  });
+}
+
+void Kernels::gelu(const Gelu& call, int64_t elements, int threads) const {
+  on_threads(useful_threads(elements, threads), [&](int thread, int team) {
+    const auto [begin, end] = share(divide_up(elements, kCacheLineFloats), team, thread);
+    branches_->gelu(call, begin * kCacheLineFloats, std::min(end * kCacheLineFloats, elements));
   });
 }
 

@@ -1,9 +1,10 @@
-// The op on the CPU: picks an instruction set and shares the rows among threads.
+// The CPU's kernels: picks an instruction set and shares the work among threads.
 #pragma once
 
 #include <string>
 #include <vector>
 
+#include "branches.h"
 #include "rows.h"
 
 namespace megadeep::cpu {
@@ -19,9 +20,12 @@ class Kernels {
 
   void forward(const Problem& problem, const ForwardBuffers& buffers, int threads) const;
   void backward(const Problem& problem, const BackwardBuffers& buffers, int threads) const;
+  void attention(const Attention& shape, const AttentionBuffers& buffers, int threads) const;
+  void gelu(const Gelu& call, int64_t elements, int threads) const;
 
  private:
-  const RowKernels* rows_;
+  const RowKernels* rows_ = nullptr;
+  const BranchKernels* branches_ = nullptr;
 };
 
 }  // namespace megadeep::cpu

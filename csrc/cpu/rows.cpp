@@ -3,8 +3,6 @@
 
 #include "simd.h"
 
-#define MEGADEEP_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace megadeep::cpu {
 namespace {
 
@@ -71,6 +69,7 @@ void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange 
     Stream* out = row_at<Stream>(buffers.out, offset);
     Branch* copy = row_at<Branch>(buffers.copy, offset);
     Stream* saved = row_at<Stream>(buffers.normalized, offset);
+    Branch* narrow_saved = row_at<Branch>(buffers.normalized, offset);
     const RowSeed seed = row_seed(problem.dropout, row);
 
     auto dropped_branch = [&](auto span) MEGADEEP_INLINE_LAMBDA {
@@ -99,7 +98,7 @@ void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange 
       if (kSkipRule) values = problem.alpha * values + dropped_branch(span);
       store(out, span, values);
       if (copy) store(copy, span, values);
-      if (saved) store(saved, span, normalized);
+      if (saved) problem.narrow_saved ? store(narrow_saved, span, normalized) : store(saved, span, normalized);
     });
   }
 }
@@ -114,13 +113,14 @@ void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRang
     const Stream* grad_out = row_at<Stream>(buffers.grad_out, offset);
     const Branch* grad_copy = row_at<Branch>(buffers.grad_copy, offset);
     const Stream* saved = row_at<Stream>(buffers.saved, offset);
+    const Branch* narrow_saved = row_at<Branch>(buffers.saved, offset);
     Stream* grad_x = row_at<Stream>(buffers.grad_x, offset);
     Branch* grad_branch = row_at<Branch>(buffers.grad_branch, offset);
     const RowStats stats = buffers.stats[row];
     const RowSeed seed = row_seed(problem.dropout, row);
 
     auto load_normalized = [&](auto span) MEGADEEP_INLINE_LAMBDA {
-      const Floats values = load(saved, span);
+      const Floats values = problem.narrow_saved ? load(narrow_saved, span) : load(saved, span);
       return kSkipRule ? within(span, (values - stats.mean) * stats.inverse_std) : values;
     };
     auto pass_to_branch = [&](auto span, Floats grad) MEGADEEP_INLINE_LAMBDA {
@@ -151,7 +151,7 @@ void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRang
 
     for_each_span(0, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
       prefetch(grad_out + to_next_row + span.column);
-      prefetch(saved + to_next_row + span.column);
+      if (!problem.narrow_saved) prefetch(saved + to_next_row + span.column);
       if (grad_copy) prefetch(grad_copy + to_next_row + span.column);
       Floats grad = load(grad_normalized, span) - through_mean - load_normalized(span) * through_variance;
       grad *= stats.inverse_std;
@@ -187,9 +187,9 @@ void backward(const Problem& problem, const BackwardBuffers& buffers, RowRange r
 
 }  // namespace
 
-#if defined(MEGADEEP_ROWS_AVX512)
+#if defined(MEGADEEP_AVX512)
 const RowKernels kAvx512Rows = {forward, backward};
-#elif defined(MEGADEEP_ROWS_AVX2)
+#elif defined(MEGADEEP_AVX2)
 const RowKernels kAvx2Rows = {forward, backward};
 #else
 const RowKernels kBaselineRows = {forward, backward};

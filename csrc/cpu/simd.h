@@ -9,6 +9,8 @@
 
 #include "../dropout.h"
 
+#define MEGADEEP_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace megadeep::cpu {
 namespace {  // Internal linkage, so that the linker cannot swap in another instruction set's copy.
 

@@ -28,7 +28,9 @@ static __global__ void __launch_bounds__(kMaxThreads, 1)
 
     auto read_inputs = [&](int64_t column) {
       Inputs inputs{load<kLanes>(static_cast<const Stream*>(buffers.grad_out) + offset + column),
-                    load<kLanes>(static_cast<const Stream*>(buffers.saved) + offset + column)};
+                    problem.narrow_saved
+                        ? load<kLanes>(static_cast<const Branch*>(buffers.saved) + offset + column)
+                        : load<kLanes>(static_cast<const Stream*>(buffers.saved) + offset + column)};
       if (buffers.grad_copy) {
         inputs.grad =
             inputs.grad + load<kLanes>(static_cast<const Branch*>(buffers.grad_copy) + offset + column);

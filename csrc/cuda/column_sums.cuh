@@ -76,7 +76,8 @@ constexpr int kSummingWarps = 16;
 
 // The second stage. A block is kWarp columns x kSummingWarps; blockIdx.y is the parameter.
 static __global__ void __launch_bounds__(kWarp* kSummingWarps)
-    sum_partials(const float* partials, int64_t blocks, int64_t width, const BackwardBuffers buffers) {
+    sum_partials(const float* partials, int64_t blocks, int64_t width, bool accumulate,
+                 const BackwardBuffers buffers) {
   float* totals = blockIdx.y == kWeight ? buffers.grad_weight
                   : blockIdx.y == kBias ? buffers.grad_bias
                                         : buffers.grad_branch_bias;
@@ -93,7 +94,7 @@ static __global__ void __launch_bounds__(kWarp* kSummingWarps)
   __syncthreads();  // every warp's share is written
   if (threadIdx.y == 0 && column < width) {
     for (int warp = 1; warp < kSummingWarps; ++warp) sum += by_warp[warp][threadIdx.x];
-    totals[column] = sum;
+    totals[column] = accumulate ? totals[column] + sum : sum;
   }
 }
 

@@ -56,7 +56,9 @@ static __global__ void __launch_bounds__(kMaxThreads, Layout::kHasSpareRegisters
       if (problem.skip_rule) values = values * problem.alpha + dropped_branch(column);
       store(static_cast<Stream*>(buffers.out) + offset + column, values);
       if (buffers.copy) store(static_cast<Branch*>(buffers.copy) + offset + column, values);
-      if (buffers.normalized) store(static_cast<Stream*>(buffers.normalized) + offset + column, normalized);
+      if (!buffers.normalized) return;
+      if (problem.narrow_saved) return store(static_cast<Branch*>(buffers.normalized) + offset + column, normalized);
+      store(static_cast<Stream*>(buffers.normalized) + offset + column, normalized);
     });
   });
 }

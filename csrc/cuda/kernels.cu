@@ -82,7 +82,7 @@ void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, f
   }
   launch("launching the sum of the parameters' gradients", sum_partials,
          dim3(divide_up(problem.width, kWarp), kParameters), dim3(kWarp, kSummingWarps), stream, workspace,
-         blocks, problem.width, buffers);
+         blocks, problem.width, problem.accumulate, buffers);
 }
 
 // Enough for either alignment, since the buffers are not known yet.

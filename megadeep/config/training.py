@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from megadeep.config.model import ModelConfig
 from megadeep.config.section import NonNegative, Number, Positive, Section, UserPath
@@ -11,6 +11,12 @@ from megadeep.rules import RateFactors
 Minutes = Annotated[Number, Field(gt=0)]
 Factor = Annotated[Number, Field(ge=0)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
+
+
+def _check_recompute(value: object) -> object:
+    if value in ("none", "full") or (isinstance(value, int) and not isinstance(value, bool) and value > 0):
+        return value
+    raise ValueError("must be none, full, or a whole number n for every n-th layer")
 
 
 class RunConfig(Section):
@@ -28,6 +34,31 @@ class ParallelConfig(Section):
     data: Positive | None = Field(
         None, description="Copies of the model; null: the launcher's ranks / (tensor × pipeline), or 1."
     )
+    sequence: bool = Field(False, description="Tensor ranks also split the stream's tokens between them.")
+    schedule: Literal["1f1b", "dualpipev"] = Field(
+        "1f1b", description="dualpipev: each pipeline rank holds two stages, which shrinks the bubble."
+    )
+    recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
+        "none", description="Layers that run again in the backward pass: `none`, `full`, or n for every n-th."
+    )
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline * (2 if self.schedule == "dualpipev" else 1)
+
+    @property
+    def recompute_every(self) -> int:
+        return self.recompute if isinstance(self.recompute, int) else int(self.recompute == "full")
+
+    @property
+    def splits_tokens(self) -> bool:
+        return self.sequence and self.tensor > 1
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.schedule == "dualpipev" and self.pipeline == 1:
+            raise ValueError("parallel.schedule=dualpipev needs parallel.pipeline of 2 or more")
+        return self
 
 
 class TrainConfig(Section):
@@ -36,6 +67,9 @@ class TrainConfig(Section):
     micro_batch: Positive = Field(description="Sequences per forward pass on a rank.")
     precision: Literal["auto", "fp32", "bf16"] = Field(
         "auto", description="auto: bf16 on a GPU that has it, else fp32."
+    )
+    compile: bool = Field(
+        False, description="Compile one layer with `torch.compile`, and run all layers on it."
     )
     label_smoothing: Decay = Field(0.0, description="Share of each target spread over the vocabulary.")
     z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")

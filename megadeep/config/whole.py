@@ -30,7 +30,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:
-        model, tensor, stages = self.model, self.parallel.tensor, self.parallel.pipeline
+        model, tensor, stages = self.model, self.parallel.tensor, self.parallel.stages
         for name, heads in (("heads", model.heads), ("kv_heads", model.key_heads)):
             if heads % tensor:
                 raise ValueError(f"model.{name}={heads} must be a multiple of parallel.tensor={tensor}")
@@ -38,7 +38,17 @@ class Config(Section):
             raise ValueError(f"model.ffn_hidden={model.ffn_width} is below parallel.tensor={tensor}")
         if stages > (layers := model.layers + model.encoder_layers):
             counted = "model.encoder_layers + model.layers" if model.encoder_layers else "model.layers"
-            raise ValueError(f"parallel.pipeline={stages} is more stages than {counted}={layers}")
+            doubled = (
+                ", which parallel.schedule=dualpipev doubles," if stages > self.parallel.pipeline else ""
+            )
+            raise ValueError(
+                f"parallel.pipeline={self.parallel.pipeline}{doubled} is more stages than {counted}={layers}"
+            )
+        if self.parallel.sequence and self.train.micro_batch * self.data.seq_len % tensor:
+            raise ValueError(
+                f"parallel.sequence=true needs train.micro_batch={self.train.micro_batch} × "
+                f"data.seq_len={self.data.seq_len} to be a multiple of parallel.tensor={tensor}"
+            )
         return self
 
     def data_degree(self, launched_ranks: int | None) -> int:
@@ -58,5 +68,11 @@ class Config(Section):
             raise UserError(
                 f"train.global_batch={train.global_batch} must be a multiple of "
                 f"train.micro_batch={train.micro_batch} × parallel.data={degree}"
+            )
+        count = train.global_batch // (train.micro_batch * degree)
+        if parallel.schedule == "dualpipev" and count < parallel.stages:
+            raise UserError(
+                f"parallel.schedule=dualpipev needs at least 2 × parallel.pipeline = {parallel.stages} "
+                f"micro-batches, but train.global_batch / (train.micro_batch × parallel.data) is {count}"
             )
         return degree

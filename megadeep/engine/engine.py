@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megadeep.config.training import OptimizerConfig, TrainConfig
+from megadeep.config.training import OptimizerConfig, ParallelConfig, TrainConfig
 from megadeep.engine import drift, messages
 from megadeep.engine.adam import adam_moments, build_adam, set_adam_step
 from megadeep.engine.buffers import plan_buffers
 from megadeep.engine.gradients import Copies, embedding_group
 from megadeep.engine.layer_signals import LayerSignals
-from megadeep.engine.pipeline import HookedEngine, StageModule, engine_settings
+from megadeep.engine.pipeline import SCHEDULES, engine_settings
 from megadeep.engine.results import Fault, StepResult
-from megadeep.model.cuts import plan_stages
+from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, Runtime
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.collectives import TensorGroup
@@ -38,18 +38,27 @@ class Engine:
         self,
         spec: ModelSpec,
         layout: Layout,
+        parallel: ParallelConfig,
         train: TrainConfig,
         optimizer: OptimizerConfig,
         compute: Compute,
     ) -> None:
         self.spec, self.train, self.compute = spec, train, compute
-        self.module = StageModule(layout)
+        module_class, engine_class = SCHEDULES[parallel.schedule]
+        self.module = module_class(layout, parallel.stages)
         grid = self.module.mpu()
-        group = TensorGroup(grid.get_slice_parallel_rank(), layout.tensor, grid.get_slice_parallel_group())
+        group = TensorGroup(
+            grid.get_slice_parallel_rank(),
+            layout.tensor,
+            grid.get_slice_parallel_group(),
+            parallel.splits_tokens,
+        )
         self.data_rank, stage_number = grid.get_data_parallel_rank(), grid.get_stage_id()
-        self.plans = plan_stages(spec, layout.pipeline)
-        self.stage = Stage(spec, self.plans[stage_number], Runtime(group, compute.dtype, compute.kernels))
-        self.reads_data = stage_number in (0, layout.pipeline - 1)
+        self.plans = plan_ranks(spec, parallel)
+        runtime = Runtime(group, compute.dtype, compute.kernels, parallel.recompute_every, train.compile)
+        self.stage = Stage(spec, self.plans[stage_number], runtime)
+        self.reads_data = stage_number == 0 or self.stage.plans[-1].last
+        self.least_micro_batches = parallel.stages if parallel.schedule == "dualpipev" else 1
         stages = embedding_group(layout, self.plans, spec.config.tie_embeddings)
         self.copies = Copies(grid.get_data_parallel_group(), group, stages, first_stage=stage_number == 0)
         self.totals = torch.zeros(2, dtype=torch.float64, device=compute.device)  # loss, counted tokens
@@ -60,7 +69,7 @@ class Engine:
         self.module.run_stage, self.module.loss_fn = self._run_stage, self._loss
         bf16 = compute.dtype == torch.bfloat16
         settings = engine_settings(train.global_batch, train.micro_batch, optimizer.clip_norm, bf16)
-        self.pipeline = HookedEngine(self.module, adam, settings, self._reduce_gradients)
+        self.pipeline = engine_class(self.module, adam, settings, self._reduce_gradients)
         self.zero, self.adam = self.pipeline.optimizer, adam
         self.zero.counted = [self.copies.is_primary(buffer.treatment) for buffer in self.buffers]
         self.gradients: list[Tensor] = self.zero.fp32_groups_gradients_flat
@@ -72,6 +81,7 @@ class Engine:
         self.signals = LayerSignals(self.stage, self.buffers, self.holdings, self.data_rank)
         self.zero.loss, self.zero.on_skip = self.totals[0], self._on_skip
         self.training = False  # dropout and the loss's penalties are on
+        self.loss_weight = 1.0
 
     def _build_optimizer(
         self, config: OptimizerConfig, compute: Compute
@@ -114,6 +124,8 @@ class Engine:
             group["lr"] = rate * (self.rate_factors[name] if (name := buffer.treatment.rate_group) else 1.0)
         self.totals.zero_()
         self.training = True
+        if self.stage.plans[-1].last:
+            self._weigh_losses(batches)
         if monitored:
             self.signals.begin()
         self.pipeline.train_batch(self._for_deepspeed(batches))
@@ -159,25 +171,30 @@ class Engine:
     def _for_deepspeed(batches: Iterable[MicroBatch]) -> Iterator[tuple[Tensor, Tensor]]:
         return ((messages.pack(inputs), targets) for inputs, targets in batches)
 
-    def _run_stage(self, arrived: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
+    def _run_stage(
+        self, arrived: Tensor | tuple[Tensor, Tensor], phase: int
+    ) -> Tensor | tuple[Tensor, Tensor]:
         received, message = arrived if isinstance(arrived, tuple) else (None, arrived)
-        output = self.stage(messages.unpack(message, self.spec.seq_len, self.training), received)
-        return output if self.stage.plan.last else (output.contiguous(), message)
+        output = self.stage(messages.unpack(message, self.spec.seq_len, self.training), received, phase)
+        return output if self.stage.plans[phase].last else (output.contiguous(), message)
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _weigh_losses(self, batches: Sequence[MicroBatch]) -> None:
+        """Makes the gradient a mean over the whole batch's counted tokens. The counting is on the host."""
+        counted = torch.tensor(sum(int((targets >= 0).sum()) for _, targets in batches))
+        if self.copies.data.size() > 1:
+            dist.all_reduce(counted, group=self.copies.data)
+        self.loss_weight = len(batches) / max(int(counted), 1)  # DeepSpeed divides by the micro-batches.
+
+    def _loss(self, stream: Tensor, targets: Tensor) -> Tensor:
         penalties = (self.train.label_smoothing, self.train.z_loss) if self.training else ()
-        losses = self.stage.head.cross_entropy(logits, targets, *penalties)
+        losses = self.stage.head.cross_entropy(stream, targets.flatten(), *penalties)
         if self.copies.tensor.rank == 0:
             self.totals += torch.stack([losses.detach().sum(dtype=torch.float64), (targets >= 0).sum()])
-        # DeepSpeed divides by the number of micro-batches, so the gradient is a mean over all positions.
-        return losses.mean() / self.copies.data.size()
+        return losses.sum() * self.loss_weight
 
     def _reduce_gradients(self) -> None:
         dist.all_reduce(self.totals)
-        positions, counted = self.train.global_batch * self.spec.seq_len, max(self.totals[1].item(), 1)
         for buffer, gradient in zip(self.buffers, self.gradients, strict=True):
             self.copies.reduce(gradient, buffer.treatment)
-            if counted != positions:
-                gradient.mul_(positions / counted)
         if self.signals.active:
             self.signals.before_update(self.zero.fp32_groups_gradient_flat_partition)

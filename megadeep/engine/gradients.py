@@ -34,13 +34,15 @@ class Copies:
         if treatment.shared_by_stages and self.stages is not None:
             dist.all_reduce(gradient, group=self.stages)
         if not treatment.split and self.tensor.size > 1:
-            # A mean of what should be equal: unlike a broadcast, it lets no rank's NaN go unseen.
-            dist.all_reduce(gradient.div_(self.tensor.size), group=self.tensor.process_group)
+            if not self.tensor.sequence:
+                # A mean of what should be equal: unlike a broadcast, it lets no rank's NaN go unseen.
+                gradient.div_(self.tensor.size)
+            dist.all_reduce(gradient, group=self.tensor.process_group)
 
 
-def embedding_group(layout: Layout, plans: list[StagePlan], tied: bool) -> dist.ProcessGroup | None:
+def embedding_group(layout: Layout, plans: list[list[StagePlan]], tied: bool) -> dist.ProcessGroup | None:
     """This rank's group of the stages that share the token embedding. All ranks must call it."""
-    stages = [stage for stage, plan in enumerate(plans) if plan.holds_tokens(tied)]
+    stages = [stage for stage, held in enumerate(plans) if any(plan.holds_tokens(tied) for plan in held)]
     if len(stages) == 1:
         return None
     members = [

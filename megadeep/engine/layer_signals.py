@@ -37,7 +37,8 @@ class LayerSignals:
     def begin(self) -> None:
         self.active = True
         self.sums.zero_()
-        if self.stage.runtime.group.rank == 0:  # All tensor ranks hold the same stream.
+        group = self.stage.runtime.group
+        if group.sequence or group.rank == 0:  # Else all tensor ranks hold the same stream.
             self.stage.signal_sums = {stack: self.sums[first:] for stack, first in self.first_row.items()}
 
     def before_update(self, gradients: list[Tensor]) -> None:
@@ -76,10 +77,9 @@ class LayerSignals:
     def _rows(self) -> list[Tensor]:
         """For each aligned chunk of this rank's range of each buffer, the row of its layer."""
         row_of = {
-            slot.module: self.first_row[depth.stack] + layer
-            for depth, layers in self.stage.plan.layers.items()
-            for layer in layers
-            for slot in slots_of(self.stage.block(depth.stack, layer))
+            slot.module: self.first_row[stack] + layer
+            for (stack, layer), block in self.stage.blocks().items()
+            for slot in slots_of(block)
         }
         found = []
         for buffer, holding in zip(self.buffers, self.holdings, strict=True):

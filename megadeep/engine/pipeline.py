@@ -3,13 +3,14 @@
 import gc
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.constants import BFLOAT16
 from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.pipe.dualpipev import DualPipeVEngine, DualPipeVModule
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
@@ -18,20 +19,27 @@ from torch import nn
 from megadeep.engine.zero import FlatZero
 from megadeep.parallel.layout import Layout
 
+Instructions = dict[type, Callable[..., None]]
+
 
 class StageModule(PipelineModule):
     """To DeepSpeed, a stage is one function and its flat buffers."""
 
-    run_stage: Callable[[Any], Any]
+    run_stage: Callable[[Any, int], Any]
+    active_phase = 0
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, stages: int) -> None:
         _adopt_process_group()
         topology = PipeModelDataParallelTopology(layout.pipeline, layout.tensor, layout.data)
-        super().__init__([nn.Identity()] * layout.pipeline, topology=topology, partition_method="uniform")
+        super().__init__([nn.Identity()] * stages, topology=topology, partition_method="uniform")
         self.flat = nn.ParameterList()
 
     def forward(self, inputs: Any) -> Any:
-        return self.run_stage(inputs)
+        return self.run_stage(inputs, self.active_phase)
+
+
+class DualStageModule(StageModule, DualPipeVModule):
+    pass
 
 
 def _adopt_process_group() -> None:
@@ -39,6 +47,13 @@ def _adopt_process_group() -> None:
     compatible = deepspeed.ops.__compatible_ops__
     compatible.update({name: False for name in compatible if "shm" in name or "ccl" in name})
     deepspeed.init_distributed()
+
+
+def _hooked(instructions: Instructions) -> Instructions:
+    return instructions | {
+        schedule.ReduceTiedGrads: lambda engine: None,
+        schedule.ReduceGrads: lambda engine: engine.reduce_gradients(),
+    }
 
 
 class HookedEngine(PipelineEngine):
@@ -90,11 +105,14 @@ class HookedEngine(PipelineEngine):
     def _aggregate_total_loss(self) -> None:
         """`reduce_gradients` has summed the losses, weighted by their tokens."""
 
-    _INSTRUCTION_MAP: ClassVar[dict[type, Callable[..., None]]] = {
-        **PipelineEngine._INSTRUCTION_MAP,
-        schedule.ReduceTiedGrads: lambda engine: None,
-        schedule.ReduceGrads: lambda engine: engine.reduce_gradients(),
-    }
+    _INSTRUCTION_MAP = _hooked(PipelineEngine._INSTRUCTION_MAP)
+
+
+class HookedDualEngine(HookedEngine, DualPipeVEngine):
+    _INSTRUCTION_MAP = _hooked(DualPipeVEngine._INSTRUCTION_MAP)
+
+
+SCHEDULES = {"1f1b": (StageModule, HookedEngine), "dualpipev": (DualStageModule, HookedDualEngine)}
 
 
 def engine_settings(global_batch: int, micro_batch: int, clip_norm: float, bf16: bool) -> dict[str, Any]:

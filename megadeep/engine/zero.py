@@ -34,8 +34,8 @@ class FlatZero(BF16_Optimizer):
         super()._link_all_hp_params()
 
     def get_grads_for_norm(self, for_clipping: bool = False) -> Any:
-        if for_clipping:
-            return self.fp32_groups_gradient_flat_partition
+        if for_clipping:  # The base class would multiply them all by 1.
+            return self.fp32_groups_gradient_flat_partition if self._global_grad_norm > self.clip_grad else []
         gradients = zip(self.fp32_groups_gradients_flat, self.counted, strict=True)
         return [0 * self.loss, *(_norm(gradient) for gradient, counts in gradients if counts)], {}
 

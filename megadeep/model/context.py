@@ -1,17 +1,21 @@
 """What the layers of a stack share during one pass: masks, rotations, dropout keys, the encoder's output."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megadeep import rng
 from megadeep.config.model import ModelConfig
+from megadeep.model.cache import Cache
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec, Runtime
 from megadeep.ops import Dropout
+from megadeep.ops.attention import Heads, Pattern
 from megadeep.rules import StackName
+
+_SITES = 3  # of dropout in a layer, whether it has cross-attention or not
 
 
 @dataclass(frozen=True)
@@ -22,16 +26,18 @@ class Rotation:
     sin: Tensor
 
     @classmethod
-    def for_length(cls, length: int, config: ModelConfig, device: torch.device) -> "Rotation":
-        exponents = torch.arange(0, config.head_width, 2, dtype=torch.float64, device=device)
-        frequencies = config.rope_base ** (-exponents / config.head_width)
-        angles = torch.arange(length, device=device).unsqueeze(1) * frequencies
+    def at(cls, places: Tensor, config: ModelConfig) -> "Rotation":
+        exponents = torch.arange(0, config.head_width, 2, dtype=torch.float64, device=places.device)
+        angles = places[:, None, None] * config.rope_base ** (-exponents / config.head_width)
         return cls(angles.cos().float(), angles.sin().float())
 
-    def __call__(self, x: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=-1)
+    def __call__(self, qkv: Tensor, heads: Heads) -> Tensor:
+        """Turns the queries and the keys in packed rows."""
+        by_head = qkv.view(-1, self.cos.shape[0], heads.queries + 2 * heads.keys, heads.width)
+        turning, values = by_head.split_with_sizes([heads.queries + heads.keys, heads.keys], dim=2)
+        first, second = turning.chunk(2, dim=-1)
         turned = (first * self.cos - second * self.sin, second * self.cos + first * self.sin)
-        return torch.cat(turned, dim=-1).to(x.dtype)
+        return torch.cat([torch.cat(turned, dim=-1).to(qkv.dtype), values], dim=2).view(qkv.shape)
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,14 @@ class Memory:
 
     exact: Tensor
     rounded: Tensor
-    mask: Tensor | None
+    pattern: Pattern
 
     @classmethod
     def of(cls, output: Tensor, source: Tensor, spec: ModelSpec, runtime: Runtime) -> "Memory":
         # One sum over tensor ranks serves all the layers of a stage.
         exact = runtime.group.fan_out(output)
         mask = _additive(_unpadded(source, spec.vocabulary.pad_id), runtime.dtype)
-        return cls(exact, exact.detach().to(runtime.dtype), mask)
+        return cls(exact, runtime.for_products(exact.detach()), Pattern(len(source), mask, causal=False))
 
     def read(self) -> Tensor:
         """The layers share one 16-bit copy, but their gradients must add up in fp32."""
@@ -66,35 +72,56 @@ class _Rounded(torch.autograd.Function):
         return grad.float(), None
 
 
-class Context:
-    """`sample_keys` holds one random key per sequence in training, and is None otherwise."""
+class Context(NamedTuple):
+    """The stream has a row for each token. With sequence parallelism, a rank holds its share of the rows."""
 
-    def __init__(
-        self,
+    pattern: Pattern
+    positions: Tensor  # of the held rows
+    rotation: Rotation | None
+    memory: Memory | None
+    dropout_rate: float
+    token_keys: Tensor | None  # for dropout, of the held rows
+    recorder: Recorder | None = None
+    cache: Cache | None = None
+
+    @classmethod
+    def of(
+        cls,
         stack: StackName,
         tokens: Tensor,
         sample_keys: Tensor | None,
         memory: Memory | None,
         spec: ModelSpec,
         runtime: Runtime,
-        signal_sums: Tensor | None = None,
-    ) -> None:
-        config, length = spec.config, tokens.shape[1]
-        self.memory = memory
-        self.mask = _additive(_visible(stack, tokens, spec), runtime.dtype)
-        self.causal = stack == "decoder" and self.mask is None
-        self.rotation = None
-        if config.positions == "rope":
-            self.rotation = Rotation.for_length(length, config, tokens.device)
-        self.recorder = None
-        if signal_sums is not None:
-            pad_id = spec.vocabulary.pad_id
-            self.recorder = Recorder(signal_sums, tokens != (-1 if pad_id is None else pad_id))
-        self.dropout_rate = config.dropout
-        self.token_keys = None
+        cache: Cache | None = None,
+    ) -> "Context":
+        """`sample_keys` holds one random key per sequence in training. Cached tokens get no rows."""
+        config, held, (batch, length) = spec.config, runtime.group.held, tokens.shape
+        first = 0 if cache is None else cache.length
+        places = torch.arange(first, length, device=tokens.device)
+        visible = _visible(stack, tokens, spec)
+        mask = _additive(visible if visible is None or not first else visible[:, :, first:], runtime.dtype)
+        token_keys = None
         if config.dropout and sample_keys is not None:
-            stack_keys = (sample_keys ^ rng.key(stack)).unsqueeze(1)
-            self.token_keys = rng.subkeys(stack_keys, torch.arange(length, device=tokens.device))
+            token_keys = held(rng.subkeys((sample_keys ^ rng.key(stack)).unsqueeze(1), places).flatten())
+        return cls(
+            Pattern(batch, mask, causal=stack == "decoder" and mask is None and not first),
+            held(places.repeat(batch)),
+            Rotation.at(places, config) if config.positions == "rope" else None,
+            memory,
+            config.dropout,
+            token_keys,
+            cache=cache,
+        )
+
+    def for_layer(self, number: int) -> "Context":
+        """Nothing in a layer depends on its number but through this, so one compiled layer serves all."""
+        if self.token_keys is None and self.recorder is None:
+            return self
+        return self._replace(
+            token_keys=None if self.token_keys is None else rng.advanced(self.token_keys, _SITES * number),
+            recorder=None if self.recorder is None else self.recorder.for_layer(number),
+        )
 
     def dropout(self, site: int) -> Dropout | None:
         return None if self.token_keys is None else Dropout(self.dropout_rate, self.token_keys, site)
@@ -130,4 +157,4 @@ def _additive(visible: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """Attention would convert a boolean mask, and keep the copy for backward, once per layer."""
     if visible is None:
         return None
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from megadeep.config.training import ParallelConfig
 from megadeep.model.spec import ModelSpec
 from megadeep.rules import Depth
 
@@ -49,6 +50,14 @@ def plan_stages(spec: ModelSpec, stages: int) -> list[StagePlan]:
             first += depth.layers
         plans.append(StagePlan(held, last=stop == len(costs)))
     return plans
+
+
+def plan_ranks(spec: ModelSpec, parallel: ParallelConfig) -> list[list[StagePlan]]:
+    """What each pipeline rank holds. DualPipeV cuts twice as many stages, and folds them into a V."""
+    stages = plan_stages(spec, parallel.stages)
+    if parallel.schedule == "dualpipev":
+        return [[stages[rank], stages[-1 - rank]] for rank in range(parallel.pipeline)]
+    return [[stage] for stage in stages]
 
 
 def balanced_cuts(costs: list[int], parts: int) -> list[int]:

@@ -9,6 +9,7 @@ from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
 from megadeep.model.spec import Runtime
+from megadeep.ops.direct import direct_norm
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
 from megadeep.rules import StreamNorm
 
@@ -41,8 +42,7 @@ class Norm(ShardedModule):
 class Wiring(NamedTuple):
     stream_norm: StreamNorm | None
     alpha: float
-    norm_rate_group: str
-    layer: int
+    norm_rate_group: str | None
     dropout_site: int
 
 
@@ -65,19 +65,27 @@ class Residual(nn.Module):
     def forward(self, x: Stream, context: Context) -> Stream:
         branch, bias = self.sublayer(self._branch_input(x), context)
         if context.recorder is not None:
-            context.recorder.sublayer(self.wiring.layer, branch.detach() + bias.detach(), self._skip(x.exact))
-        placement, alpha, _, _, site = self.wiring
-        dropout, norm = context.dropout(site), self.norm
+            context.recorder.sublayer(branch.detach() + bias.detach(), self._skip(x.exact))
+        return self._join(x.exact, branch, bias, context.dropout(self.wiring.dropout_site))
+
+    def _join(self, x: Tensor, branch: Tensor, bias: Tensor, dropout: ops.Dropout | None) -> Stream:
+        placement, alpha, norm = self.wiring.stream_norm, self.wiring.alpha, self.norm
         if placement is None or norm is None:
-            return Stream(ops.add_branch(x.exact, branch, branch_bias=bias, dropout=dropout))
-        operands = (x.exact, branch, norm.weight, norm.bias, alpha, norm.eps)
+            return Stream(ops.add_branch(x, branch, branch_bias=bias, dropout=dropout))
+        with_copy = self.input_norm is None
+        if self.runtime.fused and norm.runs_direct():
+            rate, row_keys, site = dropout or (0.0, None, 0)
+            settings = placement == "skip", norm.kind == "rmsnorm", alpha, norm.eps, rate, site
+            out, copy = direct_norm(x, branch, (norm.weight, norm.bias, bias), row_keys, settings, with_copy)
+            return Stream(out, copy if with_copy else None)
+        operands = (x, branch, norm.weight, norm.bias, alpha, norm.eps)
         options = {
             "branch_bias": bias,
             "dropout": dropout,
             "norm": norm.kind,
             "kernels": self.runtime.kernels,
         }
-        if branch.dtype != x.exact.dtype and self.input_norm is None:
+        if with_copy and branch.dtype != x.dtype:
             return Stream(*_FUSED_WITH_COPY[placement](*operands, **options))
         return Stream(_FUSED[placement](*operands, **options))
 
@@ -93,4 +101,4 @@ class Residual(nn.Module):
             value = self.input_norm(x.exact)
         else:
             value = x.exact if x.rounded is None else x.rounded
-        return self.runtime.group.fan_out(self.runtime.for_products(value))
+        return self.runtime.for_products(value)

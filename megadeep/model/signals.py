@@ -13,18 +13,21 @@ class Recorder:
     """Adds one pass through a stack to `sums`, a row for each of its layers. Padding is left out."""
 
     sums: Tensor
-    real: Tensor  # [batch, length]
+    real: Tensor  # for each held row
+
+    def for_layer(self, number: int) -> "Recorder":
+        return Recorder(self.sums[number], self.real)
 
     @torch.no_grad()
-    def sublayer(self, layer: int, branch: Tensor, skip: Tensor) -> None:
-        self._add(layer, "branch", torch.linalg.vector_norm(branch, dim=-1).square())
-        self._add(layer, "skip", torch.linalg.vector_norm(skip, dim=-1).square())
+    def sublayer(self, branch: Tensor, skip: Tensor) -> None:
+        self._add("branch", torch.linalg.vector_norm(branch, dim=-1).square())
+        self._add("skip", torch.linalg.vector_norm(skip, dim=-1).square())
 
     @torch.no_grad()
-    def output(self, layer: int, x: Tensor) -> None:
+    def output(self, x: Tensor) -> None:
         centred = x - x.mean(dim=-1, keepdim=True)
-        self._add(layer, "variance", centred.square().mean(dim=-1))
-        self._add(layer, "tokens", self.real)
+        self._add("variance", centred.square().mean(dim=-1))
+        self._add("tokens", self.real)
 
-    def _add(self, layer: int, column: str, per_token: Tensor) -> None:
-        self.sums[layer, COLUMNS.index(column)] += (per_token * self.real).sum(dtype=torch.float64)
+    def _add(self, column: str, per_token: Tensor) -> None:
+        self.sums[COLUMNS.index(column)] += (per_token * self.real).sum(dtype=torch.float64)

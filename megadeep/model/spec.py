@@ -29,6 +29,13 @@ class Runtime:
     group: TensorGroup = field(default_factory=TensorGroup)
     dtype: torch.dtype = torch.float32  # of the matrix products; the residual stream is always fp32
     kernels: str = "auto"
+    recompute_every: int = 0  # such layers keep only their input, and run again in the backward pass
+    compile: bool = False
+
+    @property
+    def fused(self) -> bool:
+        """Whether the native kernels have passed their self-check."""
+        return self.kernels == "native"
 
     def for_products(self, x: torch.Tensor) -> torch.Tensor:
         # At fp32 nothing is cast, so an unsplit model follows `.double()` as any module does.

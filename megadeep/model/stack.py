@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
+from megadeep.model.passes import run_layer
 from megadeep.model.residual import Norm, Residual, Stream, Wiring
 from megadeep.model.spec import ModelSpec, Runtime
 from megadeep.model.sublayers import CrossAttention, FeedForward, Projections, SelfAttention
@@ -26,13 +28,12 @@ class Block(nn.Module):
 
         def residual(role: str) -> Residual:
             name = f"{depth.stack}.layers.{number}.{role}"
-            projections = Projections(name, config, beta, f"{depth.stack}.branches", runtime.group)
+            projections = Projections(name, config, beta, f"{depth.stack}.branches", runtime)
             wiring = Wiring(
                 stream_norm=None if gentle and role == "attn" else rule.stream_norm,
                 alpha=1.0 if gentle else alpha,
                 norm_rate_group=f"{depth.stack}.stream_norms",
-                layer=number,
-                dropout_site=1 + len(_SUBLAYERS) * number + list(_SUBLAYERS).index(role),
+                dropout_site=1 + list(_SUBLAYERS).index(role),
             )
             return Residual(name, _SUBLAYERS[role](config, projections), wiring, config, runtime)
 
@@ -68,7 +69,7 @@ class Entry(ShardedModule):
         if self.gradient_factor != 1:
             x = _ScaleGradient.apply(x, self.gradient_factor)
         if self.positions is not None:
-            x = x + self.positions[: x.shape[1]]
+            x = x + F.embedding(context.positions, self.positions)
         if self.norm is not None:
             x = self.norm(x)
         dropout = context.dropout(_EMBEDDING_DROPOUT_SITE)
@@ -91,7 +92,7 @@ class StackPart(nn.Module):
 
     def __init__(self, depth: Depth, layers: range, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        config = spec.config
+        config, self.numbers, self.runtime = spec.config, layers, runtime
         self.entry = Entry(depth, spec) if layers.start == 0 else None
         self.layers = nn.ModuleDict({str(number): Block(number, depth, config, runtime) for number in layers})
         closes = layers.stop == depth.layers and config.rule.final_norm
@@ -99,8 +100,6 @@ class StackPart(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         stream = Stream(x if self.entry is None else self.entry(x, context))
-        for number, block in self.layers.items():
-            stream = block(stream, context)
-            if context.recorder is not None:
-                context.recorder.output(int(number), stream.exact)
+        for number, block in zip(self.numbers, self.layers.values(), strict=True):
+            stream = run_layer(block, number, stream, context, self.runtime)
         return stream.exact if self.final_norm is None else self.final_norm(stream.exact)

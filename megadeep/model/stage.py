@@ -1,12 +1,15 @@
 """What one rank builds: its stage's layers, split over its tensor group."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from megadeep.model.cache import Cache
 from megadeep.model.context import Context, Memory
 from megadeep.model.cuts import StagePlan
+from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec, Runtime
 from megadeep.model.stack import StackPart
 from megadeep.parallel.shard import Treatment
@@ -26,9 +29,10 @@ MicroBatch = tuple[Inputs, Tensor]  # with its targets, negative where a token i
 
 
 class Stage(nn.Module):
-    def __init__(self, spec: ModelSpec, plan: StagePlan, runtime: Runtime) -> None:
+    def __init__(self, spec: ModelSpec, plans: list[StagePlan], runtime: Runtime) -> None:
+        """DualPipeV gives a rank two plans: one on the way out (phase 0), and one on the way back."""
         super().__init__()
-        self.spec, self.plan, self.runtime = spec, plan, runtime
+        self.spec, self.plans, self.runtime = spec, plans, runtime
         self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
         config = spec.config
 
@@ -37,55 +41,87 @@ class Stage(nn.Module):
             return VocabularyTable(name, shape, config.embedding_std, treatment, runtime.group)
 
         self.tokens = self.untied_head = None
-        if plan.holds_tokens(config.tie_embeddings):
+        if any(plan.holds_tokens(config.tie_embeddings) for plan in plans):
             # It stays fp32: it starts the stream, and a frequent token's gradient is a long sum.
             self.tokens = table(
                 "embed.tokens.weight", Treatment(split=True, decay=True, shared_by_stages=True)
             )
-        self.stacks = nn.ModuleDict(
-            {depth.stack: StackPart(depth, layers, spec, runtime) for depth, layers in plan.layers.items()}
+        self.parts = nn.ModuleDict(
+            {
+                _part_name(depth.stack, phase): StackPart(depth, layers, spec, runtime)
+                for phase, plan in enumerate(plans)
+                for depth, layers in plan.layers.items()
+            }
         )
-        if plan.last and not config.tie_embeddings:
+        if plans[-1].last and not config.tie_embeddings:
             self.untied_head = table("head.weight", Treatment(split=True, decay=True, low_precision=True))
 
     @property
     def head(self) -> VocabularyTable:
         table = self.untied_head or self.tokens
-        assert self.plan.last and table is not None
+        assert self.plans[-1].last and table is not None
         return table
 
-    def block(self, stack: StackName, layer: int) -> nn.Module:
-        return self.get_submodule(f"stacks.{stack}.layers.{layer}")
+    def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
+        """By stack and global layer number."""
+        return {
+            (depth.stack, layer): self.get_submodule(f"parts.{_part_name(depth.stack, phase)}.layers.{layer}")
+            for phase, plan in enumerate(self.plans)
+            for depth, layers in plan.layers.items()
+            for layer in layers
+        }
 
-    def forward(self, inputs: Inputs, received: Tensor | None = None) -> Tensor:
-        """What goes on to the next stage; on the last one, this rank's share of the logits."""
+    def forward(
+        self, inputs: Inputs, received: Tensor | None = None, phase: int = 0, cache: Cache | None = None
+    ) -> Tensor:
+        """What goes on to the next stage or, from the last one, to `head`: a row for each token."""
+        plan = self.plans[phase]
         if inputs.source is None:
-            (depth,) = self.plan.layers
-            x = self._run(depth.stack, inputs.tokens, inputs, received)
+            (depth,) = plan.layers
+            x = self._run(depth.stack, phase, inputs.tokens, inputs, received, None, cache)
         else:
-            x = self._run_pair(inputs.source, inputs, received)
-        return self.head.logits(self.runtime.for_products(x)) if self.plan.last else x
+            x = self._run_pair(inputs.source, inputs, received, phase, cache)
+        return self.runtime.for_products(x) if plan.last else x
 
-    def _run_pair(self, source: Tensor, inputs: Inputs, received: Tensor | None) -> Tensor:
+    def _run_pair(
+        self, source: Tensor, inputs: Inputs, received: Tensor | None, phase: int, cache: Cache | None
+    ) -> Tensor:
         """Between decoder stages, the encoder's output travels behind the stream in one tensor."""
-        encoded = self._run("encoder", source, inputs, received) if "encoder" in self.stacks else received
+        plan = self.plans[phase]
+        starts = {depth.stack: layers.start for depth, layers in plan.layers.items()}
+        encoded, x = received, None
+        if "encoder" in starts:
+            encode = partial(self._run, "encoder", phase, source, inputs, received)
+            encoded = encode() if cache is None else cache.once(self, encode)
         assert encoded is not None
-        if "decoder" not in self.stacks:
+        if "decoder" not in starts:
             return encoded
-        x = None
-        if self.stacks["decoder"].entry is None:
-            x, encoded = encoded.tensor_split([inputs.tokens.shape[1]], dim=1)
-        x = self._run(
-            "decoder", inputs.tokens, inputs, x, Memory.of(encoded, source, self.spec, self.runtime)
-        )
-        return x if self.plan.last else torch.cat([x, encoded], dim=1)
+        if starts["decoder"]:
+            x, encoded = encoded.tensor_split([len(self.runtime.group.held(inputs.tokens.flatten()))])
+        memory = Memory.of(encoded, source, self.spec, self.runtime)
+        x = self._run("decoder", phase, inputs.tokens, inputs, x, memory, cache)
+        return x if plan.last else torch.cat([x, encoded])
 
     def _run(
-        self, stack: StackName, tokens: Tensor, inputs: Inputs, x: Tensor | None, memory: Memory | None = None
+        self,
+        stack: StackName,
+        phase: int,
+        tokens: Tensor,
+        inputs: Inputs,
+        x: Tensor | None,
+        memory: Memory | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         if x is None:
             assert self.tokens is not None
-            x = self.tokens.embed(tokens)
-        sums = None if self.signal_sums is None else self.signal_sums[stack]
-        context = Context(stack, tokens, inputs.sample_keys, memory, self.spec, self.runtime, sums)
-        return self.stacks[stack](x, context)
+            x = self.tokens.embed(tokens[:, 0 if cache is None else cache.length :].flatten())
+        context = Context.of(stack, tokens, inputs.sample_keys, memory, self.spec, self.runtime, cache)
+        if self.signal_sums is not None:
+            pad_id = self.spec.vocabulary.pad_id
+            real = self.runtime.group.held(tokens.flatten() != (-1 if pad_id is None else pad_id))
+            context = context._replace(recorder=Recorder(self.signal_sums[stack], real))
+        return self.parts[_part_name(stack, phase)](x.contiguous(), context)
+
+
+def _part_name(stack: StackName, phase: int) -> str:
+    return f"{stack}_returning" if phase else stack

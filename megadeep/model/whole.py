@@ -20,7 +20,7 @@ class Transformer(nn.Module):
     def __init__(self, spec: ModelSpec, vet: Callable[[Shard], object] = lambda shard: None) -> None:
         super().__init__()
         self.spec = spec
-        self.stage = Stage(spec, plan_stages(spec, 1)[0], Runtime())
+        self.stage = Stage(spec, plan_stages(spec, 1), Runtime())
         for slot in slots_of(self.stage):
             for shard in slot.shards:
                 vet(shard)
@@ -32,9 +32,9 @@ class Transformer(nn.Module):
             raise TypeError(
                 "an encoder-decoder is called as model(source, target), the others as model(tokens)"
             )
-        if target is None:
-            return self.stage(Inputs(self._checked(tokens)))
-        return self.stage(Inputs(self._checked(target), source=self._checked(tokens)))
+        first = self._checked(tokens)
+        inputs = Inputs(first) if target is None else Inputs(self._checked(target), source=first)
+        return self.stage.head.logits(self.stage(inputs)).unflatten(0, inputs.tokens.shape)
 
     def flat_weights(self) -> Iterator[tuple[Shard, Tensor]]:
         """Each whole tensor's record, with a flat view of its memory."""

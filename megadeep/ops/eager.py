@@ -54,13 +54,16 @@ class FusedNorm(torch.autograd.Function):
         grad_copy = None if grad_copy is None else grad_copy.contiguous()
 
         needs_grad = ctx.needs_input_grad
-        wanted = (needs_grad[1] and not grad_passes_through, needs_grad[3], needs_grad[4])
-        grad_x, grad_branch, grad_weight, grad_bias, grad_branch_bias = launch.backward(
-            problem, grad_out, grad_copy, saved, stats, weight, row_keys, branch_dtype, wanted
+        of_parameters = (
+            torch.empty_like(weight),
+            torch.empty_like(weight) if needs_grad[3] else None,
+            torch.empty_like(weight) if needs_grad[4] else None,
         )
-        if grad_passes_through:
-            grad_branch = grad_out
-        return grad_x, grad_branch, grad_weight, grad_bias, grad_branch_bias, None, None, None
+        wanted = branch_dtype if needs_grad[1] and not grad_passes_through else None
+        grad_x, grad_branch = launch.backward(
+            problem, grad_out, grad_copy, saved, stats, weight, row_keys, wanted, of_parameters
+        )
+        return grad_x, grad_out if grad_passes_through else grad_branch, *of_parameters, None, None, None
 
 
 # Function.apply is a Python wrapper around this. It serves torch.func, which the kernels do not support, and

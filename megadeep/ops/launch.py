@@ -18,6 +18,7 @@ Settings = tuple[bool, bool, float, float, float, int]
 Problem = tuple[Any, ...]
 """Everything about a call but its tensors. Forward and backward share it."""
 
+_NARROW_SAVED = 10
 _MIN_RECYCLED_ELEMENTS = 1 << 20
 _DTYPE_CODES = {
     (torch.float32, torch.float32): 0,
@@ -28,11 +29,13 @@ _DTYPE_CODES = {
 }
 
 
-def describe(x: Tensor, branch_dtype: torch.dtype, settings: Settings) -> Problem:
+def describe(x: Tensor, branch_dtype: torch.dtype, settings: Settings, direct: bool = False) -> Problem:
+    """`direct` is for ops/direct.py: the normalised rows take the branch's dtype, and gradients add up."""
     skip_rule, rms, alpha, eps, rate, site = settings
     width = x.shape[-1]
     rows, dtypes = x.numel() // width, _DTYPE_CODES[x.dtype, branch_dtype]
-    return rows, width, dtypes, skip_rule, rms, alpha, eps, site, keep_threshold(rate), 1 / (1 - rate)
+    dropout = site, keep_threshold(rate), 1 / (1 - rate)
+    return rows, width, dtypes, skip_rule, rms, alpha, eps, *dropout, direct and not skip_rule, direct
 
 
 def forward(
@@ -53,7 +56,7 @@ def forward(
     outputs = (
         empty_like(x),
         empty_like(branch) if with_copy else None,
-        empty_like(x) if for_backward and not skip_rule else None,
+        empty_like(branch if problem[_NARROW_SAVED] else x) if for_backward and not skip_rule else None,
         weight.new_empty(2 * rows) if for_backward else None,
     )
     tensors = (row_keys, x, branch, weight, bias, branch_bias, *outputs)
@@ -76,22 +79,15 @@ def backward(
     stats: Tensor,
     weight: Tensor,
     row_keys: Tensor | None,
-    branch_dtype: torch.dtype,
-    wanted: tuple[bool, bool, bool],
-) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None]:
-    """The gradients of x, branch, weight, bias and branch_bias. `wanted` is for the three optional ones."""
+    branch_dtype: torch.dtype | None,
+    parameter_grads: tuple[Tensor | None, ...],
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradients of x and branch, and writes those of weight, bias and branch_bias where given."""
     rows, width = problem[:2]
-    wants_branch, wants_bias, wants_branch_bias = wanted
     on_cpu = saved.is_cpu
     empty_like = _recycled_like if on_cpu and rows * width >= _MIN_RECYCLED_ELEMENTS else torch.empty_like
-    grads = (
-        empty_like(saved),
-        empty_like(saved, dtype=branch_dtype) if wants_branch else None,
-        torch.empty_like(weight),
-        torch.empty_like(weight) if wants_bias else None,
-        torch.empty_like(weight) if wants_branch_bias else None,
-    )
-    tensors = (row_keys, grad_out, grad_copy, saved, stats, weight, *grads)
+    grads = empty_like(grad_out), None if branch_dtype is None else empty_like(grad_out, dtype=branch_dtype)
+    tensors = (row_keys, grad_out, grad_copy, saved, stats, weight, *grads, *parameter_grads)
 
     device = saved.device
     kernels = native.kernels_for(device)

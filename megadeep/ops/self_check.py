@@ -1,13 +1,18 @@
 """Runs the native kernels once against the plain formulas, before a run trusts them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from itertools import product
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from megadeep.ops import native
+from megadeep.ops.activations import find_activation
+from megadeep.ops.attention import Heads, Pattern, attention
 from megadeep.ops.checks import is_rms
+from megadeep.ops.direct import direct_norm
 from megadeep.ops.dropout import Dropout
 from megadeep.ops.residual import residual_norm_with_copy, skip_norm_with_copy
 from megadeep.rng import subkeys
@@ -38,7 +43,9 @@ def check_kernels(
     if obstacle := native.why_unavailable(device):
         return KernelStatus("torch", obstacle, "not run")
     try:
-        mismatch = _first_mismatch(device, width, branch_dtype, norm)
+        mismatch = first_norm_mismatch(device, width, branch_dtype, norm)
+        if not mismatch and device.type == "cpu" and branch_dtype in native.IS_BFLOAT16:
+            mismatch = _first_branch_mismatch(branch_dtype)
     except RuntimeError as error:
         mismatch = str(error)
     if mismatch:
@@ -55,22 +62,46 @@ def _describe(device: torch.device) -> str:
     return f"C++ kernels with {info['vector_instructions']} instructions and {threading}"
 
 
-def _first_mismatch(device: torch.device, width: int, branch_dtype: torch.dtype, norm: str) -> str:
-    for op in (residual_norm_with_copy, skip_norm_with_copy):
-        for rate in (0.0, 0.25):
-            found, expected = (
-                _results(op, device, width, branch_dtype, norm, rate, kernels)
-                for kernels in ("native", "torch")
-            )
-            for name, want in expected.items():
-                error = (found[name].float() - want.float()).abs().max().item()
-                allowed = _TOLERANCES[want.dtype] * max(want.abs().max().item(), 1.0)
-                if not error <= allowed:  # NaN fails too
-                    return (
-                        f"{op.__name__} at width {width} with a {branch_dtype} branch and dropout {rate}: "
-                        f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
-                    )
+def first_norm_mismatch(device: torch.device, width: int, branch_dtype: torch.dtype, norm: str) -> str:
+    for op, rate in product((residual_norm_with_copy, skip_norm_with_copy), (0.0, 0.25)):
+        results = partial(_results, op, device, width, branch_dtype, norm, rate)
+        expected, case = results("torch"), f"{op.__name__} at width {width} with a {branch_dtype} branch"
+        routes = {"native": torch.float32}
+        if branch_dtype in native.IS_BFLOAT16:
+            routes["direct"] = branch_dtype  # The trainer's, which saves the normalised rows in that dtype.
+        for route, least in routes.items():
+            if mismatch := _first_difference(results(route), expected, least):
+                return f"{case} and dropout {rate}: {mismatch}"
     return ""
+
+
+def _first_difference(found: dict[str, Tensor], expected: dict[str, Tensor], least: torch.dtype) -> str:
+    for name, want in expected.items():
+        error = (found[name].float() - want.float()).abs().max().item()
+        allowed = max(_TOLERANCES[want.dtype], _TOLERANCES[least]) * max(want.abs().max().item(), 1.0)
+        if not error <= allowed:  # NaN fails too
+            return f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
+    return ""
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _first_branch_mismatch(dtype: torch.dtype) -> str:
+    """Of the kernels that only a CPU has."""
+    generator, heads = torch.Generator().manual_seed(0), Heads(queries=4, keys=2, width=20)
+    x, upstream = (torch.randn(2 * _ROWS, width, generator=generator).to(dtype) for width in (160, 80))
+
+    def results(fused: bool) -> dict[str, Tensor]:
+        gelu, leaf = find_activation("gelu", fused), x.detach().requires_grad_()
+        out = attention(leaf, None, heads, Pattern(2, None, causal=True), fused)
+        return {
+            "attention": out.detach(),
+            "attention's gradient": torch.autograd.grad(out, leaf, upstream)[0],
+            "GELU": gelu.kernel(x),
+            "GELU's gradient": gelu.redo(x, x.flip(0))[1],
+        }
+
+    return _first_difference(results(True), results(False), dtype)
 
 
 def _rows_to_check(device: torch.device, width: int) -> int:
@@ -94,7 +125,7 @@ def _results(
     branch_dtype: torch.dtype,
     norm: str,
     rate: float,
-    kernels: str,
+    route: str,
 ) -> dict[str, Tensor]:
     rows = _rows_to_check(device, width)
     generator = torch.Generator().manual_seed(0)
@@ -110,11 +141,19 @@ def _results(
     }
     if not is_rms(norm):
         inputs["bias"] = normal(width)
-    leaves = [tensor.requires_grad_() for tensor in inputs.values()]
+    for leaf in inputs.values():
+        leaf.requires_grad_().grad = torch.ones_like(leaf)  # which the backward pass must add to
     dropout = Dropout(rate, subkeys(0, torch.arange(rows, device=device)), site=5)
-    arguments = {"bias": None, **inputs}
-    out, copy = op(**arguments, alpha=_ALPHA, eps=_EPS, dropout=dropout, norm=norm, kernels=kernels)
-    upstream = (normal(rows, width), normal(rows, width, dtype=branch_dtype))
-    grads = torch.autograd.grad((out, copy), leaves, upstream)
-    named_grads = {f"the gradient of {name}": grad for name, grad in zip(inputs, grads, strict=True)}
+    if route == "direct":
+        settings = op is skip_norm_with_copy, is_rms(norm), _ALPHA, _EPS, rate, dropout.site
+        parameters, keys = (inputs["weight"], inputs.get("bias"), inputs["branch_bias"]), dropout.row_keys
+        out, copy = direct_norm(
+            inputs["x"], inputs["branch"], parameters, keys if rate else None, settings, True
+        )
+    else:
+        out, copy = op(
+            **{"bias": None, **inputs}, alpha=_ALPHA, eps=_EPS, dropout=dropout, norm=norm, kernels=route
+        )
+    torch.autograd.backward((out, copy), (normal(rows, width), normal(rows, width, dtype=branch_dtype)))
+    named_grads = {f"the gradient of {name}": cast(Tensor, leaf.grad) for name, leaf in inputs.items()}
     return {"the output": out.detach(), "the copy": copy.detach(), **named_grads}

@@ -61,7 +61,8 @@ def fused_norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of x, branch, weight, bias and branch_bias."""
     shape = saved.shape
-    grad_x, grad_branch, grad_weight, grad_bias, grad_branch_bias = launch.backward(
+    grad_weight, grad_bias, grad_branch_bias = (stats.new_empty(shape[-1]) for _ in range(3))
+    grad_x, grad_branch = launch.backward(
         launch.describe(saved, branch_dtype, (skip_rule, rms, alpha, eps, rate, site)),
         _compact(grad_out, shape, saved.dtype, saved),
         None if grad_copy is None else _compact(grad_copy, shape, branch_dtype, saved),
@@ -70,9 +71,9 @@ def fused_norm_backward(
         _compact(weight, shape[-1:], torch.float32, saved),
         None if row_keys is None else _compact(row_keys, shape[:-1], torch.int64, saved),
         branch_dtype,
-        (True, True, True),
+        (grad_weight, grad_bias, grad_branch_bias),
     )
-    assert grad_branch is not None and grad_bias is not None and grad_branch_bias is not None
+    assert grad_branch is not None
     return grad_x, grad_branch, grad_weight, grad_bias, grad_branch_bias
 
 

@@ -1,6 +1,6 @@
 """The transfers between tensor ranks, each paired with its backward transfer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,23 +10,35 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """The ranks that split one layer. The default is one rank, which needs no process group."""
+    """The ranks that split one layer. The default is one rank, which needs no process group.
+
+    Between the split layers every rank holds all tokens' rows or, with `sequence`, its share of them.
+    """
 
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
+    sequence: bool = False
+
+    @property
+    def with_all_rows(self) -> "TensorGroup":
+        return replace(self, sequence=False)
 
     def share(self, count: int) -> range:
         """This rank's part of `count` rows, which need not divide evenly."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    def held(self, rows: Tensor) -> Tensor:
+        """Of a value for every token, the part that goes with this rank's stream."""
+        return rows.chunk(self.size)[self.rank] if self.sequence else rows
+
     def fan_out(self, x: Tensor) -> Tensor:
-        """Hand a value that all ranks hold to a split layer: its gradient is the sum over the ranks."""
-        return x if self.size == 1 else _FanOut.apply(x, self.process_group)
+        """Hand the stream to a split layer: its gradient is the sum over the ranks."""
+        return x if self.size == 1 else _FanOut.apply(x, self)
 
     def sum(self, partial: Tensor) -> Tensor:
         """The sum over the ranks. It overwrites `partial`."""
-        return partial if self.size == 1 else _Sum.apply(partial, self.process_group)
+        return partial if self.size == 1 else _Sum.apply(partial, self)
 
     def max(self, x: Tensor) -> Tensor:
         """The maximum over the ranks, with no gradient."""
@@ -36,28 +48,49 @@ class TensorGroup:
             dist.all_reduce(result, dist.ReduceOp.MAX, self.process_group)
         return result
 
+    def gather(self, held: Tensor, pending: list[Any] | None = None) -> Tensor:
+        """All rows, outside autograd. With `pending`, it only starts, and leaves there what to wait for."""
+        if not self.sequence:
+            return held
+        whole, later = held.new_empty(self.size * held.shape[0], *held.shape[1:]), pending is not None
+        work = dist.all_gather_single(whole, held.contiguous(), self.process_group, async_op=later)
+        if pending is not None:
+            pending.append(work)
+        return whole
+
+    def reduce(self, partial: Tensor, pending: list[Any] | None = None) -> Tensor:
+        """The held rows of the sum, outside autograd. It may overwrite `partial`."""
+        if self.size == 1:
+            return partial
+        total, later = partial.contiguous(), pending is not None
+        if self.sequence:
+            partial, total = total, total.new_empty(total.shape[0] // self.size, *total.shape[1:])
+            work = dist.reduce_scatter_single(total, partial, group=self.process_group, async_op=later)
+        else:
+            work = dist.all_reduce(total, group=self.process_group, async_op=later)
+        if pending is not None:
+            pending.append(work)
+        return total
+
 
 class _FanOut(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: TensorGroup) -> Tensor:
         ctx.group = group
-        return x.view_as(x)
+        return group.gather(x.view_as(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # In place: only products read a fanned-out value, so no other node holds this gradient.
-        grad = grad.contiguous()
-        dist.all_reduce(grad, group=ctx.group)
-        return grad, None
+        # Only products read a fanned-out value, so no other node holds this gradient. A compiler cannot know.
+        return ctx.group.reduce(grad.clone() if torch.compiler.is_compiling() else grad), None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: dist.ProcessGroup) -> Tensor:
-        total = partial.detach().contiguous()
-        dist.all_reduce(total, group=group)
-        return total
+    def forward(ctx: Any, partial: Tensor, group: TensorGroup) -> Tensor:
+        ctx.group = group
+        return group.reduce(partial.clone() if torch.compiler.is_compiling() else partial.detach())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+        return ctx.group.gather(grad), None

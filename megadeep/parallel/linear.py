@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from megadeep.ops.activations import Activation
+from megadeep.parallel import direct
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
 
@@ -37,26 +39,28 @@ class Branch(NamedTuple):
 
 
 class ColumnParallelLinear(ShardedModule):
-    """Projections of one input, packed into one product. Each rank computes its share of each output.
-
-    The input must have passed through `TensorGroup.fan_out`.
-    """
+    """Projections of one input, packed into one product. Each rank computes its share of each output."""
 
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, projections: list[Projection], rate_group: str, group: TensorGroup) -> None:
+    def __init__(
+        self, projections: list[Projection], rate_group: str, group: TensorGroup, fanned_out: bool = False
+    ) -> None:
+        """`fanned_out`: the input has passed through `TensorGroup.fan_out` already."""
         super().__init__()
+        self.group = TensorGroup() if fanned_out else group
         shares = [(projection, group.share(projection.outputs)) for projection in projections]
-        self.widths = [len(rows) for _, rows in shares]
+        width = sum(len(rows) for _, rows in shares)
         weights = [Shard.rows(f"{p.name}.weight", (p.outputs, p.inputs), rows, p.std) for p, rows in shares]
         biases = [Shard.rows(f"{p.name}.bias", (p.outputs,), rows) for p, rows in shares]
-        self.declare("weight", (sum(self.widths), projections[0].inputs), _matrix(rate_group), *weights)
-        self.declare("bias", (sum(self.widths),), replace(_matrix(rate_group), decay=False), *biases)
+        self.declare("weight", (width, projections[0].inputs), _matrix(rate_group), *weights)
+        self.declare("bias", (width,), replace(_matrix(rate_group), decay=False), *biases)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        packed = F.linear(x, self.weight, self.bias)
-        return packed.split_with_sizes(self.widths, dim=-1) if len(self.widths) > 1 else (packed,)
+    def forward(self, x: Tensor) -> Tensor:
+        if self.runs_direct():
+            return direct.from_stream(x, (self.weight, self.bias), self.group)
+        return F.linear(self.group.fan_out(x), self.weight, self.bias)
 
 
 class RowParallelLinear(ShardedModule):
@@ -75,5 +79,8 @@ class RowParallelLinear(ShardedModule):
         self.declare("bias", (outputs,), Treatment(rate_group=rate_group), bias)
         self.group = group
 
-    def forward(self, x: Tensor) -> Branch:
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Branch:
+        if self.runs_direct():
+            return Branch(direct.to_stream(x, (self.weight,), self.group, activation), self.bias)
+        x = x if activation is None else activation.formula(x)
         return Branch(self.group.sum(F.linear(x, self.weight)), self.bias)

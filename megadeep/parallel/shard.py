@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from megadeep import rng
 
@@ -71,7 +72,7 @@ class Treatment:
 class Slot:
     """One parameter of a module: its shards back to back, then zeros up to its shape."""
 
-    module: nn.Module
+    module: "ShardedModule"
     attribute: str
     shape: tuple[int, ...]
     shards: tuple[Shard, ...]
@@ -93,6 +94,7 @@ class Slot:
         if gradient is not None:
             parameter.grad_dtype = gradient.dtype
             parameter.grad = shaped(gradient, self.shape, column_major)
+        self.module.in_trainer = gradient is not None
         setattr(self.module, self.attribute, parameter)
 
 
@@ -106,6 +108,11 @@ class ShardedModule(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.slots: list[Slot] = []
+        self.in_trainer = False
+
+    def runs_direct(self) -> bool:
+        """Whether to take the tuned route, which writes to `grad` itself. A compiler gets the formulas."""
+        return self.in_trainer and not is_compiling()
 
     def declare(self, attribute: str, shape: tuple[int, ...], treatment: Treatment, *shards: Shard) -> None:
         self.slots.append(Slot(self, attribute, shape, shards, treatment))

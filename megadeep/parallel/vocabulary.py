@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megadeep.ops.formulas import widen
+from megadeep.ops.logits import summarise
+from megadeep.parallel import direct
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
 
@@ -33,25 +36,28 @@ class VocabularyTable(ShardedModule):
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's share of the logits, in fp32."""
-        padded = F.linear(self.group.fan_out(x), self.weight.to(x.dtype))
-        return padded[..., : len(self.ids)].to(torch.promote_types(x.dtype, torch.float32))
+        return widen(self._padded_logits(x)[:, : len(self.ids)])
 
     def cross_entropy(
-        self, logits: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
+        self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> Tensor:
         """Each token's loss, or 0 where its target is negative. Three numbers a token cross the ranks."""
-        rows, held = self._find(targets)
-        local_log_sum = logits.logsumexp(dim=-1)
-        shift = self.group.max(local_log_sum)
-        target_logit = logits.gather(-1, rows.unsqueeze(-1)).squeeze(-1) * held
+        (rows, held), group = self._find(targets), self.group.with_all_rows
+        local_log_sum, total, picked = summarise(self._padded_logits(x), len(self.ids), rows)
+        shift, target_logit = group.max(local_log_sum), picked * held
         if label_smoothing:
-            target_logit = torch.lerp(target_logit, logits.sum(dim=-1) / self.size, label_smoothing)
-        exp_sum, target_logit = self.group.sum(torch.stack([(local_log_sum - shift).exp(), target_logit]))
+            target_logit = torch.lerp(target_logit, total / self.size, label_smoothing)
+        exp_sum, target_logit = group.sum(torch.stack([(local_log_sum - shift).exp(), target_logit]))
         log_sum = exp_sum.log() + shift
         loss = log_sum - target_logit
         if z_loss:
             loss = loss + z_loss * log_sum.square()
         return loss.where(targets >= 0, 0.0)
+
+    def _padded_logits(self, x: Tensor) -> Tensor:
+        if self.runs_direct():
+            return direct.from_stream(x, (self.weight, None), self.group)
+        return F.linear(self.group.fan_out(x), self.weight.to(x.dtype))
 
     def _find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row on this rank (0 where another rank holds it), and whether it is held here."""

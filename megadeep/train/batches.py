@@ -22,6 +22,7 @@ class Batches:
     seed: int
     data_rank: int
     data_ranks: int
+    least_count: int = 1  # of micro-batches that the schedule can run
 
     def for_step(self, step: int, first_sample: int) -> list[MicroBatch]:
         share, size = self.config.global_batch // self.data_ranks, self.config.micro_batch
@@ -44,7 +45,8 @@ class Batches:
     @property
     def held_out_count(self) -> int:
         """Micro-batches on each data rank; the last ones are filled with rows that count for nothing."""
-        return -(-len(self.data.valid) // (self.config.micro_batch * self.data_ranks))
+        count = -(-len(self.data.valid) // (self.config.micro_batch * self.data_ranks))
+        return count and max(count, self.least_count)
 
     def held_out(self) -> Iterator[MicroBatch]:
         size = self.config.micro_batch

@@ -17,6 +17,7 @@ from megadeep.engine.engine import Compute, Engine
 from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec
 from megadeep.monitor.plateau import PlateauWatch
+from megadeep.ops.products import describe_products
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
 from megadeep.train import devices, opening
@@ -57,8 +58,9 @@ class Job:
             )
         )
         compute = Compute(device, dtype, self.kernels.backend)
-        self.engine = Engine(spec, layout, config.train, config.optimizer, compute)
-        self.batches = Batches(data, config.train, config.run.seed, self.engine.data_rank, layout.data)
+        self.engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
+        share = self.engine.data_rank, layout.data
+        self.batches = Batches(data, config.train, config.run.seed, *share, self.engine.least_micro_batches)
         self.restored = self.load(origin)
 
     def load(self, origin: Origin) -> Restored:
@@ -113,6 +115,7 @@ class Job:
         for summary in stages:
             say(opening.stage_line(summary))
         say(f"kernels: {self.kernels.backend} ({self.kernels.reason}); self-check {self.kernels.self_check}")
+        say(f"products: {describe_products(compute.device, compute.dtype)}")
         say(f"optimizer: {self.engine.optimizer_description}")
         say("rate factors: " + ", ".join(f"{name} {factor:.3g}" for name, factor in factors.items()))
         samples = progress.samples + (config.train.steps - progress.step) * config.train.global_batch

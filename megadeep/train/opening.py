@@ -6,12 +6,13 @@ from megadeep.config.model import ModelConfig
 from megadeep.model.cuts import StagePlan
 
 
-def stage_summaries(plans: list[StagePlan], model: ModelConfig) -> list[dict[str, Any]]:
-    """One entry for each stack's part of each stage."""
+def stage_summaries(plans: list[list[StagePlan]], model: ModelConfig) -> list[dict[str, Any]]:
+    """One entry for each stack's part of each pipeline rank."""
     return [
         {"stage": stage, "stack": depth.stack, "layers": [layers[0], layers[-1]]}
         | model.constants(depth)._asdict()
-        for stage, plan in enumerate(plans)
+        for stage, held in enumerate(plans)
+        for plan in held
         for depth, layers in plan.layers.items()
     ]
 

@@ -13,7 +13,7 @@ from megadeep.parallel.shard import slots_of
 def test_the_large_configs_have_the_sizes_that_the_docs_give(name, billions):
     config = load_config(name)
     spec = ModelSpec(config.model, Vocabulary(50_257), config.data.seq_len)
-    slots = slots_of(Stage(spec, plan_stages(spec, 1)[0], Runtime()))
+    slots = slots_of(Stage(spec, plan_stages(spec, 1), Runtime()))
     assert sum(len(shard.span) for slot in slots for shard in slot.shards) / 1e9 == pytest.approx(
         billions, rel=0.01
     )

@@ -32,7 +32,7 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
     spans = defaultdict(list)
     for number, plan in enumerate(plan_stages(spec, stages)):
         for tensor_rank in range(tensor):
-            slots = slots_of(Stage(spec, plan, Runtime(TensorGroup(tensor_rank, tensor))))
+            slots = slots_of(Stage(spec, [plan], Runtime(TensorGroup(tensor_rank, tensor))))
             for buffer in plan_buffers(slots, data):
                 if (tensor_rank and not buffer.treatment.split) or (
                     number and buffer.treatment.shared_by_stages

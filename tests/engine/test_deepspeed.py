@@ -54,7 +54,8 @@ def test_the_grid_the_schedule_and_the_partitions_are_as_assumed(tmp_path, preci
 
 def _dtypes_between_stages(world, config):
     job, seen = build_job(world, config), set()
-    job.engine.stage.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    for part in job.engine.stage.parts.values():
+        part.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
     for module in job.engine.stage.modules():
         if hasattr(module, "qkv"):
             module.register_forward_pre_hook(lambda module, inputs: seen.add(("product", inputs[0].dtype)))

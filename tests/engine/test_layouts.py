@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.engine.comparison import assert_same_run
-from tests.runs import FEW_PASSES, SMALL, layout, train
+from tests.runs import ALL_SAVERS, FEW_PASSES, SMALL, assert_same_bits, layout, train
 
 LAYOUTS = {
     "tensor 2": layout(tensor=2) | FEW_PASSES,
@@ -17,6 +17,10 @@ LAYOUTS = {
     "data 3, pipeline 2": layout(data=3, pipeline=2),
     "2x2x2": layout(2, 2, 2) | {"train.micro_batch": 3},
     "micro-batch 3": {"train.micro_batch": 3},
+    "sequence, recompute 2": layout(tensor=2)
+    | FEW_PASSES
+    | {"parallel.sequence": True, "parallel.recompute": 2},
+    "dualpipev 3": layout(pipeline=3) | {"parallel.schedule": "dualpipev"},
 }
 
 
@@ -62,12 +66,18 @@ def test_dropout_and_the_seed_act(tmp_path, single):
         assert abs(other.column("loss")[0] - losses[0]) > 1e-3
 
 
-@pytest.mark.parametrize("rule", ["deepnorm-skip", "post-ln", "pre-ln"])
-def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule):
+@pytest.mark.parametrize(
+    ("rule", "savers"), [("deepnorm-skip", ALL_SAVERS), ("post-ln", {}), ("pre-ln", ALL_SAVERS)]
+)
+def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule, savers):
     model = {"model.residual": rule, "model.tie_embeddings": False, "model.ffn_hidden": 45}
     assert_same_run(
-        train(tmp_path / "split", model, layout(2, 2), FEW_PASSES), train(tmp_path / "one", model)
+        train(tmp_path / "split", model, layout(2, 2), FEW_PASSES, savers), train(tmp_path / "one", model)
     )
+
+
+def test_recomputation_changes_no_bit(tmp_path, single):
+    assert_same_bits(train(tmp_path, {"parallel.recompute": "full"}).last, single("fp32").last)
 
 
 def test_plain_pytorch_matches_the_native_op(tmp_path):

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from megadeep.ops.logits import _ELEMENTS_AT_ONCE
 from megadeep.rules import RULES
 from tests.engine.comparison import assert_same_gradients
 from tests.model.models import ARCHS, END, PAD, named_gradients, random_inputs, random_model
@@ -68,16 +69,20 @@ def test_a_document_is_blind_to_the_one_before_it():
 
 
 @pytest.mark.parametrize(("smoothing", "z_loss"), [(0, 0), (0.1, 0), (0, 0.01), (0.2, 0.5)])
-def test_cross_entropy_matches_pytorch(smoothing, z_loss):
+def test_cross_entropy_matches_pytorch(smoothing, z_loss, monkeypatch):
     generator = torch.Generator().manual_seed(0)
-    logits = (300 + 30 * torch.randn(4, 6, 37, generator=generator, dtype=torch.float64)).requires_grad_()
-    targets = torch.randint(37, (4, 6), generator=generator)
-    targets[0, 2:] = -100
-    found = random_model().stage.head.cross_entropy(logits, targets, smoothing, z_loss)
-    want = F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
+    monkeypatch.setitem(_ELEMENTS_AT_ONCE, "cpu", 5 * 37)
+    stream = (300 + 30 * torch.randn(24, 24, generator=generator, dtype=torch.float64)).requires_grad_()
+    targets = torch.randint(37, (24,), generator=generator)
+    targets[2:6] = -100
+    head = random_model().double().stage.head
+    found, logits = head.cross_entropy(stream, targets, smoothing, z_loss), stream @ head.weight[:37].T
+    want = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
     want = want + z_loss * logits.logsumexp(-1) ** 2 * (targets >= 0)
     torch.testing.assert_close(found, want)
-    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (found, want)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss.sum(), (stream, head.weight)) for loss in (found, want))
+    )
 
 
 @pytest.mark.parametrize(

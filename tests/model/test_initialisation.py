@@ -75,7 +75,7 @@ def test_every_stage_draws_the_spread_of_the_global_depth(settings):
     scaled = {"v", "out", "up", "gate", "down"} | ({"q", "k"} if "skip" in settings["residual"] else set())
     layers_seen = []
     for plan in plan_stages(spec, 3):
-        stage = Stage(spec, plan, Runtime(TensorGroup(rank=1, size=2)))
+        stage = Stage(spec, [plan], Runtime(TensorGroup(rank=1, size=2)))
         assert not list(stage.parameters())  # Building allocates nothing.
         for shard in (shard for slot in slots_of(stage) for shard in slot.shards):
             values, stack = initial_values(shard), shard.name.partition(".")[0]

@@ -21,17 +21,23 @@ def in_step(job, step):
 
 def _nan_in_a_replicated_gradient(job):
     if job.world.rank == 3:
-        weight = job.engine.stage.block("decoder", 2).ffn.norm.weight
-        weight.register_hook(lambda grad: grad * math.nan if in_step(job, 3) else grad)
+        block = job.engine.stage.blocks()["decoder", 2]
+        gradient = block.ffn.norm.weight.grad
+
+        def poison(*hook):
+            if in_step(job, 3):
+                gradient.fill_(math.nan)
+
+        block.register_forward_pre_hook(poison)
 
 
 def _nan_in_an_activation(job):
     if job.world.rank == 1:
-        up = job.engine.stage.block("decoder", 1).ffn.sublayer.up
+        up = job.engine.stage.blocks()["decoder", 1].ffn.sublayer.up
         step = job.engine.step
 
         def poisoned_step(*arguments):
-            with up.register_forward_hook(lambda *hook: (hook[2][0] * math.nan,)) as handle:
+            with up.register_forward_hook(lambda *hook: hook[2] * math.nan) as handle:
                 if not in_step(job, 3):
                     handle.remove()
                 return step(*arguments)
@@ -59,7 +65,7 @@ def test_a_nan_on_one_rank_changes_no_weight_and_names_its_layer(tmp_path, two_s
 
 def _drift_a_norm(job):
     if job.world.rank == 3:
-        job.engine.stage.block("decoder", 3).attn.norm.bias.data[5] += 1e-6
+        job.engine.stage.blocks()["decoder", 3].attn.norm.bias.data[5] += 1e-6
 
 
 def _drift_the_tied_head(job):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from megadeep import ops
+from megadeep.ops import self_check
 from tests.ops.cases import CASES, Case, check_case
 from tests.ops.emulator.client import CSRC, EmulatedKernels, EmulatorStopped, build_server
 
@@ -77,7 +78,7 @@ def test_matches_float64(case, server, emulate):
 
 def test_passes_the_self_check(server, emulate):
     with emulate(server):
-        assert ops.check_kernels("cpu", 64, torch.bfloat16, "auto").self_check == "passed"
+        assert self_check.first_norm_mismatch(torch.device("cpu"), 64, torch.bfloat16, "layernorm") == ""
 
 
 def test_forward_without_saving(server, emulate):

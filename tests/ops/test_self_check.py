@@ -10,11 +10,13 @@ class FaultyKernels:
 
     def __init__(self, direction, index, spoil):
         real = native.kernels_for(torch.device("cpu"))
-        self.forward, self.backward = real.forward, real.backward
+        for name in ("forward", "backward", "attention", "gelu"):
+            setattr(self, name, getattr(real, name))
 
-        def faulty(problem, tensors, threads):
-            getattr(real, direction)(problem, tensors, threads)
-            spoil(tensors[index].view(-1)[-1:])
+        def faulty(*call):
+            getattr(real, direction)(*call)
+            if (tensor := call[-2][index]) is not None:
+                spoil(tensor.view(-1)[-1:])
 
         setattr(self, direction, faulty)
 
@@ -47,6 +49,8 @@ def test_sound_kernels_pass(width, branch_dtype, norm):
         ("backward", 8, nudge, "the gradient of weight is off"),
         ("backward", 9, nudge, "the gradient of bias is off"),
         ("backward", 10, nudge, "the gradient of branch_bias is off"),
+        ("attention", 4, nudge, "attention's gradient is off"),
+        ("gelu", 1, nudge, "GELU is off"),
         ("forward", 6, refuse, "launch failed"),
     ],
 )

@@ -60,9 +60,10 @@ class EmulatedKernels:
     def _request(self, direction, problem, inputs, outputs):
         fields = (int(field) if isinstance(field, bool) else field for field in problem)
         self._server.stdin.write(f"{direction} {' '.join(map(str, fields))}\n".encode())
-        for role, tensors in (("input", inputs), ("output", outputs)):
-            for tensor in tensors:
-                self._send(role, tensor)
+        added_to = 3 if direction == "backward" and problem[-1] else 0  # the parameters' gradients
+        roles = ["input"] * len(inputs) + ["output"] * (len(outputs) - added_to) + ["both"] * added_to
+        for role, tensor in zip(roles, (*inputs, *outputs), strict=True):
+            self._send(role, tensor)
         self._server.stdin.flush()
         for tensor in outputs:
             if tensor is not None:
@@ -73,7 +74,7 @@ class EmulatedKernels:
             self._server.stdin.write(b"absent 0 0\n")
             return
         self._server.stdin.write(f"{role} {tensor.nbytes} {tensor.data_ptr() % 16}\n".encode())
-        if role == "input":
+        if role != "output":
             self._server.stdin.write(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
 
     def _receive(self, size):

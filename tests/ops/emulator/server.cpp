@@ -1,7 +1,7 @@
 // Answers the requests of client.py with the CUDA kernels.
 //
 // A request is a line with the direction and the problem, then for each buffer a line "role bytes
-// misalignment" and, for an input, its bytes. The answer is the outputs' bytes.
+// misalignment" and, unless it is only an output, its bytes. The answer is the outputs' bytes.
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -41,8 +41,8 @@ Addresses read_buffers(std::deque<Buffer>& buffers) {
     size_t bytes, misalignment;
     (std::cin >> role >> bytes >> misalignment).ignore();
     if (role == "absent") continue;
-    const Buffer& buffer = buffers.emplace_back(bytes, misalignment, role == "output");
-    if (!buffer.is_output) std::cin.read(buffer.data, bytes);
+    const Buffer& buffer = buffers.emplace_back(bytes, misalignment, role != "input");
+    if (role != "output") std::cin.read(buffer.data, bytes);
     address = reinterpret_cast<uintptr_t>(buffer.data);
   }
   return addresses;

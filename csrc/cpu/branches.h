@@ -1,0 +1,41 @@
+// The parts of a layer's branches that PyTorch is slow at on a CPU: attention and GELU. Both compute in fp32.
+#pragma once
+
+#include <cstdint>
+
+namespace megadeep::cpu {
+
+// A token is a row. Its heads lie side by side; in `kv`, all keys come before all values.
+struct Attention {
+  int64_t batch, queries, keys;
+  int64_t heads, key_heads, width;
+  int64_t q_stride, kv_stride, kv_column;
+  int64_t mask_rows;  // of each sequence's additive mask: 1, or `queries`
+  bool causal, bfloat16;
+};
+
+struct AttentionBuffers {
+  const void *q, *kv;
+  const void* mask;  // optional
+  void* out;         // backward reads its gradient from here
+  void *grad_q, *grad_kv;
+};
+
+struct Gelu {
+  const void* x;
+  void* out;
+  void* grad;  // optional: the gradient of `out`, which becomes that of `x`
+  bool bfloat16;
+};
+
+// An attention task is one key head of one sequence.
+struct BranchKernels {
+  int64_t (*attention_scratch)(const Attention&);
+  void (*attention)(const Attention&, const AttentionBuffers&, int64_t task, float* scratch);
+  void (*gelu)(const Gelu&, int64_t begin, int64_t end);
+};
+
+// setup.py compiles branches.cpp once for each of these that the platform has.
+extern const BranchKernels kBaselineBranches, kAvx2Branches, kAvx512Branches;
+
+}  // namespace megadeep::cpu

@@ -1,0 +1,116 @@
+"""Attention, activations, products and logits as the trainer runs them, against float64."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megadeep.ops import products
+from megadeep.ops.activations import find_activation
+from megadeep.ops.attention import Heads, Pattern, attention
+from tests.ops.cases import BF16, F32, TOLERANCES
+
+
+def assert_near(found, want, dtype):
+    assert found.dtype == dtype
+    assert (found.double() - want).abs().max() <= TOLERANCES[dtype] * max(want.abs().max(), 1)
+
+
+def attention_in_float64(q, kv, heads, pattern):
+    if kv is None:
+        q, kv = q.tensor_split([heads.queries * heads.width], dim=1)
+    q, k, v = (
+        x.unflatten(0, (pattern.batch, -1)).unflatten(2, (-1, heads.width)) for x in (q, *kv.chunk(2, 1))
+    )
+    k, v = (x.repeat_interleave(heads.queries // heads.keys, dim=2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / heads.width**0.5
+    if pattern.mask is not None:
+        scores = scores + pattern.mask
+    if pattern.causal:
+        scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v).flatten(2).flatten(0, 1)
+
+
+def random_attention(seed):
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    key_heads, dtype, kind = (
+        pick([1, 2]),
+        pick([F32, BF16]),
+        pick(["causal", "full", "padded", "masked", "cross"]),
+    )
+    heads = Heads(key_heads * pick([1, 3]), key_heads, pick([1, 6, 8, 16, 20, 64]))
+    batch, queries = pick([1, 3]), pick([1, 5, 16, 33, 70])
+    keys, mask = pick([1, 9, 40]) if kind == "cross" else queries, None
+    if kind in ("padded", "masked", "cross"):
+        hidden = torch.rand(batch, 1, queries if kind == "masked" else 1, keys) < 0.4
+        hidden[..., -1] = False
+        mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill(hidden, -torch.inf)
+    q_width, kv_width = heads.queries * heads.width, 2 * heads.keys * heads.width
+    shapes = [(queries, q_width), (keys, kv_width)] if kind == "cross" else [(queries, q_width + kv_width)]
+    inputs = [(2 * torch.randn(batch * rows, width)).to(dtype) for rows, width in shapes]
+    return inputs, heads, Pattern(batch, mask, kind == "causal")
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_attention_matches_float64_on_random_shapes(fused, instruction_set):
+    for seed in range(120):
+        inputs, heads, pattern = random_attention(seed)
+        dtype, exact = inputs[0].dtype, [x.double().requires_grad_() for x in inputs]
+        found = attention(*[*(x.requires_grad_() for x in inputs), None][:2], heads, pattern, fused)
+        want = attention_in_float64(*[*exact, None][:2], heads, pattern)
+        upstream = torch.randn(want.shape).to(dtype)
+        assert_near(found, want, dtype)
+        grads = (
+            torch.autograd.grad(found, inputs, upstream),
+            torch.autograd.grad(want, exact, upstream.double()),
+        )
+        for pair in zip(*grads, strict=True):
+            assert_near(*pair, dtype)
+
+
+def test_attention_passes_a_nan_on_but_not_to_earlier_queries_scores(instruction_set):
+    qkv = torch.randn(40, 24)
+    qkv[21, 8] = torch.nan  # a key
+    out = attention(qkv, None, Heads(1, 1, 8), Pattern(1, None, causal=True), fused=True)
+    assert out.isnan().all(dim=1).tolist() == [False] * 21 + [True] * 19
+
+
+@pytest.mark.parametrize("qkv", [torch.zeros(6, 23), torch.zeros(7, 24), torch.zeros(24, 6).t()])
+def test_attention_refuses_rows_that_its_kernel_would_overrun(qkv):
+    with pytest.raises(ValueError, match="attention needs contiguous"):
+        attention(qkv, None, Heads(1, 1, 8), Pattern(2, None, causal=True), fused=True)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    ("name", "fused"), [("gelu", True), ("gelu", False), ("relu", True), ("swiglu", True)]
+)
+def test_an_activation_is_redone_with_its_gradient(name, fused, dtype, instruction_set):
+    torch.manual_seed(0)
+    x, activation = torch.randn(1001, 46).to(dtype), find_activation(name, fused)
+    exact = x.double().requires_grad_()
+    want = activation.formula(exact)
+    upstream = torch.randn(want.shape).to(dtype)
+    out, grad = activation.redo(x, upstream.clone())
+    assert torch.equal(out, activation.kernel(x))
+    assert_near(out, want, dtype)
+    assert_near(grad, torch.autograd.grad(want, exact, upstream.double())[0], dtype)
+
+
+def test_gelu_holds_from_the_tails_to_zero(instruction_set):
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([0, 1e-30, -1e30, 1e30, torch.nan])])
+    found = find_activation("gelu", fused=True).kernel(x)
+    torch.testing.assert_close(found.double(), F.gelu(x.double()), rtol=1e-6, atol=5e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_bf16_products_add_up_in_fp32(has_instructions, monkeypatch):
+    monkeypatch.setattr(products, "_cpu_multiplies_bf16", lambda: has_instructions)
+    torch.manual_seed(0)
+    a, b, bias = torch.randn(9, 300).to(BF16), torch.randn(300, 7).to(BF16), torch.randn(7).to(BF16)
+    want, total = a.double() @ b.double(), torch.full((9, 7), 1e4)
+    assert_near(products.product(a, b, bias), want + bias, BF16)
+    products.add_product(total, a, b)
+    assert_near((total - 1e4).to(BF16), want, BF16)
