@@ -34,8 +34,8 @@ struct Call {
 
 template <class Buffers, class Addresses>
 Call<Buffers> unpack(const ProblemTuple& fields, const Addresses& addresses) {
-  const auto [rows, width, dtypes, skip_rule, rms, alpha, eps, site, threshold, scale, narrow_saved, accumulate] =
-      fields;
+  const auto [rows, width, dtypes, skip_rule, rms, alpha, eps, site, threshold, scale, narrow_saved,
+              accumulate] = fields;
   const Dropout dropout{Address{addresses[0]}, site, threshold, scale};
   return {{rows, width, Dtypes(dtypes), skip_rule, rms, alpha, eps, dropout, narrow_saved, accumulate},
           std::apply([](uintptr_t, auto... buffers) { return Buffers{Address{buffers}...}; }, addresses)};

@@ -44,8 +44,8 @@ void cpu_backward(const cpu::Kernels& kernels, const ProblemTuple& fields, const
   kernels.backward(problem, buffers, threads);
 }
 
-using AttentionTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
-                                  int64_t, bool, bool>;
+using AttentionTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                                  int64_t, int64_t, bool, bool>;
 
 void cpu_attention(const cpu::Kernels& kernels, const AttentionTuple& fields, const py::tuple& tensors,
                    int threads) {
@@ -62,6 +62,16 @@ void cpu_gelu(const cpu::Kernels& kernels, int64_t elements, bool bfloat16, cons
   const cpu::Gelu call{Address{x}, Address{out}, Address{grad}, bfloat16};
   const py::gil_scoped_release released;
   kernels.gelu(call, elements, threads);
+}
+
+void cpu_product(const cpu::Kernels& kernels, const std::tuple<int, int64_t, int64_t, int64_t>& fields,
+                 const py::tuple& tensors, int threads) {
+  const auto [form, rows, depth, columns] = fields;
+  const auto [a, b, bias, c] = addresses_of<std::array<uintptr_t, 4>>(tensors);
+  const cpu::Product call{
+      cpu::Product::Form(form), rows, depth, columns, Address{a}, Address{b}, Address{bias}, Address{c}};
+  const py::gil_scoped_release released;
+  kernels.product(call, threads);
 }
 
 #if MEGADEEP_WITH_CUDA
@@ -102,7 +112,8 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("forward", cpu_forward)
       .def("backward", cpu_backward)
       .def("attention", cpu_attention)
-      .def("gelu", cpu_gelu);
+      .def("gelu", cpu_gelu)
+      .def("product", cpu_product);
 
 #if MEGADEEP_WITH_CUDA
   py::class_<cuda::Kernels>(module, "CudaKernels")

@@ -9,6 +9,11 @@ RuleName = Literal["deepnorm", "deepnorm-skip", "post-ln", "pre-ln", "keel"]
 StackName = Literal["encoder", "decoder"]
 StreamNorm = Literal["sum", "skip"]
 
+# Counts of sublayers, and the fall beyond them. They are chosen by measurement: see docs/rules.md.
+_NORMS_AT_FULL_RATE = 24
+_BRANCHES_AT_FULL_RATE = 200
+_BRANCH_EXPONENT = 0.8
+
 
 class Constants(NamedTuple):
     alpha: float
@@ -46,7 +51,7 @@ class Rule:
     input_norm: bool = False  # F reads N(x) instead of x
     scaled_by_beta: tuple[str, ...] = ()
     eps: float = 1e-5
-    rate_factors: Callable[[Depth, float], RateFactors] = lambda depth, alpha: RateFactors()
+    rate_factors: Callable[[Depth], RateFactors] = lambda depth: RateFactors()
     gentle_first_layer: bool = False  # α is 1 in the first layer, whose attention has no stream norm
 
     @property
@@ -81,26 +86,24 @@ def _keel(depth: Depth) -> Constants:
     return Constants(float(depth.sublayers), 1.0)
 
 
-def _slow_norms(depth: Depth, alpha: float) -> RateFactors:
-    """Adam moves each norm on the skip path by the full rate and α damps none, so their effects add up."""
-    return RateFactors(stream_norms=1 / depth.sublayers)
-
-
-def _slow_norms_and_branches(depth: Depth, alpha: float) -> RateFactors:
-    """A branch that reads α·N(x) gains what α was meant to take from it, so its rate must give that back."""
-    return _slow_norms(depth, alpha)._replace(branches=min(1.0, 1 / alpha))
+def _slower_at_depth(depth: Depth) -> RateFactors:
+    """α and β bound a step of SGD. Adam moves every parameter by the full rate, and the sublayers add up."""
+    return RateFactors(
+        stream_norms=min(1.0, _NORMS_AT_FULL_RATE / depth.sublayers),
+        branches=min(1.0, (_BRANCHES_AT_FULL_RATE / depth.sublayers) ** _BRANCH_EXPONENT),
+    )
 
 
 _VALUE_PATH = ("v", "out", "up", "gate", "down")
 
 RULES: dict[str, Rule] = {
-    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, rate_factors=_slow_norms),
+    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, rate_factors=_slower_at_depth),
     "deepnorm-skip": Rule(
         _deepnorm_skip,
         "skip",
         scaled_by_beta=("q", "k", *_VALUE_PATH),
         eps=1e-6,
-        rate_factors=_slow_norms_and_branches,
+        rate_factors=_slower_at_depth,
     ),
     # These rules' own β is 1. They name the weights that `model.beta` would scale.
     "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),

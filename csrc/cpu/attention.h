@@ -22,9 +22,14 @@ template <class Element>
 class AttentionTask {
  public:
   AttentionTask(const Attention& shape, const AttentionBuffers& buffers, int64_t task, float* scratch)
-      : shape_(shape), buffers_(buffers), sequence_(task / shape.key_heads), key_head_(task % shape.key_heads) {
+      : shape_(shape),
+        buffers_(buffers),
+        sequence_(task / shape.key_heads),
+        key_head_(task % shape.key_heads) {
     const int64_t width = padded_width(shape);
-    auto take = [&](int64_t rows, int64_t columns) { return Matrix{(scratch += rows * columns) - rows * columns, columns}; };
+    auto take = [&](int64_t rows, int64_t columns) {
+      return Matrix{(scratch += rows * columns) - rows * columns, columns};
+    };
     k_ = take(shape.keys, width), v_ = take(shape.keys, width);
     grad_k_ = take(shape.keys, width), grad_v_ = take(shape.keys, width);
     q_ = take(kBlock, width), rows_ = take(kBlock, width);
@@ -33,7 +38,8 @@ class AttentionTask {
   }
 
   void run() {
-    const int64_t keys_at = sequence_ * shape_.keys * shape_.kv_stride + shape_.kv_column + key_head_ * shape_.width;
+    const int64_t keys_at =
+        sequence_ * shape_.keys * shape_.kv_stride + shape_.kv_column + key_head_ * shape_.width;
     const int64_t values_at = keys_at + shape_.key_heads * shape_.width;
     read(buffers_.kv, keys_at, shape_.kv_stride, shape_.keys, k_);
     read(buffers_.kv, values_at, shape_.kv_stride, shape_.keys, v_);
@@ -120,7 +126,8 @@ class AttentionTask {
     for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
       const Whole span{lane};
       Floats mean{};
-      for (int64_t key = 0; key < seen_; ++key) mean += load(weights_[key], span) * load(grad_scores_[key], span);
+      for (int64_t key = 0; key < seen_; ++key)
+        mean += load(weights_[key], span) * load(grad_scores_[key], span);
       mean *= load(inverse_sums_, span);
       for (int64_t key = 0; key < seen_; ++key)
         store(grad_scores_[key], span, load(weights_[key], span) * (load(grad_scores_[key], span) - mean));

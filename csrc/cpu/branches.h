@@ -1,4 +1,4 @@
-// The parts of a layer's branches that PyTorch is slow at on a CPU: attention and GELU. Both compute in fp32.
+// The parts of a layer's branches that PyTorch is slow at on a CPU: attention, GELU and narrow products.
 #pragma once
 
 #include <cstdint>
@@ -28,11 +28,23 @@ struct Gelu {
   bool bfloat16;
 };
 
+// c is [rows][columns]. The sizes of the weight's side are multiples of 16.
+struct Product {
+  enum Form {
+    kPlain,              // c = a b + bias
+    kTransposedRight,    // c = a b' + bias
+    kAddTransposedLeft,  // c += a' b, and bias += the sums of a's columns
+  } form;
+  int64_t rows, depth, columns;
+  float *a, *b, *bias, *c;  // bias is optional
+};
+
 // An attention task is one key head of one sequence.
 struct BranchKernels {
   int64_t (*attention_scratch)(const Attention&);
   void (*attention)(const Attention&, const AttentionBuffers&, int64_t task, float* scratch);
   void (*gelu)(const Gelu&, int64_t begin, int64_t end);
+  void (*product)(const Product&, int64_t begin, int64_t end, float* scratch);
 };
 
 // setup.py compiles branches.cpp once for each of these that the platform has.

@@ -27,7 +27,8 @@ void gelu_of(const Gelu call, int64_t begin, int64_t end) {
 }
 
 void gelu(const Gelu& call, int64_t begin, int64_t end) {
-  if (call.bfloat16) return (call.grad ? gelu_of<BFloat16, true> : gelu_of<BFloat16, false>)(call, begin, end);
+  if (call.bfloat16)
+    return (call.grad ? gelu_of<BFloat16, true> : gelu_of<BFloat16, false>)(call, begin, end);
   return (call.grad ? gelu_of<float, true> : gelu_of<float, false>)(call, begin, end);
 }
 

@@ -147,7 +147,8 @@ void Kernels::attention(const Attention& shape, const AttentionBuffers& buffers,
   const Slabs scratch(threads, branches_->attention_scratch(shape));
   on_threads(threads, [&](int thread, int team) {
     const auto [begin, end] = share(shape.batch * shape.key_heads, team, thread);
-    for (int64_t task = begin; task < end; ++task) branches_->attention(shape, buffers, task, scratch[thread]);
+    for (int64_t task = begin; task < end; ++task)
+      branches_->attention(shape, buffers, task, scratch[thread]);
   });
 }
 
@@ -155,6 +156,16 @@ void Kernels::gelu(const Gelu& call, int64_t elements, int threads) const {
   on_threads(useful_threads(elements, threads), [&](int thread, int team) {
     const auto [begin, end] = share(divide_up(elements, kCacheLineFloats), team, thread);
     branches_->gelu(call, begin * kCacheLineFloats, std::min(end * kCacheLineFloats, elements));
+  });
+}
+
+void Kernels::product(const Product& call, int threads) const {
+  threads = useful_threads(call.rows * call.depth * call.columns / kCacheLineFloats, threads);
+  const Slabs scratch(threads, call.form == Product::kTransposedRight ? call.depth * call.columns : 0);
+  on_threads(threads, [&](int thread, int team) {
+    const auto [begin, end] = share(divide_up(call.rows, kCacheLineFloats), team, thread);
+    branches_->product(call, begin * kCacheLineFloats, std::min(end * kCacheLineFloats, call.rows),
+                       scratch[thread]);
   });
 }
 

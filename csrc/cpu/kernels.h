@@ -22,6 +22,7 @@ class Kernels {
   void backward(const Problem& problem, const BackwardBuffers& buffers, int threads) const;
   void attention(const Attention& shape, const AttentionBuffers& buffers, int threads) const;
   void gelu(const Gelu& call, int64_t elements, int threads) const;
+  void product(const Product& call, int threads) const;
 
  private:
   const RowKernels* rows_ = nullptr;

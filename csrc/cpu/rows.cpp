@@ -98,7 +98,8 @@ void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange 
       if (kSkipRule) values = problem.alpha * values + dropped_branch(span);
       store(out, span, values);
       if (copy) store(copy, span, values);
-      if (saved) problem.narrow_saved ? store(narrow_saved, span, normalized) : store(saved, span, normalized);
+      if (saved)
+        problem.narrow_saved ? store(narrow_saved, span, normalized) : store(saved, span, normalized);
     });
   }
 }

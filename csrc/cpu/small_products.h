@@ -41,9 +41,11 @@ MEGADEEP_INLINE void multiply_tile(Left a, Matrix b, Matrix c, int64_t depth, in
 }
 
 template <int kVectors, bool kAdd>
-MEGADEEP_INLINE void multiply_columns(Left a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t column) {
+MEGADEEP_INLINE void multiply_columns(Left a, Matrix b, Matrix c, int64_t rows, int64_t depth,
+                                      int64_t column) {
   int64_t row = 0;
-  for (; row + 6 <= rows && rows - row != 8; row += 6) multiply_tile<6, kVectors, kAdd>(a, b, c, depth, row, column);
+  for (; row + 6 <= rows && rows - row != 8; row += 6)
+    multiply_tile<6, kVectors, kAdd>(a, b, c, depth, row, column);
   for (; row + 4 <= rows; row += 4) multiply_tile<4, kVectors, kAdd>(a, b, c, depth, row, column);
   for (; row < rows; ++row) multiply_tile<1, kVectors, kAdd>(a, b, c, depth, row, column);
 }
@@ -52,7 +54,8 @@ MEGADEEP_INLINE void multiply_columns(Left a, Matrix b, Matrix c, int64_t rows, 
 template <bool kAdd>
 void multiply(Left a, Matrix b, Matrix c, int64_t rows, int64_t depth) {
   int64_t column = 0;
-  for (; column + 2 * kLanes <= c.columns; column += 2 * kLanes) multiply_columns<2, kAdd>(a, b, c, rows, depth, column);
+  for (; column + 2 * kLanes <= c.columns; column += 2 * kLanes)
+    multiply_columns<2, kAdd>(a, b, c, rows, depth, column);
   if (column < c.columns) multiply_columns<1, kAdd>(a, b, c, rows, depth, column);
 }
 
@@ -67,7 +70,8 @@ void transpose(Matrix from, int64_t rows, Matrix to, float factor) {
       auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
       const Four mixed[4] = {low(in[0], in[2]), low(in[1], in[3]), high(in[0], in[2]), high(in[1], in[3])};
       for (int c = 0; c < 4; ++c) {
-        const Four a = mixed[c / 2 * 2], b = mixed[c / 2 * 2 + 1], out = (c % 2 ? high(a, b) : low(a, b)) * factor;
+        const Four a = mixed[c / 2 * 2], b = mixed[c / 2 * 2 + 1],
+                   out = (c % 2 ? high(a, b) : low(a, b)) * factor;
         __builtin_memcpy(to[column + c] + row, &out, sizeof out);
       }
     }

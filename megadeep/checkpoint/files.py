@@ -13,6 +13,7 @@ from megadeep.errors import RunError
 
 BLOCK_BYTES = 1 << 20
 FLOAT_BYTES = 4
+ELEMENT_BYTES = {"F32": FLOAT_BYTES, "BF16": 2}
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -57,16 +58,18 @@ def flush_folder(path: Path) -> None:
             os.close(descriptor)
 
 
-def safetensors_header(shapes: dict[str, tuple[int, ...]]) -> tuple[bytes, dict[str, int]]:
-    """The header of a file of fp32 tensors in this order, and where each one starts in the file.
+def safetensors_header(
+    shapes: dict[str, tuple[int, ...]], dtype: str = "F32"
+) -> tuple[bytes, dict[str, int]]:
+    """The header of a file of tensors in this order, and where each one starts in the file.
 
     The safetensors library writes only tensors that are all in memory at once; this lets them be streamed.
     """
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     for name, shape in shapes.items():
-        starts[name], end = end, end + FLOAT_BYTES * math.prod(shape)
-        entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": (starts[name], end)}
+        starts[name], end = end, end + ELEMENT_BYTES[dtype] * math.prod(shape)
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (starts[name], end)}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -61,6 +61,11 @@ class Checkpoint:
 
     def tokenizer_definition(self) -> bytes | None:
         return b"".join(map(bytes, self._blocks(TOKENIZER))) if TOKENIZER in self.manifest.files else None
+
+    def tokenizer_record(self) -> dict[str, Any]:
+        """The fields of a `TokenizerRecord`."""
+        definition = self.tokenizer_definition()
+        return self.manifest.tokenizer | {"definition": definition and definition.decode()}
 
     def check_sizes(self) -> None:
         for name in self.manifest.files:

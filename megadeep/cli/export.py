@@ -1,32 +1,43 @@
 """`megadeep export`."""
 
 import argparse
-import signal
-import sys
 from pathlib import Path
 
+from megadeep.cli import arguments
 from megadeep.cli.output import warn
+from megadeep.cli.signals import unwinding_on_sigterm
+from megadeep.errors import UserError
 from megadeep.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT", help="a checkpoint, or a run folder for its newest")
+    arguments.add_checkpoint(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["safetensors"], default="safetensors")
-    parser.add_argument("--optimizer", action="store_true", help="also write Adam's moments")
+    parser.add_argument("--format", choices=["safetensors", "hf"], default="safetensors")
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="of the weights")
+    parser.add_argument("--optimizer", action="store_true", help="safetensors: also write Adam's moments")
+    parser.add_argument("--no-check", action="store_true", help="hf: do not load the model to compare logits")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.optimizer and args.format == "hf":
+        raise UserError("--optimizer needs --format safetensors; a Hugging Face model holds no moments")
+    import torch
+
     from megadeep.checkpoint.reader import Checkpoint
     from megadeep.checkpoint.store import candidates, use_newest_whole
+    from megadeep.export.hf.writing import export_hf
     from megadeep.export.tensors import export_safetensors
     from megadeep.parallel.world import World
 
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that it cleans up
     out = Path(args.out).expanduser().resolve()
+    dtype = torch.float32 if args.dtype == "fp32" else torch.bfloat16
 
-    def export(checkpoint: Checkpoint) -> None:
-        export_safetensors(checkpoint, out, args.optimizer)
-        print(printable(f"exported {checkpoint.folder} to {out}"))
+    def export(checkpoint: Checkpoint) -> str:
+        if args.format == "hf":
+            return f"{checkpoint.folder} to {out} as {export_hf(checkpoint, out, dtype, not args.no_check, warn)}"
+        export_safetensors(checkpoint, out, args.optimizer, dtype=dtype)
+        return f"{checkpoint.folder} to {out}"
 
-    use_newest_whole(candidates(args.checkpoint), export, warn, World())
+    with unwinding_on_sigterm():
+        print(printable(f"exported {use_newest_whole(candidates(args.checkpoint), export, warn, World())}"))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megadeep.cli import doctor, export, inspect, prepare, train
+from megadeep.cli import doctor, evaluate, export, generate, inspect, plan, prepare, probe, report, train
 from megadeep.errors import ReportedError
 from megadeep.text import printable
 from megadeep.version import __version__
@@ -15,8 +15,13 @@ from megadeep.version import __version__
 _COMMANDS = {
     "train": (train, "train, or go on from the run folder's newest whole checkpoint"),
     "prepare": (prepare, "tokenise text into Megatron's .bin and .idx"),
+    "plan": (plan, "work out a config's size and memory, and the layouts that fit"),
+    "probe": (probe, "try a few steps at the config's depth, under each rule"),
+    "report": (report, "draw runs in one HTML page"),
     "inspect": (inspect, "describe a checkpoint or a dataset"),
-    "export": (export, "write a checkpoint's whole tensors"),
+    "eval": (evaluate, "measure a checkpoint's loss on data"),
+    "generate": (generate, "continue or translate a prompt"),
+    "export": (export, "write a checkpoint as whole tensors, or as a Hugging Face model"),
     "doctor": (doctor, "report versions, devices, kernels and optimizer"),
 }
 
@@ -38,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    args = build_parser().parse_args(words)
+    args = _parse(words)
     try:
         status = args.run(args)
         sys.stdout.flush()
@@ -51,6 +56,18 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     sys.exit(status or 0)
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    args, rest = parser.parse_known_args(words)
+    # argparse gives up on positional arguments that follow a flag.
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
+    if rest:
+        args.overrides = [*args.overrides, *rest]
+    args.words = words
+    return args
 
 
 def _is_local_rank(word: str) -> bool:

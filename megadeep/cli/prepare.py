@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import sys
 import time
 from collections import Counter
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from megadeep.cli.signals import unwinding_on_sigterm
 from megadeep.errors import UserError
 from megadeep.text import printable
 from megadeep.train.environment import usable_cores
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(tokenizer_name, args.end_token)
 
     started = time.perf_counter()
-    with _unwinding_on_sigterm(), _progress(inputs.size) as on_position:
+    with unwinding_on_sigterm(), _progress(inputs.size) as on_position:
         prepared = prepare(
             inputs,
             out,
@@ -132,16 +132,6 @@ def _text_encoding(name: str) -> str:
     except (LookupError, UnicodeError):
         raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
     return name
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that a job that its scheduler ends still removes its partial files."""
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -5,15 +5,13 @@ import functools
 import os
 import tempfile
 
+from megadeep.cli import arguments
 from megadeep.train.environment import Launch, launch_from
 from megadeep.train.stopping import StopRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped config such as tiny")
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100"
-    )
+    arguments.add_config(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
     load = functools.cache(lambda: load_config(args.config, args.overrides))
     if (launch := launch_from(os.environ)) is not None:
-        watch_launchers(stop)
+        watch_launchers(stop.ask)
     else:
         config = load()
         if config.parallel.tensor * config.parallel.pipeline * config.data_degree(None) > 1:

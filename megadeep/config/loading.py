@@ -35,6 +35,14 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     settings, lines = yaml_text.read(path)
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold the sections {', '.join(sections())}")
+    return resolve_config(settings, overrides, path, lines)
+
+
+def resolve_config(
+    settings: dict[str, Any], overrides: Sequence[str], path: str = "", lines: Mapping[str, int] | None = None
+) -> Config:
+    """`lines` says where in `path` each dotted key stands."""
+    lines = lines or {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):

@@ -9,6 +9,7 @@ from megadeep.config.section import NonNegative, Number, Positive, Section, User
 from megadeep.rules import RateFactors
 
 Minutes = Annotated[Number, Field(gt=0)]
+Seconds = Annotated[Number, Field(ge=5, le=1e7)]
 Factor = Annotated[Number, Field(ge=0)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
 
@@ -26,6 +27,17 @@ class RunConfig(Section):
     kernels: Literal["auto", "native", "torch"] = Field(
         "auto", description="The fused op. auto: native where it passes its self-check."
     )
+    join_seconds: Seconds = Field(600.0, description="The job fails if its ranks have not met by then.")
+    silence_seconds: Seconds = Field(120.0, description="A rank that is silent this long ends the job.")
+    stall_seconds: Seconds = Field(
+        1800.0,
+        description="So does a start-up, or a step with its evaluation and save, that takes this long.",
+    )
+
+    @classmethod
+    def by_default(cls) -> Self:
+        """For work that has no run folder."""
+        return cls.model_validate({"dir": "/"})
 
 
 class ParallelConfig(Section):
@@ -71,6 +83,9 @@ class TrainConfig(Section):
     compile: bool = Field(
         False, description="Compile one layer with `torch.compile`, and run all layers on it."
     )
+    profile: tuple[Positive, ...] = Field(
+        (), description="Steps to trace into `profile/` in the run folder, such as `[5, 6]`."
+    )
     label_smoothing: Decay = Field(0.0, description="Share of each target spread over the vocabulary.")
     z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")
     eval_every: NonNegative = Field(0, description="Steps between held-out losses; 0: at the end only.")
@@ -112,7 +127,7 @@ class OptimizerConfig(Section):
         """By group of parameters, such as "decoder.stream_norms"."""
         factors = {}
         for depth in model.stacks:
-            own = model.rule.rate_factors(depth, model.constants(depth).alpha)
+            own = model.rule.rate_factors(depth)
             norms, branches = own if self.depth_scaling == "auto" else RateFactors()
             factors[f"{depth.stack}.stream_norms"] = norms if self.norm_rate is None else self.norm_rate
             factors[f"{depth.stack}.branches"] = branches if self.branch_rate is None else self.branch_rate
@@ -140,3 +155,5 @@ class MonitorConfig(Section):
     on_spike: Literal["rollback", "stop", "ignore"] = Field(
         "rollback", description="What a spike in the loss or the gradient norm leads to."
     )
+    tensorboard: bool = Field(False, description="Also log to `tensorboard/` in the run folder.")
+    wandb: str | None = Field(None, min_length=1, description="Also log to this Weights & Biases project.")

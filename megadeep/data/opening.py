@@ -1,12 +1,14 @@
 """From the `data` section to the samples of a run."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from glob import glob
 from typing import Any
 
-from megadeep.config.data import DataConfig, Location
+from megadeep.config.data import BUILTIN_PREFIX, BYTE_TOKENIZER, DataConfig, Location
 from megadeep.data.batch import Padding
 from megadeep.data.blend import Blend
 from megadeep.data.corpus import Corpus, open_corpus
@@ -17,9 +19,9 @@ from megadeep.data.meta import read_meta
 from megadeep.data.packed import Packing
 from megadeep.data.pairs import Pairing
 from megadeep.data.samples import HeldOutSamples, TrainSamples
-from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer import ByteTokenizer, Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer_files import load_tokenizer
-from megadeep.data.vocabulary import Vocabulary, choose_vocabulary
+from megadeep.data.vocabulary import Vocabulary, choose_vocabulary, trained_vocabulary
 from megadeep.errors import UserError
 from megadeep.rules import Arch
 from megadeep.text import printable
@@ -76,14 +78,23 @@ class Data:
         return [printable(line) for line in lines]
 
 
-def open_data(config: DataConfig, seed: int, vocab_size: int | None, arch: Arch = "decoder") -> Data:
-    """Writes nothing, so every rank calls it. `vocab_size` None: from the tokenizer or the data."""
+def open_data(
+    config: DataConfig,
+    seed: int,
+    vocab_size: int | None,
+    arch: Arch = "decoder",
+    tokenizer: Tokenizer | None = None,
+) -> Data:
+    """Writes nothing, so every rank calls it. `vocab_size` None: from the tokenizer or the data.
+
+    `tokenizer` stands in for data.tokenizer, whose file may be gone.
+    """
     pairs = arch == "encoder-decoder"
     held_out_share, valid_paths = (
         (config.valid, []) if isinstance(config.valid, float) else (0.0, [config.valid])
     )
     with _blaming("data.tokenizer"):
-        tokenizer = load_tokenizer(config.tokenizer)
+        tokenizer = tokenizer or load_tokenizer(config.tokenizer)
     tokenizer = _with_prepared_end(tokenizer, [*(source.path for source in config.sources), *valid_paths])
     with _blaming("data.train"):
         corpora = [open_corpus(source.path, tokenizer, pairs=pairs) for source in config.sources]
@@ -111,6 +122,35 @@ def open_data(config: DataConfig, seed: int, vocab_size: int | None, arch: Arch 
         train=TrainSamples(train_spans, blend, padding, seed),
         valid=HeldOutSamples(valid_spans, valid_shares, padding, config.valid_samples),
         vocabulary=vocabulary,
+    )
+
+
+def open_whole(
+    config: DataConfig, tokenizer: Tokenizer | None, vocab_size: int, arch: Arch
+) -> HeldOutSamples:
+    """All of data.train, to score a trained model on. `tokenizer` is None if the model's is unknown."""
+    pairs = arch == "encoder-decoder"
+    corpora = [
+        open_corpus(source.path, tokenizer or ByteTokenizer(), pairs=pairs) for source in config.sources
+    ]
+    vocabulary = trained_vocabulary(tokenizer, vocab_size, arch, corpora)
+    spans = [_cutting(config, vocabulary, arch).held_out(corpus) for corpus in corpora]
+    padding = Padding(config.seq_len, vocabulary.pad_id or 0, has_source=pairs)
+    return HeldOutSamples(spans, [Fraction(1)] * len(spans), padding, None)
+
+
+def vocabulary_unread(config: DataConfig, arch: Arch) -> Vocabulary | None:
+    """The run's vocabulary, with no text tokenised. None if only data that is not at hand could tell."""
+    tokenizer = load_tokenizer(config.tokenizer)
+    paths = [source.path for source in config.sources]
+    datasets = [path for path in paths if isinstance(path, str) and is_dataset(path)]
+    if config.tokenizer == BYTE_TOKENIZER and len(datasets) == len(paths):
+        corpora = [open_corpus(path, tokenizer, pairs=arch == "encoder-decoder") for path in datasets]
+        return choose_vocabulary(corpora, tokenizer, None, arch)
+    files = [path if isinstance(path, str) else path.source for path in paths]
+    at_hand = any(file.startswith(BUILTIN_PREFIX) or os.path.exists(file) or glob(file) for file in files)
+    return (
+        trained_vocabulary(tokenizer, None, arch) if at_hand or config.tokenizer != BYTE_TOKENIZER else None
     )
 
 

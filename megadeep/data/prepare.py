@@ -20,7 +20,7 @@ from megadeep.data.meta import Meta
 from megadeep.data.reading import DocumentReader, ReadOptions
 from megadeep.data.scanning import probed_fingerprint
 from megadeep.data.staging import check_destination, staged
-from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer import OLD_LIBRARY, Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
 
 _JOBS_AHEAD_PER_WORKER = 2
@@ -97,6 +97,9 @@ def _encode_in_order(
 @contextmanager
 def _one_thread_per_call() -> Iterator[None]:
     """Otherwise the library spreads each worker's job over every core."""
+    if OLD_LIBRARY:  # It has no such setting.
+        yield
+        return
     before = tokenizers.get_max_threads()
     tokenizers.set_max_threads(1)
     try:

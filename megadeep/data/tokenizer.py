@@ -12,7 +12,10 @@ import xxhash
 
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.batch import Tokens
+from megadeep.data.tokenizer_formats import in_first_format
 from megadeep.errors import UserError
+
+OLD_LIBRARY = tokenizers.__version__.startswith("0.")  # It is slower, but `transformers` 5 insists on it.
 
 # Tells apart tokenizers that share a vocabulary but normalise or split text differently.
 # Changing it changes every fingerprint on record.
@@ -61,6 +64,14 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with special tokens spelled out."""
 
+    @abstractmethod
+    def spelling(self, token_id: int) -> str:
+        """The token as the vocabulary writes it."""
+
+    @abstractmethod
+    def byte_length(self, token_id: int) -> int:
+        """The bytes of UTF-8 text that the token stands for; none for a special one."""
+
 
 class ByteTokenizer(Tokenizer):
     END_ID = 256
@@ -78,23 +89,34 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self._PIECES[token_id] for token_id in ids).decode(errors="replace")
 
+    def spelling(self, token_id: int) -> str:
+        return f"<0x{token_id:02X}>" if token_id < self.END_ID else self._PIECES[token_id].decode()
+
+    def byte_length(self, token_id: int) -> int:
+        return int(token_id < self.END_ID)
+
 
 class LibraryTokenizer(Tokenizer):
     """Any tokenizer of the `tokenizers` library."""
 
-    def __init__(self, name: str, editable: tokenizers.Tokenizer, end_tokens: Sequence[str]) -> None:
+    def __init__(self, name: str, definition: dict[str, Any], end_tokens: Sequence[str]) -> None:
         """Documents end with the first of `end_tokens` that is special, or else in the vocabulary."""
-        editable.padding = None
-        editable.truncation = None
-        definition = json.loads(editable.to_str())
+        definition = definition | {"padding": None, "truncation": None}
         if definition["model"].get("dropout"):
             # BPE dropout would give other ids on every rank and every run.
-            definition["model"]["dropout"] = None
-            editable = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        self._compiled = editable.compile()
+            definition["model"] = definition["model"] | {"dropout": None}
+        try:
+            editable = tokenizers.Tokenizer.from_str(
+                json.dumps(in_first_format(definition) if OLD_LIBRARY else definition)
+            )
+        except Exception as error:  # The old library raises nothing narrower.
+            raise ValueError(str(error)) from None
+        self._compiled = editable if OLD_LIBRARY else editable.compile()
+        definition = json.loads(editable.to_str())
 
-        vocab = self._compiled.get_vocab()
-        special = {token.content for token in self._compiled.added_tokens.values() if token.special}
+        vocab, added = self._compiled.get_vocab(), self._compiled.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        special = {added[token_id].content for token_id in self.special_ids}
         end_tokens = sorted(end_tokens, key=lambda token: token not in special)
         content = [sorted(vocab.items()), definition["model"].get("merges"), self._encode_probe()]
         self.record = TokenizerRecord(
@@ -110,12 +132,26 @@ class LibraryTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         try:
             encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
-        except ValueError as error:
+        except Exception as error:
             raise UserError(f"the tokenizer cannot encode some of the text: {error}") from None
+        if OLD_LIBRARY:
+            return [np.array(encoding.ids, np.int64) for encoding in encodings]
         return cast(list[Tokens], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._compiled.decode(ids, skip_special_tokens=False)
+
+    def spelling(self, token_id: int) -> str:
+        return self._compiled.id_to_token(token_id) or ""
+
+    def byte_length(self, token_id: int) -> int:
+        if token_id in self.special_ids or not (spelling := self.spelling(token_id)):
+            return 0
+        # Twice, because decoders treat the space before a text's first word specially.
+        once, twice = self.decode([token_id]), self.decode([token_id] * 2)
+        if "\ufffd" in once and "\ufffd" not in spelling:  # Part of a character.
+            return 1 if spelling.startswith("<0x") else len(spelling)
+        return len(twice.encode()) - len(once.encode())
 
     def _encode_probe(self) -> list[int] | None:
         try:

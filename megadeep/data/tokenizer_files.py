@@ -5,18 +5,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.decoding import read_text
 from megadeep.data.tokenizer import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer_formats import gpt2_in_first_format
 from megadeep.errors import UserError
 
 MAX_TOKENIZER_BYTES = 256 * 2**20
 
 # RoBERTa ends with </s>, but also has the <|endoftext|> of GPT-2, whose vocabulary it took.
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
@@ -27,9 +25,11 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
         return ByteTokenizer()
     file = _local_file(Path(name)) if os.path.isabs(name) else _download(name)
     try:
-        editable = _read(file)
+        definition = _read(file)
         end_token = _configured_end_token(file) if end_token is None else end_token
-        tokenizer = LibraryTokenizer(name, editable, _USUAL_END_TOKENS if end_token is None else [end_token])
+        tokenizer = LibraryTokenizer(
+            name, definition, _USUAL_END_TOKENS if end_token is None else [end_token]
+        )
     except ValueError as error:
         raise UserError(f"{file} is not a usable tokenizer: {error}") from None
     if end_token is not None and tokenizer.record.end_id is None:
@@ -44,7 +44,7 @@ def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
     if record.definition is None:
         return None
     try:
-        tokenizer = LibraryTokenizer(record.name, tokenizers.Tokenizer.from_str(record.definition), ())
+        tokenizer = LibraryTokenizer(record.name, json.loads(record.definition), ())
     except ValueError as error:
         raise UserError(f"the stored tokenizer {record.name!r} is damaged: {error}") from None
     if tokenizer.record.fingerprint != record.fingerprint:
@@ -83,16 +83,17 @@ def _download(name: str) -> Path:
     raise UserError(f"{name!r} is not a file, and no tokenizer of that name came from Hugging Face: {reason}")
 
 
-def _read(file: Path) -> tokenizers.Tokenizer:
+def _read(file: Path) -> dict[str, Any]:
     content = _read_object(file)
     if isinstance(content.get("model"), dict):
-        return tokenizers.Tokenizer.from_str(json.dumps(content))
+        return content
     for token, token_id in content.items():
         if type(token_id) is not int or not 0 <= token_id < 2**31:
             raise UserError(
                 f"{file} is neither a tokenizer.json nor a vocab.json: {token[:40]!r} has no valid id"
             )
-    return _byte_level_bpe(content, _read_merges(file, content))
+    end_tokens = [token for token in _USUAL_END_TOKENS if token in content]
+    return gpt2_in_first_format(content, _read_merges(file, content), end_tokens[:1])
 
 
 def _read_object(file: Path) -> dict[str, Any]:
@@ -128,15 +129,6 @@ def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str
             "it is cut, or the two files are not a pair"
         )
     return merges
-
-
-def _byte_level_bpe(vocab: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
-    """GPT-2's scheme, which is what a vocab.json and its merges mean to Megatron."""
-    editable = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_level=True))
-    editable.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_GPT2_WORDS))
-    editable.decoder = tokenizers.decoders.ByteLevel()
-    editable.add_special_tokens([token for token in _USUAL_END_TOKENS if token in vocab][:1])
-    return editable
 
 
 def _configured_end_token(file: Path) -> str | None:

@@ -80,6 +80,24 @@ def choose_vocabulary(
     return vocabulary
 
 
+def trained_vocabulary(
+    tokenizer: Tokenizer | None, size: int | None, arch: Arch, corpora: Sequence[Corpus] = ()
+) -> Vocabulary:
+    """That of a model with this tokenizer, or with an unknown one. `corpora` must suit it."""
+    for corpus in (corpus for corpus in corpora if corpus.tokenizer is not None):
+        assert corpus.tokenizer is not None
+        if tokenizer is None and corpus.dataset is None:
+            raise UserError(f"{corpus.name} is text, but the model's tokenizer is unknown; give .bin/.idx")
+        if tokenizer is not None and corpus.tokenizer.fingerprint != tokenizer.record.fingerprint:
+            raise UserError(
+                f"{corpus.name} was prepared with the tokenizer {corpus.tokenizer.name}, "
+                f"but the model was trained with {tokenizer.record.name}"
+            )
+    if tokenizer is None:
+        return _without_tokenizer((), False, size, _MARKERS[arch])
+    return _of_tokenizer(tokenizer, size, _MARKERS[arch])
+
+
 def _of_tokenizer(tokenizer: Tokenizer, size: int | None, needed: Sequence[str]) -> Vocabulary:
     record, end_id = tokenizer.record, tokenizer.record.end_id
     offered = {"pad": tokenizer.pad_id, "mask": tokenizer.mask_id}

@@ -23,7 +23,9 @@ class FlatBuffer:
 
     def bind(self, memory: Tensor, gradient: Tensor) -> None:
         for slot, offset in self.slots:
-            slot.bind(memory[offset : offset + slot.numel], gradient[offset : offset + slot.numel])
+            slot.bind(
+                memory[offset : offset + slot.numel], gradient[offset : offset + slot.numel], direct=True
+            )
 
     def shards_within(self, start: int, stop: int) -> Iterator[tuple[Shard, int]]:
         """What lies in a range of the buffer, with offsets from the range's start."""

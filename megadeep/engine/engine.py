@@ -17,7 +17,8 @@ from megadeep.engine.layer_signals import LayerSignals
 from megadeep.engine.pipeline import SCHEDULES, engine_settings
 from megadeep.engine.results import Fault, StepResult
 from megadeep.model.cuts import plan_ranks
-from megadeep.model.spec import ModelSpec, Runtime
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout

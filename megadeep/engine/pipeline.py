@@ -1,6 +1,7 @@
 """DeepSpeed's pipeline module and engine, with every reliance on their internals."""
 
 import gc
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -15,8 +16,10 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
+from torch.profiler import record_function
 
 from megadeep.engine.zero import FlatZero
+from megadeep.monitor.time_shares import OPTIMIZER, PIPELINE_WAIT
 from megadeep.parallel.layout import Layout
 
 Instructions = dict[type, Callable[..., None]]
@@ -50,10 +53,18 @@ def _adopt_process_group() -> None:
 
 
 def _hooked(instructions: Instructions) -> Instructions:
-    return instructions | {
+    instructions = instructions | {
         schedule.ReduceTiedGrads: lambda engine: None,
         schedule.ReduceGrads: lambda engine: engine.reduce_gradients(),
     }
+    return {kind: _labelled(kind.__name__, run) for kind, run in instructions.items()}
+
+
+def _labelled(instruction: str, run: Callable[..., None]) -> Callable[..., None]:
+    """Names the instruction's time in a profile."""
+    if re.search("Send|Recv|Comm|Wait", instruction):
+        return record_function(PIPELINE_WAIT)(run)
+    return record_function(OPTIMIZER)(run) if instruction == "OptimizerStep" else run
 
 
 class HookedEngine(PipelineEngine):

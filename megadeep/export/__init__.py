@@ -1,1 +1,1 @@
-"""Checkpoints out of the trainer: as a module, or as whole tensors."""
+"""Checkpoints out of the trainer: as a module, as whole tensors, or as a Hugging Face model."""

@@ -8,34 +8,41 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from megadeep.checkpoint.files import FLOAT_BYTES, safetensors_header, write_durably
+from megadeep.checkpoint.files import safetensors_header, write_durably
 from megadeep.checkpoint.manifest import KINDS, TOKENIZER, stored_name
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.export.folder import new_folder
 
 MAX_FILE_BYTES = 5_000_000_000
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 Shapes = dict[str, tuple[int, ...]]
 
 
 def export_safetensors(
-    checkpoint: Checkpoint, out: Path, optimizer: bool, max_file_bytes: int = MAX_FILE_BYTES
+    checkpoint: Checkpoint,
+    out: Path,
+    optimizer: bool,
+    max_file_bytes: int = MAX_FILE_BYTES,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
+    """`dtype` is that of the weights. Adam's moments stay fp32."""
     checkpoint.check_sizes()
     records = checkpoint.manifest.tensors
 
-    def write(folder: Path, stem: str, kinds: tuple[str, ...]) -> None:
+    def write(folder: Path, stem: str, kinds: tuple[str, ...], dtype: torch.dtype) -> None:
         sources = {stored_name(name, kind): (name, kind) for kind in kinds for name in records}
         shapes = {stored: records[name].shape for stored, (name, _) in sources.items()}
         write_tensors(
-            folder, stem, shapes, lambda name: checkpoint.whole_tensor(*sources[name]), max_file_bytes
+            folder, stem, shapes, lambda name: checkpoint.whole_tensor(*sources[name]), max_file_bytes, dtype
         )
 
     with new_folder(out) as folder:
-        write(folder, "model", KINDS[:1])
+        write(folder, "model", KINDS[:1], dtype)
         if optimizer:
-            write(folder, "optimizer", KINDS[1:])
+            write(folder, "optimizer", KINDS[1:], torch.float32)
         write_json(folder / "megadeep.json", _description(checkpoint))
         if (definition := checkpoint.tokenizer_definition()) is not None:
             write_durably(folder / TOKENIZER, [definition])
@@ -56,11 +63,16 @@ def _description(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def write_tensors(
-    folder: Path, stem: str, shapes: Shapes, fetch: Callable[[str], Tensor], max_file_bytes: int
+    folder: Path,
+    stem: str,
+    shapes: Shapes,
+    fetch: Callable[[str], Tensor],
+    max_file_bytes: int,
+    dtype: torch.dtype,
 ) -> None:
     """`STEM.safetensors`, or numbered files with an index as Hugging Face names them."""
     parts: list[Shapes] = [{}]
-    sizes = {name: FLOAT_BYTES * math.prod(shape) for name, shape in shapes.items()}
+    sizes = {name: dtype.itemsize * math.prod(shape) for name, shape in shapes.items()}
     filled = 0
     for name, shape in shapes.items():
         if parts[-1] and filled + sizes[name] > max_file_bytes:
@@ -75,8 +87,8 @@ def write_tensors(
             if len(parts) == 1
             else f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors"
         )
-        contents = (fetch(name).numpy().data for name in part)
-        write_durably(folder / file, chain([safetensors_header(part)[0]], contents))
+        contents = (fetch(name).to(dtype).flatten().view(torch.uint8).numpy().data for name in part)
+        write_durably(folder / file, chain([safetensors_header(part, _DTYPE_NAMES[dtype])[0]], contents))
         file_of |= dict.fromkeys(part, file)
     if len(parts) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}

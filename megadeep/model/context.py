@@ -9,8 +9,9 @@ from torch import Tensor
 from megadeep import rng
 from megadeep.config.model import ModelConfig
 from megadeep.model.cache import Cache
+from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
-from megadeep.model.spec import ModelSpec, Runtime
+from megadeep.model.spec import ModelSpec
 from megadeep.ops import Dropout
 from megadeep.ops.attention import Heads, Pattern
 from megadeep.rules import StackName

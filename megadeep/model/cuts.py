@@ -1,8 +1,9 @@
 """Where the pipeline is cut: arithmetic only, so no rank builds another stage's layers."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from megadeep.config.training import ParallelConfig
 from megadeep.model.spec import ModelSpec
@@ -39,16 +40,26 @@ def model_flops(spec: ModelSpec) -> int:
 
 def plan_stages(spec: ModelSpec, stages: int) -> list[StagePlan]:
     stacks = spec.config.stacks
-    costs = [cost for depth in stacks for cost in [layer_flops(spec, depth)] * depth.layers]
-    costs[-1] += head_flops(spec)
+    count, first_layers = sum(depth.layers for depth in stacks), stacks[0].layers
+    first_cost, last_cost, head = (
+        layer_flops(spec, stacks[0]),
+        layer_flops(spec, stacks[-1]),
+        head_flops(spec),
+    )
+
+    def cost_before(layer: int) -> int:
+        return (
+            layer * last_cost + min(layer, first_layers) * (first_cost - last_cost) + head * (layer == count)
+        )
+
     plans = []
-    for start, stop in pairwise(balanced_cuts(costs, stages)):
+    for start, stop in pairwise(balanced_cuts(cost_before, count, stages)):
         held, first = {}, 0
         for depth in stacks:
             if layers := range(max(start - first, 0), min(stop - first, depth.layers)):
                 held[depth] = layers
             first += depth.layers
-        plans.append(StagePlan(held, last=stop == len(costs)))
+        plans.append(StagePlan(held, last=stop == count))
     return plans
 
 
@@ -60,21 +71,24 @@ def plan_ranks(spec: ModelSpec, parallel: ParallelConfig) -> list[list[StagePlan
     return [[stage] for stage in stages]
 
 
-def balanced_cuts(costs: list[int], parts: int) -> list[int]:
+def balanced_cuts(cost_before: Callable[[int], int], count: int, parts: int) -> list[int]:
     """Bounds of `parts` non-empty runs whose dearest is as cheap as possible, and the rest about even."""
-    before = [0, *accumulate(costs)]
+    bounds, total = range(count + 1), cost_before(count)
 
     def earliest_starts(limit: int) -> list[int]:
         """Where each run starts if the runs are filled up to `limit` from the back."""
-        starts = [len(costs)]
+        starts = [count]
         for _ in range(parts):
-            starts.append(bisect_left(before, before[starts[-1]] - limit))
+            starts.append(bisect_left(bounds, cost_before(starts[-1]) - limit, key=cost_before))
         return starts[::-1]
 
-    limit = bisect_left(range(before[-1]), True, key=lambda limit: earliest_starts(limit)[0] == 0)
-    earliest, cuts = earliest_starts(limit), [0]
+    low, high = 0, total  # `bisect` cannot search a range this long.
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if earliest_starts(middle)[0] == 0 else (middle + 1, high)
+    earliest, cuts = earliest_starts(low), [0]
     for part in range(1, parts):
-        spent, parts_after = before[cuts[-1]], parts - part
-        even = bisect_right(before, spent + (before[-1] - spent) // (parts_after + 1)) - 1
-        cuts.append(min(max(even, earliest[part], cuts[-1] + 1), len(costs) - parts_after))
-    return [*cuts, len(costs)]
+        spent, parts_after = cost_before(cuts[-1]), parts - part
+        even = bisect_right(bounds, spent + (total - spent) // (parts_after + 1), key=cost_before) - 1
+        cuts.append(min(max(even, earliest[part], cuts[-1] + 1), count - parts_after))
+    return [*cuts, count]

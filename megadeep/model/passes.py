@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megadeep.model.context import Context
 from megadeep.model.residual import Stream
-from megadeep.model.spec import Runtime
+from megadeep.model.runtime import Runtime
 
 Pass = Callable[[nn.Module, Stream, Context], Stream]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
-from megadeep.model.spec import Runtime
+from megadeep.model.runtime import Runtime
 from megadeep.ops.direct import direct_norm
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
 from megadeep.rules import StreamNorm

@@ -11,7 +11,8 @@ from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
 from megadeep.model.passes import run_layer
 from megadeep.model.residual import Norm, Residual, Stream, Wiring
-from megadeep.model.spec import ModelSpec, Runtime
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec
 from megadeep.model.sublayers import CrossAttention, FeedForward, Projections, SelfAttention
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
 from megadeep.rules import Depth
@@ -29,10 +30,12 @@ class Block(nn.Module):
         def residual(role: str) -> Residual:
             name = f"{depth.stack}.layers.{number}.{role}"
             projections = Projections(name, config, beta, f"{depth.stack}.branches", runtime)
+            # The norm that ends a stack sets the scale of its output, and its effect adds to no other's.
+            closes = role == "ffn" and number == depth.layers - 1 and not rule.final_norm
             wiring = Wiring(
                 stream_norm=None if gentle and role == "attn" else rule.stream_norm,
                 alpha=1.0 if gentle else alpha,
-                norm_rate_group=f"{depth.stack}.stream_norms",
+                norm_rate_group=None if closes else f"{depth.stack}.stream_norms",
                 dropout_site=1 + list(_SUBLAYERS).index(role),
             )
             return Residual(name, _SUBLAYERS[role](config, projections), wiring, config, runtime)

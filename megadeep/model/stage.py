@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from megadeep.model.cache import Cache
 from megadeep.model.context import Context, Memory
 from megadeep.model.cuts import StagePlan
+from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
-from megadeep.model.spec import ModelSpec, Runtime
+from megadeep.model.spec import ModelSpec
 from megadeep.model.stack import StackPart
 from megadeep.parallel.shard import Treatment
 from megadeep.parallel.vocabulary import VocabularyTable
@@ -23,6 +24,9 @@ class Inputs(NamedTuple):
     tokens: Tensor  # [batch, length]: the input of the only stack, or of the decoder
     source: Tensor | None = None  # the encoder's input in an encoder-decoder
     sample_keys: Tensor | None = None  # [batch]: dropout's keys; None switches it off
+
+    def to(self, device: torch.device) -> "Inputs":
+        return self._make(None if tensor is None else tensor.to(device) for tensor in self)
 
 
 MicroBatch = tuple[Inputs, Tensor]  # with its targets, negative where a token is not counted

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
-from megadeep.model.spec import Runtime
+from megadeep.model.runtime import Runtime
 from megadeep.ops.activations import find_activation
 from megadeep.ops.attention import Heads, attention
 from megadeep.parallel.linear import Branch, ColumnParallelLinear, Projection, RowParallelLinear
@@ -30,12 +30,13 @@ class Projections:
 
     def from_stream(self, fanned_out: bool = False, **outputs: int) -> ColumnParallelLinear:
         projections = [self._one(role, self.config.hidden, width) for role, width in outputs.items()]
-        return ColumnParallelLinear(projections, self.rate_group, self.runtime.group, fanned_out)
+        return ColumnParallelLinear(
+            projections, self.rate_group, self.runtime.group, self.runtime.fused, fanned_out
+        )
 
     def to_stream(self, role: str, inputs: int) -> RowParallelLinear:
-        return RowParallelLinear(
-            self._one(role, inputs, self.config.hidden), self.rate_group, self.runtime.group
-        )
+        projection = self._one(role, inputs, self.config.hidden)
+        return RowParallelLinear(projection, self.rate_group, self.runtime.group, self.runtime.fused)
 
     def _one(self, role: str, inputs: int, outputs: int) -> Projection:
         gain = self.beta if role in self.config.rule.scaled_by_beta else 1.0

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from megadeep.model.cuts import plan_stages
-from megadeep.model.spec import ModelSpec, Runtime
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import Inputs, Stage
 from megadeep.parallel.shard import Shard, shaped, slots_of
 

@@ -30,7 +30,7 @@ def parameter_groups(
     depth = Depth("decoder", layers=math.ceil(sublayers / 2))
     rate_factors: dict[nn.Parameter, float] = {}
     for wrapper in wrappers:
-        factors = find_rule(wrapper.rule).rate_factors(depth, wrapper.alpha)
+        factors = find_rule(wrapper.rule).rate_factors(depth)
         rate_factors |= dict.fromkeys(wrapper.sublayer.parameters(), factors.branches)
         if wrapper.norm is not None:
             rate_factors |= dict.fromkeys(wrapper.norm.parameters(), factors.stream_norms)

@@ -1,4 +1,4 @@
-"""The feed-forward activations. Each can redo its output in the backward pass, so that it need not be saved."""
+"""The feed-forward activations. Each can redo its output in the backward pass, so it need not be saved."""
 
 from collections.abc import Callable
 from typing import NamedTuple

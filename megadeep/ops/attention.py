@@ -24,7 +24,7 @@ class Pattern(NamedTuple):
 
 
 def attention(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern, fused: bool = False) -> Tensor:
-    """Each row of `kv` is a token's keys and then its values. Without `kv`, they follow the queries in `q`."""
+    """A row of `kv` is a token's keys and then its values. Without `kv`, they follow the queries in `q`."""
     if fused and q.is_cpu:
         return _apply_cpu_attention(q, kv, heads, pattern)
     batch, mask, causal = pattern

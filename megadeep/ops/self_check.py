@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megadeep.ops import native
 from megadeep.ops.activations import find_activation
@@ -14,6 +14,7 @@ from megadeep.ops.attention import Heads, Pattern, attention
 from megadeep.ops.checks import is_rms
 from megadeep.ops.direct import direct_norm
 from megadeep.ops.dropout import Dropout
+from megadeep.ops.linear import GENERAL, NARROW
 from megadeep.ops.residual import residual_norm_with_copy, skip_norm_with_copy
 from megadeep.rng import subkeys
 
@@ -94,7 +95,13 @@ def _first_branch_mismatch(dtype: torch.dtype) -> str:
     def results(fused: bool) -> dict[str, Tensor]:
         gelu, leaf = find_activation("gelu", fused), x.detach().requires_grad_()
         out = attention(leaf, None, heads, Pattern(2, None, causal=True), fused)
+        weight, route = nn.Parameter(x[:16].float() / 16), NARROW if fused else GENERAL
+        weight.grad, rows = torch.ones_like(weight), route.output(x.float(), weight.detach(), None)
+        route.add_gradients(rows, x.float(), weight, None)
         return {
+            "a narrow product": rows,
+            "its input's gradient": route.input_gradient(rows, weight.detach(), torch.float32),
+            "its weight's gradient": weight.grad,
             "attention": out.detach(),
             "attention's gradient": torch.autograd.grad(out, leaf, upstream)[0],
             "GELU": gelu.kernel(x),

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.ops.activations import Activation
+from megadeep.ops.linear import find_route
 from megadeep.parallel import direct
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
@@ -45,11 +47,16 @@ class ColumnParallelLinear(ShardedModule):
     bias: Tensor
 
     def __init__(
-        self, projections: list[Projection], rate_group: str, group: TensorGroup, fanned_out: bool = False
+        self,
+        projections: list[Projection],
+        rate_group: str,
+        group: TensorGroup,
+        fused: bool,
+        fanned_out: bool = False,
     ) -> None:
         """`fanned_out`: the input has passed through `TensorGroup.fan_out` already."""
         super().__init__()
-        self.group = TensorGroup() if fanned_out else group
+        self.group, self.fused = TensorGroup() if fanned_out else group, fused
         shares = [(projection, group.share(projection.outputs)) for projection in projections]
         width = sum(len(rows) for _, rows in shares)
         weights = [Shard.rows(f"{p.name}.weight", (p.outputs, p.inputs), rows, p.std) for p, rows in shares]
@@ -59,8 +66,12 @@ class ColumnParallelLinear(ShardedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.runs_direct():
-            return direct.from_stream(x, (self.weight, self.bias), self.group)
+            return direct.from_stream(x, self._layer)
         return F.linear(self.group.fan_out(x), self.weight, self.bias)
+
+    @cached_property
+    def _layer(self) -> direct.Layer:
+        return direct.Layer(self.weight, self.bias, self.group, find_route(self.weight, self.fused))
 
 
 class RowParallelLinear(ShardedModule):
@@ -69,7 +80,7 @@ class RowParallelLinear(ShardedModule):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, projection: Projection, rate_group: str, group: TensorGroup) -> None:
+    def __init__(self, projection: Projection, rate_group: str, group: TensorGroup, fused: bool) -> None:
         super().__init__()
         name, inputs, outputs, _ = projection
         columns = group.share(inputs)
@@ -77,10 +88,14 @@ class RowParallelLinear(ShardedModule):
         self.declare("weight", (outputs, len(columns)), _matrix(rate_group), weight)
         bias = Shard.whole(f"{name}.bias", (outputs,))
         self.declare("bias", (outputs,), Treatment(rate_group=rate_group), bias)
-        self.group = group
+        self.group, self.fused = group, fused
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Branch:
         if self.runs_direct():
-            return Branch(direct.to_stream(x, (self.weight,), self.group, activation), self.bias)
+            return Branch(direct.to_stream(x, self._layer, activation), self.bias)
         x = x if activation is None else activation.formula(x)
         return Branch(self.group.sum(F.linear(x, self.weight)), self.bias)
+
+    @cached_property
+    def _layer(self) -> direct.Layer:
+        return direct.Layer(self.weight, None, self.group, find_route(self.weight, self.fused))

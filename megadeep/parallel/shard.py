@@ -87,14 +87,17 @@ class Slot:
             yield shard, offset
             offset += len(shard.span)
 
-    def bind(self, memory: Tensor, gradient: Tensor | None = None) -> None:
-        """Make the parameter a view of flat `memory`. Backward passes then add into flat `gradient`."""
+    def bind(self, memory: Tensor, gradient: Tensor | None = None, direct: bool = False) -> None:
+        """Make the parameter a view of flat `memory`. Backward passes then add into flat `gradient`.
+
+        `direct` picks the tuned routes, whose backward passes need that `gradient`.
+        """
         column_major = self.shards[0].column_major
         parameter = nn.Parameter(shaped(memory, self.shape, column_major))
         if gradient is not None:
             parameter.grad_dtype = gradient.dtype
             parameter.grad = shaped(gradient, self.shape, column_major)
-        self.module.in_trainer = gradient is not None
+        self.module.direct = direct
         setattr(self.module, self.attribute, parameter)
 
 
@@ -108,11 +111,11 @@ class ShardedModule(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.slots: list[Slot] = []
-        self.in_trainer = False
+        self.direct = False
 
     def runs_direct(self) -> bool:
         """Whether to take the tuned route, which writes to `grad` itself. A compiler gets the formulas."""
-        return self.in_trainer and not is_compiling()
+        return self.direct and not is_compiling()
 
     def declare(self, attribute: str, shape: tuple[int, ...], treatment: Treatment, *shards: Shard) -> None:
         self.slots.append(Slot(self, attribute, shape, shards, treatment))

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.ops.formulas import widen
+from megadeep.ops.linear import GENERAL
 from megadeep.ops.logits import summarise
 from megadeep.parallel import direct
 from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.layout import padded_rows
 from megadeep.parallel.shard import Shard, ShardedModule, Treatment
-
-_ROW_ALIGNMENT = 64  # tensor cores are several times slower on odd sizes; the extra rows stay zero
 
 
 class VocabularyTable(ShardedModule):
@@ -24,7 +24,7 @@ class VocabularyTable(ShardedModule):
         super().__init__()
         size, hidden = shape
         self.size, self.ids, self.group = size, group.share(size), group
-        rows = len(self.ids) + -len(self.ids) % _ROW_ALIGNMENT
+        rows = padded_rows(len(self.ids))
         shard = Shard.rows(name, shape, self.ids, std)
         self.declare("weight", (rows, hidden), treatment, shard)
 
@@ -56,7 +56,7 @@ class VocabularyTable(ShardedModule):
 
     def _padded_logits(self, x: Tensor) -> Tensor:
         if self.runs_direct():
-            return direct.from_stream(x, (self.weight, None), self.group)
+            return direct.from_stream(x, direct.Layer(self.weight, None, self.group, GENERAL))
         return F.linear(self.group.fan_out(x), self.weight.to(x.dtype))
 
     def _find(self, ids: Tensor) -> tuple[Tensor, Tensor]:

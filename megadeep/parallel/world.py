@@ -1,5 +1,6 @@
 """Agreement between all ranks on small things: errors, decisions, records. It travels on the CPU."""
 
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -62,10 +63,16 @@ class World:
         except ReportedError as error:
             failure = error
         if self.max([failure is not None])[0]:
-            first = next(error for error in self.all_gather(failure) if error is not None)
-            first.known_to_all_ranks = True
-            raise first
+            raise self._first(failure)
         return result
+
+    def _first(self, failure: ReportedError | None) -> ReportedError:
+        outcomes = self.all_gather((socket.gethostname(), failure))
+        host, first = next((host, error) for host, error in outcomes if error is not None)
+        if host != outcomes[0][0]:
+            first.args = (f"on {host}: {first}",)
+        first.known_to_all_ranks = True
+        return first
 
     def on_leader(self, action: Callable[[], T]) -> T:
         """Run `action` on the leader. All ranks get its result, or raise its failure."""

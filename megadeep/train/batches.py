@@ -30,7 +30,7 @@ class Batches:
         keys = rng.subkeys(rng.key(self.seed, "dropout", step), torch.arange(first, first + share))
         starts = range(0, share, size)
         return [
-            _tensors(
+            as_tensors(
                 self.data.train.batch(range(first + start, first + start + size)), keys[start : start + size]
             )
             for start in starts
@@ -52,9 +52,9 @@ class Batches:
         size = self.config.micro_batch
         for index in range(self.held_out_count):
             first = (index * self.data_ranks + self.data_rank) * size
-            yield _tensors(self.data.valid.batch(range(first, first + size)), None)
+            yield as_tensors(self.data.valid.batch(range(first, first + size)), None)
 
 
-def _tensors(batch: Batch, keys: Tensor | None) -> MicroBatch:
+def as_tensors(batch: Batch, keys: Tensor | None) -> MicroBatch:
     source = None if batch.source is None else torch.from_numpy(batch.source)
     return Inputs(torch.from_numpy(batch.inputs), source, keys), torch.from_numpy(batch.targets)

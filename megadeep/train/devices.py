@@ -2,15 +2,19 @@
 
 import os
 import resource
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from megadeep import ops
+from megadeep.checkpoint.host_memory import available_bytes
 from megadeep.config.model import ModelConfig
+from megadeep.config.training import RunConfig
 from megadeep.errors import RunError, UserError
 from megadeep.parallel.world import World
 from megadeep.train.environment import Launch, usable_cores
@@ -35,7 +39,7 @@ def choose_device(requested: str, launch: Launch) -> torch.device:
     return torch.device("cuda", launch.local_rank)
 
 
-def join_world(launch: Launch, device: torch.device) -> World:
+def join_world(launch: Launch, device: torch.device, run: RunConfig | None = None) -> World:
     """Tensors on a GPU travel by NCCL, and those on the CPU by gloo."""
     # DeepSpeed reads these two when it is imported.
     os.environ["DS_ACCELERATOR"] = device.type
@@ -52,9 +56,24 @@ def join_world(launch: Launch, device: torch.device) -> World:
     if launch.size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
-        dist.init_process_group(backend, rank=launch.rank, world_size=launch.size)
+        _meet(backend, launch, run or RunConfig.by_default())
     return World(launch.rank, launch.size)
+
+
+def _meet(backend: str, launch: Launch, run: RunConfig) -> None:
+    os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
+    patience = timedelta(seconds=run.join_seconds)
+    try:
+        dist.init_process_group(backend, rank=launch.rank, world_size=launch.size, timeout=patience)
+    except RuntimeError as error:
+        raise RunError(
+            f"rank {launch.rank} on {socket.gethostname()} could not meet the other ranks at {launch.address}:"
+            f"{launch.port} (run.join_seconds={run.join_seconds:g}): {str(error).partition(chr(10))[0]}"
+        ) from None
+    # The heartbeat has more to say about a hang, so it must come first.
+    dist.distributed_c10d._get_default_group().set_timeout(
+        timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60)
+    )
 
 
 def choose_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:
@@ -84,6 +103,10 @@ def choose_kernels(
         raise (UserError if status.self_check == "not run" else RunError)(f"run.kernels=native, but {reason}")
     warn(f"all ranks run on plain PyTorch, which is slower: {reason}")
     return status._replace(reason=reason)
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_bytes()
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,6 +1,10 @@
 """What this installation can do on this machine."""
 
+import math
 import platform
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
@@ -9,18 +13,26 @@ import torch
 import torch.distributed as dist
 
 from megadeep import ops
+from megadeep.config.training import RunConfig
+from megadeep.config.whole import Config
 from megadeep.engine.adam import build_adam
-from megadeep.train.environment import usable_cores
+from megadeep.parallel.layout import Layout
+from megadeep.train.devices import choose_device
+from megadeep.train.environment import Launch, usable_cores
+from megadeep.train.links import measure_links
+from megadeep.train.meeting import meeting
 from megadeep.version import __version__
 
 _PACKAGES = ("deepspeed", "numpy", "safetensors", "tokenizers")
 _CHECKED_WIDTHS = (33, 1024, 12288)  # the kernels' paths for odd, narrow and wide rows
 
 
-def diagnose() -> dict[str, Any]:
+def diagnose(gpus: list[torch.device] | None = None) -> dict[str, Any]:
+    """`gpus`: by default all."""
     versions = {"megadeep": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {name: _installed_version(name) for name in _PACKAGES}
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if gpus is None:
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     usable, reason = ops.apex_status()
     return {
         "versions": versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
@@ -29,6 +41,30 @@ def diagnose() -> dict[str, Any]:
         "apex": {"usable": usable, "reason": reason},
         "devices": [_device(device) for device in (torch.device("cpu"), *gpus)],
     }
+
+
+def diagnose_job(load_config: Callable[[], Config | None], launch: Launch) -> dict[str, Any]:
+    """Also each rank's device, and each link. All of a launcher's ranks call it."""
+
+    def run_settings() -> RunConfig:
+        return config.run if (config := load_config()) else RunConfig.by_default()
+
+    with meeting(launch, run_settings) as (world, hosts, *_):
+        config = world.together(load_config)
+        device = world.together(lambda: choose_device(run_settings().device, launch))
+        layout = world.together(lambda: _layout(config, hosts))
+        report = diagnose([device] if device.type == "cuda" else [])
+        ranks = world.all_gather(report["devices"][-1] | {"host": hosts[world.rank]})
+        links = measure_links(layout, device, world)
+    return report | {"layout": asdict(layout), "ranks": ranks, "links": links}
+
+
+def _layout(config: Config | None, hosts: list[str]) -> Layout:
+    """Without a config, a host is a tensor group and a stage, so that both kinds of link are measured."""
+    if config is not None:
+        return Layout(config.parallel.tensor, config.parallel.pipeline, config.data_degree(len(hosts)))
+    on_each = math.gcd(*Counter(hosts).values())
+    return Layout(on_each, len(hosts) // on_each)
 
 
 def _installed_version(package: str) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from glob import glob
 
 from megadeep.errors import UserError
 
@@ -54,6 +55,11 @@ def _slurm_launch(environ: Mapping[str, str]) -> Launch:
 def first_host(node_list: str) -> str:
     """`gpu[07-09,12],login1` gives `gpu07`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def has_gpu_driver() -> bool:
+    """Quicker than loading torch to ask."""
+    return bool(glob("/dev/nvidia*")) or os.path.exists("/dev/dxg") or os.path.exists("/dev/kfd")
 
 
 def usable_cores() -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,15 +18,18 @@ from megadeep.engine.engine import Compute, Engine
 from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec
 from megadeep.monitor.plateau import PlateauWatch
+from megadeep.monitor.trackers import Trackers
 from megadeep.ops.products import describe_products
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
 from megadeep.train import devices, opening
 from megadeep.train.batches import Batches
 from megadeep.train.console import Console
+from megadeep.train.fit import fit_warning
 from megadeep.train.inputs import vocabulary_of
 from megadeep.train.loop import Ending, Loop
 from megadeep.train.origin import Origin, Restored, find_origin, record_origin, restore
+from megadeep.train.profiler import Profiler
 from megadeep.train.recovery import Recovery
 from megadeep.train.run_folder import RunFolder
 from megadeep.train.step_log import StepLog
@@ -57,6 +61,8 @@ class Job:
                 config.run.kernels, config.model, device, dtype, world, console.warn
             )
         )
+        if warning := fit_warning(config, spec, layout, device, world):
+            console.warn(warning)
         compute = Compute(device, dtype, self.kernels.backend)
         self.engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
         share = self.engine.data_rank, layout.data
@@ -71,21 +77,30 @@ class Job:
         self.engine.adopt_holdings(restored.progress.updates)
         return restored
 
-    def train(self, folder: RunFolder, stop: StopRequest, started: float | None = None) -> None:
+    def train(
+        self,
+        folder: RunFolder,
+        stop: StopRequest,
+        started: float | None = None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
         owned = [shard for held in self.engine.holdings if held.primary for shard, _ in held.shards]
         parameters = sum(self.world.all_gather(sum(len(shard.span) for shard in owned)))
         self.world.on_leader(lambda: self._open(folder, parameters))
-        loop = self._build_loop(folder, stop, time.monotonic() if started is None else started)
+        loop = self._build_loop(folder, stop, time.monotonic() if started is None else started, on_progress)
         # A deep model is a million long-lived objects, which every full collection would walk.
         gc.freeze()
         try:
             ending = loop.run(self.restored)
         finally:
             gc.unfreeze()
+        loop.log.trackers.close()
         self.console.close()
         self.world.on_leader(lambda: self._close(folder, ending))
 
-    def _build_loop(self, folder: RunFolder, stop: StopRequest, started: float) -> Loop:
+    def _build_loop(
+        self, folder: RunFolder, stop: StopRequest, started: float, on_progress: Callable[[], None]
+    ) -> Loop:
         config, engine, world, watch = self.config, self.engine, self.world, self.restored.watch
         definition, on_saved = self.data.tokenizer.definition, partial(self._on_saved, folder)
         saver = Saver(
@@ -97,10 +112,12 @@ class Job:
         flops = 3 * model_flops(engine.spec) * config.train.global_batch * config.data.seq_len
         peak = devices.peak_flops(engine.compute.device, engine.compute.dtype)
         at_peak = flops / (peak * world.size) if peak else None
-        log = StepLog(
-            folder, self.console, config.train.steps, at_peak, PlateauWatch(self.batches.unigram_entropy)
-        )
-        return Loop(config, engine, self.batches, saver, watch, recovery, log, folder, world, stop, started)
+        trackers = Trackers(config.monitor, folder.path, self.record.config, self.console.warn)
+        plateau = PlateauWatch(self.batches.unigram_entropy)
+        log = StepLog(folder, self.console, config.train.steps, at_peak, plateau, trackers)
+        profiler = Profiler(config.train.profile, folder, engine.compute.device, world, self.console)
+        parts = self.batches, saver, watch, recovery, log, profiler, folder
+        return Loop(config, engine, *parts, world, stop, started, on_progress)
 
     def _open(self, folder: RunFolder, parameters: int) -> None:
         config, compute, progress = self.config, self.engine.compute, self.restored.progress

@@ -1,11 +1,13 @@
 """The step loop: train, judge, evaluate, decide together, log, save."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import repeat
 from typing import NamedTuple
+
+from torch.profiler import record_function
 
 from megadeep.checkpoint.manifest import Progress
 from megadeep.checkpoint.saver import Saver
@@ -14,10 +16,12 @@ from megadeep.data import Prefetcher
 from megadeep.engine.engine import Engine
 from megadeep.model.stage import MicroBatch
 from megadeep.monitor.spikes import Spike, SpikeWatch
+from megadeep.monitor.time_shares import DATA_WAIT
 from megadeep.parallel.world import World
 from megadeep.train import devices
 from megadeep.train.batches import Batches
 from megadeep.train.origin import Restored
+from megadeep.train.profiler import Profiler
 from megadeep.train.recovery import Recovery
 from megadeep.train.run_folder import RunFolder
 from megadeep.train.schedule import learning_rate
@@ -50,10 +54,12 @@ class Loop:
     watch: SpikeWatch
     recovery: Recovery
     log: StepLog
+    profiler: Profiler
     folder: RunFolder
     world: World
     stop: StopRequest
     started: float  # on the monotonic clock
+    on_progress: Callable[[], None]
     last_save: float = field(default_factory=time.monotonic)
 
     def run(self, restored: Restored) -> Ending:
@@ -65,10 +71,14 @@ class Loop:
     def _train_from(self, restored: Restored) -> Restored | Ending:
         """Until the end, a stop, or a rollback, whose state it returns."""
         steps, progress = self.config.train.steps, restored.progress
+        if self.world.leads:
+            self.log.trackers.start(progress.step)
         decision = self._decide(progress.step, None)
         with self._feed(progress) as feed:
             while progress.step < steps and not decision.stop_reason:
-                step = self._step(progress, feed)
+                self.on_progress()
+                with self.profiler.tracing(progress.step + 1):
+                    step = self._step(progress, feed)
                 progress = step.progress
                 spike = self.watch.observe(progress.step, step.result.loss, step.result.grad_norm)
                 valid_loss = self._evaluate_if_due(progress.step)
@@ -101,7 +111,8 @@ class Loop:
     def _step(self, before: Progress, feed: Iterator[list[MicroBatch]]) -> Step:
         step, train = before.step + 1, self.config.train
         rate, began = learning_rate(self.config.optimizer, step, train.steps), time.perf_counter()
-        micro_batches = next(feed)
+        with record_function(DATA_WAIT):
+            micro_batches = next(feed)
         fetched = time.perf_counter()
         result = self.engine.step(micro_batches, rate, _is_due(step, self.config.monitor.layers_every))
         progress = Progress(

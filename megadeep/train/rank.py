@@ -1,55 +1,41 @@
-"""The life of one rank's process, from joining the others to its exit."""
+"""The life of one training rank, from joining the others to its exit."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
 from megadeep.config.whole import Config
-from megadeep.errors import UserError
 from megadeep.parallel.world import World
-from megadeep.train import devices
+from megadeep.train import agreement, devices
 from megadeep.train.console import Console
 from megadeep.train.environment import Launch
-from megadeep.train.failure import FailureReporter
 from megadeep.train.inputs import checked_inputs
+from megadeep.train.meeting import meeting
 from megadeep.train.run_folder import RunFolder
 from megadeep.train.stopping import StopRequest
 
 
 def run_rank(load_config: Callable[[], Config], launch: Launch, stop: StopRequest) -> None:
-    """Returns when the run is done or stopped. On a failure it reports and ends the process."""
-    started, console = time.monotonic(), Console(leads=launch.rank == 0)
-    failures, world = FailureReporter(console, launch.rank), None
-    try:
-        world = devices.join_world(launch, _device_or_cpu(load_config, launch))
-        # The ranks have met first, so a mistake is shown once, even if only one host can see it.
+    """Returns when the run is done or stopped."""
+    started = time.monotonic()
+    with meeting(launch, lambda: load_config().run) as (world, hosts, console, failures, progressed):
         config = world.together(load_config)
+        agreement.check_same(agreement.settings(config), world, hosts)
         device = world.together(lambda: devices.choose_device(config.run.device, launch))
         layout, data = world.together(lambda: checked_inputs(config, launch.size))
+        agreement.check_same(agreement.contents(data), world, hosts)
+        world.together(lambda: agreement.check_tensor_groups(layout.tensor, hosts))
         folder = _enter(Path(config.run.dir), world, console)
         failures.watch(world.on_leader(folder.new_failure_notice))
 
         from megadeep.train.job import Job  # DeepSpeed chatters, and picks its device, as it is imported.
 
-        Job(config, layout, data, device, world, console).train(folder, stop, started)
-        world.barrier()
-        dist.destroy_process_group()
-    except Exception as error:
-        failures.fail(error, world)
-
-
-def _device_or_cpu(load_config: Callable[[], Config], launch: Launch) -> torch.device:
-    try:
-        return devices.choose_device(load_config().run.device, launch)
-    except UserError:
-        return torch.device("cpu")
+        Job(config, layout, data, device, world, console).train(folder, stop, started, progressed)
 
 
 def _enter(path: Path, world: World, console: Console) -> RunFolder:
     folder = RunFolder(path)
     world.on_leader(lambda: folder.claim(console.warn))
+    agreement.check_shared(path, world)
     world.together(lambda: console.divert_chatter(folder.logs / f"rank-{world.rank}.log"))
     return folder

@@ -6,6 +6,7 @@ from typing import Any
 from megadeep.checkpoint.manifest import Progress
 from megadeep.engine.results import StepResult
 from megadeep.monitor.plateau import PlateauWatch
+from megadeep.monitor.trackers import Trackers
 from megadeep.train.console import Console
 from megadeep.train.run_folder import RunFolder
 
@@ -28,6 +29,7 @@ class StepLog:
     steps: int
     seconds_at_peak: float | None  # that a step would take at the devices' peak rate
     plateau: PlateauWatch
+    trackers: Trackers
     pace: float | None = None  # seconds a step
 
     def write(self, step: Step, valid_loss: float | None, peak_memory: int) -> None:
@@ -49,6 +51,7 @@ class StepLog:
             record["valid_loss"] = valid_loss
         self.folder.layers.append(*({"step": number} | layer for layer in result.layers))
         self.folder.metrics.append(record)
+        self.trackers.log(record, result.layers)
 
         pace = self.pace = step.seconds + (1 - _PACE_SMOOTHING) * ((self.pace or step.seconds) - step.seconds)
         self.console.progress(

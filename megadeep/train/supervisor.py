@@ -9,11 +9,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from glob import glob
 
 import psutil
 
 from megadeep.errors import RunError, UserError
+from megadeep.train.environment import has_gpu_driver
 from megadeep.train.stopping import STOP_SIGNALS, StopRequest
 
 SUPERVISOR_VARIABLE = "MEGADEEP_SUPERVISOR_PID"
@@ -61,8 +61,8 @@ def _exit_status(status: int) -> int:
 
 def visible_gpus() -> list[str]:
     """The user's own device ids, so that the launcher hands out those and no others."""
-    if not glob("/dev/nvidia*") and not os.path.exists("/dev/dxg") and not os.path.exists("/dev/kfd"):
-        return []  # No driver, so torch need not be loaded to learn it.
+    if not has_gpu_driver():
+        return []
     import torch
 
     count = torch.cuda.device_count()

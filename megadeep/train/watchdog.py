@@ -3,16 +3,16 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 
 import psutil
 
-from megadeep.train.stopping import StopRequest
 from megadeep.train.supervisor import SUPERVISOR_VARIABLE
 
 _POLL_SECONDS = 0.2
 
 
-def watch_launchers(stop: StopRequest) -> None:
+def watch_launchers(ask_to_stop: Callable[[str], None]) -> None:
     """A rank that outlives its launcher would go on holding the run folder and its GPU."""
     vital, outer = _launchers()
 
@@ -20,7 +20,7 @@ def watch_launchers(stop: StopRequest) -> None:
         while all(map(_alive, vital)):
             # The outer `deepspeed` process has no signal handlers, so its end is all we learn of a SIGTERM.
             if outer is not None and not _alive(outer):
-                stop.ask("the end of the deepspeed command")
+                ask_to_stop("the end of the deepspeed command")
             time.sleep(_POLL_SECONDS)
         os._exit(1)
 

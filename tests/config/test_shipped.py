@@ -2,7 +2,8 @@ import pytest
 
 from megadeep.config.loading import load_config
 from megadeep.model.cuts import plan_stages
-from megadeep.model.spec import ModelSpec, Runtime, Vocabulary
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec, Vocabulary
 from megadeep.model.stage import Stage
 from megadeep.parallel.shard import slots_of
 

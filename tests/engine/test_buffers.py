@@ -6,7 +6,8 @@ import pytest
 
 from megadeep.engine.buffers import plan_buffers
 from megadeep.model.cuts import plan_stages
-from megadeep.model.spec import Runtime, Vocabulary
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import Vocabulary
 from megadeep.model.stage import Stage
 from megadeep.model.whole import Transformer
 from megadeep.parallel.collectives import TensorGroup

@@ -1,5 +1,5 @@
 import random
-from itertools import combinations, pairwise
+from itertools import accumulate, combinations, pairwise
 
 from megadeep.model.cuts import balanced_cuts, plan_stages
 from megadeep.model.spec import Vocabulary
@@ -15,7 +15,7 @@ def test_no_other_cuts_make_the_slowest_stage_faster():
     for _ in range(500):
         costs = [generator.choice([1, 10, 10, 13, 60]) for _ in range(generator.randint(1, 10))]
         parts = generator.randint(1, len(costs))
-        cuts = balanced_cuts(costs, parts)
+        cuts = balanced_cuts([0, *accumulate(costs)].__getitem__, len(costs), parts)
         assert (cuts[0], cuts[-1], len(set(cuts))) == (0, len(costs), parts + 1)
         assert cuts == sorted(cuts)
         others = combinations(range(1, len(costs)), parts - 1)

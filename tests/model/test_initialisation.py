@@ -7,7 +7,8 @@ import torch
 import megadeep
 from megadeep import rng
 from megadeep.model.cuts import plan_stages
-from megadeep.model.spec import Runtime, Vocabulary
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import Vocabulary
 from megadeep.model.stage import Stage
 from megadeep.model.whole import Transformer
 from megadeep.parallel.collectives import TensorGroup

@@ -1,0 +1,40 @@
+"""Training runs through the real command, and what they logged."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+MEGADEEP = [sys.executable, "-m", "megadeep"]
+Settings = dict[str, Any]
+
+
+def words(settings: Settings) -> list[str]:
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
+
+
+def train(folder: Path, settings: Settings, config: str = "tiny", threads: int | None = None) -> None:
+    """Goes on from the folder's checkpoint, if it has one."""
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    command = [*MEGADEEP, "train", config, *words(settings | {"run.dir": folder})]
+    job = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if job.returncode:
+        raise RuntimeError(f"{folder} ended with status {job.returncode}:\n{job.stderr}")
+
+
+def logged(folder: Path, name: str = "metrics") -> list[dict[str, Any]]:
+    path = folder / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def events(folder: Path, kind: str) -> list[dict[str, Any]]:
+    return [event for event in logged(folder, "events") if event["event"] == kind]
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """In Markdown."""
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |", flush=True)

@@ -1,0 +1,55 @@
+"""`megadeep eval`."""
+
+import argparse
+import os
+from typing import Any
+
+from megadeep.cli import arguments
+from megadeep.cli.output import print_json, print_rows
+from megadeep.train.environment import Launch, launch_from
+from megadeep.train.stopping import end_at_once_on_signals
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_checkpoint(parser)
+    arguments.add_overrides(parser, "parallel.pipeline=2")
+    parser.add_argument(
+        "--data", metavar="PATH", help="anything that data.train takes; default: the held-out data"
+    )
+    arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from megadeep.inference.evaluation import evaluate, first_config
+    from megadeep.inference.request import Request
+    from megadeep.train.stopping import StopRequest
+    from megadeep.train.supervisor import supervise
+    from megadeep.train.watchdog import watch_launchers
+
+    request = Request(args.checkpoint, args.data, args.overrides)
+    if (launch := launch_from(os.environ)) is not None:
+        end_at_once_on_signals()
+        watch_launchers(lambda reason: os._exit(1))
+    elif (ranks := request.layout(config := first_config(request), None).ranks) > 1:
+        return supervise(args.words, ranks, config.run.device, StopRequest())
+    if (result := evaluate(request, launch or Launch())) is None:
+        return 0
+    if args.json:
+        print_json(result)
+    else:
+        print_rows(_rows(result))
+    return 0
+
+
+def _rows(result: dict[str, Any]) -> dict[str, str]:
+    bits, read, available = result["bits_per_byte"], result["sequences"], result["sequences_available"]
+    capped = f" of {available:,}; data.valid_samples=null reads all" if read < available else ""
+    return {
+        "checkpoint": result["checkpoint"],
+        "data": "; ".join([", ".join(result["data"]), *result["notes"]]),
+        "ran": f"on {result['device']} in {result['precision']}, with {result['kernels']} kernels",
+        "tokens": f"{result['tokens']:,}, in {read:,} sequences{capped}",
+        "loss": f"{result['loss']:.6f}",
+        "perplexity": f"{result['perplexity']:.4f}",
+        "bits per byte": "unknown without a tokenizer" if bits is None else f"{bits:.4f}",
+    }

@@ -1,0 +1,112 @@
+"""`megadeep plan`."""
+
+import argparse
+from itertools import groupby
+from typing import Any
+
+from megadeep.cli import arguments
+from megadeep.cli.output import print_json, print_rows, print_table
+from megadeep.errors import UserError
+from megadeep.text import byte_size
+
+_SHOWN_LAYOUTS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_config(parser)
+    add, count = parser.add_argument, arguments.whole_number(1)
+    add("--devices", metavar="N", type=count, help="rank the layouts that fit so many GPUs")
+    add("--device-memory", metavar="SIZE", type=arguments.size, help="of each; default: 80GB")
+    add("--devices-per-node", metavar="N", type=count, default=8, help="default: %(default)s")
+    arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from megadeep.config.loading import load_config
+    from megadeep.plan.search import Cluster
+    from megadeep.plan.summary import plan_config
+    from megadeep.train.environment import has_gpu_driver
+
+    if args.device_memory and not args.devices:
+        raise UserError("--device-memory needs --devices")
+    config = load_config(args.config, args.overrides)
+    cluster = args.devices and Cluster(args.devices, args.device_memory or 80 * 10**9, args.devices_per_node)
+    on_gpu = config.run.device == "cuda" or (
+        config.run.device == "auto" and bool(cluster or has_gpu_driver())
+    )
+    plan = plan_config(config, on_gpu, cluster)
+    if args.json:
+        print_json(plan)
+        return
+    print_rows(_facts(plan))
+    if cluster:
+        _print_ranking(plan)
+    _print_stages(plan)
+
+
+def _facts(plan: dict[str, Any]) -> dict[str, str]:
+    export = plan["hf_export"]
+    return {
+        "parameters": f"{plan['parameters']:,}",
+        "vocabulary": f"{plan['vocab_size']:,} ids, from {plan['vocab_size_from']}",
+        **{stack: f"α {c['alpha']:.6f}, β {c['beta']:.6f}" for stack, c in plan["constants"].items()},
+        "checkpoint": byte_size(plan["checkpoint_bytes"]),
+        "Hugging Face": f"exports as {export['class']}"
+        if export["class"]
+        else f"cannot be exported, because of {' and '.join(export['obstacles'])}",
+    }
+
+
+def _print_ranking(plan: dict[str, Any]) -> None:
+    cluster, layouts = plan["cluster"], plan["layouts"]
+    devices = f"{cluster['devices']} × {byte_size(cluster['device_memory'])}"
+    if not layouts:
+        leanest = plan["leanest"]
+        why = "no split of the heads, the layers and train.global_batch uses that many devices"
+        if leanest:
+            need = byte_size(leanest["estimated_peak_memory"])
+            why = f"the leanest needs an estimated {need}: {' '.join(leanest['overrides'])}"
+        print(f"\nNo layout fits {devices}; {why}")
+        return
+    print(f"\nLayouts that fit {devices}, by estimate, best first:")
+    rows = [
+        [
+            *(override.partition("=")[2] for override in layout["overrides"]),
+            byte_size(layout["estimated_peak_memory"]),
+            f"{layout['estimated_bubble']:.0%}",
+            f"{layout['estimated_relative_time']:.2f}",
+        ]
+        for layout in layouts[:_SHOWN_LAYOUTS]
+    ]
+    keys = [override.partition("=")[0].partition(".")[2] for override in layouts[0]["overrides"]]
+    print_table([*keys, "memory", "bubble", "time"], rows)
+    print(f"\nOverrides for the best:\n  {' '.join(layouts[0]['overrides'])}")
+
+
+def _print_stages(plan: dict[str, Any]) -> None:
+    layout, stages = plan["layout"], plan["stages"]
+    degrees = " × ".join(f"{name} {layout[name]}" for name in ("tensor", "pipeline", "data"))
+    print(
+        f"\n{degrees} on {plan['device']} in {plan['precision']}: {plan['micro_batches']} micro-batch(es) "
+        f"of {layout['micro_batch']} a step, and an estimated bubble of {plan['estimated_bubble']:.0%}"
+    )
+    print("\nEstimated memory of each rank:")
+    rows = [[str(s["stage"]), _layers(s), *map(byte_size, s["estimated_memory"].values())] for s in stages]
+    print_table(
+        ["stage", "layers", *(name.replace("_", " ") for name in stages[0]["estimated_memory"])], rows
+    )
+    print(
+        "The host copy, for a save in the background, is not part of the peak; without room, a save streams."
+    )
+    most = {
+        link: max(s["estimated_traffic"][link] for s in stages) for link in stages[0]["estimated_traffic"]
+    }
+    print("\nEstimated traffic that a rank sends in a step, at most:")
+    print("  " + ", ".join(f"{link} {byte_size(sent)}" for link, sent in most.items()))
+
+
+def _layers(stage: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{stack} " + " and ".join(f"{part['first']}-{part['last']}" for part in parts)
+        for stack, parts in groupby(stage["layers"], lambda part: part["stack"])
+    )

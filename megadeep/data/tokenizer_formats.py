@@ -1,0 +1,81 @@
+"""tokenizer.json has two formats. `tokenizers` 1 writes the second; `transformers` 5 reads only the first."""
+
+import json
+from typing import Any
+
+Part = dict[str, Any]
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_BYTE_FALLBACK_DECODER = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+
+
+def special_token(token: str, token_id: int) -> Part:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": token, "special": True, **flags}
+
+
+def first_format(model: Part, special: dict[str, int], **parts: Part) -> Part:
+    added = [special_token(*entry) for entry in special.items()]
+    return {"version": "1.0", "added_tokens": added, "model": model, **parts}
+
+
+def bytes_in_first_format(special: dict[str, int]) -> Part:
+    """No character is in the vocabulary, so each falls back to its bytes, whose ids are their values."""
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | special
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+    return first_format(model, special, decoder=_BYTE_FALLBACK_DECODER)
+
+
+def gpt2_in_first_format(vocab: dict[str, int], merges: list[tuple[str, str]], special: list[str]) -> Part:
+    """GPT-2's scheme, which is what a vocab.json and its merges mean to Megatron."""
+    model, words = {"type": "BPE", "vocab": vocab, "merges": merges}, BYTE_LEVEL | {"use_regex": True}
+    return first_format(model, {token: vocab[token] for token in special}, pre_tokenizer=words, decoder=words)
+
+
+def in_first_format(definition: Part) -> Part:
+    if definition.get("version") != "2.0":
+        return definition
+    older = json.loads(json.dumps(definition), object_hook=_older_part)
+    older.pop("role_to_token", None)
+    piece, splitter = older.pop("piece_normalizer", None) or {}, older.get("pre_tokenizer")
+    splitters = splitter.get("pretokenizers", [splitter]) if splitter else []
+    if piece.get("type") == "Metaspace":
+        splitters = _with_metaspace(piece, splitters)
+    if older["model"].pop("byte_level", False):
+        splitters = _with_byte_level(splitters, piece.get("type") == "PrefixSpace")
+    splitter = {"type": "Sequence", "pretokenizers": splitters} if splitters else None
+    return older | {"version": "1.0", "pre_tokenizer": splitter, "post_processor": None}
+
+
+def _older_part(part: Part) -> Part:
+    if isinstance(part.get("Regex"), dict):
+        return {"Regex": part["Regex"]["pattern"]}
+    if part.get("type") == "Split":
+        return {"behavior": "Isolated", "invert": False} | part
+    return BYTE_LEVEL | part if part.get("type") == "ByteLevel" else part
+
+
+def _with_byte_level(splitters: list[Part], prefix_space: bool) -> list[Part]:
+    words = {"type": "Split", "pattern": {"Regex": _GPT2_WORDS}, "behavior": "Isolated", "invert": False}
+    if splitters and splitters[-1] == words:
+        return [*splitters[:-1], BYTE_LEVEL | {"use_regex": True, "add_prefix_space": prefix_space}]
+    return [*splitters, BYTE_LEVEL | {"add_prefix_space": prefix_space}]
+
+
+def _with_metaspace(piece: Part, splitters: list[Part]) -> list[Part]:
+    marker = piece["replacement"]
+    on_marker = {
+        "type": "Split",
+        "pattern": {"String": marker},
+        "behavior": "MergedWithNext",
+        "invert": False,
+    }
+    splits = splitters[:1] == [on_marker]
+    metaspace = {
+        "type": "Metaspace",
+        "replacement": marker,
+        "prepend_scheme": piece["prepend"],
+        "split": splits,
+    }
+    words = [{"type": "WhitespaceSplit"}] if piece.get("whitespace_match") == "any_unicode" else []
+    return [*words, metaspace, *splitters[splits:]]

@@ -1,0 +1,88 @@
+"""The exported files, run as the plain Transformer that their config describes, against the checkpoint.
+
+It knows nothing of α, and needs no `transformers`.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.export.hf import names
+from megadeep.export.hf.folding import BUILT_IN_EPS
+from megadeep.export.module import model_of
+from megadeep.rules import Arch, Depth
+
+_TOKENS = 32
+
+
+@torch.no_grad()
+def logit_error(checkpoint: Checkpoint, folder: Path) -> float:
+    """The largest difference, over the largest logit or 1. It holds one copy of the model at a time."""
+    spec = checkpoint.manifest.spec
+    shape = len(spec.config.stacks), 1, min(_TOKENS, spec.seq_len)
+    inputs = torch.randint(spec.vocabulary.size, shape, generator=torch.Generator().manual_seed(0))
+    markers = [marker for marker in (spec.vocabulary.end_id, spec.vocabulary.pad_id) if marker is not None]
+    inputs[torch.isin(inputs, torch.tensor(markers, dtype=torch.long))] = min({0, 1, 2} - set(markers))
+    expected = model_of(checkpoint)(*inputs)[0]
+    found = _Exported(folder, spec.config.arch, spec.config.heads).logits(inputs[:, 0], spec.config.stacks)
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
+
+
+class _Exported:
+    def __init__(self, folder: Path, arch: Arch, heads: int) -> None:
+        self.arch, self.heads, self.config = arch, heads, json.loads((folder / "config.json").read_bytes())
+        self.tensors = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+        self.norms_first = self.config.get("do_layer_norm_before") or self.config["model_type"] == "mbart"
+        self.activation = getattr(F, self.config.get("activation_function") or self.config["hidden_act"])
+
+    def logits(self, inputs: Tensor, stacks: list[Depth]) -> Tensor:
+        x = None
+        for tokens, depth in zip(inputs, stacks, strict=True):
+            x = self._stack(tokens, depth, x)
+        assert x is not None
+        if self.arch == "encoder":
+            x = self._norm(
+                self.activation(F.linear(x, *self._pair(names.BERT_HEAD_DENSE))), names.BERT_HEAD_NORM
+            )
+        return x @ self._table("embed.tokens" if self.config["tie_word_embeddings"] else "head").float().T
+
+    def _stack(self, tokens: Tensor, depth: Depth, memory: Tensor | None) -> Tensor:
+        stack, places = depth.stack, torch.arange(len(tokens)) + names.POSITION_OFFSET[self.arch]
+        x = self._table("embed.tokens")[tokens].float() + self._table(f"{stack}.positions")[places]
+        if self.arch != "decoder":
+            x = self._norm(x, names.hf_module(self.arch, f"{stack}.embed_norm"))
+        for layer in range(depth.layers):
+            for role in ("attn", "ffn") if memory is None else ("attn", "cross", "ffn"):
+                name = f"{stack}.layers.{layer}.{role}"
+                norm = names.hf_module(self.arch, f"{name}_norm")
+                x = x + self._branch(self._norm(x, norm) if self.norms_first else x, name, memory)
+                x = x if self.norms_first else self._norm(x, norm)
+        return self._norm(x, names.hf_module(self.arch, f"{stack}.final_norm")) if self.norms_first else x
+
+    def _branch(self, x: Tensor, name: str, memory: Tensor | None) -> Tensor:
+        def linear(x: Tensor, part: str) -> Tensor:
+            return F.linear(x, *self._pair(names.hf_module(self.arch, f"{name}.{part}")))
+
+        if name.endswith("ffn"):
+            return linear(self.activation(linear(x, "up")), "down")
+        read = memory if memory is not None and name.endswith("cross") else x
+        parts = linear(x, "q"), linear(read, "k"), linear(read, "v")
+        q, k, v = (part.unflatten(1, (self.heads, -1)).transpose(0, 1) for part in parts)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=name.startswith("decoder") and read is x)
+        return linear(out.transpose(0, 1).flatten(1), "out")
+
+    def _norm(self, x: Tensor, module: str) -> Tensor:
+        return F.layer_norm(
+            x, x.shape[1:], *self._pair(module), self.config.get("layer_norm_eps", BUILT_IN_EPS)
+        )
+
+    def _pair(self, module: str) -> tuple[Tensor, Tensor]:
+        return self.tensors[f"{module}.weight"].float(), self.tensors[f"{module}.bias"].float()
+
+    def _table(self, ours: str) -> Tensor:
+        return self.tensors[f"{names.hf_module(self.arch, ours)}.weight"]

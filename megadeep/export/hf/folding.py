@@ -1,0 +1,146 @@
+"""Each Hugging Face tensor, as a recipe on one of the checkpoint's.
+
+A norm ignores the scale of its input, but for eps. So the exported stream is ours times a factor, which
+absorbs α, and the difference between our eps and the one that OPT and BART have built in.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.config.model import ModelConfig
+from megadeep.export.hf import names
+
+BUILT_IN_EPS = 1e-5
+_GELU_IS_LINEAR_FROM = 6
+
+
+class Recipe(NamedTuple):
+    shape: tuple[int, ...]
+    make: Callable[[], Tensor]
+
+
+def exported_eps(config: ModelConfig) -> float:
+    return config.eps if config.arch == "encoder" else BUILT_IN_EPS
+
+
+def recipes(checkpoint: Checkpoint) -> dict[str, Recipe]:
+    config, scales = checkpoint.manifest.spec.config, _Scales(checkpoint.manifest.spec.config)
+    found = {}
+    for name in checkpoint.manifest.tensors:
+        module, _, kind = name.rpartition(".")
+        recipe = _scaled(checkpoint, name, scales.of(module, kind))
+        if module.endswith(".positions"):
+            recipe = _with_rows_before(recipe, names.POSITION_OFFSET[config.arch])
+        elif module.endswith((".k", ".v")):
+            recipe = _one_for_each_query_head(recipe, config)
+        found[f"{names.hf_module(config.arch, module)}.{kind}"] = recipe
+    if config.arch == "encoder":
+        return found | _bert_extras(checkpoint, config)
+    if config.arch == "encoder-decoder" and not config.tie_embeddings:  # BART unties all of them at once.
+        found |= {f"model.{d.stack}.embed_tokens.weight": found["model.shared.weight"] for d in config.stacks}
+    return found
+
+
+class _Scales:
+    def __init__(self, config: ModelConfig) -> None:
+        self.config, self.depths = config, {depth.stack: depth for depth in config.stacks}
+        self.for_eps = math.sqrt(exported_eps(config) / config.eps)
+
+    def of(self, module: str, kind: str) -> float:
+        config, (stack, *path) = self.config, module.split(".")
+        if module == "head":
+            return 1.0
+        if module == "embed.tokens" or path == ["positions"]:
+            return self._embeddings
+        if path == ["embed_norm"]:
+            return self._stream(stack, 0)
+        if path == ["final_norm"]:
+            return self._output(stack)
+        role, part = path[2].removesuffix("_norm"), path[-1]
+        roles = ["attn", "cross", "ffn"] if self.depths[stack].has_cross_attention else ["attn", "ffn"]
+        sublayer = int(path[1]) * len(roles) + roles.index(role)
+        if part in ("out", "down"):
+            return self._sum(stack, sublayer)
+        if config.rule.input_norm:
+            return 1.0
+        if part.endswith("_norm"):
+            last = sublayer == self.depths[stack].sublayers - 1
+            return self._output(stack) if last else self._stream(stack, sublayer + 1)
+        reads_stream = kind == "weight" and (role, part) not in (("cross", "k"), ("cross", "v"))
+        return 1 / self._stream(stack, sublayer) if reads_stream else 1.0
+
+    def _sum(self, stack: str, sublayer: int) -> float:
+        """The factor on what a sublayer's norm reads."""
+        before_bert_head = self.config.arch == "encoder" and sublayer == self.depths[stack].sublayers - 1
+        return _bert_head(self.config).shrink if before_bert_head else self.for_eps
+
+    def _stream(self, stack: str, sublayer: int) -> float:
+        """The factor on what a sublayer reads."""
+        return self.config.constants(self.depths[stack]).alpha * self._sum(stack, sublayer)
+
+    @property
+    def _embeddings(self) -> float:
+        return self._stream("decoder", 0) if self.config.arch == "decoder" else self.for_eps
+
+    def _output(self, stack: str) -> float:
+        meets_tied_head = self.config.tie_embeddings and stack == self.config.stacks[-1].stack
+        return 1 / self._embeddings if meets_tied_head else 1.0
+
+
+class _BertHead(NamedTuple):
+    shrink: float  # on the last sublayer's sum
+    gain: float  # on the weight of the head's norm
+
+
+def _bert_head(config: ModelConfig) -> _BertHead:
+    """BERT's head normalises a second time, which all but cancels eps.
+
+    At the usual eps a gain makes up for that. At a larger one the last sum shrinks until the two norms
+    together are exactly ours, though that sublayer's weights are then awkward to fine-tune.
+    """
+    eps, alpha = config.eps, config.constants(config.stacks[0]).alpha
+    if eps <= BUILT_IN_EPS * min(1, alpha**2):
+        return _BertHead(1.0, math.sqrt((1 + eps) / (1 + eps / alpha**2)))
+    return _BertHead(math.sqrt(eps / (1 + eps)), math.sqrt(1 + eps))
+
+
+def _bert_extras(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Recipe]:
+    """BERT's head is dense, activation, norm. A shift keeps the activation linear, and the norm removes it."""
+    hidden, ids = (config.hidden,), (checkpoint.manifest.vocabulary.size,)
+    ours = f"encoder.layers.{config.layers - 1}.ffn_norm"
+    last_norm = names.hf_module("encoder", ours)
+    shift = 8 * math.ceil((_GELU_IS_LINEAR_FROM + math.sqrt(config.hidden)) / 8)  # whole in bf16 too
+    biases = ["cls.predictions.bias", *["cls.predictions.decoder.bias"] * (not config.tie_embeddings)]
+    return dict.fromkeys(biases, _filled(ids, 0)) | {
+        f"{names.BERT_TYPES}.weight": _filled((2, config.hidden), 0),
+        f"{last_norm}.weight": _filled(hidden, 1),
+        f"{last_norm}.bias": _filled(hidden, 0),
+        f"{names.BERT_HEAD_DENSE}.weight": Recipe(2 * hidden, partial(torch.eye, config.hidden)),
+        f"{names.BERT_HEAD_DENSE}.bias": _filled(hidden, shift),
+        f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, f"{ours}.weight", _bert_head(config).gain),
+        f"{names.BERT_HEAD_NORM}.bias": _scaled(checkpoint, f"{ours}.bias", 1),
+    }
+
+
+def _scaled(checkpoint: Checkpoint, name: str, factor: float) -> Recipe:
+    return Recipe(checkpoint.manifest.tensors[name].shape, lambda: checkpoint.whole_tensor(name).mul_(factor))
+
+
+def _filled(shape: tuple[int, ...], value: float) -> Recipe:
+    return Recipe(shape, lambda: torch.full(shape, float(value)))
+
+
+def _with_rows_before(recipe: Recipe, rows: int) -> Recipe:
+    return Recipe((recipe.shape[0] + rows, recipe.shape[1]), lambda: F.pad(recipe.make(), (0, 0, rows, 0)))
+
+
+def _one_for_each_query_head(recipe: Recipe, config: ModelConfig) -> Recipe:
+    shape, copies = (config.hidden, *recipe.shape[1:]), config.heads // config.key_heads
+    return Recipe(shape, lambda: recipe.make().view(config.key_heads, -1).repeat(1, copies).view(shape))

@@ -1,0 +1,61 @@
+"""What Hugging Face's classes call the parts of a model."""
+
+from megadeep.rules import Arch
+
+_ATTENTION = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "out": "out_proj"}
+_OPT_AND_BART_LAYER = {
+    **{f"attn.{ours}": f"self_attn.{theirs}" for ours, theirs in _ATTENTION.items()},
+    **{f"cross.{ours}": f"encoder_attn.{theirs}" for ours, theirs in _ATTENTION.items()},
+    "attn_norm": "self_attn_layer_norm",
+    "cross_norm": "encoder_attn_layer_norm",
+    "ffn.up": "fc1",
+    "ffn.down": "fc2",
+    "ffn_norm": "final_layer_norm",
+}
+_BERT_LAYER = {
+    "attn.q": "attention.self.query",
+    "attn.k": "attention.self.key",
+    "attn.v": "attention.self.value",
+    "attn.out": "attention.output.dense",
+    "attn_norm": "attention.output.LayerNorm",
+    "ffn.up": "intermediate.dense",
+    "ffn.down": "output.dense",
+    "ffn_norm": "output.LayerNorm",
+}
+_OUTSIDE_LAYERS = {
+    "decoder": {
+        "embed.tokens": "model.decoder.embed_tokens",
+        "decoder.positions": "model.decoder.embed_positions",
+        "decoder.final_norm": "model.decoder.final_layer_norm",
+        "head": "lm_head",
+    },
+    "encoder": {
+        "embed.tokens": "bert.embeddings.word_embeddings",
+        "encoder.positions": "bert.embeddings.position_embeddings",
+        "encoder.embed_norm": "bert.embeddings.LayerNorm",
+        "head": "cls.predictions.decoder",
+    },
+    "encoder-decoder": {"embed.tokens": "model.shared", "head": "lm_head"}
+    | {
+        f"{stack}.{ours}": f"model.{stack}.{theirs}"
+        for stack in ("encoder", "decoder")
+        for ours, theirs in (
+            ("positions", "embed_positions"),
+            ("embed_norm", "layernorm_embedding"),
+            ("final_norm", "layer_norm"),
+        )
+    },
+}
+BERT_TYPES = "bert.embeddings.token_type_embeddings"
+BERT_HEAD_DENSE, BERT_HEAD_NORM = "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"
+POSITION_OFFSET = {"decoder": 2, "encoder": 0, "encoder-decoder": 2}
+
+
+def hf_module(arch: Arch, ours: str) -> str:
+    """`ours` is a tensor's name without its `.weight` or `.bias`."""
+    if ours in _OUTSIDE_LAYERS[arch]:
+        return _OUTSIDE_LAYERS[arch][ours]
+    stack, _, number, part = ours.split(".", 3)
+    if arch == "encoder":
+        return f"bert.encoder.layer.{number}.{_BERT_LAYER[part]}"
+    return f"model.{stack}.layers.{number}.{_OPT_AND_BART_LAYER[part]}"

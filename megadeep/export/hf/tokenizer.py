@@ -1,0 +1,69 @@
+"""tokenizer.json and tokenizer_config.json."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from megadeep.data.tokenizer import ByteTokenizer, LibraryTokenizer, Tokenizer
+from megadeep.data.tokenizer_formats import Part, bytes_in_first_format, in_first_format, special_token
+from megadeep.data.vocabulary import trained_vocabulary
+from megadeep.model.spec import ModelSpec
+
+
+def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str], None]) -> dict[str, Any]:
+    vocabulary = trained_vocabulary(tokenizer, spec.vocabulary.size, spec.config.arch)
+    definition, end_id = _definition(tokenizer, warn), tokenizer.record.end_id
+    roles = {
+        role: tokenizer.spelling(at)
+        for role, at in vocabulary.markers.items()
+        if role not in vocabulary.added
+    }
+    if vocabulary.added:
+        # An added token gets the next free id, whatever its entry says, so the gap must be filled.
+        added = {vocabulary.markers[role]: role for role in vocabulary.added}
+        for token_id in range(tokenizer.record.vocab_size, vocabulary.size):
+            spelling = f"<|{added.get(token_id) or f'unused-{token_id}'}|>"
+            definition["added_tokens"].append(special_token(spelling, token_id))
+        roles |= {role: f"<|{role}|>" for role in vocabulary.added}
+    if end_id is not None:
+        end = tokenizer.spelling(end_id)
+        roles = {"bos": end, "eos": end, "pad": end} | roles
+        if spec.config.arch == "encoder-decoder":
+            definition["post_processor"] = _ending_with(end, end_id)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": spec.seq_len,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "padding_side": "left" if spec.config.arch == "decoder" else "right",
+    }
+    settings |= {f"{role}_token": spelling for role, spelling in roles.items()}
+    return {"tokenizer.json": definition, "tokenizer_config.json": settings}
+
+
+def _definition(tokenizer: Tokenizer, warn: Callable[[str], None]) -> Part:
+    record = tokenizer.record
+    if record.definition is None:
+        markers = range(ByteTokenizer.END_ID, record.vocab_size)
+        return bytes_in_first_format({tokenizer.spelling(marker): marker for marker in markers})
+    stored = json.loads(record.definition) | {"post_processor": None}
+    try:
+        older = in_first_format(stored)
+        if LibraryTokenizer(record.name, older, ()).record.fingerprint == record.fingerprint:
+            return older
+    except ValueError:
+        pass
+    warn("this tokenizer has no equal in the older format, so loading it needs tokenizers 1.0 or newer")
+    return stored
+
+
+def _ending_with(end: str, end_id: int) -> Part:
+    def ended(text: str) -> list[Part]:
+        return [{"Sequence": {"id": text, "type_id": 0}}, {"SpecialToken": {"id": end, "type_id": 0}}]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": ended("A"),
+        "pair": ended("A") + ended("B"),
+        "special_tokens": {end: {"id": end, "ids": [end_id], "tokens": [end]}},
+    }

@@ -1,0 +1,38 @@
+"""A rank's share of a checkpoint's weights, with no gradients and no optimizer."""
+
+import torch
+
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.model.cuts import StagePlan
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec
+from megadeep.model.stage import Stage
+from megadeep.parallel.shard import Slot, slots_of
+
+_ELEMENTS_AT_ONCE = 1 << 26
+
+
+def load_stage(
+    checkpoint: Checkpoint, spec: ModelSpec, plan: StagePlan, runtime: Runtime, device: torch.device
+) -> Stage:
+    checkpoint.check_sizes()
+    stage = Stage(spec, [plan], runtime)
+    groups: list[list[Slot]] = [[]]
+    filled = 0
+    for slot in slots_of(stage):
+        for shard in slot.shards:
+            checkpoint.record_of(shard)
+        if filled > _ELEMENTS_AT_ONCE:
+            groups, filled = [*groups, []], 0
+        groups[-1].append(slot)
+        filled += slot.numel
+    for slots in groups:
+        flats = [(slot, torch.zeros(slot.numel)) for slot in slots]
+        checkpoint.read(
+            (shard, "weight", flat[offset : offset + len(shard.span)])
+            for slot, flat in flats
+            for shard, offset in slot.placed_shards()
+        )
+        for slot, flat in flats:
+            slot.bind(flat.to(device, runtime.dtype if slot.treatment.low_precision else None), direct=True)
+    return stage.requires_grad_(False)

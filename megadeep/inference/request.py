@@ -1,0 +1,64 @@
+"""What `megadeep eval` is asked to do, as a config: the run's own, on this layout and this data."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megadeep.checkpoint.manifest import Manifest
+from megadeep.config.loading import resolve_config
+from megadeep.config.whole import Config
+from megadeep.errors import UserError
+from megadeep.parallel.layout import Layout
+
+_SETTABLE = (
+    *("parallel.tensor", "parallel.pipeline", "parallel.data", "train.micro_batch", "train.precision"),
+    *("run.device", "run.kernels", "run.join_seconds", "run.silence_seconds", "run.stall_seconds"),
+    *("data.train", "data.valid", "data.valid_samples", "data.seq_len", "data.mask_rate"),
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    checkpoint: str
+    data: str | None  # None: the run's held-out data
+    overrides: Sequence[str]
+
+    def config(self, manifest: Manifest) -> Config:
+        for key in (override.partition("=")[0] for override in self.overrides):
+            if ".".join(key.split(".")[:2]) not in _SETTABLE:
+                raise UserError(f"eval cannot set {key}; it takes {', '.join(_SETTABLE)}")
+        run = manifest.config.get("run", {})
+        # A run that asked for a GPU, or for native kernels, is evaluated on whatever is here.
+        run = run | {"device": "cpu" if run.get("device") == "cpu" else "auto", "kernels": "auto"}
+        settings: dict[str, Any] = manifest.config | {"run": run, "parallel": {}}
+        overrides = list(self.overrides)
+        if self.data is not None:
+            is_yaml = self.data.startswith(("[", "{")) and not os.path.exists(self.data)
+            settings["data"] = settings["data"] | {"train": "/"}
+            overrides.append(
+                f"data.train={self.data if is_yaml else json.dumps(self.data, ensure_ascii=False)}"
+            )
+        config = resolve_config(settings, overrides)
+        if config.model.positions == "learned" and config.data.seq_len > manifest.spec.seq_len:
+            raise UserError(
+                f"data.seq_len={config.data.seq_len} is beyond the {manifest.spec.seq_len} positions"
+            )
+        return config
+
+    def layout(self, config: Config, launched_ranks: int | None) -> Layout:
+        """Unless told otherwise, a launcher's ranks become stages, so that the largest model fits."""
+        tensor, pipeline, data = config.parallel.tensor, config.parallel.pipeline, config.parallel.data
+        if launched_ranks is None:
+            return Layout(tensor, pipeline, data or 1)
+        if not any(override.startswith("parallel.pipeline=") for override in self.overrides):
+            spare = max(1, launched_ranks // (tensor * (data or 1)))
+            most = min(spare, config.model.layers + config.model.encoder_layers)
+            pipeline = max(count for count in range(1, most + 1) if spare % count == 0)
+        layout = Layout(tensor, pipeline, data or max(1, launched_ranks // (tensor * pipeline)))
+        if layout.ranks != launched_ranks:
+            raise UserError(
+                f"the launcher started {launched_ranks} rank(s), but {layout} needs {layout.ranks}"
+            )
+        return layout

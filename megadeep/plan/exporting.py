@@ -1,0 +1,30 @@
+"""Which stock Hugging Face class a model can become."""
+
+from megadeep.config.model import ModelConfig
+
+_CLASSES = {
+    ("decoder", False): "OPTForCausalLM",
+    ("decoder", True): "OPTForCausalLM",
+    ("encoder", False): "BertForMaskedLM",
+    ("encoder-decoder", False): "BartForConditionalGeneration",
+    ("encoder-decoder", True): "MBartForConditionalGeneration",
+}
+
+
+def hf_obstacles(config: ModelConfig) -> list[str]:
+    """The settings that no stock class expresses."""
+    refused = {
+        "positions": config.positions == "rope",
+        "activation": config.activation == "swiglu",
+        "norm": config.norm == "rmsnorm",
+        "residual": config.residual in ("deepnorm-skip", "keel") or _key(config) not in _CLASSES,
+    }
+    return [f"model.{key}={getattr(config, key)}" for key, is_refused in refused.items() if is_refused]
+
+
+def hf_class(config: ModelConfig) -> str | None:
+    return None if hf_obstacles(config) else _CLASSES[_key(config)]
+
+
+def _key(config: ModelConfig) -> tuple[str, bool]:
+    return config.arch, config.residual == "pre-ln"

@@ -1,0 +1,99 @@
+"""An estimate of one rank's peak memory. `benchmarks/memory.py` compares it with measurements."""
+
+from typing import NamedTuple
+
+from megadeep.model.cuts import StagePlan
+from megadeep.parallel.layout import padded_rows
+from megadeep.plan.parameters import held_parameters, layer_matrices
+from megadeep.plan.setting import Setting
+from megadeep.rules import Depth
+
+# Measured on a CPU: Python with PyTorch and DeepSpeed, and each layer's modules, records and autograd nodes.
+_CPU_PROCESS = 440_000_000
+_CPU_OBJECTS_PER_LAYER = 90_000
+_CPU_NODES_PER_LAYER = 15_000
+# Assumed for a GPU: the CUDA context and NCCL's buffers, and what the caching allocator cannot reuse.
+_GPU_PROCESS = 3_000_000_000
+_GPU_FRAGMENTED_SHARE = 0.05
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int  # temporaries of a layer and of the head, messages between stages, and the process itself
+    host_copy: int  # for a background save; without room for it, the save streams
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
+
+
+def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
+    """Of pipeline rank `rank`, which holds `plans`."""
+    spec, tensor = setting.spec, setting.parallel.tensor
+    held = held_parameters(spec, plans, tensor)
+    weights = setting.product_bytes * held.in_products + 4 * held.in_fp32
+    optimizer = (8 * held.total + 4 * held.in_products * setting.bf16) // setting.data
+    flying = list(zip(_in_flight(setting, rank), plans, strict=True))
+    activations = sum(count * _saved_by_stage(setting, plan) for count, plan in flying)
+    buffers = _temporaries(setting, plans)
+    if setting.on_gpu:
+        # A monitored step copies the rank's own weights once the activations are gone.
+        buffers += max(0, 4 * held.total // setting.data - activations)
+        buffers += _GPU_PROCESS + round(_GPU_FRAGMENTED_SHARE * (activations + buffers))
+    else:
+        for count, plan in flying:
+            layers = sum(map(len, plan.layers.values()))
+            buffers += layers * (_CPU_OBJECTS_PER_LAYER + count * _CPU_NODES_PER_LAYER)
+        buffers += _CPU_PROCESS
+    return Memory(weights, 4 * held.total, optimizer, activations, buffers, 12 * held.total // setting.data)
+
+
+def saved_by_layer(setting: Setting, depth: Depth) -> int:
+    """The bytes that one layer keeps of one micro-batch for the backward pass."""
+    config, narrow, rule = setting.spec.config, setting.product_bytes, setting.spec.config.rule
+    attentions = 2 if depth.has_cross_attention else 1
+    attention = 2 * config.hidden + 2 * config.key_heads * config.head_width  # q, k, v and the output
+    inner = attentions * attention + config.ffn_width * (2 if config.activation == "swiglu" else 1)
+    # The branch's input, and what each norm keeps. Without the fused op, dropout keeps its mask.
+    on_stream = narrow + 4 * rule.input_norm
+    on_stream += {"sum": narrow, "skip": 4 * setting.bf16, None: int(config.dropout > 0)}[rule.stream_norm]
+    split = setting.tokens * inner * narrow // setting.parallel.tensor
+    return split + setting.held_tokens * (attentions + 1) * (config.hidden * on_stream + 8)
+
+
+def _in_flight(setting: Setting, rank: int) -> list[int]:
+    """For each stage of a rank, the micro-batches that await their backward pass at the fullest moment."""
+    stages, count = setting.parallel.stages, setting.micro_batches
+    if setting.parallel.schedule == "dualpipev":
+        return [min(stages - rank, count), rank + 1]
+    return [min(stages - rank, count)]
+
+
+def _saved_by_stage(setting: Setting, plan: StagePlan) -> int:
+    stream, saved = 4 * setting.held_tokens * setting.spec.config.hidden, 0
+    for depth, layers in plan.layers.items():
+        again = setting.recomputed(layers)
+        saved += again * stream + (len(layers) - again) * saved_by_layer(setting, depth)
+        if depth.has_cross_attention:
+            saved += setting.tokens * setting.spec.config.hidden * (4 + 2 * setting.bf16) + 2 * stream
+    return saved + 3 * stream  # DeepSpeed keeps a stage's input twice, and its output.
+
+
+def _temporaries(setting: Setting, plans: list[StagePlan]) -> int:
+    spec, tensor = setting.spec, setting.parallel.tensor
+    depth = spec.config.stacks[-1]
+    working = saved_by_layer(setting, depth) * (2 if setting.parallel.recompute_every else 1)
+    if setting.bf16 and not setting.on_gpu:  # Products may be widened.
+        working += working + 4 * layer_matrices(spec, depth, tensor) // 3
+    rows = padded_rows(-(-spec.vocabulary.size // tensor))
+    if plans[-1].last:
+        widened = 4 * (setting.bf16 and not setting.on_gpu)
+        working += setting.tokens * rows * (setting.product_bytes + widened)
+    if any(plan.holds_tokens(spec.config.tie_embeddings) for plan in plans):
+        working += 4 * rows * spec.config.hidden  # the lookup's gradient, or a tied head's rounded copy
+    return working

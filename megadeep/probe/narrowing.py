@@ -1,0 +1,80 @@
+"""Shrinking everything but the depth, until a step is quick and fits one process."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from megadeep.config.whole import Config
+from megadeep.errors import UserError
+from megadeep.model.cuts import model_flops, plan_ranks
+from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.plan.memory import rank_memory
+from megadeep.plan.summary import setting_of
+from megadeep.text import byte_size
+
+_FLOPS_PER_STEP = {"cpu": 5e10, "cuda": 1e14}
+_LEAST_BATCH, _LEAST_LENGTH, _LEAST_HIDDEN, _LEAST_HEAD_WIDTH = 8, 64, 32, 16
+_SHOWN = {"model": ("hidden", "heads", "kv_heads", "ffn_hidden"), "data": ("seq_len",)}
+_SHOWN |= {"train": ("global_batch",)}
+
+
+class Room(NamedTuple):
+    device_type: str
+    memory: int
+
+
+def narrowed(config: Config, vocabulary: Vocabulary, room: Room) -> Config:
+    """The first candidate that is quick and fits, or else the smallest."""
+    for candidate in _candidates(config):
+        spec = ModelSpec(candidate.model, vocabulary, candidate.data.seq_len)
+        setting = setting_of(candidate, spec, 1, room.device_type == "cuda")
+        memory = rank_memory(setting, 0, plan_ranks(spec, candidate.parallel)[0]).peak
+        if (
+            memory <= room.memory
+            and 3 * model_flops(spec) * setting.tokens <= _FLOPS_PER_STEP[room.device_type]
+        ):
+            return candidate
+    if memory > room.memory:
+        raise UserError(
+            f"even at model.hidden={candidate.model.hidden}, this depth needs about {byte_size(memory)} "
+            f"in one process, and {byte_size(room.memory)} is free"
+        )
+    return candidate
+
+
+def differences(config: Config, narrow: Config) -> dict[str, dict[str, Any]]:
+    before, after = config.model_dump(), narrow.model_dump()
+    return {
+        f"{section}.{key}": {"from": before[section][key], "to": after[section][key]}
+        for section, keys in _SHOWN.items()
+        for key in keys
+        if before[section][key] != after[section][key]
+    }
+
+
+def changed(config: Config, **sections: dict[str, Any]) -> Config:
+    values = config.model_dump(mode="json")
+    return Config.model_validate({name: values[name] | sections.get(name, {}) for name in values})
+
+
+def _candidates(config: Config) -> Iterator[Config]:
+    """The width goes last, because the stable rate depends on it most."""
+    batch = config.train.global_batch
+    alone = {"tensor": 1, "pipeline": 1, "data": 1, "sequence": False, "schedule": "1f1b"}
+    yield (config := changed(config, parallel=alone, train={"micro_batch": batch, "compile": False}))
+    while batch > _LEAST_BATCH:
+        batch = max(_LEAST_BATCH, batch // 2)
+        yield (config := changed(config, train={"global_batch": batch, "micro_batch": batch}))
+    # Pairs are never cut, so a shorter length could leave none.
+    while config.data.seq_len > _LEAST_LENGTH and config.model.arch != "encoder-decoder":
+        yield (config := changed(config, data={"seq_len": max(_LEAST_LENGTH, config.data.seq_len // 2)}))
+    while (model := config.model).hidden > _LEAST_HIDDEN:
+        width = min(model.head_width, _LEAST_HEAD_WIDTH) if model.heads < 4 else model.head_width
+        heads = max(_LEAST_HIDDEN, model.hidden // 2) // width or 1
+        groups = model.heads // model.key_heads
+        shape = {
+            "hidden": heads * width,
+            "heads": heads,
+            "kv_heads": model.kv_heads and (heads // groups if heads % groups == 0 else 1),
+            "ffn_hidden": model.ffn_hidden and max(1, model.ffn_hidden * heads * width // model.hidden),
+        }
+        yield (config := changed(config, model=shape))

@@ -1,0 +1,59 @@
+"""The trials of one probe: each rule at each rate, on one narrowed config."""
+
+import gc
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch.distributed as dist
+
+from megadeep.config.whole import Config
+from megadeep.probe.narrowing import Room, changed, differences, narrowed
+from megadeep.train import devices
+from megadeep.train.batches import Batches
+from megadeep.train.environment import Launch
+from megadeep.train.inputs import checked_data, vocabulary_of
+
+
+class Survey:
+    def __init__(self, config: Config) -> None:
+        self.device = devices.choose_device(config.run.device, Launch())
+        self.data = checked_data(config)
+        room = Room(self.device.type, devices.free_memory(self.device))
+        self.config = narrowed(config, vocabulary_of(self.data), room)
+        self.narrowed = differences(config, self.config)
+        if self.config.data != config.data:
+            self.data = checked_data(self.config)
+
+    def trials(
+        self, rules: Sequence[str], rates: Sequence[float], steps: int, warn: Callable[[str], None]
+    ) -> Iterator[dict[str, Any]]:
+        config, device = self.config, self.device
+        world = devices.join_world(Launch(), device)
+        try:
+            with redirect_stdout(
+                io.StringIO()
+            ):  # DeepSpeed's log keeps the stream that it is imported under.
+                from megadeep.engine.engine import Compute
+                from megadeep.probe.trial import run_trial
+            dtype = devices.choose_dtype(config.train.precision, device, world)
+            kernels = devices.choose_kernels(config.run.kernels, config.model, device, dtype, world, warn)
+            compute = Compute(device, dtype, kernels.backend)
+            batches = Batches(self.data, config.train, config.run.seed, 0, 1)
+            for variant in (self._variant(rule, rate) for rule in rules for rate in rates):
+                with redirect_stdout(io.StringIO()):
+                    trial = run_trial(variant, vocabulary_of(self.data), batches, compute, steps)
+                gc.collect()  # An engine is full of cycles.
+                yield trial
+        finally:
+            dist.destroy_process_group()
+
+    def _variant(self, rule: str, rate: float) -> Config:
+        """The user's own constants and factors were chosen for their rule, so the others do not get them."""
+        model: dict[str, Any] = {"residual": rule}
+        optimizer: dict[str, Any] = {"lr": rate, "min_lr": 0}
+        if rule != self.config.model.residual:
+            model |= dict.fromkeys(("alpha", "beta", "norm_eps"))
+            optimizer |= dict.fromkeys(("norm_rate", "branch_rate"))
+        return changed(self.config, model=model, optimizer=optimizer)

@@ -1,0 +1,151 @@
+"""A run folder's logs, thinned to what a picture can show. The run may be writing them meanwhile."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, takewhile
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from megadeep.errors import UserError
+
+CURVES = ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_second")
+SIGNALS = ("grad_norm", "activation_variance", "branch_ratio", "update_ratio")
+_CURVE_BINS = 2000
+_MOST_COLUMNS, _LEAST_COLUMNS, _MOST_CELLS = 400, 20, 150_000  # of a heat map
+Record = dict[str, Any]
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+class LayerMap(NamedTuple):
+    steps: list[int]
+    signals: dict[str, np.ndarray]  # [layer, step]
+
+
+@dataclass(frozen=True)
+class RunLogs:
+    curves: dict[str, Curve]
+    layers: dict[str, LayerMap]  # by stack
+    events: list[Record]
+    last_step: int
+
+
+def read_run(folder: Path) -> RunLogs:
+    if not (folder / "events.jsonl").is_file() and not (folder / "metrics.jsonl").is_file():
+        raise UserError(f"{folder} is not a run folder: it has neither metrics.jsonl nor events.jsonl")
+    try:
+        columns = _read_metrics(folder / "metrics.jsonl")
+        curves = {name: thinned(columns["step"], columns[name]) for name in CURVES}
+        last_step = int(np.nanmax(columns["step"], initial=0))
+        return RunLogs(curves, _read_layers(folder / "layers.jsonl"), _read_events(folder), last_step)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def thinned(steps: np.ndarray, values: np.ndarray) -> Curve:
+    """The lowest and the highest point of each stretch, and both ends, so that no spike is lost."""
+    known = np.isfinite(values) & np.isfinite(steps)
+    steps, values = steps[known], values[known]
+    if len(values) <= 2 * _CURVE_BINS:
+        return Curve(steps, values)
+    width = -(-len(values) // _CURVE_BINS)
+    bins = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    starts = width * np.arange(len(bins))
+    kept = np.unique([0, len(values) - 1, *(starts + bins.argmin(axis=1)), *(starts + bins.argmax(axis=1))])
+    return Curve(steps[kept], values[kept])
+
+
+def _read_metrics(path: Path) -> dict[str, np.ndarray]:
+    schema = pa.schema([(name, pa.float64()) for name in ("step", *CURVES)])
+    content = path.read_bytes() if path.exists() else b""
+    end = content.rfind(b"\n") + 1
+    if _parsed(content[end:]) is not None:
+        end = len(content)
+    options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    try:
+        whole_lines = pa.BufferReader(memoryview(content)[:end])
+        table = pyarrow.json.read_json(whole_lines, parse_options=options) if end else schema.empty_table()
+    except pa.ArrowInvalid as error:
+        with open(path, "rb") as file:
+            for _ in _records(file):  # It names the line, if that is not JSON.
+                pass
+        raise UserError(f"{path} cannot be read: {error}") from None
+    return {name: table[name].to_numpy() for name in schema.names}
+
+
+def _read_events(folder: Path) -> list[Record]:
+    if not (path := folder / "events.jsonl").exists():
+        return []
+    with open(path, "rb") as file:
+        return [record for record in _records(file) if isinstance(record.get("event"), str)]
+
+
+def _read_layers(path: Path) -> dict[str, LayerMap]:
+    if not path.exists():
+        return {}
+    try:
+        with open(path, "rb") as file:
+            columns = list(_sampled_steps(file))
+        maps = {}
+        for stack in dict.fromkeys(str(row["stack"]) for column in columns[:1] for row in column):
+            cells = [[[row[s] for s in SIGNALS] for row in rows if row["stack"] == stack] for rows in columns]
+            signals = dict(zip(SIGNALS, np.array(cells, dtype=float).T, strict=True))
+            maps[stack] = LayerMap([rows[0]["step"] for rows in columns], signals)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} does not hold layer signals ({type(error).__name__}: {error})") from None
+    return maps
+
+
+def _sampled_steps(file: BinaryIO) -> Iterator[list[Record]]:
+    """Whole steps at even distances. It seeks, so the file's size does not matter."""
+
+    def steps() -> Iterator[list[Record]]:
+        return (list(rows) for _, rows in groupby(_records(file), lambda record: record["step"]))
+
+    in_order, size = steps(), os.fstat(file.fileno()).st_size
+    if not (first := next(in_order, None)):
+        return
+    yield first
+    step_bytes = file.tell()
+    count = min(_MOST_COLUMNS, max(_LEAST_COLUMNS, _MOST_CELLS // len(first)))
+    if size < 2 * count * step_bytes:
+        yield from (rows for rows in in_order if len(rows) == len(first))
+        return
+    for offset in np.linspace(0, size - 2 * step_bytes, count, dtype=np.int64)[1:].tolist():
+        file.seek(offset)
+        file.readline()
+        if rows := next((rows for rows in steps() if len(rows) == len(first)), None):
+            yield rows
+
+
+def _records(file: BinaryIO) -> Iterator[Record]:
+    """The last line may be half written."""
+    for line in iter(file.readline, b""):
+        if (record := _parsed(line)) is not None:
+            yield record
+        elif line.endswith(b"\n") and line.strip():
+            raise UserError(f"{file.name}, line {_lines_read(file)}: not a JSON object with a step")
+
+
+def _lines_read(file: BinaryIO) -> int:
+    end = file.tell()
+    file.seek(0)
+    return sum(1 for _ in takewhile(lambda _: file.tell() <= end, file))
+
+
+def _parsed(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None

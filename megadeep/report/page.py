@@ -1,0 +1,100 @@
+"""The page around the pictures, and its file."""
+
+import html
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from megadeep.errors import UserError
+from megadeep.report.figures import curves_figure, layers_figure
+from megadeep.report.logs import Record, RunLogs, read_run
+from megadeep.text import printable
+
+_OPENING = '<!DOCTYPE html>\n<meta charset="utf-8">\n<meta name="generator" content="megadeep report">\n'
+_STYLE = """body { font: 15px system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse } h2, td { overflow-wrap: anywhere }
+td, th { text-align: left; padding: 3px 14px 3px 0; border-bottom: 1px solid #ddd; min-width: 4em }"""
+_MOST_EVENTS = 200
+
+
+def write_report(folders: Sequence[Path], out: Path) -> None:
+    """It replaces an earlier report, in one move, and nothing else."""
+    scratch = out.parent / f".{out.name}.{os.getpid()}"
+    try:
+        if os.path.lexists(out) and not _is_report(out):
+            raise UserError(f"{out} exists and is not a megadeep report; choose another --out")
+        runs = {name: read_run(folder) for name, folder in _named(folders).items()}
+        out.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            scratch.write_text("\n".join(_page(runs)), encoding="utf-8")
+            scratch.replace(out)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(_OPENING)) == _OPENING.encode()
+
+
+def _named(folders: Sequence[Path]) -> dict[str, Path]:
+    """Each path, without the folders that all of them share."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return {
+        printable(str(path.relative_to(shared))): folder for path, folder in zip(paths, folders, strict=True)
+    }
+
+
+def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
+    yield f"{_OPENING}<title>{html.escape(', '.join(runs))}</title>\n<style>{_STYLE}</style>"
+    yield f"<script>{get_plotlyjs()}</script>\n<h1>megadeep report</h1>"
+    header = ["run", "parameters", "ranks", "step", "loss", "held-out loss", "last event"]
+    yield _table(header, [[name, *_summary(logs)] for name, logs in runs.items()])
+    yield _embedded(curves_figure(runs))
+    for name, logs in runs.items():
+        yield f"<h2>{html.escape(name)}</h2>"
+        for stack, layers in logs.layers.items():
+            yield f"<h3>{html.escape(printable(stack))} layers</h3>{_embedded(layers_figure(layers))}"
+        if not logs.layers:
+            yield "<p>No step has been monitored; see <code>monitor.layers_every</code>.</p>"
+        events = [event for event in logs.events if event["event"] != "save"]
+        cut = f", the last {_MOST_EVENTS} of {len(events):,}" if len(events) > _MOST_EVENTS else ""
+        yield f"<h3>Events other than saves{cut}</h3>"
+        yield _table(["step", "time", "event", "details"], list(map(_event_row, events[-_MOST_EVENTS:])))
+
+
+def _summary(logs: RunLogs) -> list[object]:
+    start = next((event for event in reversed(logs.events) if event["event"] == "start"), {})
+    counts = [start.get("parameters"), start.get("ranks"), logs.last_step]
+    losses = [logs.curves[key].values for key in ("loss", "valid_loss")]
+    return [
+        *(f"{count:,}" if isinstance(count, int) else "" for count in counts),
+        *(f"{values[-1]:.4f}" if len(values) else "" for values in losses),
+        logs.events[-1]["event"] if logs.events else "",
+    ]
+
+
+def _event_row(event: Record) -> list[object]:
+    left_out = ("step", "time", "event", "stages")
+    details = [f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in event.items() if k not in left_out]
+    return [event["step"], event.get("time", ""), event["event"], ", ".join(details)]
+
+
+def _table(header: list[str], rows: list[list[object]]) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(printable(str(cell)))}</{tag}>" for cell in cells)
+
+    return "\n".join(["<table>", row("th", header), *(row("td", cells) for cells in rows), "</table>"])
+
+
+def _embedded(figure: go.Figure) -> str:
+    return figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})

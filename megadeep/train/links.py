@@ -1,0 +1,75 @@
+"""The speed of every link that a layout uses, with all links of a kind busy at once, as in training."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megadeep.parallel.groups import own_group
+from megadeep.parallel.layout import Layout
+from megadeep.parallel.world import World
+
+_PAYLOAD_BYTES = {"cpu": 1 << 22, "cuda": 1 << 27}
+_REPEATS = 5
+Exchange = Callable[[Tensor], bool]  # says whether the right values arrived
+
+
+def measure_links(layout: Layout, device: torch.device, world: World) -> list[dict[str, Any]]:
+    """All ranks call it, and get all records."""
+    found = []
+    for kind, groups in (("tensor", layout.tensor_groups()), ("data", layout.data_groups())):
+        if (count := len(groups[0])) > 1:
+            ranks = next(ranks for ranks in groups if world.rank in ranks)
+            summing = _summing(own_group(groups), count)
+            found.append(_measure(kind, ranks, summing, 2 * (count - 1) / count, device))
+    stride, stage = layout.ranks // layout.pipeline, layout.stage_of(world.rank)
+    for turn in (0, 1):  # Each stage talks to one neighbour at a time.
+        peer = world.rank + (stride if stage % 2 == turn else -stride)
+        world.barrier()
+        if 0 <= peer < layout.ranks:
+            found.append(
+                _measure("pipeline", sorted([world.rank, peer]), _echoing(world.rank, peer), 2, device)
+            )
+    everyone = enumerate(world.all_gather(found))
+    return [link for rank, links in everyone for link in links if link["ranks"][0] == rank]
+
+
+def _summing(group: dist.ProcessGroup, count: int) -> Exchange:
+    def exchange(ones: Tensor) -> bool:
+        dist.all_reduce(ones, group=group)
+        return bool(ones[-1] == count)
+
+    return exchange
+
+
+def _echoing(rank: int, peer: int) -> Exchange:
+    def exchange(ones: Tensor) -> bool:
+        if rank < peer:
+            dist.send(ones, peer)
+        dist.recv(ones.zero_(), peer)
+        if rank > peer:
+            dist.send(ones, peer)
+        return bool(ones[-1] == 1)
+
+    return exchange
+
+
+def _measure(
+    kind: str, ranks: list[int], exchange: Exchange, passes: float, device: torch.device
+) -> dict[str, Any]:
+    """`passes` is how often an exchange moves its payload over one link."""
+    medians, intact = [], True
+    for size in (4, _PAYLOAD_BYTES[device.type]):
+        seconds = []
+        for _ in range(1 + _REPEATS):
+            ones = torch.ones(size // 4, device=device)
+            began = time.perf_counter()
+            intact &= exchange(ones)  # Reading the result waits for the device.
+            seconds.append(time.perf_counter() - began)
+        medians.append(statistics.median(seconds[1:]))
+    speeds = {"round_trip_seconds": medians[0], "bytes_per_second": passes * size / medians[1]}
+    return {"kind": kind, "ranks": ranks, **speeds, "intact": intact}

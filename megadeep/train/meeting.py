@@ -1,0 +1,58 @@
+"""A process's time as a rank: it meets the others, is watched while it works, and leaves with them."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from megadeep.config.training import RunConfig
+from megadeep.errors import ReportedError, UserError
+from megadeep.parallel.world import World
+from megadeep.train import agreement, devices
+from megadeep.train.console import Console
+from megadeep.train.environment import Launch
+from megadeep.train.failure import FailureReporter
+
+
+class Meeting(NamedTuple):
+    world: World
+    hosts: list[str]  # of each rank
+    console: Console
+    failures: FailureReporter
+    progressed: Callable[[], None]  # to call at least every run.stall_seconds
+
+
+@contextmanager
+def meeting(launch: Launch, run_settings: Callable[[], RunConfig]) -> Iterator[Meeting]:
+    """A failure inside it is reported once for the job, and ends the process."""
+    console = Console(leads=launch.rank == 0)
+    failures, world, heartbeat = FailureReporter(console, launch.rank), None, None
+    try:
+        run, device = _enough_to_meet(run_settings, launch)
+        world = devices.join_world(launch, device, run)
+        hosts = world.all_gather(socket.gethostname())
+        agreement.check_same(agreement.versions(), world, hosts)
+        heartbeat = failures.guard(run, launch, world, hosts)
+        yield Meeting(world, hosts, console, failures, heartbeat.progressed)
+        world.barrier()
+    except Exception as error:
+        if launch.size == 1 and failures.notice is None and isinstance(error, ReportedError):
+            raise
+        failures.fail(error, world)
+    finally:
+        if heartbeat is not None:
+            heartbeat.stop()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _enough_to_meet(run_settings: Callable[[], RunConfig], launch: Launch) -> tuple[RunConfig, torch.device]:
+    """The ranks meet in spite of a mistake, so that it is shown once, even if only one host can see it."""
+    try:
+        run = run_settings()
+        return run, devices.choose_device(run.device, launch)
+    except UserError:
+        return RunConfig.by_default(), torch.device("cpu")
