@@ -9,11 +9,6 @@ RuleName = Literal["deepnorm", "deepnorm-skip", "post-ln", "pre-ln", "keel"]
 StackName = Literal["encoder", "decoder"]
 StreamNorm = Literal["sum", "skip"]
 
-# Counts of sublayers, and the fall beyond them. They are chosen by measurement: see docs/rules.md.
-_NORMS_AT_FULL_RATE = 24
-_BRANCHES_AT_FULL_RATE = 200
-_BRANCH_EXPONENT = 0.8
-
 
 class Constants(NamedTuple):
     alpha: float
@@ -86,24 +81,28 @@ def _keel(depth: Depth) -> Constants:
     return Constants(float(depth.sublayers), 1.0)
 
 
-def _slower_at_depth(depth: Depth) -> RateFactors:
-    """α and β bound a step of SGD. Adam moves every parameter by the full rate, and the sublayers add up."""
-    return RateFactors(
-        stream_norms=min(1.0, _NORMS_AT_FULL_RATE / depth.sublayers),
-        branches=min(1.0, (_BRANCHES_AT_FULL_RATE / depth.sublayers) ** _BRANCH_EXPONENT),
+def _slower_at_depth(full_rate_branches: int, exponent: float) -> Callable[[Depth], RateFactors]:
+    """α and β bound a step of SGD. Adam moves every parameter by the full rate, and the sublayers add up.
+
+    The numbers are chosen by measurement: see docs/rules.md.
+    """
+    return lambda depth: RateFactors(
+        stream_norms=min(1.0, _FULL_RATE_NORMS / depth.sublayers),
+        branches=min(1.0, (full_rate_branches / depth.sublayers) ** exponent),
     )
 
 
+_FULL_RATE_NORMS = 24
 _VALUE_PATH = ("v", "out", "up", "gate", "down")
 
 RULES: dict[str, Rule] = {
-    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, rate_factors=_slower_at_depth),
+    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, rate_factors=_slower_at_depth(200, 0.8)),
     "deepnorm-skip": Rule(
         _deepnorm_skip,
         "skip",
         scaled_by_beta=("q", "k", *_VALUE_PATH),
         eps=1e-6,
-        rate_factors=_slower_at_depth,
+        rate_factors=_slower_at_depth(24, 0.5),
     ),
     # These rules' own β is 1. They name the weights that `model.beta` would scale.
     "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),

@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
 
     def export(checkpoint: Checkpoint) -> str:
         if args.format == "hf":
-            return f"{checkpoint.folder} to {out} as {export_hf(checkpoint, out, dtype, not args.no_check, warn)}"
+            written = export_hf(checkpoint, out, dtype, not args.no_check, warn)
+            return f"{checkpoint.folder} to {out} as {written}"
         export_safetensors(checkpoint, out, args.optimizer, dtype=dtype)
         return f"{checkpoint.folder} to {out}"
 

@@ -13,7 +13,7 @@ from megadeep.train.environment import launch_from
 _LEGEND = """
 change: how far one update moves the model's output, relative to its size; the first, and the largest.
 spread: the share of the last output that differs between tokens. Near 0, the model ignores its input.
-gradient: the mean norm of a layer's gradient in each fifth of a stack, from input to output, at the last step.
+gradient: a layer's mean gradient norm in each fifth of a stack, from input to output, at the last step.
 A few steps show early instability only. The rate is constant here, so a warm-up can tame what they show."""
 
 

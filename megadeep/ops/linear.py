@@ -1,4 +1,4 @@
-"""The three products of a linear layer, outside autograd: by PyTorch, or by our kernel for a narrow CPU layer.
+"""The three products of a linear layer, outside autograd: by PyTorch or, if it is narrow, by our kernel.
 
 A weight is [out, in], stored by rows or by columns, and its `grad` is fp32 and stored alike.
 """

@@ -66,9 +66,10 @@ def _meet(backend: str, launch: Launch, run: RunConfig) -> None:
     try:
         dist.init_process_group(backend, rank=launch.rank, world_size=launch.size, timeout=patience)
     except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
         raise RunError(
-            f"rank {launch.rank} on {socket.gethostname()} could not meet the other ranks at {launch.address}:"
-            f"{launch.port} (run.join_seconds={run.join_seconds:g}): {str(error).partition(chr(10))[0]}"
+            f"rank {launch.rank} on {socket.gethostname()} could not meet the other ranks at "
+            f"{launch.address}:{launch.port} (run.join_seconds={run.join_seconds:g}): {reason}"
         ) from None
     # The heartbeat has more to say about a hang, so it must come first.
     dist.distributed_c10d._get_default_group().set_timeout(

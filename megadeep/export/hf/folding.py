@@ -112,7 +112,7 @@ def _bert_head(config: ModelConfig) -> _BertHead:
 
 
 def _bert_extras(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Recipe]:
-    """BERT's head is dense, activation, norm. A shift keeps the activation linear, and the norm removes it."""
+    """BERT's head is dense, activation, norm. A shift keeps the activation linear; the norm removes it."""
     hidden, ids = (config.hidden,), (checkpoint.manifest.vocabulary.size,)
     ours = f"encoder.layers.{config.layers - 1}.ffn_norm"
     last_norm = names.hf_module("encoder", ours)
