@@ -114,7 +114,8 @@ class LibraryTokenizer(Tokenizer):
         self._compiled = editable if OLD_LIBRARY else editable.compile()
         definition = json.loads(editable.to_str())
 
-        vocab, added = self._compiled.get_vocab(), self._compiled.get_added_tokens_decoder()
+        vocab = self._compiled.get_vocab()
+        added = self._compiled.get_added_tokens_decoder() if OLD_LIBRARY else self._compiled.added_tokens
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         special = {added[token_id].content for token_id in self.special_ids}
         end_tokens = sorted(end_tokens, key=lambda token: token not in special)

@@ -50,6 +50,8 @@ def in_first_format(definition: Part) -> Part:
 def _older_part(part: Part) -> Part:
     if isinstance(part.get("Regex"), dict):
         return {"Regex": part["Regex"]["pattern"]}
+    if isinstance(part.get("control"), bool):  # In an added token; in a vocabulary it would be an id.
+        del part["control"]
     if part.get("type") == "Split":
         return {"behavior": "Isolated", "invert": False} | part
     return BYTE_LEVEL | part if part.get("type") == "ByteLevel" else part

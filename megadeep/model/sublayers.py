@@ -43,14 +43,15 @@ class Projections:
         return Projection(f"{self.prefix}.{role}", inputs, outputs, gain)
 
 
+def _own_kernel(out: RowParallelLinear, context: Context) -> bool:
+    """Ours works on blocks of queries, which a cache's single query would leave empty."""
+    return out.fused and out.runs_direct() and context.cache is None
+
+
 class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, make: Projections) -> None:
         super().__init__()
-        self.heads, self.fused, key_width = (
-            make.heads,
-            make.runtime.fused,
-            config.key_heads * config.head_width,
-        )
+        self.heads, key_width = make.heads, config.key_heads * config.head_width
         self.qkv = make.from_stream(q=config.hidden, k=key_width, v=key_width)
         self.out = make.to_stream("out", config.hidden)
 
@@ -61,17 +62,13 @@ class SelfAttention(nn.Module):
         if context.cache is not None:
             q, kv = q.tensor_split([self.heads.queries * self.heads.width], dim=1)
             kv = context.cache.extended(self, kv)
-        return self.out(attention(q, kv, self.heads, context.pattern, self.fused and self.out.runs_direct()))
+        return self.out(attention(q, kv, self.heads, context.pattern, _own_kernel(self.out, context)))
 
 
 class CrossAttention(nn.Module):
     def __init__(self, config: ModelConfig, make: Projections) -> None:
         super().__init__()
-        self.heads, self.fused, key_width = (
-            make.heads,
-            make.runtime.fused,
-            config.key_heads * config.head_width,
-        )
+        self.heads, key_width = make.heads, config.key_heads * config.head_width
         self.q = make.from_stream(q=config.hidden)
         self.kv = make.from_stream(fanned_out=True, k=key_width, v=key_width)
         self.out = make.to_stream("out", config.hidden)
@@ -80,9 +77,7 @@ class CrossAttention(nn.Module):
         memory, cache = context.memory, context.cache
         assert memory is not None
         kv = self.kv(memory.read()) if cache is None else cache.once(self, lambda: self.kv(memory.read()))
-        return self.out(
-            attention(self.q(x), kv, self.heads, memory.pattern, self.fused and self.out.runs_direct())
-        )
+        return self.out(attention(self.q(x), kv, self.heads, memory.pattern, _own_kernel(self.out, context)))
 
 
 class FeedForward(nn.Module):

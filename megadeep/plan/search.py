@@ -1,5 +1,6 @@
 """The layouts that fit a number of devices, fastest first."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -83,14 +84,14 @@ def _all_choices(base: Setting, cluster: Cluster) -> Iterator[Choice]:
 
 
 def _telling_ranks(ranks: list[list[StagePlan]]) -> list[tuple[int, list[StagePlan]]]:
-    """Of ranks that hold the same, the first has the most micro-batches in flight."""
-    first = {}
-    for rank, plans in reversed(list(enumerate(ranks))):
+    """Of ranks that hold the same, the first or the last has the most activations in flight."""
+    alike = defaultdict(list)
+    for rank, plans in enumerate(ranks):
         parts = [
             (depth, len(layers), layers.start == 0) for plan in plans for depth, layers in plan.layers.items()
         ]
-        first[*parts, plans[-1].last] = rank, plans
-    return list(first.values())
+        alike[*parts, plans[-1].last].append(rank)
+    return [(rank, ranks[rank]) for found in alike.values() for rank in {found[0], found[-1]}]
 
 
 def _divisors(number: int, at_most: int) -> list[int]:

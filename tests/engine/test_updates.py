@@ -11,7 +11,7 @@ from tests.engine.test_families import ENCODER, PAIRS
 from tests.model.reference import Reference
 from tests.runs import FEW_PASSES, events, layout, lines, small_config, train
 
-SETTINGS = {"model.dropout": 0.0, "model.layers": 3, "train.steps": 5, "optimizer.weight_decay": 0.5}
+SETTINGS = {"model.dropout": 0.0, "model.layers": 14, "train.steps": 5, "optimizer.weight_decay": 0.5}
 
 
 def loss_of(reference, batch, **options):
@@ -20,9 +20,12 @@ def loss_of(reference, batch, **options):
     return F.cross_entropy(logits.mT, torch.from_numpy(batch.targets), **options)
 
 
-@pytest.mark.parametrize(("depth_scaling", "norm_rate"), [("auto", 1 / 6), ("none", 1)])
-def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, depth_scaling, norm_rate):
-    settings = SETTINGS | {"optimizer.depth_scaling": depth_scaling, "train.label_smoothing": 0.1}
+@pytest.mark.parametrize(
+    ("change", "norm_rate", "branch_rate"),
+    [({}, 24 / 28, 1), ({"optimizer.norm_rate": 0.2, "optimizer.branch_rate": 0.5}, 0.2, 0.5)],
+)
+def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, change, norm_rate, branch_rate):
+    settings = SETTINGS | change | {"train.label_smoothing": 0.1}
     run, config = train(tmp_path, settings, layout(2, 2), FEW_PASSES), small_config(tmp_path, settings)
     data = open_data(config.data, config.run.seed, None)
     reference = Reference(config.model, {name: run.first[name] for name in run.gradients})
@@ -30,7 +33,11 @@ def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, depth_
         {
             "params": [weight],
             "weight_decay": 0.5 * (weight.dim() == 2),
-            "factor": norm_rate if "norm" in name else 1,
+            "factor": 1
+            if ".layers." not in name or "13.ffn_norm" in name
+            else norm_rate
+            if "norm" in name
+            else branch_rate,
         }
         for name, weight in reference.weights.items()
     ]
@@ -55,8 +62,29 @@ def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, depth_
     assert logged["valid_loss"] == pytest.approx(held_out.item(), rel=1e-5)
     assert events(tmp_path, "start")[0]["rate_factors"] == {
         "decoder.stream_norms": norm_rate,
-        "decoder.branches": 1,
+        "decoder.branches": branch_rate,
     }
+
+
+@pytest.mark.parametrize(
+    ("rule", "layers", "scaling", "norms", "branches"),
+    [
+        ("deepnorm", 12, "auto", 1, 1),
+        ("deepnorm", 100, "auto", 0.12, 1),
+        ("deepnorm", 1000, "auto", 0.012, 0.158489),
+        ("deepnorm", 1000, "none", 1, 1),
+        ("deepnorm-skip", 12, "auto", 1, 1),
+        ("deepnorm-skip", 1000, "auto", 0.012, 0.109545),
+        ("pre-ln", 1000, "auto", 1, 1),
+    ],
+)
+def test_the_rate_factors_follow_the_depth(tmp_path, rule, layers, scaling, norms, branches):
+    config = small_config(
+        tmp_path, {"model.residual": rule, "model.layers": layers, "optimizer.depth_scaling": scaling}
+    )
+    assert list(config.optimizer.rate_factors(config.model).values()) == pytest.approx(
+        [norms, branches], rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("family", [ENCODER, PAIRS], ids=["encoder", "pairs"])

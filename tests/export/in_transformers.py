@@ -22,7 +22,7 @@ def answer(folder, texts, arch=None, inputs=None, prompt=None, new_tokens=None):
     found["markers"] = {role: getattr(tokenizer, f"{role}_token_id") for role in ("eos", "pad", "mask")}
     if arch is None:
         return found
-    model, loading = CLASSES[arch].from_pretrained(folder, output_loading_info=True)
+    model, loading = CLASSES[arch].from_pretrained(folder, output_loading_info=True, use_kernels=False)
     found |= {"class": type(model).__name__, "complaints": [str(x) for x in loading.values() if x]}
     found["logits"] = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.tolist()
     if arch != "encoder":

@@ -6,7 +6,7 @@ from megadeep.nn import DeepNorm, parameter_groups
 from megadeep.rules import RULES, Depth
 
 
-def stack(rule, layers=20):
+def stack(rule, layers=110):
     blocks = [DeepNorm(nn.Linear(4, 4), 4, 1.0 if rule == "pre-ln" else 2.0, rule) for _ in range(2 * layers)]
     return nn.Sequential(*blocks, nn.LayerNorm([2, 4]), nn.MultiheadAttention(4, 2, add_bias_kv=True))
 
@@ -21,8 +21,8 @@ def settings(model, **options):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_rules_factors_apply_and_only_matrices_decay(rule):
-    model, (norms, branches) = stack(rule), RULES[rule].rate_factors(Depth("decoder", 20), 2.0)
-    assert (norms < 1, branches < 1) == (rule.startswith("deepnorm"), rule == "deepnorm-skip")
+    model, (norms, branches) = stack(rule), RULES[rule].rate_factors(Depth("decoder", 110))
+    assert (norms < 1, branches < 1) == (rule.startswith("deepnorm"),) * 2
     matrices = ("sublayer.weight", "in_proj_weight", "out_proj.weight")
     assert settings(model) == {
         name: (

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from megadeep.ops import products
 from megadeep.ops.activations import find_activation
 from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.linear import NARROW, find_route
 from tests.ops.cases import BF16, F32, TOLERANCES
 
 
@@ -103,6 +104,24 @@ def test_gelu_holds_from_the_tails_to_zero(instruction_set):
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([0, 1e-30, -1e30, 1e30, torch.nan])])
     found = find_activation("gelu", fused=True).kernel(x)
     torch.testing.assert_close(found.double(), F.gelu(x.double()), rtol=1e-6, atol=5e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_narrow_products_match_float64_on_random_shapes(by_columns, instruction_set):
+    for seed in range(40):
+        pick = random.Random(seed).choice
+        torch.manual_seed(seed)
+        tokens, inputs, outputs = pick([1, 7, 50, 129, 300]), pick([16, 48, 256]), pick([16, 80, 192])
+        x, grad = torch.randn(tokens, inputs), torch.randn(tokens, outputs)
+        weight = torch.randn(inputs, outputs).t() if by_columns else torch.randn(outputs, inputs)
+        bias, route = torch.randn(outputs), find_route(weight, fused=True)
+        weight.grad, bias.grad = torch.ones_like(weight), torch.ones_like(bias)
+        assert route is NARROW
+        assert_near(route.output(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()), F32)
+        assert_near(route.input_gradient(grad, weight, F32), grad.double() @ weight.double(), F32)
+        route.add_gradients(grad, x, weight, None if by_columns else bias)
+        assert_near(weight.grad, 1 + grad.double().t() @ x.double(), F32)
+        assert_near(bias.grad, 1 + grad.double().sum(0) * (not by_columns), F32)
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])

@@ -1,0 +1,99 @@
+"""`megadeep train` beside its peers, on the same model, batch, precision and optimizer.
+
+    python -m benchmarks.speed [--shapes deep wide] [--precisions fp32 bf16] [--ranks 1 2]
+
+tests/run.sh installs the peers. Times are medians, with the quartiles in brackets.
+"""
+
+import argparse
+import sys
+import tempfile
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from benchmarks.peers.shape import RATE, SHAPES
+from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
+from benchmarks.turns import Contender, take_turns
+from megadeep.train.environment import usable_cores
+from megadeep.train.supervisor import free_port
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def settings_of(shape_name: str, precision: str) -> Settings:
+    shape = SHAPES[shape_name]
+    return {
+        **{f"model.{key}": getattr(shape, key) for key in ("layers", "hidden", "heads")},
+        "data.seq_len": shape.length,
+        "train.global_batch": shape.batch,
+        "train.micro_batch": shape.batch,
+        "train.precision": precision,
+        "train.steps": 10**6,
+        "train.eval_every": 0,
+        "optimizer.lr": RATE,
+        "optimizer.min_lr": RATE,
+        "optimizer.warmup_steps": 0,
+    }
+
+
+def ours(name: str, folder: Path, settings: Settings) -> Contender:
+    return Contender(
+        name, folder, [([*MEGADEEP, "train", "tiny", *words(settings | {"run.dir": folder})], {})]
+    )
+
+
+def peer(name: str, folder: Path, shape: str, precision: str, ranks: int) -> Contender:
+    command = [sys.executable, "-m", "benchmarks.peers.trainer", name, shape, precision, DEVICE, str(folder)]
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared["OMP_NUM_THREADS"] = str(max(1, usable_cores() // ranks))
+    return Contender(name, folder, [(command, shared | {"RANK": str(rank)}) for rank in range(ranks)])
+
+
+def contests(root: Path, shape: str, precision: str, ranks: int) -> dict[str, list[Contender]]:
+    """megadeep comes first in each."""
+    splits: dict[str, tuple[Settings, list[str]]] = {
+        "tensor 2": ({"parallel.tensor": 2}, ["megatron-core"]),
+        "pipeline 2": ({"parallel.pipeline": 2, "train.micro_batch": 1}, ["pipelining"]),
+    }
+    if ranks == 1:
+        splits = {"1 rank": ({}, ["torchscale", "plain", "compiled", "megatron-core"])}
+    return {
+        label: [
+            ours("megadeep", root / label / "megadeep", settings_of(shape, precision) | split),
+            *(peer(name, root / label / name, shape, precision, ranks) for name in peers),
+        ]
+        for label, (split, peers) in splits.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["deep", "wide"])
+    parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
+    parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2, help="timed in each round")
+    args = parser.parse_args()
+    print_table(
+        ["shape", "precision", "layout", "contender", "seconds a step", "over megadeep's", "loss"], []
+    )
+    for ranks, shape, precision in product(args.ranks, args.shapes, args.precisions):
+        with tempfile.TemporaryDirectory() as folder:
+            for label, contenders in contests(Path(folder), shape, precision, ranks).items():
+                take_turns(contenders, args.rounds, args.steps)
+                for each in contenders:
+                    first, *_, last = (line["loss"] for line in logged(each.folder))
+                    figures = [
+                        str(each),
+                        f"{each.median / contenders[0].median:.2f}",
+                        f"{first:.2f} to {last:.2f}",
+                    ]
+                    print(
+                        "| " + " | ".join([shape, precision, label, each.name, *figures]) + " |", flush=True
+                    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""`train.compile`."""
+
+import torch
+from torch._dynamo.utils import counters
+
+from tests.engine.comparison import assert_same_run
+from tests.ranks import on_ranks
+from tests.runs import FEW_PASSES, assert_same_bits, build_job, layout, small_config, train
+
+COMPILED = {"train.compile": True, "train.steps": 6, "monitor.layers_every": 3} | FEW_PASSES
+
+
+def test_a_compiled_split_run_matches_one_eager_process_and_resumes_exactly(tmp_path):
+    whole = train(tmp_path / "whole", COMPILED, layout(2, 2))
+    assert_same_run(whole, train(tmp_path / "eager", COMPILED, {"train.compile": False}))
+    train(tmp_path / "parts", COMPILED, layout(2, 2), {"train.stop_after": 4})
+    assert_same_bits(train(tmp_path / "parts", COMPILED, layout(2, 2)).last, whole.last)
+
+
+def graphs_by_depth(world, folder):
+    counts, losses = [], []
+    for layers, compiled in ((3, True), (30, True), (30, False)):
+        settings = {"model.layers": layers, "train.precision": "bf16", "train.compile": compiled}
+        job = build_job(world, small_config(folder, COMPILED, settings))
+        results = [job.engine.step(job.batches.for_step(step, 0), 1e-3) for step in (1, 2)]
+        counts.append(counters["stats"]["unique_graphs"])
+        losses.append([(result.loss, result.grad_norm) for result in results])
+    return counts, losses
+
+
+def test_the_number_of_graphs_does_not_grow_with_depth(tmp_path):
+    ((counts, losses),) = on_ranks(1, graphs_by_depth, tmp_path)
+    assert 0 < counts[0] == counts[1] <= 2
+    torch.testing.assert_close(losses[1], losses[2], rtol=2e-2, atol=0)
