@@ -48,7 +48,7 @@ class Run(NamedTuple):
 
     @property
     def settings(self) -> Settings:
-        deep = self.layers >= 500
+        split = self == Run(self.rule, "auto", DEPTHS[-1])  # The layout changes only rounding, and the cost.
         return (PAIRS | {"model.encoder_layers": self.layers} if self.pairs else {}) | {
             "model.residual": self.rule,
             "model.layers": self.layers,
@@ -57,8 +57,8 @@ class Run(NamedTuple):
             "run.seed": self.seed,
             "train.steps": self.steps,
             "train.precision": self.precision,
-            "train.micro_batch": 4 if deep else 8,
-            "parallel.pipeline": 2 if deep else 1,
+            "train.micro_batch": 4 if split else 8,
+            "parallel.pipeline": 2 if split else 1,
         }
 
 
@@ -125,14 +125,14 @@ def others(lab: Lab) -> None:
     runs = {
         "1,000 layers, fp32": Run("deepnorm", "auto", 1000),
         "1,000 layers, bf16": Run("deepnorm", "auto", 1000, precision="bf16"),
-        "500+500 encoder-decoder": Run("deepnorm", "auto", 500, pairs=True),
+        "500+500 encoder-decoder, 100 steps": Run("deepnorm", "auto", 500, steps=100, pairs=True),
     }
     rows = []
     for (name, run), held_out in zip(runs.items(), lab.pool.map(lab.loss, runs.values()), strict=True):
         losses = [line["loss"] for line in logged(lab.folder(run))]
-        means = [statistics.mean(losses[start : start + 10]) for start in (0, 90, 190)]
+        means = statistics.mean(losses[:10]), statistics.mean(losses[-10:])
         rows.append([name, *(f"{loss:.2f}" for loss in (*means, held_out))])
-    print_table(["deepnorm", "steps 1-10", "91-100", "191-200", "held out"], rows)
+    print_table(["deepnorm", "first 10 steps", "last 10", "held out"], rows)
 
 
 def draw(lab: Lab, path: Path) -> None:

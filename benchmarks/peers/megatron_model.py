@@ -1,4 +1,4 @@
-"""megatron-core's GPT of the same sizes. It has no DeepNorm, so it is Pre-LN, which does the same products."""
+"""megatron-core's GPT of the same sizes. It has no DeepNorm, so it is Pre-LN, with the same products."""
 
 from contextlib import nullcontext
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""`python -m megadeep.config.run_dir CONFIG [key=value ...]` prints the run folder, for the launch scripts."""
+"""`python -m megadeep.config.run_dir CONFIG [key=value ...]` prints the run folder, for launch scripts."""
 
 import sys
 

@@ -65,7 +65,7 @@ class Writer:
         """The last is the end marker, if the model writes one. A full context drops its older half."""
         spec, window, cache = self.spec, list(self.start), None
         generator = torch.Generator().manual_seed(seed)
-        source = self.source and torch.tensor([self.source], device=self.device)
+        source = torch.tensor([self.source], device=self.device) if self.source else None
         textless = spec.vocabulary.without_text(self.tokenizer.record.vocab_size)
         for _ in range(min(count, spec.seq_len) if self.translates else count):
             if len(window) > spec.seq_len:

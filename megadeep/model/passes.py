@@ -32,13 +32,22 @@ def _as_written(block: nn.Module, x: Stream, context: Context) -> Stream:
 
 
 def _compiled(block: nn.Module, x: Stream, context: Context) -> Stream:
-    return _one_graph_for_all_layers()(block, x, context)
+    try:
+        return _one_graph_for_all_layers()(block, x, context)
+    except torch._dynamo.exc.Unsupported:  # It cannot trace a bf16 weight whose fp32 gradient is attached.
+        gradients = {parameter: parameter.grad for parameter in block.parameters()}
+    try:
+        block.zero_grad(set_to_none=True)
+        return _one_graph_for_all_layers()(block, x, context)
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
 
 
 @functools.cache
 def _one_graph_for_all_layers() -> Pass:
     """A layer's parameters are inputs of the graph, so layers of the same shape share it."""
-    return torch.compile(_as_written, fullgraph=True, dynamic=False)
+    return torch.compile(_as_written, fullgraph=True, dynamic=False, recompile_limit=32)
 
 
 def _recomputed(run: Pass, block: nn.Module, x: Tensor, context: Context) -> Stream:

@@ -1,6 +1,6 @@
 """The residual connection around one sublayer, wired by the rule's row of data."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +79,7 @@ class Residual(nn.Module):
             out, copy = direct_norm(x, branch, (norm.weight, norm.bias, bias), row_keys, settings, with_copy)
             return Stream(out, copy if with_copy else None)
         operands = (x, branch, norm.weight, norm.bias, alpha, norm.eps)
-        options = {
+        options: dict[str, Any] = {
             "branch_bias": bias,
             "dropout": dropout,
             "norm": norm.kind,

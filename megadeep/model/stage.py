@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     sample_keys: Tensor | None = None  # [batch]: dropout's keys; None switches it off
 
     def to(self, device: torch.device) -> "Inputs":
-        return self._make(None if tensor is None else tensor.to(device) for tensor in self)
+        return Inputs(self.tokens.to(device), *(None if x is None else x.to(device) for x in self[1:]))
 
 
 MicroBatch = tuple[Inputs, Tensor]  # with its targets, negative where a token is not counted

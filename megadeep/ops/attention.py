@@ -70,7 +70,7 @@ def _shape(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> tupl
     q_width, kv_width = heads.queries * heads.width, 2 * heads.keys * heads.width
     kv, kv_column = (q, q_width) if kv is None else (kv, 0)
     queries, keys, mask_rows = q.shape[0] // batch, kv.shape[0] // batch, 1 if mask is None else mask.shape[2]
-    expected = [(kv, (batch * keys, kv_column + kv_width))]
+    expected: list[tuple[Tensor, tuple[int, ...]]] = [(kv, (batch * keys, kv_column + kv_width))]
     if not kv_column:
         expected.append((q, (batch * queries, q_width)))
     if mask is not None:

@@ -41,7 +41,7 @@ def run_trial(
         changes.append(float((after - before).norm() / before.norm()))
         spreads.append(float((after - after.mean(dim=0)).square().sum() / after.square().sum()))
         before = after
-    gradients = {
+    gradients: dict[str, list[float]] = {
         depth.stack: _by_part([row["grad_norm"] for row in result.layers if row["stack"] == depth.stack])
         for depth in config.model.stacks
     }

@@ -18,6 +18,7 @@ from megadeep.config.training import RunConfig
 from megadeep.errors import RunError, UserError
 from megadeep.parallel.world import World
 from megadeep.train.environment import Launch, usable_cores
+from megadeep.train.rendezvous import fresh_store
 
 # Dense bf16 operations per second, from the makers' data sheets. The first name that matches counts.
 _PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12}
@@ -64,8 +65,9 @@ def _meet(backend: str, launch: Launch, run: RunConfig) -> None:
     os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
     patience = timedelta(seconds=run.join_seconds)
     try:
-        dist.init_process_group(backend, rank=launch.rank, world_size=launch.size, timeout=patience)
-    except RuntimeError as error:
+        store = fresh_store(launch, run.join_seconds)
+        dist.init_process_group(backend, None, patience, launch.size, launch.rank, store)
+    except (RuntimeError, TimeoutError) as error:
         reason = str(error).partition("\n")[0]
         raise RunError(
             f"rank {launch.rank} on {socket.gethostname()} could not meet the other ranks at "

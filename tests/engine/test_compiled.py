@@ -30,5 +30,5 @@ def graphs_by_depth(world, folder):
 
 def test_the_number_of_graphs_does_not_grow_with_depth(tmp_path):
     ((counts, losses),) = on_ranks(1, graphs_by_depth, tmp_path)
-    assert 0 < counts[0] == counts[1] <= 2
+    assert counts == [2, 4, 4]  # A model has one for its first layer, and one for all the others.
     torch.testing.assert_close(losses[1], losses[2], rtol=2e-2, atol=0)

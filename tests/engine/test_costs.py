@@ -69,11 +69,12 @@ def operator_calls(step):
     return calls.names
 
 
-@pytest.mark.parametrize("rule", ["deepnorm", "deepnorm-skip"])
-def test_a_layer_saves_at_most_28_bytes_a_token_and_unit_in_bf16_with_dropout(tmp_path, rule):
+@pytest.mark.parametrize(("rule", "most"), [("deepnorm", 24.5), ("deepnorm-skip", 28.5)])
+def test_the_bytes_saved_for_a_token_and_unit_in_bf16_with_dropout(tmp_path, rule, most):
+    """The halves are the norms' statistics and dropout's keys, which do not grow with the width."""
     ((saved, _, planned),) = on_ranks(1, per_layer, tmp_path, {"model.residual": rule}, saved_bytes)
     assert saved["bytes"] == pytest.approx(planned, rel=0.01)
-    assert saved["bytes"] / TOKENS / HIDDEN <= 28 + 0.5 * (rule == "deepnorm-skip")
+    assert saved["bytes"] / TOKENS / HIDDEN <= most
 
 
 def torchscale_calls(world, dtype):
@@ -92,7 +93,6 @@ def test_a_layer_makes_at_most_half_of_torchscales_calls(tmp_path, precision, dt
     settings = {"train.precision": precision, "model.dropout": 0.0}
     ((calls, _, _),) = on_ranks(1, per_layer, tmp_path, settings, operator_calls)
     (theirs,) = on_ranks(1, torchscale_calls, dtype)
-    print(precision, sum(calls.values()), theirs)
     assert calls["native forward"] == 2 and sum(calls.values()) <= theirs / 2
 
 

@@ -47,7 +47,7 @@ def test_narrowing_keeps_the_depth_and_the_block(name):
 
 
 def test_a_depth_that_cannot_fit_is_refused():
-    with pytest.raises(UserError, match="even at model.hidden=32"):
+    with pytest.raises(UserError, match=r"even at model\.hidden=32"):
         narrowed(load_config("tiny", ["model.layers=100000"]), Vocabulary(259), Room("cpu", 10**9))
 
 

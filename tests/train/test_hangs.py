@@ -79,7 +79,7 @@ def test_tensor_groups_must_not_straddle_hosts():
 
 def test_a_rank_that_never_comes_ends_the_wait(tmp_path):
     statuses, err = outcome(start_job(tmp_path, {"run.join_seconds": 5}, ranks=slice(1)), tmp_path)
-    assert (statuses, "could not meet the other ranks" in err, "Traceback" in err) == ([1], True, False)
+    assert (statuses, "rank(s) 1 never came" in err, "Traceback" in err) == ([1], True, False)
 
 
 def stuck_in_a_step(folder):

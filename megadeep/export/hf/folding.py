@@ -50,7 +50,7 @@ def recipes(checkpoint: Checkpoint) -> dict[str, Recipe]:
 
 class _Scales:
     def __init__(self, config: ModelConfig) -> None:
-        self.config, self.depths = config, {depth.stack: depth for depth in config.stacks}
+        self.config, self.depths = config, {str(depth.stack): depth for depth in config.stacks}
         self.for_eps = math.sqrt(exported_eps(config) / config.eps)
 
     def of(self, module: str, kind: str) -> float:
