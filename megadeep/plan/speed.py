@@ -49,13 +49,14 @@ def rank_seconds(setting: Setting, plans: list[StagePlan], devices_per_node: int
         busy += passes * max(3 * layer_flops(spec, depth) * per_flop, launching)
     busy += _tensor_transfers(setting, plans) * _SECONDS_PER_COLLECTIVE * (parallel.tensor > 1)
 
-    def speed(ranks: int) -> float:
-        return _WITHIN_NODE if ranks <= devices_per_node else _BETWEEN_NODES
+    def speed(ranks: int, cards: int) -> float:
+        return _WITHIN_NODE if ranks <= devices_per_node else min(_WITHIN_NODE, cards * _BETWEEN_NODES)
 
-    stage_ranks = parallel.tensor * setting.data
+    # A ring leaves a node through the network cards of all its members there.
+    stage_ranks, ring_cards = parallel.tensor * setting.data, devices_per_node // parallel.tensor
     passes_seconds = setting.micro_batches * busy + traffic.tensor / _WITHIN_NODE
-    passes_seconds += traffic.pipeline / speed(stage_ranks * parallel.pipeline)
-    return passes_seconds / (1 - setting.bubble) + traffic.data / speed(stage_ranks)
+    passes_seconds += traffic.pipeline / speed(stage_ranks * parallel.pipeline, 1)
+    return passes_seconds / (1 - setting.bubble) + traffic.data / speed(stage_ranks, ring_cards)
 
 
 def _tensor_transfers(setting: Setting, plans: list[StagePlan]) -> int:
