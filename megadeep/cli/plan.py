@@ -59,7 +59,7 @@ def _facts(plan: dict[str, Any]) -> dict[str, str]:
 
 def _print_ranking(plan: dict[str, Any]) -> None:
     cluster, layouts = plan["cluster"], plan["layouts"]
-    devices = f"{cluster['devices']} × {byte_size(cluster['device_memory'])}"
+    devices = f"{cluster['devices']} × {byte_size(cluster['device_memory'])} with a tenth to spare"
     if not layouts:
         leanest = plan["leanest"]
         why = "no split of the heads, the layers and train.global_batch uses that many devices"
@@ -80,6 +80,8 @@ def _print_ranking(plan: dict[str, Any]) -> None:
     ]
     keys = [override.partition("=")[0].partition(".")[2] for override in layouts[0]["overrides"]]
     print_table([*keys, "memory", "bubble", "time"], rows)
+    if layouts[0]["estimated_bubble"] > 0.25:
+        print("So large a bubble means that train.global_batch is too small to keep these devices busy.")
     print(f"\nOverrides for the best:\n  {' '.join(layouts[0]['overrides'])}")
 
 

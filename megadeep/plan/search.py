@@ -21,6 +21,11 @@ class Cluster(NamedTuple):
     device_memory: int
     devices_per_node: int
 
+    @property
+    def usable_memory(self) -> float:
+        """With room for the estimate's error."""
+        return 0.9 * self.device_memory
+
 
 class Choice(NamedTuple):
     setting: Setting
@@ -41,7 +46,7 @@ def choices(base: Setting, cluster: Cluster) -> tuple[list[Choice], Choice | Non
     for choice in _all_choices(base, cluster):
         leanest = choice if leanest is None or choice.peak_memory < leanest.peak_memory else leanest
         degrees = choice.setting.parallel.tensor, choice.setting.parallel.pipeline
-        fits = choice.peak_memory <= cluster.device_memory
+        fits = choice.peak_memory <= cluster.usable_memory
         if fits and (degrees not in best or choice.seconds < best[degrees].seconds):
             best[degrees] = choice
     return sorted(best.values(), key=lambda choice: choice.seconds), leanest
@@ -76,7 +81,7 @@ def _all_choices(base: Setting, cluster: Cluster) -> Iterator[Choice]:
                 )
                 setting = replace(base, parallel=parallel, data=data, micro_batch=size)
                 peak = max(rank_memory(setting, rank, plans).peak for rank, plans in ranks)
-                if peak <= cluster.device_memory or recompute == "full":
+                if peak <= cluster.usable_memory or recompute == "full":
                     seconds = max(
                         rank_seconds(setting, plans, cluster.devices_per_node) for _, plans in ranks
                     )

@@ -16,8 +16,10 @@ from megadeep.text import printable
 
 _OPENING = '<!DOCTYPE html>\n<meta charset="utf-8">\n<meta name="generator" content="megadeep report">\n'
 _STYLE = """body { font: 15px system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse } h2, td { overflow-wrap: anywhere }
-td, th { text-align: left; padding: 3px 14px 3px 0; border-bottom: 1px solid #ddd; min-width: 4em }"""
+table { border-collapse: collapse } h2, td:last-child { overflow-wrap: anywhere }
+td, th { text-align: left; padding: 3px 14px 3px 0; border-bottom: 1px solid #ddd; white-space: nowrap }
+td:first-child, td:last-child { white-space: normal }"""
+_NO_OUTSIDE_LINKS = {"displaylogo": False, "showSendToCloud": False}
 _MOST_EVENTS = 200
 
 
@@ -97,4 +99,4 @@ def _table(header: list[str], rows: list[list[object]]) -> str:
 
 
 def _embedded(figure: go.Figure) -> str:
-    return figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})
+    return figure.to_html(full_html=False, include_plotlyjs=False, config=_NO_OUTSIDE_LINKS)

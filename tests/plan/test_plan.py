@@ -73,7 +73,7 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
     for layout in layouts:
         config = load_config(name, layout["overrides"])
         assert config.data_degree(count) * config.parallel.tensor * config.parallel.pipeline == count
-        assert config.parallel.tensor <= 8 and layout["estimated_peak_memory"] <= 80e9
+        assert config.parallel.tensor <= 8 and layout["estimated_peak_memory"] <= 72e9
     stages = plan(capsys, name, "run.device=cuda", *layouts[0]["overrides"])["stages"]
     assert max(stage["estimated_memory"]["peak"] for stage in stages) == layouts[0]["estimated_peak_memory"]
 
@@ -81,7 +81,7 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (["deep-7b", "--devices", 1, "--device-memory", "24GiB"], "No layout fits 1 × 25.8 GB; the leanest"),
+        (["deep-7b", "--devices", 1, "--device-memory", "24GiB"], "No layout fits 1 × 25.8 GB with a tenth to spare; the"),
         (["deep-7b", "--devices", 8, "model.layers=20"], "Overrides for the best"),
         (["deep-7b"], "cannot be exported, because of model.positions=rope and model.activation=swiglu"),
         (["deep-1b"], "an assumption"),
