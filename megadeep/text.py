@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 def byte_size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}" if count < 999.5 else f"{count:.0f} {unit}"
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"

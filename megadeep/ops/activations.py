@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.ops import native
+from megadeep.ops.memory import empty
 
 
 class Activation(NamedTuple):
@@ -54,7 +55,7 @@ def _redo_fused_gelu(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _launch_gelu(x: Tensor, grad: Tensor | None) -> Tensor:
-    out, kernels = torch.empty_like(x), native.kernels_for(x.device)
+    out, kernels = empty(x), native.kernels_for(x.device)
     kernels.gelu(x.numel(), native.IS_BFLOAT16[x.dtype], (x, out, grad), torch.get_num_threads())
     return out
 

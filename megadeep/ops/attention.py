@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.ops import native
+from megadeep.ops.memory import empty
 
 
 class Heads(NamedTuple):
@@ -49,14 +50,14 @@ class _CpuAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
         ctx.call = _shape(q, kv, heads, pattern), pattern.mask
         ctx.save_for_backward(q, kv)
-        out = q.new_empty(q.shape[0], heads.queries * heads.width)
+        out = empty(q, (q.shape[0], heads.queries * heads.width))
         _launch(ctx.call, q, kv, out, None, None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         q, kv = ctx.saved_tensors
-        grads = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
+        grads = empty(q), None if kv is None else empty(kv)
         _launch(ctx.call, q, kv, grad_out.contiguous(), *grads)
         return *grads, None, None
 

@@ -4,6 +4,7 @@ Inputs are checked and contiguous, and parameters are fp32. A model calls this t
 every statement counts.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from megadeep.ops import native
 from megadeep.ops.dropout import keep_threshold
+from megadeep.ops.memory import empty
 
 Settings = tuple[bool, bool, float, float, float, int]
 """skip_rule, rms, alpha, eps, dropout rate, dropout site."""
@@ -18,7 +20,7 @@ Settings = tuple[bool, bool, float, float, float, int]
 Problem = tuple[Any, ...]
 """Everything about a call but its tensors. Forward and backward share it."""
 
-_NARROW_SAVED = 10
+_NARROW_SAVED, _DIRECT = 10, 11
 _MIN_RECYCLED_ELEMENTS = 1 << 20
 _DTYPE_CODES = {
     (torch.float32, torch.float32): 0,
@@ -50,9 +52,9 @@ def forward(
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Returns the stream, its copy, the normalised rows and the rows' statistics; None where not needed."""
-    rows, width, _, skip_rule = problem[:4]
+    rows, _, _, skip_rule = problem[:4]
     on_cpu = x.is_cpu
-    empty_like = _recycled_like if on_cpu and rows * width >= _MIN_RECYCLED_ELEMENTS else torch.empty_like
+    empty_like = _allocator(problem, on_cpu)
     outputs = (
         empty_like(x),
         empty_like(branch) if with_copy else None,
@@ -85,7 +87,7 @@ def backward(
     """Returns the gradients of x and branch, and writes those of weight, bias and branch_bias where given."""
     rows, width = problem[:2]
     on_cpu = saved.is_cpu
-    empty_like = _recycled_like if on_cpu and rows * width >= _MIN_RECYCLED_ELEMENTS else torch.empty_like
+    empty_like = _allocator(problem, on_cpu)
     grads = empty_like(grad_out), None if branch_dtype is None else empty_like(grad_out, dtype=branch_dtype)
     tensors = (row_keys, grad_out, grad_copy, saved, stats, weight, *grads, *parameter_grads)
 
@@ -99,6 +101,12 @@ def backward(
             stream = torch.cuda.current_stream(device).cuda_stream
             kernels.backward(problem, tensors, workspace.data_ptr(), stream)
     return grads
+
+
+def _allocator(problem: Problem, on_cpu: bool) -> Callable[..., Tensor]:
+    if on_cpu and problem[0] * problem[1] >= _MIN_RECYCLED_ELEMENTS:
+        return _recycled_like
+    return empty if on_cpu and problem[_DIRECT] else torch.empty_like
 
 
 def _recycled_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

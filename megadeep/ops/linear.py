@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast
 
 from megadeep.ops import native
+from megadeep.ops.memory import empty
 from megadeep.ops.products import add_product, product
 
 _MOST_NARROW_WEIGHTS = 1 << 16  # They must stay in the second-level cache.
@@ -69,7 +70,7 @@ def _narrow_product(
     a: Tensor, b: Tensor, bias: Tensor | None, depth: int, columns: int, turn: bool
 ) -> Tensor:
     rows = a.shape[0]
-    c = a.new_empty(rows, columns)
+    c = empty(a, (rows, columns))
     _launch(
         (_TRANSPOSED_RIGHT if turn else _PLAIN, rows, depth, columns), _checked(a, rows, depth), b, bias, c
     )

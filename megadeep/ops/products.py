@@ -6,6 +6,8 @@ import platform
 import torch
 from torch import Tensor
 
+from megadeep.ops.memory import empty
+
 
 def operand(x: Tensor) -> Tensor:
     """What a product reads in place of x. Call it first on a matrix that several products read."""
@@ -14,10 +16,10 @@ def operand(x: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias, in b's dtype."""
-    if b.dtype == torch.float32:
-        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     left, right = operand(a), operand(b)
-    return (torch.mm(left, right) if bias is None else torch.addmm(operand(bias), left, right)).to(b.dtype)
+    out = empty(right, (a.shape[0], b.shape[1]))
+    torch.mm(left, right, out=out) if bias is None else torch.addmm(operand(bias), left, right, out=out)
+    return out if out.dtype == b.dtype else empty(out, dtype=b.dtype).copy_(out)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

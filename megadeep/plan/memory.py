@@ -49,7 +49,7 @@ def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
         for count, plan in flying:
             layers = sum(map(len, plan.layers.values()))
             buffers += layers * (_CPU_OBJECTS_PER_LAYER + count * _CPU_NODES_PER_LAYER)
-        buffers += _CPU_PROCESS
+        buffers += _CPU_PROCESS + weights * (setting.data > 1)  # gloo gathers the weights through a copy
     return Memory(weights, 4 * held.total, optimizer, activations, buffers, 12 * held.total // setting.data)
 
 
