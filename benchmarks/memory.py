@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ from megadeep.text import byte_size
 from megadeep.train.devices import peak_memory
 
 ON_GPU = torch.cuda.is_available()
-MIDDLE_STAGE = 5
+MIDDLE_STAGE, MIDDLE = 5, {"model.vocab_size": 64_000, "train.micro_batch": 2}
 SHORT = {"train.steps": 3, "data.valid_samples": 2, "checkpoint.mode": "stream", "optimizer.lr": 1e-4}
 SHORT |= {"optimizer.min_lr": 0, "optimizer.warmup_steps": 0}
 
@@ -125,11 +126,9 @@ def billion(root: Path, args: argparse.Namespace) -> None:
 
 
 def middle(root: Path, args: argparse.Namespace) -> None:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        seconds, peak, beta, found = pool.apply(build_alone, (MIDDLE_STAGE,))
-    planned = plan({"model.vocab_size": 64_000}, "deepnet-1000")["stages"][MIDDLE_STAGE]["estimated_memory"][
-        "peak"
-    ]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        seconds, peak, beta, found = pool.submit(build_alone, MIDDLE_STAGE).result()
+    planned = plan(MIDDLE, "deepnet-1000")["stages"][MIDDLE_STAGE]["estimated_memory"]["peak"]
     row = [f"stage {MIDDLE_STAGE}", byte_size(planned), byte_size(peak), f"{planned / peak - 1:+.0%}"]
     header = ["deepnet-1000", "planned", "measured", "error", "build, s", "β", "β in the weights"]
     print_table(header, [[*row, f"{seconds:.0f}", f"{beta:.6f}", f"{found:.6f}"]])
@@ -139,7 +138,7 @@ def build_alone(stage: int) -> tuple[float, int, float, float]:
     """The real engine on one rank of sixteen. The others do not exist, so no transfer carries anything."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    config = load_config("deepnet-1000", ["model.vocab_size=64000"])
+    config = load_config("deepnet-1000", words(MIDDLE))
     layout, device = (
         Layout(config.parallel.tensor, config.parallel.pipeline),
         torch.device("cuda:0" if ON_GPU else "cpu"),

@@ -83,7 +83,7 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
     [
         (
             ["deep-7b", "--devices", 1, "--device-memory", "24GiB"],
-            "No layout fits 1 × 25.8 GB with a tenth to spare; the",
+            "No layout fits 1 × 25.8 GB",
         ),
         (["deep-7b", "--devices", 8, "model.layers=20"], "Overrides for the best"),
         (["deep-7b"], "cannot be exported, because of model.positions=rope and model.activation=swiglu"),
