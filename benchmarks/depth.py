@@ -9,7 +9,6 @@ import argparse
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,17 +91,14 @@ def headline(lab: Lab) -> None:
 
 
 def seeds(lab: Lab) -> None:
-    rows = {rule: [Run(rule, "auto", 1000, seed=seed) for seed in range(3)] for rule in DEEPNORMS}
+    rows = {"deepnorm": [Run("deepnorm", "auto", 1000, seed=seed) for seed in range(3)]}
     lab.table(["1,000 layers", "seed 0", "seed 1", "seed 2"], rows)
 
 
 def cost(lab: Lab) -> None:
-    sizes = [(12, 2000), (100, 600)]
-    rows = {
-        label(*recipe): [Run(*recipe, *size) for size in sizes]
-        for recipe in product(DEEPNORMS, ("auto", "none"))
-    }
-    lab.table(["held-out loss", *(f"{layers} layers, {steps:,} steps" for layers, steps in sizes)], rows)
+    """At 12 layers all factors are 1."""
+    rows = {rule: [Run(rule, scaling, 100, steps=600) for scaling in ("auto", "none")] for rule in DEEPNORMS}
+    lab.table(["100 layers, 600 steps", "with the factors", "depth_scaling=none"], rows)
 
 
 def rates(lab: Lab) -> None:
@@ -118,7 +114,7 @@ def rates(lab: Lab) -> None:
         tried = ", ".join(f"{loss:.2f} at {lr:g}" for lr, loss in sorted(losses.items()))
         return [label(*recipe), f"{stable:g}" if stable else "none", tried]
 
-    print_table(["200 layers", "highest stable rate", "held-out losses"], list(lab.pool.map(climb, RECIPES)))
+    print_table(["200 layers", "highest stable rate", "held-out losses"], list(lab.pool.map(climb, RECIPES[: len(RULES)])))
 
 
 def others(lab: Lab) -> None:

@@ -21,12 +21,16 @@ _WHOLE = re.compile(r"step-([0-9]{8,})")
 _LEFTOVERS = ".incomplete-*"
 
 
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
 class Store:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self.folder / folder_name(step)
 
     def scratch(self, step: int, token: str) -> Path:
         """The token keeps a dying job's late writes out of the next job's save."""

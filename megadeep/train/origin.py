@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from megadeep.checkpoint.manifest import KINDS, DamagedCheckpoint, Progress, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.checkpoint.store import Store, candidates, use_newest_whole
+from megadeep.checkpoint.store import Store, candidates, folder_name, use_newest_whole
 from megadeep.config.training import TrainConfig
 from megadeep.errors import UserError
 from megadeep.monitor.spikes import SpikeWatch
@@ -69,7 +69,7 @@ def restore(
     def load(checkpoint: Checkpoint) -> Restored:
         saved, path = checkpoint.manifest, checkpoint.folder
         refuse_incompatible(saved, run, path)
-        if origin.kind == "resume" and path.name != f"step-{saved.step:08d}":
+        if origin.kind == "resume" and path.name != folder_name(saved.step):
             raise UserError(f"{path} holds step {saved.step}; give it its own name back")
         if origin.kind != "init_from" and saved.step > (steps := run.config["train"]["steps"]):
             raise UserError(f"train.steps={steps} is before the checkpoint {path}")

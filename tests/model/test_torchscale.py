@@ -1,13 +1,11 @@
 """DeepNorm's authors' code, given our weights, as an oracle for forward and backward."""
 
-import sys
-from importlib.util import find_spec
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
+from benchmarks.peers.torchscale_model import Positions, stand_in_for_timm
 from tests.engine.comparison import assert_same_gradients
 from tests.model.models import ARCHS, PAD, named_gradients, random_inputs, random_model
 
@@ -25,16 +23,10 @@ RENAMES = {
 }
 
 
-class Positions(nn.Embedding):
-    def forward(self, tokens, **unused):
-        return self.weight[: tokens.shape[1]]
-
-
 @pytest.fixture
-def build_theirs(monkeypatch):
+def build_theirs():
     pytest.importorskip("fairscale")
-    if find_spec("timm") is None:  # torchscale imports it only for stochastic depth.
-        monkeypatch.setitem(sys.modules, "timm.models.layers", SimpleNamespace(drop_path=None))
+    stand_in_for_timm()
     architecture = pytest.importorskip("torchscale.architecture.config")
     from torchscale.architecture.decoder import Decoder
     from torchscale.architecture.encoder import Encoder
