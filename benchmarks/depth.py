@@ -114,7 +114,10 @@ def rates(lab: Lab) -> None:
         tried = ", ".join(f"{loss:.2f} at {lr:g}" for lr, loss in sorted(losses.items()))
         return [label(*recipe), f"{stable:g}" if stable else "none", tried]
 
-    print_table(["200 layers", "highest stable rate", "held-out losses"], list(lab.pool.map(climb, RECIPES[: len(RULES)])))
+    print_table(
+        ["200 layers", "highest stable rate", "held-out losses"],
+        list(lab.pool.map(climb, RECIPES[: len(RULES)])),
+    )
 
 
 def others(lab: Lab) -> None:

@@ -16,10 +16,12 @@ import torch
 from benchmarks.peers.shape import RATE, SHAPES
 from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
+from megadeep.ops.products import describe_products
 from megadeep.train.environment import usable_cores
 from megadeep.train.supervisor import free_port
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ONE_GPU = torch.cuda.device_count() == 1
 
 
 def settings_of(shape_name: str, precision: str) -> Settings:
@@ -72,17 +74,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["deep", "wide"])
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
-    parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1, 2])
+    parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1] if ONE_GPU else [1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="timed in each round")
     args = parser.parse_args()
+    print(f"on {DEVICE}; in bf16, megadeep uses {describe_products(torch.device(DEVICE), torch.bfloat16)}")
     print_table(
         ["shape", "precision", "layout", "contender", "seconds a step", "over megadeep's", "loss"], []
     )
     for ranks, shape, precision in product(args.ranks, args.shapes, args.precisions):
         with tempfile.TemporaryDirectory() as folder:
             for label, contenders in contests(Path(folder), shape, precision, ranks).items():
-                take_turns(contenders, args.rounds, args.steps)
+                take_turns(contenders, args.rounds, args.steps, resident=shape != "1b")
                 for each in contenders:
                     first, *_, last = (line["loss"] for line in logged(each.folder))
                     figures = [

@@ -1,6 +1,7 @@
 """Several training jobs that take turns on the machine: all but one are suspended at any time."""
 
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -55,6 +56,10 @@ class Contender:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
 
+    def wait(self) -> None:
+        for process in self._processes:
+            process.wait()
+
     def _steps(self) -> int:
         path = self.folder / "metrics.jsonl"
         return path.read_bytes().count(b"\n") if path.exists() else 0
@@ -70,9 +75,16 @@ def warmed_up(contenders: Sequence[Contender]) -> Iterator[None]:
     finally:
         for contender in contenders:
             contender.signal(signal.SIGKILL)
+            contender.wait()
 
 
-def take_turns(contenders: Sequence[Contender], rounds: int, steps: int) -> None:
+def take_turns(contenders: Sequence[Contender], rounds: int, steps: int, resident: bool = True) -> None:
+    """Unless all can stay `resident` in memory, each turn is a fresh start."""
+    if not resident:
+        for contender in list(contenders) * rounds:
+            shutil.rmtree(contender.folder, ignore_errors=True)
+            take_turns([contender], 1, steps)
+        return
     with warmed_up(contenders):
         for _ in range(rounds):
             for contender in contenders:

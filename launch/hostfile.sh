@@ -36,6 +36,7 @@ if [[ $1 == train ]]; then  # This also shows a mistake in the config before any
 fi
 
 flags=(--hostfile "$scratch/hostfile" --master_port "${MASTER_PORT:-29500}" --log_level warning)
+flags+=(--master_addr "${MASTER_ADDR:-${hosts[0]}}")
 words=("$@")
 
 # Text inside the double quotes that DeepSpeed adds, and past pdsh's own substitutions.
@@ -71,13 +72,13 @@ prepare_for_pdsh() {
     PDSH_SSH_ARGS_APPEND+=" -o ServerAliveCountMax=12"
     pdsh -R ssh -S -u 60 -w "$(IFS=,; echo "${hosts[*]}")" "cd $(pwd -P) && $python -c 'import megadeep'" ||
         refuse "the hosts named above cannot be reached, or lack this folder or this environment"
-    flags+=(--force_multi --no_ssh_check ${MASTER_ADDR:+--master_addr "$MASTER_ADDR"})
+    flags+=(--force_multi --no_ssh_check)
 }
 
 if [[ -z ${NODE_RANK:-} ]]; then
     prepare_for_pdsh
 elif [[ $NODE_RANK =~ ^(0|[1-9][0-9]*)$ ]] && ((NODE_RANK < ${#hosts[@]})); then
-    flags+=(--no_ssh --node_rank "$NODE_RANK" --master_addr "${MASTER_ADDR:-${hosts[0]}}")
+    flags+=(--no_ssh --node_rank "$NODE_RANK")
 else
     refuse "NODE_RANK=$NODE_RANK must be from 0 to $((${#hosts[@]} - 1))"
 fi
@@ -89,8 +90,20 @@ if [[ -z $run_folder ]]; then
 fi
 
 # DeepSpeed would answer a signal by killing every launcher of this user on these hosts, mid-save.
-trap 'mkdir -p "$run_folder" && touch "$run_folder/STOP" && echo "asked the run to save and stop" >&2' INT TERM HUP
+asked=false job=
+on_signal() {
+    if $asked; then
+        echo "not waiting; $run_folder/STOP stays for the ranks on other hosts" >&2
+        [[ -z $job ]] || kill -KILL -- "-$job"
+        exit 130
+    fi
+    asked=true
+    mkdir -p "$run_folder" && touch "$run_folder/STOP" && echo "asked the run to save and stop" >&2
+}
+trap on_signal INT TERM HUP
 setsid --wait "${command[@]}" &
-job=$!
+job=$! status=0
 while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
-wait "$job"
+wait "$job" || status=$?
+if $asked; then rm -f "$run_folder/STOP"; fi  # A job that failed has not removed it.
+exit "$status"

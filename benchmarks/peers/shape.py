@@ -16,5 +16,5 @@ class Shape(NamedTuple):
 SHAPES = {
     "deep": Shape(200, 64, 4, 4, 128),
     "wide": Shape(24, 512, 8, 2, 512),
-    "1b": Shape(128, 768, 12, 4, 2048),
+    "1b": Shape(128, 768, 12, 2, 2048),
 }

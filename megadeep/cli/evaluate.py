@@ -51,5 +51,5 @@ def _rows(result: dict[str, Any]) -> dict[str, str]:
         "tokens": f"{result['tokens']:,}, in {read:,} sequences{capped}",
         "loss": f"{result['loss']:.6f}",
         "perplexity": f"{result['perplexity']:.4f}",
-        "bits per byte": "unknown without a tokenizer" if bits is None else f"{bits:.4f}",
+        "bits per byte": "unknown: no tokenizer, or no text" if bits is None else f"{bits:.4f}",
     }

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.train.devices import choose_device
     from megadeep.train.environment import Launch
 
-    device, paths = choose_device(args.device, Launch()), candidates(args.checkpoint)
+    device, paths = choose_device(args.device, Launch(), "--device"), candidates(args.checkpoint)
     writer = use_newest_whole(paths, lambda found: Writer(found, args.prompt, device, warn), warn, World())
     temperature = float(not writer.translates) if args.temperature is None else args.temperature
     sampling, end, ids = Sampling(temperature, args.top_k, args.top_p), writer.spec.vocabulary.end_id, []

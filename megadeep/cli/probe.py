@@ -11,10 +11,11 @@ from megadeep.rules import RULES
 from megadeep.train.environment import launch_from
 
 _LEGEND = """
+loss: on a fixed batch, before and after.
 change: how far one update moves the model's output, relative to its size; the first, and the largest.
-spread: the share of the last output that differs between tokens. Near 0, the model ignores its input.
+spread: the share of the output that differs between tokens, after the first update. At 0, input is ignored.
 gradient: a layer's mean gradient norm in each fifth of a stack, from input to output, at the last step.
-A few steps show early instability only. The rate is constant here, so a warm-up can tame what they show."""
+A few steps show early instability only, which a warm-up can tame. --steps 200 also shows if the model learns."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
 def _lines(trial: dict[str, Any]) -> str:
     loss = f"{trial['loss'][0]:.2f} -> {trial['loss'][-1]:.2f}"
     change = f"{trial['output_change'][0]:.3f}, {max(trial['output_change']):.3f}"
-    figures = f"{trial['lr']:<7g} {loss:<14} {change:<15} {trial['token_spread'][-1]:<8.3f}"
+    figures = f"{trial['lr']:<7g} {loss:<14} {change:<15} {trial['token_spread'][0]:<8.3f}"
     lines = [f"{trial['rule']:<15}{figures}{trial['trouble'] or 'none seen'}"]
     for stack, parts in trial["gradient_by_depth"].items():
         lines.append(f"  {stack} gradient  " + "  ".join(f"{part:.1e}" for part in parts))

@@ -6,7 +6,6 @@ from typing import Any
 Part = dict[str, Any]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_BYTE_FALLBACK_DECODER = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
 
 
 def special_token(token: str, token_id: int) -> Part:
@@ -20,10 +19,12 @@ def first_format(model: Part, special: dict[str, int], **parts: Part) -> Part:
 
 
 def bytes_in_first_format(special: dict[str, int]) -> Part:
-    """No character is in the vocabulary, so each falls back to its bytes, whose ids are their values."""
-    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | special
-    model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
-    return first_format(model, special, decoder=_BYTE_FALLBACK_DECODER)
+    """Each byte's id is its value. It is spelt as in GPT-2, where the unprintable ones move past 255."""
+    printable = [byte for byte in range(33, 256) if not 127 <= byte <= 160 and byte != 173]
+    moved = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(moved)}
+    model = {"type": "BPE", "vocab": vocab | special, "merges": []}
+    return first_format(model, special, pre_tokenizer=BYTE_LEVEL, decoder=BYTE_LEVEL)
 
 
 def gpt2_in_first_format(vocab: dict[str, int], merges: list[tuple[str, str]], special: list[str]) -> Part:

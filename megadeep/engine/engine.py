@@ -45,6 +45,8 @@ class Engine:
         compute: Compute,
     ) -> None:
         self.spec, self.train, self.compute = spec, train, compute
+        # NCCL needs all ranks in a group's first call, and DualPipeV's would come from only some.
+        dist.all_reduce(torch.zeros(1, device=compute.device))
         module_class, engine_class = SCHEDULES[parallel.schedule]
         self.module = module_class(layout, parallel.stages)
         grid = self.module.mpu()
@@ -151,9 +153,7 @@ class Engine:
 
     def _forward_only(self, batches: Iterable[MicroBatch], count: int) -> None:
         self.totals.zero_()
-        self.pipeline.eval_batch(
-            self._for_deepspeed(batches), num_micro_batches=count, reduce_output=None, bcast_loss=False
-        )
+        self.pipeline.forward_only(self._for_deepspeed(batches), count)
 
     def _on_skip(self) -> None:
         if not self.signals.active:

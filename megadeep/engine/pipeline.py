@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,6 +70,8 @@ def _labelled(instruction: str, run: Callable[..., None]) -> Callable[..., None]
 class HookedEngine(PipelineEngine):
     """DeepSpeed's schedule, with `reduce_gradients` between the last backward pass and the update."""
 
+    micro_batches: int
+
     def __init__(
         self,
         module: StageModule,
@@ -91,6 +93,14 @@ class HookedEngine(PipelineEngine):
             )
         finally:
             gc.unfreeze()
+
+    def forward_only(self, batches: Iterator[Any], count: int) -> None:
+        # DualPipeV finds its buffers by `micro_batches`, whatever count it is given.
+        in_training, self.micro_batches = self.micro_batches, count
+        try:
+            self.eval_batch(batches, num_micro_batches=count, reduce_output=None, bcast_loss=False)
+        finally:
+            self.micro_batches = in_training
 
     def _cast_module_mixed_precision(self, *args: Any) -> None:
         """Each buffer has its dtype already."""

@@ -87,13 +87,19 @@ class Writer:
 
 def pieces_of_text(tokenizer: Tokenizer, before: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """The text as it comes. Part of a character is held back until it is whole."""
-    ids, pending = before[-_CONTEXT_TOKENS:], ""
+    ids, pending = _context(tokenizer, before), ""
     shown = len(tokenizer.decode(ids))
     for token in tokens:
         ids = [*ids, token]
         pending = tokenizer.decode(ids)[shown:]
         if not pending.endswith("\ufffd"):
             yield pending
-            ids, pending = ids[-_CONTEXT_TOKENS:], ""
+            ids, pending = _context(tokenizer, ids), ""
             shown = len(tokenizer.decode(ids))
     yield pending
+
+
+def _context(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """The last few, from the start of a character: some decoders garble all that follows half of one."""
+    tails = (ids[-count:] for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS))
+    return next((tail for tail in tails if not tokenizer.decode(tail).startswith("\ufffd")), ids[-1:])

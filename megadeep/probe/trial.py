@@ -15,8 +15,10 @@ from megadeep.parallel.layout import Layout
 from megadeep.train.batches import Batches
 
 _DEPTH_PARTS = 5
-_COLLAPSED_BELOW = 0.1
-_STARVED_BELOW = 1e-3
+# Healthy models also lose their spread for a while, as they learn how often tokens occur, but not at once.
+_COLLAPSED_BELOW = 0.02
+_STARVED_BELOW = 1e-5
+_STEPS_TO_LEARN, _LEARNED_BELOW = 150, 0.96  # of the unigram entropy
 
 
 def run_trial(
@@ -27,17 +29,20 @@ def run_trial(
     engine.initialise(config.run.seed)
     size = config.train.global_batch
     ((inputs, targets),) = batches.for_step(0, steps * size)  # No update sees this batch.
+    targets = targets.flatten().to(compute.device)
+    losses: list[float] = []
 
     @torch.no_grad()
     def output() -> Tensor:
         stream = engine.stage(Inputs(inputs.tokens, inputs.source).to(compute.device))
-        return stream.float()[targets.flatten().to(compute.device) >= 0]
+        losses.append(float(engine.stage.head.cross_entropy(stream, targets)[targets >= 0].mean()))
+        return stream.float()[targets >= 0]
 
-    before, losses, changes, spreads = output(), [], [], []
+    before, changes, spreads, trained = output(), [], [], []
     for step in range(1, steps + 1):
         result = engine.step(batches.for_step(step, (step - 1) * size), config.optimizer.lr, step == steps)
         after = output()
-        losses.append(result.loss)
+        trained.append(result.loss)
         changes.append(float((after - before).norm() / before.norm()))
         spreads.append(float((after - after.mean(dim=0)).square().sum() / after.square().sum()))
         before = after
@@ -53,7 +58,7 @@ def run_trial(
         "output_change": changes,
         "token_spread": spreads,
         "gradient_by_depth": gradients,
-        "trouble": _trouble(losses, spreads, gradients),
+        "trouble": _trouble(losses, spreads, gradients) or _stuck(trained, batches),
     }
 
 
@@ -66,10 +71,17 @@ def _by_part(norms: list[float]) -> list[float]:
 def _trouble(losses: list[float], spreads: list[float], gradients: dict[str, list[float]]) -> str | None:
     if not all(map(math.isfinite, losses + spreads)):
         return "values are not finite"
-    if spreads[-1] < _COLLAPSED_BELOW:
-        return "the output is nearly the same for all tokens"
+    if spreads[0] < _COLLAPSED_BELOW:
+        return "after one update, the output is the same for all tokens"
     if any(parts[0] < _STARVED_BELOW * parts[-1] for parts in gradients.values()):
         return "the gradient does not reach the first layers"
-    if statistics.fmean(losses[len(losses) // 2 :]) > losses[0]:
+    if statistics.fmean(losses[len(losses) // 2 :]) > 1.02 * losses[0]:
         return "the loss rises"
     return None
+
+
+def _stuck(losses: list[float], batches: Batches) -> str | None:
+    if len(losses) < _STEPS_TO_LEARN:
+        return None
+    learned = statistics.fmean(losses[-20:]) < _LEARNED_BELOW * batches.unigram_entropy()
+    return None if learned else "it has learned no more than how often tokens occur"

@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from megadeep.errors import UserError
 from megadeep.report.figures import curves_figure, layers_figure
-from megadeep.report.logs import Record, RunLogs, read_run
+from megadeep.report.logs import Curve, Record, RunLogs, read_run
 from megadeep.text import printable
 
 _OPENING = '<!DOCTYPE html>\n<meta charset="utf-8">\n<meta name="generator" content="megadeep report">\n'
@@ -77,12 +77,19 @@ def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
 def _summary(logs: RunLogs) -> list[object]:
     start = next((event for event in reversed(logs.events) if event["event"] == "start"), {})
     counts = [start.get("parameters"), start.get("ranks"), logs.last_step]
-    losses = [logs.curves[key].values for key in ("loss", "valid_loss")]
     return [
         *(f"{count:,}" if isinstance(count, int) else "" for count in counts),
-        *(f"{values[-1]:.4f}" if len(values) else "" for values in losses),
+        *(_latest(logs.curves[key], logs.last_step) for key in ("loss", "valid_loss")),
         logs.events[-1]["event"] if logs.events else "",
     ]
+
+
+def _latest(curve: Curve, last_step: int) -> str:
+    if not len(curve.steps):
+        return ""
+    return f"{curve.values[-1]:.4f}" + (
+        f" at step {curve.steps[-1]:,.0f}" if curve.steps[-1] < last_step else ""
+    )
 
 
 def _event_row(event: Record) -> list[object]:

@@ -23,13 +23,14 @@ from megadeep.train.rendezvous import fresh_store
 # Dense bf16 operations per second, from the makers' data sheets. The first name that matches counts.
 _PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12}
 _PEAK_BF16_FLOPS |= {"H200": 989e12, "A100": 312e12}
+_SOCKETS_PER_RANK = 8
 
 
-def choose_device(requested: str, launch: Launch) -> torch.device:
+def choose_device(requested: str, launch: Launch, setting: str = "run.device") -> torch.device:
     if requested == "cpu" or (requested == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise UserError(f"run.device=cuda, but torch {torch.__version__} finds no CUDA device")
+        raise UserError(f"{setting}=cuda, but torch {torch.__version__} finds no CUDA device")
     count = torch.cuda.device_count()
     if count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # Each task sees only its own.
         return torch.device("cuda", 0)
@@ -63,20 +64,35 @@ def join_world(launch: Launch, device: torch.device, run: RunConfig | None = Non
 
 def _meet(backend: str, launch: Launch, run: RunConfig) -> None:
     os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
+    _allow_connections(launch.size)
     patience = timedelta(seconds=run.join_seconds)
     try:
         store = fresh_store(launch, run.join_seconds)
         dist.init_process_group(backend, None, patience, launch.size, launch.rank, store)
     except (RuntimeError, TimeoutError) as error:
         reason = str(error).partition("\n")[0]
+        if "gloo" in reason.lower():
+            reason += "; set GLOO_SOCKET_IFNAME to the network card that joins the hosts"
         raise RunError(
             f"rank {launch.rank} on {socket.gethostname()} could not meet the other ranks at "
             f"{launch.address}:{launch.port} (run.join_seconds={run.join_seconds:g}): {reason}"
         ) from None
-    # The heartbeat has more to say about a hang, so it must come first.
-    dist.distributed_c10d._get_default_group().set_timeout(
-        timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60)
-    )
+    outlast_heartbeat(run)
+
+
+def outlast_heartbeat(run: RunConfig) -> None:
+    """Lengthens the limits of all process groups so far: the heartbeat has more to say about a hang."""
+    for group in dist.distributed_c10d._world.pg_map:
+        group.set_timeout(timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60))
+
+
+def _allow_connections(ranks: int) -> None:
+    """Each group keeps a socket to each member, which the usual limit of 1,024 open files soon forbids."""
+    needed, most = 256 + _SOCKETS_PER_RANK * ranks, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 0 <= most < needed:
+        raise RunError(f"{ranks} ranks need {needed:,} open files each, but `ulimit -Hn` allows {most:,}")
+    with suppress(ValueError, OSError):  # "Unlimited" is not always accepted.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def choose_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:

@@ -23,7 +23,7 @@ def fit_warning(
     setting = setting_of(config, spec, layout.data, on_gpu)
     need = rank_memory(setting, stage, plan_ranks(spec, config.parallel)[stage]).peak
     if on_gpu:
-        place, room = f"{device} on {socket.gethostname()}", torch.cuda.mem_get_info(device)[1]
+        place, room = f"the GPU of rank {world.rank}", torch.cuda.mem_get_info(device)[1]
     else:
         place, room = f"the host {socket.gethostname()}", devices.free_memory(device)
         need -= psutil.Process().memory_info().rss

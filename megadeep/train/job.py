@@ -65,6 +65,7 @@ class Job:
             console.warn(warning)
         compute = Compute(device, dtype, self.kernels.backend)
         self.engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
+        devices.outlast_heartbeat(config.run)
         share = self.engine.data_rank, layout.data
         self.batches = Batches(data, config.train, config.run.seed, *share, self.engine.least_micro_batches)
         self.restored = self.load(origin)
@@ -94,7 +95,7 @@ class Job:
             ending = loop.run(self.restored)
         finally:
             gc.unfreeze()
-        loop.log.trackers.close()
+            loop.log.trackers.close()
         self.console.close()
         self.world.on_leader(lambda: self._close(folder, ending))
 

@@ -34,14 +34,16 @@ def measure_links(layout: Layout, device: torch.device, world: World) -> list[di
             found.append(
                 _measure("pipeline", sorted([world.rank, peer]), _echoing(world.rank, peer), 2, device)
             )
-    everyone = enumerate(world.all_gather(found))
-    return [link for rank, links in everyone for link in links if link["ranks"][0] == rank]
+    merged: dict[tuple[str, ...], dict[str, Any]] = {}
+    for link in (link for links in world.all_gather(found) for link in links):
+        merged.setdefault((link["kind"], *link["ranks"]), link)["intact"] &= link["intact"]
+    return list(merged.values())
 
 
 def _summing(group: dist.ProcessGroup, count: int) -> Exchange:
     def exchange(ones: Tensor) -> bool:
         dist.all_reduce(ones, group=group)
-        return bool(ones[-1] == count)
+        return bool((ones == count).all())
 
     return exchange
 
@@ -53,7 +55,7 @@ def _echoing(rank: int, peer: int) -> Exchange:
         dist.recv(ones.zero_(), peer)
         if rank > peer:
             dist.send(ones, peer)
-        return bool(ones[-1] == 1)
+        return bool((ones == 1).all())
 
     return exchange
 

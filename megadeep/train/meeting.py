@@ -1,6 +1,8 @@
 """A process's time as a rank: it meets the others, is watched while it works, and leaves with them."""
 
+import os
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -16,6 +18,8 @@ from megadeep.train.console import Console
 from megadeep.train.environment import Launch
 from megadeep.train.failure import FailureReporter
 
+_LEAVING_SECONDS = 60
+
 
 class Meeting(NamedTuple):
     world: World
@@ -30,6 +34,7 @@ def meeting(launch: Launch, run_settings: Callable[[], RunConfig]) -> Iterator[M
     """A failure inside it is reported once for the job, and ends the process."""
     console = Console(leads=launch.rank == 0)
     failures, world, heartbeat = FailureReporter(console, launch.rank), None, None
+    status = 1
     try:
         run, device = _enough_to_meet(run_settings, launch)
         world = devices.join_world(launch, device, run)
@@ -38,6 +43,7 @@ def meeting(launch: Launch, run_settings: Callable[[], RunConfig]) -> Iterator[M
         heartbeat = failures.guard(run, launch, world, hosts)
         yield Meeting(world, hosts, console, failures, heartbeat.progressed)
         world.barrier()
+        status = 0
     except Exception as error:
         if launch.size == 1 and failures.notice is None and isinstance(error, ReportedError):
             raise
@@ -46,7 +52,17 @@ def meeting(launch: Launch, run_settings: Callable[[], RunConfig]) -> Iterator[M
         if heartbeat is not None:
             heartbeat.stop()
         if dist.is_initialized():
-            dist.destroy_process_group()
+            _leave(status)
+
+
+def _leave(status: int) -> None:
+    """NCCL can hang as it shuts down, when no heartbeat watches any more."""
+    giving_up = threading.Timer(_LEAVING_SECONDS, os._exit, [status])
+    giving_up.start()
+    try:
+        dist.destroy_process_group()
+    finally:
+        giving_up.cancel()
 
 
 def _enough_to_meet(run_settings: Callable[[], RunConfig], launch: Launch) -> tuple[RunConfig, torch.device]:

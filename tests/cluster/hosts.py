@@ -40,7 +40,6 @@ class Cluster:
     def environment(self):
         return {
             "PDSH_SSH_ARGS_APPEND": f"-F {self.folder}/ssh_config -o ServerAliveInterval=1",
-            "MASTER_ADDR": "alpha",
             "GLOO_SOCKET_IFNAME": "eth0",  # Ranks cannot meet unless the script forwards it.
             "DS_ACCELERATOR": "cpu",
         }

@@ -76,6 +76,13 @@ def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule, sav
     )
 
 
+@pytest.mark.parametrize("held_out", [3, 21])
+def test_dualpipev_evaluates_fewer_or_more_micro_batches_than_a_step_has(tmp_path, held_out):
+    settings = {"data.valid_samples": held_out, "train.steps": 3, "train.eval_every": 1}
+    split = train(tmp_path / "split", settings, layout(pipeline=2), {"parallel.schedule": "dualpipev"})
+    assert_same_run(split, train(tmp_path / "one", settings))
+
+
 def test_recomputation_changes_no_bit(tmp_path, single):
     assert_same_bits(train(tmp_path, {"parallel.recompute": "full"}).last, single("fp32").last)
 

@@ -18,7 +18,7 @@ CLASSES = {
 def answer(folder, texts, arch=None, inputs=None, prompt=None, new_tokens=None):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer(texts)["input_ids"]
-    found = {"ids": ids, "texts": tokenizer.batch_decode(ids), "markers": {}}
+    found = {"ids": ids, "texts": tokenizer.batch_decode(ids), "cut": tokenizer.decode(ids[0][:3])}
     found["markers"] = {role: getattr(tokenizer, f"{role}_token_id") for role in ("eos", "pad", "mask")}
     if arch is None:
         return found

@@ -69,6 +69,7 @@ def test_transformers_gives_our_logits_and_our_greedy_text(capsys, tmp_path_fact
     ended = arch == "encoder-decoder"
     assert answer["ids"] == [[*TEXTS[0].encode(), *[256] * ended]]
     assert answer["texts"] == [TEXTS[0] + "<|end|>" * ended]
+    assert answer["cut"] == "na\ufffd"
     if arch != "encoder":
         words = ["--prompt", PROMPT, "--temperature=0", f"--max-new-tokens={NEW_TOKENS}", "--json"]
         assert answer["greedy"] == [json.loads(call(capsys, "generate", run, *words)[1])["ids"]] * 2

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import megadeep
-from megadeep.data.tokenizer import ByteTokenizer
+from megadeep.data.tokenizer import ByteTokenizer, LibraryTokenizer
+from megadeep.data.tokenizer_formats import first_format
 from megadeep.inference.generation import pieces_of_text
 from megadeep.inference.sampling import Sampling
 from tests.commands import call
@@ -73,6 +74,14 @@ def test_streamed_pieces_are_whole_characters(seed):
     before, text = ("".join(random.Random(seed + n).choices("aé你🙂 ", k=9)) for n in (0, 99))
     pieces = list(pieces_of_text(ByteTokenizer(), list(before.encode()), text.encode()))
     assert pieces == [*text, ""]
+    model = {
+        "type": "BPE",
+        "byte_fallback": True,
+        "merges": [],
+        "vocab": {f"<0x{n:02X}>": n for n in range(256)},
+    }
+    like_llama = LibraryTokenizer("", first_format(model, {}, decoder={"type": "ByteFallback"}), ())
+    assert "".join(pieces_of_text(like_llama, list(before.encode()), text.encode())) == text
 
 
 def test_odd_prompts_get_a_result_or_one_message(capsys, tmp_path_factory):

@@ -1,6 +1,5 @@
 """DeepNorm's authors' code, given our weights, as an oracle for forward and backward."""
 
-
 import pytest
 import torch
 from torch import nn

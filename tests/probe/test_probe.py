@@ -2,11 +2,13 @@ import json
 
 import pytest
 
-from megadeep.config.loading import load_config
+from megadeep.config.loading import load_config, shipped_configs
 from megadeep.errors import UserError
 from megadeep.model.spec import Vocabulary
 from megadeep.probe.narrowing import Room, differences, narrowed
+from megadeep.probe.survey import Survey
 from tests.commands import MEGADEEP, call, run
+from tests.ranks import start
 
 DEEP = [
     "model.layers=100",
@@ -26,8 +28,31 @@ def test_it_tells_a_rule_that_trains_from_one_that_does_not(tmp_path):
     slow, deepnorm, _, post_ln = report["trials"]
     assert deepnorm["output_change"][0] == pytest.approx(30 * slow["output_change"][0], rel=0.1)
     assert post_ln["output_change"][0] > 3 * deepnorm["output_change"][0]
-    assert (deepnorm["trouble"], post_ln["trouble"]) == (None, "the output is nearly the same for all tokens")
+    assert (deepnorm["trouble"], post_ln["trouble"]) == (
+        None,
+        "after one update, the output is the same for all tokens",
+    )
     assert len(deepnorm["gradient_by_depth"]["decoder"]) == 5
+
+
+def trouble_of(name, *overrides, steps=12):
+    config = load_config(name, overrides)
+    (trial,) = Survey(config).trials([config.model.residual], [config.optimizer.lr], steps, pytest.fail)
+    return trial["trouble"]
+
+
+def healthy_and_too_slow():
+    assert [trouble_of(name) for name in shipped_configs() if name.startswith("tiny")] == [None] * 4
+    small = ["model.layers=1", "data.seq_len=16", "train.global_batch=8"]
+    assert trouble_of("tiny", *small, steps=150) is None
+    assert "no more than how often" in trouble_of(
+        "tiny", *small, "optimizer.min_lr=0", "optimizer.lr=1e-7", steps=150
+    )
+
+
+def test_the_shipped_configs_raise_no_alarm_and_a_long_probe_sees_who_learns():
+    (process := start(healthy_and_too_slow)).join(200)
+    assert process.exitcode == 0
 
 
 def test_the_text_says_what_was_narrowed():

@@ -37,6 +37,7 @@ def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str],
         "clean_up_tokenization_spaces": False,
         "padding_side": "left" if spec.config.arch == "decoder" else "right",
     }
+    settings["split_special_tokens"] = tokenizer.record.definition is None and spec.config.arch != "encoder"
     settings |= {f"{role}_token": spelling for role, spelling in roles.items()}
     return {"tokenizer.json": definition, "tokenizer_config.json": settings}
 
