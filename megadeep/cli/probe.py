@@ -13,9 +13,9 @@ from megadeep.train.environment import launch_from
 _LEGEND = """
 loss: on a fixed batch, before and after.
 change: how far one update moves the model's output, relative to its size; the first, and the largest.
-spread: the share of the output that differs between tokens, after the first update. At 0, input is ignored.
+spread: the share of the output that differs between tokens, after one update. At 0, the input is ignored.
 gradient: a layer's mean gradient norm in each fifth of a stack, from input to output, at the last step.
-A few steps show early instability only, which a warm-up can tame. --steps 200 also shows if the model learns."""
+A few steps show only early instability, which a warm-up can tame. --steps 200 shows if a model learns."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -84,7 +84,7 @@ def test_the_precision_may_change(folder, halfway, finished):
         {"optimizer.schedule": "constant"},
         {"optimizer.weight_decay": 5.0},
         {"optimizer.betas": [0.5, 0.5]},
-        {"optimizer.depth_scaling": "none"},
+        {"optimizer.norm_rate": 0.1},
         {"train.steps": 14},
         {"train.global_batch": 4},
         {"model.dropout": 0.0},

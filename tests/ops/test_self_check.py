@@ -10,7 +10,7 @@ class FaultyKernels:
 
     def __init__(self, direction, index, spoil):
         real = native.kernels_for(torch.device("cpu"))
-        for name in ("forward", "backward", "attention", "gelu"):
+        for name in ("forward", "backward", "attention", "gelu", "product"):
             setattr(self, name, getattr(real, name))
 
         def faulty(*call):
@@ -43,6 +43,7 @@ def test_sound_kernels_pass(width, branch_dtype, norm):
     ("direction", "index", "spoil", "message"),
     [
         ("forward", 6, nudge, "the output is off"),
+        ("product", 3, nudge, "a narrow product is off"),
         ("forward", 7, nudge, "the copy is off"),
         ("backward", 6, lambda element: element.fill_(torch.nan), "the gradient of x is off by nan"),
         ("backward", 7, nudge, "the gradient of branch is off"),
