@@ -9,4 +9,5 @@ install_once peers pip install --quiet --no-deps torchscale==0.3.0 fairscale==0.
 # Apart, because it would replace tokenizers 1 with an older version. The tests need both.
 install_once transformers pip install --quiet --no-deps --upgrade --target .venv/transformers \
     transformers==5.27.1 tokenizers==0.23.3 regex typer annotated-doc shellingham
-exec pytest "$@"
+# Many tests wait for ranks to start or to time out, so two files run at once.
+OMP_WAIT_POLICY=passive exec pytest --numprocesses=2 --dist=loadfile "$@"

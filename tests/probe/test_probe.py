@@ -20,13 +20,13 @@ DEEP = [
 
 
 def test_it_tells_a_rule_that_trains_from_one_that_does_not(tmp_path):
-    words = ["tiny", *DEEP, "--rules", "deepnorm,post-ln", "--lr", "1e-5,3e-4", "--steps", "6", "--json"]
+    words = ["tiny", *DEEP, "--rules", "deepnorm,post-ln", "--lr", "1e-5,1e-4,1e-3", "--steps", "6", "--json"]
     status, out, err = run(*MEGADEEP, "probe", *words, cwd=tmp_path)
     assert (status, err, list(tmp_path.iterdir())) == (0, "", [])
     report = json.loads(out)
     assert (report["layers"], report["narrowed"]) == ({"decoder": 100}, {})
-    slow, deepnorm, _, post_ln = report["trials"]
-    assert deepnorm["output_change"][0] == pytest.approx(30 * slow["output_change"][0], rel=0.1)
+    slow, faster, deepnorm, _, _, post_ln = report["trials"]
+    assert faster["output_change"][0] == pytest.approx(10 * slow["output_change"][0], rel=0.1)
     assert post_ln["output_change"][0] > 3 * deepnorm["output_change"][0]
     assert (deepnorm["trouble"], post_ln["trouble"]) == (
         None,
