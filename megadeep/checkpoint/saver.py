@@ -1,11 +1,13 @@
 """Saving from all ranks, in the background. A checkpoint gets its name only when it is whole on disk."""
 
+import gc
 import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +32,18 @@ class Saved(NamedTuple):
     mode: str
     pause_seconds: float
     seconds: float
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A deep model's records are millions of objects without cycles, which the collector would walk often."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Saver:
@@ -91,6 +105,7 @@ class Saver:
         lacking = self.copy_bytes_on_host > _SHARE_OF_FREE_MEMORY * host_memory.available_bytes()
         return not self.world.max([lacking])[0]
 
+    @_without_collections()
     def _write(
         self, progress: Progress, monitor: dict[str, Any], state: State, started: float, pause: float | None
     ) -> None:
