@@ -161,10 +161,12 @@ void Kernels::gelu(const Gelu& call, int64_t elements, int threads) const {
 
 void Kernels::product(const Product& call, int threads) const {
   threads = useful_threads(call.rows * call.depth * call.columns / kCacheLineFloats, threads);
-  const Slabs scratch(threads, call.form == Product::kTransposedRight ? call.depth * call.columns : 0);
+  const bool turns = call.form == Product::kTransposedRight && call.rows > 1;
+  const Slabs scratch(threads, turns ? call.depth * call.columns : 0);
+  const int64_t shared = call.rows == 1 ? call.columns : call.rows;
   on_threads(threads, [&](int thread, int team) {
-    const auto [begin, end] = share(divide_up(call.rows, kCacheLineFloats), team, thread);
-    branches_->product(call, begin * kCacheLineFloats, std::min(end * kCacheLineFloats, call.rows),
+    const auto [begin, end] = share(divide_up(shared, kCacheLineFloats), team, thread);
+    branches_->product(call, begin * kCacheLineFloats, std::min(end * kCacheLineFloats, shared),
                        scratch[thread]);
   });
 }

@@ -26,7 +26,30 @@ void add_transposed_product(const Product& call, int64_t begin, int64_t end) {
   }
 }
 
+// Columns `begin` to `end` of a single row. It reads each weight once, in order.
+void row_product(const Product& call, int64_t begin, int64_t end) {
+  for (int64_t column = begin; column < end; ++column) call.c[column] = call.bias ? call.bias[column] : 0.0f;
+  if (call.form == Product::kTransposedRight) {
+    for (int64_t column = begin; column < end; ++column) {
+      Floats sum{};
+      for (int64_t k = 0; k < call.depth; k += kLanes)
+        sum += load(call.a, Whole{k}) * load(call.b + column * call.depth, Whole{k});
+      call.c[column] += sum_lanes(sum);
+    }
+    return;
+  }
+  for (int64_t first = 0; first < call.depth; first += 8) {
+    for (int64_t column = begin; column < end; column += kLanes) {
+      Floats sum = load(call.c, Whole{column});
+      for (int64_t k = first; k < first + 8; ++k)
+        sum += call.a[k] * load(call.b + k * call.columns, Whole{column});
+      store(call.c, Whole{column}, sum);
+    }
+  }
+}
+
 void product(const Product& call, int64_t begin, int64_t end, float* scratch) {
+  if (call.rows == 1) return row_product(call, begin, end);
   if (call.form == Product::kAddTransposedLeft) return add_transposed_product(call, begin, end);
   const Matrix a{call.a, call.depth}, c{call.c, call.columns};
   const Matrix b{call.form == Product::kTransposedRight ? scratch : call.b, call.columns};

@@ -47,7 +47,7 @@ def _compiled(block: nn.Module, x: Stream, context: Context) -> Stream:
 @functools.cache
 def _one_graph_for_all_layers() -> Pass:
     """A layer's parameters are inputs of the graph, so layers of the same shape share it."""
-    return torch.compile(_as_written, fullgraph=True, dynamic=False, recompile_limit=32)
+    return torch.compile(_as_written, fullgraph=True, dynamic=False, recompile_limit=32)  # type: ignore[call-overload]
 
 
 def _recomputed(run: Pass, block: nn.Module, x: Tensor, context: Context) -> Stream:

@@ -29,8 +29,19 @@ class LinearRoute(NamedTuple):
 
 
 def find_route(weight: Tensor, fused: bool) -> LinearRoute:
-    narrow = weight.numel() <= _MOST_NARROW_WEIGHTS and not any(n % _NARROW_MULTIPLE for n in weight.shape)
-    return NARROW if fused and narrow and weight.is_cpu and weight.dtype == torch.float32 else GENERAL
+    suits = (
+        weight.is_cpu
+        and weight.dtype == torch.float32
+        and not any(n % _NARROW_MULTIPLE for n in weight.shape)
+    )
+    if not (fused and suits):
+        return GENERAL
+    return NARROW if weight.numel() <= _MOST_NARROW_WEIGHTS else _WIDE
+
+
+def _wide_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Generation multiplies single rows, for which PyTorch uses only one core."""
+    return (_narrow_output if x.shape[0] == 1 else _output)(x, weight, bias)
 
 
 def _output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -102,3 +113,4 @@ def _launch(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
 _CPU = torch.device("cpu")
 GENERAL = LinearRoute(_output, _input_gradient, _add_gradients)
 NARROW = LinearRoute(_narrow_output, _narrow_input_gradient, _narrow_add_gradients)
+_WIDE = GENERAL._replace(output=_wide_output)
