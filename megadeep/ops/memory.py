@@ -22,6 +22,6 @@ def empty(like: Tensor, shape: tuple[int, ...] | None = None, dtype: torch.dtype
     if not like.is_cpu or dtype.itemsize not in _STAND_INS or (count := math.prod(shape)) < _LEAST_ELEMENTS:
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
-    offset = -addressof(c_char.from_buffer(block)) % _ALIGNMENT
+    offset = -addressof(c_char.from_buffer(block.data)) % _ALIGNMENT
     tensor = torch.from_numpy(np.ndarray(shape, _STAND_INS[dtype.itemsize], block, offset))
     return tensor if dtype == torch.float32 else tensor.view(dtype).detach()
