@@ -19,7 +19,9 @@ _STAND_INS = {4: np.float32, 2: np.int16}  # by size, as numpy has no bf16
 def empty(like: Tensor, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """Contiguous and uninitialised, on `like`'s device. By default it has `like`'s shape and dtype."""
     shape, dtype = shape or like.shape, dtype or like.dtype
-    if not like.is_cpu or dtype.itemsize not in _STAND_INS or (count := math.prod(shape)) < _LEAST_ELEMENTS:
+    if not like.is_cpu or torch.compiler.is_compiling():
+        return like.new_empty(shape, dtype=dtype)
+    if dtype.itemsize not in _STAND_INS or (count := math.prod(shape)) < _LEAST_ELEMENTS:
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
     offset = -addressof(c_char.from_buffer(block.data)) % _ALIGNMENT

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megadeep.ops.memory import empty
+
 
 @dataclass(frozen=True)
 class TensorGroup:
@@ -52,7 +54,7 @@ class TensorGroup:
         """All rows, outside autograd. With `pending`, it only starts, and leaves there what to wait for."""
         if not self.sequence:
             return held
-        whole, later = held.new_empty(self.size * held.shape[0], *held.shape[1:]), pending is not None
+        whole, later = empty(held, (self.size * held.shape[0], *held.shape[1:])), pending is not None
         work = dist.all_gather_single(whole, held.contiguous(), self.process_group, async_op=later)
         if pending is not None:
             pending.append(work)
@@ -63,8 +65,12 @@ class TensorGroup:
         if self.size == 1:
             return partial
         total, later = partial.contiguous(), pending is not None
+        if self.sequence and total.is_cpu and pending is None and not torch.compiler.is_compiling():
+            # gloo would sum all rows too, but in a copy that leaves a hole in the heap.
+            dist.all_reduce(total, group=self.process_group)
+            return empty(held := self.held(total)).copy_(held)
         if self.sequence:
-            partial, total = total, total.new_empty(total.shape[0] // self.size, *total.shape[1:])
+            partial, total = total, empty(total, (total.shape[0] // self.size, *total.shape[1:]))
             work = dist.reduce_scatter_single(total, partial, group=self.process_group, async_op=later)
         else:
             work = dist.all_reduce(total, group=self.process_group, async_op=later)
