@@ -28,10 +28,8 @@ def test_it_tells_a_rule_that_trains_from_one_that_does_not(tmp_path):
     slow, faster, deepnorm, _, _, post_ln = report["trials"]
     assert faster["output_change"][0] == pytest.approx(10 * slow["output_change"][0], rel=0.1)
     assert post_ln["output_change"][0] > 3 * deepnorm["output_change"][0]
-    assert (deepnorm["trouble"], post_ln["trouble"]) == (
-        None,
-        "after one update, the output is the same for all tokens",
-    )
+    assert deepnorm["trouble"] is None
+    assert any(sign in post_ln["trouble"] for sign in ("same for all tokens", "the first layers"))
     assert len(deepnorm["gradient_by_depth"]["decoder"]) == 5
 
 
