@@ -13,7 +13,6 @@ from torch import Tensor
 
 _ALIGNMENT = 64
 _LEAST_ELEMENTS = 2048  # Small holes are filled anyway, and PyTorch's own call is quicker.
-_STAND_INS = {4: np.float32, 2: np.int16}  # by size, as numpy has no bf16
 
 
 def empty(like: Tensor, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -21,9 +20,9 @@ def empty(like: Tensor, shape: tuple[int, ...] | None = None, dtype: torch.dtype
     shape, dtype = shape or like.shape, dtype or like.dtype
     if not like.is_cpu or torch.compiler.is_compiling():
         return like.new_empty(shape, dtype=dtype)
-    if dtype.itemsize not in _STAND_INS or (count := math.prod(shape)) < _LEAST_ELEMENTS:
+    if (count := math.prod(shape)) < _LEAST_ELEMENTS:
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
     offset = -addressof(c_char.from_buffer(block.data)) % _ALIGNMENT
-    tensor = torch.from_numpy(np.ndarray(shape, _STAND_INS[dtype.itemsize], block, offset))
-    return tensor if dtype == torch.float32 else tensor.view(dtype).detach()
+    # Not view(): autograd forbids in-place changes to a view that a custom function returns.
+    return torch.frombuffer(block, dtype=dtype, count=count, offset=offset).resize_(shape)
