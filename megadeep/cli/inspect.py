@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from megadeep.cli import inspect_dataset
+from megadeep.cli import arguments, inspect_dataset
 from megadeep.cli.output import print_json, print_rows, warn
 from megadeep.errors import UserError
 from megadeep.text import byte_size
@@ -13,7 +13,7 @@ from megadeep.text import byte_size
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a checkpoint, a run folder or a .bin/.idx dataset")
     parser.add_argument("--verify", action="store_true", help="read and check every byte")
-    parser.add_argument("--json", action="store_true", help="print one JSON value")
+    arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megadeep.model.cuts import StagePlan
 from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.groups import own_group
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import Treatment
 
@@ -50,4 +51,4 @@ def embedding_group(layout: Layout, plans: list[list[StagePlan]], tied: bool) ->
         for data_rank in range(layout.data)
         for tensor_rank in range(layout.tensor)
     ]
-    return dist.new_subgroups_by_enumeration(members)[0]
+    return own_group(members)

@@ -1,5 +1,6 @@
 """One rank's part in `megadeep eval`."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -11,7 +12,6 @@ import torch
 from megadeep.checkpoint.manifest import Manifest
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
-from megadeep.config.training import RunConfig
 from megadeep.config.whole import Config
 from megadeep.data.opening import open_data, open_whole
 from megadeep.data.samples import HeldOutSamples
@@ -39,12 +39,9 @@ def first_config(request: Request) -> Config:
 
 def evaluate(request: Request, launch: Launch) -> dict[str, Any] | None:
     """The result, on the leader. On a failure it reports and ends the process."""
-
-    def run_settings() -> RunConfig:
-        return first_config(request).run
-
-    with meeting(launch, run_settings) as met:
-        result = _Evaluation(request, launch, met).run()
+    load_config = functools.cache(lambda: first_config(request))
+    with meeting(launch, lambda: load_config().run) as met:
+        result = _Evaluation(request, launch, met).run(met.world.together(load_config))
     return result if met.world.leads else None
 
 
@@ -54,9 +51,8 @@ class _Evaluation:
     launch: Launch
     met: Meeting
 
-    def run(self) -> dict[str, Any]:
+    def run(self, config: Config) -> dict[str, Any]:
         request, world, warn = self.request, self.met.world, self.met.console.warn
-        config = world.together(lambda: first_config(request))
         layout = world.together(lambda: request.layout(config, self.launch.size))
         device = world.together(lambda: devices.choose_device(config.run.device, self.launch))
         dtype = world.together(lambda: devices.choose_dtype(config.train.precision, device, world))

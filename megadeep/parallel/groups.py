@@ -1,4 +1,4 @@
-"""Process groups for work that runs without the engine."""
+"""Process groups that DeepSpeed does not make for us."""
 
 import torch.distributed as dist
 

@@ -1,5 +1,6 @@
 """What this installation can do on this machine."""
 
+import functools
 import math
 import platform
 from collections import Counter
@@ -45,6 +46,7 @@ def diagnose(gpus: list[torch.device] | None = None) -> dict[str, Any]:
 
 def diagnose_job(load_config: Callable[[], Config | None], launch: Launch) -> dict[str, Any]:
     """Also each rank's device, and each link. All of a launcher's ranks call it."""
+    load_config = functools.cache(load_config)
 
     def run_settings() -> RunConfig:
         return config.run if (config := load_config()) else RunConfig.by_default()
