@@ -14,7 +14,7 @@ from megadeep.engine.adam import adam_moments, build_adam, set_adam_step
 from megadeep.engine.buffers import plan_buffers
 from megadeep.engine.gradients import Copies, embedding_group
 from megadeep.engine.layer_signals import LayerSignals
-from megadeep.engine.pipeline import SCHEDULES, engine_settings
+from megadeep.engine.pipeline import SCHEDULES, engine_settings, forward_only
 from megadeep.engine.results import Fault, StepResult
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
@@ -153,7 +153,7 @@ class Engine:
 
     def _forward_only(self, batches: Iterable[MicroBatch], count: int) -> None:
         self.totals.zero_()
-        self.pipeline.forward_only(self._for_deepspeed(batches), count)
+        forward_only(self.pipeline, self._for_deepspeed(batches), count)
 
     def _on_skip(self) -> None:
         if not self.signals.active:

@@ -94,14 +94,6 @@ class HookedEngine(PipelineEngine):
         finally:
             gc.unfreeze()
 
-    def forward_only(self, batches: Iterator[Any], count: int) -> None:
-        # DualPipeV finds its buffers by `micro_batches`, whatever count it is given.
-        in_training, self.micro_batches = self.micro_batches, count
-        try:
-            self.eval_batch(batches, num_micro_batches=count, reduce_output=None, bcast_loss=False)
-        finally:
-            self.micro_batches = in_training
-
     def _cast_module_mixed_precision(self, *args: Any) -> None:
         """Each buffer has its dtype already."""
 
@@ -134,6 +126,15 @@ class HookedDualEngine(HookedEngine, DualPipeVEngine):
 
 
 SCHEDULES = {"1f1b": (StageModule, HookedEngine), "dualpipev": (DualStageModule, HookedDualEngine)}
+
+
+def forward_only(engine: HookedEngine, batches: Iterator[Any], count: int) -> None:
+    # DualPipeV finds its buffers by `micro_batches`, whatever count it is given.
+    in_training, engine.micro_batches = engine.micro_batches, count
+    try:
+        engine.eval_batch(batches, num_micro_batches=count, reduce_output=None, bcast_loss=False)
+    finally:
+        engine.micro_batches = in_training
 
 
 def engine_settings(global_batch: int, micro_batch: int, clip_norm: float, bf16: bool) -> dict[str, Any]:
