@@ -3,7 +3,6 @@
 MEGADEEP_SKIP_CUDA=1 leaves out the CUDA kernels. TORCH_CUDA_ARCH_LIST picks their architectures.
 """
 
-import itertools
 import json
 import os
 import re
@@ -12,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
@@ -24,6 +24,7 @@ NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "--th
 X86_FLAGS = {
     "avx2": ["-DMEGADEEP_AVX2", "-mavx2", "-mfma", "-mf16c"],
     "avx512": ["-DMEGADEEP_AVX512", "-mavx512f", "-mfma"],
+    "avx512_bf16": ["-DMEGADEEP_AVX512_BF16", "-mavx512f", "-mavx512bw", "-mavx512bf16", "-mfma"],
 }
 DEFAULT_ARCHITECTURES = ["80", "90", "100"]
 
@@ -124,11 +125,16 @@ def compile_vector_code(folder: Path) -> list[Path]:
     variants: dict[str, list[str]] = {"baseline": []}
     if sysconfig.get_platform().endswith("x86_64"):
         variants |= X86_FLAGS
-    objects = []
-    for (name, flags), source in itertools.product(variants.items(), ("rows", "branches")):
-        objects.append(folder / f"{source}_{name}.o")
-        cxx(*flags, "-c", f"csrc/cpu/{source}.cpp", "-o", objects[-1])
-    return objects
+
+    def compile_one(name: str, source: str) -> Path:
+        output = folder / f"{source}_{name}.o"
+        cxx(*variants[name], "-c", f"csrc/cpu/{source}.cpp", "-o", output)
+        return output
+
+    units = [(name, "branches") for name in variants]
+    units += [(name, "rows") for name in variants if name != "avx512_bf16"]  # Rows have no products.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda unit: compile_one(*unit), units))
 
 
 def build_module(folder: Path, binary: Path) -> None:

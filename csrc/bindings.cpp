@@ -4,8 +4,8 @@
 
 #include "arguments.h"
 #include "build_facts.h"  // written by setup.py
-#include "cpu/blocks.h"
 #include "cpu/kernels.h"
+#include "cpu/tensor_memory.h"
 #include "cuda/kernels.h"
 
 namespace py = pybind11;
@@ -64,14 +64,33 @@ void cpu_gelu(const cpu::Kernels& kernels, int64_t elements, bool bfloat16, cons
   kernels.gelu(call, elements, threads);
 }
 
-void cpu_product(const cpu::Kernels& kernels, const std::tuple<int, int64_t, int64_t, int64_t>& fields,
+void cpu_product(const cpu::Kernels& kernels, const std::tuple<int, int64_t, int64_t, int64_t, bool>& fields,
                  const py::tuple& tensors, int threads) {
-  const auto [form, rows, depth, columns] = fields;
+  const auto [form, rows, depth, columns, bfloat16] = fields;
   const auto [a, b, bias, c] = addresses_of<std::array<uintptr_t, 4>>(tensors);
-  const cpu::Product call{
-      cpu::Product::Form(form), rows, depth, columns, Address{a}, Address{b}, Address{bias}, Address{c}};
+  const cpu::Product call{cpu::Product::Form(form),
+                          rows,
+                          depth,
+                          columns,
+                          bfloat16,
+                          Address{a},
+                          Address{b},
+                          Address{bias},
+                          Address{c}};
   const py::gil_scoped_release released;
   kernels.product(call, threads);
+}
+
+// A capsule for torch.from_dlpack, which renames it as it takes the memory over.
+py::object allocate(std::vector<int64_t> shape, uint8_t type_code, uint8_t type_bits, bool recycled) {
+  auto tensor = std::make_unique<cpu::ExportedTensor>();
+  tensor->sizes = std::move(shape);
+  tensor->type_code = type_code, tensor->type_bits = type_bits;
+  tensor->allocate(recycled);
+  return py::capsule(tensor.release(), "dltensor", [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor"))
+      delete static_cast<cpu::ExportedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
+  });
 }
 
 #if MEGADEEP_WITH_CUDA
@@ -100,11 +119,7 @@ PYBIND11_MODULE(_megadeep_native, module) {
   module.attr("CUDA_MISSING") = MEGADEEP_CUDA_MISSING;
 
   module.def("idle_block_bytes", cpu::idle_block_bytes);
-  py::class_<cpu::Block>(module, "Block", py::buffer_protocol())
-      .def(py::init<size_t>())
-      .def_buffer([](cpu::Block& block) {
-        return py::buffer_info(static_cast<uint8_t*>(block.data()), block.bytes());
-      });
+  module.def("allocate", allocate);
 
   module.def("instruction_sets", cpu::instruction_sets);
   py::class_<cpu::Kernels>(module, "CpuKernels")

@@ -11,7 +11,7 @@
 namespace megadeep {
 
 // Raise this, and its twin in megadeep/ops/native.py, when the arguments or their meaning change.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 struct BFloat16 {
   uint16_t bits;
@@ -80,11 +80,16 @@ enum Parameter : int { kWeight, kBias, kBranchBias, kParameters };
 template <class Visit>
 static void with_element_types(Dtypes dtypes, Visit visit) {
   switch (dtypes) {
-    case Dtypes::kF32F32: return visit(float{}, float{});
-    case Dtypes::kF32BF16: return visit(float{}, BFloat16{});
-    case Dtypes::kF32F16: return visit(float{}, Float16{});
-    case Dtypes::kBF16BF16: return visit(BFloat16{}, BFloat16{});
-    case Dtypes::kF16F16: return visit(Float16{}, Float16{});
+    case Dtypes::kF32F32:
+      return visit(float{}, float{});
+    case Dtypes::kF32BF16:
+      return visit(float{}, BFloat16{});
+    case Dtypes::kF32F16:
+      return visit(float{}, Float16{});
+    case Dtypes::kBF16BF16:
+      return visit(BFloat16{}, BFloat16{});
+    case Dtypes::kF16F16:
+      return visit(Float16{}, Float16{});
   }
 }
 

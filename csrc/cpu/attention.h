@@ -4,6 +4,7 @@
 
 #include "branches.h"
 #include "exponential.h"
+#include "single_query.h"
 #include "small_products.h"
 
 namespace megadeep::cpu {
@@ -15,26 +16,30 @@ constexpr int64_t kBlock = kBlockVectors * kLanes;
 int64_t padded_width(const Attention& shape) { return (shape.width + kLanes - 1) / kLanes * kLanes; }
 
 int64_t attention_scratch(const Attention& shape) {
-  return 4 * (shape.keys + kBlock) * padded_width(shape) + 2 * shape.keys * kBlock;
+  return 6 * (shape.keys + kBlock) * padded_width(shape) + 3 * shape.keys * kBlock;
 }
 
-template <class Element>
+// With `kPaired`, the products take bf16 factors, but for those of the scores' gradient: its terms cancel, so
+// rounding them would cost several bits.
+template <class Element, bool kPaired>
 class AttentionTask {
  public:
   AttentionTask(const Attention& shape, const AttentionBuffers& buffers, int64_t task, float* scratch)
       : shape_(shape),
         buffers_(buffers),
         sequence_(task / shape.key_heads),
-        key_head_(task % shape.key_heads) {
-    const int64_t width = padded_width(shape);
+        key_head_(task % shape.key_heads),
+        width_(padded_width(shape)) {
     auto take = [&](int64_t rows, int64_t columns) {
       return Matrix{(scratch += rows * columns) - rows * columns, columns};
     };
-    k_ = take(shape.keys, width), v_ = take(shape.keys, width);
-    grad_k_ = take(shape.keys, width), grad_v_ = take(shape.keys, width);
-    q_ = take(kBlock, width), rows_ = take(kBlock, width);
-    columns_ = take(width, kBlock), result_ = take(width, kBlock);
+    k_ = take(shape.keys, width_), v_ = take(shape.keys, width_);
+    grad_k_ = take(shape.keys, width_), grad_v_ = take(shape.keys, width_);
+    q_ = take(kBlock, width_), rows_ = take(kBlock, width_);
+    columns_ = take(width_, kBlock), result_ = take(width_, kBlock);
     weights_ = take(shape.keys, kBlock), grad_scores_ = take(shape.keys, kBlock);
+    paired_k_ = take(shape.keys, width_), paired_v_ = take(shape.keys, width_);
+    paired_scores_ = take(shape.keys, kBlock), paired_block_ = take(kBlock, width_);
   }
 
   void run() {
@@ -44,7 +49,9 @@ class AttentionTask {
     read(buffers_.kv, keys_at, shape_.kv_stride, shape_.keys, k_);
     read(buffers_.kv, values_at, shape_.kv_stride, shape_.keys, v_);
     const bool backward = buffers_.grad_q;
-    if (backward) __builtin_memset(grad_k_.values, 0, 2 * shape_.keys * k_.columns * sizeof(float));
+    if (backward) __builtin_memset(grad_k_.values, 0, 2 * shape_.keys * width_ * sizeof(float));
+    paired_k_ = along_rows<kPaired>(k_, shape_.keys, paired_k_);
+    paired_v_ = (backward ? along_rows<kPaired> : down_columns<kPaired>)(v_, shape_.keys, paired_v_);
 
     const int64_t sharing = shape_.heads / shape_.key_heads, out_stride = shape_.heads * shape_.width;
     for (int64_t head = key_head_ * sharing; head < (key_head_ + 1) * sharing; ++head) {
@@ -59,10 +66,10 @@ class AttentionTask {
         if (backward) {
           read(buffers_.out, out_at, out_stride, count_, rows_);
           differentiate();
+          sum_over_keys<false>(k_, grad_scores_);
           write(rows_, count_, buffers_.grad_q, q_at, shape_.q_stride);
         } else {
-          multiply<false>(v_.transposed(), weights_, result_, shape_.width, seen_);
-          result_to_rows();
+          sum_over_keys<kPaired>(paired_v_, weights_);
           scale_rows(inverse_sums_);
           write(rows_, count_, buffers_.out, out_at, out_stride);
         }
@@ -77,8 +84,7 @@ class AttentionTask {
  private:
   // The softmax's numerators, [key][query], and the inverses of their sums.
   void weigh() {
-    rows_to_columns(q_, scale() * kLog2E);
-    multiply<false>(k_.as_left(), columns_, weights_, seen_, shape_.width);
+    score(paired_k_, q_, scale() * kLog2E, weights_);
     if (buffers_.mask) add_mask();
     const Floats hidden = Floats{} - __builtin_inff();
     for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
@@ -117,43 +123,64 @@ class AttentionTask {
     }
   }
 
-  // Turns the output's gradient in `rows_` into the queries', and adds to those of the keys and values.
+  // From the output's gradient in `rows_`, finds that of the scores, and adds to those of the keys and
+  // values.
   void differentiate() {
+    score(paired_v_, rows_, scale(), grad_scores_);
     scale_rows(inverse_sums_);
-    multiply<true>(weights_.as_left(), rows_, grad_v_, seen_, count_);
-    rows_to_columns(rows_, scale());
-    multiply<false>(v_.as_left(), columns_, grad_scores_, seen_, shape_.width);
+    sum_over_queries<kPaired>(weights_, rows_, grad_v_);
     for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
       const Whole span{lane};
       Floats mean{};
       for (int64_t key = 0; key < seen_; ++key)
         mean += load(weights_[key], span) * load(grad_scores_[key], span);
-      mean *= load(inverse_sums_, span);
-      for (int64_t key = 0; key < seen_; ++key)
-        store(grad_scores_[key], span, load(weights_[key], span) * (load(grad_scores_[key], span) - mean));
+      const Floats inverse_sum = load(inverse_sums_, span);
+      mean *= inverse_sum;
+      for (int64_t key = 0; key < seen_; ++key) {
+        const Floats weight = load(weights_[key], span) * inverse_sum;
+        store(grad_scores_[key], span, weight * (load(grad_scores_[key], span) - mean));
+      }
     }
-    multiply<true>(grad_scores_.as_left(), q_, grad_k_, seen_, count_);
-    multiply<false>(k_.transposed(), grad_scores_, result_, shape_.width, seen_);
-    result_to_rows();
+    sum_over_queries<false>(grad_scores_, q_, grad_k_);
+  }
+
+  // scores[key][query] = factor * the product of the two rows. `of_keys` has been through `along_rows`.
+  void score(Matrix of_keys, Matrix of_queries, float factor, Matrix scores) {
+    const int64_t depth = words<kPaired>(shape_.width);
+    __builtin_memset(of_queries[count_], 0, (kBlock - count_) * width_ * sizeof(float));
+    transpose(along_rows<kPaired>(of_queries, kBlock, paired_block_), kBlock, (depth + 3) / 4 * 4, columns_);
+    multiply<kPaired>(of_keys.as_left(), columns_, {seen_, depth, kBlock},
+                      [=](int64_t key, Whole span, Floats sums)
+                          MEGADEEP_INLINE_LAMBDA { store(scores[key], span, sums * factor); });
+  }
+
+  // totals[key] += the queries' rows, weighted by by_key[key].
+  template <bool kInPairs>
+  void sum_over_queries(Matrix by_key, Matrix of_queries, Matrix totals) {
+    // The lane that completes an odd block's last pair belongs to no query, and may hold a NaN.
+    for (int64_t key = 0; kInPairs && count_ % 2 && key < seen_; ++key) by_key[key][count_] = 0.0f;
+    multiply<kInPairs>(along_rows<kInPairs>(by_key, seen_, paired_scores_).as_left(),
+                       down_columns<kInPairs>(of_queries, count_, paired_block_),
+                       {seen_, words<kInPairs>(count_), width_}, AddTo{totals});
+  }
+
+  // rows_[query] = the keys' rows, weighted by that query's column of `by_key`. `of_keys` has been through
+  // `down_columns`.
+  template <bool kInPairs>
+  void sum_over_keys(Matrix of_keys, Matrix by_key) {
+    multiply<kInPairs>(of_keys.transposed(), down_columns<kInPairs>(by_key, seen_, paired_scores_),
+                       {shape_.width, words<kInPairs>(seen_), kBlock}, StoreIn{result_});
+    __builtin_memset(result_[shape_.width], 0, (width_ - shape_.width) * kBlock * sizeof(float));
+    transpose(result_, width_, kBlock, rows_);
   }
 
   float scale() const { return 1.0f / __builtin_sqrtf(float(shape_.width)); }
 
   void scale_rows(const float* factors) {
     for (int64_t row = 0; row < count_; ++row) {
-      for (int64_t column = 0; column < rows_.columns; column += kLanes)
+      for (int64_t column = 0; column < width_; column += kLanes)
         store(rows_[row], Whole{column}, load(rows_[row], Whole{column}) * factors[row]);
     }
-  }
-
-  void rows_to_columns(Matrix rows, float factor) {
-    __builtin_memset(rows[count_], 0, (kBlock - count_) * rows.columns * sizeof(float));
-    transpose(rows, kBlock, columns_, factor);
-  }
-
-  void result_to_rows() {
-    __builtin_memset(result_[shape_.width], 0, (rows_.columns - shape_.width) * kBlock * sizeof(float));
-    transpose(result_, rows_.columns, rows_, 1.0f);
   }
 
   void read(const void* buffer, int64_t offset, int64_t stride, int64_t rows, Matrix to) const {
@@ -176,15 +203,24 @@ class AttentionTask {
 
   const Attention shape_;
   const AttentionBuffers buffers_;
-  const int64_t sequence_, key_head_;
+  const int64_t sequence_, key_head_, width_;
   int64_t first_ = 0, count_ = 0, seen_ = 0;  // the block's queries, and how many keys they may see
   Matrix k_, v_, grad_k_, grad_v_, q_, rows_, columns_, result_, weights_, grad_scores_;
+  Matrix paired_k_, paired_v_, paired_scores_, paired_block_;
   float inverse_sums_[kBlock];
 };
 
 void attention(const Attention& shape, const AttentionBuffers& buffers, int64_t task, float* scratch) {
-  if (shape.bfloat16) return AttentionTask<BFloat16>(shape, buffers, task, scratch).run();
-  AttentionTask<float>(shape, buffers, task, scratch).run();
+  if (shape.queries == 1 && !buffers.grad_q) {
+    const int64_t sharing = shape.heads / shape.key_heads, first = task % shape.key_heads * sharing;
+    const auto attend = shape.bfloat16 ? attend_single_query<BFloat16> : attend_single_query<float>;
+    for (int64_t head = first; head < first + sharing; ++head)
+      attend(shape, buffers, task / shape.key_heads, head, scratch + padded_width(shape), scratch);
+  } else if (shape.bfloat16) {
+    AttentionTask<BFloat16, kHasPairInstructions>(shape, buffers, task, scratch).run();
+  } else {
+    AttentionTask<float, false>(shape, buffers, task, scratch).run();
+  }
 }
 
 }  // namespace

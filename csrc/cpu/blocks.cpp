@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstdint>
+#include <mutex>
 #include <new>
 #include <vector>
 
@@ -20,10 +21,18 @@ struct Mapping {
 
 // Oldest first. Never destroyed, because a tensor may outlive this module's statics.
 std::vector<Mapping>& idle = *new std::vector<Mapping>;
+std::mutex& idle_lock = *new std::mutex;  // Any thread may free a tensor, with the GIL or without.
+
+size_t idle_bytes() {
+  size_t total = 0;
+  for (const Mapping& mapping : idle) total += mapping.bytes;
+  return total;
+}
 
 size_t round_up_to_huge_page(size_t value) { return (value + kHugePage - 1) / kHugePage * kHugePage; }
 
 void* take_idle(size_t bytes) {
+  const std::lock_guard held(idle_lock);
   for (size_t index = idle.size(); index-- > 0;) {
     if (idle[index].bytes != bytes) continue;
     void* data = idle[index].data;
@@ -50,9 +59,8 @@ void* map_huge_pages(size_t bytes) {
 }  // namespace
 
 size_t idle_block_bytes() {
-  size_t total = 0;
-  for (const Mapping& mapping : idle) total += mapping.bytes;
-  return total;
+  const std::lock_guard held(idle_lock);
+  return idle_bytes();
 }
 
 Block::Block(size_t bytes) : data_(take_idle(round_up_to_huge_page(bytes))), bytes_(bytes) {
@@ -60,8 +68,9 @@ Block::Block(size_t bytes) : data_(take_idle(round_up_to_huge_page(bytes))), byt
 }
 
 Block::~Block() {
+  const std::lock_guard held(idle_lock);
   idle.push_back({data_, round_up_to_huge_page(bytes_)});
-  while (idle.size() > kMaxIdleBlocks || idle_block_bytes() > kMaxIdleBytes) {
+  while (idle.size() > kMaxIdleBlocks || idle_bytes() > kMaxIdleBytes) {
     munmap(idle.front().data, idle.front().bytes);
     idle.erase(idle.begin());
   }

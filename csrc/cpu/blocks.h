@@ -1,7 +1,5 @@
 // Memory for large outputs. malloc maps such memory afresh each time, and faulting it in and clearing it
 // takes as long as the op itself. So blocks use huge pages, and a few freed ones are kept for the next call.
-//
-// Python's GIL guards the kept blocks: both the constructor and the destructor need it held.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +13,6 @@ class Block {
   ~Block();
 
   void* data() const { return data_; }
-  size_t bytes() const { return bytes_; }
 
  private:
   void* data_;

@@ -6,12 +6,16 @@
 
 namespace megadeep::cpu {
 
-#if defined(MEGADEEP_AVX512)
-const BranchKernels kAvx512Branches = {attention_scratch, attention, gelu, product};
+constexpr BranchKernels kThisBuild = {attention_scratch, attention, gelu, product_scratch, product};
+
+#if defined(MEGADEEP_AVX512_BF16)
+const BranchKernels kAvx512Bf16Branches = kThisBuild;
+#elif defined(MEGADEEP_AVX512)
+const BranchKernels kAvx512Branches = kThisBuild;
 #elif defined(MEGADEEP_AVX2)
-const BranchKernels kAvx2Branches = {attention_scratch, attention, gelu, product};
+const BranchKernels kAvx2Branches = kThisBuild;
 #else
-const BranchKernels kBaselineBranches = {attention_scratch, attention, gelu, product};
+const BranchKernels kBaselineBranches = kThisBuild;
 #endif
 
 }  // namespace megadeep::cpu

@@ -1,4 +1,4 @@
-// The parts of a layer's branches that PyTorch is slow at on a CPU: attention, GELU and narrow products.
+// The parts of a layer's branches that PyTorch is slow at on a CPU: attention, GELU and some products.
 #pragma once
 
 #include <cstdint>
@@ -36,7 +36,13 @@ struct Product {
     kAddTransposedLeft,  // c += a' b, and bias += the sums of a's columns
   } form;
   int64_t rows, depth, columns;
-  float *a, *b, *bias, *c;  // bias is optional
+  bool bfloat16;           // of everything but the sums that kAddTransposedLeft adds to, which are fp32
+  void *a, *b, *bias, *c;  // bias is optional
+};
+
+// A part of a product's result. It starts at multiples of 16.
+struct Tile {
+  int64_t row, rows, column, columns;
 };
 
 // An attention task is one key head of one sequence.
@@ -44,10 +50,11 @@ struct BranchKernels {
   int64_t (*attention_scratch)(const Attention&);
   void (*attention)(const Attention&, const AttentionBuffers&, int64_t task, float* scratch);
   void (*gelu)(const Gelu&, int64_t begin, int64_t end);
-  void (*product)(const Product&, int64_t begin, int64_t end, float* scratch);
+  int64_t (*product_scratch)(const Product&, int64_t tile_rows);
+  void (*product)(const Product&, Tile, float* scratch);
 };
 
 // setup.py compiles branches.cpp once for each of these that the platform has.
-extern const BranchKernels kBaselineBranches, kAvx2Branches, kAvx512Branches;
+extern const BranchKernels kBaselineBranches, kAvx2Branches, kAvx512Branches, kAvx512Bf16Branches;
 
 }  // namespace megadeep::cpu

@@ -1,6 +1,7 @@
 #include "kernels.h"
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <stdexcept>
 
@@ -15,6 +16,7 @@ constexpr int64_t kMinElementsForThreads = 32768;  // below this, waking a threa
 constexpr int64_t kMinRowsPerGroup = 32;           // keeps the partial sums small beside the rows
 constexpr int64_t kMaxGroups = 64;
 constexpr int64_t kCacheLineFloats = 16;
+constexpr int64_t kMostNarrowWeights = 1 << 16;
 
 struct InstructionSet {
   const char* name;
@@ -27,7 +29,10 @@ std::vector<InstructionSet> supported_sets() {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA also has the F16C conversions.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f")) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches});
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
+    sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches});
+  if (avx512) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches});
   if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches});
 #endif
 #if defined(__aarch64__)
@@ -77,6 +82,34 @@ void on_threads(int threads, Work work) {
   }
 #endif
   work(0, 1);
+}
+
+// Calls work(task, thread) for each task. A thread starts on its own share, whose rows its cache is likely to
+// hold, and then helps the others: on a shared machine no two cores are equally fast.
+template <class Work>
+void run_tasks(int64_t tasks, int threads, Work work) {
+  struct alignas(64) Counter {
+    std::atomic<int64_t> taken{0};
+  };
+  threads = std::min<int64_t>(threads, tasks);
+  std::vector<Counter> counters(threads);
+  on_threads(threads, [&](int thread, int) {
+    for (int turn = 0; turn < threads; ++turn) {
+      const int owner = (thread + turn) % threads;
+      const auto [begin, end] = share(tasks, threads, owner);
+      for (int64_t task; (task = begin + counters[owner].taken++) < end;) work(task, thread);
+    }
+  });
+}
+
+// A narrow weight is packed by every thread, for its own tokens. A wide one is cut into panels.
+Tile first_tile(const Product& call, int threads) {
+  auto each = [&](int64_t count) { return divide_up(count, threads * kCacheLineFloats) * kCacheLineFloats; };
+  const bool adds = call.form == Product::kAddTransposedLeft;
+  if (call.rows == 1) return {0, 1, 0, each(call.columns)};
+  if ((adds ? call.rows : call.depth) * call.columns <= kMostNarrowWeights)
+    return {0, each(call.rows), 0, call.columns};
+  return adds ? Tile{0, 128, 0, 512} : Tile{0, 1024, 0, 64};
 }
 
 }  // namespace
@@ -145,11 +178,8 @@ void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, i
 void Kernels::attention(const Attention& shape, const AttentionBuffers& buffers, int threads) const {
   threads = useful_threads(shape.batch * shape.heads * shape.queries * shape.keys, threads);
   const Slabs scratch(threads, branches_->attention_scratch(shape));
-  on_threads(threads, [&](int thread, int team) {
-    const auto [begin, end] = share(shape.batch * shape.key_heads, team, thread);
-    for (int64_t task = begin; task < end; ++task)
-      branches_->attention(shape, buffers, task, scratch[thread]);
-  });
+  run_tasks(shape.batch * shape.key_heads, threads,
+            [&](int64_t task, int thread) { branches_->attention(shape, buffers, task, scratch[thread]); });
 }
 
 void Kernels::gelu(const Gelu& call, int64_t elements, int threads) const {
@@ -160,14 +190,16 @@ void Kernels::gelu(const Gelu& call, int64_t elements, int threads) const {
 }
 
 void Kernels::product(const Product& call, int threads) const {
+  if (call.rows == 0) return;
   threads = useful_threads(call.rows * call.depth * call.columns / kCacheLineFloats, threads);
-  const bool turns = call.form == Product::kTransposedRight && call.rows > 1;
-  const Slabs scratch(threads, turns ? call.depth * call.columns : 0);
-  const int64_t shared = call.rows == 1 ? call.columns : call.rows;
-  on_threads(threads, [&](int thread, int team) {
-    const auto [begin, end] = share(divide_up(shared, kCacheLineFloats), team, thread);
-    branches_->product(call, begin * kCacheLineFloats, std::min(end * kCacheLineFloats, shared),
-                       scratch[thread]);
+  const Tile size = first_tile(call, threads);
+  const int64_t across = divide_up(call.columns, size.columns);
+  const Slabs scratch(threads, branches_->product_scratch(call, size.rows));
+  run_tasks(across * divide_up(call.rows, size.rows), threads, [&](int64_t task, int thread) {
+    const int64_t row = task / across * size.rows, column = task % across * size.columns;
+    const Tile tile{row, std::min(size.rows, call.rows - row), column,
+                    std::min(size.columns, call.columns - column)};
+    branches_->product(call, tile, scratch[thread]);
   });
 }
 

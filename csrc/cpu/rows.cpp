@@ -16,11 +16,14 @@ MEGADEEP_INLINE Element* row_at(void* buffer, int64_t offset) {
   return buffer ? static_cast<Element*>(buffer) + offset : nullptr;
 }
 
-// Issued while a row is written, so that the next row's reads overlap with those writes.
+// Issued while a row is written, so that a later row's reads overlap with those writes.
 template <class Element>
 MEGADEEP_INLINE void prefetch(const Element* address) {
   __builtin_prefetch(address, /*write=*/0, /*locality=*/2);
 }
+
+// In rows. A narrow one is done sooner than memory answers.
+int64_t prefetch_distance(const Problem& problem) { return (511 + problem.width) / problem.width; }
 
 template <class Span>
 MEGADEEP_INLINE void add_to(float* sums, Span span, Floats values) {
@@ -61,9 +64,10 @@ MEGADEEP_INLINE RowStats measure(const Problem& problem, const float* row, float
 // The structs come by value so that the compiler knows that no store changes them.
 template <class Stream, class Branch, bool kSkipRule>
 void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange rows, float* norm_input) {
+  const int64_t rows_ahead = prefetch_distance(problem);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t offset = row * problem.width;
-    const int64_t to_next_row = row + 1 < rows.end ? problem.width : 0;
+    const int64_t ahead = row + rows_ahead < rows.end ? rows_ahead * problem.width : 0;
     const Stream* x = row_at<Stream>(buffers.x, offset);
     const Branch* branch = row_at<Branch>(buffers.branch, offset);
     Stream* out = row_at<Stream>(buffers.out, offset);
@@ -90,8 +94,8 @@ void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange 
     if (buffers.stats) buffers.stats[row] = stats;
 
     for_each_span(0, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
-      prefetch(x + to_next_row + span.column);
-      prefetch(branch + to_next_row + span.column);
+      prefetch(x + ahead + span.column);
+      prefetch(branch + ahead + span.column);
       const Floats normalized = (load(norm_input, span) - stats.mean) * stats.inverse_std;
       Floats values = normalized * load(buffers.weight, span);
       if (buffers.bias) values += load(buffers.bias, span);
@@ -108,9 +112,10 @@ template <class Stream, class Branch, bool kSkipRule>
 void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRange rows,
                    float* grad_normalized, float* sums) {
   const float per_column = 1.0f / float(problem.width);
+  const int64_t rows_ahead = prefetch_distance(problem);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t offset = row * problem.width;
-    const int64_t to_next_row = row + 1 < rows.end ? problem.width : 0;
+    const int64_t ahead = row + rows_ahead < rows.end ? rows_ahead * problem.width : 0;
     const Stream* grad_out = row_at<Stream>(buffers.grad_out, offset);
     const Branch* grad_copy = row_at<Branch>(buffers.grad_copy, offset);
     const Stream* saved = row_at<Stream>(buffers.saved, offset);
@@ -151,9 +156,10 @@ void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRang
     const float through_variance = sum_lanes(dot) * per_column;
 
     for_each_span(0, problem.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
-      prefetch(grad_out + to_next_row + span.column);
-      if (!problem.narrow_saved) prefetch(saved + to_next_row + span.column);
-      if (grad_copy) prefetch(grad_copy + to_next_row + span.column);
+      prefetch(grad_out + ahead + span.column);
+      problem.narrow_saved ? prefetch(narrow_saved + ahead + span.column)
+                           : prefetch(saved + ahead + span.column);
+      if (grad_copy) prefetch(grad_copy + ahead + span.column);
       Floats grad = load(grad_normalized, span) - through_mean - load_normalized(span) * through_variance;
       grad *= stats.inverse_std;
       if (!kSkipRule) {

@@ -43,9 +43,8 @@ class Projections:
         return Projection(f"{self.prefix}.{role}", inputs, outputs, gain)
 
 
-def _own_kernel(out: RowParallelLinear, context: Context) -> bool:
-    """Ours works on blocks of queries, which a cache's single query would leave empty."""
-    return out.fused and out.runs_direct() and context.cache is None
+def _own_kernel(out: RowParallelLinear) -> bool:
+    return out.fused and out.runs_direct()
 
 
 class SelfAttention(nn.Module):
@@ -61,8 +60,8 @@ class SelfAttention(nn.Module):
             q = context.rotation(q, self.heads)
         if context.cache is not None:
             q, kv = q.tensor_split([self.heads.queries * self.heads.width], dim=1)
-            kv = context.cache.extended(self, kv)
-        return self.out(attention(q, kv, self.heads, context.pattern, _own_kernel(self.out, context)))
+            q, kv = q.contiguous(), context.cache.extended(self, kv)
+        return self.out(attention(q, kv, self.heads, context.pattern, _own_kernel(self.out)))
 
 
 class CrossAttention(nn.Module):
@@ -77,7 +76,7 @@ class CrossAttention(nn.Module):
         memory, cache = context.memory, context.cache
         assert memory is not None
         kv = self.kv(memory.read()) if cache is None else cache.once(self, lambda: self.kv(memory.read()))
-        return self.out(attention(self.q(x), kv, self.heads, memory.pattern, _own_kernel(self.out, context)))
+        return self.out(attention(self.q(x), kv, self.heads, memory.pattern, _own_kernel(self.out)))
 
 
 class FeedForward(nn.Module):

@@ -5,6 +5,7 @@ every statement counts.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,13 +106,5 @@ def backward(
 
 def _allocator(problem: Problem, on_cpu: bool) -> Callable[..., Tensor]:
     if on_cpu and problem[0] * problem[1] >= _MIN_RECYCLED_ELEMENTS:
-        return _recycled_like
+        return partial(empty, recycled=True)
     return empty if on_cpu and problem[_DIRECT] else torch.empty_like
-
-
-def _recycled_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised CPU tensor whose memory comes from, and goes back to, csrc/cpu/blocks.h."""
-    dtype = dtype or tensor.dtype
-    block = native.extension().Block(tensor.numel() * dtype.itemsize)
-    # Not view(): autograd forbids in-place changes to a view that a custom function returns.
-    return torch.frombuffer(block, dtype=dtype).resize_(tensor.shape)

@@ -1,4 +1,4 @@
-"""The three products of a linear layer, outside autograd: by PyTorch or, if it is narrow, by our kernel.
+"""The three products of a linear layer, outside autograd: by PyTorch or, where that is slow, by our kernel.
 
 A weight is [out, in], stored by rows or by columns, and its `grad` is fp32 and stored alike.
 """
@@ -12,10 +12,12 @@ from torch._C._profiler import _RecordFunctionFast
 
 from megadeep.ops import native
 from megadeep.ops.memory import empty
-from megadeep.ops.products import add_product, product
+from megadeep.ops.products import add_product, operand, product
 
-_MOST_NARROW_WEIGHTS = 1 << 16  # They must stay in the second-level cache.
-_NARROW_MULTIPLE = 16
+_CPU = torch.device("cpu")
+_MOST_NARROW_WEIGHTS = 1 << 16  # They must stay in the second-level cache,
+_LONGEST_PANEL = 4096  # as must 64 columns of a wider weight.
+_SIZE_MULTIPLE = 16
 _PLAIN, _TRANSPOSED_RIGHT, _ADD_TRANSPOSED_LEFT = range(3)  # the forms of `Product` in csrc/cpu/branches.h
 
 
@@ -26,22 +28,31 @@ class LinearRoute(NamedTuple):
     """(grad, weight, x's dtype) gives grad @ weight."""
     add_gradients: Callable[[Tensor, Tensor, Tensor, Tensor | None], None]
     """(grad, x, weight, bias) adds to the `grad` of both parameters."""
+    operand: Callable[[Tensor], Tensor]
+    """What both gradients read in place of `grad`."""
 
 
 def find_route(weight: Tensor, fused: bool) -> LinearRoute:
-    suits = (
-        weight.is_cpu
-        and weight.dtype == torch.float32
-        and not any(n % _NARROW_MULTIPLE for n in weight.shape)
-    )
-    if not (fused and suits):
+    suits = weight.is_cpu and weight.dtype in native.IS_BFLOAT16
+    if not (fused and suits) or any(size % _SIZE_MULTIPLE for size in weight.shape):
         return GENERAL
-    return NARROW if weight.numel() <= _MOST_NARROW_WEIGHTS else _WIDE
+    if weight.numel() <= _MOST_NARROW_WEIGHTS:
+        return OWN
+    if weight.dtype == torch.float32:
+        return _WIDE_FP32
+    return OWN if max(weight.shape) <= _LONGEST_PANEL and _own_kernel_leads_in_bf16() else GENERAL
+
+
+def _own_kernel_leads_in_bf16() -> bool:
+    """It spares PyTorch's extra passes over the weight gradients, but cannot use Intel's matrix units."""
+    return (
+        native.extension().instruction_sets()[0] == "avx512_bf16" and not torch.cpu._is_amx_tile_supported()
+    )
 
 
 def _wide_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Generation multiplies single rows, for which PyTorch uses only one core."""
-    return (_narrow_output if x.shape[0] == 1 else _output)(x, weight, bias)
+    return (_own_output if x.shape[0] == 1 else _output)(x, weight, bias)
 
 
 def _output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -67,50 +78,49 @@ def _add_gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None)
         bias.grad.add_(grad.sum(dim=0, dtype=torch.float32))
 
 
-def _narrow_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _own_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
-    return _narrow_product(x, weight, bias, inputs, outputs, weight.is_contiguous())
+    return _own_product(x, weight, bias, inputs, outputs, weight.is_contiguous())
 
 
-def _narrow_input_gradient(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _own_input_gradient(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     outputs, inputs = weight.shape
-    return _narrow_product(grad, weight, None, outputs, inputs, not weight.is_contiguous())
+    return _own_product(grad, weight, None, outputs, inputs, not weight.is_contiguous())
 
 
-def _narrow_product(
-    a: Tensor, b: Tensor, bias: Tensor | None, depth: int, columns: int, turn: bool
-) -> Tensor:
-    rows = a.shape[0]
-    c = empty(a, (rows, columns))
-    _launch(
-        (_TRANSPOSED_RIGHT if turn else _PLAIN, rows, depth, columns), _checked(a, rows, depth), b, bias, c
-    )
+def _own_product(a: Tensor, b: Tensor, bias: Tensor | None, depth: int, columns: int, turn: bool) -> Tensor:
+    rows, dtype, form = a.shape[0], b.dtype, _TRANSPOSED_RIGHT if turn else _PLAIN
+    a, c = _checked(a, rows, depth, dtype), empty(a, (rows, columns), dtype)
+    _launch((form, rows, depth, columns, native.IS_BFLOAT16[dtype]), a, b, bias, c)
     return c
 
 
-def _narrow_add_gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    (outputs, inputs), tokens = weight.shape, x.shape[0]
-    grad, x = _checked(grad, tokens, outputs), _checked(x, tokens, inputs)
+def _own_add_gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    (outputs, inputs), tokens, dtype = weight.shape, x.shape[0], weight.dtype
+    grad, x, bf16 = (
+        _checked(grad, tokens, outputs, dtype),
+        _checked(x, tokens, inputs, dtype),
+        native.IS_BFLOAT16[dtype],
+    )
     if weight.is_contiguous():
         total = None if bias is None else bias.grad
-        _launch((_ADD_TRANSPOSED_LEFT, outputs, tokens, inputs), grad, x, total, weight.grad)
+        _launch((_ADD_TRANSPOSED_LEFT, outputs, tokens, inputs, bf16), grad, x, total, weight.grad)
     else:
         assert bias is None
-        _launch((_ADD_TRANSPOSED_LEFT, inputs, tokens, outputs), x, grad, None, weight.grad)
+        _launch((_ADD_TRANSPOSED_LEFT, inputs, tokens, outputs, bf16), x, grad, None, weight.grad)
 
 
-def _checked(x: Tensor, rows: int, columns: int) -> Tensor:
-    if x.shape != (rows, columns) or x.dtype != torch.float32:
-        raise ValueError(f"the product needs float32 {(rows, columns)}, not {x.dtype} {tuple(x.shape)}")
+def _checked(x: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    if x.shape != (rows, columns) or x.dtype != dtype:
+        raise ValueError(f"the product needs {dtype} {(rows, columns)}, not {x.dtype} {tuple(x.shape)}")
     return x.contiguous()
 
 
 def _launch(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
-    with _RecordFunctionFast("narrow product"):  # A profile's label, at a twentieth of the usual cost.
+    with _RecordFunctionFast("own product"):  # A profile's label, at a twentieth of the usual cost.
         native.kernels_for(_CPU).product(shape, tensors, torch.get_num_threads())
 
 
-_CPU = torch.device("cpu")
-GENERAL = LinearRoute(_output, _input_gradient, _add_gradients)
-NARROW = LinearRoute(_narrow_output, _narrow_input_gradient, _narrow_add_gradients)
-_WIDE = GENERAL._replace(output=_wide_output)
+GENERAL = LinearRoute(_output, _input_gradient, _add_gradients, operand)
+OWN = LinearRoute(_own_output, _own_input_gradient, _own_add_gradients, lambda grad: grad)
+_WIDE_FP32 = GENERAL._replace(output=_wide_output)

@@ -1,28 +1,31 @@
-"""Memory for the trainer's activations.
+"""Memory for activations on a CPU.
 
-On a CPU, PyTorch takes it from posix_memalign, and glibc cannot reuse such a block for another of the same
-size. A deep model's temporaries then leave as much memory in holes as its saved activations take.
+PyTorch takes it from posix_memalign, and glibc cannot reuse such a block for another of the same size. A deep
+model's temporaries then leave as much memory in holes as its saved activations take.
 """
 
-import math
-from ctypes import addressof, c_char
-
-import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _from_dlpack
+from torch.compiler import is_compiling
 
-_ALIGNMENT = 64
-_LEAST_ELEMENTS = 2048  # Small holes are filled anyway, and PyTorch's own call is quicker.
+from megadeep.ops import native
+
+_CPU = torch.device("cpu")
+_DLPACK_TYPES = {torch.float32: (2, 32), torch.float16: (2, 16), torch.bfloat16: (4, 16)}
 
 
-def empty(like: Tensor, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """Contiguous and uninitialised, on `like`'s device. By default it has `like`'s shape and dtype."""
+def empty(
+    like: Tensor,
+    shape: tuple[int, ...] | None = None,
+    dtype: torch.dtype | None = None,
+    recycled: bool = False,
+) -> Tensor:
+    """Contiguous and uninitialised, on `like`'s device. By default it has `like`'s shape and dtype.
+
+    `recycled` is for large tensors: their memory comes from, and goes back to, csrc/cpu/blocks.h.
+    """
     shape, dtype = shape or like.shape, dtype or like.dtype
-    if not like.is_cpu or torch.compiler.is_compiling():
+    if not like.is_cpu or is_compiling() or dtype not in _DLPACK_TYPES or native.why_unavailable(_CPU):
         return like.new_empty(shape, dtype=dtype)
-    if (count := math.prod(shape)) < _LEAST_ELEMENTS:
-        return like.new_empty(shape, dtype=dtype)
-    block = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
-    offset = -addressof(c_char.from_buffer(block.data)) % _ALIGNMENT
-    # Not view(): autograd forbids in-place changes to a view that a custom function returns.
-    return torch.frombuffer(block, dtype=dtype, count=count, offset=offset).resize_(shape)
+    return _from_dlpack(native.extension().allocate(shape, *_DLPACK_TYPES[dtype], recycled))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch  # before the extension, so that the two share one OpenMP runtime
 
-INTERFACE_VERSION = 4  # the twin of kInterfaceVersion in csrc/problem.h
+INTERFACE_VERSION = 5  # the twin of kInterfaceVersion in csrc/problem.h
 _MODULE = "_megadeep_native"
 IS_BFLOAT16 = {torch.float32: False, torch.bfloat16: True}  # the dtypes of csrc/cpu/branches.h
 

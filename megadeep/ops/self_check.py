@@ -14,7 +14,7 @@ from megadeep.ops.attention import Heads, Pattern, attention
 from megadeep.ops.checks import is_rms
 from megadeep.ops.direct import direct_norm
 from megadeep.ops.dropout import Dropout
-from megadeep.ops.linear import GENERAL, NARROW
+from megadeep.ops.linear import GENERAL, OWN
 from megadeep.ops.residual import residual_norm_with_copy, skip_norm_with_copy
 from megadeep.rng import subkeys
 
@@ -92,18 +92,22 @@ def _first_branch_mismatch(dtype: torch.dtype) -> str:
     generator, heads = torch.Generator().manual_seed(0), Heads(queries=4, keys=2, width=20)
     x, upstream = (torch.randn(2 * _ROWS, width, generator=generator).to(dtype) for width in (160, 80))
 
+    whole = Pattern(2, None, causal=False)
+
     def results(fused: bool) -> dict[str, Tensor]:
         gelu, leaf = find_activation("gelu", fused), x.detach().requires_grad_()
         out = attention(leaf, None, heads, Pattern(2, None, causal=True), fused)
-        weight, route = nn.Parameter(x[:16].float() / 16), NARROW if fused else GENERAL
-        weight.grad, rows = torch.ones_like(weight), route.output(x.float(), weight.detach(), None)
-        route.add_gradients(rows, x.float(), weight, None)
+        weight, route = nn.Parameter(x[:16] / 16), OWN if fused else GENERAL
+        weight.grad_dtype = torch.float32
+        weight.grad, rows = torch.ones(weight.shape), route.output(x, weight.detach(), None)
+        route.add_gradients(rows, x, weight, None)
         return {
-            "a narrow product": rows,
-            "its input's gradient": route.input_gradient(rows, weight.detach(), torch.float32),
+            "a product": rows,
+            "its input's gradient": route.input_gradient(rows, weight.detach(), dtype),
             "its weight's gradient": weight.grad,
             "attention": out.detach(),
             "attention's gradient": torch.autograd.grad(out, leaf, upstream)[0],
+            "a single query's attention": attention(upstream[:2], x[:, :80].clone(), heads, whole, fused),
             "GELU": gelu.kernel(x),
             "GELU's gradient": gelu.redo(x, x.flip(0))[1],
         }

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from megadeep.ops.activations import Activation
 from megadeep.ops.linear import LinearRoute
-from megadeep.ops.products import operand
 from megadeep.parallel.collectives import TensorGroup
 
 
@@ -36,7 +35,7 @@ class _FromStream(torch.autograd.Function):
         (x,), (weight, bias, group, route) = ctx.saved_tensors, ctx.layer
         gathering: list[Any] = []
         summing: list[Any] = []
-        grad, whole = operand(grad), group.gather(x, gathering)
+        grad, whole = route.operand(grad), group.gather(x, gathering)
         grad_x = group.reduce(route.input_gradient(grad, weight, x.dtype), summing)
         for work in gathering:
             work.wait()
@@ -56,7 +55,7 @@ class _ToStream(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,), ((weight, _, group, route), activation) = ctx.saved_tensors, ctx.call
-        grad = operand(group.gather(grad))
+        grad = route.operand(group.gather(grad))
         grad_x = route.input_gradient(grad, weight, x.dtype)
         if activation is not None:
             x, grad_x = activation.redo(x, grad_x)

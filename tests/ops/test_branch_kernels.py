@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megadeep.ops import products
 from megadeep.ops.activations import find_activation
 from megadeep.ops.attention import Heads, Pattern, attention
-from megadeep.ops.linear import NARROW, find_route
+from megadeep.ops.linear import GENERAL, OWN, find_route
 from tests.ops.cases import BF16, F32, TOLERANCES
 
 
@@ -106,22 +106,63 @@ def test_gelu_holds_from_the_tails_to_zero(instruction_set):
     torch.testing.assert_close(found.double(), F.gelu(x.double()), rtol=1e-6, atol=5e-7, equal_nan=True)
 
 
+def own_products(x, grad, weight, bias):
+    """The output, and the gradients of x, the weight and the bias. The last two are added to ones."""
+    for parameter in (weight, bias):
+        parameter.grad_dtype = F32
+        parameter.grad = torch.ones_like(parameter, dtype=F32)
+    OWN.add_gradients(grad, x, weight, bias if weight.is_contiguous() else None)
+    return OWN.output(x, weight, bias), OWN.input_gradient(grad, weight, x.dtype), weight.grad, bias.grad
+
+
+def random_product(seed, dtype, by_columns):
+    """The sizes lie on both sides of each tile's edge."""
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    tokens, inputs, outputs = pick([1, 7, 50, 129, 1031]), pick([16, 48, 256, 592]), pick([16, 80, 192, 528])
+    weight = torch.randn(inputs, outputs).t() if by_columns else torch.randn(outputs, inputs)
+    drawn = torch.randn(tokens, inputs), torch.randn(tokens, outputs), weight, torch.randn(outputs)
+    return [tensor.to(dtype) for tensor in drawn]
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("by_columns", [False, True])
-def test_narrow_products_match_float64_on_random_shapes(by_columns, instruction_set):
+def test_own_products_match_float64_on_random_shapes(by_columns, dtype, instruction_set):
     for seed in range(40):
-        pick = random.Random(seed).choice
-        torch.manual_seed(seed)
-        tokens, inputs, outputs = pick([1, 7, 50, 129, 300]), pick([16, 48, 256]), pick([16, 80, 192])
-        x, grad = torch.randn(tokens, inputs), torch.randn(tokens, outputs)
-        weight = torch.randn(inputs, outputs).t() if by_columns else torch.randn(outputs, inputs)
-        bias, route = torch.randn(outputs), find_route(weight, fused=True)
-        weight.grad, bias.grad = torch.ones_like(weight), torch.ones_like(bias)
-        assert route is NARROW
-        assert_near(route.output(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()), F32)
-        assert_near(route.input_gradient(grad, weight, F32), grad.double() @ weight.double(), F32)
-        route.add_gradients(grad, x, weight, None if by_columns else bias)
-        assert_near(weight.grad, 1 + grad.double().t() @ x.double(), F32)
-        assert_near(bias.grad, 1 + grad.double().sum(0) * (not by_columns), F32)
+        given = random_product(seed, dtype, by_columns)
+        x, grad, weight, bias = (tensor.double() for tensor in given)
+        out, grad_x, grad_weight, grad_bias = own_products(*given)
+        assert_near(out, F.linear(x, weight, bias), dtype)
+        assert_near(grad_x, grad @ weight, dtype)
+        assert_near(grad_weight, 1 + grad.t() @ x, F32)
+        assert_near(grad_bias, 1 + grad.sum(0) * (not by_columns), F32)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_no_bit_of_a_product_depends_on_the_thread_count(dtype):
+    original, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append([own_products(*random_product(seed, dtype, seed % 2)) for seed in range(12)])
+    finally:
+        torch.set_num_threads(original)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "fused", "route"),
+    [
+        ((64, 256), F32, True, OWN),
+        ((64, 256), BF16, True, OWN),
+        ((64, 256), F32, False, GENERAL),
+        ((64, 250), BF16, True, GENERAL),
+        ((64, 8192), BF16, True, GENERAL),
+        ((64, 256), torch.float64, True, GENERAL),
+    ],
+)
+def test_pytorch_multiplies_what_our_kernel_does_not_suit(shape, dtype, fused, route):
+    assert find_route(torch.empty(shape, dtype=dtype), fused) is route
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])

@@ -5,6 +5,7 @@ import torch
 
 from megadeep import ops
 from megadeep.ops import native
+from megadeep.ops.memory import empty
 from tests.ops.cases import BF16, F16, Case, check_case, make_inputs, run_op
 
 LARGE = (1024, 1024)
@@ -82,10 +83,10 @@ def test_a_large_output_is_recycled_only_once_nothing_refers_to_it():
 
 @pytest.mark.parametrize(("block_bytes", "kept"), [(4 << 20, 8), (256 << 20, 4), (2 << 30, 0)])
 def test_idle_memory_is_bounded(block_bytes, kept):
-    extension = native.extension()
-    blocks = [extension.Block(block_bytes) for _ in range(12 if kept else 1)]  # mapped, but never touched
-    del blocks
-    assert extension.idle_block_bytes() == kept * block_bytes
+    like = torch.zeros(1)
+    blocks = [empty(like, (block_bytes // 4,), recycled=True) for _ in range(12 if kept else 1)]
+    del blocks  # They were mapped, but never touched.
+    assert native.extension().idle_block_bytes() == kept * block_bytes
 
 
 def test_a_large_output_may_be_changed_in_place():
