@@ -1,6 +1,6 @@
 """Time and memory to the first batch of a huge dataset, and the share of a step spent waiting for data.
 
-    python benchmarks/data_order.py
+    python -m benchmarks.data_order
 
 The .bin file is sparse, so the disk's speed is not measured. The peer is the table that a trainer with an
 index cache must build first: one shuffled entry for each sequence of one epoch. Linux only.
@@ -8,17 +8,17 @@ index cache must build first: one shuffled entry for each sequence of one epoch.
 
 import argparse
 import json
-import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from benchmarks.runs import in_new_process
 
 if TYPE_CHECKING:
     from megadeep.data import Data
@@ -76,11 +76,6 @@ def seconds_and_megabytes(start_up: Callable[[], object]) -> tuple[float, float]
     ) * 1024 / 1e6
 
 
-def in_new_process(start_up: Callable[[], object]) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(seconds_and_megabytes, start_up).result()
-
-
 def waiting_share(prefix: str, steps: int) -> tuple[float, float]:
     """The share of the time that `megadeep train tiny` waits for batches, and its seconds a step."""
     settings = [
@@ -111,7 +106,7 @@ def main() -> None:
             "first batch": partial(first_batch, prefix, 0),
             f"batch of step {RESUMED_STEP:,}": partial(first_batch, prefix, RESUMED_STEP),
         }
-        results = [in_new_process(start_up) for start_up in start_ups.values()]
+        results = [in_new_process(seconds_and_megabytes, start_up) for start_up in start_ups.values()]
         print(f"{args.tokens:.0e} tokens; {FIRST_BATCH_SEQUENCES} sequences of {SEQ_LEN}; imports included")
         for name, (seconds, megabytes) in zip(start_ups, results, strict=True):
             print(

@@ -1,6 +1,6 @@
 """Times forward plus backward of the fused op beside eager PyTorch, torch.compile, Apex and a plain copy.
 
-    python benchmarks/fused_op.py [--device cuda] [--rule skip] [--shapes 4096x1024 ...] [--json]
+    python -m benchmarks.fused_op [--device cuda] [--rule skip] [--shapes 4096x1024 ...] [--json]
 
 Every contender's results are checked before it is timed.
 """

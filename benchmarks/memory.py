@@ -8,21 +8,19 @@
 import argparse
 import io
 import json
-import multiprocessing
 import os
 import shutil
 import statistics
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.runs import MEGADEEP, Settings, events, logged, print_table, train, words
+from benchmarks.runs import MEGADEEP, Settings, events, in_new_process, logged, print_table, train, words
 from megadeep.config.loading import load_config
 from megadeep.model.spec import ModelSpec, Vocabulary
 from megadeep.model.stage import Inputs
@@ -126,8 +124,7 @@ def billion(root: Path, args: argparse.Namespace) -> None:
 
 
 def middle(root: Path, args: argparse.Namespace) -> None:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        seconds, peak, beta, found = pool.submit(build_alone, MIDDLE_STAGE).result()
+    seconds, peak, beta, found = in_new_process(build_alone, MIDDLE_STAGE)
     planned = plan(MIDDLE, "deepnet-1000")["stages"][MIDDLE_STAGE]["estimated_memory"]["peak"]
     row = [f"stage {MIDDLE_STAGE}", byte_size(planned), byte_size(peak), f"{planned / peak - 1:+.0%}"]
     header = ["deepnet-1000", "planned", "measured", "error", "build, s", "β", "β in the weights"]

@@ -1,6 +1,6 @@
 """`prepare` against the bare tokenizer on the same cores, and its peak memory at ten times the input.
 
-    python benchmarks/prepare.py
+    python -m benchmarks.prepare
 
 The default text is Debian's dict-gcide, and the default tokenizer comes from Hugging Face. Linux only.
 """
@@ -8,19 +8,17 @@ The default text is Debian's dict-gcide, and the default tokenizer comes from Hu
 import argparse
 import gzip
 import json
-import multiprocessing
 import os
 import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import tokenizers
 
+from benchmarks.runs import in_new_process
 from megadeep.config.data import resolve_tokenizer
 from megadeep.data.dataset_files import DatasetFiles
 from megadeep.data.inputs import find_inputs
@@ -66,11 +64,6 @@ def prepare_seconds(source: Path, tokenizer_name: str, workers: int) -> float:
 def prepare_peak_megabytes(source: Path, tokenizer_name: str, workers: int) -> float:
     prepare_seconds(source, tokenizer_name, workers)
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-
-def in_new_process(measure: Callable[[], float]) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure).result()
 
 
 def write_copies(path: Path, content: str, copies: int) -> Path:

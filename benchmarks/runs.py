@@ -1,14 +1,18 @@
 """Training runs through the real command, and what they logged."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 MEGADEEP = [sys.executable, "-m", "megadeep"]
 Settings = dict[str, Any]
+T = TypeVar("T")
 
 
 def words(settings: Settings) -> list[str]:
@@ -31,6 +35,12 @@ def logged(folder: Path, name: str = "metrics") -> list[dict[str, Any]]:
 
 def events(folder: Path, kind: str) -> list[dict[str, Any]]:
     return [event for event in logged(folder, "events") if event["event"] == kind]
+
+
+def in_new_process(measure: Callable[..., T], *arguments: Any) -> T:
+    """For a figure, such as peak memory, that this process's past would spoil."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, *arguments).result()
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -16,7 +16,8 @@ import torch
 from benchmarks.peers.shape import RATE, SHAPES
 from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
-from megadeep.ops.products import describe_products
+from megadeep import ops
+from megadeep.ops.linear import describe_routes
 from megadeep.train.environment import usable_cores
 from megadeep.train.supervisor import free_port
 
@@ -78,7 +79,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="timed in each round")
     args = parser.parse_args()
-    print(f"on {DEVICE}; in bf16, megadeep uses {describe_products(torch.device(DEVICE), torch.bfloat16)}")
+    routes = describe_routes(torch.device(DEVICE), torch.bfloat16, fused=ops.backend(DEVICE) == "native")
+    print(f"on {DEVICE}; megadeep's bf16 products: {routes}")
     print_table(
         ["shape", "precision", "layout", "contender", "seconds a step", "over megadeep's", "loss"], []
     )

@@ -1,7 +1,7 @@
 """Does a deep English-to-Spanish model, trained on two pipeline stages, read its source?
 
     apt-get install sword-text-web sword-text-sparv libsword-utils
-    python benchmarks/translation.py [key=value…]
+    python -m benchmarks.translation [key=value…]
 
 The verses are the World English Bible and the Reina-Valera of 1909, both in the public domain. The held-out
 loss is measured with the right sources and with shuffled ones, and the script fails unless the gap is clear.

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from megadeep.checkpoint.files import FLOAT_BYTES, checksum, named_failure
 from megadeep.config.model import ModelConfig
 from megadeep.errors import UserError
+from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, Vocabulary
 
 MANIFEST = "manifest.json"
@@ -138,6 +139,7 @@ def encode(content: dict[str, Any]) -> bytes:
     return json.dumps({**content, "checksum": _checksum_of(content)}, separators=(",", ":")).encode() + b"\n"
 
 
+@without_collections()
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     with named_failure("read", path):

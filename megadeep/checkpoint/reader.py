@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from megadeep.checkpoint.manifest import (
     TensorRecord,
     read_manifest,
 )
+from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer_files import restore_tokenizer
 from megadeep.parallel.shard import Holding, Shard, shaped
 
 
@@ -62,10 +64,11 @@ class Checkpoint:
     def tokenizer_definition(self) -> bytes | None:
         return b"".join(map(bytes, self._blocks(TOKENIZER))) if TOKENIZER in self.manifest.files else None
 
-    def tokenizer_record(self) -> dict[str, Any]:
-        """The fields of a `TokenizerRecord`."""
+    def tokenizer(self) -> Tokenizer | None:
+        """None if the run's data came without one."""
         definition = self.tokenizer_definition()
-        return self.manifest.tokenizer | {"definition": definition and definition.decode()}
+        fields: dict[str, Any] = self.manifest.tokenizer | {"definition": definition and definition.decode()}
+        return restore_tokenizer(TokenizerRecord(**fields))
 
     def check_sizes(self) -> None:
         for name in self.manifest.files:

@@ -1,13 +1,11 @@
 """Saving from all ranks, in the background. A checkpoint gets its name only when it is whole on disk."""
 
-import gc
 import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +17,7 @@ from megadeep.checkpoint.rank_file import Contribution, RankFile, State
 from megadeep.checkpoint.store import Store
 from megadeep.config.training import CheckpointConfig
 from megadeep.errors import RunError
+from megadeep.garbage import without_collections
 from megadeep.parallel.shard import Holding
 from megadeep.parallel.world import World
 
@@ -32,18 +31,6 @@ class Saved(NamedTuple):
     mode: str
     pause_seconds: float
     seconds: float
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A deep model's records are millions of objects without cycles, which the collector would walk often."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Saver:
@@ -105,7 +92,7 @@ class Saver:
         lacking = self.copy_bytes_on_host > _SHARE_OF_FREE_MEMORY * host_memory.available_bytes()
         return not self.world.max([lacking])[0]
 
-    @_without_collections()
+    @without_collections()
     def _write(
         self, progress: Progress, monitor: dict[str, Any], state: State, started: float, pause: float | None
     ) -> None:

@@ -9,7 +9,6 @@ from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows
 from megadeep.text import byte_size
 from megadeep.train.environment import launch_from
-from megadeep.train.stopping import end_at_once_on_signals
 
 _SLOW_BELOW = 0.5  # of the median of its kind
 
@@ -25,15 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from megadeep.config.loading import load_config
     from megadeep.train.diagnosis import diagnose, diagnose_job
-    from megadeep.train.watchdog import watch_launchers
+    from megadeep.train.watchdog import end_with_the_job
 
     if (launch := launch_from(os.environ)) is None:
         if args.config:
             load_config(args.config, args.overrides)
         report = diagnose()
     else:
-        end_at_once_on_signals()
-        watch_launchers(lambda reason: os._exit(1))
+        end_with_the_job()
         report = diagnose_job(
             lambda: load_config(args.config, args.overrides) if args.config else None, launch
         )

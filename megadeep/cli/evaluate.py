@@ -7,7 +7,6 @@ from typing import Any
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows
 from megadeep.train.environment import Launch, launch_from
-from megadeep.train.stopping import end_at_once_on_signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +23,11 @@ def run(args: argparse.Namespace) -> int:
     from megadeep.inference.request import Request
     from megadeep.train.stopping import StopRequest
     from megadeep.train.supervisor import supervise
-    from megadeep.train.watchdog import watch_launchers
+    from megadeep.train.watchdog import end_with_the_job
 
     request = Request(args.checkpoint, args.data, args.overrides)
     if (launch := launch_from(os.environ)) is not None:
-        end_at_once_on_signals()
-        watch_launchers(lambda reason: os._exit(1))
+        end_with_the_job()
     elif (ranks := request.layout(config := first_config(request), None).ranks) > 1:
         return supervise(args.words, ranks, config.run.device, StopRequest())
     if (result := evaluate(request, launch or Launch())) is None:

@@ -16,6 +16,7 @@ from megadeep.engine.gradients import Copies, embedding_group
 from megadeep.engine.layer_signals import LayerSignals
 from megadeep.engine.pipeline import SCHEDULES, engine_settings, forward_only
 from megadeep.engine.results import Fault, StepResult
+from megadeep.garbage import without_collections
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
@@ -131,7 +132,8 @@ class Engine:
             self._weigh_losses(batches)
         if monitored:
             self.signals.begin()
-        self.pipeline.train_batch(self._for_deepspeed(batches))
+        with without_collections():  # They would take an eighth of a step of 5,000 layers.
+            self.pipeline.train_batch(self._for_deepspeed(batches))
         layers = self.signals.end() if self.signals.active else []
         (loss, tokens), grad_norm = self.totals.tolist(), float(self.zero._global_grad_norm)
         fault = self._find_fault(batches, loss, layers) if self.zero.overflow else None

@@ -1,6 +1,5 @@
 """DeepSpeed's pipeline module and engine, with every reliance on their internals."""
 
-import gc
 import re
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -19,6 +18,7 @@ from torch import nn
 from torch.profiler import record_function
 
 from megadeep.engine.zero import FlatZero
+from megadeep.garbage import sparing_older_objects
 from megadeep.monitor.time_shares import OPTIMIZER, PIPELINE_WAIT
 from megadeep.parallel.layout import Layout
 
@@ -80,9 +80,7 @@ class HookedEngine(PipelineEngine):
         reduce_gradients: Callable[[], None],
     ) -> None:
         self.reduce_gradients = reduce_gradients
-        # The constructor collects garbage a dozen times, and would walk every layer's objects each time.
-        gc.freeze()
-        try:
+        with sparing_older_objects():  # The constructor collects garbage a dozen times.
             super().__init__(
                 args=None,
                 model=module,
@@ -91,8 +89,6 @@ class HookedEngine(PipelineEngine):
                 config=settings,
                 config_class=DeepSpeedConfig(settings, module.mpu()),
             )
-        finally:
-            gc.unfreeze()
 
     def _cast_module_mixed_precision(self, *args: Any) -> None:
         """Each buffer has its dtype already."""

@@ -15,8 +15,7 @@ from megadeep.checkpoint.store import candidates, use_newest_whole
 from megadeep.config.whole import Config
 from megadeep.data.opening import open_data, open_whole
 from megadeep.data.samples import HeldOutSamples
-from megadeep.data.tokenizer import ByteTokenizer, Tokenizer, TokenizerRecord
-from megadeep.data.tokenizer_files import restore_tokenizer
+from megadeep.data.tokenizer import ByteTokenizer, Tokenizer
 from megadeep.errors import UserError
 from megadeep.inference.loading import load_stage
 from megadeep.inference.request import Request
@@ -65,7 +64,7 @@ class _Evaluation:
             manifest = checkpoint.manifest
             if manifest.vocabulary.size < layout.tensor:
                 raise UserError(f"parallel.tensor={layout.tensor} is more than the vocabulary's ids")
-            tokenizer = restore_tokenizer(TokenizerRecord(**checkpoint.tokenizer_record()))
+            tokenizer = checkpoint.tokenizer()
             samples = self._samples(request.config(manifest), manifest, tokenizer, warn)
             plan = plan_stages(manifest.spec, layout.pipeline)[layout.stage_of(world.rank)]
             return (

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
-from megadeep.data.tokenizer_files import restore_tokenizer
+from megadeep.data.tokenizer import Tokenizer
 from megadeep.errors import RunError, UserError
 from megadeep.inference.loading import load_stage
 from megadeep.inference.sampling import Sampling
@@ -29,7 +28,7 @@ class Writer:
         spec = self.spec = checkpoint.manifest.spec
         if spec.config.arch == "encoder":
             raise UserError("an encoder fills in masked tokens and cannot generate; see `megadeep eval`")
-        tokenizer = restore_tokenizer(TokenizerRecord(**checkpoint.tokenizer_record()))
+        tokenizer = checkpoint.tokenizer()
         if tokenizer is None:
             raise UserError("the run's data came without a tokenizer; give ids to megadeep.load in Python")
         self.tokenizer, self.device, self.translates = tokenizer, device, bool(spec.config.encoder_layers)

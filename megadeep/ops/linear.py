@@ -3,6 +3,7 @@
 A weight is [out, in], stored by rows or by columns, and its `grad` is fp32 and stored alike.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,11 +13,10 @@ from torch._C._profiler import _RecordFunctionFast
 
 from megadeep.ops import native
 from megadeep.ops.memory import empty
-from megadeep.ops.products import add_product, operand, product
+from megadeep.ops.products import add_product, describe_products, operand, product
 
 _CPU = torch.device("cpu")
-_MOST_NARROW_WEIGHTS = 1 << 16  # They must stay in the second-level cache,
-_LONGEST_PANEL = 4096  # as must 64 columns of a wider weight.
+_LONGEST_SIDE = 4096  # 64 columns of a weight must stay in the second-level cache.
 _SIZE_MULTIPLE = 16
 _PLAIN, _TRANSPOSED_RIGHT, _ADD_TRANSPOSED_LEFT = range(3)  # the forms of `Product` in csrc/cpu/branches.h
 
@@ -36,18 +36,30 @@ def find_route(weight: Tensor, fused: bool) -> LinearRoute:
     suits = weight.is_cpu and weight.dtype in native.IS_BFLOAT16
     if not (fused and suits) or any(size % _SIZE_MULTIPLE for size in weight.shape):
         return GENERAL
-    if weight.numel() <= _MOST_NARROW_WEIGHTS:
+    if weight.numel() <= _most_own_weights(weight.dtype) and max(weight.shape) <= _LONGEST_SIDE:
         return OWN
-    if weight.dtype == torch.float32:
-        return _WIDE_FP32
-    return OWN if max(weight.shape) <= _LONGEST_PANEL and _own_kernel_leads_in_bf16() else GENERAL
+    return _WIDE_FP32 if weight.dtype == torch.float32 else GENERAL
 
 
-def _own_kernel_leads_in_bf16() -> bool:
-    """It spares PyTorch's extra passes over the weight gradients, but cannot use Intel's matrix units."""
-    return (
-        native.extension().instruction_sets()[0] == "avx512_bf16" and not torch.cpu._is_amx_tile_supported()
-    )
+def describe_routes(device: torch.device, dtype: torch.dtype, fused: bool) -> str:
+    general = describe_products(device, dtype)
+    if not fused or device.type != "cpu":
+        return general
+    most = _most_own_weights(dtype)
+    limit = f"{_LONGEST_SIDE:,} wide" if most == _LONGEST_SIDE**2 else f"{most:,} weights"
+    return f"own kernel for layers up to {limit}, in multiples of {_SIZE_MULTIPLE}; else PyTorch: {general}"
+
+
+@functools.cache
+def _most_own_weights(dtype: torch.dtype) -> int:
+    """Beyond these, PyTorch is the faster one."""
+    instructions = native.extension().instruction_sets()[0]
+    if dtype == torch.float32:
+        return 1 << 16
+    # With bf16 instructions we spare PyTorch's passes over the weight gradients, but cannot use Intel's AMX.
+    if instructions == "avx512_bf16" and not torch.cpu._is_amx_tile_supported():
+        return _LONGEST_SIDE**2
+    return 1 << 16 if instructions.startswith("avx512") else 1 << 14
 
 
 def _wide_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,8 +1,8 @@
 """One start of a run on one rank: its parts are built here, and handed to the loop."""
 
-import gc
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,12 @@ from megadeep.checkpoint.store import Store
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.engine.engine import Compute, Engine
+from megadeep.garbage import sparing_older_objects
 from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec
 from megadeep.monitor.plateau import PlateauWatch
 from megadeep.monitor.trackers import Trackers
-from megadeep.ops.products import describe_products
+from megadeep.ops.linear import describe_routes
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
 from megadeep.train import devices, opening
@@ -28,7 +29,7 @@ from megadeep.train.console import Console
 from megadeep.train.fit import fit_warning
 from megadeep.train.inputs import vocabulary_of
 from megadeep.train.loop import Ending, Loop
-from megadeep.train.origin import Origin, Restored, find_origin, record_origin, restore
+from megadeep.train.origin import Origin, Restored, find_origin, record_origin, refuse_unfit, restore
 from megadeep.train.profiler import Profiler
 from megadeep.train.recovery import Recovery
 from megadeep.train.run_folder import RunFolder
@@ -55,6 +56,7 @@ class Job:
             data=data.identity,
         )
         origin = world.on_leader(lambda: find_origin(self.store, config.train))
+        world.on_leader(lambda: refuse_unfit(origin, self.record))
         dtype = world.together(lambda: devices.choose_dtype(config.train.precision, device, world))
         self.kernels = world.together(
             lambda: devices.choose_kernels(
@@ -89,13 +91,8 @@ class Job:
         parameters = sum(self.world.all_gather(sum(len(shard.span) for shard in owned)))
         self.world.on_leader(lambda: self._open(folder, parameters))
         loop = self._build_loop(folder, stop, time.monotonic() if started is None else started, on_progress)
-        # A deep model is a million long-lived objects, which every full collection would walk.
-        gc.freeze()
-        try:
+        with sparing_older_objects(), closing(loop.log.trackers):
             ending = loop.run(self.restored)
-        finally:
-            gc.unfreeze()
-            loop.log.trackers.close()
         self.console.close()
         self.world.on_leader(lambda: self._close(folder, ending))
 
@@ -133,7 +130,7 @@ class Job:
         for summary in stages:
             say(opening.stage_line(summary))
         say(f"kernels: {self.kernels.backend} ({self.kernels.reason}); self-check {self.kernels.self_check}")
-        say(f"products: {describe_products(compute.device, compute.dtype)}")
+        say(f"products: {describe_routes(compute.device, compute.dtype, compute.kernels == 'native')}")
         say(f"optimizer: {self.engine.optimizer_description}")
         say("rate factors: " + ", ".join(f"{name} {factor:.3g}" for name, factor in factors.items()))
         samples = progress.samples + (config.train.steps - progress.step) * config.train.global_batch

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -61,6 +63,23 @@ def find_origin(store: Store, config: TrainConfig) -> Origin:
         raise UserError(f"train.{kind}: {error}") from None
 
 
+def refuse_unfit(origin: Origin, run: RunRecord) -> None:
+    """What `restore` would refuse, before a model is built for it. Damage is left for it to report."""
+    if origin.checkpoints:
+        with suppress(DamagedCheckpoint):
+            check = partial(_check_fit, kind=origin.kind, run=run)
+            use_newest_whole(list(origin.checkpoints), check, lambda warning: None, World())
+
+
+def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
+    saved, path = checkpoint.manifest, checkpoint.folder
+    refuse_incompatible(saved, run, path)
+    if kind == "resume" and path.name != folder_name(saved.step):
+        raise UserError(f"{path} holds step {saved.step}; give it its own name back")
+    if kind != "init_from" and saved.step > (steps := run.config["train"]["steps"]):
+        raise UserError(f"train.steps={steps} is before the checkpoint {path}")
+
+
 def restore(
     origin: Origin, run: RunRecord, holdings: list[Holding], world: World, console: Console
 ) -> Restored:
@@ -68,11 +87,7 @@ def restore(
 
     def load(checkpoint: Checkpoint) -> Restored:
         saved, path = checkpoint.manifest, checkpoint.folder
-        refuse_incompatible(saved, run, path)
-        if origin.kind == "resume" and path.name != folder_name(saved.step):
-            raise UserError(f"{path} holds step {saved.step}; give it its own name back")
-        if origin.kind != "init_from" and saved.step > (steps := run.config["train"]["steps"]):
-            raise UserError(f"train.steps={steps} is before the checkpoint {path}")
+        _check_fit(checkpoint, origin.kind, run)
         if world.leads:
             checkpoint.check_sizes()
             checkpoint.tokenizer_definition()

@@ -36,12 +36,6 @@ class StopRequest:
         self.ask(signal.Signals(number).name)
 
 
-def end_at_once_on_signals() -> None:
-    """For a rank that has nothing to save."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-
-
 def _ignore_stop_signals() -> None:
     """Python drops its handlers as it exits, and a late signal would then turn a clean stop into a kill."""
     for number in STOP_SIGNALS:

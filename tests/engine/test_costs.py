@@ -1,5 +1,6 @@
 """What a layer costs, in the units that carry over to any device. Each is a difference of two depths."""
 
+import gc
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.peers import torchscale_model
 from benchmarks.peers.shape import Shape
+from megadeep.garbage import without_collections
 from megadeep.plan.memory import saved_by_layer
 from megadeep.plan.summary import setting_of
 from tests.ranks import on_ranks
@@ -94,6 +96,26 @@ def test_a_layer_makes_at_most_half_of_torchscales_calls(tmp_path, precision, dt
     ((calls, _, _),) = on_ranks(1, per_layer, tmp_path, settings, operator_calls)
     (theirs,) = on_ranks(1, torchscale_calls, dtype)
     assert calls["native forward"] == 2 and sum(calls.values()) <= theirs / 2
+
+
+def garbage_in_cycles(step):
+    gc.collect()
+    with without_collections():
+        step()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        gc.set_debug(0)
+    held, gc.garbage[:] = gc.get_referents(*gc.garbage), []
+    return {"tensors": sum(isinstance(each, torch.Tensor) for each in held)}
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_no_tensor_of_a_layer_waits_for_the_collector_which_a_step_turns_off(tmp_path, recompute):
+    """PyTorch's recomputation does leave cycles, of a few small closures."""
+    ((garbage, _, _),) = on_ranks(
+        1, per_layer, tmp_path, {"parallel.recompute": recompute}, garbage_in_cycles
+    )
+    assert garbage["tensors"] == 0
 
 
 def test_a_layer_makes_4_collectives_and_reads_no_value_back(tmp_path):

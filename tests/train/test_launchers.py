@@ -47,11 +47,18 @@ def test_eight_ranks_under_the_deepspeed_launcher_log_the_losses_of_one_process(
     assert load_config(str(folder / "config.yaml")) == small_config(folder, split)
 
 
-def test_torchrun_works(tmp_path):
-    launcher = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}", "-m", "megadeep"]
-    status, _, err = run(*launcher, "train", "tiny", *overrides(tmp_path, {"train.steps": 2}))
+def test_torchrun_works_and_its_ranks_end_with_it(tmp_path):
+    def command(steps):
+        launcher = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}", "-m", "megadeep"]
+        return [*launcher, "train", "tiny", *overrides(tmp_path, {"train.steps": steps})]
+
+    with started(*command(10**6)) as job:
+        wait_until(lambda: logged_steps(tmp_path) >= 2, job)
+        job.kill()
+        job.communicate(timeout=20)  # The pipes close when the last rank has ended.
+    status, _, err = run(*command(2))
     assert status == 0, err
-    assert events(tmp_path, "start")[0]["layout"] == {"tensor": 1, "pipeline": 1, "data": 2}
+    assert events(tmp_path, "start")[-1]["layout"] == {"tensor": 1, "pipeline": 1, "data": 2}
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

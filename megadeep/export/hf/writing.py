@@ -7,8 +7,6 @@ import torch
 
 from megadeep.checkpoint.host_memory import available_bytes
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.data.tokenizer import TokenizerRecord
-from megadeep.data.tokenizer_files import restore_tokenizer
 from megadeep.errors import RunError, UserError
 from megadeep.export.folder import new_folder
 from megadeep.export.hf.check import logit_error
@@ -35,7 +33,7 @@ def export_hf(
         )
     checkpoint.check_sizes()
     files, never_chosen = {"config.json": model_settings(spec, dtype)}, []
-    if tokenizer := restore_tokenizer(TokenizerRecord(**checkpoint.tokenizer_record())):
+    if tokenizer := checkpoint.tokenizer():
         files |= tokenizer_files(tokenizer, spec, warn)
         never_chosen = spec.vocabulary.without_text(tokenizer.record.vocab_size)
     else:
