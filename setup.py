@@ -24,8 +24,8 @@ NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "--th
 X86_FLAGS = {
     "avx2": ["-DMEGADEEP_AVX2", "-mavx2", "-mfma", "-mf16c"],
     "avx512": ["-DMEGADEEP_AVX512", "-mavx512f", "-mfma"],
-    "avx512_bf16": ["-DMEGADEEP_AVX512_BF16", "-mavx512f", "-mavx512bw", "-mavx512bf16", "-mfma"],
 }
+X86_BF16_FLAGS = ["-DMEGADEEP_AVX512_BF16", "-mavx512f", "-mavx512bw", "-mavx512bf16", "-mfma"]
 DEFAULT_ARCHITECTURES = ["80", "90", "100"]
 
 
@@ -120,11 +120,20 @@ def openmp_flags(folder: Path) -> list[str]:
     return ["-fopenmp"]
 
 
-def compile_vector_code(folder: Path) -> list[Path]:
-    """Objects for each instruction set. The module picks among them at run time."""
+def vector_variants(folder: Path) -> tuple[dict[str, list[str]], str]:
+    """The flags of each instruction set, and why the compiler lacks the newest one, as GCC before 10 does."""
     variants: dict[str, list[str]] = {"baseline": []}
-    if sysconfig.get_platform().endswith("x86_64"):
-        variants |= X86_FLAGS
+    if not sysconfig.get_platform().endswith("x86_64"):
+        return variants, ""
+    try:
+        cxx(*X86_BF16_FLAGS, "-x", "c++", "-c", os.devnull, "-o", folder / "bf16_trial.o")
+    except BuildFailure as failure:
+        return variants | X86_FLAGS, str(failure)
+    return variants | X86_FLAGS | {"avx512_bf16": X86_BF16_FLAGS}, ""
+
+
+def compile_vector_code(folder: Path, variants: dict[str, list[str]]) -> list[Path]:
+    """Objects for each instruction set. The module picks among them at run time."""
 
     def compile_one(name: str, source: str) -> Path:
         output = folder / f"{source}_{name}.o"
@@ -138,8 +147,10 @@ def compile_vector_code(folder: Path) -> list[Path]:
 
 
 def build_module(folder: Path, binary: Path) -> None:
-    link_arguments: list[str | Path] = [*compile_vector_code(folder)]
     facts: dict[str, str | int] = {"OPENMP_MISSING": "", "CUDA_MISSING": "", "CUDA_ARCHITECTURES": ""}
+    variants, facts["AVX512_BF16_MISSING"] = vector_variants(folder)
+    facts["WITH_AVX512_BF16"] = int("avx512_bf16" in variants)
+    link_arguments: list[str | Path] = [*compile_vector_code(folder, variants)]
     try:
         link_arguments += openmp_flags(folder)
     except BuildFailure as failure:

@@ -115,6 +115,7 @@ PYBIND11_MODULE(_megadeep_native, module) {
   module.attr("INTERFACE_VERSION") = kInterfaceVersion;
   module.attr("OPENMP") = cpu::has_openmp();
   module.attr("OPENMP_MISSING") = MEGADEEP_OPENMP_MISSING;
+  module.attr("AVX512_BF16_MISSING") = MEGADEEP_AVX512_BF16_MISSING;
   module.attr("CUDA_ARCHITECTURES") = MEGADEEP_CUDA_ARCHITECTURES;
   module.attr("CUDA_MISSING") = MEGADEEP_CUDA_MISSING;
 

@@ -5,6 +5,8 @@
 #include <memory>
 #include <stdexcept>
 
+#include "build_facts.h"  // written by setup.py
+
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -30,8 +32,10 @@ std::vector<InstructionSet> supported_sets() {
   // Every processor with AVX2 and FMA also has the F16C conversions.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
+#if MEGADEEP_WITH_AVX512_BF16
   if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
     sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches});
+#endif
   if (avx512) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches});
   if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches});
 #endif

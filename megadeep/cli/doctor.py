@@ -57,6 +57,8 @@ def _rows(report: dict[str, Any]) -> dict[str, str]:
         "CUDA kernels": ", ".join(build["cuda_architectures"]) or f"none: {absent}",
         "Apex": report["apex"]["reason"],
     }
+    if "avx512_bf16" in missing:
+        rows["vector instructions"] += f" (avx512_bf16 was not built: {missing['avx512_bf16']})"
     for device in report["devices"]:
         label = device["device"]
         rows[label] = f"{device['name']}, {byte_size(device['memory'])}"

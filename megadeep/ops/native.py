@@ -96,7 +96,11 @@ def build_info() -> dict[str, Any]:
             "cuda_architectures": [],
             "missing": {"extension": str(error)},
         }
-    reasons = {"openmp": module.OPENMP_MISSING, "cuda": module.CUDA_MISSING}
+    reasons = {
+        "openmp": module.OPENMP_MISSING,
+        "avx512_bf16": module.AVX512_BF16_MISSING,
+        "cuda": module.CUDA_MISSING,
+    }
     return {
         "extension": module.__file__,
         "vector_instructions": module.instruction_sets()[0],

@@ -1,12 +1,14 @@
 """A run that is stopped and started again is the run that was never stopped."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
 from megadeep.errors import UserError
-from tests.runs import FEW_PASSES, assert_same_bits, column, events, layout, train
+from tests.ranks import on_ranks
+from tests.runs import FEW_PASSES, assert_same_bits, build_job, column, events, layout, small_config, train
 
 TWENTY = {"train.steps": 20}
 
@@ -132,6 +134,16 @@ def test_a_change_is_refused_by_name_and_touches_nothing(folder, change):
     with pytest.raises(UserError, match=f"^{next(iter(change))}"):
         train(folder, change)
     assert before == {path: path.read_bytes() for path in before}
+
+
+def _start_without_an_engine(world, config):
+    with mock.patch("megadeep.train.job.Engine", side_effect=AssertionError("the model was built")):
+        build_job(world, config)
+
+
+def test_a_change_is_refused_before_the_model_is_built(folder):
+    with pytest.raises(UserError, match=r"^model\.layers"):
+        on_ranks(1, _start_without_an_engine, small_config(folder, {"model.layers": 8}))
 
 
 def test_another_tokenizer_of_the_same_size_is_refused(folder, tmp_path):

@@ -75,7 +75,8 @@ def test_the_job_requeues_before_its_time_limit_and_after_a_failure(slurm, tmp_p
 
     def starts_again(count):
         wait_until(lambda: slurm("squeue", "-h", "-o", "%T") == "PENDING", pause=0.5)
-        slurm("scontrol", "update", f"jobid={job}", "starttime=now", "timelimit=60")
+        # Not at once: Slurm refuses a start in the second in which it revoked the last one's credential.
+        slurm("scontrol", "update", f"jobid={job}", "starttime=now+2", "timelimit=60")
         wait_until(lambda: len(events(folder, "start")) == count, pause=0.5)
         wait_until(lambda: logged_steps(folder) > events(folder, "stop")[0]["step"])
 

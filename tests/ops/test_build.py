@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import runpy
 import shutil
@@ -81,11 +82,19 @@ def test_without_a_compiler_it_installs_and_says_why_it_runs_on_pytorch(sdist, t
     assert shipped == {path.name for path in (ROOT / "configs").glob("*.yaml")}
 
 
-def test_a_failing_nvcc_costs_only_the_cuda_kernels(sdist, tmp_path):
+def test_a_failing_nvcc_and_an_old_compiler_cost_only_their_own_kernels(sdist, tmp_path):
+    old = tmp_path / "old-c++"
+    old.write_text(
+        '#!/bin/sh\ncase "$*" in *-mavx512bf16*) echo "error: no bf16"; exit 1; esac\nexec c++ "$@"\n'
+    )
+    old.chmod(0o755)
     fake_nvcc(tmp_path, """echo 'nvcc fatal: "gcc" is too new' >&2; exit 1""")
     environment = {"CUDA_HOME": str(tmp_path), "MEGADEEP_SKIP_CUDA": "0", "CXXFLAGS": "-O0"}
-    report = install_and_report(sdist, tmp_path, **environment)
+    report = install_and_report(sdist, tmp_path, CXX=str(old), **environment)
     assert (report["backend"], report["self_check"]) == ("native", "passed")
+    if platform.machine() == "x86_64":
+        assert "no bf16" in report["missing"]["avx512_bf16"]
+        assert report["vector_instructions"] != "avx512_bf16"
     assert Path(report["extension"]).parent == tmp_path / "site"
     assert report["cuda_architectures"] == []
     assert '"gcc" is too new' in report["missing"]["cuda"]
