@@ -91,11 +91,14 @@ def torchscale_calls(world, dtype):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
 def test_a_layer_makes_at_most_half_of_torchscales_calls(tmp_path, precision, dtype):
+    """A width that is no multiple of 16 takes PyTorch's products, as a GPU does."""
     pytest.importorskip("fairscale")
-    settings = {"train.precision": precision, "model.dropout": 0.0}
-    ((calls, _, _),) = on_ranks(1, per_layer, tmp_path, settings, operator_calls)
     (theirs,) = on_ranks(1, torchscale_calls, dtype)
-    assert calls["native forward"] == 2 and sum(calls.values()) <= theirs / 2
+    for hidden in (HIDDEN, HIDDEN + 8):
+        settings = {"train.precision": precision, "model.dropout": 0.0, "model.hidden": hidden}
+        ((calls, _, _),) = on_ranks(1, per_layer, tmp_path / str(hidden), settings, operator_calls)
+        assert calls["native forward"] == 2 and sum(calls.values()) <= theirs / 2
+    assert calls["aten::addmm.out"]
 
 
 def garbage_in_cycles(step):
