@@ -5,10 +5,10 @@
 It runs CPU ranks through the tests' launcher, takes about 10 GB of memory, and writes 8 GB under FOLDER.
 """
 
+import argparse
 import io
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -117,5 +117,7 @@ def report(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as scratch:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", nargs="?")
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as scratch:
         report(Path(scratch))
