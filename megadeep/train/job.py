@@ -130,7 +130,10 @@ class Job:
         for summary in stages:
             say(opening.stage_line(summary))
         say(f"kernels: {self.kernels.backend} ({self.kernels.reason}); self-check {self.kernels.self_check}")
-        say(f"products: {describe_routes(compute.device, compute.dtype, compute.kernels == 'native')}")
+        routes = describe_routes(compute.device, compute.dtype, compute.kernels == "native")
+        if config.train.compile:
+            routes = f"the compiler's, as train.compile is on; in evaluated and monitored steps, {routes}"
+        say(f"products: {routes}")
         say(f"optimizer: {self.engine.optimizer_description}")
         say("rate factors: " + ", ".join(f"{name} {factor:.3g}" for name, factor in factors.items()))
         samples = progress.samples + (config.train.steps - progress.step) * config.train.global_batch
