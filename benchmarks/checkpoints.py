@@ -38,7 +38,7 @@ class Rig:
             self.job = job = build_job(world, config)
         self.world, self.step = world, job.restored.progress.step
         self.saver = Saver(
-            job.store, config.checkpoint, job.engine.holdings, job.record, None, world, lambda _: None
+            job.store, config.checkpoint, job.engine.optimizer_shards, job.record, None, world, lambda _: None
         )
 
     def seconds(self, action: Callable[[], object]) -> float:
@@ -53,7 +53,7 @@ class Rig:
         self.saver.save(Progress(step=self.step), {}, final)
 
     def load(self, run: Path) -> None:
-        Checkpoint(next(run.glob("checkpoints/step-*"))).fill(self.job.engine.holdings)
+        Checkpoint(next(run.glob("checkpoints/step-*"))).fill(self.job.engine.optimizer_shards)
 
 
 def pauses(world: World, config: Config) -> tuple[list[float], list[float]]:

@@ -34,7 +34,7 @@ RESUMED_STEP = 10**7
 def write_sparse_pair(prefix: str, documents: int, document_tokens: int) -> None:
     import numpy as np
 
-    from megadeep.data.indexed import HEADER, MAGIC, VERSION
+    from megadeep.data.indexed.reader import HEADER, MAGIC, VERSION
 
     uint16_code, token_bytes = 8, 2
     with open(f"{prefix}.idx", "wb") as index:

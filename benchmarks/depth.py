@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.runs import Settings, events, logged, print_table, train
 from megadeep.rules import RULES
-from megadeep.train.environment import usable_cores
+from megadeep.runtime.launch import usable_cores
 
 COMMON = {
     "data.valid_samples": 128,

@@ -22,11 +22,11 @@ import torch
 
 from benchmarks.runs import MEGADEEP, Settings, events, in_new_process, logged, print_table, train, words
 from megadeep.config.loading import load_config
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
 from megadeep.parallel.layout import Layout
+from megadeep.runtime.device import peak_memory
 from megadeep.text import byte_size
-from megadeep.train.devices import peak_memory
 
 ON_GPU = torch.cuda.is_available()
 MIDDLE_STAGE, MIDDLE = 5, {"model.vocab_size": 64_000, "train.micro_batch": 2}
@@ -145,13 +145,17 @@ def build_alone(stage: int) -> tuple[float, int, float, float]:
         "fake", store=FakeStore(), rank=layout.rank_at(stage, 0, 0), world_size=layout.ranks
     )
     with redirect_stdout(io.StringIO()):
-        from megadeep.engine.engine import Compute, Engine
+        from megadeep.engine.engine import Engine
+        from megadeep.ops import KernelStatus
+        from megadeep.runtime.compute import Compute
 
         began, spec = (
             time.perf_counter(),
-            ModelSpec(config.model, Vocabulary(64_000, 0, 1), config.data.seq_len),
+            ModelSpec(config.model, VocabularySpec(64_000, 0, 1), config.data.seq_len),
         )
-        compute = Compute(device, torch.bfloat16 if ON_GPU else torch.float32, "native")
+        compute = Compute(
+            device, torch.bfloat16 if ON_GPU else torch.float32, KernelStatus("native", "", "not run")
+        )
         engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
     engine.initialise(seed=0)
     seconds, rows = time.perf_counter() - began, config.train.micro_batch * spec.seq_len

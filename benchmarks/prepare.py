@@ -20,11 +20,11 @@ import tokenizers
 
 from benchmarks.runs import in_new_process
 from megadeep.config.data import resolve_tokenizer
-from megadeep.data.dataset_files import DatasetFiles
-from megadeep.data.inputs import find_inputs
+from megadeep.data.indexed.files import DatasetFiles
 from megadeep.data.prepare import prepare
-from megadeep.data.reading import ReadOptions
-from megadeep.data.tokenizer_files import load_tokenizer
+from megadeep.data.text.files import find_inputs
+from megadeep.data.text.reading import ReadOptions
+from megadeep.data.tokenizer.loading import load_tokenizer
 
 DOCUMENT_CHARACTERS = 4000
 BARE_BATCH_DOCUMENTS = 1000

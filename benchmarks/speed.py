@@ -18,8 +18,8 @@ from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
 from megadeep import ops
 from megadeep.ops.linear import describe_routes
-from megadeep.train.environment import usable_cores
-from megadeep.train.supervisor import free_port
+from megadeep.runtime.launch import usable_cores
+from megadeep.runtime.supervisor import free_port
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ONE_GPU = torch.cuda.device_count() == 1

@@ -15,7 +15,7 @@ class Constants(NamedTuple):
     beta: float
 
 
-class RateFactors(NamedTuple):
+class LrMultipliers(NamedTuple):
     """Factors on the learning rate."""
 
     stream_norms: float = 1.0
@@ -46,7 +46,7 @@ class Rule:
     input_norm: bool = False  # F reads N(x) instead of x
     scaled_by_beta: tuple[str, ...] = ()
     eps: float = 1e-5
-    rate_factors: Callable[[Depth], RateFactors] = lambda depth: RateFactors()
+    lr_multipliers: Callable[[Depth], LrMultipliers] = lambda depth: LrMultipliers()
     gentle_first_layer: bool = False  # α is 1 in the first layer, whose attention has no stream norm
 
     @property
@@ -81,12 +81,12 @@ def _keel(depth: Depth) -> Constants:
     return Constants(float(depth.sublayers), 1.0)
 
 
-def _slower_at_depth(full_rate_branches: int, exponent: float) -> Callable[[Depth], RateFactors]:
+def _slower_at_depth(full_rate_branches: int, exponent: float) -> Callable[[Depth], LrMultipliers]:
     """α and β bound a step of SGD. Adam moves every parameter by the full rate, and the sublayers add up.
 
     The numbers are chosen by measurement: see docs/rules.md.
     """
-    return lambda depth: RateFactors(
+    return lambda depth: LrMultipliers(
         stream_norms=min(1.0, _FULL_RATE_NORMS / depth.sublayers),
         branches=min(1.0, (full_rate_branches / depth.sublayers) ** exponent),
     )
@@ -96,13 +96,13 @@ _FULL_RATE_NORMS = 24
 _VALUE_PATH = ("v", "out", "up", "gate", "down")
 
 RULES: dict[str, Rule] = {
-    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, rate_factors=_slower_at_depth(200, 0.8)),
+    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, lr_multipliers=_slower_at_depth(200, 0.8)),
     "deepnorm-skip": Rule(
         _deepnorm_skip,
         "skip",
         scaled_by_beta=("q", "k", *_VALUE_PATH),
         eps=1e-6,
-        rate_factors=_slower_at_depth(24, 0.5),
+        lr_multipliers=_slower_at_depth(24, 0.5),
     ),
     # These rules' own β is 1. They name the weights that `model.beta` would scale.
     "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from megadeep.train.devices import join_world
-from megadeep.train.environment import Launch
-from megadeep.train.supervisor import free_port
+from megadeep.runtime.launch import Launch
+from megadeep.runtime.process_group import join_world
+from megadeep.runtime.supervisor import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])

@@ -10,12 +10,11 @@ import torch
 
 from megadeep.config.loading import load_config
 from megadeep.parallel.shard import shaped, slots_of
-from megadeep.train.console import Console
-from megadeep.train.devices import choose_device
-from megadeep.train.environment import Launch
+from megadeep.runtime.console import Console
+from megadeep.runtime.launch import Launch
+from megadeep.runtime.stopping import StopRequest
 from megadeep.train.inputs import checked_inputs
 from megadeep.train.run_folder import RunFolder
-from megadeep.train.stopping import StopRequest
 from tests.ranks import on_ranks
 
 # 7 layers and 259 ids divide by no degree. The clip acts on every step.
@@ -117,8 +116,8 @@ def assert_same_bits(found, expected):
 def build_job(world, config, console=None):
     from megadeep.train.job import Job
 
-    device = choose_device(config.run.device, Launch(world.rank, world.size, world.rank, world.size))
-    return Job(config, *checked_inputs(config, world.size), device, world, console or Console(world.leads))
+    launch = Launch(world.rank, world.size, world.rank, world.size)
+    return Job(config, *checked_inputs(config, world.size), launch, world, console or Console(world.leads))
 
 
 def _train(world, config, before):
@@ -145,7 +144,7 @@ def _train(world, config, before):
 def _state(engine):
     return [
         (shard.name if kind == "weight" else f"{shard.name}.{kind}", shard, values.cpu().numpy().copy())
-        for holding in engine.holdings
+        for holding in engine.optimizer_shards
         for kind in holding.state
         for shard, values in holding.views(kind)
     ]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.peers import megatron_model, plain, torchscale_model
 from benchmarks.peers.shape import RATE, SHAPES, Shape
-from megadeep.data.builtin import python_docs
+from megadeep.data.text.builtin import python_docs
 
 Step = Callable[[Tensor, Tensor], float]
 

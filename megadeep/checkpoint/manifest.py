@@ -11,7 +11,7 @@ from megadeep.checkpoint.files import FLOAT_BYTES, checksum, named_failure
 from megadeep.config.model import ModelConfig
 from megadeep.errors import UserError
 from megadeep.garbage import without_collections
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
@@ -77,7 +77,7 @@ class RunRecord(_Record):
     megadeep: str
     config: dict[str, dict[str, Any]]
     layout: dict[str, int]
-    vocabulary: Vocabulary
+    vocabulary: VocabularySpec
     tokenizer: dict[str, Any]
     data: dict[str, Any]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megadeep.checkpoint.files import FLOAT_BYTES, safetensors_header, write_durably
 from megadeep.checkpoint.manifest import KINDS, stored_name
-from megadeep.parallel.shard import Holding, Shard
+from megadeep.parallel.shard import OptimizerShard, Shard
 
 _FETCHED_AT_ONCE = 1 << 24  # elements brought from a device for one write
 State = list[dict[str, Tensor]]
@@ -25,10 +25,12 @@ class Contribution(NamedTuple):
 
 
 class RankFile:
-    def __init__(self, rank: int, holdings: list[Holding]) -> None:
+    def __init__(self, rank: int, optimizer_shards: list[OptimizerShard]) -> None:
         self.name = f"rank-{rank:05d}.safetensors"
-        self.holdings = [holding for holding in holdings if holding.primary and holding.shards]
-        self.live: State = [holding.state for holding in self.holdings]
+        self.optimizer_shards = [
+            holding for holding in optimizer_shards if holding.primary and holding.shards
+        ]
+        self.live: State = [holding.state for holding in self.optimizer_shards]
         self.state_bytes = FLOAT_BYTES * sum(len(flat) for state in self.live for flat in state.values())
         self._copy: State | None = None
 
@@ -51,7 +53,7 @@ class RankFile:
         return self._copy
 
     def write(self, folder: Path, state: State) -> Contribution:
-        shards = [shard for holding in self.holdings for shard, _ in holding.shards]
+        shards = [shard for holding in self.optimizer_shards for shard, _ in holding.shards]
         if not shards:
             return Contribution({}, {})
         shapes = {stored_name(shard.name, kind): _stored_shape(shard) for kind in KINDS for shard in shards}
@@ -70,7 +72,7 @@ class RankFile:
     def _chunks(self, header: bytes, state: State) -> Iterator[bytes | memoryview]:
         yield header
         for kind in KINDS:
-            for holding, flats in zip(self.holdings, state, strict=True):
+            for holding, flats in zip(self.optimizer_shards, state, strict=True):
                 for start, stop in _unbroken_runs(holding):
                     for part in flats[kind][start:stop].split(_FETCHED_AT_ONCE):
                         yield part.cpu().numpy().data
@@ -82,7 +84,7 @@ def _stored_shape(shard: Shard) -> tuple[int, ...]:
     return shard.shape if whole and not shard.column_major else (len(shard.span),)
 
 
-def _unbroken_runs(holding: Holding) -> Iterator[tuple[int, int]]:
+def _unbroken_runs(holding: OptimizerShard) -> Iterator[tuple[int, int]]:
     """The ranges of the flat tensors that hold shards rather than padding."""
     start = stop = 0
     for shard, offset in holding.shards:

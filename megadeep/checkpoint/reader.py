@@ -18,9 +18,9 @@ from megadeep.checkpoint.manifest import (
     TensorRecord,
     read_manifest,
 )
-from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
-from megadeep.data.tokenizer_files import restore_tokenizer
-from megadeep.parallel.shard import Holding, Shard, shaped
+from megadeep.data.tokenizer.core import Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer.loading import restore_tokenizer
+from megadeep.parallel.shard import OptimizerShard, Shard, shaped
 
 
 class Checkpoint:
@@ -31,9 +31,12 @@ class Checkpoint:
         self._block = bytearray(self.manifest.block_bytes)
         self._block_held: tuple[str, int] | None = None
 
-    def fill(self, holdings: list[Holding], kinds: Iterable[str] = KINDS) -> None:
+    def fill(self, optimizer_shards: list[OptimizerShard], kinds: Iterable[str] = KINDS) -> None:
         self.read(
-            (shard, kind, out) for kind in kinds for held in holdings for shard, out in held.views(kind)
+            (shard, kind, out)
+            for kind in kinds
+            for held in optimizer_shards
+            for shard, out in held.views(kind)
         )
 
     def read(self, requests: Iterable[tuple[Shard, str, Tensor]]) -> None:

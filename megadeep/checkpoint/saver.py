@@ -18,7 +18,7 @@ from megadeep.checkpoint.store import Store
 from megadeep.config.training import CheckpointConfig
 from megadeep.errors import RunError
 from megadeep.garbage import without_collections
-from megadeep.parallel.shard import Holding
+from megadeep.parallel.shard import OptimizerShard
 from megadeep.parallel.world import World
 
 _SLOWEST_WRITE = timedelta(hours=4)
@@ -40,7 +40,7 @@ class Saver:
         self,
         store: Store,
         config: CheckpointConfig,
-        holdings: list[Holding],
+        optimizer_shards: list[OptimizerShard],
         run: RunRecord,
         tokenizer_definition: str | None,
         world: World,
@@ -48,7 +48,7 @@ class Saver:
     ) -> None:
         self.store, self.config, self.run, self.on_saved = store, config, run, on_saved
         self.tokenizer_definition = tokenizer_definition
-        self.file = RankFile(world.rank, holdings)
+        self.file = RankFile(world.rank, optimizer_shards)
         self.world = world.side_channel(_SLOWEST_WRITE)
         self.token = self.world.on_leader(lambda: uuid.uuid4().hex[:8])
         shares = self.world.all_gather((socket.gethostname(), self.file.state_bytes))

@@ -7,8 +7,8 @@ from typing import Any
 
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows
+from megadeep.runtime.launch import launch_from
 from megadeep.text import byte_size
-from megadeep.train.environment import launch_from
 
 _SLOW_BELOW = 0.5  # of the median of its kind
 
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from megadeep.config.loading import load_config
-    from megadeep.train.diagnosis import diagnose, diagnose_job
-    from megadeep.train.watchdog import end_with_the_job
+    from megadeep.doctor.diagnosis import diagnose, diagnose_job
+    from megadeep.runtime.watchdog import end_with_the_job
 
     if (launch := launch_from(os.environ)) is None:
         if args.config:

@@ -6,7 +6,7 @@ from typing import Any
 
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows
-from megadeep.train.environment import Launch, launch_from
+from megadeep.runtime.launch import Launch, launch_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from megadeep.inference.evaluation import evaluate, first_config
     from megadeep.inference.request import Request
-    from megadeep.train.stopping import StopRequest
-    from megadeep.train.supervisor import supervise
-    from megadeep.train.watchdog import end_with_the_job
+    from megadeep.runtime.stopping import StopRequest
+    from megadeep.runtime.supervisor import supervise
+    from megadeep.runtime.watchdog import end_with_the_job
 
     request = Request(args.checkpoint, args.data, args.overrides)
     if (launch := launch_from(os.environ)) is not None:

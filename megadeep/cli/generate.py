@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.inference.generation import Writer, pieces_of_text
     from megadeep.inference.sampling import Sampling
     from megadeep.parallel.world import World
-    from megadeep.train.devices import choose_device
-    from megadeep.train.environment import Launch
+    from megadeep.runtime.device import choose_device
+    from megadeep.runtime.launch import Launch
 
     device, paths = choose_device(args.device, Launch(), "--device"), candidates(args.checkpoint)
     writer = use_newest_whole(paths, lambda found: Writer(found, args.prompt, device, warn), warn, World())

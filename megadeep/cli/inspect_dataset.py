@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 from megadeep.cli.output import print_json, print_rows
 
 if TYPE_CHECKING:
-    from megadeep.data.summary import Lengths, Summary
+    from megadeep.data.indexed.summary import Lengths, Summary
 
 _SAMPLE_IDS_SHOWN = 16
 
 
 def is_dataset(path: str) -> bool:
     """True for half a pair too, so that `run` can say which half is missing."""
-    from megadeep.data import dataset_files
+    from megadeep.data.indexed import files
 
-    return dataset_files.is_dataset(os.path.expanduser(path))
+    return files.is_dataset(os.path.expanduser(path))
 
 
 def run(path: str, *, verify: bool, as_json: bool) -> None:
-    from megadeep.data.summary import summarise
+    from megadeep.data.indexed.summary import summarise
 
     summary = summarise(os.path.expanduser(path), verify=verify)
     if as_json:

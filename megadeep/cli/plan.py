@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.config.loading import load_config
     from megadeep.plan.search import Cluster
     from megadeep.plan.summary import plan_config
-    from megadeep.train.environment import has_gpu_driver
+    from megadeep.runtime.launch import has_gpu_driver
 
     if args.device_memory and not args.devices:
         raise UserError("--device-memory needs --devices")

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 from megadeep.cli.signals import unwinding_on_sigterm
 from megadeep.errors import UserError
+from megadeep.runtime.launch import usable_cores
 from megadeep.text import printable
-from megadeep.train.environment import usable_cores
 
 if TYPE_CHECKING:
-    from megadeep.data.dataset_files import DatasetFiles
-    from megadeep.data.inputs import Inputs
+    from megadeep.data.indexed.files import DatasetFiles
     from megadeep.data.prepare import Prepared
-    from megadeep.data.tokenizer import TokenizerRecord
+    from megadeep.data.text.files import InputFiles
+    from megadeep.data.tokenizer.core import TokenizerRecord
 
 _MOST_WORKERS = 256
 # One thread reads and parses for all workers, so beyond this more seldom help.
@@ -67,10 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from megadeep.config.data import resolve_tokenizer
-    from megadeep.data.dataset_files import DatasetFiles
+    from megadeep.data.indexed.files import DatasetFiles
     from megadeep.data.prepare import prepare
-    from megadeep.data.reading import ReadOptions
-    from megadeep.data.tokenizer_files import load_tokenizer
+    from megadeep.data.text.reading import ReadOptions
+    from megadeep.data.tokenizer.loading import load_tokenizer
 
     try:
         tokenizer_name = resolve_tokenizer(args.tokenizer)
@@ -96,8 +96,8 @@ def run(args: argparse.Namespace) -> None:
         print(printable(line))
 
 
-def _inputs(args: argparse.Namespace) -> "Inputs":
-    from megadeep.data.inputs import aligned_inputs, find_inputs
+def _inputs(args: argparse.Namespace) -> "InputFiles":
+    from megadeep.data.text.files import aligned_inputs, find_inputs
 
     if args.inputs and args.source is None and args.target is None:
         return find_inputs([os.path.expanduser(name) for name in args.inputs], args.format)
@@ -108,8 +108,8 @@ def _inputs(args: argparse.Namespace) -> "Inputs":
     return aligned_inputs(os.path.expanduser(args.source), os.path.expanduser(args.target))
 
 
-def _keys(args: argparse.Namespace, inputs: "Inputs") -> tuple[str, ...]:
-    from megadeep.data.reading import TEXT_KEYS, evident_keys
+def _keys(args: argparse.Namespace, inputs: "InputFiles") -> tuple[str, ...]:
+    from megadeep.data.text.reading import TEXT_KEYS, evident_keys
 
     if args.key is not None:
         if all(file.format == "text" for file in inputs.files):
@@ -166,7 +166,11 @@ def _plain_progress(total_bytes: int) -> Callable[[int], None]:
 
 
 def _summary(
-    inputs: "Inputs", out: "DatasetFiles", tokenizer: "TokenizerRecord", prepared: "Prepared", seconds: float
+    inputs: "InputFiles",
+    out: "DatasetFiles",
+    tokenizer: "TokenizerRecord",
+    prepared: "Prepared",
+    seconds: float,
 ) -> Iterator[str]:
     formats = Counter(file.format for file in inputs.files)
     yield f"wrote {out.bin} and {out.idx} in {seconds:.1f} s"

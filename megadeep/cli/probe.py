@@ -8,7 +8,7 @@ from megadeep.cli import arguments
 from megadeep.cli.output import print_json, warn
 from megadeep.errors import UserError
 from megadeep.rules import RULES
-from megadeep.train.environment import launch_from
+from megadeep.runtime.launch import launch_from
 
 _LEGEND = """
 loss: on a fixed batch, before and after.

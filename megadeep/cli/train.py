@@ -6,8 +6,8 @@ import os
 import tempfile
 
 from megadeep.cli import arguments
-from megadeep.train.environment import Launch, launch_from
-from megadeep.train.stopping import StopRequest
+from megadeep.runtime.launch import Launch, launch_from
+from megadeep.runtime.stopping import StopRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,9 @@ def run(args: argparse.Namespace) -> int:
     stop = StopRequest().listen()  # Before the slow imports, so that an early signal is a request too.
     from megadeep.config import yaml_text
     from megadeep.config.loading import load_config
+    from megadeep.runtime.supervisor import supervise
+    from megadeep.runtime.watchdog import watch_launchers
     from megadeep.train.inputs import checked_inputs
-    from megadeep.train.supervisor import supervise
-    from megadeep.train.watchdog import watch_launchers
 
     load = functools.cache(lambda: load_config(args.config, args.overrides))
     if (launch := launch_from(os.environ)) is not None:

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from megadeep.config.model import ModelConfig
 from megadeep.config.section import NonNegative, Number, Positive, Section, UserPath
-from megadeep.rules import RateFactors
+from megadeep.rules import LrMultipliers
 
 Minutes = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[Number, Field(ge=5, le=1e7)]
@@ -44,7 +44,8 @@ class ParallelConfig(Section):
     tensor: Positive = Field(1, description="Ranks that split each layer.")
     pipeline: Positive = Field(1, description="Stages that split the layers.")
     data: Positive | None = Field(
-        None, description="Copies of the model; null: the launcher's ranks / (tensor × pipeline), or 1."
+        None,
+        description="Copies of the model; null: the launcher's ranks / (tensor × pipeline), or 1.",
     )
     sequence: bool = Field(False, description="Tensor ranks also split the stream's tokens between them.")
     schedule: Literal["1f1b", "dualpipev"] = Field(
@@ -82,6 +83,9 @@ class TrainConfig(Section):
     )
     compile: bool = Field(
         False, description="Compile one layer with `torch.compile`, and run all layers on it."
+    )
+    deterministic: bool = Field(
+        False, description="Use only deterministic GPU kernels, so that a resume is bit-equal. It is slower."
     )
     profile: tuple[Positive, ...] = Field(
         (), description="Steps to trace into `profile/` in the run folder, such as `[5, 6]`."
@@ -123,12 +127,12 @@ class OptimizerConfig(Section):
     norm_rate: Factor | None = Field(None, description="Your own factor for the stream's norms.")
     branch_rate: Factor | None = Field(None, description="Your own factor for the branches' projections.")
 
-    def rate_factors(self, model: ModelConfig) -> dict[str, float]:
+    def lr_multipliers(self, model: ModelConfig) -> dict[str, float]:
         """By group of parameters, such as "decoder.stream_norms"."""
         factors = {}
         for depth in model.stacks:
-            own = model.rule.rate_factors(depth)
-            norms, branches = own if self.depth_scaling == "auto" else RateFactors()
+            own = model.rule.lr_multipliers(depth)
+            norms, branches = own if self.depth_scaling == "auto" else LrMultipliers()
             factors[f"{depth.stack}.stream_norms"] = norms if self.norm_rate is None else self.norm_rate
             factors[f"{depth.stack}.branches"] = branches if self.branch_rate is None else self.branch_rate
         return factors

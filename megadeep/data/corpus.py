@@ -9,16 +9,16 @@ import numpy as np
 import xxhash
 
 from megadeep.config.data import PYTHON_DOCS, PYTHON_DOCS_PAIRS, AlignedFiles, Location
-from megadeep.data import builtin
 from megadeep.data.batch import NO_TOKENS, Tokens
-from megadeep.data.dataset_files import DatasetFiles, is_dataset
-from megadeep.data.indexed import IndexedDataset, token_type_for
-from megadeep.data.inputs import Inputs, aligned_inputs, dataset_hint, find_inputs
-from megadeep.data.jobs import Documents, Encoded, SentencePairs
-from megadeep.data.meta import read_meta
-from megadeep.data.reading import PAIR_KEYS, TEXT_KEYS, DocumentReader, ReadOptions, evident_keys
-from megadeep.data.scanning import probed_fingerprint
-from megadeep.data.tokenizer import Tokenizer, TokenizerRecord
+from megadeep.data.indexed.files import DatasetFiles, is_dataset
+from megadeep.data.indexed.meta import read_meta
+from megadeep.data.indexed.reader import IndexedDataset, token_type_for
+from megadeep.data.indexed.scanning import probed_fingerprint
+from megadeep.data.text import builtin
+from megadeep.data.text.files import InputFiles, aligned_inputs, dataset_hint, find_inputs
+from megadeep.data.text.jobs import Documents, Encoded, SentencePairs
+from megadeep.data.text.reading import PAIR_KEYS, TEXT_KEYS, DocumentReader, ReadOptions, evident_keys
+from megadeep.data.tokenizer.core import Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
 
 MAX_TEXT_SIZE = 256 * 2**20
@@ -130,7 +130,7 @@ def _builtin(name: str, tokenizer: Tokenizer) -> Corpus:
     return _in_memory(name, {name: job.encode(tokenizer, _token_type(tokenizer))}, tokenizer, pairs, [])
 
 
-def _from_text(name: str, inputs: Inputs, tokenizer: Tokenizer, pairs: bool) -> Corpus:
+def _from_text(name: str, inputs: InputFiles, tokenizer: Tokenizer, pairs: bool) -> Corpus:
     keys = PAIR_KEYS if pairs else TEXT_KEYS
     if hint := dataset_hint(inputs.left_out):  # Else a folder of shards would train on its README.
         raise UserError(f"{name} holds tokenised data beside text; choose the text with a glob, or{hint[1:]}")
@@ -140,7 +140,7 @@ def _from_text(name: str, inputs: Inputs, tokenizer: Tokenizer, pairs: bool) -> 
         raise _too_large(name)
     by_file = {}
     room, empty = MAX_TEXT_SIZE, 0
-    for part in [inputs] if inputs.aligned else [Inputs([file], []) for file in inputs.files]:
+    for part in [inputs] if inputs.aligned else [InputFiles([file], []) for file in inputs.files]:
         encoded = _joined(_tokenise(part, keys, tokenizer, room, name))
         room -= len(encoded.tokens)
         empty += encoded.empty_documents
@@ -157,7 +157,7 @@ def _from_text(name: str, inputs: Inputs, tokenizer: Tokenizer, pairs: bool) -> 
 
 
 def _tokenise(
-    inputs: Inputs, keys: tuple[str, ...], tokenizer: Tokenizer, room: int, name: str
+    inputs: InputFiles, keys: tuple[str, ...], tokenizer: Tokenizer, room: int, name: str
 ) -> list[Encoded]:
     dtype, parts = _token_type(tokenizer), []
     for job in DocumentReader(tokenizer, ReadOptions(keys)).jobs(inputs):

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from megadeep.data.dataset_files import DatasetFiles
-from megadeep.data.indexed import IndexedDataset, token_type_for
-from megadeep.data.indexed_writer import IndexedWriter
-from megadeep.data.inputs import Inputs
-from megadeep.data.jobs import Encoded, Job
-from megadeep.data.meta import Meta
-from megadeep.data.reading import DocumentReader, ReadOptions
-from megadeep.data.scanning import probed_fingerprint
-from megadeep.data.staging import check_destination, staged
-from megadeep.data.tokenizer import OLD_LIBRARY, Tokenizer, TokenizerRecord
+from megadeep.data.indexed.files import DatasetFiles
+from megadeep.data.indexed.meta import Meta
+from megadeep.data.indexed.reader import IndexedDataset, token_type_for
+from megadeep.data.indexed.scanning import probed_fingerprint
+from megadeep.data.indexed.staging import check_destination, staged
+from megadeep.data.indexed.writer import IndexedWriter
+from megadeep.data.text.files import InputFiles
+from megadeep.data.text.jobs import Encoded, Job
+from megadeep.data.text.reading import DocumentReader, ReadOptions
+from megadeep.data.tokenizer.core import OLD_LIBRARY, Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
 
 _JOBS_AHEAD_PER_WORKER = 2
@@ -39,7 +39,7 @@ class Prepared:
 
 
 def prepare(
-    inputs: Inputs,
+    inputs: InputFiles,
     out: DatasetFiles,
     tokenizer: Tokenizer,
     options: ReadOptions,
@@ -120,7 +120,7 @@ def _write_all(results: Iterable[Encoded | None], writer: IndexedWriter) -> int:
     return empty_documents
 
 
-def _no_documents(inputs: Inputs, reader: DocumentReader, options: ReadOptions) -> UserError:
+def _no_documents(inputs: InputFiles, reader: DocumentReader, options: ReadOptions) -> UserError:
     others = len(inputs.files) - 1
     where = inputs.files[0].path + (f" and the other {others:,} input files" if others else "")
     if reader.bad_records:
@@ -136,7 +136,7 @@ def _write_record(
     writer: IndexedWriter,
     tokenizer: TokenizerRecord,
     options: ReadOptions,
-    inputs: Inputs,
+    inputs: InputFiles,
 ) -> None:
     meta = Meta(
         tokenizer=tokenizer,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from megadeep.data.corpus import Corpus
-from megadeep.data.scanning import blocks, probes
-from megadeep.data.tokenizer import ByteTokenizer, Tokenizer, TokenizerRecord
+from megadeep.data.indexed.scanning import blocks, probes
+from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
 from megadeep.rules import Arch
 

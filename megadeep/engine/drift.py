@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from megadeep.engine.buffers import PARAMETER_ALIGNMENT, FlatBuffer
 from megadeep.errors import RunError
+from megadeep.optim.buffers import PARAMETER_ALIGNMENT, FlatBuffer
 from megadeep.parallel.world import World
 
 Key = TypeVar("Key", bound=Hashable)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,9 +10,6 @@ from torch import Tensor, nn
 
 from megadeep.config.training import OptimizerConfig, ParallelConfig, TrainConfig
 from megadeep.engine import drift, messages
-from megadeep.engine.adam import adam_moments, build_adam, set_adam_step
-from megadeep.engine.buffers import plan_buffers
-from megadeep.engine.gradients import Copies, embedding_group
 from megadeep.engine.layer_signals import LayerSignals
 from megadeep.engine.pipeline import SCHEDULES, engine_settings, forward_only
 from megadeep.engine.results import Fault, StepResult
@@ -21,16 +18,14 @@ from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
+from megadeep.optim.adam import adam_moments, build_adam, set_adam_step
+from megadeep.optim.buffers import plan_buffers
+from megadeep.optim.replicas import ReplicaGroups, embedding_group
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout
-from megadeep.parallel.shard import Holding, slots_of
+from megadeep.parallel.shard import OptimizerShard, slots_of
 from megadeep.parallel.world import World
-
-
-class Compute(NamedTuple):
-    device: torch.device
-    dtype: torch.dtype
-    kernels: str
+from megadeep.runtime.compute import Compute
 
 
 class Engine:
@@ -59,16 +54,20 @@ class Engine:
         )
         self.data_rank, stage_number = grid.get_data_parallel_rank(), grid.get_stage_id()
         self.plans = plan_ranks(spec, parallel)
-        runtime = Runtime(group, compute.dtype, compute.kernels, parallel.recompute_every, train.compile)
+        runtime = Runtime(
+            group, compute.dtype, compute.kernels.backend, parallel.recompute_every, train.compile
+        )
         self.stage = Stage(spec, self.plans[stage_number], runtime)
         self.reads_data = stage_number == 0 or self.stage.plans[-1].last
         self.least_micro_batches = parallel.stages if parallel.schedule == "dualpipev" else 1
         stages = embedding_group(layout, self.plans, spec.config.tie_embeddings)
-        self.copies = Copies(grid.get_data_parallel_group(), group, stages, first_stage=stage_number == 0)
+        self.copies = ReplicaGroups(
+            grid.get_data_parallel_group(), group, stages, first_stage=stage_number == 0
+        )
         self.totals = torch.zeros(2, dtype=torch.float64, device=compute.device)  # loss, counted tokens
 
         self.buffers = plan_buffers(slots_of(self.stage), layout.data)
-        self.rate_factors = optimizer.rate_factors(spec.config)
+        self.lr_multipliers = optimizer.lr_multipliers(spec.config)
         adam, self.optimizer_description = self._build_optimizer(optimizer, compute)
         self.module.run_stage, self.module.loss_fn = self._run_stage, self._loss
         bf16 = compute.dtype == torch.bfloat16
@@ -81,8 +80,8 @@ class Engine:
             self.buffers, self.zero.bf16_groups_flat, self.gradients, strict=True
         ):
             buffer.bind(memory.data, gradient)
-        self.holdings = list(self._holdings())
-        self.signals = LayerSignals(self.stage, self.buffers, self.holdings, self.data_rank)
+        self.optimizer_shards = list(self._holdings())
+        self.signals = LayerSignals(self.stage, self.buffers, self.optimizer_shards, self.data_rank)
         self.zero.loss, self.zero.on_skip = self.totals[0], self._on_skip
         self.training = False  # dropout and the loss's penalties are on
         self.loss_weight = 1.0
@@ -98,26 +97,26 @@ class Engine:
             groups.append({"params": [flat], "weight_decay": config.weight_decay * buffer.treatment.decay})
         return build_adam(groups, compute.device, lr=config.lr, betas=config.betas, eps=config.eps)
 
-    def _holdings(self) -> Iterator[Holding]:
+    def _holdings(self) -> Iterator[OptimizerShard]:
         for buffer, master in zip(self.buffers, self.zero.fp32_groups_flat_partition, strict=True):
             start = self.data_rank * len(master)
             exp_avg, exp_avg_sq = adam_moments(self.adam, master)
-            yield Holding(
+            yield OptimizerShard(
                 shards=list(buffer.shards_within(start, start + len(master))),
                 primary=self.copies.is_primary(buffer.treatment),
                 state={"weight": master.data, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq},
             )
 
     def initialise(self, seed: int) -> None:
-        for holding in self.holdings:
+        for holding in self.optimizer_shards:
             for shard, weight in holding.views("weight"):
                 shard.write_initial_values(seed, weight)
-        self.adopt_holdings(updates=0)
+        self.adopt_optimizer_shards(updates=0)
 
-    def adopt_holdings(self, updates: int) -> None:
-        """Train from what has been written into `holdings`, as the state after `updates` updates."""
+    def adopt_optimizer_shards(self, updates: int) -> None:
+        """Train from what has been written into `optimizer_shards`, as the state after `updates` updates."""
         if updates == 0:
-            for holding in self.holdings:
+            for holding in self.optimizer_shards:
                 holding.state["exp_avg"].zero_()
                 holding.state["exp_avg_sq"].zero_()
         set_adam_step(self.adam, updates)
@@ -125,7 +124,7 @@ class Engine:
 
     def step(self, batches: Sequence[MicroBatch], rate: float, monitored: bool = False) -> StepResult:
         for group, buffer in zip(self.adam.param_groups, self.buffers, strict=True):
-            group["lr"] = rate * (self.rate_factors[name] if (name := buffer.treatment.rate_group) else 1.0)
+            group["lr"] = rate * (self.lr_multipliers[name] if (name := buffer.treatment.rate_group) else 1.0)
         self.totals.zero_()
         self.training = True
         if self.stage.plans[-1].last:

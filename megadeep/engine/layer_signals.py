@@ -11,25 +11,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megadeep.engine.buffers import PARAMETER_ALIGNMENT, FlatBuffer
 from megadeep.model import signals
 from megadeep.model.stage import Stage
-from megadeep.parallel.shard import Holding, slots_of
+from megadeep.optim.buffers import PARAMETER_ALIGNMENT, FlatBuffer
+from megadeep.parallel.shard import OptimizerShard, slots_of
 
 _COLUMNS = (*signals.COLUMNS, "gradient", "weight", "update")
 
 
 class LayerSignals:
     def __init__(
-        self, stage: Stage, buffers: list[FlatBuffer], holdings: list[Holding], data_rank: int
+        self, stage: Stage, buffers: list[FlatBuffer], optimizer_shards: list[OptimizerShard], data_rank: int
     ) -> None:
-        self.stage, self.buffers, self.holdings, self.data_rank = stage, buffers, holdings, data_rank
+        self.stage, self.buffers, self.optimizer_shards, self.data_rank = (
+            stage,
+            buffers,
+            optimizer_shards,
+            data_rank,
+        )
         stacks = stage.spec.config.stacks
         self.places = [(depth.stack, layer) for depth in stacks for layer in range(depth.layers)]
         firsts = accumulate((depth.layers for depth in stacks), initial=0)
         self.first_row = {depth.stack: first for depth, first in zip(stacks, firsts, strict=False)}
         # The last row takes what belongs to no layer: embeddings, head and final norms.
-        device = holdings[0].state["weight"].device
+        device = optimizer_shards[0].state["weight"].device
         self.sums = torch.zeros(len(self.places) + 1, len(_COLUMNS), dtype=torch.float64, device=device)
         self.active = False
         self._weights_before: list[Tensor] = []
@@ -42,13 +47,13 @@ class LayerSignals:
             self.stage.signal_sums = {stack: self.sums[first:] for stack, first in self.first_row.items()}
 
     def before_update(self, gradients: list[Tensor]) -> None:
-        self._weights_before = [holding.state["weight"].clone() for holding in self.holdings]
+        self._weights_before = [holding.state["weight"].clone() for holding in self.optimizer_shards]
         self._add("gradient", gradients)
         self._add("weight", self._weights_before)
 
     def _add(self, column: str, owned: list[Tensor]) -> None:
         """`owned` holds, for each buffer, values for this rank's ZeRO range of it."""
-        for holding, rows, flat in zip(self.holdings, self._rows, owned, strict=True):
+        for holding, rows, flat in zip(self.optimizer_shards, self._rows, owned, strict=True):
             if holding.primary:
                 norms = torch.linalg.vector_norm(flat.view(-1, PARAMETER_ALIGNMENT), dim=1)
                 self.sums[:, _COLUMNS.index(column)].index_add_(0, rows, norms.double().square())
@@ -56,7 +61,7 @@ class LayerSignals:
     def end(self) -> list[dict[str, Any]]:
         """A record for each layer of the model, on every rank."""
         if self._weights_before:
-            pairs = zip(self._weights_before, self.holdings, strict=True)
+            pairs = zip(self._weights_before, self.optimizer_shards, strict=True)
             self._add("update", [before.sub_(holding.state["weight"]) for before, holding in pairs])
         self.active, self._weights_before, self.stage.signal_sums = False, [], None
         dist.all_reduce(self.sums)
@@ -82,7 +87,7 @@ class LayerSignals:
             for slot in slots_of(block)
         }
         found = []
-        for buffer, holding in zip(self.buffers, self.holdings, strict=True):
+        for buffer, holding in zip(self.buffers, self.optimizer_shards, strict=True):
             rows = torch.tensor([row_of.get(slot.module, len(self.places)) for slot, _ in buffer.slots])
             starts = torch.tensor([offset for _, offset in buffer.slots])
             share = len(holding.state["weight"])

@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 
-from megadeep.engine.buffers import ROW
+from megadeep.optim.buffers import ROW
 
 # The base class imports Muon, whose unused @torch.compile would cost every rank seconds at start-up.
 with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):

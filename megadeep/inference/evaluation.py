@@ -13,9 +13,9 @@ from megadeep.checkpoint.manifest import Manifest
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
 from megadeep.config.whole import Config
-from megadeep.data.opening import open_data, open_whole
-from megadeep.data.samples import HeldOutSamples
-from megadeep.data.tokenizer import ByteTokenizer, Tokenizer
+from megadeep.data.build import open_data, open_whole
+from megadeep.data.sampling.samples import ValidationSamples
+from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer
 from megadeep.errors import UserError
 from megadeep.inference.loading import load_stage
 from megadeep.inference.request import Request
@@ -25,9 +25,10 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Stage
 from megadeep.parallel.groups import tensor_group
 from megadeep.parallel.world import World
-from megadeep.train import devices
-from megadeep.train.environment import Launch
-from megadeep.train.meeting import Meeting, meeting
+from megadeep.runtime.compute import choose_dtype, choose_kernels
+from megadeep.runtime.device import choose_device
+from megadeep.runtime.launch import Launch
+from megadeep.runtime.session import Session, session
 
 
 def first_config(request: Request) -> Config:
@@ -39,7 +40,7 @@ def first_config(request: Request) -> Config:
 def evaluate(request: Request, launch: Launch) -> dict[str, Any] | None:
     """The result, on the leader. On a failure it reports and ends the process."""
     load_config = functools.cache(lambda: first_config(request))
-    with meeting(launch, lambda: load_config().run) as met:
+    with session(launch, lambda: load_config().run) as met:
         result = _Evaluation(request, launch, met).run(met.world.together(load_config))
     return result if met.world.leads else None
 
@@ -48,19 +49,19 @@ def evaluate(request: Request, launch: Launch) -> dict[str, Any] | None:
 class _Evaluation:
     request: Request
     launch: Launch
-    met: Meeting
+    met: Session
 
     def run(self, config: Config) -> dict[str, Any]:
         request, world, warn = self.request, self.met.world, self.met.console.warn
         layout = world.together(lambda: request.layout(config, self.launch.size))
-        device = world.together(lambda: devices.choose_device(config.run.device, self.launch))
-        dtype = world.together(lambda: devices.choose_dtype(config.train.precision, device, world))
+        device = world.together(lambda: choose_device(config.run.device, self.launch))
+        dtype = world.together(lambda: choose_dtype(config.train.precision, device, world))
         kernels = world.together(
-            lambda: devices.choose_kernels(config.run.kernels, config.model, device, dtype, world, warn)
+            lambda: choose_kernels(config.run.kernels, config.model, device, dtype, world, warn)
         )
         runtime = Runtime(tensor_group(layout, world.rank), dtype, kernels.backend)
 
-        def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, HeldOutSamples, Stage]:
+        def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, ValidationSamples, Stage]:
             manifest = checkpoint.manifest
             if manifest.vocabulary.size < layout.tensor:
                 raise UserError(f"parallel.tensor={layout.tensor} is more than the vocabulary's ids")
@@ -95,7 +96,7 @@ class _Evaluation:
 
     def _samples(
         self, config: Config, manifest: Manifest, tokenizer: Tokenizer | None, warn: Callable[[str], None]
-    ) -> HeldOutSamples:
+    ) -> ValidationSamples:
         size, arch = manifest.vocabulary.size, config.model.arch
         if self.request.data is not None:
             return open_whole(config.data, tokenizer, size, arch)

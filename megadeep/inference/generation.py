@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.data.tokenizer import Tokenizer
+from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import RunError, UserError
 from megadeep.inference.loading import load_stage
 from megadeep.inference.sampling import Sampling
@@ -14,7 +14,7 @@ from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Inputs
 from megadeep.parallel.world import World
-from megadeep.train import devices
+from megadeep.runtime.compute import choose_kernels
 
 _CONTEXT_TOKENS = 4  # A token's text can depend on those before it.
 
@@ -33,7 +33,7 @@ class Writer:
             raise UserError("the run's data came without a tokenizer; give ids to megadeep.load in Python")
         self.tokenizer, self.device, self.translates = tokenizer, device, bool(spec.config.encoder_layers)
         self.source, self.start = self._read(prompt, warn)
-        kernels = devices.choose_kernels("auto", spec.config, device, torch.float32, World(), warn)
+        kernels = choose_kernels("auto", spec.config, device, torch.float32, World(), warn)
         self.stage = load_stage(
             checkpoint, spec, plan_stages(spec, 1)[0], Runtime(kernels=kernels.backend), device
         )

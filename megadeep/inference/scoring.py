@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megadeep.data.samples import HeldOutSamples
+from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.model.stage import Stage
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
@@ -23,7 +23,7 @@ class Totals(NamedTuple):
 @torch.no_grad()
 def score(
     stage: Stage,
-    samples: HeldOutSamples,
+    samples: ValidationSamples,
     micro_batch: int,
     layout: Layout,
     device: torch.device,

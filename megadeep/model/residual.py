@@ -10,7 +10,7 @@ from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
 from megadeep.model.runtime import Runtime
 from megadeep.ops.direct import direct_norm
-from megadeep.parallel.shard import Shard, ShardedModule, Treatment
+from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 from megadeep.rules import StreamNorm
 
 
@@ -28,7 +28,7 @@ class Norm(ShardedModule):
     def __init__(self, name: str, config: ModelConfig, rate_group: str | None = None) -> None:
         super().__init__()
         self.kind, self.eps = config.norm, config.eps
-        shape, treatment = (config.hidden,), Treatment(rate_group=rate_group)
+        shape, treatment = (config.hidden,), ParameterGroup(rate_group=rate_group)
         self.declare("weight", shape, treatment, Shard.whole(f"{name}.weight", shape, mean=1.0))
         if self.kind == "layernorm":
             self.declare("bias", shape, treatment, Shard.whole(f"{name}.bias", shape))

@@ -6,7 +6,7 @@ from megadeep.config.model import ModelConfig
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class VocabularySpec:
     size: int
     end_id: int | None = None  # ends a document
     pad_id: int | None = None  # an encoder does not attend to it
@@ -20,5 +20,5 @@ class Vocabulary:
 @dataclass(frozen=True)
 class ModelSpec:
     config: ModelConfig
-    vocabulary: Vocabulary
+    vocabulary: VocabularySpec
     seq_len: int

@@ -14,7 +14,7 @@ from megadeep.model.residual import Norm, Residual, Stream, Wiring
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.sublayers import CrossAttention, FeedForward, Projections, SelfAttention
-from megadeep.parallel.shard import Shard, ShardedModule, Treatment
+from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 from megadeep.rules import Depth
 
 _SUBLAYERS = {"attn": SelfAttention, "cross": CrossAttention, "ffn": FeedForward}
@@ -62,7 +62,7 @@ class Entry(ShardedModule):
         self.gradient_factor = config.embedding_gradient
         if config.positions == "learned":
             table = Shard.whole(f"{depth.stack}.positions.weight", shape, std=config.embedding_std)
-            self.declare("positions", shape, Treatment(decay=True), table)
+            self.declare("positions", shape, ParameterGroup(decay=True), table)
         else:
             self.positions = None
         # As in BERT and BART, which these two families can then be exported to.

@@ -13,7 +13,7 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stack import StackPart
-from megadeep.parallel.shard import Treatment
+from megadeep.parallel.shard import ParameterGroup
 from megadeep.parallel.vocabulary import VocabularyTable
 from megadeep.rules import StackName
 
@@ -40,7 +40,7 @@ class Stage(nn.Module):
         self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
         config = spec.config
 
-        def table(name: str, treatment: Treatment) -> VocabularyTable:
+        def table(name: str, treatment: ParameterGroup) -> VocabularyTable:
             shape = (spec.vocabulary.size, config.hidden)
             return VocabularyTable(name, shape, config.embedding_std, treatment, runtime.group)
 
@@ -48,7 +48,7 @@ class Stage(nn.Module):
         if any(plan.holds_tokens(config.tie_embeddings) for plan in plans):
             # It stays fp32: it starts the stream, and a frequent token's gradient is a long sum.
             self.tokens = table(
-                "embed.tokens.weight", Treatment(split=True, decay=True, shared_by_stages=True)
+                "embed.tokens.weight", ParameterGroup(split=True, decay=True, shared_by_stages=True)
             )
         self.parts = nn.ModuleDict(
             {
@@ -58,7 +58,9 @@ class Stage(nn.Module):
             }
         )
         if plans[-1].last and not config.tie_embeddings:
-            self.untied_head = table("head.weight", Treatment(split=True, decay=True, low_precision=True))
+            self.untied_head = table(
+                "head.weight", ParameterGroup(split=True, decay=True, low_precision=True)
+            )
 
     @property
     def head(self) -> VocabularyTable:

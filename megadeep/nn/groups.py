@@ -28,17 +28,17 @@ def parameter_groups(
     check_positive("sublayers", sublayers)
 
     depth = Depth("decoder", layers=math.ceil(sublayers / 2))
-    rate_factors: dict[nn.Parameter, float] = {}
+    lr_multipliers: dict[nn.Parameter, float] = {}
     for wrapper in wrappers:
-        factors = find_rule(wrapper.rule).rate_factors(depth)
-        rate_factors |= dict.fromkeys(wrapper.sublayer.parameters(), factors.branches)
+        factors = find_rule(wrapper.rule).lr_multipliers(depth)
+        lr_multipliers |= dict.fromkeys(wrapper.sublayer.parameters(), factors.branches)
         if wrapper.norm is not None:
-            rate_factors |= dict.fromkeys(wrapper.norm.parameters(), factors.stream_norms)
+            lr_multipliers |= dict.fromkeys(wrapper.norm.parameters(), factors.stream_norms)
     members: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decay = weight_decay if _decays(model, name, parameter) else 0.0
-            members[lr * rate_factors.get(parameter, 1.0), decay].append(parameter)
+            members[lr * lr_multipliers.get(parameter, 1.0), decay].append(parameter)
     # The full rate comes first, where logging code looks for it.
     return [
         {"params": members[rate, decay], "lr": rate, "weight_decay": decay}

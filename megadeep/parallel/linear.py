@@ -12,11 +12,11 @@ from megadeep.ops.activations import Activation
 from megadeep.ops.linear import find_route
 from megadeep.parallel import direct
 from megadeep.parallel.collectives import TensorGroup
-from megadeep.parallel.shard import Shard, ShardedModule, Treatment
+from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 
 
-def _matrix(rate_group: str) -> Treatment:
-    return Treatment(split=True, decay=True, low_precision=True, rate_group=rate_group)
+def _matrix(rate_group: str) -> ParameterGroup:
+    return ParameterGroup(split=True, decay=True, low_precision=True, rate_group=rate_group)
 
 
 class Projection(NamedTuple):
@@ -87,7 +87,7 @@ class RowParallelLinear(ShardedModule):
         weight = Shard.columns(f"{name}.weight", (outputs, inputs), columns, projection.std)
         self.declare("weight", (outputs, len(columns)), _matrix(rate_group), weight)
         bias = Shard.whole(f"{name}.bias", (outputs,))
-        self.declare("bias", (outputs,), Treatment(rate_group=rate_group), bias)
+        self.declare("bias", (outputs,), ParameterGroup(rate_group=rate_group), bias)
         self.group, self.fused = group, fused
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Branch:

@@ -58,7 +58,7 @@ class Shard:
 
 
 @dataclass(frozen=True, slots=True)
-class Treatment:
+class ParameterGroup:
     """How a parameter is trained. Parameters that agree on all of it can share one flat buffer."""
 
     split: bool = False  # else every tensor rank holds a copy
@@ -76,7 +76,7 @@ class Slot:
     attribute: str
     shape: tuple[int, ...]
     shards: tuple[Shard, ...]
-    treatment: Treatment
+    treatment: ParameterGroup
 
     @property
     def numel(self) -> int:
@@ -117,7 +117,9 @@ class ShardedModule(nn.Module):
         """Whether to take the tuned route, which writes to `grad` itself. A compiler gets the formulas."""
         return self.direct and not is_compiling()
 
-    def declare(self, attribute: str, shape: tuple[int, ...], treatment: Treatment, *shards: Shard) -> None:
+    def declare(
+        self, attribute: str, shape: tuple[int, ...], treatment: ParameterGroup, *shards: Shard
+    ) -> None:
         self.slots.append(Slot(self, attribute, shape, shards, treatment))
 
 
@@ -126,7 +128,7 @@ def slots_of(model: nn.Module) -> list[Slot]:
 
 
 @dataclass(frozen=True)
-class Holding:
+class OptimizerShard:
     """The fp32 training state that a rank owns in one flat buffer."""
 
     shards: list[tuple[Shard, int]]  # each with its offset in the flat tensors

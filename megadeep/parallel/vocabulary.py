@@ -10,7 +10,7 @@ from megadeep.ops.logits import summarise
 from megadeep.parallel import direct
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import padded_rows
-from megadeep.parallel.shard import Shard, ShardedModule, Treatment
+from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 
 
 class VocabularyTable(ShardedModule):
@@ -19,7 +19,7 @@ class VocabularyTable(ShardedModule):
     weight: Tensor
 
     def __init__(
-        self, name: str, shape: tuple[int, int], std: float, treatment: Treatment, group: TensorGroup
+        self, name: str, shape: tuple[int, int], std: float, treatment: ParameterGroup, group: TensorGroup
     ) -> None:
         super().__init__()
         size, hidden = shape

@@ -4,7 +4,7 @@ from typing import Any
 
 from megadeep.config.whole import Config
 from megadeep.model.cuts import plan_ranks
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.exporting import hf_class, hf_obstacles
 from megadeep.plan.memory import Memory, rank_memory
 from megadeep.plan.parameters import parameter_count
@@ -25,7 +25,7 @@ def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Sett
 def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
     """Of the config's own layout or, for a cluster, of the best one that fits."""
     size, origin = vocabulary_size(config)
-    spec = ModelSpec(config.model, Vocabulary(size), config.data.seq_len)
+    spec = ModelSpec(config.model, VocabularySpec(size), config.data.seq_len)
     plan: dict[str, Any] = {"vocab_size_from": origin}
     plan["hf_export"] = {"class": hf_class(config.model), "obstacles": hf_obstacles(config.model)}
     if cluster:

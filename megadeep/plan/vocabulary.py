@@ -12,7 +12,7 @@ def vocabulary_size(config: Config) -> tuple[int, str]:
     """The size, and where it came from. No text is tokenised."""
     if config.model.vocab_size:
         return config.model.vocab_size, "model.vocab_size"
-    from megadeep.data.opening import vocabulary_unread
+    from megadeep.data.build import vocabulary_unread
 
     with suppress(UserError):
         if vocabulary := vocabulary_unread(config.data, config.model.arch):

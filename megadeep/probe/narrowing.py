@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.model.cuts import model_flops, plan_ranks
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.summary import setting_of
 from megadeep.text import byte_size
@@ -22,7 +22,7 @@ class Room(NamedTuple):
     memory: int
 
 
-def narrowed(config: Config, vocabulary: Vocabulary, room: Room) -> Config:
+def narrowed(config: Config, vocabulary: VocabularySpec, room: Room) -> Config:
     """The first candidate that is quick and fits, or else the smallest."""
     for candidate in _candidates(config):
         spec = ModelSpec(candidate.model, vocabulary, candidate.data.seq_len)

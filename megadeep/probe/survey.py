@@ -10,17 +10,19 @@ import torch.distributed as dist
 
 from megadeep.config.whole import Config
 from megadeep.probe.narrowing import Room, changed, differences, narrowed
-from megadeep.train import devices
+from megadeep.runtime.compute import choose_compute
+from megadeep.runtime.device import choose_device, free_memory
+from megadeep.runtime.launch import Launch
+from megadeep.runtime.process_group import join_world
 from megadeep.train.batches import Batches
-from megadeep.train.environment import Launch
 from megadeep.train.inputs import checked_data, vocabulary_of
 
 
 class Survey:
     def __init__(self, config: Config) -> None:
-        self.device = devices.choose_device(config.run.device, Launch())
+        self.device = choose_device(config.run.device, Launch())
         self.data = checked_data(config)
-        room = Room(self.device.type, devices.free_memory(self.device))
+        room = Room(self.device.type, free_memory(self.device))
         self.config = narrowed(config, vocabulary_of(self.data), room)
         self.narrowed = differences(config, self.config)
         if self.config.data != config.data:
@@ -30,16 +32,13 @@ class Survey:
         self, rules: Sequence[str], rates: Sequence[float], steps: int, warn: Callable[[str], None]
     ) -> Iterator[dict[str, Any]]:
         config, device = self.config, self.device
-        world = devices.join_world(Launch(), device)
+        world = join_world(Launch(), device)
         try:
             with redirect_stdout(
                 io.StringIO()
             ):  # DeepSpeed's log keeps the stream that it is imported under.
-                from megadeep.engine.engine import Compute
                 from megadeep.probe.trial import run_trial
-            dtype = devices.choose_dtype(config.train.precision, device, world)
-            kernels = devices.choose_kernels(config.run.kernels, config.model, device, dtype, world, warn)
-            compute = Compute(device, dtype, kernels.backend)
+            compute = choose_compute(config, Launch(), world, warn)
             batches = Batches(self.data, config.train, config.run.seed, 0, 1)
             for variant in (self._variant(rule, rate) for rule in rules for rate in rates):
                 with redirect_stdout(io.StringIO()):

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from megadeep.config.whole import Config
-from megadeep.engine.engine import Compute, Engine
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.engine.engine import Engine
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
 from megadeep.parallel.layout import Layout
+from megadeep.runtime.compute import Compute
 from megadeep.train.batches import Batches
 
 _DEPTH_PARTS = 5
@@ -22,7 +23,7 @@ _STEPS_TO_LEARN, _LEARNED_BELOW = 150, 0.96  # of the unigram entropy
 
 
 def run_trial(
-    config: Config, vocabulary: Vocabulary, batches: Batches, compute: Compute, steps: int
+    config: Config, vocabulary: VocabularySpec, batches: Batches, compute: Compute, steps: int
 ) -> dict[str, Any]:
     spec = ModelSpec(config.model, vocabulary, config.data.seq_len)
     engine = Engine(spec, Layout(), config.parallel, config.train, config.optimizer, compute)
@@ -53,7 +54,7 @@ def run_trial(
     return {
         "rule": config.model.residual,
         "lr": config.optimizer.lr,
-        "rate_factors": engine.rate_factors,
+        "rate_factors": engine.lr_multipliers,
         "loss": losses,
         "output_change": changes,
         "token_spread": spreads,

@@ -3,7 +3,7 @@
 from megadeep.config.whole import Config
 from megadeep.data import Data, open_data
 from megadeep.errors import UserError
-from megadeep.model.spec import Vocabulary
+from megadeep.model.spec import VocabularySpec
 from megadeep.monitor.trackers import check_installed
 from megadeep.parallel.layout import Layout
 
@@ -26,5 +26,5 @@ def checked_data(config: Config) -> Data:
     return data
 
 
-def vocabulary_of(data: Data) -> Vocabulary:
-    return Vocabulary(data.vocab_size, data.tokenizer.end_id, data.vocabulary.pad_id)
+def vocabulary_of(data: Data) -> VocabularySpec:
+    return VocabularySpec(data.vocab_size, data.tokenizer.end_id, data.vocabulary.pad_id)

@@ -7,34 +7,42 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from megadeep.checkpoint.manifest import RunRecord
 from megadeep.checkpoint.saver import Saved, Saver
 from megadeep.checkpoint.store import Store
 from megadeep.config.whole import Config
 from megadeep.data import Data
-from megadeep.engine.engine import Compute, Engine
+from megadeep.engine.engine import Engine
 from megadeep.garbage import sparing_older_objects
 from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec
 from megadeep.monitor.plateau import PlateauWatch
 from megadeep.monitor.trackers import Trackers
-from megadeep.ops.linear import describe_routes
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
-from megadeep.train import devices, opening
+from megadeep.runtime.compute import choose_compute
+from megadeep.runtime.console import Console
+from megadeep.runtime.device import peak_flops
+from megadeep.runtime.launch import Launch
+from megadeep.runtime.process_group import outlast_heartbeat
+from megadeep.runtime.stopping import StopRequest
+from megadeep.train import banner
 from megadeep.train.batches import Batches
-from megadeep.train.console import Console
-from megadeep.train.fit import fit_warning
 from megadeep.train.inputs import vocabulary_of
 from megadeep.train.loop import Ending, Loop
-from megadeep.train.origin import Origin, Restored, find_origin, record_origin, refuse_unfit, restore
+from megadeep.train.memory_check import fit_warning
 from megadeep.train.profiler import Profiler
 from megadeep.train.recovery import Recovery
+from megadeep.train.resume import (
+    Restored,
+    ResumeSource,
+    find_resume_source,
+    record_resume,
+    refuse_unfit,
+    restore,
+)
 from megadeep.train.run_folder import RunFolder
 from megadeep.train.step_log import StepLog
-from megadeep.train.stopping import StopRequest
 from megadeep.version import __version__
 
 
@@ -42,7 +50,7 @@ class Job:
     """All ranks build it together. It then holds the state to train from, and has changed no file yet."""
 
     def __init__(
-        self, config: Config, layout: Layout, data: Data, device: torch.device, world: World, console: Console
+        self, config: Config, layout: Layout, data: Data, launch: Launch, world: World, console: Console
     ) -> None:
         self.config, self.layout, self.data, self.world, self.console = config, layout, data, world, console
         self.store = Store(Path(config.run.dir))
@@ -55,29 +63,23 @@ class Job:
             tokenizer=data.tokenizer.to_json(),
             data=data.identity,
         )
-        origin = world.on_leader(lambda: find_origin(self.store, config.train))
+        origin = world.on_leader(lambda: find_resume_source(self.store, config.train))
         world.on_leader(lambda: refuse_unfit(origin, self.record))
-        dtype = world.together(lambda: devices.choose_dtype(config.train.precision, device, world))
-        self.kernels = world.together(
-            lambda: devices.choose_kernels(
-                config.run.kernels, config.model, device, dtype, world, console.warn
-            )
-        )
-        if warning := fit_warning(config, spec, layout, device, world):
+        compute = choose_compute(config, launch, world, console.warn)
+        if warning := fit_warning(config, spec, layout, compute.device, world):
             console.warn(warning)
-        compute = Compute(device, dtype, self.kernels.backend)
         self.engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
-        devices.outlast_heartbeat(config.run)
+        outlast_heartbeat(config.run)
         share = self.engine.data_rank, layout.data
         self.batches = Batches(data, config.train, config.run.seed, *share, self.engine.least_micro_batches)
         self.restored = self.load(origin)
 
-    def load(self, origin: Origin) -> Restored:
+    def load(self, origin: ResumeSource) -> Restored:
         if origin.kind == "seed":
             self.engine.initialise(self.config.run.seed)
             return Restored()
-        restored = restore(origin, self.record, self.engine.holdings, self.world, self.console)
-        self.engine.adopt_holdings(restored.progress.updates)
+        restored = restore(origin, self.record, self.engine.optimizer_shards, self.world, self.console)
+        self.engine.adopt_optimizer_shards(restored.progress.updates)
         return restored
 
     def train(
@@ -87,7 +89,7 @@ class Job:
         started: float | None = None,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        owned = [shard for held in self.engine.holdings if held.primary for shard, _ in held.shards]
+        owned = [shard for held in self.engine.optimizer_shards if held.primary for shard, _ in held.shards]
         parameters = sum(self.world.all_gather(sum(len(shard.span) for shard in owned)))
         self.world.on_leader(lambda: self._open(folder, parameters))
         loop = self._build_loop(folder, stop, time.monotonic() if started is None else started, on_progress)
@@ -102,13 +104,13 @@ class Job:
         config, engine, world, watch = self.config, self.engine, self.world, self.restored.watch
         definition, on_saved = self.data.tokenizer.definition, partial(self._on_saved, folder)
         saver = Saver(
-            self.store, config.checkpoint, engine.holdings, self.record, definition, world, on_saved
+            self.store, config.checkpoint, engine.optimizer_shards, self.record, definition, world, on_saved
         )
         recovery = Recovery(
             config, watch, self.restored.origin, self.load, saver, folder, self.console, world
         )
         flops = 3 * model_flops(engine.spec) * config.train.global_batch * config.data.seq_len
-        peak = devices.peak_flops(engine.compute.device, engine.compute.dtype)
+        peak = peak_flops(engine.compute.device, engine.compute.dtype)
         at_peak = flops / (peak * world.size) if peak else None
         trackers = Trackers(config.monitor, folder.path, self.record.config, self.console.warn)
         plateau = PlateauWatch(self.batches.unigram_entropy)
@@ -120,27 +122,23 @@ class Job:
     def _open(self, folder: RunFolder, parameters: int) -> None:
         config, compute, progress = self.config, self.engine.compute, self.restored.progress
         model, say = config.model, self.console.say
-        precision = "bf16" if compute.dtype == torch.bfloat16 else "fp32"
-        stages = opening.stage_summaries(self.engine.plans, model)
-        factors = self.engine.rate_factors
+        stages = banner.stage_summaries(self.engine.plans, model)
+        factors = self.engine.lr_multipliers
         depth = "+".join(str(stack.layers) for stack in model.stacks)
         shape = f"{depth} layers × {model.hidden}"
         say(f"model: {model.residual} {model.arch}, {shape}, {parameters:,} parameters")
-        say(f"ranks: {self.layout.ranks} ({self.layout}) on {compute.device.type} in {precision}")
+        say(f"ranks: {self.layout.ranks} ({self.layout}) on {compute.device.type} in {compute.precision}")
         for summary in stages:
-            say(opening.stage_line(summary))
-        say(f"kernels: {self.kernels.backend} ({self.kernels.reason}); self-check {self.kernels.self_check}")
-        routes = describe_routes(compute.device, compute.dtype, compute.kernels == "native")
-        if config.train.compile:
-            routes = f"the compiler's, as train.compile is on; in evaluated and monitored steps, {routes}"
-        say(f"products: {routes}")
+            say(banner.stage_line(summary))
+        for line in compute.describe(config):
+            say(line)
         say(f"optimizer: {self.engine.optimizer_description}")
         say("rate factors: " + ", ".join(f"{name} {factor:.3g}" for name, factor in factors.items()))
         samples = progress.samples + (config.train.steps - progress.step) * config.train.global_batch
         for line in self.data.describe(samples):
             say(line)
         self.store.remove_leftovers()
-        record_origin(self.restored, self.store, folder, self.console)
+        record_resume(self.restored, self.store, folder, self.console)
         folder.write_config(config)
         folder.event(
             "start",
@@ -148,13 +146,10 @@ class Job:
             version=__version__,
             ranks=self.layout.ranks,
             layout=asdict(self.layout),
-            device=compute.device.type,
-            precision=precision,
+            **compute.facts(config),
             parameters=parameters,
-            kernels=self.kernels.backend,
-            kernels_reason=self.kernels.reason,
             optimizer=self.engine.optimizer_description,
-            rate_factors=factors,
+            lr_multipliers=factors,
             stages=stages,
         )
 

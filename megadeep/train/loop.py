@@ -17,16 +17,16 @@ from megadeep.engine.engine import Engine
 from megadeep.model.stage import MicroBatch
 from megadeep.monitor.spikes import Spike, SpikeWatch
 from megadeep.monitor.time_shares import DATA_WAIT
+from megadeep.optim.lr_schedule import learning_rate
 from megadeep.parallel.world import World
-from megadeep.train import devices
+from megadeep.runtime.device import peak_memory
+from megadeep.runtime.stopping import StopRequest
 from megadeep.train.batches import Batches
-from megadeep.train.origin import Restored
 from megadeep.train.profiler import Profiler
 from megadeep.train.recovery import Recovery
+from megadeep.train.resume import Restored
 from megadeep.train.run_folder import RunFolder
-from megadeep.train.schedule import learning_rate
 from megadeep.train.step_log import Step, StepLog
-from megadeep.train.stopping import StopRequest
 
 _AUDIT_EVERY = 100
 
@@ -134,7 +134,7 @@ class Loop:
         minutes = (time.monotonic() - self.last_save) / 60
         save = checkpoint.every_minutes is not None and minutes >= checkpoint.every_minutes
         save |= _is_due(step, checkpoint.every) or _is_due(step, checkpoint.keep_every)
-        memory = devices.peak_memory(self.engine.compute.device)
+        memory = peak_memory(self.engine.compute.device)
         flags = [spike is not None, reason is not None, save, self.saver.failed, memory]
         spiked, stopping, saving, save_failed, memory = self.world.max(flags)
         if save_failed:

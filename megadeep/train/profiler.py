@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from megadeep.checkpoint.files import named_failure
 from megadeep.monitor.time_shares import STEP, time_shares
 from megadeep.parallel.world import World
-from megadeep.train.console import Console
+from megadeep.runtime.console import Console
 from megadeep.train.run_folder import RunFolder
 
 _MOST_ROWS = 16

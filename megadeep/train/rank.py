@@ -6,22 +6,23 @@ from pathlib import Path
 
 from megadeep.config.whole import Config
 from megadeep.parallel.world import World
-from megadeep.train import agreement, devices
-from megadeep.train.console import Console
-from megadeep.train.environment import Launch
+from megadeep.runtime import agreement
+from megadeep.runtime.console import Console
+from megadeep.runtime.device import choose_device
+from megadeep.runtime.launch import Launch
+from megadeep.runtime.session import session
+from megadeep.runtime.stopping import StopRequest
 from megadeep.train.inputs import checked_inputs
-from megadeep.train.meeting import meeting
 from megadeep.train.run_folder import RunFolder
-from megadeep.train.stopping import StopRequest
 
 
 def run_rank(load_config: Callable[[], Config], launch: Launch, stop: StopRequest) -> None:
     """Returns when the run is done or stopped."""
     started = time.monotonic()
-    with meeting(launch, lambda: load_config().run) as (world, hosts, console, failures, progressed):
+    with session(launch, lambda: load_config().run) as (world, hosts, console, failures, progressed):
         config = world.together(load_config)
         agreement.check_same(agreement.settings(config), world, hosts)
-        device = world.together(lambda: devices.choose_device(config.run.device, launch))
+        world.together(lambda: choose_device(config.run.device, launch))
         layout, data = world.together(lambda: checked_inputs(config, launch.size))
         agreement.check_same(agreement.contents(data), world, hosts)
         world.together(lambda: agreement.check_tensor_groups(layout.tensor, hosts))
@@ -30,7 +31,7 @@ def run_rank(load_config: Callable[[], Config], launch: Launch, stop: StopReques
 
         from megadeep.train.job import Job  # DeepSpeed chatters, and picks its device, as it is imported.
 
-        Job(config, layout, data, device, world, console).train(folder, stop, started, progressed)
+        Job(config, layout, data, launch, world, console).train(folder, stop, started, progressed)
 
 
 def _enter(path: Path, world: World, console: Console) -> RunFolder:

@@ -9,8 +9,8 @@ from megadeep.config.whole import Config
 from megadeep.errors import RunError
 from megadeep.monitor.spikes import MAX_ATTEMPTS, Spike, SpikeWatch
 from megadeep.parallel.world import World
-from megadeep.train.console import Console
-from megadeep.train.origin import Origin, Restored, set_aside_damaged
+from megadeep.runtime.console import Console
+from megadeep.train.resume import Restored, ResumeSource, set_aside_damaged
 from megadeep.train.run_folder import RunFolder
 
 
@@ -18,8 +18,8 @@ from megadeep.train.run_folder import RunFolder
 class Recovery:
     config: Config
     watch: SpikeWatch
-    start: Origin  # of this job, pinned: another run that it came from may have moved on
-    load: Callable[[Origin], Restored]
+    start: ResumeSource  # of this job, pinned: another run that it came from may have moved on
+    load: Callable[[ResumeSource], Restored]
     saver: Saver
     folder: RunFolder
     console: Console
@@ -56,11 +56,11 @@ class Recovery:
         self.folder.event("stop", spike.step, reason="spike", diagnosis=diagnosis)
         raise RunError(f"{spike}: {diagnosis}; {kept[0] if kept else 'the run has no checkpoint'}")
 
-    def _last_good_state(self) -> Origin:
+    def _last_good_state(self) -> ResumeSource:
         """Never further back: that would replace checkpoints, and redo their steps under new settings."""
         store = self.saver.store
         saved = [store.path(step) for step in store.steps()]
-        return Origin("resume", saved) if saved else self.start
+        return ResumeSource("resume", saved) if saved else self.start
 
     def _record(self, spike: Spike, restored: Restored) -> None:
         store, step = self.saver.store, restored.progress.step

@@ -7,7 +7,7 @@ from megadeep.checkpoint.manifest import Progress
 from megadeep.engine.results import StepResult
 from megadeep.monitor.plateau import PlateauWatch
 from megadeep.monitor.trackers import Trackers
-from megadeep.train.console import Console
+from megadeep.runtime.console import Console
 from megadeep.train.run_folder import RunFolder
 
 _PACE_SMOOTHING = 0.1

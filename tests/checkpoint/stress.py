@@ -18,8 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from megadeep.checkpoint.reader import Checkpoint
+from megadeep.runtime.stopping import StopRequest
 from megadeep.train.rank import run_rank
-from megadeep.train.stopping import StopRequest
 from tests.commands import MEGADEEP, ranks_of, started, wait_until
 from tests.ranks import launches, start
 from tests.runs import assert_same_bits, layout, overrides, small_config, train

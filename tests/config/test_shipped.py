@@ -3,7 +3,7 @@ import pytest
 from megadeep.config.loading import load_config
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Stage
 from megadeep.parallel.shard import slots_of
 
@@ -13,7 +13,7 @@ from megadeep.parallel.shard import slots_of
 )
 def test_the_large_configs_have_the_sizes_that_the_docs_give(name, billions):
     config = load_config(name)
-    spec = ModelSpec(config.model, Vocabulary(50_257), config.data.seq_len)
+    spec = ModelSpec(config.model, VocabularySpec(50_257), config.data.seq_len)
     slots = slots_of(Stage(spec, plan_stages(spec, 1), Runtime()))
     assert sum(len(shard.span) for slot in slots for shard in slot.shards) / 1e9 == pytest.approx(
         billions, rel=0.01

@@ -76,7 +76,7 @@ def test_neither_the_config_nor_the_commands_import_what_they_do_not_need():
 import sys
 import megadeep.config.data, megadeep.cli.prepare, megadeep.cli.inspect_dataset
 assert "numpy" not in sys.modules
-import megadeep.data.prepare, megadeep.data.summary
+import megadeep.data.prepare, megadeep.data.indexed.summary
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from megadeep.data import decoding, records
+from megadeep.data.text import decoding, records
 from megadeep.errors import UserError
 from tests.data.support import as_bytes, jsonl, prepare, read_pair, write
 

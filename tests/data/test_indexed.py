@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megadeep.cli import inspect_dataset
-from megadeep.data.summary import summarise
+from megadeep.data.indexed.summary import summarise
 from megadeep.errors import UserError
 from tests.data.support import (
     SHARED,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from megadeep.data.summary import summarise
+from megadeep.data.indexed.summary import summarise
 from tests.data.support import jsonl, opened, prepare, word_tokenizer, write
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megadeep.data import jobs
+from megadeep.data.text import jobs
 from megadeep.errors import UserError
 from tests.data.support import as_bytes, jsonl, opened, prepare, read_pair, word_tokenizer, write
 

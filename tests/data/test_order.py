@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megadeep.data.blend import Blend
-from megadeep.data.order import HeldOutOrder, TrainOrder
-from megadeep.data.shuffle import shuffled
+from megadeep.data.sampling.blend import Blend
+from megadeep.data.sampling.order import TrainOrder, ValidationOrder
+from megadeep.data.sampling.shuffle import shuffled
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 weight_lists = st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=9)
@@ -80,14 +80,14 @@ def test_only_the_ratio_of_weights_matters():
 )
 def test_a_capped_evaluation_fills_its_cap_without_repeats(sources, cap):
     sizes = [size for size, _ in sources]
-    order = HeldOutOrder(sizes, [Fraction(weight) for _, weight in sources], cap)
+    order = ValidationOrder(sizes, [Fraction(weight) for _, weight in sources], cap)
     samples = {order.locate(number) for number in range(len(order))}
     assert len(samples) == len(order) == min(cap, sum(sizes))
     assert all(item < sizes[source] for source, item in samples)
 
 
 def test_a_capped_evaluation_is_shared_by_weight_and_evenly_spaced():
-    order = HeldOutOrder([30, 100], [Fraction(3), Fraction(1)], cap=8)
+    order = ValidationOrder([30, 100], [Fraction(3), Fraction(1)], cap=8)
     expected = [(0, 0), (0, 5), (0, 10), (0, 15), (0, 20), (0, 25), (1, 0), (1, 50)]
     assert [order.locate(number) for number in range(8)] == expected
 

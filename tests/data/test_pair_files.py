@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from megadeep.cli import inspect_dataset
-from megadeep.data import decoding, jobs
+from megadeep.data.text import decoding, jobs
 from megadeep.errors import UserError
 from tests.data.support import (
     aligned,

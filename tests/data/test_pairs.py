@@ -6,8 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from megadeep.data import IGNORE, scanning
-from megadeep.data.pairs import FittingPairs
+from megadeep.data import IGNORE
+from megadeep.data.indexed import scanning
+from megadeep.data.tasks.pairs import FittingPairs
 from megadeep.errors import UserError
 from tests.data.support import (
     END,

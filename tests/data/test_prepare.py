@@ -7,9 +7,10 @@ import tracemalloc
 
 import pytest
 
-from megadeep.data import indexed_writer, jobs
-from megadeep.data.indexed_writer import IndexedWriter
-from megadeep.data.summary import summarise
+from megadeep.data.indexed import writer as indexed_writer
+from megadeep.data.indexed.summary import summarise
+from megadeep.data.indexed.writer import IndexedWriter
+from megadeep.data.text import jobs
 from megadeep.errors import RunError, UserError
 from tests.data.support import as_bytes, bpe_files, jsonl, prepare, read_pair, write
 

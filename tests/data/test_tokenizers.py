@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 from huggingface_hub.errors import EntryNotFoundError
 
-from megadeep.data import decoding, jobs
-from megadeep.data.tokenizer_files import load_tokenizer, restore_tokenizer
+from megadeep.data.text import decoding, jobs
+from megadeep.data.tokenizer.loading import load_tokenizer, restore_tokenizer
 from megadeep.errors import UserError
 from tests.data.support import (
     SHARED,

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from megadeep.engine import adam
-from megadeep.engine.adam import adam_moments, build_adam, set_adam_step
+from megadeep.optim import adam
+from megadeep.optim.adam import adam_moments, build_adam, set_adam_step
 from tests.ops.apex_stand_in import NVIDIA_APEX, FusedAdam, installed
 
 SETTINGS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}

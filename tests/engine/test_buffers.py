@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import pytest
 
-from megadeep.engine.buffers import plan_buffers
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
-from megadeep.model.spec import Vocabulary
+from megadeep.model.spec import VocabularySpec
 from megadeep.model.stage import Stage
 from megadeep.model.whole import Transformer
+from megadeep.optim.buffers import plan_buffers
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import slots_of
 from megadeep.rules import RULES
@@ -28,7 +28,7 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
         layers=pick.randint(4, 6),
         heads=6,
         ffn_hidden=pick.randint(3, 50),
-        vocabulary=Vocabulary(pick.randint(3, 300)),
+        vocabulary=VocabularySpec(pick.randint(3, 300)),
     )
     spans = defaultdict(list)
     for number, plan in enumerate(plan_stages(spec, stages)):

@@ -36,7 +36,7 @@ def _internals(world, config):
     assert deepspeed.comm.comm.cdb.shm_comm_op is None  # Nothing was compiled at start-up.
     assert "torch._inductor.compile_fx" not in sys.modules
     assert len(list(engine.pipeline.module.parameters())) <= 6
-    for holding, memory in zip(engine.holdings, engine.zero.bf16_groups_flat, strict=True):
+    for holding, memory in zip(engine.optimizer_shards, engine.zero.bf16_groups_flat, strict=True):
         master = holding.state["weight"]
         assert len(master) * config.parallel.data == len(memory)
         shares_memory = master.untyped_storage().data_ptr() == memory.untyped_storage().data_ptr()

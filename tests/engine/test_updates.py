@@ -82,7 +82,7 @@ def test_the_rate_factors_follow_the_depth(tmp_path, rule, layers, scaling, norm
     config = small_config(
         tmp_path, {"model.residual": rule, "model.layers": layers, "optimizer.depth_scaling": scaling}
     )
-    assert list(config.optimizer.rate_factors(config.model).values()) == pytest.approx(
+    assert list(config.optimizer.lr_multipliers(config.model).values()) == pytest.approx(
         [norms, branches], rel=1e-5
     )
 

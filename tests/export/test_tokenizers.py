@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from megadeep.config.model import ModelConfig
-from megadeep.data.tokenizer_files import load_tokenizer
+from megadeep.data.tokenizer.loading import load_tokenizer
 from megadeep.data.vocabulary import trained_vocabulary
 from megadeep.export.hf.tokenizer import tokenizer_files
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from tests.commands import run
 from tests.data.support import bpe_files, word_tokenizer, write
 from tests.export.support import ask_transformers, transformers_environment
@@ -63,7 +63,7 @@ def test_each_kind_gives_our_ids_and_our_markers(tmp_path, files):
         tokenizer = load_tokenizer(path)
         vocabulary = trained_vocabulary(tokenizer, tokenizer.record.vocab_size + 5, "encoder")
         config, end = ModelConfig(arch="encoder", layers=1, hidden=2, heads=1), tokenizer.record.end_id
-        spec = ModelSpec(config, Vocabulary(vocabulary.size, end, vocabulary.pad_id), 99)
+        spec = ModelSpec(config, VocabularySpec(vocabulary.size, end, vocabulary.pad_id), 99)
         (tmp_path / name).mkdir()
         for file, content in tokenizer_files(tokenizer, spec, pytest.fail).items():
             (tmp_path / name / file).write_text(json.dumps(content))
@@ -75,7 +75,7 @@ def test_each_kind_gives_our_ids_and_our_markers(tmp_path, files):
 
 
 def test_the_older_library_gives_the_same_fingerprints_and_datasets(tmp_path, files):
-    code = "import sys; from megadeep.data.tokenizer_files import load_tokenizer as load\n"
+    code = "import sys; from megadeep.data.tokenizer.loading import load_tokenizer as load\n"
     code += "print(*(load(path).record.fingerprint for path in sys.argv[1:]))"
     older = transformers_environment()
     status, out, err = run(sys.executable, "-c", code, *files.values(), env=older)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import megadeep
-from megadeep.data.tokenizer_files import load_tokenizer
+from megadeep.data.tokenizer.loading import load_tokenizer
 from megadeep.inference.evaluation import evaluate
 from megadeep.inference.request import Request
 from tests.commands import MEGADEEP, call, run

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import megadeep
-from megadeep.data.tokenizer import ByteTokenizer, LibraryTokenizer
-from megadeep.data.tokenizer_formats import first_format
+from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer
+from megadeep.data.tokenizer.formats import first_format
 from megadeep.inference.generation import pieces_of_text
 from megadeep.inference.sampling import Sampling
 from tests.commands import call

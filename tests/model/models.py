@@ -3,12 +3,12 @@
 import torch
 
 from megadeep.config.model import ModelConfig
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.whole import Transformer
 from megadeep.parallel.shard import shaped, slots_of
 
 END, PAD = 35, 36
-VOCABULARY = Vocabulary(37, END, PAD)
+VOCABULARY = VocabularySpec(37, END, PAD)
 ARCHS = ["decoder", "encoder", "encoder-decoder"]
 
 

@@ -2,7 +2,7 @@ import random
 from itertools import accumulate, combinations, pairwise
 
 from megadeep.model.cuts import balanced_cuts, plan_stages
-from megadeep.model.spec import Vocabulary
+from megadeep.model.spec import VocabularySpec
 from tests.model.models import spec_of
 
 
@@ -28,7 +28,7 @@ def layer_counts(spec, stages):
 
 def test_a_large_head_takes_the_place_of_layers():
     assert layer_counts(spec_of(layers=24, hidden=512), 4) == [6, 6, 6, 6]
-    assert layer_counts(spec_of(layers=24, hidden=512, vocabulary=Vocabulary(50_000)), 4) == [8, 8, 7, 1]
+    assert layer_counts(spec_of(layers=24, hidden=512, vocabulary=VocabularySpec(50_000)), 4) == [8, 8, 7, 1]
 
 
 def test_spare_layers_are_spread_evenly():

@@ -8,7 +8,7 @@ import megadeep
 from megadeep import rng
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
-from megadeep.model.spec import Vocabulary
+from megadeep.model.spec import VocabularySpec
 from megadeep.model.stage import Stage
 from megadeep.model.whole import Transformer
 from megadeep.parallel.collectives import TensorGroup
@@ -95,7 +95,9 @@ def test_every_stage_draws_the_spread_of_the_global_depth(settings):
 
 
 def test_a_wide_tied_model_starts_near_the_loss_of_a_uniform_guess():
-    model = Transformer(spec_of(hidden=1024, ffn_hidden=64, layers=1, alpha=4, vocabulary=Vocabulary(2000)))
+    model = Transformer(
+        spec_of(hidden=1024, ffn_hidden=64, layers=1, alpha=4, vocabulary=VocabularySpec(2000))
+    )
     model.initialise(seed=0)
     inputs, targets = torch.randint(2000, (2, 8, 9), generator=torch.Generator().manual_seed(0))
     assert torch.nn.functional.cross_entropy(model(inputs).mT, targets) < math.log(2000) + 0.5

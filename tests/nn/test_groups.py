@@ -21,7 +21,7 @@ def settings(model, **options):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_rules_factors_apply_and_only_matrices_decay(rule):
-    model, (norms, branches) = stack(rule), RULES[rule].rate_factors(Depth("decoder", 110))
+    model, (norms, branches) = stack(rule), RULES[rule].lr_multipliers(Depth("decoder", 110))
     assert (norms < 1, branches < 1) == (rule.startswith("deepnorm"),) * 2
     matrices = ("sublayer.weight", "in_proj_weight", "out_proj.weight")
     assert settings(model) == {

@@ -10,13 +10,13 @@ from megadeep.config.model import ModelConfig
 from megadeep.config.training import ParallelConfig
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
-from megadeep.model.spec import ModelSpec, Vocabulary
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Stage
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import slots_of
 from megadeep.plan.parameters import held_parameters
 from megadeep.rules import RULES
-from megadeep.train import devices
+from megadeep.train import memory_check
 from tests.commands import call
 from tests.ranks import on_ranks
 from tests.runs import build_job, small_config
@@ -46,7 +46,7 @@ def test_the_count_is_that_of_the_built_stages(seed):
         residual=pick(list(RULES)),
         tie_embeddings=pick([True, False]),
     )
-    spec, tensor = ModelSpec(config, Vocabulary(101), 9), pick([1, 2])
+    spec, tensor = ModelSpec(config, VocabularySpec(101), 9), pick([1, 2])
     parallel = ParallelConfig(**pick([{}, {"pipeline": 3}, {"pipeline": 2, "schedule": "dualpipev"}]))
     for plans in plan_ranks(spec, parallel):
         stage = Stage(spec, plans, Runtime(TensorGroup(tensor - 1, tensor)))
@@ -108,9 +108,9 @@ def test_planning_needs_no_torch():
 
 
 def warnings_with_little_memory(world, config, free):
-    from megadeep.train.console import Console
+    from megadeep.runtime.console import Console
 
-    devices.free_memory, console, said = lambda device: free, Console(True), []
+    memory_check.free_memory, console, said = lambda device: free, Console(True), []
     console.warn = said.append
     build_job(world, config, console)
     return said

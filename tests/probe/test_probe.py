@@ -4,7 +4,7 @@ import pytest
 
 from megadeep.config.loading import load_config, shipped_configs
 from megadeep.errors import UserError
-from megadeep.model.spec import Vocabulary
+from megadeep.model.spec import VocabularySpec
 from megadeep.probe.narrowing import Room, differences, narrowed
 from megadeep.probe.survey import Survey
 from tests.commands import MEGADEEP, call, run
@@ -63,7 +63,7 @@ def test_the_text_says_what_was_narrowed():
 @pytest.mark.parametrize("name", ["deep-1b", "deep-7b", "deepnet-200", "deepnet-1000"])
 def test_narrowing_keeps_the_depth_and_the_block(name):
     config = load_config(name)
-    narrow = narrowed(config, Vocabulary(1000), Room("cpu", 16 * 10**9))
+    narrow = narrowed(config, VocabularySpec(1000), Room("cpu", 16 * 10**9))
     assert narrow.model.stacks == config.model.stacks
     assert narrow.model.ffn_width / narrow.model.hidden == config.model.ffn_width / config.model.hidden
     assert {"model.hidden", "train.global_batch"} <= differences(config, narrow).keys()
@@ -71,7 +71,7 @@ def test_narrowing_keeps_the_depth_and_the_block(name):
 
 def test_a_depth_that_cannot_fit_is_refused():
     with pytest.raises(UserError, match=r"even at model\.hidden=32"):
-        narrowed(load_config("tiny", ["model.layers=100000"]), Vocabulary(259), Room("cpu", 10**9))
+        narrowed(load_config("tiny", ["model.layers=100000"]), VocabularySpec(259), Room("cpu", 10**9))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from megadeep.errors import UserError
-from megadeep.train.environment import Launch, first_host, launch_from
+from megadeep.runtime.launch import Launch, first_host, launch_from
 
 TORCH = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 SLURM = {"SLURM_JOB_ID": "120345", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}

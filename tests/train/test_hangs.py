@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from megadeep.errors import UserError
-from megadeep.train import agreement
+from megadeep.runtime import agreement
+from megadeep.runtime.stopping import StopRequest
+from megadeep.runtime.supervisor import free_port
 from megadeep.train.rank import run_rank
-from megadeep.train.stopping import StopRequest
-from megadeep.train.supervisor import free_port
 from tests.commands import logged_steps, started, wait_until
 from tests.ranks import launches, start
 from tests.runs import column, events, overrides, small_config
@@ -52,7 +52,7 @@ def other_setting(folder):
 
 
 def other_text(folder):
-    from megadeep.data import builtin
+    from megadeep.data.text import builtin
 
     builtin.python_docs = lambda: ["another text " * 999]
 

@@ -10,8 +10,8 @@ import pytest
 
 from megadeep import ops
 from megadeep.errors import RunError, UserError
+from megadeep.runtime.stopping import StopRequest
 from megadeep.train.rank import run_rank
-from megadeep.train.stopping import StopRequest
 from tests.commands import logged_steps, wait_until
 from tests.ranks import launches, on_ranks, start
 from tests.runs import build_job, events, layout, small_config, train

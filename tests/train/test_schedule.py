@@ -1,7 +1,7 @@
 import pytest
 
 from megadeep.config.training import OptimizerConfig
-from megadeep.train.schedule import learning_rate
+from megadeep.optim.lr_schedule import learning_rate
 
 STEPS = (1, 5, 10, 35, 60, 105, 110)
 

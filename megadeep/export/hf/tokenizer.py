@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from megadeep.data.tokenizer import ByteTokenizer, LibraryTokenizer, Tokenizer
-from megadeep.data.tokenizer_formats import Part, bytes_in_first_format, in_first_format, special_token
+from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer, Tokenizer
+from megadeep.data.tokenizer.formats import Part, bytes_in_first_format, in_first_format, special_token
 from megadeep.data.vocabulary import trained_vocabulary
 from megadeep.model.spec import ModelSpec
 

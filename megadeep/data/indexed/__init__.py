@@ -1,0 +1,1 @@
+"""Megatron's indexed dataset: .bin and .idx."""

@@ -1,0 +1,55 @@
+"""PREFIX.meta.json: what `prepare` knew about the pair that it wrote."""
+
+import os
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from megadeep.data.indexed.reader import IndexedDataset
+from megadeep.data.indexed.scanning import probed_fingerprint
+from megadeep.data.text.decoding import read_text
+from megadeep.data.tokenizer.core import TokenizerRecord
+from megadeep.errors import UserError
+
+_MAX_BYTES = 2**27
+
+
+class Meta(BaseModel):
+    version: Literal[1] = 1
+    tokenizer: TokenizerRecord
+    """Without its definition, which is in PREFIX.tokenizer.json."""
+    sentence_pairs: bool = False
+    """Each document is two sequences: a source and its target."""
+    documents: int
+    tokens: int
+    probed_fingerprint: str
+    """Ties this file to its pair, at a cost that does not grow with the pair."""
+    checksum: str
+    """XXH3-128 of the whole .bin file."""
+
+    origins: list[str] = []
+    """A fingerprint of each input file, by which held-out data is known to be separate."""
+
+    def to_text(self) -> str:
+        return self.model_dump_json(indent=2, exclude={"tokenizer": {"definition"}}) + "\n"
+
+
+def read_meta(dataset: IndexedDataset) -> Meta | None:
+    """None for a pair that another program wrote."""
+    path = dataset.files.meta
+    if not os.path.lexists(path):
+        return None
+    try:
+        meta = Meta.model_validate_json(read_text(path, _MAX_BYTES))
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = ": ".join([*map(str, first["loc"]), first["msg"]])
+        raise UserError(f"{path} is damaged, or not from `megadeep prepare`: {problem}") from None
+    found = (dataset.documents, dataset.sequences, len(dataset.tokens), probed_fingerprint(dataset.tokens))
+    sequences = meta.documents * (2 if meta.sentence_pairs else 1)
+    if (meta.documents, sequences, meta.tokens, meta.probed_fingerprint) != found:
+        raise UserError(
+            f"{path} does not describe {dataset.files.bin}: the pair was changed or replaced after `prepare` "
+            "wrote it. Prepare it again, or delete that file to use the pair with no tokenizer on record"
+        )
+    return meta

@@ -1,0 +1,1 @@
+"""Which sample comes next: blends, shuffles and each source's position."""

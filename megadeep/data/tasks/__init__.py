@@ -1,0 +1,1 @@
+"""What a sample holds: packed text, masked text or a sentence pair."""

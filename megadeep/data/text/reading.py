@@ -1,0 +1,113 @@
+"""Input files to a stream of jobs for the tokenizer, with an account of the records that were bad."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from megadeep.data.text.aligned import aligned_records
+from megadeep.data.text.files import InputFile, InputFiles
+from megadeep.data.text.jobs import Job, PartCutter, Retraction, gather, gather_pairs
+from megadeep.data.text.records import MAX_RECORD_BYTES, BadRecord, Record, first_keys, records, text_parts
+from megadeep.data.tokenizer.core import Tokenizer
+from megadeep.errors import UserError
+
+TEXT_KEYS = ("text",)
+PAIR_KEYS = ("source", "target")
+
+_BAD_RECORDS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    keys: tuple[str, ...] = TEXT_KEYS
+    """One for documents; two for sentence pairs, also when they come from aligned files."""
+    encoding: str | None = None
+    skip_bad: bool = False
+
+    @property
+    def pairs(self) -> bool:
+        return len(self.keys) == len(PAIR_KEYS)
+
+
+def evident_keys(inputs: InputFiles, encoding: str | None = None) -> tuple[str, ...] | None:
+    """TEXT_KEYS or PAIR_KEYS, judged by the first record. None if it has both or neither."""
+    if inputs.aligned:
+        return PAIR_KEYS
+    structured = next((file for file in inputs.files if file.format != "text"), None)
+    if structured is None:
+        return TEXT_KEYS
+    found = first_keys(structured, encoding)
+    present = [keys for keys in (TEXT_KEYS, PAIR_KEYS) if found.issuperset(keys)]
+    return present[0] if len(present) == 1 else None
+
+
+class DocumentReader:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        options: ReadOptions,
+        on_position: Callable[[int], None] = lambda position: None,
+    ) -> None:
+        """`on_position` hears how many bytes of all the files are read."""
+        self._tokenizer = tokenizer
+        self._options = options
+        self._on_position = on_position
+        self._bytes_before_file = 0
+        self.bad_records = 0
+        self.first_bad_records: list[str] = []
+
+    def jobs(self, inputs: InputFiles) -> Iterator[Job]:
+        if inputs.aligned:
+            source, target = (file.path for file in inputs.files)
+            lines = aligned_records(source, target, self._options.encoding, self._report_position)
+            return gather_pairs(self._sound(lines))
+        if not self._options.pairs:
+            return gather(item for file in inputs.files for item in self._read_documents(file))
+        if plain := next((file for file in inputs.files if file.format == "text"), None):
+            raise UserError(f"{plain.path} is plain text, not JSONL or Parquet with sentence pairs")
+        return gather_pairs(pair for file in inputs.files for pair in self._read_records(file))
+
+    def _read_documents(self, file: InputFile) -> Iterator[str | Job]:
+        if file.format == "text":
+            yield from self._read_text(file.path)
+            self._bytes_before_file += file.size
+        else:
+            yield from (text for (text,) in self._read_records(file))
+
+    def _read_records(self, file: InputFile) -> Iterator[tuple[str, ...]]:
+        yield from self._sound(
+            records(file, self._options.keys, self._options.encoding, self._report_position)
+        )
+        self._bytes_before_file += file.size
+
+    def _sound(self, found: Iterable[Record]) -> Iterator[tuple[str, ...]]:
+        for record in found:
+            if isinstance(record, BadRecord):
+                self._refuse_or_count(record)
+            else:
+                yield record
+
+    def _read_text(self, path: str) -> Iterator[str | Job]:
+        cutter, blank = PartCutter(self._tokenizer), True
+        for text in text_parts(path, self._options.encoding, self._report_position):
+            if len(cutter.uncut) > MAX_RECORD_BYTES:
+                text = BadRecord(path, f"no boundary between tokens in {MAX_RECORD_BYTES:,} characters")
+            if isinstance(text, BadRecord):
+                self._refuse_or_count(text)
+                yield Retraction()
+                return
+            blank = blank and (not text or text.isspace())
+            if part := cutter.add(text):
+                yield part
+        if blank and cutter.has_cut:
+            yield Retraction()
+        yield "" if blank else cutter.finish()
+
+    def _refuse_or_count(self, record: BadRecord) -> None:
+        if not self._options.skip_bad:
+            raise UserError(str(record))
+        self.bad_records += 1
+        if len(self.first_bad_records) < _BAD_RECORDS_NAMED:
+            self.first_bad_records.append(str(record))
+
+    def _report_position(self, position: int) -> None:
+        self._on_position(self._bytes_before_file + position)

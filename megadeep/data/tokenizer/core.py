@@ -1,0 +1,161 @@
+"""Text to ids and back, and the record that says which tokenizer did it."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+import tokenizers
+import xxhash
+
+from megadeep.config.data import BYTE_TOKENIZER
+from megadeep.data.batch import Tokens
+from megadeep.data.tokenizer.formats import in_first_format
+from megadeep.errors import UserError
+
+OLD_LIBRARY = tokenizers.__version__.startswith("0.")  # It is slower, but `transformers` 5 insists on it.
+
+# Tells apart tokenizers that share a vocabulary but normalise or split text differently.
+# Changing it changes every fingerprint on record.
+_PROBE_TEXT = "The fox's 1234567 ÉCLAIRS, cafe\u0301 \ufb01n  x_y=f(z);\n\n\tЖизнь 你好 🙂 end. "
+# By spelling alone, so that two tokenizers with one fingerprint pad and mask with the same ids.
+_USUAL_PAD_TOKENS = ("<pad>", "[PAD]", "<PAD>", "<|pad|>", "<|padding|>")
+_USUAL_MASK_TOKENS = ("<mask>", "[MASK]", "<MASK>", "<|mask|>")
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    fingerprint: str
+    """Of the content, whatever its name, path or file format."""
+    vocab_size: int
+    """The largest id plus one."""
+    end_id: int | None
+    """None if the tokenizer names no end token, or is unknown."""
+    definition: str | None = field(default=None, repr=False)
+    """The text of tokenizer.json. None for the byte tokenizer and an unknown one."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "fingerprint": self.fingerprint,
+            "vocab_size": self.vocab_size,
+            "end_id": self.end_id,
+        }
+
+    @classmethod
+    def unknown(cls, vocab_size: int) -> "TokenizerRecord":
+        """For ids that came with no word on the tokenizer that made them."""
+        return cls("unknown", "unknown", vocab_size, None)
+
+
+class Tokenizer(ABC):
+    record: TokenizerRecord
+    pad_id: int | None
+    mask_id: int | None
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """The ids of each text, with no marker added and nothing padded or cut."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with special tokens spelled out."""
+
+    @abstractmethod
+    def spelling(self, token_id: int) -> str:
+        """The token as the vocabulary writes it."""
+
+    @abstractmethod
+    def byte_length(self, token_id: int) -> int:
+        """The bytes of UTF-8 text that the token stands for; none for a special one."""
+
+
+class ByteTokenizer(Tokenizer):
+    END_ID = 256
+    PAD_ID = 257
+    MASK_ID = 258
+    _PIECES = (*(bytes([byte]) for byte in range(256)), b"<|end|>", b"<|pad|>", b"<|mask|>")
+
+    record = TokenizerRecord(BYTE_TOKENIZER, BYTE_TOKENIZER, len(_PIECES), END_ID)
+    pad_id = PAD_ID
+    mask_id = MASK_ID
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self._PIECES[token_id] for token_id in ids).decode(errors="replace")
+
+    def spelling(self, token_id: int) -> str:
+        return f"<0x{token_id:02X}>" if token_id < self.END_ID else self._PIECES[token_id].decode()
+
+    def byte_length(self, token_id: int) -> int:
+        return int(token_id < self.END_ID)
+
+
+class LibraryTokenizer(Tokenizer):
+    """Any tokenizer of the `tokenizers` library."""
+
+    def __init__(self, name: str, definition: dict[str, Any], end_tokens: Sequence[str]) -> None:
+        """Documents end with the first of `end_tokens` that is special, or else in the vocabulary."""
+        definition = definition | {"padding": None, "truncation": None}
+        if definition["model"].get("dropout"):
+            # BPE dropout would give other ids on every rank and every run.
+            definition["model"] = definition["model"] | {"dropout": None}
+        try:
+            editable = tokenizers.Tokenizer.from_str(
+                json.dumps(in_first_format(definition) if OLD_LIBRARY else definition)
+            )
+        except Exception as error:  # The old library raises nothing narrower.
+            raise ValueError(str(error)) from None
+        self._compiled = editable if OLD_LIBRARY else editable.compile()
+        definition = json.loads(editable.to_str())
+
+        vocab = self._compiled.get_vocab()
+        added = self._compiled.get_added_tokens_decoder() if OLD_LIBRARY else self._compiled.added_tokens
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        special = {added[token_id].content for token_id in self.special_ids}
+        end_tokens = sorted(end_tokens, key=lambda token: token not in special)
+        content = [sorted(vocab.items()), definition["model"].get("merges"), self._encode_probe()]
+        self.record = TokenizerRecord(
+            name=name,
+            fingerprint=xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
+            vocab_size=max(vocab.values(), default=-1) + 1,
+            end_id=next((vocab[token] for token in end_tokens if token in vocab), None),
+            definition=editable.to_str(),
+        )
+        self.pad_id = next((vocab[token] for token in _USUAL_PAD_TOKENS if token in vocab), None)
+        self.mask_id = next((vocab[token] for token in _USUAL_MASK_TOKENS if token in vocab), None)
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        try:
+            encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
+        except Exception as error:
+            raise UserError(f"the tokenizer cannot encode some of the text: {error}") from None
+        if OLD_LIBRARY:
+            return [np.array(encoding.ids, np.int64) for encoding in encodings]
+        return cast(list[Tokens], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._compiled.decode(ids, skip_special_tokens=False)
+
+    def spelling(self, token_id: int) -> str:
+        return self._compiled.id_to_token(token_id) or ""
+
+    def byte_length(self, token_id: int) -> int:
+        if token_id in self.special_ids or not (spelling := self.spelling(token_id)):
+            return 0
+        # Twice, because decoders treat the space before a text's first word specially.
+        once, twice = self.decode([token_id]), self.decode([token_id] * 2)
+        if "\ufffd" in once and "\ufffd" not in spelling:  # Part of a character.
+            return 1 if spelling.startswith("<0x") else len(spelling)
+        return len(twice.encode()) - len(once.encode())
+
+    def _encode_probe(self) -> list[int] | None:
+        try:
+            return self.encode([_PROBE_TEXT])[0].tolist()
+        except UserError:  # A closed vocabulary with no unknown token.
+            return None

@@ -1,0 +1,142 @@
+"""Finding and loading a tokenizer: from a file, a folder or the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from megadeep.config.data import BYTE_TOKENIZER
+from megadeep.data.text.decoding import read_text
+from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer.formats import gpt2_in_first_format
+from megadeep.errors import UserError
+
+MAX_TOKENIZER_BYTES = 256 * 2**20
+
+# RoBERTa ends with </s>, but also has the <|endoftext|> of GPT-2, whose vocabulary it took.
+_USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+
+
+def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
+    """`name` is `bytes`, an absolute path or a Hugging Face name, as `resolve_tokenizer` leaves it."""
+    if name == BYTE_TOKENIZER:
+        if end_token is not None:
+            raise UserError("the byte tokenizer always ends documents with id 256; name no end token")
+        return ByteTokenizer()
+    file = _local_file(Path(name)) if os.path.isabs(name) else _download(name)
+    try:
+        definition = _read(file)
+        end_token = _configured_end_token(file) if end_token is None else end_token
+        tokenizer = LibraryTokenizer(
+            name, definition, _USUAL_END_TOKENS if end_token is None else [end_token]
+        )
+    except ValueError as error:
+        raise UserError(f"{file} is not a usable tokenizer: {error}") from None
+    if end_token is not None and tokenizer.record.end_id is None:
+        raise UserError(f"the end token {end_token!r} is not in the vocabulary of {name}")
+    return tokenizer
+
+
+def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
+    """The tokenizer that `record` describes, with no download. None if it holds no definition."""
+    if record.fingerprint == ByteTokenizer.record.fingerprint:
+        return ByteTokenizer()
+    if record.definition is None:
+        return None
+    try:
+        tokenizer = LibraryTokenizer(record.name, json.loads(record.definition), ())
+    except ValueError as error:
+        raise UserError(f"the stored tokenizer {record.name!r} is damaged: {error}") from None
+    if tokenizer.record.fingerprint != record.fingerprint:
+        raise UserError(f"the stored tokenizer is not {record.name!r}, the one on record")
+    tokenizer.record = record
+    return tokenizer
+
+
+def _local_file(path: Path) -> Path:
+    if not os.path.isdir(path):
+        return path
+    for name in ("tokenizer.json", "vocab.json"):
+        if os.path.exists(path / name):
+            return path / name
+    raise UserError(f"the folder {path} holds neither tokenizer.json nor vocab.json")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def fetch(file_name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(name, file_name))
+        except EntryNotFoundError:
+            return None
+
+    try:
+        file = fetch("tokenizer.json") or (fetch("merges.txt") and fetch("vocab.json"))
+        if file:
+            fetch("tokenizer_config.json")
+            return file
+        reason = "it has no tokenizer.json, or the Hub cannot be reached"
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        reason = str(error).strip().partition("\n")[0]
+    raise UserError(f"{name!r} is not a file, and no tokenizer of that name came from Hugging Face: {reason}")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    content = _read_object(file)
+    if isinstance(content.get("model"), dict):
+        return content
+    for token, token_id in content.items():
+        if type(token_id) is not int or not 0 <= token_id < 2**31:
+            raise UserError(
+                f"{file} is neither a tokenizer.json nor a vocab.json: {token[:40]!r} has no valid id"
+            )
+    end_tokens = [token for token in _USUAL_END_TOKENS if token in content]
+    return gpt2_in_first_format(content, _read_merges(file, content), end_tokens[:1])
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(str(file), MAX_TOKENIZER_BYTES))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} does not hold a JSON object")
+    return content
+
+
+def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    names = [f"{vocab_file.stem.removesuffix('vocab')}merges.txt", "merges.txt", "vocab.bpe"]
+    file = next((vocab_file.with_name(name) for name in names if vocab_file.with_name(name).exists()), None)
+    if file is None:
+        raise UserError(f"{vocab_file} needs its merges beside it, as {names[0]}")
+    merges: list[tuple[str, str]] = []
+    for number, line in enumerate(read_text(str(file), MAX_TOKENIZER_BYTES).split("\n"), 1):
+        parts = line.split()
+        if not parts or (not merges and parts[0].startswith("#version")):
+            continue
+        if len(parts) != 2:
+            raise UserError(f"{file}, line {number}: a merge is two tokens with a space between them")
+        merges.append((parts[0], parts[1]))
+    # Apart from special tokens, each token of several characters is made by a merge.
+    compound_tokens = sum(len(token) > 1 for token in vocab)
+    if len(merges) < compound_tokens // 2:
+        raise UserError(
+            f"{file} has {len(merges):,} merges for the {len(vocab):,} tokens of {vocab_file}: "
+            "it is cut, or the two files are not a pair"
+        )
+    return merges
+
+
+def _configured_end_token(file: Path) -> str | None:
+    """The end token that a Hugging Face folder names, if `file` is that folder's tokenizer."""
+    config_file = file.with_name("tokenizer_config.json")
+    if file.name not in ("tokenizer.json", "vocab.json") or not config_file.exists():
+        return None
+    token = _read_object(config_file).get("eos_token")
+    if isinstance(token, dict):
+        token = token.get("content")
+    return token if isinstance(token, str) else None

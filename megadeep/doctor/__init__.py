@@ -1,0 +1,1 @@
+"""What an installation and a cluster's links can do."""

@@ -1,0 +1,1 @@
+"""Optimizer state: flat buffers, gradient reduction, AdamW and the learning-rate schedule."""

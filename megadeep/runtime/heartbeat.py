@@ -1,0 +1,121 @@
+"""Noticing a rank that is dead, frozen or cut off, and a job that stands still.
+
+Each rank leaves a beat in the job's key-value store every second, and reads the next rank's. Time is counted
+in a thread's own pauses, so a job that is suspended as a whole wakes up in good health.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from megadeep.config.training import RunConfig
+from megadeep.runtime import sentinel, stacks
+from megadeep.runtime.launch import Launch
+
+_BEAT_SECONDS = 1.0
+_ROLL_CALL_BEATS = 3
+_SENTINEL_GRACE_SECONDS = 5  # The others should name a frozen rank before it is killed.
+_MOST_NAMED = 8
+
+
+class Beat(NamedTuple):
+    number: int
+    waiting: bool  # for another rank
+
+
+class Heartbeat:
+    """`hosts` has every rank's host name. `token` is the same on all ranks, and new at each start."""
+
+    def __init__(self, config: RunConfig, launch: Launch, hosts: Sequence[str], token: str) -> None:
+        self.config, self.launch, self.hosts, self.token = config, launch, hosts, token
+        self.next_rank = (launch.rank + 1) % launch.size
+        self._since = {"progress": 0.0, "store": 0.0, "next rank": 0.0}  # seconds without a sign of each
+        self._roll: list[list[Beat]] | None = None  # everyone's beats, once someone asks for them
+        self._stopped = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, on_trouble: Callable[[str], None]) -> None:
+        # A call to the store can block for ever, so the judge makes none.
+        self._threads = [threading.Thread(target=self._judge, args=(on_trouble,), name="judge", daemon=True)]
+        if self.launch.size > 1:
+            self._threads.append(threading.Thread(target=self._pulse, name="pulse", daemon=True))
+        for thread in self._threads:
+            thread.start()
+
+    def progressed(self) -> None:
+        self._since["progress"] = 0
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for thread in self._threads:
+            thread.join(2 * _BEAT_SECONDS)
+
+    def find_silent(self) -> str | None:
+        """Takes a few seconds. For when a connection has broken, and its error does not say to whom."""
+        if not (roll := self._call_roll()):
+            return f"{self._name([0])} does not answer" if self.launch.rank else None
+        silent = [rank for rank, (early, late) in enumerate(zip(*roll, strict=True)) if early == late]
+        return f"{self._name(silent)} stopped answering" if silent else None
+
+    def _judge(self, on_trouble: Callable[[str], None]) -> None:
+        patience = self.config.silence_seconds + _SENTINEL_GRACE_SECONDS
+        with sentinel.watching(patience if self.launch.size > 1 else None) as reassure:
+            while not self._stopped.wait(_BEAT_SECONDS):
+                reassure()
+                for sign in self._since:
+                    self._since[sign] += _BEAT_SECONDS
+                if trouble := self._trouble():
+                    on_trouble(trouble)
+
+    def _trouble(self) -> str | None:
+        silence, stall = self.config.silence_seconds, self.config.stall_seconds
+        if self.launch.size > 1 and self._since["next rank"] > silence:
+            limit = f"run.silence_seconds={silence:g}"
+            if self._since["store"] > silence / 2:
+                return f"{self._name([self.launch.rank])} has not reached {self._name([0])} for {limit}"
+            return f"{self._name([self.next_rank])} has been silent for {limit}: dead, frozen or cut off"
+        if self._since["progress"] <= stall:
+            return None
+        beats = roll[-1] if (roll := self._call_roll()) else []
+        busy = [rank for rank, beat in enumerate(beats) if not beat.waiting]
+        suspects = f"; the others wait for {self._name(busy)}" if 0 < len(busy) < len(beats) else ""
+        return f"the job has made no progress for run.stall_seconds={stall:g}{suspects}"
+
+    def _call_roll(self) -> list[list[Beat]]:
+        """Two readings, some beats apart; or none, if the store does not answer."""
+        roll = self._roll = []
+        for _ in range(2 * _ROLL_CALL_BEATS if self.launch.size > 1 else 0):
+            time.sleep(_BEAT_SECONDS)
+            if len(roll) > _ROLL_CALL_BEATS:
+                return [roll[0], roll[-1]]
+        return []
+
+    def _pulse(self) -> None:
+        launch, number, heard = self.launch, 0, 0
+        keys = [f"megadeep/{self.token}/{rank}" for rank in range(launch.size)]
+        with suppress(dist.DistError):  # The judge will notice.
+            patience = timedelta(seconds=self.config.silence_seconds)
+            store = dist.TCPStore(str(launch.address), launch.port, timeout=patience, wait_for_workers=False)
+            # The next rank may never beat, and a read of a missing key would block.
+            store.compare_set(keys[self.next_rank], "", json.dumps(Beat(0, False)))
+            while True:
+                number += 1
+                store.set(keys[launch.rank], json.dumps(Beat(number, stacks.waits_for_a_peer())))
+                latest = Beat(*json.loads(store.get(keys[self.next_rank]))).number
+                self._since["store"] = 0
+                if latest != heard:
+                    heard, self._since["next rank"] = latest, 0
+                if (roll := self._roll) is not None and store.check(keys):
+                    roll.append([Beat(*json.loads(value)) for value in store.multi_get(keys)])
+                if self._stopped.wait(_BEAT_SECONDS):
+                    return
+
+    def _name(self, ranks: Sequence[int]) -> str:
+        named = ", ".join(f"rank {rank} on {self.hosts[rank]}" for rank in ranks[:_MOST_NAMED])
+        return named + (f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else "")

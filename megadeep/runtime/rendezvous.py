@@ -1,0 +1,40 @@
+"""The key-value store through which the ranks of one start find each other."""
+
+import os
+import time
+import uuid
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from megadeep.runtime.launch import Launch
+
+_POLL_SECONDS = 0.02
+_MOST_NAMED = 16
+
+
+def fresh_store(launch: Launch, patience: float) -> dist.Store:
+    """torchrun keeps one store over its restarts, with dead ranks' addresses. So each start has a prefix."""
+    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    timeout = timedelta(seconds=patience)
+    store = dist.TCPStore(str(launch.address), launch.port, None, serves, timeout, wait_for_workers=False)
+    token = uuid.uuid4().hex
+    if launch.rank == 0:
+        _welcome_all(store, token, launch.size, time.monotonic() + patience)
+        return dist.PrefixStore(token, store)
+    store.set(f"megadeep/hello/{launch.rank}", token)
+    prefix = store.get(f"megadeep/welcome/{token}").decode()
+    store.set(f"{prefix}/here/{launch.rank}", "")
+    return dist.PrefixStore(prefix, store)
+
+
+def _welcome_all(store: dist.Store, prefix: str, size: int, deadline: float) -> None:
+    missing = list(range(1, size))
+    while missing := [rank for rank in missing if not store.check([f"{prefix}/here/{rank}"])]:
+        if time.monotonic() > deadline:
+            more = ", …" if len(missing) > _MOST_NAMED else ""
+            raise TimeoutError(f"rank(s) {', '.join(map(str, missing[:_MOST_NAMED]))}{more} never came")
+        for rank in missing:
+            if store.check([hello := f"megadeep/hello/{rank}"]):
+                store.set(f"megadeep/welcome/{store.get(hello).decode()}", prefix)
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,73 @@
+"""A thread that ends this rank when its job is over, even while the rank waits in a collective."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from megadeep.runtime.stopping import STOP_SIGNALS
+from megadeep.runtime.supervisor import SUPERVISOR_VARIABLE
+
+_POLL_SECONDS = 0.2
+_DEEPSPEED = {"deepspeed", "ds", "deepspeed.launcher.runner"}
+_TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+
+
+def end_with_the_job() -> None:
+    """For a rank that has nothing to save: Ctrl-C, or its launcher's end, ends it at once."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    watch_launchers(lambda reason: os._exit(1))
+
+
+def watch_launchers(ask_to_stop: Callable[[str], None]) -> None:
+    """A rank that outlives its launcher would go on holding the run folder and its GPU."""
+    vital, outer = _launchers()
+
+    def watch() -> None:
+        while all(map(_alive, vital)):
+            # The outer `deepspeed` process has no signal handlers, so its end is all we learn of a SIGTERM.
+            if outer is not None and not _alive(outer):
+                ask_to_stop("the end of the deepspeed command")
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    if vital:
+        threading.Thread(target=watch, name="launcher watchdog", daemon=True).start()
+
+
+def _launchers() -> tuple[list[psutil.Process], psutil.Process | None]:
+    """The processes without which this rank must end at once, and the outer `deepspeed` command."""
+    ancestors = psutil.Process().parents()
+    parent, grandparent, *_ = [*ancestors, None, None]
+    inner = parent if "deepspeed.launcher.launch" in _command(parent) else None
+    if supervisor := os.environ.get(SUPERVISOR_VARIABLE):
+        if inner is None or grandparent is None or grandparent.pid != int(supervisor):
+            os._exit(1)  # The job was killed while this rank was starting.
+        return [inner, grandparent], None
+    if inner is not None:
+        return [inner], grandparent if _runs(grandparent, _DEEPSPEED) else None
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return [process for process in ancestors if _runs(process, _TORCHRUN)][:1], None
+    return [], None
+
+
+def _runs(process: psutil.Process | None, names: set[str]) -> bool:
+    return any(os.path.basename(word) in names for word in _command(process)[:4])
+
+
+def _command(process: psutil.Process | None) -> list[str]:
+    try:
+        return process.cmdline() if process else []
+    except psutil.Error:
+        return []
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
