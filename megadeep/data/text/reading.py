@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from megadeep.data.text.aligned import aligned_records
-from megadeep.data.text.files import InputFile, InputFiles
+from megadeep.data.text.files import Format, InputFile, InputFiles
 from megadeep.data.text.jobs import Job, PartCutter, Retraction, gather, gather_pairs
 from megadeep.data.text.records import MAX_RECORD_BYTES, BadRecord, Record, first_keys, records, text_parts
 from megadeep.data.tokenizer.core import Tokenizer
@@ -22,6 +23,10 @@ class ReadOptions:
     """One for documents; two for sentence pairs, also when they come from aligned files."""
     encoding: str | None = None
     skip_bad: bool = False
+    format: Format | None = None
+    """Of every file. None: by its name."""
+    special_tokens: Literal["ids", "text"] = "ids"
+    """What a special token that is spelt out in the text becomes."""
 
     @property
     def pairs(self) -> bool:

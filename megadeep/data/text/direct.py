@@ -1,0 +1,137 @@
+"""A source that is not prepared, tokenised in memory for training."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from megadeep.config.data import PYTHON_DOCS, PYTHON_DOCS_PAIRS, AlignedFiles
+from megadeep.data.batch import NO_TOKENS, Tokens
+from megadeep.data.indexed.reader import token_type_for
+from megadeep.data.text import builtin
+from megadeep.data.text.files import InputFiles, aligned_inputs, dataset_hint, find_inputs
+from megadeep.data.text.jobs import Documents, Encoded, Job, SentencePairs
+from megadeep.data.text.reading import PAIR_KEYS, TEXT_KEYS, DocumentReader, ReadOptions, evident_keys
+from megadeep.data.tokenizer.core import Tokenizer
+from megadeep.errors import UserError
+
+MAX_TEXT_SIZE = 256 * 2**20
+"""Bytes on disk, and tokens, of a source that is not prepared: every rank holds all of it in memory."""
+
+
+@dataclass(frozen=True)
+class DirectText:
+    tokens: Tokens
+    """[tokens]: all the files, in order."""
+    ends: Tokens
+    """[documents], or [2 × pairs]: the position in `tokens` after each document or side of a pair."""
+    by_file: dict[str, Tokens]
+    """The real path of each file that gave tokens, and its stretch of `tokens`."""
+    notes: list[str]
+    """What was left out or deserves a look, for the log."""
+    origins: frozenset[str]
+    """A fingerprint of each file, as `prepare` records them."""
+
+
+def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadOptions) -> DirectText:
+    """The tokens that `prepare` would give for a file, folder, glob, aligned files or built-in corpus.
+
+    `options.keys` says whether documents or sentence pairs are wanted; the other kind is refused.
+    """
+    name = str(source)
+    if tokenizer.record.end_id is None:
+        raise UserError(
+            f"the tokenizer {tokenizer.record.name} names no end token to put after each document; "
+            "tokenise the text with `megadeep prepare --end-token TOKEN`"
+        )
+    if name in (PYTHON_DOCS, PYTHON_DOCS_PAIRS):
+        if (name == PYTHON_DOCS_PAIRS) != options.pairs:
+            raise wrong_kind(name, options.pairs)
+        job = (
+            SentencePairs(builtin.python_docs_pairs()) if options.pairs else Documents(builtin.python_docs())
+        )
+        whole = _tokenise([job], tokenizer, MAX_TEXT_SIZE, name)
+        return DirectText(whole.tokens, whole.ends, {name: whole.tokens}, [], frozenset())
+
+    inputs = _inputs(source, options)
+    reader, room, parts = DocumentReader(tokenizer, options), MAX_TEXT_SIZE, {}
+    for part in [inputs] if inputs.aligned else [InputFiles([file], []) for file in inputs.files]:
+        path = " → ".join(os.path.realpath(file.path) for file in part.files)
+        parts[path] = _tokenise(reader.jobs(part), tokenizer, room, name)
+        room -= len(parts[path].tokens)
+    whole = _joined(list(parts.values()))
+    if not len(whole.tokens):
+        wanted = "pair with text on both sides" if options.pairs else "text"
+        raise UserError(f"{name} is empty: it holds no {wanted}")
+    stretches = np.split(whole.tokens, np.cumsum([len(part.tokens) for part in parts.values()])[:-1])
+    by_file = {path: tokens for path, tokens in zip(parts, stretches, strict=True) if len(tokens)}
+    dropped = {
+        "pairs dropped for an empty side"
+        if options.pairs
+        else "empty documents dropped": whole.empty_documents,
+        "files that are not text": len(inputs.left_out),
+    }
+    notes = [f"{what}: {count:,}" for what, count in dropped.items() if count]
+    return DirectText(whole.tokens, whole.ends, by_file, notes, inputs.origins)
+
+
+def wrong_kind(name: str, pairs_wanted: bool) -> UserError:
+    if not pairs_wanted:
+        return UserError(f"{name} holds sentence pairs, which only model.arch=encoder-decoder trains on")
+    return UserError(
+        f"{name} holds running text, but model.arch=encoder-decoder trains on sentence pairs: "
+        "JSONL or Parquet with `source` and `target`, aligned files as {source: FILE, target: FILE}, "
+        "or what `megadeep prepare` makes of either"
+    )
+
+
+def _inputs(source: str | AlignedFiles, options: ReadOptions) -> InputFiles:
+    if isinstance(source, AlignedFiles):
+        inputs = aligned_inputs(source.source, source.target)
+    else:
+        inputs = find_inputs([source], options.format)
+    if hint := dataset_hint(inputs.left_out):  # Else a folder of shards would train on its README.
+        raise UserError(
+            f"{source} holds tokenised data beside text; choose the text with a glob, or{hint[1:]}"
+        )
+    if inputs.aligned or options.keys in (TEXT_KEYS, PAIR_KEYS):
+        evident = evident_keys(inputs, options.encoding)
+        if evident is not None and len(evident) != len(options.keys):
+            raise wrong_kind(str(source), options.pairs)
+    if inputs.size > MAX_TEXT_SIZE:
+        raise _too_large(str(source))
+    return inputs
+
+
+def _tokenise(jobs: Iterable[Job], tokenizer: Tokenizer, room: int, name: str) -> Encoded:
+    dtype, parts = token_type_for(tokenizer.record.vocab_size), []
+    for job in jobs:
+        if encoded := job.encode(tokenizer, dtype):
+            room -= len(encoded.tokens)
+            if room < 0:
+                raise _too_large(name)
+            parts.append(encoded)
+        else:
+            parts.clear()  # The file's one document is withdrawn.
+    return _joined(parts)
+
+
+def _joined(parts: Sequence[Encoded]) -> Encoded:
+    empty = sum(part.empty_documents for part in parts)
+    if not (parts := [part for part in parts if len(part.tokens)]):
+        return Encoded(NO_TOKENS, NO_TOKENS, empty)
+    starts = accumulate((len(part.tokens) for part in parts), initial=0)
+    return Encoded(
+        np.concatenate([part.tokens for part in parts]),
+        np.concatenate([part.ends + start for part, start in zip(parts, starts, strict=False)]),
+        empty,
+    )
+
+
+def _too_large(name: str) -> UserError:
+    return UserError(
+        f"{name} is more than the {MAX_TEXT_SIZE // 2**20} MiB of text that can be read directly; "
+        "tokenise it once with `megadeep prepare`"
+    )
