@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
 MODULE = "_megadeep_native"
@@ -197,7 +197,9 @@ class BuildNative(build_ext):
 
 
 if __name__ == "__main__":
+    beside = [f"megadeep.{folder}" for folder in ("configs", "launch") if Path(folder).is_dir()]
     setup(
+        packages=[*find_namespace_packages(include=["megadeep", "megadeep.*"]), *beside],
         ext_modules=[Extension(MODULE, sources=["csrc/bindings.cpp"], optional=True)],
         cmdclass={"build_ext": BuildNative},
     )
