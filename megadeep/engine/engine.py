@@ -39,7 +39,9 @@ class Engine:
         train: TrainConfig,
         optimizer: OptimizerConfig,
         compute: Compute,
+        lr_multipliers: dict[str, float] | None = None,
     ) -> None:
+        """`lr_multipliers`, such as a stored run's, override those of `optimizer`."""
         self.spec, self.train, self.compute = spec, train, compute
         # NCCL needs all ranks in a group's first call, and DualPipeV's would come from only some.
         dist.all_reduce(torch.zeros(1, device=compute.device))
@@ -67,7 +69,7 @@ class Engine:
         self.totals = torch.zeros(2, dtype=torch.float64, device=compute.device)  # loss, counted tokens
 
         self.buffers = plan_buffers(slots_of(self.stage), layout.data)
-        self.lr_multipliers = optimizer.lr_multipliers(spec.config)
+        self.lr_multipliers = optimizer.lr_multipliers(spec.config) | (lr_multipliers or {})
         adam, self.optimizer_description = self._build_optimizer(optimizer, compute)
         self.module.run_stage, self.module.loss_fn = self._run_stage, self._loss
         bf16 = compute.dtype == torch.bfloat16

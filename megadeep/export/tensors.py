@@ -54,7 +54,7 @@ def _description(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         **manifest.progress.model_dump(),
         "model": spec.config.model_dump(mode="json"),
-        "constants": {depth.stack: spec.config.constants(depth)._asdict() for depth in spec.config.stacks},
+        "constants": {depth.stack: spec.constants_of(depth)._asdict() for depth in spec.config.stacks},
         "norm_eps": spec.config.eps,
         "seq_len": spec.seq_len,
         "vocabulary": asdict(spec.vocabulary),

@@ -1,8 +1,9 @@
 """Everything that fixes a model's tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megadeep.config.model import ModelConfig
+from megadeep.rules import Constants, Depth, StackName
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,8 @@ class ModelSpec:
     config: ModelConfig
     vocabulary: VocabularySpec
     seq_len: int
+    constants: dict[StackName, Constants] | None = field(default=None, hash=False)  # None: the config's
+
+    def constants_of(self, depth: Depth) -> Constants:
+        """A stack's α and β: those pinned by a stored run, or else those that follow from the config."""
+        return self.config.constants(depth) if self.constants is None else self.constants[depth.stack]

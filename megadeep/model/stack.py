@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megadeep import ops
-from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
 from megadeep.model.passes import run_layer
 from megadeep.model.residual import Norm, Residual, Stream, Wiring
@@ -22,9 +21,9 @@ _EMBEDDING_DROPOUT_SITE = 0
 
 
 class Block(nn.Module):
-    def __init__(self, number: int, depth: Depth, config: ModelConfig, runtime: Runtime) -> None:
+    def __init__(self, number: int, depth: Depth, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        rule, (alpha, beta) = config.rule, config.constants(depth)
+        config, rule, (alpha, beta) = spec.config, spec.config.rule, spec.constants_of(depth)
         gentle = rule.gentle_first_layer and number == 0
 
         def residual(role: str) -> Residual:
@@ -97,7 +96,7 @@ class StackPart(nn.Module):
         super().__init__()
         config, self.numbers, self.runtime = spec.config, layers, runtime
         self.entry = Entry(depth, spec) if layers.start == 0 else None
-        self.layers = nn.ModuleDict({str(number): Block(number, depth, config, runtime) for number in layers})
+        self.layers = nn.ModuleDict({str(number): Block(number, depth, spec, runtime) for number in layers})
         closes = layers.stop == depth.layers and config.rule.final_norm
         self.final_norm = Norm(f"{depth.stack}.final_norm", config) if closes else None
 

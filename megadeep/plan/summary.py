@@ -56,7 +56,7 @@ def _summarise(setting: Setting) -> dict[str, Any]:
     return {
         "parameters": parameters,
         "vocab_size": spec.vocabulary.size,
-        "constants": {depth.stack: spec.config.constants(depth)._asdict() for depth in spec.config.stacks},
+        "constants": {depth.stack: spec.constants_of(depth)._asdict() for depth in spec.config.stacks},
         "device": "cuda" if setting.on_gpu else "cpu",
         "precision": "bf16" if setting.bf16 else "fp32",
         "layout": parallel.model_dump() | {"data": setting.data, "micro_batch": setting.micro_batch},

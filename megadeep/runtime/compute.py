@@ -1,6 +1,7 @@
 """The one place where a job's device, precision and kernels are chosen."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from megadeep.ops.linear import describe_routes
 from megadeep.parallel.world import World
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch
+from megadeep.runtime.torch_settings import torch_settings
 
 
 class Compute(NamedTuple):
@@ -21,6 +23,11 @@ class Compute(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     kernels: ops.KernelStatus
+    deterministic: bool = False
+
+    def applied(self) -> AbstractContextManager[None]:
+        """PyTorch's process-wide settings for the job. Build and run the model inside it."""
+        return torch_settings(self.deterministic and self.device.type == "cuda")
 
     @property
     def precision(self) -> str:
@@ -54,7 +61,7 @@ def choose_compute(config: Config, launch: Launch, world: World, warn: Callable[
     kernels = world.together(
         lambda: choose_kernels(config.run.kernels, config.model, device, dtype, world, warn)
     )
-    return Compute(device, dtype, kernels)
+    return Compute(device, dtype, kernels, config.train.deterministic)
 
 
 def choose_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:

@@ -16,6 +16,7 @@ from torch import Tensor
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.config.model import ModelConfig
 from megadeep.export.hf import names
+from megadeep.model.spec import ModelSpec
 
 BUILT_IN_EPS = 1e-5
 _GELU_IS_LINEAR_FROM = 6
@@ -31,7 +32,8 @@ def exported_eps(config: ModelConfig) -> float:
 
 
 def recipes(checkpoint: Checkpoint) -> dict[str, Recipe]:
-    config, scales = checkpoint.manifest.spec.config, _Scales(checkpoint.manifest.spec.config)
+    spec = checkpoint.manifest.spec
+    config, scales = spec.config, _Scales(spec)
     found = {}
     for name in checkpoint.manifest.tensors:
         module, _, kind = name.rpartition(".")
@@ -42,15 +44,16 @@ def recipes(checkpoint: Checkpoint) -> dict[str, Recipe]:
             recipe = _one_for_each_query_head(recipe, config)
         found[f"{names.hf_module(config.arch, module)}.{kind}"] = recipe
     if config.arch == "encoder":
-        return found | _bert_extras(checkpoint, config)
+        return found | _bert_extras(checkpoint, spec)
     if config.arch == "encoder-decoder" and not config.tie_embeddings:  # BART unties all of them at once.
         found |= {f"model.{d.stack}.embed_tokens.weight": found["model.shared.weight"] for d in config.stacks}
     return found
 
 
 class _Scales:
-    def __init__(self, config: ModelConfig) -> None:
-        self.config, self.depths = config, {str(depth.stack): depth for depth in config.stacks}
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec, self.config = spec, (config := spec.config)
+        self.depths = {str(depth.stack): depth for depth in config.stacks}
         self.for_eps = math.sqrt(exported_eps(config) / config.eps)
 
     def of(self, module: str, kind: str) -> float:
@@ -79,11 +82,11 @@ class _Scales:
     def _sum(self, stack: str, sublayer: int) -> float:
         """The factor on what a sublayer's norm reads."""
         before_bert_head = self.config.arch == "encoder" and sublayer == self.depths[stack].sublayers - 1
-        return _bert_head(self.config).shrink if before_bert_head else self.for_eps
+        return _bert_head(self.spec).shrink if before_bert_head else self.for_eps
 
     def _stream(self, stack: str, sublayer: int) -> float:
         """The factor on what a sublayer reads."""
-        return self.config.constants(self.depths[stack]).alpha * self._sum(stack, sublayer)
+        return self.spec.constants_of(self.depths[stack]).alpha * self._sum(stack, sublayer)
 
     @property
     def _embeddings(self) -> float:
@@ -99,21 +102,22 @@ class _BertHead(NamedTuple):
     gain: float  # on the weight of the head's norm
 
 
-def _bert_head(config: ModelConfig) -> _BertHead:
+def _bert_head(spec: ModelSpec) -> _BertHead:
     """BERT's head normalises a second time, which all but cancels eps.
 
     At the usual eps a gain makes up for that. At a larger one the last sum shrinks until the two norms
     together are exactly ours, though that sublayer's weights are then awkward to fine-tune.
     """
-    eps, alpha = config.eps, config.constants(config.stacks[0]).alpha
+    eps, alpha = spec.config.eps, spec.constants_of(spec.config.stacks[0]).alpha
     if eps <= BUILT_IN_EPS * min(1, alpha**2):
         return _BertHead(1.0, math.sqrt((1 + eps) / (1 + eps / alpha**2)))
     return _BertHead(math.sqrt(eps / (1 + eps)), math.sqrt(1 + eps))
 
 
-def _bert_extras(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Recipe]:
+def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
     """BERT's head is dense, activation, norm. A shift keeps the activation linear; the norm removes it."""
-    hidden, ids = (config.hidden,), (checkpoint.manifest.vocabulary.size,)
+    config = spec.config
+    hidden, ids = (config.hidden,), (spec.vocabulary.size,)
     ours = f"encoder.layers.{config.layers - 1}.ffn_norm"
     last_norm = names.hf_module("encoder", ours)
     shift = 8 * math.ceil((_GELU_IS_LINEAR_FROM + math.sqrt(config.hidden)) / 8)  # whole in bf16 too
@@ -124,7 +128,7 @@ def _bert_extras(checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Recip
         f"{last_norm}.bias": _filled(hidden, 0),
         f"{names.BERT_HEAD_DENSE}.weight": Recipe(2 * hidden, partial(torch.eye, config.hidden)),
         f"{names.BERT_HEAD_DENSE}.bias": _filled(hidden, shift),
-        f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, f"{ours}.weight", _bert_head(config).gain),
+        f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, f"{ours}.weight", _bert_head(spec).gain),
         f"{names.BERT_HEAD_NORM}.bias": _scaled(checkpoint, f"{ours}.bias", 1),
     }
 

@@ -1,0 +1,47 @@
+"""PyTorch's process-wide switches that decide how a job rounds, set for a while and then put back."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
+
+@contextmanager
+def torch_settings(deterministic: bool) -> Iterator[None]:
+    """fp32 GEMMs do not use TF32, which NVIDIA's containers turn on, and bf16 GEMMs sum in fp32."""
+    matmul = torch.backends.cuda.matmul
+    with ExitStack() as undo:
+        # From torch 2.9 TF32 has a second switch. The first cannot be read once they disagree.
+        if hasattr(matmul, "fp32_precision"):
+            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        _set(undo, matmul, "allow_bf16_reduced_precision_reduction", False)
+        if deterministic:
+            _use_deterministic_kernels(undo)
+        yield
+
+
+def _use_deterministic_kernels(undo: ExitStack) -> None:
+    undo.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True)
+    _set(undo, torch.backends.cudnn, "benchmark", False)
+    # Nothing reads memory before writing it, so filling it would only cost a launch for each tensor.
+    _set(undo, torch.utils.deterministic, "fill_uninitialized_memory", False)
+    if _CUBLAS_WORKSPACE not in os.environ:  # Older versions of torch refuse a GEMM without it.
+        os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
+        undo.callback(os.environ.pop, _CUBLAS_WORKSPACE)
+
+
+def _set(undo: ExitStack, owner: object, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
