@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,17 @@ IGNORE = -100
 
 Tokens = NDArray[np.integer]
 NO_TOKENS = np.zeros(0, np.int64)
+
+
+class TokenArray(Protocol):
+    """Integers that are read a slice at a time: from memory, a file or a dataset object."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> Tokens: ...
 
 
 class Row(NamedTuple):

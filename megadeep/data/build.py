@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from glob import glob
 from typing import Any
@@ -16,11 +16,14 @@ from megadeep.data.indexed.meta import read_meta
 from megadeep.data.indexed.reader import IndexedDataset
 from megadeep.data.sampling.blend import Blend
 from megadeep.data.sampling.samples import TrainSamples, ValidationSamples
+from megadeep.data.tasks.items import Items
 from megadeep.data.tasks.masking import Masking
 from megadeep.data.tasks.packing import Packing
 from megadeep.data.tasks.pairs import Pairing
+from megadeep.data.tasks.span import Span, Task
 from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.loading import load_tokenizer
+from megadeep.data.user_dataset import Dataset, open_dataset
 from megadeep.data.vocabulary import Vocabulary, choose_vocabulary, trained_vocabulary
 from megadeep.errors import UserError
 from megadeep.rules import Arch
@@ -32,6 +35,21 @@ class Data:
     train: TrainSamples
     valid: ValidationSamples
     vocabulary: Vocabulary
+    notices: list[str] = field(default_factory=list)
+    """What to tell the user before training."""
+    changed: bool = False
+    """Whether the data differs from that of the checkpoint given to `continued`."""
+
+    def continued(self, saved_data: dict[str, Any], saved_config: dict[str, Any], position: int) -> "Data":
+        """This data, going on from a checkpoint with that `identity`, config and count of samples."""
+        if "items" in saved_data["train"][0] and not self.train.spans[0].corpus.item_length:
+            raise UserError(
+                "the run trained on a dataset object, and this start has none: go on with "
+                "megadeep.Trainer(config, dataset=...), or take only its weights with train.init_from"
+            )
+        changed = saved_data != self.identity
+        notices = [f"the data has changed; going on from sample {position:,} of its order"] if changed else []
+        return replace(self, notices=notices, changed=changed)
 
     @property
     def vocab_size(self) -> int:
@@ -84,10 +102,11 @@ def open_data(
     vocab_size: int | None,
     arch: Arch = "decoder",
     tokenizer: Tokenizer | None = None,
+    dataset: Dataset | None = None,
 ) -> Data:
     """Writes nothing, so every rank calls it. `vocab_size` None: from the tokenizer or the data.
 
-    `tokenizer` stands in for data.tokenizer, whose file may be gone.
+    `tokenizer` stands in for data.tokenizer, whose file may be gone. `dataset` replaces data.train.
     """
     pairs = arch == "encoder-decoder"
     held_out_share, valid_paths = (
@@ -95,26 +114,29 @@ def open_data(
     )
     with _blaming("data.tokenizer"):
         tokenizer = tokenizer or load_tokenizer(config.tokenizer)
-    tokenizer = _with_prepared_end(tokenizer, [*(source.path for source in config.sources), *valid_paths])
+    sources = config.sources if dataset is None else ()
+    tokenizer = _with_prepared_end(tokenizer, [*(source.path for source in sources), *valid_paths])
     with _blaming("data.train"):
-        corpora = [open_corpus(source.path, tokenizer, pairs=pairs) for source in config.sources]
+        corpora = [open_corpus(source.path, tokenizer, pairs=pairs) for source in sources]
+    if dataset is not None:
+        if pairs:
+            raise UserError("model.arch=encoder-decoder trains on sentence pairs, not on a dataset object")
+        corpora = [open_dataset(dataset, config.seq_len)]
     with _blaming("data.valid"):
         separate = [open_corpus(path, tokenizer, pairs=pairs) for path in valid_paths]
     _check_no_overlap(corpora, separate)
     vocabulary = choose_vocabulary(corpora + separate, tokenizer, vocab_size, arch)
 
-    cutting = _cutting(config, vocabulary, arch)
     with _blaming("data.train"):
-        train_spans, valid_spans = zip(
-            *(cutting.split(corpus, held_out_share) for corpus in corpora), strict=True
-        )
-    blend = Blend(
-        [source.weight or span.rows for source, span in zip(config.sources, train_spans, strict=True)]
-    )
+        tasks = _tasks(corpora, config, vocabulary, arch)
+        train_spans = [Span(task, 0, task.cut(held_out_share)) for task in tasks]
+    valid_spans = [Span(span.task, span.stop, span.task.slots) for span in train_spans]
+    weights = [source.weight for source in sources] or [None]
+    blend = Blend([weight or span.whole_rows for weight, span in zip(weights, train_spans, strict=True)])
     valid_shares = blend.shares
     if not held_out_share:
         with _blaming("data.valid"):
-            valid_spans = tuple(cutting.held_out(corpus) for corpus in separate)
+            valid_spans = [_whole(task) for task in _tasks(separate, config, vocabulary, arch)]
         valid_shares = [Fraction(1) for _ in separate]
     # A decoder has no pad id and needs none: it never looks ahead, so any id will do.
     padding = Padding(config.seq_len, vocabulary.pad_id or 0, has_source=pairs)
@@ -134,7 +156,7 @@ def open_whole(
         open_corpus(source.path, tokenizer or ByteTokenizer(), pairs=pairs) for source in config.sources
     ]
     vocabulary = trained_vocabulary(tokenizer, vocab_size, arch, corpora)
-    spans = [_cutting(config, vocabulary, arch).held_out(corpus) for corpus in corpora]
+    spans = [_whole(task) for task in _tasks(corpora, config, vocabulary, arch)]
     padding = Padding(config.seq_len, vocabulary.pad_id or 0, has_source=pairs)
     return ValidationSamples(spans, [Fraction(1)] * len(spans), padding, None)
 
@@ -169,11 +191,21 @@ def _with_prepared_end(tokenizer: Tokenizer, locations: Sequence[Location]) -> T
     return tokenizer
 
 
-def _cutting(config: DataConfig, vocabulary: Vocabulary, arch: Arch) -> Packing | Pairing:
+def _tasks(corpora: Sequence[Corpus], config: DataConfig, vocabulary: Vocabulary, arch: Arch) -> list[Task]:
+    ids = vocabulary.text_ids
     if arch == "encoder-decoder":
-        return Pairing(config.seq_len, vocabulary.text_ids)
+        return [Pairing(corpus, config.seq_len, ids) for corpus in corpora]
     masking = Masking(config.mask_rate, vocabulary) if arch == "encoder" else None
-    return Packing(config.seq_len, vocabulary.text_ids, masking)
+    return [
+        Items(corpus, ids, masking) if corpus.item_length else Packing(corpus, config.seq_len, ids, masking)
+        for corpus in corpora
+    ]
+
+
+def _whole(task: Task) -> Span:
+    if task.slots <= task.overlap:
+        raise UserError(f"{task.corpus.name} is too short: it has one token, so nothing to predict")
+    return Span(task, 0, task.slots)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from megadeep.config.data import PYTHON_DOCS, PYTHON_DOCS_PAIRS, AlignedFiles, Location
-from megadeep.data.batch import NO_TOKENS, Tokens
+from megadeep.data.batch import NO_TOKENS, TokenArray, Tokens
 from megadeep.data.indexed.files import DatasetFiles, is_dataset
 from megadeep.data.indexed.meta import read_meta
 from megadeep.data.indexed.reader import IndexedDataset, token_type_for
@@ -38,7 +38,7 @@ class PairIndex:
 @dataclass(frozen=True)
 class Corpus:
     name: str
-    tokens: Tokens
+    tokens: TokenArray
     fingerprint: str
     tokenizer: TokenizerRecord | None
     """None for a .bin/.idx pair with no tokenizer on record."""
@@ -51,23 +51,38 @@ class Corpus:
     """What was left out, for the log."""
     origins: frozenset[str] = frozenset()
     """Fingerprints of the files that it was read or prepared from."""
+    item_length: int = 0
+    """The tokens in each item of a dataset object. 0 for any other corpus."""
 
     @property
     def unit(self) -> str:
-        return "pairs" if self.pairs else "tokens"
+        return "pairs" if self.pairs else "items" if self.item_length else "tokens"
 
     def read(self, start: int, stop: int, vocab_size: int) -> Tokens:
         """A copy of a range of tokens, none of them outside the vocabulary."""
         if self.dataset:
             self.dataset.expect_read(start, stop)
-        # Copied before it is checked: numpy copies without the GIL, so a slow disk does not stall the step.
         ids = self.tokens[start:stop].copy()
-        self.check_ids(start, stop, vocab_size)
-        return ids
+        if int(ids.min()) >= 0 and int(ids.max()) < vocab_size:
+            return ids
+        place = int(((ids < 0) | (ids.astype(np.int64) >= vocab_size)).argmax())
+        file = self.dataset.files.bin if self.dataset else self.name
+        found = f"{file}: token {start + place:,} has id {ids[place]}"
+        if self.item_length:
+            found = f"item {(start + place) // self.item_length:,} of {self.name} has id {ids[place]}"
+        if ids[place] < 0:
+            raise UserError(f"{found}, which is negative: the data is damaged or does not hold token ids")
+        raise UserError(
+            f"{found}, beyond the vocabulary of {vocab_size:,}; check data.tokenizer and model.vocab_size"
+        )
+
+    def pair_start(self, number: int) -> int:
+        assert self.pairs
+        return int(self.pairs.offsets[number]) // self.tokens.dtype.itemsize
 
     def read_pair(self, number: int, vocab_size: int) -> tuple[Tokens, Tokens]:
         assert self.pairs and self.tokenizer
-        start = int(self.pairs.offsets[number]) // self.tokens.itemsize
+        start = self.pair_start(number)
         source_length, target_length = self.pairs.lengths[number].tolist()
         stop = start + source_length + target_length
         if 0 <= start < start + source_length < stop <= len(self.tokens):
@@ -75,19 +90,6 @@ class Corpus:
             if ids[source_length - 1] == ids[-1] == self.tokenizer.end_id:
                 return ids[:source_length], ids[source_length:]
         raise UserError(f"{self.name} is damaged: pair {number:,} does not end where the index says")
-
-    def check_ids(self, start: int, stop: int, vocab_size: int) -> None:
-        ids = self.tokens[start:stop]
-        if int(ids.min()) >= 0 and int(ids.max()) < vocab_size:
-            return
-        place = int(((ids < 0) | (ids.astype(np.int64) >= vocab_size)).argmax())
-        file = self.dataset.files.bin if self.dataset else self.name
-        found = f"{file}: token {start + place:,} has id {ids[place]}"
-        if ids[place] < 0:
-            raise UserError(f"{found}, which is negative: the file is damaged or does not hold token ids")
-        raise UserError(
-            f"{found}, beyond the vocabulary of {vocab_size:,}; check data.tokenizer and model.vocab_size"
-        )
 
 
 def open_corpus(location: Location, tokenizer: Tokenizer, *, pairs: bool) -> Corpus:

@@ -62,19 +62,23 @@ def choose_vocabulary(
     recorded = [corpus.tokenizer for corpus in corpora if corpus.tokenizer is not None]
     for corpus in corpora:
         _check_same_tokenizer(corpus, stated.record)
-    foreign = [corpus for corpus in corpora if corpus.tokenizer is None]
-    scan_whole = sum(corpus.tokens.nbytes for corpus in foreign) <= MAX_SCANNED_BYTES
+    foreign = [corpus for corpus in corpora if corpus.tokenizer is None and not corpus.item_length]
+    objects = [corpus for corpus in corpora if corpus.item_length]
+    scan_whole = sum(len(each.tokens) * each.tokens.dtype.itemsize for each in foreign) <= MAX_SCANNED_BYTES
+    # A dataset object cannot be searched for its largest id, so it holds bytes unless a size says otherwise.
+    holds_bytes = objects and size in (None, stated.record.vocab_size)
 
-    if not recorded and stated.record == ByteTokenizer.record:
+    if not recorded and not holds_bytes and stated.record == ByteTokenizer.record:
         # `bytes` is the default, so it says nothing about the ids in another program's files.
         vocabulary = _without_tokenizer(foreign, scan_whole, size, _MARKERS[arch])
     else:
         vocabulary = _of_tokenizer(stated, size, _MARKERS[arch])
 
     try:
-        for corpus in foreign:
-            for start, stop in (blocks if scan_whole else probes)(len(corpus.tokens)):
-                corpus.check_ids(start, stop, vocabulary.text_ids)
+        for corpus in foreign + objects:
+            whole = scan_whole and not corpus.item_length
+            for start, stop in (blocks if whole else probes)(len(corpus.tokens)):
+                corpus.read(start, stop, vocabulary.text_ids)
     except UserError as error:
         raise UserError(f"{error}{_room_for(vocabulary.added)}") from None
     return vocabulary
@@ -142,7 +146,11 @@ def _check_same_tokenizer(corpus: Corpus, stated: TokenizerRecord) -> None:
 
 def _infer_size(corpora: Sequence[Corpus], scan_whole: bool) -> tuple[int, str]:
     if scan_whole:
-        largest_id, name = max((int(corpus.tokens.max()), corpus.name) for corpus in corpora)
+        largest_id, name = max(
+            (int(corpus.tokens[start:stop].max()), corpus.name)
+            for corpus in corpora
+            for start, stop in blocks(len(corpus.tokens))
+        )
         if largest_id >= MAX_INFERRED_VOCAB_SIZE:
             raise UserError(
                 f"{name} holds the id {largest_id:,}, which suggests a damaged file; "
@@ -150,7 +158,7 @@ def _infer_size(corpora: Sequence[Corpus], scan_whole: bool) -> tuple[int, str]:
             )
         return max(largest_id, 0) + 1, "the largest id in the data"
     widest = max(corpora, key=lambda corpus: np.iinfo(corpus.tokens.dtype).max)
-    if widest.tokens.itemsize > 2:
+    if widest.tokens.dtype.itemsize > 2:
         raise UserError(
             f"{widest.name} has no tokenizer on record, and the data is too large to search for its largest "
             "id at every start; set data.tokenizer or model.vocab_size (`megadeep inspect --verify` finds it)"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import xxhash
 
-from megadeep.data.batch import Tokens
+from megadeep.data.batch import TokenArray
 
 _BLOCK = 2**20
 _PROBES = 16
@@ -24,7 +24,7 @@ def probes(length: int) -> Iterator[tuple[int, int]]:
     return ((start, start + _PROBE_LENGTH) for start in starts)
 
 
-def probed_fingerprint(tokens: Tokens) -> str:
+def probed_fingerprint(tokens: TokenArray) -> str:
     """Of the length and the probed ids, whatever their type."""
     digest = xxhash.xxh3_128(str(len(tokens)).encode())
     for start, stop in probes(len(tokens)):

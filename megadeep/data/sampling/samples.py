@@ -2,34 +2,18 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Protocol
 
 from megadeep import rng
 from megadeep.data.batch import Batch, Padding, Row
-from megadeep.data.corpus import Corpus
 from megadeep.data.sampling.blend import Blend
 from megadeep.data.sampling.order import TrainOrder, ValidationOrder
-
-
-class Span(Protocol):
-    """The part of a corpus that is trained on, or held out. Its length counts `corpus.unit`."""
-
-    @property
-    def corpus(self) -> Corpus: ...
-
-    @property
-    def rows(self) -> int: ...
-
-    def __len__(self) -> int: ...
-
-    def row(self, number: int, key: int) -> Row:
-        """`key` decides whatever is random in the row."""
+from megadeep.data.tasks.span import Span
 
 
 class TrainSamples:
     def __init__(self, spans: Sequence[Span], blend: Blend, padding: Padding, seed: int) -> None:
         self.spans = spans
-        self.order = TrainOrder([span.rows for span in spans], blend, seed)
+        self.order = TrainOrder([span.whole_rows for span in spans], blend, seed)
         self._padding = padding
         self._seed = seed
 
@@ -39,7 +23,9 @@ class TrainSamples:
 
     def _row(self, number: int) -> Row:
         source, row = self.order.locate(number)
-        return self.spans[source].row(row, rng.key(self._seed, "sample", number))
+        return self.spans[source].row(
+            row * self.spans[source].task.length, rng.key(self._seed, "sample", number)
+        )
 
 
 class ValidationSamples:
@@ -62,4 +48,4 @@ class ValidationSamples:
             return Row()
         source, row = self.order.locate(number)
         # With no seed in the key, all runs are scored on the same masks.
-        return self.spans[source].row(row, rng.key("held out", source, row))
+        return self.spans[source].row(row * self.spans[source].task.length, rng.key("held out", source, row))

@@ -1,12 +1,13 @@
 """Samples of sentence pairs: one pair to a row, without those that are too long."""
 
 import math
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
-from megadeep.data.batch import Row, Tokens
+from megadeep.data.batch import Row, TokenArray
 from megadeep.data.corpus import Corpus
 from megadeep.data.indexed.scanning import blocks
 from megadeep.errors import UserError
@@ -17,7 +18,7 @@ _GROUP = 1024  # It divides a scan's blocks.
 class FittingPairs:
     """The numbers of the pairs whose sides both fit. It keeps one count per group of pairs, not a list."""
 
-    def __init__(self, lengths: Tokens, seq_len: int) -> None:
+    def __init__(self, lengths: TokenArray, seq_len: int) -> None:
         self._lengths, self._seq_len = lengths, seq_len
         counts = [
             np.add.reduceat(self._fit(start, stop), np.arange(0, stop - start, _GROUP), dtype=np.int64)
@@ -41,61 +42,48 @@ class FittingPairs:
         return np.maximum(*self._lengths[start:stop].T) <= self._seq_len
 
 
-@dataclass(frozen=True)
-class PairSpan:
-    corpus: Corpus
-    fitting: FittingPairs
-    places: range
-    """In `fitting`."""
-    vocab_size: int
-
-    @property
-    def rows(self) -> int:
-        return len(self.places)
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def row(self, number: int, key: int) -> Row:
-        source, target = self.corpus.read_pair(self.fitting[self.places[number]], self.vocab_size)
-        # The end marker, moved to the front, starts the decoder.
-        return Row(np.roll(target, 1), target, source)
-
-
-@dataclass(frozen=True)
 class Pairing:
-    seq_len: int
-    vocab_size: int
+    length = 1
+    overlap = 0
 
-    def split(self, corpus: Corpus, held_out_share: float) -> tuple[PairSpan, PairSpan]:
-        """What is trained on, and what is held out."""
+    def __init__(self, corpus: Corpus, seq_len: int, vocab_size: int) -> None:
         assert corpus.pairs is not None
-        whole = self.held_out(corpus)
-        cut = len(whole)
-        if held_out_share:
-            # A share of all pairs, so that another seq_len moves none across the cut; but at least one fits.
-            trained = math.floor(len(corpus.pairs.lengths) * (1 - Fraction(str(held_out_share))))
-            cut = min(whole.fitting.count_before(trained), len(whole) - 1)
-        if not cut:
-            raise UserError(
-                f"{corpus.name} is too short: it has {len(whole):,} pair(s) that fit "
-                f"data.seq_len={self.seq_len}, and none after data.valid={held_out_share} is held out"
-            )
-        return replace(whole, places=whole.places[:cut]), replace(whole, places=whole.places[cut:])
-
-    def held_out(self, corpus: Corpus) -> PairSpan:
-        assert corpus.pairs is not None
+        self._index, self._seq_len, self._vocab_size = corpus.pairs, seq_len, vocab_size
         lengths = corpus.pairs.lengths
-        fitting = FittingPairs(lengths, self.seq_len)
-        if not fitting:
+        self._fitting = FittingPairs(lengths, seq_len)
+        self.slots = len(self._fitting)
+        if not self.slots:
             shortest = min(int(lengths[start:stop].max(axis=1).min()) for start, stop in blocks(len(lengths)))
             raise UserError(
-                f"every pair in {corpus.name} is too long for data.seq_len={self.seq_len}; "
-                f"the shortest needs {shortest:,}, with its end marker"
+                f"every pair in {corpus.name} is too long for data.seq_len={seq_len}; "
+                f"the shortest needs {shortest:,}, with its end token"
             )
-        if too_long := len(lengths) - len(fitting):
-            note = (
-                f"{too_long:,} of {len(lengths):,} pairs left out as too long for data.seq_len={self.seq_len}"
-            )
-            corpus = replace(corpus, notes=[*corpus.notes, note])
-        return PairSpan(corpus, fitting, range(len(fitting)), self.vocab_size)
+        too_long = len(lengths) - self.slots
+        note = f"{too_long:,} of {len(lengths):,} pairs left out as too long for data.seq_len={seq_len}"
+        self.corpus = replace(corpus, notes=[*corpus.notes, note]) if too_long else corpus
+
+    def cut(self, valid_share: float) -> int:
+        if not valid_share:
+            return self.slots
+        # A share of all pairs, so that another seq_len moves none across the cut; but at least one fits.
+        trained = math.floor(len(self._index.lengths) * (1 - Fraction(str(valid_share))))
+        if cut := min(self._fitting.count_before(trained), self.slots - 1):
+            return cut
+        raise UserError(
+            f"{self.corpus.name} is too short: it has {self.slots:,} pair(s) that fit "
+            f"data.seq_len={self._seq_len}, and none after data.valid={valid_share} is set aside"
+        )
+
+    def slots_before(self, token: int) -> int:
+        pairs = range(len(self._index.lengths))
+        return self._fitting.count_before(bisect_left(pairs, token, key=self.corpus.pair_start))
+
+    def tokens(self, start: int, stop: int) -> tuple[int, int]:
+        first, last = self._fitting[start], self._fitting[stop - 1]
+        last_length = int(self._index.lengths[last : last + 1].sum())
+        return self.corpus.pair_start(first), self.corpus.pair_start(last) + last_length
+
+    def row(self, start: int, stop: int, key: int) -> Row:
+        source, target = self.corpus.read_pair(self._fitting[start], self._vocab_size)
+        # The end token, moved to the front, starts the decoder.
+        return Row(np.roll(target, 1), target, source)
