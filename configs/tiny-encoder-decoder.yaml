@@ -1,13 +1,11 @@
 # A 4+4-layer DeepNorm encoder-decoder that learns to put the vowels back into English phrases on a laptop.
+extends: tiny
 run:
   dir: runs/tiny-encoder-decoder
 model:
   arch: encoder-decoder
   encoder_layers: 4
   layers: 4
-  hidden: 64
-  heads: 4
-  residual: deepnorm
   positions: rope  # These two let so short a run learn to read the source.
   tie_embeddings: false
 data:
@@ -15,9 +13,7 @@ data:
   seq_len: 32
 train:
   steps: 500
-  global_batch: 16
   micro_batch: 8
-  eval_every: 100
 optimizer:
   lr: 2e-3
   min_lr: 2e-4

@@ -4,18 +4,19 @@ import difflib
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from megadeep.config import yaml_text
 from megadeep.config.data import AlignedFiles, Source
+from megadeep.config.files import read_chain
+from megadeep.config.files import shipped_configs as shipped_configs
 from megadeep.config.section import Section
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 
-_PACKAGE = Path(__file__).resolve().parent.parent
+_NEAR = 0.65  # difflib's ratio: `warmup` is near `warmup_steps`, and `lr_decay` is not near `weight_decay`
 
 
 def sections() -> dict[str, type[Section]]:
@@ -23,32 +24,32 @@ def sections() -> dict[str, type[Section]]:
     return types
 
 
-def shipped_configs() -> dict[str, Path]:
-    """The configs that come with the package; in a checkout they lie beside it."""
-    folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """`name` is a YAML file or the name of a shipped config."""
-    path = _locate(name)
-    settings, lines = yaml_text.read(path)
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} must hold the sections {', '.join(sections())}")
-    return resolve_config(settings, overrides, path, lines)
+def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Reads a YAML file or a shipped config, applies `section.key=value` overrides, and checks the result."""
+    settings: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    for file in read_chain(os.fspath(name)):
+        for section, keys in file.settings.items():
+            if keys is not None or section not in settings:  # An empty section changes nothing.
+                settings = _overridden(settings, [section], keys, section)
+        places = _without(places, *(key for key in file.lines if "." in key))
+        places |= {key: f"{file.path}, line {line}: " for key, line in file.lines.items()}
+    return resolve_config(settings, overrides, places)
 
 
 def resolve_config(
-    settings: dict[str, Any], overrides: Sequence[str], path: str = "", lines: Mapping[str, int] | None = None
+    settings: dict[str, Any], overrides: Sequence[str], places: Mapping[str, str] | None = None
 ) -> Config:
-    """`lines` says where in `path` each dotted key stands."""
-    lines = lines or {}
+    """Applies the overrides and checks the result. `places` starts an error about each dotted key."""
+    places = places or {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UserError(f"the override {override!r} must look like section.key=value")
-        settings = _overridden(settings, key.split("."), yaml_text.parse_value(text, f"override {key}"), key)
-        lines = {dotted: line for dotted, line in lines.items() if not f"{dotted}.".startswith(f"{key}.")}
+        value = yaml_text.parse_value(text, f"override {key}")
+        settings = _overridden(settings, key.split("."), value, key)
+        changed = [f"{key}.{part}" for part in value] if isinstance(value, dict) and "." not in key else [key]
+        places = _without(places, *changed)
     # An absent or empty section is reported by its first missing key.
     settings |= {section: {} for section in sections() if settings.get(section) is None}
     try:
@@ -57,20 +58,14 @@ def resolve_config(
         # A misspelt key also makes the right one missing, and the spelling is the cause.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         key = ".".join(str(part) for part in first["loc"])
-        where = f"{path}, line {lines[key]}: " if key in lines and key not in sections() else ""
+        where = "" if key in sections() else places.get(key, "")
         raise UserError(where + _explain(key, first)) from None
 
 
-def _locate(name: str) -> str:
-    path = os.path.expanduser(name)
-    if os.path.exists(path) and not os.path.isdir(path):
-        return path
-    shipped = shipped_configs()
-    if name in shipped:
-        return str(shipped[name])
-    if os.path.isfile(inside := os.path.join(path, "config.yaml")):
-        raise UserError(f"{name} is a folder; to go on with that run, give {inside}")
-    raise UserError(f"no config file {name}; the shipped configs are {', '.join(shipped)}")
+def _without(places: Mapping[str, str], *keys: str) -> dict[str, str]:
+    """Forgets where those keys, and all below them, stood."""
+    replaced = tuple(f"{key}." for key in keys)
+    return {key: place for key, place in places.items() if not f"{key}.".startswith(replaced)}
 
 
 def _overridden(settings: Any, parts: list[str], value: Any, key: str) -> Any:
@@ -92,7 +87,7 @@ def _overridden(settings: Any, parts: list[str], value: Any, key: str) -> Any:
 
 def _explain(key: str, error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden":
-        return f"unknown key {key}; {_suggest(key, error['input'])}"
+        return f"unknown key {key}; {_advice(key, error['input'])}"
     if error["type"] == "missing":
         return f"{key} is required"
     if error["type"] == "model_type":
@@ -103,17 +98,23 @@ def _explain(key: str, error: Mapping[str, Any]) -> str:
     return f"{key}={reprlib.repr(error['input'])}: {message}"
 
 
-def _suggest(key: str, value: Any) -> str:
+def _advice(key: str, value: Any) -> str:
+    """For an unknown key: the known one that it nearly is, or else the keys that its place takes."""
     keys = [f"{name}.{field}" for name, section in sections().items() for field in section.model_fields]
     if key in keys:  # Written with a dot in the file.
         return "in a file, a key is indented under its section"
+    if key == "extends":
+        return "only a file can extend another"
     parent, _, last = key.rpartition(".")
     if "." in parent:  # Inside a source of data.
-        parts = [*Source.model_fields, *AlignedFiles.model_fields]
-        return f"did you mean {difflib.get_close_matches(last[:200], parts, n=1, cutoff=0)[0]}?"
-    siblings = [known for known in keys if known.partition(".")[0] == key.partition(".")[0]]
-    misplaced = [known for known in keys if known.endswith(f".{last}")]
-    if "." not in key and isinstance(value, dict):
-        misplaced, siblings = [], list(sections())
-    nearest = misplaced or difflib.get_close_matches(key[:200], siblings or keys, n=1, cutoff=0)
-    return f"did you mean {nearest[0]}?"
+        siblings = {name: name for name in (*Source.model_fields, *AlignedFiles.model_fields)}
+    elif parent in sections():
+        siblings = {name: f"{parent}.{name}" for name in sections()[parent].model_fields}
+    else:
+        siblings = {name: name for name in ("extends", *sections())}
+    may_be_misplaced = "." not in parent and (parent or not isinstance(value, dict))
+    anywhere = {known.partition(".")[2]: known for known in reversed(keys)} if may_be_misplaced else {}
+    for names, cutoff in ((anywhere, 1.0), (siblings, _NEAR), (anywhere, 0.8)):
+        if nearest := difflib.get_close_matches(last[:200], names, n=1, cutoff=cutoff):
+            return f"did you mean {names[nearest[0]]}?"
+    return f"{parent or 'a config'} takes {', '.join(siblings)}"

@@ -1,6 +1,7 @@
 """What all config sections share: unknown keys are errors, and paths follow one rule."""
 
 import os
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -14,6 +15,8 @@ def resolve_path(path: str) -> str:
     """`~` is the home folder; a relative path starts at the folder the command was run in."""
     if "\0" in path:
         raise ValueError("a path cannot hold a zero character")
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
+        raise ValueError("must be a path on a mounted disk, not a URL")
     return os.path.abspath(os.path.expanduser(path))
 
 

@@ -1,156 +1,100 @@
-"""YAML as people mean it: `1e-3` is a number, `no` and dates are text, a duplicate key is an error."""
+"""YAML 1.2 within fixed limits, with each key's line. Dates and numbers with a leading zero stay text."""
 
+import io
 import re
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, SafeRepresenter, ScalarNode, SequenceNode
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from megadeep.errors import UserError
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000  # with every alias expanded
 MAX_NESTING = 20
-
-_MERGE = "tag:yaml.org,2002:merge"
-_WHOLE_NUMBER = r"(0|[1-9](_?[0-9])*)"
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": rf"[-+]?{_WHOLE_NUMBER}",
-    "float": rf"[-+]?(({_WHOLE_NUMBER}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|\.inf)|\.nan",
-    "merge": r"<<",
-}
+_TAG = "tag:yaml.org,2002:"
+_SPELT = {kind: type(kind.__name__, (kind,), {}) for kind in (int, float)}
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        None: [(f"tag:yaml.org,2002:{tag}", re.compile(rf"(?:{form})\Z")) for tag, form in _SCALARS.items()]
+def _number(constructor: SafeConstructor, node: ScalarNode) -> Any:
+    """It keeps its spelling, in case it names a folder: `1.10` is not `1.1`."""
+    if re.match(r"[-+]?(0[0-9box]|0?_)", node.value):
+        return node.value
+    value = SafeConstructor.yaml_constructors[node.tag](constructor, node)
+    number = _SPELT[type(value)](value)
+    number.spelling = node.value
+    return number
+
+
+class _Constructor(SafeConstructor):
+    yaml_constructors = SafeConstructor.yaml_constructors | {
+        **dict.fromkeys((f"{_TAG}int", f"{_TAG}float"), _number),
+        **dict.fromkeys((f"{_TAG}timestamp", f"{_TAG}value"), SafeConstructor.construct_yaml_str),
     }
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.nesting = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        self.nesting += 1
-        if self.nesting > MAX_NESTING:
-            raise _problem(f"values are nested more than {MAX_NESTING} deep", self.get_mark())
-        node = super().compose_node(parent, index)
-        self.nesting -= 1
-        return node
-
-    def fetch_flow_collection_start(self, token_class: Any) -> None:
-        # The scanner looks ahead through all open brackets, in quadratic time, before a node is composed.
-        if self.flow_level > MAX_NESTING:
-            raise _problem(f"values are nested more than {MAX_NESTING} deep", self.get_mark())
-        super().fetch_flow_collection_start(token_class)
+class _Representer(SafeRepresenter):
+    yaml_representers = SafeRepresenter.yaml_representers | {  # YAML 1.1 readers take `1e-08` for text.
+        float: lambda self, x: self.represent_scalar(f"{_TAG}float", re.sub(r"^(-?\d)e", r"\1.0e", repr(x)))
+    }
 
 
-def _spelt(kind: type, construct: Callable[[Any, Any], Any]) -> Callable[[_Loader, yaml.ScalarNode], Any]:
-    """A number that remembers its spelling, for when it turns out to name a folder: `1.10` is not `1.1`."""
-    spelt_kind = type(kind.__name__, (kind,), {})
-
-    def construct_spelt(loader: _Loader, node: yaml.ScalarNode) -> Any:
-        number = spelt_kind(construct(loader, node))
-        number.spelling = node.value
-        return number
-
-    return construct_spelt
+def _yaml() -> Any:
+    yaml: Any = YAML(typ="safe", pure=True)
+    yaml.Constructor, yaml.Representer = _Constructor, _Representer
+    yaml.default_flow_style, yaml.sort_base_mapping_type_on_output, yaml.width = False, False, MAX_BYTES
+    return yaml
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _spelt(int, _Loader.construct_yaml_int))
-_Loader.add_constructor("tag:yaml.org,2002:float", _spelt(float, _Loader.construct_yaml_float))
-
-
-def _problem(text: str, mark: yaml.Mark) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
-
-
-def _survey(root: yaml.Node) -> dict[str, int]:
+def _lines(root: Any) -> dict[str, int]:
     """Each dotted key's line. Refuses duplicate keys, and aliases that expand without bound."""
     lines: dict[str, int] = {}
-    pending: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
-    values = 1
-    while pending:
-        path, node = pending.pop()
-        children: list[tuple[str, yaml.Node]] = []
-        if isinstance(node, yaml.SequenceNode):
-            children = [(str(index), item) for index, item in enumerate(node.value)]
-        elif isinstance(node, yaml.MappingNode):
-            seen: dict[str, int] = {}
-            for key, value in node.value:
-                if not isinstance(key, yaml.ScalarNode):
-                    raise _problem("a key must be plain text", key.start_mark)
-                dotted = ".".join((*path, key.value))
-                if key.value in seen and key.tag != _MERGE:
-                    raise _problem(
-                        f"duplicate key {dotted}, first set on line {seen[key.value]}", key.start_mark
-                    )
-                seen[key.value] = lines[dotted] = key.start_mark.line + 1
-                children.append((key.value, value))
-        values += len(children)
-        if values > MAX_VALUES or len(path) > MAX_NESTING:
-            limits = f"{MAX_VALUES:,} values or {MAX_NESTING} levels"
-            raise _problem(f"with its aliases expanded, the config exceeds {limits}", node.start_mark)
-        pending.extend(((*path, name), child) for name, child in children)
+    found: list[tuple[tuple[str, ...], Any]] = [((), root)]
+    for path, node in found:
+        if len(found) > MAX_VALUES or len(path) > MAX_NESTING:
+            limits = f"has over {MAX_VALUES:,} values or is nested more than {MAX_NESTING} deep"
+            raise MarkedYAMLError(f"with its aliases expanded, the config {limits}", node.start_mark)
+        if isinstance(node, SequenceNode):
+            found += [((*path, str(index)), item) for index, item in enumerate(node.value)]
+        seen: dict[str, int] = {}
+        for key, value in node.value if isinstance(node, MappingNode) else ():
+            if not isinstance(key, ScalarNode):
+                raise MarkedYAMLError("a key must be plain text", key.start_mark)
+            dotted = ".".join((*path, key.value))
+            if first := seen.get(key.value):
+                raise MarkedYAMLError(f"duplicate key {dotted}, first set on line {first}", key.start_mark)
+            seen[key.value] = lines[dotted] = key.start_mark.line + 1
+            found.append(((*path, key.value), value))
     return lines
 
 
 def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
     """The document's value and each dotted key's line. `source` names the text in errors."""
+    yaml = _yaml()
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
-        if root is None:
-            return None, {}
-        lines = _survey(root)
-        return loader.construct_document(root), lines
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        problem = error.problem or error.context or "not valid YAML"
-        if "'\\t'" in problem:
-            problem = "YAML is indented with spaces, not tabs"
-        raise UserError(f"{source}, line {mark.line + 1 if mark else 1}: {problem}") from None
-    except yaml.reader.ReaderError as error:
+        lines = _lines(root := yaml.compose(text))
+        return root and yaml.constructor.construct_document(root), lines
+    except MarkedYAMLError as error:
+        mark, problem = error.problem_mark or error.context_mark, error.problem or error.context
+        problem = "YAML is indented with spaces, not tabs" if "'\\t'" in problem else problem
+        raise UserError(f"{source}, line {mark.line + 1}: {problem}") from None
+    except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: character U+{error.character:04X} is not allowed") from None
-    except (ValueError, LookupError, AttributeError, OverflowError) as error:  # Such as `!!int ""`.
+    except RecursionError:
+        raise UserError(f"{source}: values are nested more than {MAX_NESTING} deep") from None
+    except (ValueError, LookupError, TypeError, OverflowError, AssertionError) as error:  # As from `!!int x`.
         raise UserError(f"{source}: a value cannot be read: {str(error)[:200]}") from None
 
 
 def parse_value(text: str, source: str) -> Any:
     """A value from the command line. Only lists, mappings and quotes are syntax, so `a #1` stays whole."""
-    plain_text = not any(re.fullmatch(form, text) for tag, form in _SCALARS.items() if tag != "merge")
-    if plain_text and not text.startswith(("[", "{", '"', "'")):
-        return text
-    return parse(text, source)[0]
-
-
-def read(path: str) -> tuple[Any, dict[str, int]]:
-    """Parse a file in UTF-8, or in UTF-16 with a byte-order mark."""
-    try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read the config {path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config")
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return parse(raw.decode(encoding), path)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not valid text; save the file as UTF-8") from None
-
-
-class _Dumper(yaml.SafeDumper):
-    # Quote every text that `parse` would read as something else.
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        **yaml.SafeDumper.yaml_implicit_resolvers,
-        **_Loader.yaml_implicit_resolvers,
-    }
+    kind = str(_yaml().resolver.resolve(ScalarNode, text, (True, False))).removeprefix(_TAG)
+    is_yaml = kind in ("null", "bool", "int", "float") or text.startswith(("[", "{", '"', "'"))
+    return parse(text, source)[0] if is_yaml else text
 
 
 def dump(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    _yaml().dump(value, text := io.StringIO())
+    return text.getvalue()

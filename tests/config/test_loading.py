@@ -2,8 +2,9 @@ import random
 from pathlib import Path
 
 import pytest
+import yaml
 
-from megadeep.config import yaml_text
+from megadeep.config import run_file, yaml_text
 from megadeep.config.loading import load_config, shipped_configs
 from megadeep.errors import UserError
 
@@ -66,6 +67,30 @@ def test_an_override_that_is_text_stays_text(load, name):
     assert Path(load(CLEAN, f"run.dir={name}").run.dir).name == name
 
 
+@pytest.mark.parametrize("name", ["2026-12-25", "2026-13-45", "no", "on", "007", "0x1F", "12:30", "=", "-_"])
+def test_what_only_looks_like_a_date_a_boolean_or_a_number_is_text(load, name):
+    assert load(f"{CLEAN}monitor:\n  wandb: {name}").monitor.wandb == name
+    assert load(CLEAN, f"monitor.wandb={name}").monitor.wandb == name
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "run.dir=s3://bucket/run",
+        "train.init_from=gs://bucket/run",
+        "train.branch_from=file:///run",
+        "data.train=https://example.org/a.txt",
+        "data.valid=hf://datasets/a/b",
+        "data.tokenizer=s3://bucket/tokenizer.json",
+        "data.train=[a, 's3://bucket/b']",
+        "data.train={source: a, target: 's3://bucket/b'}",
+    ],
+)
+def test_a_url_is_not_taken_for_a_folder(load, override):
+    with pytest.raises(UserError, match=rf"^{override.partition('=')[0]}.*not a URL"):
+        load(CLEAN, override)
+
+
 def test_overrides_take_yaml_values(load):
     blend = "data.train=[{path: a, weight: 1}, {path: b, weight: 2}]"
     config = load(
@@ -103,7 +128,8 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9
         (CLEAN + "#" * yaml_text.MAX_BYTES, "256 KiB"),
         (BOMB, "aliases expanded"),
         ("a: &a [*a]", "aliases expanded"),
-        ("[" * 100_000, "nested"),
+        pytest.param("[" * 100_000, "nested", marks=pytest.mark.slow),
+        ("[" * 21 + "1" + "]" * 21, "line 1: .*nested more than 20 deep"),
         ("- " * 100_000, "nested"),
     ],
     ids=lambda value: str(value)[-24:],
@@ -118,6 +144,13 @@ def test_a_mistake_in_the_file_is_named(load, content, message):
     [
         ("train.lr=1", r"^unknown key train.lr; did you mean optimizer.lr\?"),
         ("steps=5", r"did you mean train.steps\?"),
+        ("optimizer.warmup=5", r"did you mean optimizer.warmup_steps\?"),
+        ("stepz=5", r"did you mean train.steps\?"),
+        ("optimizer.lr_decay=1", "^unknown key optimizer.lr_decay; optimizer takes lr, min_lr, "),
+        ("banana=1", "^unknown key banana; a config takes extends, run, model, "),
+        ("extend=tiny", r"did you mean extends\?"),
+        ("extends=tiny", "only a file can extend another"),
+        ("model={layers: x}", "^model.layers='x'"),
         ("train.steps", "section.key=value"),
         ("optimizer.betas.1=0.9", "give it whole"),
         ("data.train=[{path: a, wieght: 2}]", r"did you mean weight\?"),
@@ -163,6 +196,7 @@ def test_written_text_and_numbers_read_back():
         "numbers": [1e-8, 1e22, -3, None],
     }
     assert yaml_text.parse(yaml_text.dump(value), "test")[0] == value
+    assert yaml.safe_load(yaml_text.dump(value))["numbers"] == value["numbers"]  # as users' scripts read it
 
 
 def test_a_mangled_file_loads_or_gives_one_error(load):
@@ -180,3 +214,67 @@ def test_a_mangled_file_loads_or_gives_one_error(load):
             refused += 1
             assert "\n" not in str(error)
     assert refused > 200
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(contents):
+        for name, content in contents.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(content)
+
+    return write
+
+
+def test_a_file_changes_the_files_that_it_extends(files):
+    files(
+        {
+            "a/base.yaml": CLEAN + "parallel: {pipeline: 2}\n",
+            "a/wide.yaml": "extends: base.yaml\nmodel: {hidden: 64, layers: 6}\ndata: {train: [x, y]}",
+            "b/last.yaml": "model: {layers: 8}\nparallel:\ndata: {train: [z]}\nextends: ../a/wide.yaml",
+            "b/tiny.yaml": "extends: tiny\ntrain: {steps: 7}",
+            "b/alone.yaml": f"extends: null\n{CLEAN}",
+        }
+    )
+    changes = ["model.hidden=64", "model.layers=8", "data.train=[z]", "train.steps=3"]
+    assert load_config(Path("b/last.yaml"), changes[-1:]) == load_config("a/base.yaml", changes)
+    assert load_config("b/tiny.yaml") == load_config("tiny", ["train.steps=7"])
+    assert load_config("b/alone.yaml") == load_config("a/base.yaml", ["parallel.pipeline=1"])
+
+
+@pytest.mark.parametrize(
+    ("top", "base", "message"),
+    [
+        ("model: {layers: 2}", CLEAN.replace("32", "wide"), "^a/base.yaml, line 4: model.hidden='wide'"),
+        ("model: {hidden: wide}", CLEAN, "^a/top.yaml, line 2: model.hidden='wide'"),
+        ("", CLEAN.replace("heads", "haeds"), "^a/base.yaml, line 5: unknown key model.haeds"),
+        ("", "\nextends: top.yaml", "^a/base.yaml, line 2: .*cycle: a/top.yaml → a/base.yaml → a/top.yaml"),
+        ("", "extends: gone.yaml", "^a/base.yaml, line 1: extends: no config file a/gone.yaml"),
+        ("", "extends: [tiny]", "^a/base.yaml, line 1: extends must be one path"),
+        ("", "", "^a/base.yaml must hold the sections"),
+    ],
+)
+def test_a_mistake_is_named_in_the_file_that_has_it(files, top, base, message):
+    files({"a/top.yaml": f"extends: base.yaml\n{top}", "a/base.yaml": base})
+    with pytest.raises(UserError, match=message):
+        load_config("a/top.yaml")
+
+
+def test_a_moved_run_folder_goes_on_where_it_lies(files, tmp_path):
+    own = run_file.HEADER + CLEAN
+    files({"moved/config.yaml": own, "moved/events.jsonl": "", "moved/copy.yaml": own})
+    files({"plain/config.yaml": own, "child.yaml": "extends: moved/config.yaml"})
+    files({"by-hand/config.yaml": CLEAN, "by-hand/events.jsonl": ""})
+    assert load_config("moved/config.yaml").run.dir == str(tmp_path / "moved")
+    assert load_config("moved/config.yaml", ["run.dir=other"]).run.dir == str(tmp_path / "other")
+    for name in ("moved/copy.yaml", "plain/config.yaml", "child.yaml", "by-hand/config.yaml"):
+        assert load_config(name).run.dir == str(tmp_path / "runs/é")
+    Path("runs").mkdir()
+    Path("runs/é").symlink_to("../moved")
+    assert load_config("moved/config.yaml").run.dir == str(tmp_path / "runs/é")
+
+
+def test_the_header_is_the_first_releases():
+    assert (Path(__file__).parents[1] / "fixtures/v1/run/config.yaml").read_text().startswith(run_file.HEADER)
