@@ -1,0 +1,19 @@
+"""The slow imports, which a fork server of `tests.ranks` does once for all its ranks."""
+
+import os
+import pkgutil
+from importlib import import_module
+
+
+def import_all(device):
+    os.environ["DS_ACCELERATOR"] = device  # DeepSpeed settles on it as it is imported.
+    for module in pkgutil.iter_modules(import_module("megadeep.train").__path__, "megadeep.train."):
+        import_module(module.name)
+    for name in (
+        "megadeep.engine.engine",
+        "torch._dynamo",
+        "torch.utils.cpp_extension",
+        "pytest",
+        "tests.runs",
+    ):
+        import_module(name)

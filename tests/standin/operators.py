@@ -1,0 +1,53 @@
+"""Operators that only a CUDA build has, and a CPU's view of device memory."""
+
+import ctypes
+
+import torch
+
+from tests.standin.library import count
+
+ATEN = torch.library.Library("aten", "IMPL")
+
+
+def on_host(tensor):
+    """A CPU tensor over the same bytes."""
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    storage = tensor.untyped_storage()
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=storage.nbytes() // tensor.element_size())
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def require_one_gpu(name, *tensors):
+    devices = {tensor.device for tensor in tensors if tensor is not None}
+    if len(devices) > 1 or not all(device.type == "cuda" for device in devices):
+        found = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {found}")
+
+
+def _addmm(total, a, b, out_dtype, *, beta=1, alpha=1, out=None):
+    """A GEMM whose result is wider than its operands."""
+    require_one_gpu("a GEMM", total, a, b, out)
+    if a.dtype != b.dtype or out_dtype not in (a.dtype, torch.float32):
+        raise RuntimeError(f"cuBLAS cannot multiply {a.dtype} by {b.dtype} into {out_dtype}")
+    if out is None:
+        out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
+    elif out.dtype != out_dtype:
+        raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
+    count("launch", "aten::mm" if total is None else "aten::addmm")
+    result = alpha * (on_host(a).float() @ on_host(b).float())
+    on_host(out).copy_(result if total is None or not beta else result + beta * on_host(total))
+    return out
+
+
+def _mm(a, b, out_dtype, *, out=None):
+    return _addmm(None, a, b, out_dtype, out=out)
+
+
+def install():
+    for overload in ("dtype", "dtype_out"):
+        ATEN.impl(f"addmm.{overload}", _addmm, "CUDA")
+        ATEN.impl(f"mm.{overload}", _mm, "CUDA")
+    ATEN.impl("record_stream", lambda tensor, stream: None, "CUDA")

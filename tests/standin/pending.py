@@ -1,0 +1,56 @@
+"""A transfer between GPUs that has begun, and whose result is not to be touched before `wait()`."""
+
+import torch
+import torch.distributed as dist
+
+from tests.standin.operators import on_host
+
+
+def tensors_in(nested):
+    if isinstance(nested, list | tuple):
+        return [tensor for part in nested for tensor in tensors_in(part)]
+    return [nested] if isinstance(nested, torch.Tensor) else []
+
+
+def _bytes(tensor):
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+class Pending(dist.Work):
+    """gloo works on copies. Until `wait()`, the outputs hold NaN, and the inputs must stay as they are."""
+
+    def __init__(self, begin, arguments, outputs, check=lambda: None):
+        super().__init__()
+        written = {id(tensor) for tensor in tensors_in(outputs)}
+        originals = {id(tensor): on_host(tensor) for tensor in tensors_in(arguments)}
+        copies = {key: tensor.clone() for key, tensor in originals.items()}
+
+        def copied(nested):
+            if isinstance(nested, list | tuple):
+                return [copied(part) for part in nested]
+            return copies.get(id(nested), nested)
+
+        self._inputs = [(originals[key], copies[key]) for key in originals.keys() - written]
+        self._outputs = [(originals[key], copies[key]) for key in written]
+        self._work, self._check = begin(*copied(arguments)), check
+        for output, _ in self._outputs:
+            _bytes(output).fill_(0xFF)
+
+    def finish(self):
+        """What the GPU does by itself: the caller has still not waited."""
+        if self._work is not None:
+            self._check()
+            self._work.wait()
+            self._work = None
+
+    def wait(self, timeout=None):
+        self.finish()
+        if not all(torch.equal(_bytes(now), _bytes(then)) for now, then in self._inputs):
+            raise RuntimeError("a tensor was changed while NCCL was still reading it: wait() first")
+        for output, result in self._outputs:
+            output.data.copy_(result)
+        self._inputs = self._outputs = []
+        return True
+
+    def is_completed(self):
+        return self._work is None
