@@ -74,6 +74,34 @@ _CAN_USE = {
 }
 
 
+class _Fused(torch.autograd.Function):
+    """The CPU's fused kernel plays all three."""
+
+    @staticmethod
+    def forward(ctx, query, key, value, mask, causal, scale):
+        out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, causal, attn_mask=mask, scale=scale
+        )
+        ctx.save_for_backward(query, key, value, out, log_sums, mask)
+        ctx.causal, ctx.scale = causal, scale
+        return out
+
+    @staticmethod
+    def backward(ctx, grad_out):
+        *saved, mask = ctx.saved_tensors
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad_out, *saved, 0.0, ctx.causal, attn_mask=mask, scale=ctx.scale
+        )
+        return *grads, None, None, None
+
+
+# Named as on a GPU, where a result's autograd node tells which back end computed it.
+_FUSED = {
+    getattr(SDPBackend, f"{name.upper()}_ATTENTION"): type(f"ScaledDotProduct{name}Attention", (_Fused,), {})
+    for name in ("Flash", "Efficient", "Cudnn")
+}
+
+
 def _choose(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False
 ):
@@ -103,9 +131,7 @@ def _attend(
         )[0]
     if enable_gqa and torch.__version__ < "2.9":  # Nor had it grouped queries.
         key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale
-    )[0]
+    return _FUSED[backend].apply(query, key, value, attn_mask, is_causal, scale)
 
 
 def install():

@@ -104,7 +104,7 @@ def install():
         "_lazy_init": _start,
         "current_device": _current_device,
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo wants two functions.
         "get_device_properties": _properties,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or _properties().major >= 8,
         "synchronize": lambda device=None: count("sync", "cuda.synchronize"),

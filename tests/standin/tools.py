@@ -1,6 +1,7 @@
 """The profiler and the compiler, without the parts that need a real GPU."""
 
 import functools
+import logging
 
 import torch
 
@@ -22,3 +23,5 @@ def install():
 
     torch.autograd.profiler.profile.__init__ = profile_host
     torch.compile = trace_only
+    # Its warning that a CUDA build lacks Triton. A filter, as torch sets its loggers' levels again and again.
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton" not in record.msg)
