@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or a Hugging Face name or folder",
     )
     keys = parser.add_mutually_exclusive_group()
-    keys.add_argument("--key", help="the JSON key or Parquet column (default: text)")
+    keys.add_argument(
+        "--key", help="the JSON key or Parquet column; dots reach nested fields (default: text)"
+    )
     keys.add_argument(
         "--pair-keys",
         nargs=2,
@@ -58,8 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=["text", "jsonl", "parquet"], help="of every input (default: from its name)"
     )
+    parser.add_argument("--encoding", help="of files with no byte-order mark (default: UTF-8)")
     parser.add_argument(
-        "--encoding", type=_text_encoding, help="of files with no byte-order mark (default: UTF-8)"
+        "--special-tokens",
+        choices=["ids", "text"],
+        default="ids",
+        help="what a special token spelt out in the text, such as </s>, becomes (default: its id)",
     )
     parser.add_argument("--skip-bad", action="store_true", help="skip and count bad records")
     parser.add_argument("--overwrite", action="store_true", help="replace the dataset at PREFIX")
@@ -77,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
     except ValueError as error:
         raise UserError(f"--tokenizer {error}") from None
     inputs = _inputs(args)
-    options = ReadOptions(_keys(args, inputs), args.encoding, args.skip_bad)
+    options = ReadOptions(_keys(args, inputs), args.encoding, args.skip_bad, args.format, args.special_tokens)
     out = DatasetFiles.named_by(os.path.expanduser(args.out))
     tokenizer = load_tokenizer(tokenizer_name, args.end_token)
 
@@ -100,7 +106,7 @@ def _inputs(args: argparse.Namespace) -> "InputFiles":
     from megadeep.data.text.files import aligned_inputs, find_inputs
 
     if args.inputs and args.source is None and args.target is None:
-        return find_inputs([os.path.expanduser(name) for name in args.inputs], args.format)
+        return find_inputs([os.path.expanduser(name) for name in args.inputs], args.format, args.encoding)
     if args.inputs or args.source is None or args.target is None:
         raise UserError("give either INPUT files, or both --source and --target")
     if args.key is not None or args.pair_keys or args.format:
@@ -124,14 +130,6 @@ def _worker_count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= _MOST_WORKERS:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_MOST_WORKERS}")
     return int(text)
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, UnicodeError):
-        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
-    return name
 
 
 @contextmanager
@@ -172,15 +170,19 @@ def _summary(
     prepared: "Prepared",
     seconds: float,
 ) -> Iterator[str]:
+    from megadeep.data.text.reading import special_tokens_note
+
     formats = Counter(file.format for file in inputs.files)
     yield f"wrote {out.bin} and {out.idx} in {seconds:.1f} s"
     yield f"  input files  {', '.join(f'{count:,} {name}' for name, count in formats.items())}"
     yield f"  {'pairs' if prepared.sentence_pairs else 'documents':13}{prepared.documents:,}"
     yield f"  tokens       {prepared.tokens:,} ({prepared.dtype.name})"
-    yield f"  tokenizer    {tokenizer.name} ({tokenizer.vocab_size:,} ids, end marker {tokenizer.end_id})"
+    yield f"  tokenizer    {tokenizer.name} ({tokenizer.vocab_size:,} ids, end token {tokenizer.end_id})"
     if prepared.empty_documents:
         dropped = "pairs dropped for an empty side" if prepared.sentence_pairs else "empty documents dropped"
         yield f"  {dropped}: {prepared.empty_documents:,}"
+    if prepared.special_tokens:
+        yield f"  {special_tokens_note(prepared.special_tokens)}"
     if inputs.left_out:
         yield f"  files left out as not text: {len(inputs.left_out):,}, such as {inputs.left_out[0]}"
     if prepared.bad_records:

@@ -1,7 +1,7 @@
 """Text, JSONL and Parquet to a .bin/.idx pair."""
 
 import tempfile
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -20,7 +20,8 @@ from megadeep.data.indexed.writer import IndexedWriter
 from megadeep.data.text.files import InputFiles
 from megadeep.data.text.jobs import Encoded, Job
 from megadeep.data.text.reading import DocumentReader, ReadOptions
-from megadeep.data.tokenizer.core import OLD_LIBRARY, Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer.core import OLD_LIBRARY, Tokenizer
+from megadeep.data.tokenizer.formats import with_end_token
 from megadeep.errors import UserError
 
 _JOBS_AHEAD_PER_WORKER = 2
@@ -34,6 +35,8 @@ class Prepared:
     tokens: int
     dtype: np.dtype
     empty_documents: int
+    special_tokens: Counter[str]
+    """Those that were spelt out in the text, and became their ids."""
     bad_records: int
     first_bad_records: list[str]
 
@@ -61,20 +64,21 @@ def prepare(
             open(drafts.bin, "wb") as bin_file,
             open(drafts.idx, "wb") as idx_file,
             tempfile.TemporaryFile(dir=Path(drafts.bin).parent) as scratch_file,
-            closing(_encode_in_order(jobs, tokenizer, dtype, workers)) as results,
+            closing(_encode_in_order(jobs, reader.tokenizer, dtype, workers)) as results,
         ):
             writer = IndexedWriter(bin_file, scratch_file, dtype, sequences_per_document=len(options.keys))
-            empty_documents = _write_all(results, writer)
+            empty_documents, special_tokens = _write_all(results, writer)
             if not writer.documents:
                 raise _no_documents(inputs, reader, options)
             writer.write_index(idx_file)
-        _write_record(drafts, writer, tokenizer.record, options, inputs)
+        _write_record(drafts, writer, tokenizer, options, inputs)
     return Prepared(
         options.pairs,
         writer.documents,
         writer.tokens,
         dtype,
         empty_documents,
+        special_tokens,
         reader.bad_records,
         reader.first_bad_records,
     )
@@ -108,16 +112,20 @@ def _one_thread_per_call() -> Iterator[None]:
         tokenizers.set_max_threads(before)
 
 
-def _write_all(results: Iterable[Encoded | None], writer: IndexedWriter) -> int:
-    """Returns the number of empty documents."""
-    empty_documents = 0
+def _write_all(results: Iterable[Encoded | None], writer: IndexedWriter) -> tuple[int, Counter[str]]:
+    """Returns the number of empty documents, and the special tokens in those that were written."""
+    empty_documents, special, in_unfinished = 0, Counter[str](), Counter[str]()
     for encoded in results:
         if encoded is None:
             writer.drop_unfinished_document()
+            special -= in_unfinished
+            in_unfinished.clear()
         else:
             writer.add(encoded.tokens, encoded.ends)
             empty_documents += encoded.empty_documents
-    return empty_documents
+            special += encoded.special_tokens
+            in_unfinished = Counter() if len(encoded.ends) else in_unfinished + encoded.special_tokens
+    return empty_documents, special
 
 
 def _no_documents(inputs: InputFiles, reader: DocumentReader, options: ReadOptions) -> UserError:
@@ -134,12 +142,12 @@ def _no_documents(inputs: InputFiles, reader: DocumentReader, options: ReadOptio
 def _write_record(
     files: DatasetFiles,
     writer: IndexedWriter,
-    tokenizer: TokenizerRecord,
+    tokenizer: Tokenizer,
     options: ReadOptions,
     inputs: InputFiles,
 ) -> None:
     meta = Meta(
-        tokenizer=tokenizer,
+        tokenizer=tokenizer.record,
         sentence_pairs=options.pairs,
         documents=writer.documents,
         tokens=writer.tokens,
@@ -148,5 +156,8 @@ def _write_record(
         origins=sorted(inputs.origins),
     )
     Path(files.meta).write_text(meta.to_text(), encoding="utf-8")
-    if tokenizer.definition is not None:
-        Path(files.tokenizer).write_text(tokenizer.definition, encoding="utf-8")
+    definition, end_id = tokenizer.record.definition, tokenizer.record.end_id
+    if definition is not None and end_id is not None:
+        Path(files.tokenizer).write_text(
+            with_end_token(definition, tokenizer.spelling(end_id)), encoding="utf-8"
+        )

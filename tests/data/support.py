@@ -103,7 +103,7 @@ def read_pair(prefix):
 
 def word_tokenizer(path, vocab, added=()):
     """Splits at white space and looks each word up in `vocab`."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "?" if "?" in vocab else None))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "?" if "?" in vocab else "<none>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(list(added))
     return write(path, tokenizer.to_str())

@@ -46,14 +46,6 @@ def test_held_out_text_that_went_into_a_prepared_dataset_is_refused(tmp_path):
     assert len(opened(tmp_path / "ab", valid=c).valid)
 
 
-@pytest.mark.parametrize("saved_as", ["utf-16-le", "utf-16-be"])
-def test_utf_16_may_be_named_without_its_byte_order(tmp_path, saved_as):
-    prepare(
-        write(tmp_path / "a.txt", TEXT.encode(saved_as)), "--out", tmp_path / "out", "--encoding", "utf-16"
-    )
-    assert read_pair(tmp_path / "out") == as_bytes(TEXT)
-
-
 def test_a_key_is_not_ignored_for_a_file_named_like_text(tmp_path):
     with pytest.raises(UserError, match="--format"):
         prepare(write(tmp_path / "part-00000", jsonl(["a"])), "--out", tmp_path / "out", "--key", "text")

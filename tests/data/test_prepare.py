@@ -2,8 +2,10 @@ import errno
 import os
 import random
 import signal
+import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -111,15 +113,37 @@ def test_a_failure_at_the_last_moment_leaves_nothing(tmp_path, monkeypatch, fail
     assert os.listdir(tmp_path) == ["a.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch, name):
     monkeypatch.setattr(jobs, "JOB_CHARACTERS", 2**17)
     path = write(tmp_path / name, jsonl(["word " * 200]) * 30_000)
     tracemalloc.start()
-    prepare(path, "--out", tmp_path / "out", "--workers", 2)
+    prepare(
+        path, "--out", tmp_path / "out", "--workers", 2, "--format", "text" if name == "a.txt" else "jsonl"
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < path.stat().st_size / 3
+
+
+def test_text_and_prepared_data_need_neither_pyarrow_nor_the_hub(tmp_path):
+    script = """
+import sys
+sys.modules.update(pyarrow=None, huggingface_hub=None)
+from tests.data.support import opened, prepare
+text, vocab, out = sys.argv[1:]
+prepare(text, "--out", out, "--tokenizer", vocab)
+opened(out, tokenizer=out + ".tokenizer.json"), opened(text), opened("builtin:python-docs")
+"""
+    arguments = (
+        write(tmp_path / "a.jsonl", jsonl(["in the end"] * 200)),
+        bpe_files(tmp_path),
+        tmp_path / "out",
+    )
+    subprocess.run(
+        [sys.executable, "-c", script, *arguments], check=True, timeout=120, cwd=Path(__file__).parents[2]
+    )
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 from dataclasses import replace
 
 import huggingface_hub
@@ -8,6 +9,10 @@ import tokenizers
 from huggingface_hub.errors import EntryNotFoundError
 
 from megadeep.data.text import decoding, jobs
+from megadeep.data.text.direct import read_direct
+from megadeep.data.text.reading import ReadOptions
+from megadeep.data.tokenizer.core import OLD_LIBRARY
+from megadeep.data.tokenizer.formats import END_TOKEN_KEY, first_format
 from megadeep.data.tokenizer.loading import load_tokenizer, restore_tokenizer
 from megadeep.errors import UserError
 from tests.data.support import (
@@ -25,7 +30,7 @@ WORDS = {"?": 0, "</s>": 1, "a": 2, "b": 3}
 
 
 def edited(path, **components):
-    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
     for name, component in components.items():
         setattr(tokenizer, name, component)
     return write(path, tokenizer.to_str())
@@ -74,13 +79,28 @@ def test_a_record_restores_its_tokenizer_and_no_other(tmp_path):
         restore_tokenizer(replace(record, definition=word_tokenizer(tmp_path / "w.json", WORDS).read_text()))
 
 
-def test_a_document_ends_in_one_marker_whatever_the_tokenizer_file_would_add_or_cut(tmp_path):
-    path = edited(
-        word_tokenizer(tmp_path / "words.json", WORDS, added=["</s>"]),
-        post_processor=tokenizers.processors.TemplateProcessing([{"ids": [0]}, {"seq": "A"}, {"ids": [1]}]),
-        truncation=tokenizers.Truncation(3),
-        padding=tokenizers.Padding(length=8),
+def test_a_document_ends_in_one_end_token_whatever_the_tokenizer_file_would_add_or_cut(tmp_path):
+    pieces = [{"SpecialToken": {"id": "?", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    template = {
+        "type": "TemplateProcessing",
+        "single": pieces,
+        "pair": [*pieces, {"Sequence": {"id": "B", "type_id": 0}}],
+    }
+    definition = first_format(
+        {"type": "WordLevel", "vocab": WORDS, "unk_token": "?"},
+        {"</s>": 1},
+        pre_tokenizer={"type": "WhitespaceSplit"},
+        post_processor=template | {"special_tokens": {"?": {"id": "?", "ids": [0], "tokens": ["?"]}}},
+        truncation={"max_length": 3, "stride": 0, "strategy": "LongestFirst"},
+        padding={
+            "strategy": {"Fixed": 8},
+            "direction": "Right",
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "?",
+        },
     )
+    path = write(tmp_path / "words.json", json.dumps(definition))
     assert prepared(tmp_path, ["a b a b", "a</s>", "</s>", "b"], path) == [[2, 3, 2, 3, 1], [2, 1], [3, 1]]
 
 
@@ -115,6 +135,63 @@ def test_an_unusual_end_token_must_be_named(tmp_path):
     with pytest.raises(UserError, match="cannot encode"):
         prepared(tmp_path, ["unheard"], words, "--end-token", "STOP")
     assert prepared(tmp_path, ["a"], words, "--end-token", "STOP") == [[0, 1]]
+
+
+def test_the_copy_in_a_dataset_keeps_the_end_token_wherever_it_goes(tmp_path):
+    prepared(tmp_path, ["a"], word_tokenizer(tmp_path / "w.json", WORDS), "--end-token", "b")
+    moved = (tmp_path / "out.tokenizer.json").rename(tmp_path / "moved.json")
+    assert load_tokenizer(str(moved)).record.end_id == 3
+    assert load_tokenizer(str(moved), "a").record.end_id == 2
+
+
+@pytest.mark.parametrize(
+    ("copy", "record"), [("x.tokenizer.json", "x.meta.json"), ("tokenizer.json", "manifest.json")]
+)
+def test_a_copy_that_lacks_the_end_token_takes_it_from_the_record_beside_it(tmp_path, copy, record):
+    path = word_tokenizer(tmp_path / copy, WORDS)
+    assert END_TOKEN_KEY not in path.read_text()
+    stored = load_tokenizer(str(path), "b").record.to_json()
+    for content, end_id in [
+        ({"tokenizer": stored}, 3),
+        ({"tokenizer": stored | {"fingerprint": "other"}}, 1),
+        ({"tokenizer": "gpt2"}, 1),
+        ([], 1),
+    ]:
+        write(tmp_path / record, json.dumps(content))
+        assert load_tokenizer(str(path)).record.end_id == end_id
+
+
+LETTERS = ["<unk>", "</s>", "<pad>", *"abdps<>/"]
+MODELS = {
+    "BPE": {"vocab": {token: n for n, token in enumerate(LETTERS)}, "merges": [], "unk_token": "<unk>"},
+    "Unigram": {"vocab": [[token, -1.0] for token in LETTERS], "unk_id": 0},
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_special_tokens_in_text_are_counted_or_kept_as_text(tmp_path, capsys, model, name):
+    definition = first_format({"type": model, **MODELS[model]}, {"<unk>": 0, "</s>": 1, "<pad>": 2})
+    path, text = write(tmp_path / "t.json", json.dumps(definition)), "a</s>b<pad>?</s>"
+    source = write(tmp_path / name, text if name == "a.txt" else jsonl([text]))
+    expected = {"ids": [3, 1, 4, 2, 0, 1], "text": [*(LETTERS.index(c) if c != "?" else 0 for c in text), 1]}
+    for mode, ids in expected.items():
+        prepare(source, "--out", tmp_path / mode, "--tokenizer", path, "--special-tokens", mode)
+        direct = read_direct(str(source), load_tokenizer(str(path)), ReadOptions(special_tokens=mode))
+        assert read_pair(tmp_path / mode) == [direct.tokens.tolist()] == [ids]
+        for said in (capsys.readouterr().out, "".join(direct.notes)):
+            assert (
+                ("became their ids: 3 (</s> 2, <pad> 1)" in said)
+                == ("special tokens" in said)
+                == (mode == "ids")
+            )
+    assert (tmp_path / "ids.tokenizer.json").read_text() == (tmp_path / "text.tokenizer.json").read_text()
+
+
+def test_a_hub_name_without_the_client_names_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(UserError, match="pip install huggingface-hub"):
+        load_tokenizer("org/model")
 
 
 def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
@@ -156,7 +233,7 @@ def test_a_bad_tokenizer_is_named(tmp_path, files, message):
 @pytest.mark.parametrize(
     "normalizer", [None, tokenizers.normalizers.Prepend("#")], ids=["plain", "marks-start"]
 )
-def test_a_long_text_read_in_parts_gives_the_tokens_of_the_whole(tmp_path, monkeypatch, normalizer):
+def test_a_long_text_read_in_parts_gives_the_tokens_of_the_whole(tmp_path, monkeypatch, capsys, normalizer):
     monkeypatch.setattr(decoding, "BLOCK_BYTES", 701)
     monkeypatch.setattr(jobs, "JOB_CHARACTERS", 1200)
     definition = load_tokenizer(str(bpe_files(tmp_path))).record.definition
@@ -166,5 +243,7 @@ def test_a_long_text_read_in_parts_gives_the_tokens_of_the_whole(tmp_path, monke
     prepare(
         write(tmp_path / "a.txt", text.replace("\n", "\r\n")), "--out", tmp_path / "out", "--tokenizer", path
     )
-    whole = tokenizers.Tokenizer.from_file(path).compile().encode(text).ids
+    library = tokenizers.Tokenizer.from_file(str(path))
+    whole = (library if OLD_LIBRARY else library.compile()).encode(text).ids
     assert read_pair(tmp_path / "out") == [[*whole, 263]]
+    assert f"(<|endoftext|> {text.count('<|endoftext|>'):,})" in capsys.readouterr().out

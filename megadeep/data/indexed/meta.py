@@ -1,6 +1,8 @@
 """PREFIX.meta.json: what `prepare` knew about the pair that it wrote."""
 
+import json
 import os
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
@@ -28,7 +30,7 @@ class Meta(BaseModel):
     """XXH3-128 of the whole .bin file."""
 
     origins: list[str] = []
-    """A fingerprint of each input file, by which held-out data is known to be separate."""
+    """A fingerprint of each input file, by which validation data is known to be separate."""
 
     def to_text(self) -> str:
         return self.model_dump_json(indent=2, exclude={"tokenizer": {"definition"}}) + "\n"
@@ -39,8 +41,15 @@ def read_meta(dataset: IndexedDataset) -> Meta | None:
     path = dataset.files.meta
     if not os.path.lexists(path):
         return None
+    text = read_text(path, _MAX_BYTES)
+    with suppress(ValueError, RecursionError):
+        content = json.loads(text)
+        if not isinstance(content, dict) or (content and "probed_fingerprint" not in content):
+            return None  # Other programs use this name too.
+        if isinstance(version := content.get("version"), int) and version > 1:
+            raise UserError(f"{path} is in version {version} of its format, which needs a newer megadeep")
     try:
-        meta = Meta.model_validate_json(read_text(path, _MAX_BYTES))
+        meta = Meta.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
         problem = ": ".join([*map(str, first["loc"]), first["msg"]])

@@ -5,56 +5,56 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
-import zstandard
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 """What reading a cut or damaged file raises."""
 
 
-def decompressed(file: io.BufferedReader) -> io.BufferedIOBase:
-    """The content of `file`, which the caller still closes."""
+def decompressed(file: io.BufferedReader) -> Any:
+    """The content of `file` as a buffered binary stream. The caller still closes `file`."""
     head = file.peek(10)
     if head.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file)
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
-        return io.BufferedReader(_ZstdReader(file))
-    if re.match(rb"BZh[1-9]1AY&SY", head):
-        return bz2.BZ2File(file)
+        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", head):
+        return io.BufferedReader(_AllStreams(file, bz2.BZ2Decompressor))
     if head.startswith(b"\xfd7zXZ\0"):
-        return cast(io.BufferedIOBase, lzma.LZMAFile(file))
+        return io.BufferedReader(_AllStreams(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ)))
     return file
 
 
-class _ZstdReader(io.RawIOBase):
-    """The library's own stream reader ends quietly where a file is cut; this one raises."""
+class _AllStreams(io.RawIOBase):
+    """`BZ2File` and `LZMAFile` take padding, or a damaged later stream, for the end of the file."""
 
-    # Small, because each compressed byte can expand to 32 KiB.
-    _FEED_BYTES = 4096
-
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._file = file
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-        self._frame = self._decompressor.decompressobj()
-        self._ready = memoryview(b"")
+    def __init__(self, file: io.BufferedReader, new_decompressor: Callable[[], Any]) -> None:
+        self._file, self._new_decompressor, self._stream = file, new_decompressor, new_decompressor()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            compressed = self._frame.unused_data or self._file.read(self._FEED_BYTES)
-            if self._frame.eof:
-                if not compressed:
-                    return 0
-                self._frame = self._decompressor.decompressobj()
-            if not compressed:
-                raise EOFError("the compressed data ends in the middle of a frame")
-            self._ready = memoryview(self._frame.decompress(compressed))
-        count = min(len(buffer), len(self._ready))
-        buffer[:count] = self._ready[:count]
-        self._ready = self._ready[count:]
-        return count
+        content = b""
+        while not content:
+            compressed = b""
+            if self._stream.eof:
+                compressed = self._stream.unused_data
+                while not (compressed := compressed.lstrip(b"\0")):
+                    if not (compressed := self._file.read(2**16)):
+                        return 0
+                self._stream = self._new_decompressor()
+            elif self._stream.needs_input and not (compressed := self._file.read(2**16)):
+                raise EOFError("the compressed data ends in the middle of a stream")
+            content = self._stream.decompress(compressed, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)

@@ -1,110 +1,132 @@
-"""Text files as people save them, read as UTF-8 with LF line ends."""
+"""Text files as people save them: decompressed, and decoded by their byte-order mark or a stated encoding."""
 
 import codecs
-import json
+import io
 import os
 import stat
-from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import partial
-from itertools import chain
-
-import numpy as np
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from megadeep.data.text import compression
 from megadeep.errors import UserError
 
 BLOCK_BYTES = 2**18
+MAX_RECORD_BYTES = 64 * 2**20
+"""Of a line or a Parquet value. A text file has no such limit, because it is read in parts."""
 
-_NEVER_IN_UTF8 = b"\xff"
+BAD_BYTES = "\udcff"
+"""Stands for bytes that cannot be decoded, so that one record is at fault and not the rest of its file."""
+_MARK_BAD_BYTES = "megadeep.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))  # type: ignore[attr-defined]
+
+_MARKED_ENCODINGS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",  # It begins like UTF-16's.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+OnPosition = Callable[[int], None]
+"""Hears how many bytes on disk are read."""
 
 
-def utf8_blocks(
-    path: str,
-    encoding: str | None = None,
-    on_position: Callable[[int], None] = lambda position: None,
-    *,
-    keep_cr: bool = False,
-) -> Generator[bytes, None, None]:
-    """The file's text, decompressed, with no byte-order mark, in blocks that may end anywhere.
+@dataclass
+class TextFile:
+    path: str
+    encoding: str | None = None
+    """Applies if the file has no byte-order mark. None: UTF-8."""
+    on_position: OnPosition = lambda position: None
+    line: int = 1
+    """Where the block or line that was last yielded begins."""
 
-    Bytes that cannot be decoded come out as invalid UTF-8, for the caller to report with their line.
-    `encoding` applies to a file with no byte-order mark. `on_position` hears how much of the file is read.
-    """
-    lines = 0
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise UserError(f"{path} is not a regular file")
-        with open(path, "rb") as file:
-            blocks = iter(partial(compression.decompressed(file).read, BLOCK_BYTES), b"")
-            head = next(blocks, b"")
-            text = _as_utf8(head, blocks, _encoding_of(head, encoding))
-            for block in text if keep_cr else with_lf(text):
-                on_position(file.tell())
+    def head(self) -> tuple[bytes, str]:
+        """The start of the content, as it is and decoded."""
+        with self._content() as (content, _):
+            head = content.read(2**18)
+            return head, head.decode(self._codec(head), _MARK_BAD_BYTES)
+
+    def blocks(self) -> Generator[str, None, None]:
+        """The text, with LF line ends, in blocks that may end anywhere."""
+        with self._text(newline=None) as (text, file):
+            while block := text.read(BLOCK_BYTES):
+                self.on_position(file.tell())
                 yield block
-                lines += count_lines(block)
-    except compression.DAMAGE as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise UserError(f"{path} cannot be read: {error.strerror}") from None
-        raise UserError(f"{path} is cut or damaged at or after line {lines + 1}: {error}") from None
+                self.line += block.count("\n")
+
+    def lines(self, newline: str | None = None) -> Generator[str | None, None, None]:
+        """Each line with its end, or None for one over the limit, of which the rest is never held."""
+        with self._text(newline) as (text, file):
+            while line := text.readline(MAX_RECORD_BYTES + 2):
+                if self.line % 1024 == 0:
+                    self.on_position(file.tell())
+                if len(line) * 4 < MAX_RECORD_BYTES or _size(line) <= MAX_RECORD_BYTES:
+                    yield line.removeprefix("\ufeff")  # Files joined with `cat` have marks in the middle.
+                else:
+                    yield None
+                    while line and not line.endswith("\n"):
+                        line = text.readline(BLOCK_BYTES)
+                self.line += 1
+            self.on_position(file.tell())
+
+    @contextmanager
+    def _text(self, newline: str | None) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]]:
+        with self._content() as (content, _):
+            codec = self._codec(content.read(4))
+        with (
+            self._content() as (content, file),
+            io.TextIOWrapper(content, codec, _MARK_BAD_BYTES, newline) as text,
+        ):
+            # Each read gives up the GIL, and the default of 8 KiB would starve the tokenizer's threads.
+            text._CHUNK_SIZE = BLOCK_BYTES  # type: ignore[attr-defined]
+            yield text, file
+
+    @contextmanager
+    def _content(self) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
+        """The decompressed content, and the file under it."""
+        self.line = 1
+        try:
+            if not stat.S_ISREG(os.stat(self.path).st_mode):
+                raise UserError(f"{self.path} is not a regular file")
+            with open(self.path, "rb") as file:
+                yield compression.decompressed(file), file
+        except compression.DAMAGE as error:
+            if isinstance(error, OSError) and error.strerror:
+                raise UserError(f"{self.path} cannot be read: {error.strerror}") from None
+            raise UserError(f"{self.path} is cut or damaged at or after line {self.line}: {error}") from None
+
+    def _codec(self, head: bytes) -> str:
+        stated = self.encoding or "utf-8"
+        try:
+            "a".encode(stated).decode(stated, _MARK_BAD_BYTES)
+        except (LookupError, ValueError):
+            raise UserError(f"{stated!r} is not a text encoding") from None
+        marked = next((codec for mark, codec in _MARKED_ENCODINGS.items() if head.startswith(mark)), None)
+        if head and not marked and (name := codecs.lookup(stated).name) in ("utf-16", "utf-32"):
+            raise UserError(
+                f"{self.path} has no byte-order mark; name its encoding as {name}-le or {name}-be"
+            )
+        return marked or stated
 
 
-def count_lines(block: bytes) -> int:
-    """Four times as fast as `bytes.count`, which would show beside the tokenizer."""
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+def _size(line: str) -> int:
+    return len(line.removesuffix("\n").encode(errors="replace"))
 
 
-def looks_binary(head: bytes) -> bool:
+def looks_binary(head: str) -> bool:
     """Text may hold a stray zero byte; even random bytes hold four in a thousand."""
-    return head.count(0) > max(1, len(head) // 1000)
+    return "\0" in head and head.count("\0") > max(1, len(head) // 1000)
 
 
 def read_text(path: str, max_bytes: int) -> str:
-    content = bytearray()
-    for block in utf8_blocks(path):
-        content += block
-        if len(content) > max_bytes:
+    blocks, size = [], 0
+    for block in TextFile(path).blocks():
+        blocks.append(block)
+        if (size := size + len(block.encode(errors="replace"))) > max_bytes:
             raise UserError(f"{path} is larger than the limit of {max_bytes // 2**20} MiB")
-    try:
-        return content.decode()
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not valid UTF-8") from None
-
-
-def _encoding_of(head: bytes, stated: str | None) -> str:
-    detected = json.detect_encoding(head)
-    if detected in ("utf-8-sig", "utf-16", "utf-32"):  # It has a byte-order mark.
-        return detected
-    if stated is not None:
-        name = codecs.lookup(stated).name
-        if name in ("utf-16", "utf-32"):  # These two codecs insist on a mark.
-            return detected if detected.startswith(name) else f"{name}-le"
-        return name
-    # Unmarked UTF-16 and UTF-32 show as zero bytes throughout; a stray one or two prove nothing.
-    return detected if head.count(0) * 16 >= len(head) else "utf-8"
-
-
-def _as_utf8(head: bytes, rest: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    if encoding in ("utf-8", "utf-8-sig"):
-        yield head.removeprefix(codecs.BOM_UTF8)
-        yield from rest
-        return
-    # Both handlers turn bad input into lone surrogates, which no UTF-8 decoder accepts.
-    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    decoder = codecs.getincrementaldecoder(encoding)(errors)
-    for block in chain([head], rest, [b""]):
-        try:
-            yield decoder.decode(block, final=not block).encode(errors="surrogatepass")
-        except UnicodeDecodeError as error:
-            yield error.object[: error.start].decode(error.encoding, errors).encode(errors="surrogatepass")
-            yield _NEVER_IN_UTF8
-            return
-
-
-def with_lf(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    after_cr = False
-    for block in filter(None, blocks):
-        if after_cr:
-            block = block.removeprefix(b"\n")
-        after_cr = block.endswith(b"\r")
-        yield block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+    text, bad, _ = "".join(blocks).partition(BAD_BYTES)
+    if bad:
+        line = text.count("\n") + 1
+        raise UserError(f"{path}, line {line}: not valid UTF-8")
+    return text

@@ -1,6 +1,7 @@
 """A source that is not prepared, tokenised in memory for training."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -12,8 +13,15 @@ from megadeep.data.batch import NO_TOKENS, Tokens
 from megadeep.data.indexed.reader import token_type_for
 from megadeep.data.text import builtin
 from megadeep.data.text.files import InputFiles, aligned_inputs, dataset_hint, find_inputs
-from megadeep.data.text.jobs import Documents, Encoded, Job, SentencePairs
-from megadeep.data.text.reading import PAIR_KEYS, TEXT_KEYS, DocumentReader, ReadOptions, evident_keys
+from megadeep.data.text.jobs import Encoded, Job, WholeRecords
+from megadeep.data.text.reading import (
+    PAIR_KEYS,
+    TEXT_KEYS,
+    DocumentReader,
+    ReadOptions,
+    evident_keys,
+    special_tokens_note,
+)
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import UserError
 
@@ -46,20 +54,22 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
             f"the tokenizer {tokenizer.record.name} names no end token to put after each document; "
             "tokenise the text with `megadeep prepare --end-token TOKEN`"
         )
+    reader, room, parts = DocumentReader(tokenizer, options), MAX_TEXT_SIZE, {}
     if name in (PYTHON_DOCS, PYTHON_DOCS_PAIRS):
         if (name == PYTHON_DOCS_PAIRS) != options.pairs:
             raise wrong_kind(name, options.pairs)
-        job = (
-            SentencePairs(builtin.python_docs_pairs()) if options.pairs else Documents(builtin.python_docs())
-        )
-        whole = _tokenise([job], tokenizer, MAX_TEXT_SIZE, name)
-        return DirectText(whole.tokens, whole.ends, {name: whole.tokens}, [], frozenset())
-
-    inputs = _inputs(source, options)
-    reader, room, parts = DocumentReader(tokenizer, options), MAX_TEXT_SIZE, {}
-    for part in [inputs] if inputs.aligned else [InputFiles([file], []) for file in inputs.files]:
-        path = " → ".join(os.path.realpath(file.path) for file in part.files)
-        parts[path] = _tokenise(reader.jobs(part), tokenizer, room, name)
+        job = WholeRecords(builtin.python_docs_pairs() if options.pairs else [*zip(builtin.python_docs())])
+        inputs = InputFiles([], [])
+        jobs: dict[str, Iterable[Job]] = {name: [job]}
+    else:
+        inputs = _inputs(source, options)
+        groups = [inputs] if inputs.aligned else [InputFiles([file], []) for file in inputs.files]
+        jobs = {
+            " → ".join(os.path.realpath(file.path) for file in group.files): reader.jobs(group)
+            for group in groups
+        }
+    for path in jobs:
+        parts[path] = _tokenise(jobs[path], reader.tokenizer, room, name)
         room -= len(parts[path].tokens)
     whole = _joined(list(parts.values()))
     if not len(whole.tokens):
@@ -74,6 +84,8 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
         "files that are not text": len(inputs.left_out),
     }
     notes = [f"{what}: {count:,}" for what, count in dropped.items() if count]
+    if whole.special_tokens:
+        notes.append(special_tokens_note(whole.special_tokens))
     return DirectText(whole.tokens, whole.ends, by_file, notes, inputs.origins)
 
 
@@ -91,7 +103,7 @@ def _inputs(source: str | AlignedFiles, options: ReadOptions) -> InputFiles:
     if isinstance(source, AlignedFiles):
         inputs = aligned_inputs(source.source, source.target)
     else:
-        inputs = find_inputs([source], options.format)
+        inputs = find_inputs([source], options.format, options.encoding)
     if hint := dataset_hint(inputs.left_out):  # Else a folder of shards would train on its README.
         raise UserError(
             f"{source} holds tokenised data beside text; choose the text with a glob, or{hint[1:]}"
@@ -120,13 +132,15 @@ def _tokenise(jobs: Iterable[Job], tokenizer: Tokenizer, room: int, name: str) -
 
 def _joined(parts: Sequence[Encoded]) -> Encoded:
     empty = sum(part.empty_documents for part in parts)
+    special = sum((part.special_tokens for part in parts), Counter[str]())
     if not (parts := [part for part in parts if len(part.tokens)]):
-        return Encoded(NO_TOKENS, NO_TOKENS, empty)
+        return Encoded(NO_TOKENS, NO_TOKENS, empty, special)
     starts = accumulate((len(part.tokens) for part in parts), initial=0)
     return Encoded(
         np.concatenate([part.tokens for part in parts]),
         np.concatenate([part.ends + start for part, start in zip(parts, starts, strict=False)]),
         empty,
+        special,
     )
 
 

@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
@@ -12,12 +11,16 @@ import xxhash
 from megadeep.data.indexed.files import SUFFIXES as DATASET_SUFFIXES
 from megadeep.data.indexed.files import DatasetFiles
 from megadeep.data.text import compression
-from megadeep.data.text.decoding import looks_binary, utf8_blocks
+from megadeep.data.text.decoding import TextFile, looks_binary
+from megadeep.data.text.foreign import DATASETS, foreign_format, records_in_text
 from megadeep.errors import UserError
 
 Format = Literal["text", "jsonl", "parquet"]
 
 _FINGERPRINTED_BYTES = 2**16
+# A folder with this many times more bytes in other tools' formats than in text is that tool's dataset.
+_FOREIGN_RATIO = 10
+_PARQUET_START = b"PAR1\x15"
 _FORMAT_OF_SUFFIX: dict[str, Format] = {
     ".txt": "text",
     ".json": "jsonl",
@@ -60,41 +63,75 @@ def _fingerprint(file: InputFile) -> str:
         return xxhash.xxh3_64_hexdigest(head + content.read(_FINGERPRINTED_BYTES), seed=file.size)
 
 
-def find_inputs(names: Sequence[str], format: Format | None = None) -> InputFiles:
+def find_inputs(
+    names: Sequence[str], format: Format | None = None, encoding: str | None = None
+) -> InputFiles:
     """Each name is a file, a folder or a glob. A file that is reached twice is listed once."""
     files: dict[str, InputFile] = {}
     left_out: list[str] = []
     for name in names:
-        found, not_text = _expand(name)
+        matches = [name] if os.path.lexists(name) else _glob(name)
+        if not matches:
+            raise UserError(f"{name}: no such file or folder")
+        found, not_text = [], []
+        for match in matches:
+            if match.endswith((".bin", ".idx")) and os.path.exists(DatasetFiles.named_by(match).idx):
+                raise UserError(
+                    f"{match} is already tokenised; list each such pair in data.train by its prefix"
+                )
+            if not os.path.isdir(match):
+                found.append(match)
+                continue
+            for path in sorted(_walk(match)):
+                (found if _holds_documents(path, encoding) else not_text).append(path)
+        _check_mostly_text(found, not_text)
         if not found:
             raise UserError(f"{name} holds no text, JSONL or Parquet file{dataset_hint(not_text)}")
         left_out += not_text
         for path in found:
-            file = InputFile(path, format or _named_format(path) or "text", _regular_file_size(path))
-            files.setdefault(os.path.realpath(path), file)
+            files.setdefault(os.path.realpath(path), _input_file(path, format, encoding))
     return InputFiles(list(files.values()), left_out)
 
 
 def aligned_inputs(source: str, target: str) -> InputFiles:
-    files = [InputFile(path, "text", _regular_file_size(path)) for path in (source, target)]
-    return InputFiles(files, [], aligned=True)
+    return InputFiles([_input_file(path, "text", None) for path in (source, target)], [], aligned=True)
 
 
-def _expand(name: str) -> tuple[list[str], list[str]]:
-    matches = [name] if os.path.lexists(name) else _glob(name)
-    if not matches:
-        raise UserError(f"{name}: no such file or folder")
-    found: list[str] = []
-    not_text: list[str] = []
-    for match in matches:
-        if match.endswith((".bin", ".idx")) and os.path.exists(DatasetFiles.named_by(match).idx):
-            raise UserError(f"{match} is already tokenised; list each such pair in data.train by its prefix")
-        if not os.path.isdir(match):
-            found.append(match)
-            continue
-        for path in sorted(_walk(match)):
-            (found if _holds_documents(path) else not_text).append(path)
-    return found, not_text
+def _input_file(path: str, format: Format | None, encoding: str | None) -> InputFile:
+    content, text = head = TextFile(path, encoding).head()
+    if message := foreign_format(DATASETS, path, head):
+        raise UserError(message)
+    if format is None:
+        format = (
+            "parquet" if content.startswith(_PARQUET_START) else _FORMAT_OF_SUFFIX.get(_suffix(path), "text")
+        )
+        if format == "text" and (message := records_in_text(path, _suffix(path), text)):
+            raise UserError(message)
+    return InputFile(path, format, os.path.getsize(path))
+
+
+def _holds_documents(path: str, encoding: str | None) -> bool:
+    if path.endswith(DATASET_SUFFIXES):
+        return False
+    if _suffix(path) in _FORMAT_OF_SUFFIX:
+        return True
+    if not os.path.isfile(path):
+        return False
+    content, text = TextFile(path, encoding).head()
+    return content.startswith(_PARQUET_START) or not looks_binary(text)
+
+
+def _check_mostly_text(found: Sequence[str], not_text: Sequence[str]) -> None:
+    """Otherwise a folder of another tool's shards would give only its README."""
+    foreign = {
+        path: message
+        for path in filter(os.path.isfile, not_text)
+        if not os.path.exists(DatasetFiles.named_by(path).idx)
+        and (message := foreign_format(DATASETS, path, TextFile(path).head()))
+    }
+    text_bytes = sum(map(os.path.getsize, filter(os.path.isfile, found)))
+    if sum(map(os.path.getsize, foreign)) > _FOREIGN_RATIO * text_bytes:
+        raise UserError(foreign[max(foreign, key=os.path.getsize)])
 
 
 def _glob(pattern: str) -> list[str]:
@@ -117,34 +154,10 @@ def _walk(folder: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
 
 
-def _holds_documents(path: str) -> bool:
-    if path.endswith(DATASET_SUFFIXES):
-        return False
-    if _named_format(path) is not None:
-        return True
-    if not os.path.isfile(path):
-        return False
-    with closing(utf8_blocks(path)) as blocks:
-        return not looks_binary(next(blocks, b""))
-
-
-def _named_format(path: str) -> Format | None:
+def _suffix(path: str) -> str:
+    """In lower case, and without that of the compression."""
     stem, suffix = os.path.splitext(path.lower())
-    if suffix in compression.SUFFIXES:
-        suffix = os.path.splitext(stem)[1]
-    return _FORMAT_OF_SUFFIX.get(suffix)
-
-
-def _regular_file_size(path: str) -> int:
-    try:
-        size = os.path.getsize(path)
-    except OSError as error:
-        _refuse_unreadable(error)
-    if not os.path.isfile(path):
-        raise UserError(f"{path} is not a regular file")
-    if not os.access(path, os.R_OK):
-        raise UserError(f"{path} cannot be read: Permission denied")
-    return size
+    return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
 
 
 def _refuse_unreadable(error: OSError) -> NoReturn:

@@ -1,11 +1,12 @@
 """Documents or sentence pairs gathered into jobs of about equal size, and each job turned into tokens."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from megadeep.data.batch import Tokens
+from megadeep.data.batch import NO_TOKENS, Tokens
 from megadeep.data.tokenizer.core import Tokenizer
 
 JOB_CHARACTERS = 2**20
@@ -23,43 +24,31 @@ class Encoded:
     The first document may have begun in an earlier job.
     """
     empty_documents: int = 0
+    special_tokens: Counter[str] = field(default_factory=Counter)
+    """How often each one was spelt out in the text, and became its id."""
 
 
 @dataclass(frozen=True)
-class Documents:
-    """Whole documents."""
+class WholeRecords:
+    """Documents or sentence pairs. Each text ends in the end token; a record with an empty one is dropped."""
 
-    texts: list[str]
-
-    def encode(self, tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
-        end_marker = np.array([tokenizer.record.end_id], dtype)
-        parts: list[Tokens] = []
-        for ids in tokenizer.encode([text for text in self.texts if not text.isspace()]):
-            ids = _without_end_markers(ids, tokenizer.record.end_id)
-            if len(ids):
-                parts += (ids, end_marker)
-        tokens = np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else end_marker[:0]
-        ends = np.cumsum([len(ids) + 1 for ids in parts[::2]], dtype=np.int64)
-        return Encoded(tokens, ends, len(self.texts) - len(ends))
-
-
-@dataclass(frozen=True)
-class SentencePairs:
-    """Each side ends in the end marker. A pair with an empty side is dropped whole."""
-
-    pairs: list[tuple[str, ...]]
+    records: list[tuple[str, ...]]
 
     def encode(self, tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
-        end_id = tokenizer.record.end_id
-        texts = [text for pair in self.pairs if not any(map(str.isspace, pair)) for text in pair]
-        sides = [_without_end_markers(ids, end_id) for ids in tokenizer.encode(texts)]
-        pairs = zip(sides[::2], sides[1::2], strict=True)
-        kept = [ids for pair in pairs if all(map(len, pair)) for ids in pair]
-        end_marker = np.array([end_id], dtype)
-        parts = [part for ids in kept for part in (ids, end_marker)]
-        tokens = np.concatenate([end_marker[:0], *parts], dtype=dtype, casting="unsafe")
+        end_id, width = tokenizer.record.end_id, len(self.records[0])
+        texts = [text for record in self.records if not any(map(str.isspace, record)) for text in record]
+        encoded = tokenizer.encode(texts)
+        sides = [_without_end_tokens(ids, end_id) for ids in encoded]
+        records = zip(*(sides[side::width] for side in range(width)), strict=True)
+        kept = [ids for record in records if all(map(len, record)) for ids in record]
+        end = np.array([end_id], dtype)
+        tokens = np.concatenate(
+            [end[:0], *(part for ids in kept for part in (ids, end))], dtype=dtype, casting="unsafe"
+        )
         ends = np.cumsum([len(ids) + 1 for ids in kept], dtype=np.int64)
-        return Encoded(tokens, ends, len(self.pairs) - len(kept) // 2)
+        return Encoded(
+            tokens, ends, len(self.records) - len(kept) // width, tokenizer.count_special(texts, encoded)
+        )
 
 
 @dataclass(frozen=True)
@@ -71,44 +60,34 @@ class DocumentPart:
     is_last: bool
 
     def encode(self, tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
-        ids = tokenizer.encode([self.text])[0][self.context_tokens :].astype(dtype)
+        ids = tokenizer.encode([self.text])[0][self.context_tokens :]
+        special = tokenizer.count_special(
+            [self.text[_CONTEXT_CHARACTERS if self.context_tokens else 0 :]], [ids]
+        )
         if not self.is_last:
-            return Encoded(ids, np.zeros(0, np.int64))
+            return Encoded(ids.astype(dtype), NO_TOKENS, 0, special)
         end_id = tokenizer.record.end_id
-        tokens = np.concatenate([_without_end_markers(ids, end_id), np.array([end_id], dtype)])
-        return Encoded(tokens, np.array([len(tokens)]))
+        tokens = np.append(_without_end_tokens(ids, end_id), np.array([end_id])).astype(dtype)
+        return Encoded(tokens, np.array([len(tokens)]), 0, special)
 
 
-def gather(items: Iterable["str | Job"]) -> Iterator["Job"]:
-    """Gathers runs of whole documents into jobs, and passes other jobs on in their place."""
-    texts: list[str] = []
+def gather(items: Iterable["tuple[str, ...] | Job"]) -> Iterator["Job"]:
+    """Gathers runs of whole records into jobs, and passes other jobs on in their place."""
+    records: list[tuple[str, ...]] = []
     characters = 0
     for item in items:
-        if isinstance(item, str):
-            texts.append(item)
-            characters += len(item)
-            if characters < JOB_CHARACTERS and len(texts) < _JOB_DOCUMENTS:
+        if isinstance(item, tuple):
+            records.append(item)
+            characters += sum(map(len, item))
+            if characters < JOB_CHARACTERS and len(records) < _JOB_DOCUMENTS:
                 continue
-        if texts:
-            yield Documents(texts)
-            texts, characters = [], 0
-        if not isinstance(item, str):
+        if records:
+            yield WholeRecords(records)
+            records, characters = [], 0
+        if not isinstance(item, tuple):
             yield item
-    if texts:
-        yield Documents(texts)
-
-
-def gather_pairs(items: Iterable[tuple[str, ...]]) -> Iterator[SentencePairs]:
-    pairs: list[tuple[str, ...]] = []
-    characters = 0
-    for pair in items:
-        pairs.append(pair)
-        characters += sum(map(len, pair))
-        if characters >= JOB_CHARACTERS or len(pairs) >= _JOB_DOCUMENTS:
-            yield SentencePairs(pairs)
-            pairs, characters = [], 0
-    if pairs:
-        yield SentencePairs(pairs)
+    if records:
+        yield WholeRecords(records)
 
 
 class PartCutter:
@@ -142,9 +121,9 @@ class PartCutter:
                 return part
         return None
 
-    def finish(self) -> "str | DocumentPart":
+    def finish(self) -> "tuple[str] | DocumentPart":
         """The last part, or the whole document if it was never cut."""
-        return DocumentPart(self.uncut, self._context_tokens, is_last=True) if self.has_cut else self.uncut
+        return DocumentPart(self.uncut, self._context_tokens, is_last=True) if self.has_cut else (self.uncut,)
 
 
 @dataclass(frozen=True)
@@ -155,11 +134,18 @@ class Retraction:
         return None
 
 
-Job = Documents | SentencePairs | DocumentPart | Retraction
+Job = WholeRecords | DocumentPart | Retraction
 
 
-def _without_end_markers(ids: Tokens, end_id: int | None) -> Tokens:
-    """Text may already end with the marker, spelled out."""
+def _without_end_tokens(ids: Tokens, end_id: int | None) -> Tokens:
+    """Text may already end with the end token, spelt out."""
     while len(ids) and ids.item(-1) == end_id:
         ids = ids[:-1]
     return ids
+
+
+SentencePairs = WholeRecords
+
+
+def Documents(texts: list[str]) -> WholeRecords:
+    return WholeRecords([*zip(texts)])

@@ -1,13 +1,15 @@
 """Input files to a stream of jobs for the tokenizer, with an account of the records that were bad."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from megadeep.data.text.aligned import aligned_records
-from megadeep.data.text.files import Format, InputFile, InputFiles
-from megadeep.data.text.jobs import Job, PartCutter, Retraction, gather, gather_pairs
-from megadeep.data.text.records import MAX_RECORD_BYTES, BadRecord, Record, first_keys, records, text_parts
+from megadeep.data.text.decoding import MAX_RECORD_BYTES, OnPosition, TextFile
+from megadeep.data.text.files import Format, InputFiles
+from megadeep.data.text.jobs import Job, PartCutter, Retraction, gather
+from megadeep.data.text.records import BadRecord, Record, first_keys, records, text_parts
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import UserError
 
@@ -20,7 +22,7 @@ _BAD_RECORDS_NAMED = 5
 @dataclass(frozen=True)
 class ReadOptions:
     keys: tuple[str, ...] = TEXT_KEYS
-    """One for documents; two for sentence pairs, also when they come from aligned files."""
+    """One for documents; two for sentence pairs, also when they come from aligned files. Dots nest."""
     encoding: str | None = None
     skip_bad: bool = False
     format: Format | None = None
@@ -45,15 +47,21 @@ def evident_keys(inputs: InputFiles, encoding: str | None = None) -> tuple[str, 
     return present[0] if len(present) == 1 else None
 
 
+def special_tokens_note(counts: Counter[str]) -> str:
+    commonest = ", ".join(f"{token} {count:,}" for token, count in counts.most_common(5))
+    return (
+        f"special tokens spelt out in the text became their ids: {counts.total():,} ({commonest}); "
+        "--special-tokens text (data.special_tokens in training) keeps them as text"
+    )
+
+
 class DocumentReader:
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        options: ReadOptions,
-        on_position: Callable[[int], None] = lambda position: None,
+        self, tokenizer: Tokenizer, options: ReadOptions, on_position: OnPosition = lambda position: None
     ) -> None:
         """`on_position` hears how many bytes of all the files are read."""
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer.with_special_as_text() if options.special_tokens == "text" else tokenizer
+        """The one to encode the jobs with."""
         self._options = options
         self._on_position = on_position
         self._bytes_before_file = 0
@@ -63,26 +71,21 @@ class DocumentReader:
     def jobs(self, inputs: InputFiles) -> Iterator[Job]:
         if inputs.aligned:
             source, target = (file.path for file in inputs.files)
-            lines = aligned_records(source, target, self._options.encoding, self._report_position)
-            return gather_pairs(self._sound(lines))
-        if not self._options.pairs:
-            return gather(item for file in inputs.files for item in self._read_documents(file))
-        if plain := next((file for file in inputs.files if file.format == "text"), None):
-            raise UserError(f"{plain.path} is plain text, not JSONL or Parquet with sentence pairs")
-        return gather_pairs(pair for file in inputs.files for pair in self._read_records(file))
+            return gather(
+                self._sound(aligned_records(source, target, self._options.encoding, self._report_position))
+            )
+        if self._options.pairs and (plain := [file for file in inputs.files if file.format == "text"]):
+            raise UserError(f"{plain[0].path} is plain text, not JSONL or Parquet with sentence pairs")
+        return gather(self._read_files(inputs))
 
-    def _read_documents(self, file: InputFile) -> Iterator[str | Job]:
-        if file.format == "text":
-            yield from self._read_text(file.path)
+    def _read_files(self, inputs: InputFiles) -> Iterator[tuple[str, ...] | Job]:
+        keys, encoding = self._options.keys, self._options.encoding
+        for file in inputs.files:
+            if file.format == "text":
+                yield from self._read_text(TextFile(file.path, encoding, self._report_position))
+            else:
+                yield from self._sound(records(file, keys, encoding, self._report_position))
             self._bytes_before_file += file.size
-        else:
-            yield from (text for (text,) in self._read_records(file))
-
-    def _read_records(self, file: InputFile) -> Iterator[tuple[str, ...]]:
-        yield from self._sound(
-            records(file, self._options.keys, self._options.encoding, self._report_position)
-        )
-        self._bytes_before_file += file.size
 
     def _sound(self, found: Iterable[Record]) -> Iterator[tuple[str, ...]]:
         for record in found:
@@ -91,11 +94,11 @@ class DocumentReader:
             else:
                 yield record
 
-    def _read_text(self, path: str) -> Iterator[str | Job]:
-        cutter, blank = PartCutter(self._tokenizer), True
-        for text in text_parts(path, self._options.encoding, self._report_position):
+    def _read_text(self, file: TextFile) -> Iterator[tuple[str] | Job]:
+        cutter, blank = PartCutter(self.tokenizer), True
+        for text in text_parts(file):
             if len(cutter.uncut) > MAX_RECORD_BYTES:
-                text = BadRecord(path, f"no boundary between tokens in {MAX_RECORD_BYTES:,} characters")
+                text = BadRecord(file.path, f"no boundary between tokens in {MAX_RECORD_BYTES:,} characters")
             if isinstance(text, BadRecord):
                 self._refuse_or_count(text)
                 yield Retraction()
@@ -105,7 +108,7 @@ class DocumentReader:
                 yield part
         if blank and cutter.has_cut:
             yield Retraction()
-        yield "" if blank else cutter.finish()
+        yield ("",) if blank else cutter.finish()
 
     def _refuse_or_count(self, record: BadRecord) -> None:
         if not self._options.skip_bad:

@@ -1,35 +1,43 @@
 """The documents or sentence pairs in a text, JSONL or Parquet file, read as a stream."""
 
-import codecs
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from pydantic_core import from_json
 
-from megadeep.data.text.decoding import count_lines, looks_binary, utf8_blocks
+from megadeep.data.text import decoding
+from megadeep.data.text.decoding import BAD_BYTES, OnPosition, TextFile, looks_binary
 from megadeep.data.text.files import InputFile
+from megadeep.data.text.foreign import READ_AS_TOKENS
 from megadeep.errors import UserError
 
-MAX_RECORD_BYTES = 64 * 2**20
-"""Of a JSONL line or a Parquet value. A text file has no such limit, because it is read in parts."""
+TOO_LARGE = f"the record is larger than the limit of {decoding.MAX_RECORD_BYTES // 2**20} MiB"
+_ENCODING = "--encoding (data.encoding in training)"
+UNDECODABLE = f"the bytes are not valid text; save the file as UTF-8, or give its {_ENCODING}"
+BINARY = (
+    f"zero bytes: this is not a text file. If it is UTF-16 or UTF-32 with no byte-order mark, give its "
+    f"{_ENCODING}, such as utf-16-le. If it is already tokenised, {READ_AS_TOKENS}"
+)
 
-TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES // 2**20} MiB"
-UNDECODABLE = "the bytes are not valid text; save the file as UTF-8, or give `prepare` its --encoding"
 _PARQUET_BATCH_BYTES = 2**22
 _LINES_SEARCHED_FOR_KEYS = 100
 _JSON_KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object", str: "a string"}
-
-OnPosition = Callable[[int], None]
 
 
 @dataclass(frozen=True)
 class BadRecord:
     place: str
     problem: str
+
+    @classmethod
+    def at(cls, file: TextFile, problem: str, lines_later: int = 0) -> "BadRecord":
+        return cls(f"{file.path}, line {file.line + lines_later}", problem)
 
     def __str__(self) -> str:
         return f"{self.place}: {self.problem}"
@@ -39,22 +47,14 @@ Record = tuple[str, ...] | BadRecord
 """A document's one text, or a sentence pair's two."""
 
 
-def text_parts(path: str, encoding: str | None, on_position: OnPosition) -> Iterator[str | BadRecord]:
+def text_parts(file: TextFile) -> Iterator[str | BadRecord]:
     """The one document of a text file, in parts. A bad record ends it, and spoils the parts before it."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    line = 1
-    try:
-        for number, block in enumerate(utf8_blocks(path, encoding, on_position)):
-            if number == 0 and looks_binary(block):
-                line += block.count(b"\n", 0, block.index(0))
-                yield BadRecord(f"{path}, line {line}", "zero bytes: this is not a text file")
-                return
-            yield decoder.decode(block)
-            line += count_lines(block)
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
-        yield BadRecord(f"{path}, line {line}", UNDECODABLE)
+    for number, block in enumerate(file.blocks()):
+        bad, problem = ("\0", BINARY) if number == 0 and looks_binary(block) else (BAD_BYTES, UNDECODABLE)
+        if bad in block:
+            yield BadRecord.at(file, problem, block.count("\n", 0, block.index(bad)))
+            return
+        yield block
 
 
 def records(
@@ -63,140 +63,111 @@ def records(
     """The texts under `keys` in each line of a JSONL file or each row of a Parquet file."""
     if file.format == "parquet":
         return _parquet_records(file.path, keys, on_position)
-    return _jsonl_records(file.path, keys, encoding, on_position)
+    return _jsonl_records(TextFile(file.path, encoding, on_position), keys)
 
 
 def first_keys(file: InputFile, encoding: str | None) -> set[str]:
-    """The keys of the first sound record, or none: what is wrong with the file shows when it is read."""
+    """The keys of the first sound record, or none: what is wrong with it shows when the file is read."""
     if file.format == "parquet":
-        import pyarrow.parquet
-
-        with suppress(pyarrow.ArrowException, OSError, UnicodeDecodeError), open(file.path, "rb") as content:
-            return set(pyarrow.parquet.read_schema(content).names)
-    if file.format == "jsonl":
-        with closing(utf8_blocks(file.path, encoding)) as blocks:
-            for line in islice(split_lines(blocks), _LINES_SEARCHED_FOR_KEYS):
-                if line is None:
-                    break
-                with suppress(ValueError):
-                    if isinstance(record := from_json(line), dict):
-                        return set(record)
+        with _parquet_file(file.path) as table:
+            return set(table.schema_arrow.names)
+    with closing(TextFile(file.path, encoding).lines()) as lines:
+        for line in islice(iter(lambda: next(lines, None), None), _LINES_SEARCHED_FOR_KEYS):
+            with suppress(ValueError, RecursionError):
+                if isinstance(record := json.loads(line), dict):
+                    return set(record)
     return set()
 
 
-def _jsonl_records(
-    path: str, keys: Sequence[str], encoding: str | None, on_position: OnPosition
-) -> Iterator[Record]:
+def _jsonl_records(file: TextFile, keys: Sequence[str]) -> Iterator[Record]:
+    if looks_binary(file.head()[1][:64]):
+        raise UserError(f"{file.path} holds {BINARY}")
     at_start = True
-    for number, line in enumerate(split_lines(utf8_blocks(path, encoding, on_position)), 1):
+    for line in file.lines():
         if line is None:
-            yield BadRecord(f"{path}, line {number}", TOO_LARGE)
-            continue
-        # Files joined with `cat` have byte-order marks in the middle.
-        line = line.removeprefix(codecs.BOM_UTF8).strip()
-        if not line:
-            continue
-        if at_start and (line.startswith(b"[") or line == b"{"):
-            raise UserError(
-                f"{path}, line {number}: this is one JSON value, not a JSON object on each line; "
-                "`jq -c '.[]'` converts an array, and `jq -c .` indented objects"
-            )
-        at_start = False
-        try:
-            record = from_json(line, cache_strings="keys")
-        except ValueError as error:
-            yield BadRecord(f"{path}, line {number}", _json_problem(line, error))
-            continue
-        if problem := _key_problem(record, keys):
-            yield BadRecord(f"{path}, line {number}", problem)
-        else:
-            yield tuple(map(record.get, keys))
+            yield BadRecord.at(file, TOO_LARGE)
+        elif line and not line.isspace():
+            if at_start and (line.lstrip().startswith("[") or line.strip() == "{"):
+                raise UserError(
+                    f"{file.path}, line {file.line}: this is one JSON value, not a JSON object on each line; "
+                    "`jq -c '.[]'` converts an array, and `jq -c .` indented objects"
+                )
+            at_start = False
+            texts = _texts_in_line(line, keys)
+            yield BadRecord.at(file, texts) if isinstance(texts, str) else texts
 
 
-def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
-    """Each line, or None for one over the limit, as soon as it is over and without holding the rest of it."""
-    unfinished = bytearray()
-    too_long = False
-    for block in blocks:
-        head, *later = _cut_at_newlines(block)
-        if not too_long:
-            unfinished += head
-            too_long = len(unfinished) > MAX_RECORD_BYTES
-            if too_long:
-                unfinished.clear()
-                yield None
-        if later:
-            if not too_long:
-                yield bytes(unfinished)
-            unfinished, too_long = bytearray(later.pop()), False
-            yield from later
-    if unfinished:
-        yield bytes(unfinished)
-
-
-def _cut_at_newlines(block: bytes) -> list[bytes]:
-    """`block.split(b"\\n")`, which looks at one byte at a time, where `find` looks at many."""
-    parts, start = [], 0
-    while (end := block.find(b"\n", start)) >= 0:
-        parts.append(block[start:end])
-        start = end + 1
-    return [*parts, block[start:]]
-
-
-def _json_problem(line: bytes, error: ValueError) -> str:
-    try:
-        line.decode()
-    except UnicodeDecodeError:
+def _texts_in_line(line: str, keys: Sequence[str]) -> tuple[str, ...] | str:
+    """The texts, or what is wrong with the line."""
+    if BAD_BYTES in line:
         return UNDECODABLE
-    reason = str(error).replace("line 1 column", "column")
-    return f"the JSON is cut short ({reason})" if "EOF" in reason else f"not valid JSON ({reason})"
-
-
-def _key_problem(record: Any, keys: Sequence[str]) -> str | None:
+    try:
+        record, escapes_are_sound = from_json(line.strip(), cache_strings="keys"), True
+    except ValueError as error:
+        try:  # The slower parser lets a lone surrogate pass, which matters only in the fields that are used.
+            record, escapes_are_sound = json.loads(line), False
+        except (ValueError, RecursionError):
+            reason = str(error).replace("line 1 column", "column")
+            return f"the JSON is cut short ({reason})" if "EOF" in reason else f"not valid JSON ({reason})"
     if not isinstance(record, dict):
         return f"the line holds {_JSON_KINDS.get(type(record), 'a number')}, not a JSON object"
     for key in keys:
-        if key not in record:
-            return f"there is no key {key!r}, only {_some(record)}; {_naming_hint(keys)}"
-        if not isinstance(record[key], str):
-            return f"{key!r} is {_JSON_KINDS.get(type(record[key]), 'a number')}, not text"
-    return None
+        if key not in record and key not in (record := dict(_fields(record)) | record):
+            return f"there is no key {key!r}, only {_some(dict(_fields(record)))}; {_naming_hint(keys)}"
+        if not isinstance(text := record[key], str):
+            return f"{key!r} is {_JSON_KINDS.get(type(text), 'a number')}, not text"
+        if not escapes_are_sound and (half := re.search("[\ud800-\udfff]", text)):
+            return f"{key!r} holds the escape {half[0]!a}, which is half of a surrogate pair"
+    return tuple(map(record.__getitem__, keys))
+
+
+def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value that is not an object, under its dotted key."""
+    for key, value in record.items():
+        yield from _fields(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _naming_hint(keys: Sequence[str]) -> str:
-    return "`prepare --key` names another" if len(keys) == 1 else "`prepare --pair-keys` names others"
+    if len(keys) == 1:
+        return "`prepare --key` or data.key names another"
+    return "`prepare --pair-keys` or data.pair_keys names others"
 
 
 def _some(names: Iterable[str]) -> str:
     return str([name[:40] for name in names][:10])
 
 
-def _parquet_records(path: str, keys: Sequence[str], on_position: OnPosition) -> Iterator[Record]:
-    import pyarrow  # Slow to import, and only Parquet needs it.
-
+@contextmanager
+def _parquet_file(path: str) -> Iterator[Any]:
     try:
-        for row, values in enumerate(_parquet_rows(path, keys, on_position), 1):
-            if None in values:
-                yield BadRecord(f"{path}, row {row}", f"{keys[values.index(None)]!r} is null, not text")
-            elif max(map(len, values)) > MAX_RECORD_BYTES:
-                yield BadRecord(f"{path}, row {row}", TOO_LARGE)
-            else:
-                try:
-                    yield tuple(map(bytes.decode, values))
-                except UnicodeDecodeError:
-                    yield BadRecord(f"{path}, row {row}", "the bytes are not valid UTF-8")
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"{path} is Parquet, and reading that needs pyarrow: `pip install pyarrow`") from None
+    try:
+        with open(path, "rb") as file:
+            # Without a buffer size, a whole row group is read at once.
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _parquet_rows(path: str, keys: Sequence[str], on_position: OnPosition) -> Iterator[tuple[Any, ...]]:
-    import pyarrow.parquet
+def _parquet_records(path: str, keys: Sequence[str], on_position: OnPosition) -> Iterator[Record]:
+    for row, values in enumerate(_parquet_rows(path, keys, on_position), 1):
+        if None in values:
+            yield BadRecord(f"{path}, row {row}", f"{keys[values.index(None)]!r} is null, not text")
+        elif max(map(len, values)) > decoding.MAX_RECORD_BYTES:
+            yield BadRecord(f"{path}, row {row}", TOO_LARGE)
+        else:
+            try:
+                yield tuple(map(bytes.decode, values))
+            except UnicodeDecodeError:
+                yield BadRecord(f"{path}, row {row}", "the bytes are not valid UTF-8")
 
-    with open(path, "rb") as file:
-        # Without a buffer size, a whole row group is read at once.
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+def _parquet_rows(path: str, keys: Sequence[str], on_position: OnPosition) -> Iterator[tuple[Any, ...]]:
+    with _parquet_file(path) as table:
         for key in keys:
-            _check_text_column(path, table.schema_arrow, key, _naming_hint(keys))
+            _check_text_column(path, _flattened([], table.schema_arrow).schema, key, _naming_hint(keys))
         size, rows_read = os.path.getsize(path), 0
         for group in range(table.num_row_groups):
             layout = table.metadata.row_group(group)
@@ -204,8 +175,18 @@ def _parquet_rows(path: str, keys: Sequence[str], on_position: OnPosition) -> It
             for batch in table.iter_batches(min(max(rows, 1), 1024), [group], list(keys), use_threads=False):
                 rows_read += len(batch)
                 on_position(size * rows_read // max(1, table.metadata.num_rows))
-                columns = [batch.column(key).cast(pyarrow.large_binary()).to_pylist() for key in keys]
-                yield from zip(*columns, strict=True)
+                columns = _flattened([batch], batch.schema)
+                yield from zip(*(columns[key].cast("large_binary").to_pylist() for key in keys), strict=True)
+
+
+def _flattened(batches: list[Any], schema: Any) -> Any:
+    """A table in which each field of a struct is a column with a dotted name."""
+    import pyarrow
+
+    table = pyarrow.Table.from_batches(batches, schema)
+    while any(map(pyarrow.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
 
 
 def _check_text_column(path: str, schema: Any, key: str, hint: str) -> None:

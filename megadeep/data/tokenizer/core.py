@@ -1,7 +1,9 @@
 """Text to ids and back, and the record that says which tokenizer did it."""
 
+import copy
 import json
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -11,8 +13,8 @@ import tokenizers
 import xxhash
 
 from megadeep.config.data import BYTE_TOKENIZER
-from megadeep.data.batch import Tokens
-from megadeep.data.tokenizer.formats import in_first_format
+from megadeep.data.batch import NO_TOKENS, Tokens
+from megadeep.data.tokenizer.formats import in_first_format, without_special_pieces
 from megadeep.errors import UserError
 
 OLD_LIBRARY = tokenizers.__version__.startswith("0.")  # It is slower, but `transformers` 5 insists on it.
@@ -58,11 +60,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        """The ids of each text, with no marker added and nothing padded or cut."""
+        """The ids of each text, with no special token added and nothing padded or cut."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, with special tokens spelled out."""
+        """The text of `ids`, with special tokens spelt out."""
 
     @abstractmethod
     def spelling(self, token_id: int) -> str:
@@ -71,6 +73,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def byte_length(self, token_id: int) -> int:
         """The bytes of UTF-8 text that the token stands for; none for a special one."""
+
+    def with_special_as_text(self) -> "Tokenizer":
+        """The same tokenizer, but one that encodes a spelt-out special token like any other text."""
+        return self
+
+    def count_special(self, texts: Sequence[str], encoded: Sequence[Tokens]) -> Counter[str]:
+        """The special tokens that were spelt out in `texts`, and became their ids in `encoded`."""
+        return Counter()
 
 
 class ByteTokenizer(Tokenizer):
@@ -105,19 +115,15 @@ class LibraryTokenizer(Tokenizer):
         if definition["model"].get("dropout"):
             # BPE dropout would give other ids on every rank and every run.
             definition["model"] = definition["model"] | {"dropout": None}
-        try:
-            editable = tokenizers.Tokenizer.from_str(
-                json.dumps(in_first_format(definition) if OLD_LIBRARY else definition)
-            )
-        except Exception as error:  # The old library raises nothing narrower.
-            raise ValueError(str(error)) from None
-        self._compiled = editable if OLD_LIBRARY else editable.compile()
+        editable, self._compiled = _built(definition)
+        self._special_as_text = False
         definition = json.loads(editable.to_str())
 
         vocab = self._compiled.get_vocab()
         added = self._compiled.get_added_tokens_decoder() if OLD_LIBRARY else self._compiled.added_tokens
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         special = {added[token_id].content for token_id in self.special_ids}
+        self._unknown_id = definition["model"].get("unk_id", vocab.get(definition["model"].get("unk_token")))
         end_tokens = sorted(end_tokens, key=lambda token: token not in special)
         content = [sorted(vocab.items()), definition["model"].get("merges"), self._encode_probe()]
         self.record = TokenizerRecord(
@@ -127,17 +133,39 @@ class LibraryTokenizer(Tokenizer):
             end_id=next((vocab[token] for token in end_tokens if token in vocab), None),
             definition=editable.to_str(),
         )
+        self._is_special = np.zeros(max(self.special_ids, default=-1) + 2, bool)
+        self._is_special[list(self.special_ids)] = True
         self.pad_id = next((vocab[token] for token in _USUAL_PAD_TOKENS if token in vocab), None)
         self.mask_id = next((vocab[token] for token in _USUAL_MASK_TOKENS if token in vocab), None)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         try:
-            encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
+            if OLD_LIBRARY:
+                encodings = self._compiled.encode_batch_fast(texts, add_special_tokens=False)
+                return [np.array(encoding.ids, np.int64) for encoding in encodings]
+            encodings = self._compiled.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=self._special_as_text
+            )
         except Exception as error:
             raise UserError(f"the tokenizer cannot encode some of the text: {error}") from None
-        if OLD_LIBRARY:
-            return [np.array(encoding.ids, np.int64) for encoding in encodings]
         return cast(list[Tokens], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+
+    def with_special_as_text(self) -> Tokenizer:
+        other = copy.copy(self)
+        _, other._compiled = _built(without_special_pieces(json.loads(self.record.definition or "")))
+        other._special_as_text = True
+        if OLD_LIBRARY:
+            other._compiled.encode_special_tokens = True
+        return other
+
+    def count_special(self, texts: Sequence[str], encoded: Sequence[Tokens]) -> Counter[str]:
+        if self._special_as_text:
+            return Counter()
+        ids = np.concatenate([NO_TOKENS, *encoded], dtype=np.intp)
+        counts = Counter(ids[self._is_special.take(ids, mode="clip")].tolist())
+        if self._unknown_id in counts:  # Most stand for a character that the vocabulary lacks.
+            counts[self._unknown_id] = sum(text.count(self.spelling(self._unknown_id)) for text in texts)
+        return Counter({self.spelling(token_id): count for token_id, count in counts.items() if count})
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._compiled.decode(ids, skip_special_tokens=False)
@@ -159,3 +187,14 @@ class LibraryTokenizer(Tokenizer):
             return self.encode([_PROBE_TEXT])[0].tolist()
         except UserError:  # A closed vocabulary with no unknown token.
             return None
+
+
+def _built(definition: dict[str, Any]) -> tuple[Any, Any]:
+    """The library's tokenizer in the form that it saves, and in the form that encodes."""
+    try:
+        editable = tokenizers.Tokenizer.from_str(
+            json.dumps(in_first_format(definition) if OLD_LIBRARY else definition)
+        )
+    except Exception as error:  # The old library raises nothing narrower.
+        raise ValueError(str(error)) from None
+    return editable, editable if OLD_LIBRARY else editable.compile()

@@ -1,10 +1,13 @@
 """tokenizer.json has two formats. `tokenizers` 1 writes the second; `transformers` 5 reads only the first."""
 
 import json
+import re
 from typing import Any
 
 Part = dict[str, Any]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+END_TOKEN_KEY = "megadeep_end_token"
+"""Under "model", where every version of the library passes over a key that it does not know."""
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -31,6 +34,23 @@ def gpt2_in_first_format(vocab: dict[str, int], merges: list[tuple[str, str]], s
     """GPT-2's scheme, which is what a vocab.json and its merges mean to Megatron."""
     model, words = {"type": "BPE", "vocab": vocab, "merges": merges}, BYTE_LEVEL | {"use_regex": True}
     return first_format(model, {token: vocab[token] for token in special}, pre_tokenizer=words, decoder=words)
+
+
+def with_end_token(definition: str, end_token: str) -> str:
+    """Edits the text, because parsing and writing a large vocabulary is slow."""
+    entry = f'"{END_TOKEN_KEY}":{json.dumps(end_token)},'
+    return re.sub(r'"model":\s*\{', lambda start: start[0] + entry, definition, count=1)
+
+
+def without_special_pieces(definition: Part) -> Part:
+    """A Unigram model would find special tokens in text by itself, so they get spellings that no text has."""
+    if definition["model"].get("type") != "Unigram":
+        return definition
+    added = definition["added_tokens"]
+    hidden = {token["content"]: "\uffff" * 8 + token["content"] for token in added if token["special"]}
+    vocab = [[hidden.get(piece, piece), score] for piece, score in definition["model"]["vocab"]]
+    added = [token | {"content": hidden.get(token["content"], token["content"])} for token in added]
+    return definition | {"added_tokens": added, "model": definition["model"] | {"vocab": vocab}}
 
 
 def in_first_format(definition: Part) -> Part:
@@ -66,17 +86,17 @@ def _with_byte_level(splitters: list[Part], prefix_space: bool) -> list[Part]:
 
 
 def _with_metaspace(piece: Part, splitters: list[Part]) -> list[Part]:
-    marker = piece["replacement"]
-    on_marker = {
+    space = piece["replacement"]
+    on_space = {
         "type": "Split",
-        "pattern": {"String": marker},
+        "pattern": {"String": space},
         "behavior": "MergedWithNext",
         "invert": False,
     }
-    splits = splitters[:1] == [on_marker]
+    splits = splitters[:1] == [on_space]
     metaspace = {
         "type": "Metaspace",
-        "replacement": marker,
+        "replacement": space,
         "prepend_scheme": piece["prepend"],
         "split": splits,
     }

@@ -2,13 +2,16 @@
 
 import json
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megadeep.config.data import BYTE_TOKENIZER
-from megadeep.data.text.decoding import read_text
+from megadeep.data.text.decoding import TextFile, read_text
+from megadeep.data.text.foreign import TOKENIZERS, foreign_format
 from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
-from megadeep.data.tokenizer.formats import gpt2_in_first_format
+from megadeep.data.tokenizer.formats import END_TOKEN_KEY, gpt2_in_first_format
 from megadeep.errors import UserError
 
 MAX_TOKENIZER_BYTES = 256 * 2**20
@@ -26,13 +29,16 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     file = _local_file(Path(name)) if os.path.isabs(name) else _download(name)
     try:
         definition = _read(file)
-        end_token = _configured_end_token(file) if end_token is None else end_token
+        if end_token is None:
+            end_token = _configured_end_token(file) or definition["model"].get(END_TOKEN_KEY)
         tokenizer = LibraryTokenizer(
             name, definition, _USUAL_END_TOKENS if end_token is None else [end_token]
         )
     except ValueError as error:
         raise UserError(f"{file} is not a usable tokenizer: {error}") from None
-    if end_token is not None and tokenizer.record.end_id is None:
+    if end_token is None:
+        tokenizer.record = _with_recorded_end(file, tokenizer.record)
+    elif tokenizer.record.end_id is None:
         raise UserError(f"the end token {end_token!r} is not in the vocabulary of {name}")
     return tokenizer
 
@@ -59,12 +65,26 @@ def _local_file(path: Path) -> Path:
     for name in ("tokenizer.json", "vocab.json"):
         if os.path.exists(path / name):
             return path / name
+    for pattern in ("tekken*.json", "*.model*", "*.spm", "*.tiktoken", "vocab.txt", "*.gguf"):
+        for file in filter(Path.is_file, sorted(path.glob(pattern))):
+            _refuse_foreign(file)
     raise UserError(f"the folder {path} holds neither tokenizer.json nor vocab.json")
 
 
+def _refuse_foreign(file: Path) -> None:
+    if message := foreign_format(TOKENIZERS, str(file), TextFile(str(file)).head()):
+        raise UserError(message)
+
+
 def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise UserError(
+            f"{name!r} is not a file, and a tokenizer from the Hugging Face Hub needs its client: "
+            "`pip install huggingface-hub`"
+        ) from None
 
     def fetch(file_name: str) -> Path | None:
         try:
@@ -77,13 +97,17 @@ def _download(name: str) -> Path:
         if file:
             fetch("tokenizer_config.json")
             return file
-        reason = "it has no tokenizer.json, or the Hub cannot be reached"
+        reason = (
+            "it has no tokenizer.json, or the Hub cannot be reached. A tokenizer in another format "
+            "is converted by `transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(OUT)`"
+        )
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         reason = str(error).strip().partition("\n")[0]
     raise UserError(f"{name!r} is not a file, and no tokenizer of that name came from Hugging Face: {reason}")
 
 
 def _read(file: Path) -> dict[str, Any]:
+    _refuse_foreign(file)
     content = _read_object(file)
     if isinstance(content.get("model"), dict):
         return content
@@ -112,6 +136,8 @@ def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str
     names = [f"{vocab_file.stem.removesuffix('vocab')}merges.txt", "merges.txt", "vocab.bpe"]
     file = next((vocab_file.with_name(name) for name in names if vocab_file.with_name(name).exists()), None)
     if file is None:
+        for pieces in sorted(vocab_file.parent.glob("*.spm")):  # As Marian's models have.
+            _refuse_foreign(pieces)
         raise UserError(f"{vocab_file} needs its merges beside it, as {names[0]}")
     merges: list[tuple[str, str]] = []
     for number, line in enumerate(read_text(str(file), MAX_TOKENIZER_BYTES).split("\n"), 1):
@@ -140,3 +166,14 @@ def _configured_end_token(file: Path) -> str | None:
     if isinstance(token, dict):
         token = token.get("content")
     return token if isinstance(token, str) else None
+
+
+def _with_recorded_end(file: Path, record: TokenizerRecord) -> TokenizerRecord:
+    """A copy that lies in a prepared dataset or in a checkpoint ends documents as that does."""
+    is_prefixed = file.name.endswith(".tokenizer.json")
+    beside = file.name.removesuffix("tokenizer.json") + "meta.json" if is_prefixed else "manifest.json"
+    with suppress(UserError, KeyError, TypeError):  # There is no such file, or it is another program's.
+        stored = _read_object(file.with_name(beside))["tokenizer"]
+        if stored["fingerprint"] == record.fingerprint and stored["end_id"] in range(record.vocab_size):
+            return replace(record, end_id=stored["end_id"])
+    return record
