@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.cluster.hosts import require
-from tests.commands import logged_steps, run, started, wait_until
+from tests.commands import ENVIRONMENT, logged_steps, run, started, wait_until
 from tests.runs import column, events, overrides
 
 SCRIPT = Path(__file__).parents[2] / "launch/slurm.sh"
@@ -27,23 +27,38 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName=node NodeAddr=127.0.0.1 CPUs=2
+GresTypes=gpu
+NodeName=node NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:2
 PartitionName=all Nodes=node Default=YES
 """
 BOOT = """hostname node; ip link set lo up; mount -t tmpfs none /run; mount --bind {folder}/hosts /etc/hosts
 ip link add eth0 type veth peer eth1; ip address add 10.77.0.1/24 dev eth0; ip link set eth0 up
+mknod /run/gpu0 c 1 3; mknod /run/gpu1 c 1 5
 mungekey --create --keyfile={folder}/munge.key
 munged --force --key-file={folder}/munge.key --socket={folder}/munge.socket --pid-file=/run/munge.pid \
     --log-file={folder}/munge.log --seed-file=/run/munge.seed
 slurmctld -D & slurmd -D & wait"""
+# Notes its arguments and what Slurm gave it, then runs what follows the image.
+APPTAINER = """#!/bin/bash
+printf '%s\\n' "$CUDA_VISIBLE_DEVICES" "$SLURM_CPUS_PER_TASK" "$@" >"apptainer-$SLURM_PROCID"
+exec "${@:8}"
+"""
 
 
-@pytest.fixture
+def program(folder, name, text):
+    """Returns a PATH that has it."""
+    (folder / name).write_text(text)
+    (folder / name).chmod(0o755)
+    return f"{folder}:{ENVIRONMENT['PATH']}"
+
+
+@pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
     require("ip", "nsenter", "munged", "slurmctld", "slurmd", "sbatch")
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "gres.conf").write_text("Name=gpu File=/run/gpu[0-1]\n")
     (folder / "hosts").write_text("127.0.0.1 localhost node\n")
     env = {"SLURM_CONF": str(folder / "slurm.conf")}
     isolated = ["unshare", "--net", "--pid", "--uts", "--fork", "--mount-proc", "--kill-child"]
@@ -65,12 +80,63 @@ def slurm(tmp_path_factory):
         yield call
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("asked", "cpus"),
+    [("--gpus-per-task=1 --exclusive", "4"), ("--gres=gpu:2 --gpu-bind=single:1 --cpus-per-task=3", "3")],
+)
+def test_each_rank_sees_all_gpus_and_has_its_share_of_cpus_in_apptainer(slurm, tmp_path, asked, cpus):
+    variables = {"PATH": program(tmp_path, "apptainer", APPTAINER), "MEGADEEP": "true"}
+    variables |= {"CONTAINER_IMAGE": "an image.sif", "CONTAINER_MOUNTS": "/data:/data"}
+    options = ["--wait", "--ntasks=2", *asked.split()]
+    slurm("sbatch", *options, SCRIPT, "tiny", "run.dir=a $b", cwd=tmp_path, **variables)
+    assert [log.read_text() for log in tmp_path.glob("slurm-*.out")] == [""]
+    container = ["exec", "--nv", "--bind", f"{tmp_path}:{tmp_path},/data:/data", "--pwd", str(tmp_path)]
+    for rank in range(2):
+        seen = (tmp_path / f"apptainer-{rank}").read_text().splitlines()
+        assert seen == ["0,1", cpus, *container, "an image.sif", "true", "train", "tiny", "run.dir=a $b"]
+
+
+def in_a_pretend_job(folder, status=0, **variables):
+    """The script's status and output, where srun and scontrol only print how they were called."""
+    program(folder, "scontrol", '#!/bin/sh\necho scontrol "$@"')
+    path = program(folder, "srun", f'#!/bin/sh\necho "$LOCAL_WORLD_SIZE" "$@"; exit {status}')
+    job = {"PATH": path, "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", "SLURM_NTASKS": "20"}
+    job |= {"SLURM_TASKS_PER_NODE": "8(x2),4", "SLURM_JOB_CPUS_PER_NODE": "128,96(x2)"}
+    status, out, err = run(SCRIPT, "tiny", cwd=folder, env=job | variables)
+    return status, out + err
+
+
+def test_under_pyxis_srun_gets_the_image_and_the_folder(tmp_path):
+    variables = {"CONTAINER_IMAGE": "/images/m.sqsh", "SRUN_OPTIONS": "--label --mpi=none"}
+    variables["SLURM_GPUS_PER_TASK"] = "1"
+    assert in_a_pretend_job(tmp_path, **variables) == (
+        0,
+        "8 --wait=300 --gpu-bind=none --cpus-per-task=12 --container-image=/images/m.sqsh "
+        f"--container-mounts={tmp_path}:{tmp_path} --container-workdir={tmp_path} --label --mpi=none "
+        "megadeep train tiny\n",
+    )
+    status, output = in_a_pretend_job(tmp_path, CONTAINER_RUNTIME="docker", **variables)
+    assert (status, "must be pyxis, apptainer or singularity" in output) == (2, True)
+
+
+@pytest.mark.parametrize("variables", [{"SLURM_CPUS_PER_GPU": "6"}, {"SLURM_NTASKS": ""}])
+def test_cpus_that_slurm_places_itself_are_left_alone(tmp_path, variables):
+    assert in_a_pretend_job(tmp_path, **variables) == (0, " --wait=300 megadeep train tiny\n")
+
+
+def test_a_fault_is_retried_so_many_times_and_a_mistake_never(tmp_path):
+    outputs = [in_a_pretend_job(tmp_path, status, RESTARTS="2")[1] for status in (2, 1, 137, 1)]
+    assert ["scontrol requeue 7" in output for output in outputs] == [False, True, True, False]
+
+
+@pytest.mark.slow
 def test_the_job_requeues_before_its_time_limit_and_after_a_failure(slurm, tmp_path):
     folder = tmp_path / "a run"
     words = overrides(folder, {"parallel.pipeline": 2, "train.steps": 10**6, "checkpoint.every": 0})
-    # With a limit of ten minutes, Slurm's own warning comes at its first check, within half a minute.
-    options = ["--parsable", "--ntasks=2", "--time=11", "--signal=B:USR1@615"]
-    job = slurm("sbatch", *options, SCRIPT, "tiny", *words, cwd=tmp_path, RESTARTS="1")
+    options = ["--parsable", "--ntasks=2", "--time=60"]
+    variables = {"PATH": program(tmp_path, "apptainer", APPTAINER), "CONTAINER_IMAGE": "image.sif"}
+    job = slurm("sbatch", *options, SCRIPT, "tiny", *words, cwd=tmp_path, RESTARTS="1", **variables)
     output = tmp_path / f"slurm-{job}.out"
 
     def starts_again(count):
@@ -80,7 +146,10 @@ def test_the_job_requeues_before_its_time_limit_and_after_a_failure(slurm, tmp_p
         wait_until(lambda: len(events(folder, "start")) == count, pause=0.5)
         wait_until(lambda: logged_steps(folder) > events(folder, "stop")[0]["step"])
 
-    wait_until(lambda: logged_steps(folder) and events(folder, "stop"), pause=0.5)
+    wait_until(lambda: logged_steps(folder), pause=0.5)
+    # With under ten minutes left, Slurm's own warning comes at its next check, within half a minute.
+    slurm("scontrol", "update", f"jobid={job}", "timelimit=9")
+    wait_until(lambda: events(folder, "stop"), pause=0.5)
     (stop,) = events(folder, "stop")
     assert stop["reason"] == "SIGUSR1"
     starts_again(2)
