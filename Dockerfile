@@ -14,6 +14,6 @@ RUN pip list --format=freeze | grep -E '^(torch|numpy)==' >/tmp/keep.txt \
     && TORCH_CUDA_ARCH_LIST="$ARCHITECTURES" pip install --no-cache-dir --use-pep517 --constraint /tmp/keep.txt \
         "/opt/megadeep[test]" \
     && rm -rf /tmp/keep.txt /opt/megadeep/build \
-    && python -c 'import sys, torch, amp_C, apex, _megadeep_native as native; sys.exit(native.CUDA_MISSING or 0)'
+    && python -c 'import sys, torch, amp_C, fused_layer_norm_cuda, _megadeep_native as native; sys.exit(native.CUDA_MISSING or 0)'
 
 WORKDIR /workspace

@@ -6,7 +6,7 @@ import re
 import pytest
 
 # Reasons that name a GPU, the kind or version of torch, Apex, or the data beside the checkout.
-UNAVOIDABLE = re.compile(r"\bGPUs?\b|CUDA (device|build)|torch \d|\bApex\b|shared/data")
+UNAVOIDABLE = re.compile(r"(?<!stand-in )\bGPUs?\b|CUDA (device|build)|torch \d|\bApex\b|shared/data")
 
 
 def _refuse_avoidable_skip(report):
