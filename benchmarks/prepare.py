@@ -24,6 +24,7 @@ from megadeep.data.indexed.files import DatasetFiles
 from megadeep.data.prepare import prepare
 from megadeep.data.text.files import find_inputs
 from megadeep.data.text.reading import ReadOptions
+from megadeep.data.tokenizer.core import OLD_LIBRARY
 from megadeep.data.tokenizer.loading import load_tokenizer
 
 DOCUMENT_CHARACTERS = 4000
@@ -80,6 +81,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
+    if OLD_LIBRARY:
+        parser.error("the peer needs tokenizers 1.0 or newer, which can limit its threads")
     if not args.text.is_file():
         parser.error(f"{args.text} is missing: install dict-gcide, or give --text")
     definition = load_tokenizer(args.tokenizer).record.definition
