@@ -58,6 +58,7 @@ def prepare(
     dtype = token_type_for(tokenizer.record.vocab_size)
     reader = DocumentReader(tokenizer, options, on_position)
     jobs = reader.jobs(inputs)
+    empty_documents, special_tokens = 0, Counter[str]()
 
     with staged(out, overwrite=overwrite) as drafts:
         with (
@@ -67,7 +68,10 @@ def prepare(
             closing(_encode_in_order(jobs, reader.tokenizer, dtype, workers)) as results,
         ):
             writer = IndexedWriter(bin_file, scratch_file, dtype, sequences_per_document=len(options.keys))
-            empty_documents, special_tokens = _write_all(results, writer)
+            for encoded in results:
+                writer.add(encoded.tokens, encoded.ends)
+                empty_documents += encoded.empty_documents
+                special_tokens += encoded.special_tokens
             if not writer.documents:
                 raise _no_documents(inputs, reader, options)
             writer.write_index(idx_file)
@@ -86,9 +90,9 @@ def prepare(
 
 def _encode_in_order(
     jobs: Iterable[Job], tokenizer: Tokenizer, dtype: np.dtype, workers: int
-) -> Generator[Encoded | None, None, None]:
+) -> Generator[Encoded, None, None]:
     """Threads suffice, because the tokenizer releases the GIL. Few jobs are in flight, so memory is flat."""
-    in_flight: deque[Future[Encoded | None]] = deque()
+    in_flight: deque[Future[Encoded]] = deque()
     with _one_thread_per_call(), ThreadPoolExecutor(workers, thread_name_prefix="megadeep-prepare") as pool:
         for job in jobs:
             in_flight.append(pool.submit(job.encode, tokenizer, dtype))
@@ -110,22 +114,6 @@ def _one_thread_per_call() -> Iterator[None]:
         yield
     finally:
         tokenizers.set_max_threads(before)
-
-
-def _write_all(results: Iterable[Encoded | None], writer: IndexedWriter) -> tuple[int, Counter[str]]:
-    """Returns the number of empty documents, and the special tokens in those that were written."""
-    empty_documents, special, in_unfinished = 0, Counter[str](), Counter[str]()
-    for encoded in results:
-        if encoded is None:
-            writer.drop_unfinished_document()
-            special -= in_unfinished
-            in_unfinished.clear()
-        else:
-            writer.add(encoded.tokens, encoded.ends)
-            empty_documents += encoded.empty_documents
-            special += encoded.special_tokens
-            in_unfinished = Counter() if len(encoded.ends) else in_unfinished + encoded.special_tokens
-    return empty_documents, special
 
 
 def _no_documents(inputs: InputFiles, reader: DocumentReader, options: ReadOptions) -> UserError:

@@ -7,12 +7,16 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from megadeep.data.indexed import writer as indexed_writer
 from megadeep.data.indexed.summary import summarise
 from megadeep.data.indexed.writer import IndexedWriter
 from megadeep.data.text import jobs
+from megadeep.data.text.direct import read_direct
+from megadeep.data.text.reading import ReadOptions
+from megadeep.data.tokenizer.core import ByteTokenizer
 from megadeep.errors import RunError, UserError
 from tests.data.support import as_bytes, bpe_files, jsonl, prepare, read_pair, write
 
@@ -59,6 +63,25 @@ def test_a_long_file_that_turns_bad_is_skipped_whole(tmp_path):
     prepare(tmp_path / "in", "--out", tmp_path / "out", "--skip-bad")
     assert read_pair(tmp_path / "out") == as_bytes("before", "after")
     assert summarise(str(tmp_path / "out"), verify=True).verified
+
+
+def test_reading_directly_gives_what_prepare_gives(tmp_path):
+    texts = ["one", "long " * 200_000, "two", "three"]
+    files = {
+        "a.txt": texts[0],
+        "b.txt": " \n" * 400_000,
+        "c.txt": texts[1],
+        "d.jsonl": jsonl(["", *texts[2:]]),
+    }
+    for name, content in files.items():
+        write(tmp_path / "in" / name, content)
+    prepare(tmp_path / "in", "--out", tmp_path / "out")
+    direct = read_direct(str(tmp_path / "in"), ByteTokenizer(), ReadOptions())
+    documents = [ids.tolist() for ids in np.split(direct.tokens, direct.ends[:-1])]
+    assert documents == read_pair(tmp_path / "out") == as_bytes(*texts)
+    lengths = {os.path.basename(path): len(ids) for path, ids in direct.by_file.items()}
+    assert lengths == {"a.txt": 4, "c.txt": 1_000_001, "d.jsonl": 10}
+    assert direct.notes == ["empty documents dropped: 2"]
 
 
 def test_a_document_too_long_for_the_format_is_refused(tmp_path, monkeypatch):

@@ -26,7 +26,6 @@ class IndexedWriter:
         self._lengths = scratch_file
         self._dtype = dtype
         self._digest = xxhash.xxh3_128()
-        self._digest_of_finished = self._digest.copy()
         self._unfinished_tokens = 0
         self._sequences_per_document = sequences_per_document
         self._sequences = 0
@@ -39,7 +38,7 @@ class IndexedWriter:
 
     @property
     def checksum(self) -> str:
-        return self._digest_of_finished.hexdigest()
+        return self._digest.hexdigest()
 
     def add(self, tokens: Tokens, ends: Tokens) -> None:
         """`ends` are the positions in `tokens` after each sequence. Empty: the sequence goes on."""
@@ -59,19 +58,12 @@ class IndexedWriter:
         self._sequences += len(ends)
         self.tokens += self._unfinished_tokens + len(tokens)
         self._unfinished_tokens = 0
-        self._digest_of_finished = self._digest.copy()
 
     def _start_write_back(self) -> None:
         """Otherwise the disk idles while tokens are made, and the final flush waits for all of them."""
         if (end := self._bin.tell()) - self._written_back >= _WRITE_BACK_BYTES:
             os.posix_fadvise(self._bin.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
             self._written_back = end
-
-    def drop_unfinished_document(self) -> None:
-        self._bin.seek(self.tokens * self._dtype.itemsize)
-        self._bin.truncate()
-        self._digest = self._digest_of_finished.copy()
-        self._unfinished_tokens = 0
 
     def write_index(self, idx_file: BinaryIO) -> None:
         type_code = next(code for code, dtype in TOKEN_TYPES.items() if dtype == self._dtype)

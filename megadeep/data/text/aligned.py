@@ -1,5 +1,6 @@
 """Two text files in which line n of one translates line n of the other."""
 
+import os
 from collections.abc import Iterator
 
 from megadeep.data.text.decoding import BAD_BYTES, OnPosition, TextFile, looks_binary
@@ -17,16 +18,10 @@ def aligned_records(
             f"{source} has {lines[0]:,} lines and {target} has {lines[1]:,}; "
             "aligned files need one line each for every pair"
         )
-    positions = [0, 0]
-
-    def side(index: int, path: str) -> Iterator[str | BadRecord]:
-        def report(position: int) -> None:
-            positions[index] = position
-            on_position(sum(positions))
-
-        return _sentences(TextFile(path, encoding, report))
-
-    for first, second in zip(side(0, source), side(1, target), strict=False):
+    # The source's progress stands for both.
+    scale = 1 + os.path.getsize(target) / max(1, os.path.getsize(source))
+    sources = _sentences(TextFile(source, encoding, lambda position: on_position(round(position * scale))))
+    for first, second in zip(sources, _sentences(TextFile(target, encoding)), strict=False):
         if isinstance(first, BadRecord):
             yield first
         else:

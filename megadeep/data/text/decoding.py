@@ -18,7 +18,7 @@ MAX_RECORD_BYTES = 64 * 2**20
 BAD_BYTES = "\udcff"
 """Stands for bytes that cannot be decoded, so that one record is at fault and not the rest of its file."""
 _MARK_BAD_BYTES = "megadeep.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))
 
 _MARKED_ENCODINGS = {
     codecs.BOM_UTF8: "utf-8-sig",

@@ -2,18 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 
 from megadeep.config.data import PYTHON_DOCS, PYTHON_DOCS_PAIRS, AlignedFiles
-from megadeep.data.batch import NO_TOKENS, Tokens
+from megadeep.data.batch import Tokens
 from megadeep.data.indexed.reader import token_type_for
 from megadeep.data.text import builtin
 from megadeep.data.text.files import InputFiles, aligned_inputs, dataset_hint, find_inputs
-from megadeep.data.text.jobs import Encoded, Job, WholeRecords
+from megadeep.data.text.jobs import Job, WholeRecords
 from megadeep.data.text.reading import (
     PAIR_KEYS,
     TEXT_KEYS,
@@ -54,7 +53,7 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
             f"the tokenizer {tokenizer.record.name} names no end token to put after each document; "
             "tokenise the text with `megadeep prepare --end-token TOKEN`"
         )
-    reader, room, parts = DocumentReader(tokenizer, options), MAX_TEXT_SIZE, {}
+    reader, dtype = DocumentReader(tokenizer, options), token_type_for(tokenizer.record.vocab_size)
     if name in (PYTHON_DOCS, PYTHON_DOCS_PAIRS):
         if (name == PYTHON_DOCS_PAIRS) != options.pairs:
             raise wrong_kind(name, options.pairs)
@@ -68,25 +67,31 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
             " → ".join(os.path.realpath(file.path) for file in group.files): reader.jobs(group)
             for group in groups
         }
+    parts, ends, stretches, length, empty, special = [], [], {}, 0, 0, Counter[str]()
     for path in jobs:
-        parts[path] = _tokenise(jobs[path], reader.tokenizer, room, name)
-        room -= len(parts[path].tokens)
-    whole = _joined(list(parts.values()))
-    if not len(whole.tokens):
-        wanted = "pair with text on both sides" if options.pairs else "text"
-        raise UserError(f"{name} is empty: it holds no {wanted}")
-    stretches = np.split(whole.tokens, np.cumsum([len(part.tokens) for part in parts.values()])[:-1])
-    by_file = {path: tokens for path, tokens in zip(parts, stretches, strict=True) if len(tokens)}
+        start = length
+        for encoded in (job.encode(reader.tokenizer, dtype) for job in jobs[path]):
+            parts.append(encoded.tokens)
+            ends.append(encoded.ends + length)
+            empty, special = empty + encoded.empty_documents, special + encoded.special_tokens
+            if (length := length + len(encoded.tokens)) > MAX_TEXT_SIZE:
+                raise _too_large(name)
+        if length > start:
+            stretches[path] = slice(start, length)
+    if not length:
+        raise UserError(
+            f"{name} is empty: it holds no {'pair with text on both sides' if options.pairs else 'text'}"
+        )
+
     dropped = {
-        "pairs dropped for an empty side"
-        if options.pairs
-        else "empty documents dropped": whole.empty_documents,
+        "pairs dropped for an empty side" if options.pairs else "empty documents dropped": empty,
         "files that are not text": len(inputs.left_out),
     }
     notes = [f"{what}: {count:,}" for what, count in dropped.items() if count]
-    if whole.special_tokens:
-        notes.append(special_tokens_note(whole.special_tokens))
-    return DirectText(whole.tokens, whole.ends, by_file, notes, inputs.origins)
+    notes += [special_tokens_note(special)] if special else []
+    tokens = np.concatenate(parts)
+    by_file = {path: tokens[stretch] for path, stretch in stretches.items()}
+    return DirectText(tokens, np.concatenate(ends), by_file, notes, inputs.origins)
 
 
 def wrong_kind(name: str, pairs_wanted: bool) -> UserError:
@@ -115,33 +120,6 @@ def _inputs(source: str | AlignedFiles, options: ReadOptions) -> InputFiles:
     if inputs.size > MAX_TEXT_SIZE:
         raise _too_large(str(source))
     return inputs
-
-
-def _tokenise(jobs: Iterable[Job], tokenizer: Tokenizer, room: int, name: str) -> Encoded:
-    dtype, parts = token_type_for(tokenizer.record.vocab_size), []
-    for job in jobs:
-        if encoded := job.encode(tokenizer, dtype):
-            room -= len(encoded.tokens)
-            if room < 0:
-                raise _too_large(name)
-            parts.append(encoded)
-        else:
-            parts.clear()  # The file's one document is withdrawn.
-    return _joined(parts)
-
-
-def _joined(parts: Sequence[Encoded]) -> Encoded:
-    empty = sum(part.empty_documents for part in parts)
-    special = sum((part.special_tokens for part in parts), Counter[str]())
-    if not (parts := [part for part in parts if len(part.tokens)]):
-        return Encoded(NO_TOKENS, NO_TOKENS, empty, special)
-    starts = accumulate((len(part.tokens) for part in parts), initial=0)
-    return Encoded(
-        np.concatenate([part.tokens for part in parts]),
-        np.concatenate([part.ends + start for part, start in zip(parts, starts, strict=False)]),
-        empty,
-        special,
-    )
 
 
 def _too_large(name: str) -> UserError:

@@ -73,7 +73,7 @@ def find_inputs(
         matches = [name] if os.path.lexists(name) else _glob(name)
         if not matches:
             raise UserError(f"{name}: no such file or folder")
-        found, not_text = [], []
+        found, not_text = list[str](), list[str]()
         for match in matches:
             if match.endswith((".bin", ".idx")) and os.path.exists(DatasetFiles.named_by(match).idx):
                 raise UserError(

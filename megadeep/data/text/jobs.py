@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from megadeep.data.batch import NO_TOKENS, Tokens
+from megadeep.data.text.decoding import MAX_RECORD_BYTES
 from megadeep.data.tokenizer.core import Tokenizer
+from megadeep.errors import UserError
 
 JOB_CHARACTERS = 2**20
 
@@ -90,51 +92,31 @@ def gather(items: Iterable["tuple[str, ...] | Job"]) -> Iterator["Job"]:
         yield WholeRecords(records)
 
 
-class PartCutter:
-    """Cuts a long document so that its parts give the tokens that it would give whole.
+Job = WholeRecords | DocumentPart
+
+
+def in_parts(name: str, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str] | DocumentPart]:
+    """A short document whole, or a long one in parts that give the tokens that it would give whole.
 
     Tokenizers look at neighbouring text, and some treat the start of a text specially. So a cut goes only
     where the text after it leaves the tokens before it alone, and the next part repeats some text as context.
     """
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._context_tokens = 0
-        self.uncut = ""
-        self.has_cut = False
-
-    def add(self, text: str) -> DocumentPart | None:
-        """The next part, if there is enough text for one and a place to cut it."""
-        self.uncut += text
-        if len(self.uncut) < JOB_CHARACTERS // 2:
-            return None
-        latest = len(self.uncut) - _CONTEXT_CHARACTERS
+    uncut, context_tokens, has_cut = "", 0, False
+    for block in blocks:
+        if len(uncut) > MAX_RECORD_BYTES:
+            raise UserError(f"{name}: no boundary between tokens in {MAX_RECORD_BYTES:,} characters")
+        uncut += block
+        if len(uncut) < JOB_CHARACTERS // 2:
+            continue
+        latest = len(uncut) - _CONTEXT_CHARACTERS
         for cut in range(latest, latest - _CONTEXT_CHARACTERS, -1):
-            context_start = cut - _CONTEXT_CHARACTERS
-            context, with_rest = self._tokenizer.encode(
-                [self.uncut[context_start:cut], self.uncut[context_start:]]
-            )
+            start = cut - _CONTEXT_CHARACTERS
+            context, with_rest = tokenizer.encode([uncut[start:cut], uncut[start:]])
             if np.array_equal(context, with_rest[: len(context)]):
-                part = DocumentPart(self.uncut[:cut], self._context_tokens, is_last=False)
-                self.uncut, self._context_tokens = self.uncut[context_start:], len(context)
-                self.has_cut = True
-                return part
-        return None
-
-    def finish(self) -> "tuple[str] | DocumentPart":
-        """The last part, or the whole document if it was never cut."""
-        return DocumentPart(self.uncut, self._context_tokens, is_last=True) if self.has_cut else (self.uncut,)
-
-
-@dataclass(frozen=True)
-class Retraction:
-    """The parts so far of the unfinished document are void, because the rest of its file is bad."""
-
-    def encode(self, tokenizer: Tokenizer, dtype: np.dtype) -> None:
-        return None
-
-
-Job = WholeRecords | DocumentPart | Retraction
+                yield DocumentPart(uncut[:cut], context_tokens, is_last=False)
+                uncut, context_tokens, has_cut = uncut[start:], len(context), True
+                break
+    yield DocumentPart(uncut, context_tokens, is_last=True) if has_cut else (uncut,)
 
 
 def _without_end_tokens(ids: Tokens, end_id: int | None) -> Tokens:

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from megadeep.data.text.aligned import aligned_records
-from megadeep.data.text.decoding import MAX_RECORD_BYTES, OnPosition, TextFile
+from megadeep.data.text.decoding import OnPosition, TextFile
 from megadeep.data.text.files import Format, InputFiles
-from megadeep.data.text.jobs import Job, PartCutter, Retraction, gather
-from megadeep.data.text.records import BadRecord, Record, first_keys, records, text_parts
+from megadeep.data.text.jobs import Job, gather, in_parts
+from megadeep.data.text.records import BadRecord, first_keys, records, text_parts
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import UserError
 
@@ -17,6 +17,7 @@ TEXT_KEYS = ("text",)
 PAIR_KEYS = ("source", "target")
 
 _BAD_RECORDS_NAMED = 5
+_Sound = TypeVar("_Sound")
 
 
 @dataclass(frozen=True)
@@ -82,40 +83,30 @@ class DocumentReader:
         keys, encoding = self._options.keys, self._options.encoding
         for file in inputs.files:
             if file.format == "text":
-                yield from self._read_text(TextFile(file.path, encoding, self._report_position))
+                yield from self._read_text(file.path)
             else:
                 yield from self._sound(records(file, keys, encoding, self._report_position))
             self._bytes_before_file += file.size
 
-    def _sound(self, found: Iterable[Record]) -> Iterator[tuple[str, ...]]:
+    def _read_text(self, path: str) -> Iterator[tuple[str] | Job]:
+        """Parts that are written cannot be taken back, so a file that may be skipped is checked first."""
+        encoding, bad_before = self._options.encoding, self.bad_records
+        filled = (not part.isspace() for part in self._sound(text_parts(TextFile(path, encoding))))
+        has_text = sum(filled) if self._options.skip_bad else any(filled)
+        if self.bad_records == bad_before:
+            parts = self._sound(text_parts(TextFile(path, encoding, self._report_position)))
+            yield from in_parts(path, parts if has_text else [], self.tokenizer)
+
+    def _sound(self, found: Iterable[_Sound | BadRecord]) -> Iterator[_Sound]:
         for record in found:
-            if isinstance(record, BadRecord):
-                self._refuse_or_count(record)
-            else:
+            if not isinstance(record, BadRecord):
                 yield record
-
-    def _read_text(self, file: TextFile) -> Iterator[tuple[str] | Job]:
-        cutter, blank = PartCutter(self.tokenizer), True
-        for text in text_parts(file):
-            if len(cutter.uncut) > MAX_RECORD_BYTES:
-                text = BadRecord(file.path, f"no boundary between tokens in {MAX_RECORD_BYTES:,} characters")
-            if isinstance(text, BadRecord):
-                self._refuse_or_count(text)
-                yield Retraction()
-                return
-            blank = blank and (not text or text.isspace())
-            if part := cutter.add(text):
-                yield part
-        if blank and cutter.has_cut:
-            yield Retraction()
-        yield ("",) if blank else cutter.finish()
-
-    def _refuse_or_count(self, record: BadRecord) -> None:
-        if not self._options.skip_bad:
-            raise UserError(str(record))
-        self.bad_records += 1
-        if len(self.first_bad_records) < _BAD_RECORDS_NAMED:
-            self.first_bad_records.append(str(record))
+            elif not self._options.skip_bad:
+                raise UserError(str(record))
+            else:
+                self.bad_records += 1
+                if self.bad_records <= _BAD_RECORDS_NAMED:
+                    self.first_bad_records.append(str(record))
 
     def _report_position(self, position: int) -> None:
         self._on_position(self._bytes_before_file + position)

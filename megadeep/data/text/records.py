@@ -48,7 +48,7 @@ Record = tuple[str, ...] | BadRecord
 
 
 def text_parts(file: TextFile) -> Iterator[str | BadRecord]:
-    """The one document of a text file, in parts. A bad record ends it, and spoils the parts before it."""
+    """The one document of a text file, in parts. A bad record ends it."""
     for number, block in enumerate(file.blocks()):
         bad, problem = ("\0", BINARY) if number == 0 and looks_binary(block) else (BAD_BYTES, UNDECODABLE)
         if bad in block:
