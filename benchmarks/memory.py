@@ -170,7 +170,7 @@ def build_alone(stage: int) -> tuple[float, int, float, float]:
     block = next(iter(engine.stage.blocks().values()))
     xavier = (2 / (config.model.hidden + config.model.ffn_width)) ** 0.5
     found = float(block.ffn.sublayer.up.weight.detach().float().std()) / xavier
-    return seconds, peak_memory(device), config.model.constants(config.model.stacks[1]).beta, found
+    return seconds, peak_memory(device), spec.constants_of(config.model.stacks[1]).beta, found
 
 
 STUDIES = {study.__name__: study for study in (shapes, savers, middle, billion)}

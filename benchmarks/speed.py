@@ -17,7 +17,7 @@ from benchmarks.peers.shape import RATE, SHAPES
 from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
 from megadeep import ops
-from megadeep.ops.linear import describe_routes
+from megadeep.ops.backends import backend_for
 from megadeep.runtime.launch import usable_cores
 from megadeep.runtime.supervisor import free_port
 
@@ -79,7 +79,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="timed in each round")
     args = parser.parse_args()
-    routes = describe_routes(torch.device(DEVICE), torch.bfloat16, fused=ops.backend(DEVICE) == "native")
+    routes = backend_for(torch.empty(0, device=DEVICE).device, ops.backend(DEVICE)).describe_gemms(
+        torch.bfloat16
+    )
     print(f"on {DEVICE}; megadeep's bf16 products: {routes}")
     print_table(
         ["shape", "precision", "layout", "contender", "seconds a step", "over megadeep's", "loss"], []

@@ -1,4 +1,4 @@
-// Python's numbers and addresses, as the kernels' structs. megadeep/ops/launch.py packs them.
+// Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py packs them.
 #pragma once
 
 #include <array>

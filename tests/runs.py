@@ -132,7 +132,7 @@ def _train(world, config, before):
 
     def reduce_and_record():
         reduce()
-        gradients[:] = gradients or _of_layers(engine, lambda parameter: parameter.grad)
+        gradients[:] = gradients or _of_layers(engine, lambda parameter: parameter.main_grad)
 
     engine.pipeline.reduce_gradients = reduce_and_record
     if before:

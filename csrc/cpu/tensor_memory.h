@@ -1,4 +1,4 @@
-// Uninitialised CPU tensors, handed to PyTorch through DLPack. megadeep/ops/memory.py says why.
+// Uninitialised CPU tensors, handed to PyTorch through DLPack. megadeep/ops/backends/cpu/memory.py says why.
 #pragma once
 
 #include <cstdint>

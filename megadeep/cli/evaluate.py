@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_checkpoint(parser)
     arguments.add_overrides(parser, "parallel.pipeline=2")
     parser.add_argument(
-        "--data", metavar="PATH", help="anything that data.train takes; default: the held-out data"
+        "--data", metavar="PATH", help="anything that data.train takes; default: the validation data"
     )
     arguments.add_json(parser)
 

@@ -31,22 +31,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from megadeep.checkpoint.store import candidates, use_newest_whole
-    from megadeep.inference.generation import Writer, pieces_of_text
+    from megadeep.inference.generation import TextGenerator, pieces_of_text
     from megadeep.inference.sampling import Sampling
     from megadeep.parallel.world import World
-    from megadeep.runtime.device import choose_device
-    from megadeep.runtime.launch import Launch
 
-    device, paths = choose_device(args.device, Launch(), "--device"), candidates(args.checkpoint)
-    writer = use_newest_whole(paths, lambda found: Writer(found, args.prompt, device, warn), warn, World())
+    writer = use_newest_whole(
+        candidates(args.checkpoint),
+        lambda found: TextGenerator(found, args.prompt, args.device, warn),
+        warn,
+        World(),
+    )
     temperature = float(not writer.translates) if args.temperature is None else args.temperature
     sampling, end, ids = Sampling(temperature, args.top_k, args.top_p), writer.spec.vocabulary.end_id, []
 
     def text_tokens() -> Iterator[int]:
-        for token in writer.tokens(sampling, args.seed, args.max_new_tokens, cached=not args.no_cache):
-            ids.append(token)
-            if token != end:
-                yield token
+        with writer.compute.applied():
+            for token in writer.tokens(sampling, args.seed, args.max_new_tokens, cached=not args.no_cache):
+                ids.append(token)
+                if token != end:
+                    yield token
 
     before = [] if writer.start == [end] else writer.start
     pieces, began = pieces_of_text(writer.tokenizer, before, text_tokens()), time.perf_counter()

@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
     rate = arguments.number(lambda value: value > 0, "above 0")
     parser.add_argument(
-        "--lr", type=arguments.listed(rate), help="rates to try, such as 1e-3,3e-3; default: optimizer.lr"
+        "--lr",
+        type=arguments.listed(rate),
+        help="learning rates to try, such as 1e-3,3e-3; default: optimizer.lr",
     )
     parser.add_argument("--rules", type=arguments.listed(_rule), help="such as deepnorm,pre-ln; default: all")
     parser.add_argument("--steps", type=arguments.whole_number(2), default=12, help="default: %(default)s")
@@ -61,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     changes = [f"{key} {change['from']} -> {change['to']}" for key, change in survey.narrowed.items()]
     print(f"narrowed: {', '.join(changes) or 'nothing'}")
     if "model.hidden" in survey.narrowed:
-        print("A wider model is usually less tolerant of a high rate than this one.")
+        print("A wider model is usually less tolerant of a high learning rate than this one.")
     print(f"\n{'rule':<15}{'lr':<8}{'loss':<15}{'change':<16}{'spread':<8}trouble", flush=True)
     for trial in trials:
         print(_lines(trial), flush=True)

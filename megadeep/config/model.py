@@ -95,6 +95,10 @@ class ModelConfig(Section):
     def stacks(self) -> list[Depth]:
         return stack_depths(self.arch, self.layers, self.encoder_layers)
 
+    def is_masked(self, depth: Depth) -> bool:
+        """Whether a stack's self-attention needs a mask tensor: for padding, or for documents' ends."""
+        return depth.stack == "encoder" or not self.attend_across_documents
+
     def constants(self, depth: Depth) -> Constants:
         own = self.rule.constants(depth)
         return Constants(self.alpha or own.alpha, self.beta or own.beta)

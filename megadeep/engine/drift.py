@@ -15,14 +15,14 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def audit(buffers: list[tuple[FlatBuffer, Tensor]], stage: int, tensor_rank: int, world: World) -> None:
-    """Raises on all ranks, naming a parameter that differs and the ranks on each side."""
+    """Compares the replicas' checksums. If they differ, all ranks raise, naming a parameter and each side."""
     held = {}
     for buffer, memory in buffers:
-        treatment = buffer.treatment
+        parameter_group = buffer.parameter_group
         copies = (
-            treatment,
-            None if treatment.shared_by_stages else stage,
-            tensor_rank if treatment.split else None,
+            parameter_group,
+            None if parameter_group.shared_by_stages else stage,
+            tensor_rank if parameter_group.split else None,
         )
         held[copies] = buffer, memory
     disagreement = _first_disagreement({key: _checksum(memory) for key, (_, memory) in held.items()}, world)

@@ -23,12 +23,8 @@ class LayerSignals:
     def __init__(
         self, stage: Stage, buffers: list[FlatBuffer], optimizer_shards: list[OptimizerShard], data_rank: int
     ) -> None:
-        self.stage, self.buffers, self.optimizer_shards, self.data_rank = (
-            stage,
-            buffers,
-            optimizer_shards,
-            data_rank,
-        )
+        self.stage, self.buffers = stage, buffers
+        self.optimizer_shards, self.data_rank = optimizer_shards, data_rank
         stacks = stage.spec.config.stacks
         self.places = [(depth.stack, layer) for depth in stacks for layer in range(depth.layers)]
         firsts = accumulate((depth.layers for depth in stacks), initial=0)
@@ -47,14 +43,14 @@ class LayerSignals:
             self.stage.signal_sums = {stack: self.sums[first:] for stack, first in self.first_row.items()}
 
     def before_update(self, gradients: list[Tensor]) -> None:
-        self._weights_before = [holding.state["weight"].clone() for holding in self.optimizer_shards]
+        self._weights_before = [owned.state["weight"].clone() for owned in self.optimizer_shards]
         self._add("gradient", gradients)
         self._add("weight", self._weights_before)
 
-    def _add(self, column: str, owned: list[Tensor]) -> None:
-        """`owned` holds, for each buffer, values for this rank's ZeRO range of it."""
-        for holding, rows, flat in zip(self.optimizer_shards, self._rows, owned, strict=True):
-            if holding.primary:
+    def _add(self, column: str, flats: list[Tensor]) -> None:
+        """`flats` holds, for each buffer, values for this rank's ZeRO range of it."""
+        for owned, rows, flat in zip(self.optimizer_shards, self._rows, flats, strict=True):
+            if owned.primary:
                 norms = torch.linalg.vector_norm(flat.view(-1, PARAMETER_ALIGNMENT), dim=1)
                 self.sums[:, _COLUMNS.index(column)].index_add_(0, rows, norms.double().square())
 
@@ -62,7 +58,7 @@ class LayerSignals:
         """A record for each layer of the model, on every rank."""
         if self._weights_before:
             pairs = zip(self._weights_before, self.optimizer_shards, strict=True)
-            self._add("update", [before.sub_(holding.state["weight"]) for before, holding in pairs])
+            self._add("update", [before.sub_(owned.state["weight"]) for before, owned in pairs])
         self.active, self._weights_before, self.stage.signal_sums = False, [], None
         dist.all_reduce(self.sums)
         tokens, variance, branch, skip, gradient, weight, update = self.sums[:-1].unbind(dim=1)
@@ -87,10 +83,10 @@ class LayerSignals:
             for slot in slots_of(block)
         }
         found = []
-        for buffer, holding in zip(self.buffers, self.optimizer_shards, strict=True):
+        for buffer, owned in zip(self.buffers, self.optimizer_shards, strict=True):
             rows = torch.tensor([row_of.get(slot.module, len(self.places)) for slot, _ in buffer.slots])
             starts = torch.tensor([offset for _, offset in buffer.slots])
-            share = len(holding.state["weight"])
+            share = len(owned.state["weight"])
             chunks = torch.arange(self.data_rank * share, (self.data_rank + 1) * share, PARAMETER_ALIGNMENT)
             found.append(rows[torch.searchsorted(starts, chunks, right=True) - 1].to(self.sums.device))
         return found

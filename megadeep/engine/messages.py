@@ -13,6 +13,6 @@ def pack(inputs: Inputs) -> Tensor:
     return torch.cat([key_column, tokens] if source is None else [key_column, tokens, source], dim=1)
 
 
-def unpack(message: Tensor, seq_len: int, training: bool) -> Inputs:
+def unpack(message: Tensor, seq_len: int, dropout: bool) -> Inputs:
     keys, tokens, source = message.tensor_split([1, 1 + seq_len], dim=1)
-    return Inputs(tokens, source if source.shape[1] else None, keys.squeeze(1) if training else None)
+    return Inputs(tokens, source if source.shape[1] else None, keys.squeeze(1) if dropout else None)

@@ -1,12 +1,23 @@
-"""DeepSpeed's pipeline module and engine, with every reliance on their internals."""
+"""DeepSpeed's pipeline engine and ZeRO-1 optimizer, adapted to flat buffers.
 
+Every reliance on DeepSpeed's internals is in this file, and tests/engine/test_deepspeed.py holds each.
+"""
+
+import io
+import logging
+import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator, set_accelerator
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.constants import BFLOAT16
 from deepspeed.runtime.pipe import schedule
@@ -14,28 +25,70 @@ from deepspeed.runtime.pipe.dualpipev import DualPipeVEngine, DualPipeVModule
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
-from torch import nn
+from torch import Tensor, nn
 from torch.profiler import record_function
 
-from megadeep.engine.zero import FlatZero
+from megadeep.config.training import TrainConfig
 from megadeep.garbage import sparing_older_objects
 from megadeep.monitor.time_shares import OPTIMIZER, PIPELINE_WAIT
+from megadeep.optim.buffers import buffer_norm
 from megadeep.parallel.layout import Layout
 
 Instructions = dict[type, Callable[..., None]]
 
 
-class StageModule(PipelineModule):
-    """To DeepSpeed, a stage is one function and its flat buffers."""
+def _import_muon_uncompiled() -> None:
+    """DeepSpeed's optimizer imports its Muon, whose unused @torch.compile would cost every rank seconds."""
+    before = os.environ.get("TORCHDYNAMO_DISABLE")
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    try:
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        if before is None:
+            del os.environ["TORCHDYNAMO_DISABLE"]
+        else:
+            os.environ["TORCHDYNAMO_DISABLE"] = before
 
-    run_stage: Callable[[Any, int], Any]
+
+_import_muon_uncompiled()
+# Its own handler keeps the stdout that it was imported under, which a later run may have closed.
+deepspeed.utils.logger.handlers = [logging.lastResort]
+deepspeed.utils.logger.setLevel(logging.ERROR)
+# Finding them out runs compilers on every rank. On a CPU it would then build one, and a killed build hangs.
+deepspeed.ops.__compatible_ops__ = {}
+
+
+def _adopt_process_group(device: torch.device) -> None:
+    """An earlier engine of this process may have had another device, and groups that are gone."""
+    if get_accelerator().device_name() != device.type:
+        module = import_module(f"deepspeed.accelerator.{device.type}_accelerator")
+        set_accelerator(getattr(module, f"{device.type.upper()}_Accelerator")())
+    deepspeed.utils.groups._release_process_group_references()
+    deepspeed.init_distributed()
+
+
+class StageModule(PipelineModule):
+    """To DeepSpeed, a stage is one function, a loss and some flat buffers. It makes the process groups."""
+
     active_phase = 0
 
-    def __init__(self, layout: Layout, stages: int) -> None:
-        _adopt_process_group()
-        topology = PipeModelDataParallelTopology(layout.pipeline, layout.tensor, layout.data)
-        super().__init__([nn.Identity()] * stages, topology=topology, partition_method="uniform")
-        self.flat = nn.ParameterList()
+    def __init__(
+        self,
+        layout: Layout,
+        stages: int,
+        device: torch.device,
+        run_stage: Callable[[Any, int], Any],
+        loss: Callable[[Tensor, Tensor], Tensor],
+    ) -> None:
+        _adopt_process_group(device)
+        grid = PipeModelDataParallelTopology(layout.pipeline, layout.tensor, layout.data)
+        with redirect_stdout(io.StringIO()):
+            super().__init__(
+                [nn.Identity()] * stages, topology=grid, loss_fn=loss, partition_method="uniform"
+            )
+        self.run_stage, self.flat = run_stage, nn.ParameterList()
+        self.tensor_group: dist.ProcessGroup = self.mpu().get_slice_parallel_group()
+        self.data_group: dist.ProcessGroup = self.mpu().get_data_parallel_group()
 
     def forward(self, inputs: Any) -> Any:
         return self.run_stage(inputs, self.active_phase)
@@ -45,11 +98,53 @@ class DualStageModule(StageModule, DualPipeVModule):
     pass
 
 
-def _adopt_process_group() -> None:
-    # On a CPU DeepSpeed would compile a shared-memory op at first use; a killed build hangs later starts.
-    compatible = deepspeed.ops.__compatible_ops__
-    compatible.update({name: False for name in compatible if "shm" in name or "ccl" in name})
-    deepspeed.init_distributed()
+class UpdateHooks(NamedTuple):
+    """Our part in what follows the last backward pass."""
+
+    reduce_gradients: Callable[[], None]
+    counted: list[bool]  # for each buffer: whether this rank's copy counts in the gradient norm
+    loss: Tensor  # if it is not finite, the step is skipped as it is for such a gradient
+    on_skip: Callable[[], None]  # called while the gradients of a skipped step are still there
+
+
+class FlatMemory(NamedTuple):
+    """What DeepSpeed has allocated for one buffer. The last two are this data rank's partition."""
+
+    weights: Tensor
+    gradients: Tensor  # fp32, as are the others below
+    master: Tensor
+    master_gradients: Tensor
+
+
+class FlatZero(BF16_Optimizer):
+    """ZeRO-1 with one flat parameter per group. Despite its name, the base takes each in its own dtype."""
+
+    def __init__(self, hooks: UpdateHooks, *arguments: Any, **options: Any) -> None:
+        self.hooks = hooks
+        super().__init__(*arguments, **options)
+
+    def _link_all_hp_params(self) -> None:
+        # An fp32 buffer is its own master, which saves 4 bytes a parameter and a copy each step.
+        for master, partitions in zip(
+            self.fp32_groups_flat_partition, self.bf16_partitioned_groups, strict=True
+        ):
+            if partitions[self.dp_rank].dtype == torch.float32:
+                master.data = partitions[self.dp_rank].data
+        super()._link_all_hp_params()
+
+    def get_grads_for_norm(self, for_clipping: bool = False) -> Any:
+        if for_clipping:  # The base class would multiply them all by 1.
+            return self.fp32_groups_gradient_flat_partition if self._global_grad_norm > self.clip_grad else []
+        gradients = zip(self.fp32_groups_gradients_flat, self.hooks.counted, strict=True)
+        return [0 * self.hooks.loss, *(buffer_norm(flat) for flat, counts in gradients if counts)], {}
+
+    def clear_hp_grads(self) -> None:
+        if self.overflow:
+            self.hooks.on_skip()
+        super().clear_hp_grads()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """`step` has cleared the gradients already."""
 
 
 def _hooked(instructions: Instructions) -> Instructions:
@@ -68,19 +163,33 @@ def _labelled(instruction: str, run: Callable[..., None]) -> Callable[..., None]
 
 
 class HookedEngine(PipelineEngine):
-    """DeepSpeed's schedule, with `reduce_gradients` between the last backward pass and the update."""
-
-    micro_batches: int
+    """DeepSpeed's schedule and update. Each of the optimizer's parameter groups is one flat buffer."""
 
     def __init__(
         self,
         module: StageModule,
         optimizer: torch.optim.Optimizer,
-        settings: dict[str, Any],
-        reduce_gradients: Callable[[], None],
+        hooks: UpdateHooks,
+        train: TrainConfig,
+        clip_norm: float,
+        dtype: torch.dtype,
     ) -> None:
-        self.reduce_gradients = reduce_gradients
-        with sparing_older_objects():  # The constructor collects garbage a dozen times.
+        self.hooks, self.reduce_gradients = hooks, hooks.reduce_gradients
+        module.flat.extend(group["params"][0] for group in optimizer.param_groups)
+        settings = {
+            "train_batch_size": train.global_batch,
+            "train_micro_batch_size_per_gpu": train.micro_batch,
+            "gradient_clipping": clip_norm,
+            "zero_optimization": {"stage": 1},
+            "bf16": {"enabled": dtype == torch.bfloat16},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+            "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+            "steps_per_print": None,
+            "timers": {"throughput": {"enabled": False}},  # it would synchronise every micro-batch
+        }
+        # The constructor collects garbage a dozen times, and prints the memory in use.
+        with sparing_older_objects(), redirect_stdout(io.StringIO()):
             super().__init__(
                 args=None,
                 model=module,
@@ -89,6 +198,22 @@ class HookedEngine(PipelineEngine):
                 config=settings,
                 config_class=DeepSpeedConfig(settings, module.mpu()),
             )
+
+    def flat_memory(self) -> list[FlatMemory]:
+        zero = self.optimizer
+        whole = [flat.data for flat in zero.bf16_groups_flat], zero.fp32_groups_gradients_flat
+        return list(
+            map(FlatMemory, *whole, zero.fp32_groups_flat_partition, zero.fp32_groups_gradient_flat_partition)
+        )
+
+    def publish_masters(self) -> None:
+        """Round the masters into the weights, and all-gather those over the data ranks."""
+        self.optimizer.update_lp_params()
+
+    def run_step(self, batches: Iterator[tuple[Tensor, Tensor]]) -> tuple[float, bool]:
+        """Returns the gradient norm, and whether the update was skipped."""
+        self.train_batch(batches)
+        return float(self.optimizer._global_grad_norm), self.optimizer.overflow
 
     def _cast_module_mixed_precision(self, *args: Any) -> None:
         """Each buffer has its dtype already."""
@@ -102,6 +227,7 @@ class HookedEngine(PipelineEngine):
 
     def _configure_bf16_optimizer(self, optimizer: torch.optim.Optimizer) -> FlatZero:
         return FlatZero(
+            self.hooks,
             optimizer,
             self.param_names,
             bfloat16_config=SimpleNamespace(enabled=True, immediate_grad_update=False),
@@ -122,27 +248,3 @@ class HookedDualEngine(HookedEngine, DualPipeVEngine):
 
 
 SCHEDULES = {"1f1b": (StageModule, HookedEngine), "dualpipev": (DualStageModule, HookedDualEngine)}
-
-
-def forward_only(engine: HookedEngine, batches: Iterator[Any], count: int) -> None:
-    # DualPipeV finds its buffers by `micro_batches`, whatever count it is given.
-    in_training, engine.micro_batches = engine.micro_batches, count
-    try:
-        engine.eval_batch(batches, num_micro_batches=count, reduce_output=None, bcast_loss=False)
-    finally:
-        engine.micro_batches = in_training
-
-
-def engine_settings(global_batch: int, micro_batch: int, clip_norm: float, bf16: bool) -> dict[str, Any]:
-    return {
-        "train_batch_size": global_batch,
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_clipping": clip_norm,
-        "zero_optimization": {"stage": 1},
-        "bf16": {"enabled": bf16},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
-        "steps_per_print": None,
-        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device every micro-batch
-    }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
-from megadeep.model.whole import Transformer
+from megadeep.model.transformer import Transformer
 from megadeep.parallel.world import World
 
 

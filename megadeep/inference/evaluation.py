@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from megadeep.checkpoint.manifest import Manifest
 from megadeep.checkpoint.reader import Checkpoint
@@ -16,19 +17,20 @@ from megadeep.config.whole import Config
 from megadeep.data.build import open_data, open_whole
 from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer
+from megadeep.engine.evaluation import Evaluator
 from megadeep.errors import UserError
 from megadeep.inference.loading import load_stage
 from megadeep.inference.request import Request
-from megadeep.inference.scoring import Totals, score
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
-from megadeep.model.stage import Stage
+from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.groups import tensor_group
+from megadeep.parallel.layout import Layout
 from megadeep.parallel.world import World
-from megadeep.runtime.compute import choose_dtype, choose_kernels
-from megadeep.runtime.device import choose_device
+from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.session import Session, session
+from megadeep.train.batches import as_tensors
 
 
 def first_config(request: Request) -> Config:
@@ -54,12 +56,9 @@ class _Evaluation:
     def run(self, config: Config) -> dict[str, Any]:
         request, world, warn = self.request, self.met.world, self.met.console.warn
         layout = world.together(lambda: request.layout(config, self.launch.size))
-        device = world.together(lambda: choose_device(config.run.device, self.launch))
-        dtype = world.together(lambda: choose_dtype(config.train.precision, device, world))
-        kernels = world.together(
-            lambda: choose_kernels(config.run.kernels, config.model, device, dtype, world, warn)
-        )
-        runtime = Runtime(tensor_group(layout, world.rank), dtype, kernels.backend)
+        wanted, shape = ComputeRequest.of(config), (config.train.micro_batch, config.data.seq_len)
+        compute = compute_for(wanted, config.model, config.data.seq_len, self.launch, world, warn)
+        runtime = Runtime(tensor_group(layout, world.rank), compute.dtype, compute.backend)
 
         def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, ValidationSamples, Stage]:
             manifest = checkpoint.manifest
@@ -68,31 +67,49 @@ class _Evaluation:
             tokenizer = checkpoint.tokenizer()
             samples = self._samples(request.config(manifest), manifest, tokenizer, warn)
             plan = plan_stages(manifest.spec, layout.pipeline)[layout.stage_of(world.rank)]
-            return (
-                checkpoint,
-                tokenizer,
-                samples,
-                load_stage(checkpoint, manifest.spec, plan, runtime, device),
-            )
+            return checkpoint, tokenizer, samples, load_stage(checkpoint, plan, runtime)
 
         paths = world.on_leader(lambda: candidates(request.checkpoint))
         checkpoint, tokenizer, samples, stage = use_newest_whole(paths, load, warn, world)
-        totals = score(stage, samples, config.train.micro_batch, layout, device, world, self.met.progressed)
-        if not totals.targets.any():
+        with compute.applied():
+            loss, targets = self._score(stage, samples, layout, shape)
+        if not targets.any():
             world.together(_nothing_counted)
         return {
             "checkpoint": str(checkpoint.folder),
             "step": checkpoint.manifest.step,
-            **_measures(totals, tokenizer),
+            **_measures(loss, targets, tokenizer),
             "data": [span.corpus.name for span in samples.spans],
             "sequences": len(samples),
             "sequences_available": sum(samples.order.sizes),
             "notes": [note for span in samples.spans for note in span.corpus.notes],
             "layout": asdict(layout),
-            "device": device.type,
-            "precision": "bf16" if dtype == torch.bfloat16 else "fp32",
-            "kernels": kernels.backend,
+            "device": compute.device.type,
+            "precision": compute.precision,
+            "kernels": compute.kernels.backend,
         }
+
+    def _score(
+        self, stage: Stage, samples: ValidationSamples, layout: Layout, shape: tuple[int, int]
+    ) -> tuple[float, Tensor]:
+        """The summed loss, and how often each id was a counted target."""
+        size, data_rank = shape[0], layout.data_rank_of(self.met.world.rank)
+        count = -(-len(samples) // (size * layout.data))
+        seen = torch.zeros(stage.spec.vocabulary.size, dtype=torch.int64)
+
+        def batches() -> Iterator[MicroBatch]:
+            for index in range(count):
+                first = (index * layout.data + data_rank) * size
+                inputs, targets = as_tensors(samples.batch(range(first, first + size)), None)
+                if stage.plans[-1].last and stage.runtime.group.rank == 0:
+                    seen.add_(targets[targets >= 0].bincount(minlength=len(seen)))
+                yield inputs, targets
+
+        loss, _ = Evaluator(stage, layout, shape).summed_loss(
+            batches(), count, on_progress=self.met.progressed
+        )
+        dist.all_reduce(seen)
+        return loss, seen
 
     def _samples(
         self, config: Config, manifest: Manifest, tokenizer: Tokenizer | None, warn: Callable[[str], None]
@@ -107,9 +124,9 @@ class _Evaluation:
         if data.tokenizer.fingerprint != manifest.tokenizer["fingerprint"]:
             raise UserError("the data does not use the tokenizer that the model was trained with")
         if not len(data.valid):
-            raise UserError("the run held no data out; give --data")
+            raise UserError("the run has no validation data; give --data")
         if data.identity["valid"] != manifest.data.get("valid"):
-            warn("the held-out data is not what it was in training")
+            warn("the validation data is not what it was in training")
         return data.valid
 
 
@@ -117,16 +134,17 @@ def _nothing_counted() -> None:
     raise UserError("the data has no token to predict")
 
 
-def _measures(totals: Totals, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    tokens, text_bytes = int(totals.targets.sum()), None
+def _measures(total: float, targets: Tensor, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    tokens, text_bytes = int(targets.sum()), None
     if tokenizer is not None:
-        ids = np.flatnonzero(totals.targets).tolist()
-        text_bytes = sum(int(totals.targets[token]) * tokenizer.byte_length(token) for token in ids)
-    loss = totals.loss / tokens
+        text_bytes = sum(
+            count * tokenizer.byte_length(token) for token, count in enumerate(targets.tolist()) if count
+        )
+    loss = total / tokens
     return {
         "loss": loss,
         "perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),
-        "bits_per_byte": totals.loss / math.log(2) / text_bytes if text_bytes else None,
+        "bits_per_byte": total / math.log(2) / text_bytes if text_bytes else None,
         "tokens": tokens,
         "bytes": text_bytes,
     }

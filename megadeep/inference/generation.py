@@ -14,29 +14,27 @@ from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Inputs
 from megadeep.parallel.world import World
-from megadeep.runtime.compute import choose_kernels
+from megadeep.runtime.compute import ComputeRequest, compute_for
+from megadeep.runtime.launch import Launch
 
 _CONTEXT_TOKENS = 4  # A token's text can depend on those before it.
 
 
-class Writer:
-    """It has checked the prompt before it loads a weight."""
+class TextGenerator:
+    """Writes a continuation or a translation of one prompt, which it checks before it loads a weight."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, prompt: str, device: torch.device, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, prompt: str, device: str, warn: Callable[[str], None]) -> None:
         spec = self.spec = checkpoint.manifest.spec
         if spec.config.arch == "encoder":
             raise UserError("an encoder fills in masked tokens and cannot generate; see `megadeep eval`")
         tokenizer = checkpoint.tokenizer()
         if tokenizer is None:
             raise UserError("the run's data came without a tokenizer; give ids to megadeep.load in Python")
-        self.tokenizer, self.device, self.translates = tokenizer, device, bool(spec.config.encoder_layers)
+        self.tokenizer, self.translates = tokenizer, bool(spec.config.encoder_layers)
         self.source, self.start = self._read(prompt, warn)
-        kernels = choose_kernels("auto", spec.config, device, torch.float32, World(), warn)
-        self.stage = load_stage(
-            checkpoint, spec, plan_stages(spec, 1)[0], Runtime(kernels=kernels.backend), device
-        )
+        request = ComputeRequest(device, "fp32", device_setting="--device")
+        self.compute = compute_for(request, spec.config, spec.seq_len, Launch(), World(), warn)
+        self.stage = load_stage(checkpoint, plan_stages(spec, 1)[0], Runtime(backend=self.compute.backend))
 
     def _read(self, prompt: str, warn: Callable[[str], None]) -> tuple[list[int] | None, list[int]]:
         """The encoder's input, and the decoder's first."""
@@ -61,17 +59,17 @@ class Writer:
 
     @torch.inference_mode()
     def tokens(self, sampling: Sampling, seed: int, count: int, cached: bool = True) -> Iterator[int]:
-        """The last is the end marker, if the model writes one. A full context drops its older half."""
-        spec, window, cache = self.spec, list(self.start), None
+        """The last is the end token, if the model writes one. A full context drops its older half."""
+        spec, device, window, cache = self.spec, self.compute.device, list(self.start), None
         generator = torch.Generator().manual_seed(seed)
-        source = torch.tensor([self.source], device=self.device) if self.source else None
+        source = torch.tensor([self.source], device=device) if self.source else None
         textless = spec.vocabulary.without_text(self.tokenizer.record.vocab_size)
         for _ in range(min(count, spec.seq_len) if self.translates else count):
             if len(window) > spec.seq_len:
                 window, cache = window[-(spec.seq_len + 1) // 2 :], None
             if cached and cache is None:
                 cache = Cache(min(spec.seq_len, len(window) + count))
-            stream = self.stage(Inputs(torch.tensor([window], device=self.device), source), cache=cache)
+            stream = self.stage(Inputs(torch.tensor([window], device=device), source), cache=cache)
             if cache is not None:
                 cache.length = len(window)
             logits = self.stage.head.logits(stream[-1:])[0]

@@ -5,18 +5,15 @@ import torch
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.model.cuts import StagePlan
 from megadeep.model.runtime import Runtime
-from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import Stage
 from megadeep.parallel.shard import Slot, slots_of
 
 _ELEMENTS_AT_ONCE = 1 << 26
 
 
-def load_stage(
-    checkpoint: Checkpoint, spec: ModelSpec, plan: StagePlan, runtime: Runtime, device: torch.device
-) -> Stage:
+def load_stage(checkpoint: Checkpoint, plan: StagePlan, runtime: Runtime) -> Stage:
     checkpoint.check_sizes()
-    stage = Stage(spec, [plan], runtime)
+    stage = Stage(checkpoint.manifest.spec, [plan], runtime)
     groups: list[list[Slot]] = [[]]
     filled = 0
     for slot in slots_of(stage):
@@ -34,5 +31,6 @@ def load_stage(
             for shard, offset in slot.placed_shards()
         )
         for slot, flat in flats:
-            slot.bind(flat.to(device, runtime.dtype if slot.treatment.low_precision else None), direct=True)
-    return stage.requires_grad_(False)
+            dtype = runtime.dtype if slot.parameter_group.low_precision else None
+            slot.bind(flat.to(runtime.backend.device, dtype))
+    return stage.requires_grad_(False).eval()

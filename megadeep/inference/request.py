@@ -22,7 +22,7 @@ _SETTABLE = (
 @dataclass(frozen=True)
 class Request:
     checkpoint: str
-    data: str | None  # None: the run's held-out data
+    data: str | None  # None: the run's validation data
     overrides: Sequence[str]
 
     def config(self, manifest: Manifest) -> Config:

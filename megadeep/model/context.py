@@ -42,19 +42,19 @@ class Rotation:
 
 
 @dataclass(frozen=True)
-class Memory:
+class EncoderOutput:
     """The encoder's output, as a decoder's cross-attention reads it."""
 
-    exact: Tensor
-    rounded: Tensor
+    exact: Tensor  # [tokens, hidden], fp32
+    rounded: Tensor  # the same in the GEMMs' dtype
     pattern: Pattern
 
     @classmethod
-    def of(cls, output: Tensor, source: Tensor, spec: ModelSpec, runtime: Runtime) -> "Memory":
+    def of(cls, output: Tensor, source: Tensor, spec: ModelSpec, runtime: Runtime) -> "EncoderOutput":
         # One sum over tensor ranks serves all the layers of a stage.
         exact = runtime.group.fan_out(output)
         mask = _additive(_unpadded(source, spec.vocabulary.pad_id), runtime.dtype)
-        return cls(exact, runtime.for_products(exact.detach()), Pattern(len(source), mask, causal=False))
+        return cls(exact, runtime.for_gemms(exact.detach()), Pattern(len(source), mask, causal=False))
 
     def read(self) -> Tensor:
         """The layers share one 16-bit copy, but their gradients must add up in fp32."""
@@ -79,7 +79,7 @@ class Context(NamedTuple):
     pattern: Pattern
     positions: Tensor  # of the held rows
     rotation: Rotation | None
-    memory: Memory | None
+    encoded: EncoderOutput | None
     dropout_rate: float
     token_keys: Tensor | None  # for dropout, of the held rows
     recorder: Recorder | None = None
@@ -91,7 +91,7 @@ class Context(NamedTuple):
         stack: StackName,
         tokens: Tensor,
         sample_keys: Tensor | None,
-        memory: Memory | None,
+        encoded: EncoderOutput | None,
         spec: ModelSpec,
         runtime: Runtime,
         cache: Cache | None = None,
@@ -109,7 +109,7 @@ class Context(NamedTuple):
             Pattern(batch, mask, causal=stack == "decoder" and mask is None and not first),
             held(places.repeat(batch)),
             Rotation.at(places, config) if config.positions == "rope" else None,
-            memory,
+            encoded,
             config.dropout,
             token_keys,
             cache=cache,
@@ -137,7 +137,7 @@ def _visible(stack: StackName, tokens: Tensor, spec: ModelSpec) -> Tensor | None
     assert spec.vocabulary.end_id is not None
     ends = tokens == spec.vocabulary.end_id
     if stack == "decoder":
-        # The marker opens the next document, because its output predicts that document's first token.
+        # The end token opens the next document, because its output predicts that document's first token.
         document = ends.cumsum(dim=1)
         return (document[:, None, :, None] == document[:, None, None, :]).tril()
     document = ends.cumsum(dim=1) - ends.long()

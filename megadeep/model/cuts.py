@@ -21,7 +21,7 @@ class StagePlan:
 
 
 def layer_flops(spec: ModelSpec, depth: Depth) -> int:
-    """Forward floating-point operations per token in one layer's products."""
+    """Forward floating-point operations per token in one layer's GEMMs and attention."""
     config = spec.config
     projections = 2 * config.hidden * 2 * (config.hidden + config.key_heads * config.head_width)
     scores = 4 * spec.seq_len * config.hidden

@@ -34,7 +34,7 @@ class Block(nn.Module):
             wiring = Wiring(
                 stream_norm=None if gentle and role == "attn" else rule.stream_norm,
                 alpha=1.0 if gentle else alpha,
-                norm_rate_group=None if closes else f"{depth.stack}.stream_norms",
+                norm_lr_group=None if closes else f"{depth.stack}.stream_norms",
                 dropout_site=1 + list(_SUBLAYERS).index(role),
             )
             return Residual(name, _SUBLAYERS[role](config, projections), wiring, config, runtime)

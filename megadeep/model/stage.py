@@ -1,5 +1,6 @@
 """What one rank builds: its stage's layers, split over its tensor group."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -7,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from megadeep.model.cache import Cache
-from megadeep.model.context import Context, Memory
+from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.cuts import StagePlan
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stack import StackPart
-from megadeep.parallel.shard import ParameterGroup
+from megadeep.parallel.shard import ParameterGroup, Shard
 from megadeep.parallel.vocabulary import VocabularyTable
 from megadeep.rules import StackName
 
@@ -33,6 +34,8 @@ MicroBatch = tuple[Inputs, Tensor]  # with its targets, negative where a token i
 
 
 class Stage(nn.Module):
+    """A rank's layers, with the embedding and the head where they fall to it. It allocates no weights."""
+
     def __init__(self, spec: ModelSpec, plans: list[StagePlan], runtime: Runtime) -> None:
         """DualPipeV gives a rank two plans: one on the way out (phase 0), and one on the way back."""
         super().__init__()
@@ -40,9 +43,11 @@ class Stage(nn.Module):
         self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
         config = spec.config
 
-        def table(name: str, treatment: ParameterGroup) -> VocabularyTable:
+        def table(name: str, parameter_group: ParameterGroup) -> VocabularyTable:
             shape = (spec.vocabulary.size, config.hidden)
-            return VocabularyTable(name, shape, config.embedding_std, treatment, runtime.group)
+            return VocabularyTable(
+                name, shape, config.embedding_std, parameter_group, runtime.group, runtime.backend
+            )
 
         self.tokens = self.untied_head = None
         if any(plan.holds_tokens(config.tie_embeddings) for plan in plans):
@@ -68,6 +73,11 @@ class Stage(nn.Module):
         assert self.plans[-1].last and table is not None
         return table
 
+    def initialise(self, seed: int, weights: Sequence[tuple[Shard, Tensor]]) -> None:
+        """Writes the initial values of any spans of this stage's tensors into their flat memory."""
+        for shard, out in weights:
+            shard.write_initial_values(seed, out)
+
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
         """By stack and global layer number."""
         return {
@@ -87,7 +97,7 @@ class Stage(nn.Module):
             x = self._run(depth.stack, phase, inputs.tokens, inputs, received, None, cache)
         else:
             x = self._run_pair(inputs.source, inputs, received, phase, cache)
-        return self.runtime.for_products(x) if plan.last else x
+        return self.runtime.for_gemms(x) if plan.last else x
 
     def _run_pair(
         self, source: Tensor, inputs: Inputs, received: Tensor | None, phase: int, cache: Cache | None
@@ -104,7 +114,7 @@ class Stage(nn.Module):
             return encoded
         if starts["decoder"]:
             x, encoded = encoded.tensor_split([len(self.runtime.group.held(inputs.tokens.flatten()))])
-        memory = Memory.of(encoded, source, self.spec, self.runtime)
+        memory = EncoderOutput.of(encoded, source, self.spec, self.runtime)
         x = self._run("decoder", phase, inputs.tokens, inputs, x, memory, cache)
         return x if plan.last else torch.cat([x, encoded])
 
@@ -115,7 +125,7 @@ class Stage(nn.Module):
         tokens: Tensor,
         inputs: Inputs,
         x: Tensor | None,
-        memory: Memory | None = None,
+        memory: EncoderOutput | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
         if x is None:

@@ -1,4 +1,4 @@
-"""The branches F of a layer: attention and the feed-forward network."""
+"""The branches F of a layer, attention and feed-forward. Each maps [held tokens, hidden] to the same."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
 from megadeep.model.runtime import Runtime
-from megadeep.ops.activations import find_activation
-from megadeep.ops.attention import Heads, attention
-from megadeep.parallel.linear import Branch, ColumnParallelLinear, Projection, RowParallelLinear
+from megadeep.ops.attention import Heads
+from megadeep.parallel.linear import Branch, ColumnParallelLinear, Matrix, RowParallelLinear
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Projections:
     prefix: str
     config: ModelConfig
     beta: float
-    rate_group: str
+    lr_group: str
     runtime: Runtime
 
     @property
@@ -31,20 +30,16 @@ class Projections:
     def from_stream(self, fanned_out: bool = False, **outputs: int) -> ColumnParallelLinear:
         projections = [self._one(role, self.config.hidden, width) for role, width in outputs.items()]
         return ColumnParallelLinear(
-            projections, self.rate_group, self.runtime.group, self.runtime.fused, fanned_out
+            projections, self.lr_group, self.runtime.group, self.runtime.backend, fanned_out
         )
 
     def to_stream(self, role: str, inputs: int) -> RowParallelLinear:
         projection = self._one(role, inputs, self.config.hidden)
-        return RowParallelLinear(projection, self.rate_group, self.runtime.group, self.runtime.fused)
+        return RowParallelLinear(projection, self.lr_group, self.runtime.group, self.runtime.backend)
 
-    def _one(self, role: str, inputs: int, outputs: int) -> Projection:
+    def _one(self, role: str, inputs: int, outputs: int) -> Matrix:
         gain = self.beta if role in self.config.rule.scaled_by_beta else 1.0
-        return Projection(f"{self.prefix}.{role}", inputs, outputs, gain)
-
-
-def _own_kernel(out: RowParallelLinear) -> bool:
-    return out.fused and out.runs_direct()
+        return Matrix(f"{self.prefix}.{role}", inputs, outputs, gain)
 
 
 class SelfAttention(nn.Module):
@@ -52,7 +47,7 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads, key_width = make.heads, config.key_heads * config.head_width
         self.qkv = make.from_stream(q=config.hidden, k=key_width, v=key_width)
-        self.out = make.to_stream("out", config.hidden)
+        self.out, self.backend = make.to_stream("out", config.hidden), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         q, kv = self.qkv(x), None
@@ -61,7 +56,7 @@ class SelfAttention(nn.Module):
         if context.cache is not None:
             q, kv = q.tensor_split([self.heads.queries * self.heads.width], dim=1)
             q, kv = q.contiguous(), context.cache.extended(self, kv)
-        return self.out(attention(q, kv, self.heads, context.pattern, _own_kernel(self.out)))
+        return self.out(self.backend.attention(q, kv, self.heads, context.pattern))
 
 
 class CrossAttention(nn.Module):
@@ -70,19 +65,19 @@ class CrossAttention(nn.Module):
         self.heads, key_width = make.heads, config.key_heads * config.head_width
         self.q = make.from_stream(q=config.hidden)
         self.kv = make.from_stream(fanned_out=True, k=key_width, v=key_width)
-        self.out = make.to_stream("out", config.hidden)
+        self.out, self.backend = make.to_stream("out", config.hidden), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
-        memory, cache = context.memory, context.cache
-        assert memory is not None
-        kv = self.kv(memory.read()) if cache is None else cache.once(self, lambda: self.kv(memory.read()))
-        return self.out(attention(self.q(x), kv, self.heads, memory.pattern, _own_kernel(self.out)))
+        encoded, cache = context.encoded, context.cache
+        assert encoded is not None
+        kv = self.kv(encoded.read()) if cache is None else cache.once(self, lambda: self.kv(encoded.read()))
+        return self.out(self.backend.attention(self.q(x), kv, self.heads, encoded.pattern))
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig, make: Projections) -> None:
         super().__init__()
-        self.activation = find_activation(config.activation, make.runtime.fused)
+        self.activation = make.runtime.backend.activation(config.activation)
         width = config.ffn_width
         gated = config.activation == "swiglu"
         self.up = make.from_stream(up=width, gate=width) if gated else make.from_stream(up=width)

@@ -7,11 +7,13 @@ from typing import Any, Literal
 
 import torch  # before the extension, so that the two share one OpenMP runtime
 
+from megadeep.ops.compat import constant_to_compiler
+
 INTERFACE_VERSION = 5  # the twin of kInterfaceVersion in csrc/problem.h
 _MODULE = "_megadeep_native"
 IS_BFLOAT16 = {torch.float32: False, torch.bfloat16: True}  # the dtypes of csrc/cpu/branches.h
 
-Backend = Literal["native", "torch"]
+KernelKind = Literal["native", "torch"]
 
 
 class KernelsUnavailable(RuntimeError):
@@ -63,13 +65,10 @@ def _obstacle(device: torch.device) -> str:
     return ""
 
 
+@constant_to_compiler
 def why_unavailable(device: torch.device) -> str:
     """Why the native kernels cannot run on a tensor's device; empty if they can."""
     return _obstacle(device)
-
-
-# What torch.compiler.assume_constant_result sets. Calling that would import the whole compiler, for seconds.
-why_unavailable._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def with_index(device: torch.device | str) -> torch.device:
@@ -79,7 +78,7 @@ def with_index(device: torch.device | str) -> torch.device:
     return device
 
 
-def backend(device: torch.device | str) -> Backend:
+def backend(device: torch.device | str) -> KernelKind:
     """What `kernels="auto"` runs on this device."""
     return "torch" if why_unavailable(with_index(device)) else "native"
 

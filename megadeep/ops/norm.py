@@ -1,11 +1,25 @@
 """A norm on its own, as Pre-LN and the end of a stack use it."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from megadeep.ops import formulas
 from megadeep.ops.apex import apex_runs_on
 from megadeep.ops.checks import check_tensors, is_rms
+
+
+def widen(x: Tensor) -> Tensor:
+    """In fp32, or in float64 if it is already."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+    weight = weight.to(x.dtype)
+    bias = None if bias is None else bias.to(x.dtype)
+    if not rms:
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+    scaled = F.rms_norm(x, weight.shape, weight, eps)
+    return scaled if bias is None else scaled + bias
 
 
 def plain_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm: str = "layernorm") -> Tensor:
@@ -14,8 +28,8 @@ def plain_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm:
     check_tensors(x, None, weight, bias, None)
     # The compiler fuses PyTorch's norm with its neighbours, and Apex would launch an empty grid for no rows.
     use_apex = not torch.compiler.is_compiling() and apex_runs_on(x.device) and x.numel() > 0
-    normalize = _apex_normalize if use_apex else formulas.normalize
-    return normalize(formulas.widen(x), weight, bias, eps, rms).to(x.dtype)
+    run = _apex_normalize if use_apex else normalize
+    return run(widen(x), weight, bias, eps, rms).to(x.dtype)
 
 
 def _apex_normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool) -> Tensor:

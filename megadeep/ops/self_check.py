@@ -1,31 +1,33 @@
-"""Runs the native kernels once against the plain formulas, before a run trusts them."""
+"""Runs the kernels once against the plain formulas, before a run trusts them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.graph import Node
 
 from megadeep.ops import native
-from megadeep.ops.activations import find_activation
 from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.backends import Backend, native_backend
 from megadeep.ops.checks import is_rms
-from megadeep.ops.direct import direct_norm
 from megadeep.ops.dropout import Dropout
-from megadeep.ops.linear import GENERAL, OWN
-from megadeep.ops.residual import residual_norm_with_copy, skip_norm_with_copy
+from megadeep.ops.fused_norm import formulas
+from megadeep.ops.fused_norm.api import checked_add_norm
+from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 from megadeep.rng import subkeys
 
 _ROWS = 67  # several groups of rows, and a multiple of no block size
 _ALPHA = 3.0
 _EPS = 1e-2  # keeps rows of one or two columns well conditioned
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+_FUSED_ATTENTION = {"cudnn": "cuDNN", "flash": "FlashAttention", "efficient": "memory-efficient"}
 
 
 class KernelStatus(NamedTuple):
-    backend: native.Backend
+    backend: native.KernelKind
     """What this rank can use."""
     reason: str
     self_check: str
@@ -46,7 +48,7 @@ def check_kernels(
     try:
         mismatch = first_norm_mismatch(device, width, branch_dtype, norm)
         if not mismatch and device.type == "cpu" and branch_dtype in native.IS_BFLOAT16:
-            mismatch = _first_branch_mismatch(branch_dtype)
+            mismatch = _first_branch_mismatch(device, branch_dtype)
     except RuntimeError as error:
         mismatch = str(error)
     if mismatch:
@@ -64,15 +66,17 @@ def _describe(device: torch.device) -> str:
 
 
 def first_norm_mismatch(device: torch.device, width: int, branch_dtype: torch.dtype, norm: str) -> str:
-    for op, rate in product((residual_norm_with_copy, skip_norm_with_copy), (0.0, 0.25)):
-        results = partial(_results, op, device, width, branch_dtype, norm, rate)
-        expected, case = results("torch"), f"{op.__name__} at width {width} with a {branch_dtype} branch"
-        routes = {"native": torch.float32}
-        if branch_dtype in native.IS_BFLOAT16:
-            routes["direct"] = branch_dtype  # The trainer's, which saves the normalised rows in that dtype.
-        for route, least in routes.items():
-            if mismatch := _first_difference(results(route), expected, least):
-                return f"{case} and dropout {rate}: {mismatch}"
+    # Each with the dtype in which it saves the normalised rows.
+    runs: dict[Callable[..., Any], torch.dtype] = {partial(checked_add_norm, kernels="native"): torch.float32}
+    if branch_dtype in native.IS_BFLOAT16:
+        runs[native_backend(device).add_norm] = branch_dtype
+    for skip_rule, rate in product((False, True), (0.0, 0.25)):
+        settings = NormSettings(skip_rule, is_rms(norm), _ALPHA, _EPS)
+        results = partial(_norm_results, device, width, branch_dtype, settings, rate)
+        expected, name = results(formulas.add_norm), "skip_norm" if skip_rule else "residual_norm"
+        for run, least in runs.items():
+            if mismatch := _first_difference(results(run), expected, least):
+                return f"{name} at width {width} with a {branch_dtype} branch and dropout {rate}: {mismatch}"
     return ""
 
 
@@ -87,32 +91,29 @@ def _first_difference(found: dict[str, Tensor], expected: dict[str, Tensor], lea
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _first_branch_mismatch(dtype: torch.dtype) -> str:
+def _first_branch_mismatch(device: torch.device, dtype: torch.dtype) -> str:
     """Of the kernels that only a CPU has."""
     generator, heads = torch.Generator().manual_seed(0), Heads(queries=4, keys=2, width=20)
     x, upstream = (torch.randn(2 * _ROWS, width, generator=generator).to(dtype) for width in (160, 80))
+    weight, whole = x[:16] / 16, Pattern(2, None, causal=False)
 
-    whole = Pattern(2, None, causal=False)
-
-    def results(fused: bool) -> dict[str, Tensor]:
-        gelu, leaf = find_activation("gelu", fused), x.detach().requires_grad_()
-        out = attention(leaf, None, heads, Pattern(2, None, causal=True), fused)
-        weight, route = nn.Parameter(x[:16] / 16), OWN if fused else GENERAL
-        weight.grad_dtype = torch.float32
-        weight.grad, rows = torch.ones(weight.shape), route.output(x, weight.detach(), None)
-        route.add_gradients(rows, x, weight, None)
+    def results(backend: Backend) -> dict[str, Tensor]:
+        gelu, gemms, leaf = backend.activation("gelu"), backend.gemms(weight), x.detach().requires_grad_()
+        out = backend.attention(leaf, None, heads, Pattern(2, None, causal=True))
+        of_weight, rows = torch.ones(weight.shape), gemms.output(x, weight, None)
+        gemms.add_gradients(rows, x, of_weight, None)
         return {
-            "a product": rows,
-            "its input's gradient": route.input_gradient(rows, weight.detach(), dtype),
-            "its weight's gradient": weight.grad,
+            "a GEMM": rows,
+            "its input's gradient": gemms.input_gradient(rows, weight, dtype),
+            "its weight's gradient": of_weight,
             "attention": out.detach(),
             "attention's gradient": torch.autograd.grad(out, leaf, upstream)[0],
-            "a single query's attention": attention(upstream[:2], x[:, :80].clone(), heads, whole, fused),
+            "a single query's attention": backend.attention(upstream[:2], x[:, :80].clone(), heads, whole),
             "GELU": gelu.kernel(x),
             "GELU's gradient": gelu.redo(x, x.flip(0))[1],
         }
 
-    return _first_difference(results(True), results(False), dtype)
+    return _first_difference(results(native_backend(device)), results(Backend(device)), dtype)
 
 
 def _rows_to_check(device: torch.device, width: int) -> int:
@@ -129,14 +130,13 @@ def _rows_to_check(device: torch.device, width: int) -> int:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _results(
-    op: Callable[..., tuple[Tensor, Tensor]],
+def _norm_results(
     device: torch.device,
     width: int,
     branch_dtype: torch.dtype,
-    norm: str,
+    settings: NormSettings,
     rate: float,
-    route: str,
+    run: Callable[..., tuple[Tensor, Tensor | None]],
 ) -> dict[str, Tensor]:
     rows = _rows_to_check(device, width)
     generator = torch.Generator().manual_seed(0)
@@ -144,27 +144,55 @@ def _results(
     def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
-    inputs = {
-        "x": normal(rows, width),
-        "branch": normal(rows, width, dtype=branch_dtype),
-        "weight": normal(width),
-        "branch_bias": normal(width),
-    }
-    if not is_rms(norm):
-        inputs["bias"] = normal(width)
+    inputs = {"x": normal(rows, width), "branch": normal(rows, width, dtype=branch_dtype)}
+    inputs |= {name: normal(width) for name in NormParameters._fields if name != "bias" or not settings.rms}
     for leaf in inputs.values():
         leaf.requires_grad_().grad = torch.ones_like(leaf)  # which the backward pass must add to
-    dropout = Dropout(rate, subkeys(0, torch.arange(rows, device=device)), site=5)
-    if route == "direct":
-        settings = op is skip_norm_with_copy, is_rms(norm), _ALPHA, _EPS, rate, dropout.site
-        parameters, keys = (inputs["weight"], inputs.get("bias"), inputs["branch_bias"]), dropout.row_keys
-        out, copy = direct_norm(
-            inputs["x"], inputs["branch"], parameters, keys if rate else None, settings, True
-        )
-    else:
-        out, copy = op(
-            **{"bias": None, **inputs}, alpha=_ALPHA, eps=_EPS, dropout=dropout, norm=norm, kernels=route
-        )
+    parameters = NormParameters(inputs["weight"], inputs.get("bias"), inputs["branch_bias"])
+    dropout = Dropout(rate, subkeys(0, torch.arange(rows, device=device)), site=5) if rate else None
+    out, copy = run(inputs["x"], inputs["branch"], parameters, settings, dropout, True)
+    copy = out if copy is None else copy
     torch.autograd.backward((out, copy), (normal(rows, width), normal(rows, width, dtype=branch_dtype)))
     named_grads = {f"the gradient of {name}": cast(Tensor, leaf.grad) for name, leaf in inputs.items()}
     return {"the output": out.detach(), "the copy": copy.detach(), **named_grads}
+
+
+class AttentionStatus(NamedTuple):
+    kernel: str  # the one that PyTorch chose; "unfused" for its formula
+    mismatch: str  # empty if it passed
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def check_attention(
+    device: torch.device, dtype: torch.dtype, heads: Heads, length: int, masked: bool
+) -> AttentionStatus:
+    """Runs causal or masked attention forward and backward, against float64 on the CPU."""
+    heads = Heads(heads.queries // heads.keys * min(heads.keys, 2), min(heads.keys, 2), heads.width)
+    length = min(length, 256 + length % 128)  # The choice of kernel depends on the remainder.
+    generator = torch.Generator().manual_seed(0)
+    widths = (heads.queries + 2 * heads.keys) * heads.width, heads.queries * heads.width
+    qkv, upstream = (torch.randn(2 * length, width, generator=generator).to(dtype) for width in widths)
+    hidden = torch.full((2, 1, length, length), -torch.inf).triu(1)
+
+    def results(device: torch.device, dtype: torch.dtype) -> tuple[dict[str, Tensor], list[str]]:
+        leaf = qkv.to(device, dtype, copy=True).requires_grad_()
+        mask = hidden.to(device, dtype) if masked else None
+        out = attention(leaf, None, heads, Pattern(2, mask, not masked))
+        nodes = [node.name().lower() for node in graph_nodes(out) if "attention" in node.name().lower()]
+        (grad,) = torch.autograd.grad(out, leaf, upstream.to(device, dtype))
+        return {"the output": out.detach().cpu().float(), "the gradient": grad.cpu().float()}, nodes
+
+    (found, nodes), (expected, _) = results(device, dtype), results(torch.device("cpu"), torch.float64)
+    chosen = (name for word, name in _FUSED_ATTENTION.items() if any(word in node for node in nodes))
+    return AttentionStatus(next(chosen, "unfused"), _first_difference(found, expected, dtype))
+
+
+def graph_nodes(output: Tensor) -> Iterator[Node]:
+    """Each node of the autograd graph that made `output`, once."""
+    waiting, seen = [output.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            yield node

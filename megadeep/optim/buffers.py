@@ -7,25 +7,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from megadeep.parallel.shard import ParameterGroup, Shard, Slot
 
 PARAMETER_ALIGNMENT = 64  # elements; vector loads and tensor cores want aligned operands
-ROW = 256  # a buffer is whole rows on every data rank, so its norm can be taken row by row
+_ROW = 256  # a buffer is whole rows on every data rank, so its norm can be taken row by row
 
 
 @dataclass(frozen=True)
 class FlatBuffer:
-    treatment: ParameterGroup
+    parameter_group: ParameterGroup
     slots: list[tuple[Slot, int]]  # each with its offset
     numel: int
 
     def bind(self, memory: Tensor, gradient: Tensor) -> None:
         for slot, offset in self.slots:
-            slot.bind(
-                memory[offset : offset + slot.numel], gradient[offset : offset + slot.numel], direct=True
-            )
+            slot.bind(memory[offset : offset + slot.numel], gradient[offset : offset + slot.numel])
 
     def shards_within(self, start: int, stop: int) -> Iterator[tuple[Shard, int]]:
         """What lies in a range of the buffer, with offsets from the range's start."""
@@ -39,15 +38,20 @@ class FlatBuffer:
 def plan_buffers(slots: list[Slot], data_ranks: int) -> list[FlatBuffer]:
     alike: dict[ParameterGroup, list[Slot]] = defaultdict(list)
     for slot in slots:
-        alike[slot.treatment].append(slot)
+        alike[slot.parameter_group].append(slot)
     buffers = []
-    for treatment, members in alike.items():
+    for parameter_group, members in alike.items():
         placed, end = [], 0
         for slot in members:
             placed.append((slot, end))
             end += _rounded_up(slot.numel, PARAMETER_ALIGNMENT)
-        buffers.append(FlatBuffer(treatment, placed, _rounded_up(end, ROW * data_ranks)))
+        buffers.append(FlatBuffer(parameter_group, placed, _rounded_up(end, _ROW * data_ranks)))
     return buffers
+
+
+def buffer_norm(flat: Tensor) -> Tensor:
+    """The L2 norm. One fp32 sum over a whole buffer loses digits, and how many would depend on the layout."""
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(flat.view(-1, _ROW), dim=1), dtype=torch.float64)
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -6,7 +6,7 @@ from megadeep.config.training import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Steps count from 1. The rate peaks on the warm-up's last step, and is `min_lr` on step `steps`."""
+    """Steps count from 1. It peaks on the warm-up's last step, and is `min_lr` on step `steps`."""
     peak = max(config.warmup_steps, 1)
     if step <= peak:
         return config.lr * step / peak

@@ -21,20 +21,20 @@ class ReplicaGroups:
     stages: dist.ProcessGroup | None  # those with the token embedding, where they are several
     first_stage: bool
 
-    def is_primary(self, treatment: ParameterGroup) -> bool:
+    def is_primary(self, parameter_group: ParameterGroup) -> bool:
         """True on one copy within a data rank's model: the one that is counted and saved."""
-        return (treatment.split or self.tensor.rank == 0) and (
-            self.first_stage or not treatment.shared_by_stages
+        return (parameter_group.split or self.tensor.rank == 0) and (
+            self.first_stage or not parameter_group.shared_by_stages
         )
 
-    def reduce(self, gradient: Tensor, treatment: ParameterGroup) -> None:
+    def reduce(self, gradient: Tensor, parameter_group: ParameterGroup) -> None:
         """Afterwards all copies hold the same bits, so their weights cannot drift apart."""
         # First, because two data groups may add in different orders; the steps below then even that out.
         if self.data.size() > 1:
             dist.all_reduce(gradient, group=self.data)
-        if treatment.shared_by_stages and self.stages is not None:
+        if parameter_group.shared_by_stages and self.stages is not None:
             dist.all_reduce(gradient, group=self.stages)
-        if not treatment.split and self.tensor.size > 1:
+        if not parameter_group.split and self.tensor.size > 1:
             if not self.tensor.sequence:
                 # A mean of what should be equal: unlike a broadcast, it lets no rank's NaN go unseen.
                 gradient.div_(self.tensor.size)

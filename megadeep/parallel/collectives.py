@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megadeep.ops.memory import empty
+from megadeep.ops import compat
+from megadeep.ops.backends import Backend
+from megadeep.ops.backends.autograd import AUTOGRAD
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class TensorGroup:
         return x if self.size == 1 else _FanOut.apply(x, self)
 
     def sum(self, partial: Tensor) -> Tensor:
-        """The sum over the ranks. It overwrites `partial`."""
+        """All-reduce or, with `sequence`, reduce-scatter. It overwrites `partial`."""
         return partial if self.size == 1 else _Sum.apply(partial, self)
 
     def max(self, x: Tensor) -> Tensor:
@@ -50,30 +52,30 @@ class TensorGroup:
             dist.all_reduce(result, dist.ReduceOp.MAX, self.process_group)
         return result
 
-    def gather(self, held: Tensor, pending: list[Any] | None = None) -> Tensor:
+    def gather(self, held: Tensor, backend: Backend = AUTOGRAD, pending: list[Any] | None = None) -> Tensor:
         """All rows, outside autograd. With `pending`, it only starts, and leaves there what to wait for."""
         if not self.sequence:
             return held
-        whole, later = empty(held, (self.size * held.shape[0], *held.shape[1:])), pending is not None
-        work = dist.all_gather_single(whole, held.contiguous(), self.process_group, async_op=later)
+        rows = backend.empty(held, (self.size * held.shape[0], *held.shape[1:]))
+        work = compat.all_gather(rows, held.contiguous(), self.process_group, async_op=pending is not None)
         if pending is not None:
             pending.append(work)
-        return whole
+        return rows
 
-    def reduce(self, partial: Tensor, pending: list[Any] | None = None) -> Tensor:
+    def reduce(
+        self, partial: Tensor, backend: Backend = AUTOGRAD, pending: list[Any] | None = None
+    ) -> Tensor:
         """The held rows of the sum, outside autograd. It may overwrite `partial`."""
         if self.size == 1:
             return partial
-        total, later = partial.contiguous(), pending is not None
-        if self.sequence and total.is_cpu and pending is None and not torch.compiler.is_compiling():
-            # gloo would sum all rows too, but in a copy that leaves a hole in the heap.
-            dist.all_reduce(total, group=self.process_group)
-            return empty(held := self.held(total)).copy_(held)
-        if self.sequence:
-            partial, total = total, empty(total, (total.shape[0] // self.size, *total.shape[1:]))
-            work = dist.reduce_scatter_single(total, partial, group=self.process_group, async_op=later)
+        total = partial = partial.contiguous()
+        if not self.sequence:
+            work = dist.all_reduce(total, group=self.process_group, async_op=pending is not None)
+        elif pending is None:
+            return backend.reduce_scatter(partial, self.process_group, self.rank, self.size)
         else:
-            work = dist.all_reduce(total, group=self.process_group, async_op=later)
+            total = backend.empty(partial, (partial.shape[0] // self.size, *partial.shape[1:]))
+            work = compat.reduce_scatter(total, partial, group=self.process_group, async_op=True)
         if pending is not None:
             pending.append(work)
         return total
@@ -87,7 +89,7 @@ class _FanOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # Only products read a fanned-out value, so no other node holds this gradient. A compiler cannot know.
+        # Only GEMMs read a fanned-out value, so no other node holds this gradient. A compiler cannot know.
         return ctx.group.reduce(grad.clone() if torch.compiler.is_compiling() else grad), None
 
 

@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.ops.activations import Activation
-from megadeep.ops.linear import find_route
-from megadeep.parallel import direct
+from megadeep.ops.backends import Backend
+from megadeep.parallel.accumulating import LinearOperands, column_parallel, row_parallel
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 
 
-def _matrix(rate_group: str) -> ParameterGroup:
-    return ParameterGroup(split=True, decay=True, low_precision=True, rate_group=rate_group)
+def _split_group(lr_group: str) -> ParameterGroup:
+    return ParameterGroup(split=True, decay=True, low_precision=True, lr_group=lr_group)
 
 
-class Projection(NamedTuple):
-    """One logical matrix, with its whole shape."""
+class Matrix(NamedTuple):
+    """One logical weight matrix, with its unsharded shape."""
 
     name: str
     inputs: int
@@ -34,68 +34,72 @@ class Projection(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A sublayer's output, whose bias the fused residual op adds."""
+    """A sublayer's output, whose bias the fused op adds."""
 
-    value: Tensor
-    bias: Tensor
+    value: Tensor  # [tokens, hidden]
+    bias: Tensor | None
 
 
 class ColumnParallelLinear(ShardedModule):
-    """Projections of one input, packed into one product. Each rank computes its share of each output."""
+    """Projections of one input, packed into one GEMM. Each rank computes its share of each output."""
 
     weight: Tensor
     bias: Tensor
 
     def __init__(
         self,
-        projections: list[Projection],
-        rate_group: str,
+        projections: list[Matrix],
+        lr_group: str,
         group: TensorGroup,
-        fused: bool,
+        backend: Backend,
         fanned_out: bool = False,
     ) -> None:
         """`fanned_out`: the input has passed through `TensorGroup.fan_out` already."""
         super().__init__()
-        self.group, self.fused = TensorGroup() if fanned_out else group, fused
+        self.group, self.backend = TensorGroup() if fanned_out else group, backend
         shares = [(projection, group.share(projection.outputs)) for projection in projections]
         width = sum(len(rows) for _, rows in shares)
         weights = [Shard.rows(f"{p.name}.weight", (p.outputs, p.inputs), rows, p.std) for p, rows in shares]
         biases = [Shard.rows(f"{p.name}.bias", (p.outputs,), rows) for p, rows in shares]
-        self.declare("weight", (width, projections[0].inputs), _matrix(rate_group), *weights)
-        self.declare("bias", (width,), replace(_matrix(rate_group), decay=False), *biases)
+        self.declare("weight", (width, projections[0].inputs), _split_group(lr_group), *weights)
+        self.declare("bias", (width,), replace(_split_group(lr_group), decay=False), *biases)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.runs_direct():
-            return direct.from_stream(x, self._layer)
+        """[held tokens, inputs] to [tokens, this rank's outputs]."""
+        if self.backend.fuses_accumulation():
+            return column_parallel(x, self._operands)
         return F.linear(self.group.fan_out(x), self.weight, self.bias)
 
     @cached_property
-    def _layer(self) -> direct.Layer:
-        return direct.Layer(self.weight, self.bias, self.group, find_route(self.weight, self.fused))
+    def _operands(self) -> LinearOperands:
+        return LinearOperands(
+            self.weight, self.bias, self.group, self.backend, self.backend.gemms(self.weight)
+        )
 
 
 class RowParallelLinear(ShardedModule):
-    """Each rank multiplies its share of the input, and the products are summed."""
+    """Each rank multiplies its share of the input, and the results are all-reduced."""
 
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, projection: Projection, rate_group: str, group: TensorGroup, fused: bool) -> None:
+    def __init__(self, projection: Matrix, lr_group: str, group: TensorGroup, backend: Backend) -> None:
         super().__init__()
         name, inputs, outputs, _ = projection
         columns = group.share(inputs)
         weight = Shard.columns(f"{name}.weight", (outputs, inputs), columns, projection.std)
-        self.declare("weight", (outputs, len(columns)), _matrix(rate_group), weight)
+        self.declare("weight", (outputs, len(columns)), _split_group(lr_group), weight)
         bias = Shard.whole(f"{name}.bias", (outputs,))
-        self.declare("bias", (outputs,), ParameterGroup(rate_group=rate_group), bias)
-        self.group, self.fused = group, fused
+        self.declare("bias", (outputs,), ParameterGroup(lr_group=lr_group), bias)
+        self.group, self.backend = group, backend
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Branch:
-        if self.runs_direct():
-            return Branch(direct.to_stream(x, self._layer, activation), self.bias)
+        """[tokens, this rank's inputs], through the activation, to [held tokens, outputs]."""
+        if self.backend.fuses_accumulation():
+            return Branch(row_parallel(x, self._operands, activation), self.bias)
         x = x if activation is None else activation.formula(x)
         return Branch(self.group.sum(F.linear(x, self.weight)), self.bias)
 
     @cached_property
-    def _layer(self) -> direct.Layer:
-        return direct.Layer(self.weight, None, self.group, find_route(self.weight, self.fused))
+    def _operands(self) -> LinearOperands:
+        return LinearOperands(self.weight, None, self.group, self.backend, self.backend.gemms(self.weight))

@@ -8,14 +8,13 @@ Initialisation, the gradient norm, saving, loading and export all work from thes
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from megadeep import rng
-
-_DRAWN_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}  # the temporaries stay in cache, or the device stays busy
+from megadeep.ops.chunks import elements_at_once
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +49,7 @@ class Shard:
         if not self.std:
             out.fill_(self.mean)
             return
-        key, at_once = rng.key(seed, "weights", self.name), _DRAWN_AT_ONCE[out.device.type]
+        key, at_once = rng.key(seed, "weights", self.name), elements_at_once(out, 16)
         for offset in range(0, len(self.span), at_once):
             span = self.span[offset : offset + at_once]
             elements = torch.arange(span.start, span.stop, device=out.device)
@@ -63,8 +62,8 @@ class ParameterGroup:
 
     split: bool = False  # else every tensor rank holds a copy
     decay: bool = False
-    rate_group: str | None = None  # names the factor on its learning rate
-    low_precision: bool = False  # only matrix products read it, so it takes their dtype
+    lr_group: str | None = None  # names its learning-rate multiplier
+    low_precision: bool = False  # only GEMMs read it, so it takes their dtype
     shared_by_stages: bool = False
 
 
@@ -72,11 +71,11 @@ class ParameterGroup:
 class Slot:
     """One parameter of a module: its shards back to back, then zeros up to its shape."""
 
-    module: "ShardedModule"
+    module: nn.Module
     attribute: str
     shape: tuple[int, ...]
     shards: tuple[Shard, ...]
-    treatment: ParameterGroup
+    parameter_group: ParameterGroup
 
     @property
     def numel(self) -> int:
@@ -87,18 +86,27 @@ class Slot:
             yield shard, offset
             offset += len(shard.span)
 
-    def bind(self, memory: Tensor, gradient: Tensor | None = None, direct: bool = False) -> None:
-        """Make the parameter a view of flat `memory`. Backward passes then add into flat `gradient`.
-
-        `direct` picks the tuned routes, whose backward passes need that `gradient`.
-        """
+    def bind(self, memory: Tensor, gradient: Tensor | None = None) -> None:
+        """Make the parameter a view of flat `memory`, and its `main_grad` a view of flat fp32 `gradient`."""
         column_major = self.shards[0].column_major
-        parameter = nn.Parameter(shaped(memory, self.shape, column_major))
+        values = shaped(memory, self.shape, column_major)
+        parameter: Any = getattr(self.module, self.attribute, None)
+        if parameter is None:
+            setattr(self.module, self.attribute, parameter := nn.Parameter(values))
+        else:  # A user's module may refer to it from several places.
+            parameter.data = values
         if gradient is not None:
-            parameter.grad_dtype = gradient.dtype
-            parameter.grad = shaped(gradient, self.shape, column_major)
-        self.module.direct = direct
-        setattr(self.module, self.attribute, parameter)
+            parameter.main_grad = shaped(gradient, self.shape, column_major)
+            if parameter.dtype == gradient.dtype:
+                parameter.grad = parameter.main_grad
+            else:
+                parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
+
+
+def _add_to_main_grad(parameter: Any) -> None:
+    """Autograd, which compiled layers use, gives a 16-bit parameter a 16-bit gradient."""
+    parameter.main_grad.add_(parameter.grad)
+    parameter.grad = None
 
 
 def shaped(flat: Tensor, shape: tuple[int, ...], column_major: bool) -> Tensor:
@@ -111,16 +119,11 @@ class ShardedModule(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.slots: list[Slot] = []
-        self.direct = False
-
-    def runs_direct(self) -> bool:
-        """Whether to take the tuned route, which writes to `grad` itself. A compiler gets the formulas."""
-        return self.direct and not is_compiling()
 
     def declare(
-        self, attribute: str, shape: tuple[int, ...], treatment: ParameterGroup, *shards: Shard
+        self, attribute: str, shape: tuple[int, ...], parameter_group: ParameterGroup, *shards: Shard
     ) -> None:
-        self.slots.append(Slot(self, attribute, shape, shards, treatment))
+        self.slots.append(Slot(self, attribute, shape, shards, parameter_group))
 
 
 def slots_of(model: nn.Module) -> list[Slot]:

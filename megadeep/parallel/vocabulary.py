@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megadeep.ops.formulas import widen
-from megadeep.ops.linear import GENERAL
-from megadeep.ops.logits import summarise
-from megadeep.parallel import direct
+from megadeep.ops.backends import Backend
+from megadeep.ops.cross_entropy import summarise
+from megadeep.ops.norm import widen
+from megadeep.parallel.accumulating import LinearOperands, column_parallel
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import padded_rows
 from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
@@ -19,16 +19,23 @@ class VocabularyTable(ShardedModule):
     weight: Tensor
 
     def __init__(
-        self, name: str, shape: tuple[int, int], std: float, treatment: ParameterGroup, group: TensorGroup
+        self,
+        name: str,
+        shape: tuple[int, int],
+        std: float,
+        parameter_group: ParameterGroup,
+        group: TensorGroup,
+        backend: Backend,
     ) -> None:
         super().__init__()
         size, hidden = shape
-        self.size, self.ids, self.group = size, group.share(size), group
+        self.size, self.ids, self.group, self.backend = size, group.share(size), group, backend
         rows = padded_rows(len(self.ids))
         shard = Shard.rows(name, shape, self.ids, std)
-        self.declare("weight", (rows, hidden), treatment, shard)
+        self.declare("weight", (rows, hidden), parameter_group, shard)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """[tokens] to [held tokens, hidden]."""
         if self.group.size == 1:
             return F.embedding(tokens, self.weight)
         rows, held = self._find(tokens)
@@ -55,8 +62,10 @@ class VocabularyTable(ShardedModule):
         return loss.where(targets >= 0, 0.0)
 
     def _padded_logits(self, x: Tensor) -> Tensor:
-        if self.runs_direct():
-            return direct.from_stream(x, direct.Layer(self.weight, None, self.group, GENERAL))
+        if self.backend.fuses_accumulation():
+            return column_parallel(
+                x, LinearOperands(self.weight, None, self.group, self.backend, self.backend.pytorch_gemms)
+            )
         return F.linear(self.group.fan_out(x), self.weight.to(x.dtype))
 
     def _find(self, ids: Tensor) -> tuple[Tensor, Tensor]:

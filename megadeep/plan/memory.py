@@ -36,8 +36,8 @@ def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
     """Of pipeline rank `rank`, which holds `plans`."""
     spec, tensor = setting.spec, setting.parallel.tensor
     held = held_parameters(spec, plans, tensor)
-    weights = setting.product_bytes * held.in_products + 4 * held.in_fp32
-    optimizer = (8 * held.total + 4 * held.in_products * setting.bf16) // setting.data
+    weights = setting.gemm_bytes * held.in_gemms + 4 * held.in_fp32
+    optimizer = (8 * held.total + 4 * held.in_gemms * setting.bf16) // setting.data
     flying = list(zip(_in_flight(setting, rank), plans, strict=True))
     activations = sum(count * _saved_by_stage(setting, plan) for count, plan in flying)
     buffers = _temporaries(setting, plans)
@@ -55,15 +55,38 @@ def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
 
 def saved_by_layer(setting: Setting, depth: Depth) -> int:
     """The bytes that one layer keeps of one micro-batch for the backward pass."""
-    config, narrow, rule = setting.spec.config, setting.product_bytes, setting.spec.config.rule
-    attentions = 2 if depth.has_cross_attention else 1
-    attention = 2 * config.hidden + 2 * config.key_heads * config.head_width  # q, k, v and the output
-    inner = attentions * attention + config.ffn_width * (2 if config.activation == "swiglu" else 1)
-    # The branch's input, and what each norm keeps. Without the fused op, dropout keeps its mask.
-    on_stream = narrow + 4 * rule.input_norm
-    on_stream += {"sum": narrow, "skip": 4 * setting.bf16, None: int(config.dropout > 0)}[rule.stream_norm]
-    split = setting.tokens * inner * narrow // setting.parallel.tensor
-    return split + setting.held_tokens * (attentions + 1) * (config.hidden * on_stream + 8)
+    config, narrow = setting.spec.config, setting.gemm_bytes
+    split = _saved_by_attention(setting, config.is_masked(depth))
+    split += _saved_by_attention(setting, masked=True) * depth.has_cross_attention
+    split += narrow * config.ffn_width * (2 if config.activation == "swiglu" else 1)
+    on_stream = config.hidden * _saved_on_stream(setting) + 8  # with the norm's statistics
+    sublayers = depth.sublayers // depth.layers
+    return setting.tokens * split // setting.parallel.tensor + setting.held_tokens * sublayers * on_stream
+
+
+def _saved_by_attention(setting: Setting, masked: bool) -> int:
+    """For each token: q, k, v and the output."""
+    config, narrow = setting.spec.config, setting.gemm_bytes
+    values = 2 * config.hidden + 2 * config.key_heads * config.head_width
+    if not setting.on_gpu and not setting.native and setting.bf16:  # It runs on fp32 copies.
+        return 4 * values + narrow * config.hidden
+    repeats_keys = setting.on_gpu and config.key_heads < config.heads and (masked or not setting.bf16)
+    return narrow * (values + 2 * config.hidden * repeats_keys)
+
+
+def _saved_on_stream(setting: Setting) -> int:
+    """For each token and hidden dimension of a sublayer: the branch's input, and what the norms keep."""
+    config, narrow, rule = setting.spec.config, setting.gemm_bytes, setting.spec.config.rule
+    fused = setting.native and rule.stream_norm is not None
+    by_pytorch = (
+        8 if config.norm == "rmsnorm" else 4
+    )  # its input and, where it is not fused, its scaled input
+    saved = narrow + by_pytorch * rule.input_norm + (config.dropout > 0 and not fused)
+    if rule.stream_norm == "sum":
+        return saved + (narrow if fused else by_pytorch)
+    if rule.stream_norm == "skip":  # In fp32, the norm and the branch keep the same input.
+        return saved + (4 if fused else by_pytorch) - 4 * (not setting.bf16)
+    return saved
 
 
 def _in_flight(setting: Setting, rank: int) -> list[int]:
@@ -88,12 +111,12 @@ def _temporaries(setting: Setting, plans: list[StagePlan]) -> int:
     spec, tensor = setting.spec, setting.parallel.tensor
     depth = spec.config.stacks[-1]
     working = saved_by_layer(setting, depth) * (2 if setting.parallel.recompute_every else 1)
-    if setting.bf16 and not setting.on_gpu:  # Products may be widened.
+    if setting.bf16 and not setting.on_gpu:  # The GEMMs' operands may be widened.
         working += working + 4 * layer_matrices(spec, depth, tensor) // 3
     rows = padded_rows(-(-spec.vocabulary.size // tensor))
     if plans[-1].last:
         widened = 4 * (setting.bf16 and not setting.on_gpu)
-        working += setting.tokens * rows * (setting.product_bytes + widened)
+        working += setting.tokens * rows * (setting.gemm_bytes + widened)
     if any(plan.holds_tokens(spec.config.tie_embeddings) for plan in plans):
         working += 4 * rows * spec.config.hidden  # the lookup's gradient, or a tied head's rounded copy
     return working

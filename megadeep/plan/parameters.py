@@ -10,12 +10,12 @@ from megadeep.rules import Depth
 class Parameters(NamedTuple):
     """On the fullest rank of a tensor group."""
 
-    in_products: int  # these take the products' dtype
+    in_gemms: int  # these take the GEMMs' dtype
     in_fp32: int
 
     @property
     def total(self) -> int:
-        return self.in_products + self.in_fp32
+        return self.in_gemms + self.in_fp32
 
 
 def parameter_count(spec: ModelSpec) -> int:
@@ -27,17 +27,17 @@ def held_parameters(spec: ModelSpec, plans: list[StagePlan], tensor: int) -> Par
     config, rule = spec.config, spec.config.rule
     norm = config.hidden * (2 if config.norm == "layernorm" else 1)
     table = -(-spec.vocabulary.size // tensor) * config.hidden
-    in_products = table * (plans[-1].last and not config.tie_embeddings)
+    in_gemms = table * (plans[-1].last and not config.tie_embeddings)
     in_fp32 = table * any(plan.holds_tokens(config.tie_embeddings) for plan in plans)
     for depth, layers in (part for plan in plans for part in plan.layers.items()):
-        in_products += len(layers) * layer_matrices(spec, depth, tensor)
+        in_gemms += len(layers) * layer_matrices(spec, depth, tensor)
         per_sublayer = config.hidden + norm * (rule.input_norm + (rule.stream_norm is not None))
         in_fp32 += len(layers) * depth.sublayers // depth.layers * per_sublayer
         if layers.start == 0:
             in_fp32 += spec.seq_len * config.hidden * (config.positions == "learned")
             in_fp32 += norm * ((config.arch != "decoder") - rule.gentle_first_layer)
         in_fp32 += norm * (layers.stop == depth.layers and rule.final_norm)
-    return Parameters(in_products, in_fp32)
+    return Parameters(in_gemms, in_fp32)
 
 
 def layer_matrices(spec: ModelSpec, depth: Depth, tensor: int) -> int:

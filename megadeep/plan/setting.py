@@ -15,6 +15,7 @@ class Setting:
     global_batch: int
     bf16: bool
     on_gpu: bool
+    native: bool = True  # the kernels; else plain PyTorch's
 
     @property
     def tokens(self) -> int:
@@ -31,7 +32,7 @@ class Setting:
         return self.global_batch // (self.micro_batch * self.data)
 
     @property
-    def product_bytes(self) -> int:
+    def gemm_bytes(self) -> int:
         return 2 if self.bf16 else 4
 
     @property

@@ -24,7 +24,7 @@ class Traffic(NamedTuple):
 def rank_traffic(setting: Setting, plans: list[StagePlan]) -> Traffic:
     config, parallel = setting.spec.config, setting.parallel
     held = held_parameters(setting.spec, plans, parallel.tensor)
-    activation = setting.tokens * config.hidden * setting.product_bytes
+    activation = setting.tokens * config.hidden * setting.gemm_bytes
     tensor = _tensor_transfers(setting, plans) * activation * (parallel.tensor - 1) // parallel.tensor
     streams = 0  # each way: activations forward, gradients back
     for plan in plans:
@@ -34,7 +34,7 @@ def rank_traffic(setting: Setting, plans: list[StagePlan]) -> Traffic:
         if not plan.last:
             streams += 2 if parts[-1][0].has_cross_attention else 1
     pipeline = streams * 4 * setting.held_tokens * config.hidden
-    weights = setting.product_bytes * held.in_products + 4 * held.in_fp32
+    weights = setting.gemm_bytes * held.in_gemms + 4 * held.in_fp32
     data = (2 * 4 * held.total + weights) * (setting.data - 1) // setting.data
     return Traffic(setting.micro_batches * tensor, setting.micro_batches * pipeline, data)
 

@@ -19,7 +19,16 @@ CHECKPOINT_BYTES_PER_PARAMETER = 12
 def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Setting:
     train = config.train
     bf16 = train.precision == "bf16" or (train.precision == "auto" and on_gpu)
-    return Setting(spec, config.parallel, data, train.micro_batch, train.global_batch, bf16, on_gpu)
+    return Setting(
+        spec,
+        config.parallel,
+        data,
+        train.micro_batch,
+        train.global_batch,
+        bf16,
+        on_gpu,
+        config.run.kernels != "torch",
+    )
 
 
 def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def changed(config: Config, **sections: dict[str, Any]) -> Config:
 
 
 def _candidates(config: Config) -> Iterator[Config]:
-    """The width goes last, because the stable rate depends on it most."""
+    """The width goes last, because the stable learning rate depends on it most."""
     batch = config.train.global_batch
     alone = {"tensor": 1, "pipeline": 1, "data": 1, "sequence": False, "schedule": "1f1b"}
     yield (config := changed(config, parallel=alone, train={"micro_batch": batch, "compile": False}))

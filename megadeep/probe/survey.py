@@ -1,9 +1,7 @@
-"""The trials of one probe: each rule at each rate, on one narrowed config."""
+"""The trials of one probe: each rule at each learning rate, on one narrowed config."""
 
 import gc
-import io
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
 from typing import Any
 
 import torch.distributed as dist
@@ -29,29 +27,27 @@ class Survey:
             self.data = checked_data(self.config)
 
     def trials(
-        self, rules: Sequence[str], rates: Sequence[float], steps: int, warn: Callable[[str], None]
+        self, rules: Sequence[str], lrs: Sequence[float], steps: int, warn: Callable[[str], None]
     ) -> Iterator[dict[str, Any]]:
         config, device = self.config, self.device
         world = join_world(Launch(), device)
         try:
-            with redirect_stdout(
-                io.StringIO()
-            ):  # DeepSpeed's log keeps the stream that it is imported under.
-                from megadeep.probe.trial import run_trial
+            from megadeep.probe.trial import run_trial  # DeepSpeed reads the device on import.
+
             compute = choose_compute(config, Launch(), world, warn)
             batches = Batches(self.data, config.train, config.run.seed, 0, 1)
-            for variant in (self._variant(rule, rate) for rule in rules for rate in rates):
-                with redirect_stdout(io.StringIO()):
+            for variant in (self._variant(rule, lr) for rule in rules for lr in lrs):
+                with compute.applied():
                     trial = run_trial(variant, vocabulary_of(self.data), batches, compute, steps)
                 gc.collect()  # An engine is full of cycles.
                 yield trial
         finally:
             dist.destroy_process_group()
 
-    def _variant(self, rule: str, rate: float) -> Config:
-        """The user's own constants and factors were chosen for their rule, so the others do not get them."""
+    def _variant(self, rule: str, lr: float) -> Config:
+        """The user's constants and multipliers were chosen for their rule, so other rules go without."""
         model: dict[str, Any] = {"residual": rule}
-        optimizer: dict[str, Any] = {"lr": rate, "min_lr": 0}
+        optimizer: dict[str, Any] = {"lr": lr, "min_lr": 0}
         if rule != self.config.model.residual:
             model |= dict.fromkeys(("alpha", "beta", "norm_eps"))
             optimizer |= dict.fromkeys(("norm_rate", "branch_rate"))

@@ -1,4 +1,4 @@
-"""One rule at one rate: what its first updates do to the model's output."""
+"""One rule at one learning rate: what its first updates do to the model's output."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""The one place where a job's device, precision and kernels are chosen."""
+"""The one place where a job's device, precision and kernels are chosen, and checked before any work."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,11 +10,29 @@ from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
-from megadeep.ops.linear import describe_routes
+from megadeep.ops.attention import Heads
+from megadeep.ops.backends import Backend, backend_for
+from megadeep.ops.self_check import check_attention
 from megadeep.parallel.world import World
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.torch_settings import torch_settings
+
+Warn = Callable[[str], None]
+
+
+class ComputeRequest(NamedTuple):
+    """What the user has asked for."""
+
+    device: str
+    precision: str
+    kernels: str = "auto"
+    deterministic: bool = False
+    device_setting: str = "run.device"  # its name in messages
+
+    @classmethod
+    def of(cls, config: Config) -> "ComputeRequest":
+        return cls(config.run.device, config.train.precision, config.run.kernels, config.train.deterministic)
 
 
 class Compute(NamedTuple):
@@ -24,25 +42,36 @@ class Compute(NamedTuple):
     dtype: torch.dtype
     kernels: ops.KernelStatus
     deterministic: bool = False
-
-    def applied(self) -> AbstractContextManager[None]:
-        """PyTorch's process-wide settings for the job. Build and run the model inside it."""
-        return torch_settings(self.deterministic and self.device.type == "cuda")
+    attention: str = "not checked"  # which kernel runs it
 
     @property
     def precision(self) -> str:
         return "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.device, self.kernels.backend)
+
+    def applied(self) -> AbstractContextManager[None]:
+        """PyTorch's process-wide settings for the job. Build and run the model inside it."""
+        return torch_settings(self.deterministic and self.device.type == "cuda")
+
     def describe(self, config: Config) -> list[str]:
         """Lines for a run's log."""
-        kernels = self.kernels
-        routes = describe_routes(self.device, self.dtype, kernels.backend == "native")
+        kernels, gemms, attention = self.kernels, self.backend.describe_gemms(self.dtype), self.attention
         if config.train.compile:
-            routes = f"the compiler's, as train.compile is on; in evaluated and monitored steps, {routes}"
-        return [
+            gemms = f"the compiler's, as train.compile is on; in evaluated and monitored steps, {gemms}"
+        lines = [
             f"kernels: {kernels.backend} ({kernels.reason}); self-check {kernels.self_check}",
-            f"products: {routes}",
+            f"GEMMs: {gemms}",
+            f"attention: {attention}",
         ]
+        if self.device.type == "cuda":
+            order = (
+                "deterministic kernels only" if self.deterministic else "kernels need not be deterministic"
+            )
+            lines.append(f"numerics: TF32 off; reduced-precision reduction off; {order}")
+        return lines
 
     def facts(self, config: Config) -> dict[str, Any]:
         """Fields of a run's start event."""
@@ -51,20 +80,34 @@ class Compute(NamedTuple):
             "precision": self.precision,
             "kernels": self.kernels.backend,
             "kernels_reason": self.kernels.reason,
+            "attention": self.attention,
+            "tf32": False,
+            "reduced_precision_reduction": False,
+            "deterministic": self.deterministic or self.device.type == "cpu",
         }
 
 
-def choose_compute(config: Config, launch: Launch, world: World, warn: Callable[[str], None]) -> Compute:
-    """Settles on what all ranks can do. It is collective."""
-    device = world.together(lambda: choose_device(config.run.device, launch))
-    dtype = world.together(lambda: choose_dtype(config.train.precision, device, world))
-    kernels = world.together(
-        lambda: choose_kernels(config.run.kernels, config.model, device, dtype, world, warn)
-    )
-    return Compute(device, dtype, kernels, config.train.deterministic)
+def choose_compute(config: Config, launch: Launch, world: World, warn: Warn) -> Compute:
+    """Settles on what all ranks can train with. It is collective."""
+    return compute_for(ComputeRequest.of(config), config.model, config.data.seq_len, launch, world, warn)
 
 
-def choose_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:
+def compute_for(
+    request: ComputeRequest, model: ModelConfig, seq_len: int, launch: Launch, world: World, warn: Warn
+) -> Compute:
+    """Settles on what all ranks can run a model with. It is collective."""
+    device = world.together(lambda: choose_device(request.device, launch, request.device_setting))
+    dtype = world.together(lambda: _choose_dtype(request.precision, device, world))
+    with torch_settings(request.deterministic and device.type == "cuda"):
+        kernels = world.together(lambda: _choose_kernels(request.kernels, model, device, dtype, world, warn))
+        if device.type == "cuda":
+            attention = world.together(lambda: _checked_attention(model, seq_len, device, dtype, warn))
+        else:
+            attention = "own kernel" if kernels.backend == "native" else "PyTorch's CPU kernel"
+    return Compute(device, dtype, kernels, request.deterministic, attention)
+
+
+def _choose_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     everywhere = not world.max([not has_bf16])[0]
     if precision == "bf16" and device.type == "cuda" and not everywhere:
@@ -72,13 +115,8 @@ def choose_dtype(precision: str, device: torch.device, world: World) -> torch.dt
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and everywhere) else torch.float32
 
 
-def choose_kernels(
-    requested: str,
-    model: ModelConfig,
-    device: torch.device,
-    dtype: torch.dtype,
-    world: World,
-    warn: Callable[[str], None],
+def _choose_kernels(
+    requested: str, model: ModelConfig, device: torch.device, dtype: torch.dtype, world: World, warn: Warn
 ) -> ops.KernelStatus:
     """Native on all ranks, or on none."""
     statuses = world.all_gather(ops.check_kernels(device, model.hidden, dtype, requested, model.norm))
@@ -91,3 +129,20 @@ def choose_kernels(
         raise (UserError if status.self_check == "not run" else RunError)(f"run.kernels=native, but {reason}")
     warn(f"all ranks run on plain PyTorch, which is slower: {reason}")
     return status._replace(reason=reason)
+
+
+def _checked_attention(
+    model: ModelConfig, seq_len: int, device: torch.device, dtype: torch.dtype, warn: Warn
+) -> str:
+    """Names the kernels that PyTorch chooses for this model, once they have matched the formula."""
+    heads, found = Heads(model.heads, model.key_heads, model.head_width), []
+    for masked in sorted({model.is_masked(depth) for depth in model.stacks}):
+        kernel, mismatch = check_attention(device, dtype, heads, seq_len, masked)
+        found.append(f"{kernel} ({'masked' if masked else 'causal'})")
+        if mismatch:
+            raise RunError(f"PyTorch's attention, {found[-1]}, failed its self-check on {device}: {mismatch}")
+        if kernel == "unfused":
+            warn(
+                "PyTorch has no fused attention for this model here, so memory grows with seq_len squared"
+            )
+    return f"{', '.join(found)}; self-check passed"

@@ -44,8 +44,13 @@ def test_apex_is_chosen_on_a_gpu():
 
 def test_pytorch_is_chosen_on_a_cpu():
     optimizer, description = build_adam(groups(), "cpu", **SETTINGS)
-    assert optimizer.defaults["fused"]
+    assert isinstance(optimizer, adam.FusedAdamW)
     assert description == "PyTorch fused AdamW (NVIDIA Apex does not run on cpu)"
+
+
+def test_a_tensor_too_long_for_the_kernel_is_updated_in_pieces(monkeypatch):
+    monkeypatch.setattr(adam, "_ELEMENTS_PER_PIECE", 4)
+    torch.testing.assert_close(train(build_adam(groups(), "cpu", **SETTINGS)[0], range(4)), reference(4))
 
 
 def test_the_description_says_why_apex_is_not_used(monkeypatch):

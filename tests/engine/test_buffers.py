@@ -8,7 +8,7 @@ from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import VocabularySpec
 from megadeep.model.stage import Stage
-from megadeep.model.whole import Transformer
+from megadeep.model.transformer import Transformer
 from megadeep.optim.buffers import plan_buffers
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import slots_of
@@ -35,8 +35,8 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
         for tensor_rank in range(tensor):
             slots = slots_of(Stage(spec, [plan], Runtime(TensorGroup(tensor_rank, tensor))))
             for buffer in plan_buffers(slots, data):
-                if (tensor_rank and not buffer.treatment.split) or (
-                    number and buffer.treatment.shared_by_stages
+                if (tensor_rank and not buffer.parameter_group.split) or (
+                    number and buffer.parameter_group.shared_by_stages
                 ):
                     continue
                 assert buffer.numel % data == 0

@@ -14,7 +14,7 @@ def test_a_compiled_split_run_matches_one_eager_process_and_resumes_exactly(tmp_
     whole = train(tmp_path / "whole", COMPILED, layout(2, 2))
     eager = train(tmp_path / "eager", COMPILED, {"train.compile": False})
     assert_same_run(whole, eager)
-    assert "products: the compiler's" in whole.output and "compiler's" not in eager.output
+    assert "GEMMs: the compiler's" in whole.output and "compiler's" not in eager.output
     train(tmp_path / "parts", COMPILED, layout(2, 2), {"train.stop_after": 4})
     assert_same_bits(train(tmp_path / "parts", COMPILED, layout(2, 2)).last, whole.last)
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.peers import torchscale_model
 from benchmarks.peers.shape import Shape
 from megadeep.garbage import without_collections
+from megadeep.ops.backends import native_backend
 from megadeep.plan.memory import saved_by_layer
 from megadeep.plan.summary import setting_of
 from tests.ranks import on_ranks
@@ -55,19 +56,17 @@ class Calls(TorchDispatchMode):
 
 def operator_calls(step):
     """With views and allocations, and with the calls to our own kernels."""
-    from megadeep.ops import native
-
-    kernels, find = native.kernels_for(torch.device("cpu")), native.kernels_for
+    backend = native_backend(torch.device("cpu"))
 
     class Counted:
         def __getattr__(self, name):
             calls.names[f"native {name}"] += 1
             return getattr(kernels, name)
 
-    native.kernels_for = lambda device: Counted()
+    kernels, backend.kernels = backend.kernels, Counted()
     with Calls() as calls:
         step()
-    native.kernels_for = find
+    backend.kernels = kernels
     return calls.names
 
 

@@ -11,8 +11,7 @@ from tests.runs import build_job, layout, small_config
 
 
 def _overrides_without_a_base(world):
-    from megadeep.engine.pipeline import HookedEngine, StageModule
-    from megadeep.engine.zero import FlatZero
+    from megadeep.engine.pipeline import FlatZero, HookedEngine, StageModule
 
     return [
         f"{ours.__name__}.{name}"
@@ -23,7 +22,8 @@ def _overrides_without_a_base(world):
 
 
 def test_every_override_still_overrides_something():
-    assert on_ranks(1, _overrides_without_a_base) == [[]]
+    added = ("flat_memory", "publish_masters", "run_step")
+    assert on_ranks(1, _overrides_without_a_base) == [[f"HookedEngine.{name}" for name in added]]
 
 
 def _internals(world, config):
@@ -36,18 +36,22 @@ def _internals(world, config):
     assert deepspeed.comm.comm.cdb.shm_comm_op is None  # Nothing was compiled at start-up.
     assert "torch._inductor.compile_fx" not in sys.modules
     assert len(list(engine.pipeline.module.parameters())) <= 6
-    for holding, memory in zip(engine.optimizer_shards, engine.zero.bf16_groups_flat, strict=True):
-        master = holding.state["weight"]
+    for owned, memory in zip(engine.optimizer_shards, (held.weights for held in engine.memory), strict=True):
+        master = owned.state["weight"]
         assert len(master) * config.parallel.data == len(memory)
         shares_memory = master.untyped_storage().data_ptr() == memory.untyped_storage().data_ptr()
         assert shares_memory == (memory.dtype == torch.float32)
-    grid = engine.module.mpu()
-    return grid.get_stage_id(), engine.data_rank, engine.copies.tensor.rank
+    grid = engine.pipeline.module.mpu()
+    place = grid.get_stage_id(), grid.get_data_parallel_rank(), grid.get_slice_parallel_rank()
+    assert place == (engine.stage_number, engine.data_rank, engine.replicas.tensor.rank)
+    return place
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_grid_the_schedule_and_the_partitions_are_as_assumed(tmp_path, precision):
-    config = small_config(tmp_path, layout(2, 2, 2), {"train.precision": precision})
+@pytest.mark.slow
+def test_the_grid_the_schedule_and_the_partitions_are_as_assumed(tmp_path):
+    config = small_config(
+        tmp_path, layout(2, 2, 2), {"train.precision": "bf16"}
+    )  # It has both kinds of buffer.
     places = on_ranks(8, _internals, config)
     assert places == [(stage, data, tensor) for stage in (0, 1) for data in (0, 1) for tensor in (0, 1)]
 
@@ -58,12 +62,12 @@ def _dtypes_between_stages(world, config):
         part.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
     for module in job.engine.stage.modules():
         if hasattr(module, "qkv"):
-            module.register_forward_pre_hook(lambda module, inputs: seen.add(("product", inputs[0].dtype)))
+            module.register_forward_pre_hook(lambda module, inputs: seen.add(("GEMM", inputs[0].dtype)))
     job.engine.step(job.batches.for_step(1, 0), 1e-3)
-    return seen | {("gradient", parameter.grad.dtype) for parameter in job.engine.stage.parameters()}
+    return seen | {("gradient", parameter.main_grad.dtype) for parameter in job.engine.stage.parameters()}
 
 
 def test_under_bf16_the_stream_and_the_gradients_stay_fp32(tmp_path):
     config = small_config(tmp_path, layout(pipeline=2), {"train.precision": "bf16"})
-    expected = {torch.float32, ("product", torch.bfloat16), ("gradient", torch.float32)}
+    expected = {torch.float32, ("GEMM", torch.bfloat16), ("gradient", torch.float32)}
     assert on_ranks(2, _dtypes_between_stages, config) == [expected] * 2

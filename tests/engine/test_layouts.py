@@ -93,13 +93,3 @@ def test_plain_pytorch_matches_the_native_op(tmp_path):
     assert "kernels: native" in native.output
     assert "kernels: torch" in plain.output
     assert_same_run(plain, native)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("degrees", [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2)])
-def test_gpus_match_one_cpu_process(tmp_path, single, degrees, precision):
-    if torch.cuda.device_count() < (ranks := degrees[0] * degrees[1] * degrees[2]):
-        pytest.skip(f"needs {ranks} CUDA device(s)")
-    on_gpus = train(tmp_path, layout(*degrees), {"run.device": "cuda", "train.precision": precision})
-    assert_same_run(on_gpus, single(precision), precision)

@@ -99,7 +99,7 @@ def test_the_checkpoint_brings_its_tokenizer(capsys, tmp_path, tmp_path_factory)
         (["--data", "builtin:python-docs-pairs"], "holds sentence pairs"),
         (["model.layers=2"], "eval cannot set model.layers"),
         (["data.seq_len=25"], "beyond the 24 positions"),
-        (["data.valid=0"], "held no data out"),
+        (["data.valid=0"], "has no validation data"),
         (["parallel.pipeline=4"], "more stages"),
     ],
 )

@@ -4,7 +4,7 @@ import torch
 
 from megadeep.config.model import ModelConfig
 from megadeep.model.spec import ModelSpec, VocabularySpec
-from megadeep.model.whole import Transformer
+from megadeep.model.transformer import Transformer
 from megadeep.parallel.shard import shaped, slots_of
 
 END, PAD = 35, 36

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megadeep.ops.logits import _ELEMENTS_AT_ONCE
+from megadeep.ops import cross_entropy
 from megadeep.rules import RULES
 from tests.engine.comparison import assert_same_gradients
 from tests.model.models import ARCHS, END, PAD, named_gradients, random_inputs, random_model
@@ -71,7 +71,7 @@ def test_a_document_is_blind_to_the_one_before_it():
 @pytest.mark.parametrize(("smoothing", "z_loss"), [(0, 0), (0.1, 0), (0, 0.01), (0.2, 0.5)])
 def test_cross_entropy_matches_pytorch(smoothing, z_loss, monkeypatch):
     generator = torch.Generator().manual_seed(0)
-    monkeypatch.setitem(_ELEMENTS_AT_ONCE, "cpu", 5 * 37)
+    monkeypatch.setattr(cross_entropy, "elements_at_once", lambda *arguments: 5 * 37)
     stream = (300 + 30 * torch.randn(24, 24, generator=generator, dtype=torch.float64)).requires_grad_()
     targets = torch.randint(37, (24,), generator=generator)
     targets[2:6] = -100

@@ -10,7 +10,7 @@ from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import VocabularySpec
 from megadeep.model.stage import Stage
-from megadeep.model.whole import Transformer
+from megadeep.model.transformer import Transformer
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import Shard, slots_of
 from tests.model.models import spec_of

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from megadeep.ops import native
+from megadeep.ops.backends import native_backend
 
 
 @pytest.fixture
@@ -18,8 +19,10 @@ def use_kernels(monkeypatch):
     def use(kernels):
         monkeypatch.setattr(native, "kernels_for", lambda device: kernels)
         monkeypatch.setattr(native, "why_unavailable", lambda device: "")
+        native_backend.cache_clear()
 
-    return use
+    yield use
+    native_backend.cache_clear()
 
 
 def _instruction_sets():

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from megadeep import ops
-from megadeep.ops import formulas
 from megadeep.ops import norm as norm_module
 from megadeep.ops.apex import apex_runs_on
 from tests.ops.apex_stand_in import NVIDIA_APEX, PYPI_APEX, installed
@@ -64,7 +63,7 @@ def test_plain_norm_by_pytorch(norm, with_bias):
 @each_norm
 def test_plain_norm_by_the_stand_in(norm, with_bias, tmp_path, monkeypatch):
     monkeypatch.setattr(norm_module, "apex_runs_on", lambda device: True)
-    monkeypatch.delattr(formulas, "normalize")
+    monkeypatch.delattr(norm_module, "normalize")
     with installed(NVIDIA_APEX, tmp_path, monkeypatch):
         check_plain_norm(norm, with_bias)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from megadeep import ops
+from megadeep.ops.fused_norm.operator import fused_norm
 from megadeep.ops.native import KernelsUnavailable
-from megadeep.ops.traced import fused_norm
 
 KEYS = torch.arange(4)
 

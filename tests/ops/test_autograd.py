@@ -24,7 +24,7 @@ def test_one_stream_sized_tensor_is_kept_and_no_mask(rule):
 
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         run_op(case, *make_inputs(case), "native")
-    assert sorted(saved_bytes) == [64 * 8, 256 * 4, 64 * 256 * 4]  # the keys, the weight and the stream
+    assert sorted(saved_bytes) == [64 * 8, 64 * 8, 256 * 4, 64 * 256 * 4]  # keys, statistics, weight, stream
 
 
 @each_rule

@@ -1,4 +1,4 @@
-"""Attention, activations, products and logits as the trainer runs them, against float64."""
+"""Attention, activations and GEMMs as the trainer runs them, against float64."""
 
 import random
 
@@ -6,11 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megadeep.ops import products
-from megadeep.ops.activations import find_activation
-from megadeep.ops.attention import Heads, Pattern, attention
-from megadeep.ops.linear import GENERAL, OWN, find_route
+from megadeep.ops import gemm
+from megadeep.ops.attention import Heads, Pattern
+from megadeep.ops.backends import backend_for
+from megadeep.ops.backends.cpu.gemm import OwnGemms
 from tests.ops.cases import BF16, F32, TOLERANCES
+
+
+def cpu(kernels="native"):
+    return backend_for(torch.device("cpu"), kernels)
 
 
 def assert_near(found, want, dtype):
@@ -54,12 +58,19 @@ def random_attention(seed):
     return inputs, heads, Pattern(batch, mask, kind == "causal")
 
 
-@pytest.mark.parametrize("fused", [True, False])
-def test_attention_matches_float64_on_random_shapes(fused, instruction_set):
+def test_our_attention_matches_float64_on_random_shapes(instruction_set):
+    check_random_attention(cpu())
+
+
+def test_pytorchs_attention_matches_float64_on_random_shapes():
+    check_random_attention(cpu("torch"))
+
+
+def check_random_attention(backend):
     for seed in range(120):
         inputs, heads, pattern = random_attention(seed)
         dtype, exact = inputs[0].dtype, [x.double().requires_grad_() for x in inputs]
-        found = attention(*[*(x.requires_grad_() for x in inputs), None][:2], heads, pattern, fused)
+        found = backend.attention(*[*(x.requires_grad_() for x in inputs), None][:2], heads, pattern)
         want = attention_in_float64(*[*exact, None][:2], heads, pattern)
         upstream = torch.randn(want.shape).to(dtype)
         assert_near(found, want, dtype)
@@ -74,23 +85,23 @@ def test_attention_matches_float64_on_random_shapes(fused, instruction_set):
 def test_attention_passes_a_nan_on_but_not_to_earlier_queries_scores(instruction_set):
     qkv = torch.randn(40, 24)
     qkv[21, 8] = torch.nan  # a key
-    out = attention(qkv, None, Heads(1, 1, 8), Pattern(1, None, causal=True), fused=True)
+    out = cpu().attention(qkv, None, Heads(1, 1, 8), Pattern(1, None, causal=True))
     assert out.isnan().all(dim=1).tolist() == [False] * 21 + [True] * 19
 
 
 @pytest.mark.parametrize("qkv", [torch.zeros(6, 23), torch.zeros(7, 24), torch.zeros(24, 6).t()])
 def test_attention_refuses_rows_that_its_kernel_would_overrun(qkv):
     with pytest.raises(ValueError, match="attention needs contiguous"):
-        attention(qkv, None, Heads(1, 1, 8), Pattern(2, None, causal=True), fused=True)
+        cpu().attention(qkv, None, Heads(1, 1, 8), Pattern(2, None, causal=True))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize(
-    ("name", "fused"), [("gelu", True), ("gelu", False), ("relu", True), ("swiglu", True)]
+    ("name", "kernels"), [("gelu", "native"), ("gelu", "torch"), ("relu", "torch"), ("swiglu", "torch")]
 )
-def test_an_activation_is_redone_with_its_gradient(name, fused, dtype, instruction_set):
+def test_an_activation_is_redone_with_its_gradient(name, kernels, dtype, instruction_set):
     torch.manual_seed(0)
-    x, activation = torch.randn(1001, 46).to(dtype), find_activation(name, fused)
+    x, activation = torch.randn(1001, 46).to(dtype), cpu(kernels).activation(name)
     exact = x.double().requires_grad_()
     want = activation.formula(exact)
     upstream = torch.randn(want.shape).to(dtype)
@@ -102,20 +113,18 @@ def test_an_activation_is_redone_with_its_gradient(name, fused, dtype, instructi
 
 def test_gelu_holds_from_the_tails_to_zero(instruction_set):
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([0, 1e-30, -1e30, 1e30, torch.nan])])
-    found = find_activation("gelu", fused=True).kernel(x)
+    found = cpu().activation("gelu").kernel(x)
     torch.testing.assert_close(found.double(), F.gelu(x.double()), rtol=1e-6, atol=5e-7, equal_nan=True)
 
 
-def own_products(x, grad, weight, bias):
+def own_gemms(x, grad, weight, bias):
     """The output, and the gradients of x, the weight and the bias. The last two are added to ones."""
-    for parameter in (weight, bias):
-        parameter.grad_dtype = F32
-        parameter.grad = torch.ones_like(parameter, dtype=F32)
-    OWN.add_gradients(grad, x, weight, bias if weight.is_contiguous() else None)
-    return OWN.output(x, weight, bias), OWN.input_gradient(grad, weight, x.dtype), weight.grad, bias.grad
+    gemms, totals = OwnGemms(cpu().kernels), [torch.ones_like(each, dtype=F32) for each in (weight, bias)]
+    gemms.add_gradients(grad, x, totals[0], totals[1] if weight.is_contiguous() else None)
+    return gemms.output(x, weight, bias), gemms.input_gradient(grad, weight, x.dtype), *totals
 
 
-def random_product(seed, dtype, by_columns):
+def random_gemm(seed, dtype, by_columns):
     """The sizes lie on both sides of each tile's edge."""
     pick = random.Random(seed).choice
     torch.manual_seed(seed)
@@ -127,11 +136,11 @@ def random_product(seed, dtype, by_columns):
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("by_columns", [False, True])
-def test_own_products_match_float64_on_random_shapes(by_columns, dtype, instruction_set):
+def test_own_gemms_match_float64_on_random_shapes(by_columns, dtype, instruction_set):
     for seed in range(40):
-        given = random_product(seed, dtype, by_columns)
+        given = random_gemm(seed, dtype, by_columns)
         x, grad, weight, bias = (tensor.double() for tensor in given)
-        out, grad_x, grad_weight, grad_bias = own_products(*given)
+        out, grad_x, grad_weight, grad_bias = own_gemms(*given)
         assert_near(out, F.linear(x, weight, bias), dtype)
         assert_near(grad_x, grad @ weight, dtype)
         assert_near(grad_weight, 1 + grad.t() @ x, F32)
@@ -139,38 +148,38 @@ def test_own_products_match_float64_on_random_shapes(by_columns, dtype, instruct
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
-def test_no_bit_of_a_product_depends_on_the_thread_count(dtype):
+def test_no_bit_of_a_gemm_depends_on_the_thread_count(dtype):
     original, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
-            results.append([own_products(*random_product(seed, dtype, seed % 2)) for seed in range(12)])
+            results.append([own_gemms(*random_gemm(seed, dtype, seed % 2)) for seed in range(12)])
     finally:
         torch.set_num_threads(original)
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "fused", "route"),
+    ("shape", "dtype", "kernels", "expected"),
     [
-        ((64, 256), F32, True, OWN),
-        ((64, 256), BF16, True, OWN),
-        ((64, 256), F32, False, GENERAL),
-        ((64, 250), BF16, True, GENERAL),
-        ((64, 8192), BF16, True, GENERAL),
-        ((64, 256), torch.float64, True, GENERAL),
+        ((64, 256), F32, "native", OwnGemms),
+        ((64, 256), BF16, "native", OwnGemms),
+        ((64, 256), F32, "torch", gemm.Gemms),
+        ((64, 250), BF16, "native", gemm.Gemms),
+        ((64, 8192), BF16, "native", gemm.Gemms),
+        ((64, 256), torch.float64, "native", gemm.Gemms),
     ],
 )
-def test_pytorch_multiplies_what_our_kernel_does_not_suit(shape, dtype, fused, route):
-    assert find_route(torch.empty(shape, dtype=dtype), fused) is route
+def test_pytorch_multiplies_what_our_kernel_does_not_suit(shape, dtype, kernels, expected):
+    assert type(cpu(kernels).gemms(torch.empty(shape, dtype=dtype))) is expected
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])
-def test_bf16_products_add_up_in_fp32(has_instructions, monkeypatch):
-    monkeypatch.setattr(products, "_cpu_multiplies_bf16", lambda: has_instructions)
+def test_bf16_gemms_add_up_in_fp32(has_instructions, monkeypatch):
+    monkeypatch.setattr(gemm, "_cpu_multiplies_bf16", lambda: has_instructions)
     torch.manual_seed(0)
     a, b, bias = torch.randn(9, 300).to(BF16), torch.randn(300, 7).to(BF16), torch.randn(7).to(BF16)
     want, total = a.double() @ b.double(), torch.full((9, 7), 1e4)
-    assert_near(products.product(a, b, bias), want + bias, BF16)
-    products.add_product(total, a, b)
+    assert_near(gemm.Gemms().output(a, b.t(), bias), want + bias, BF16)
+    gemm.Gemms().add_gradients(a.t(), b, total, None)
     assert_near((total - 1e4).to(BF16), want, BF16)

@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs, EagerAndRecordGraphs
 
 from megadeep import ops
-from megadeep.ops.traced import fused_norm, fused_norm_backward
+from megadeep.ops.fused_norm.operator import fused_norm, fused_norm_backward
 from tests.ops.cases import BF16, OPS_WITH_COPY, Case, make_inputs, run_op
 
 CASES = [

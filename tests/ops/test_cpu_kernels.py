@@ -5,7 +5,7 @@ import torch
 
 from megadeep import ops
 from megadeep.ops import native
-from megadeep.ops.memory import empty
+from megadeep.ops.backends.cpu.memory import empty
 from tests.ops.cases import BF16, F16, Case, check_case, make_inputs, run_op
 
 LARGE = (1024, 1024)

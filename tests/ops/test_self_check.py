@@ -43,7 +43,7 @@ def test_sound_kernels_pass(width, branch_dtype, norm):
     ("direction", "index", "spoil", "message"),
     [
         ("forward", 6, nudge, "the output is off"),
-        ("product", 3, nudge, "a product is off"),
+        ("product", 3, nudge, "a GEMM is off"),
         ("forward", 7, nudge, "the copy is off"),
         ("backward", 6, lambda element: element.fill_(torch.nan), "the gradient of x is off by nan"),
         ("backward", 7, nudge, "the gradient of branch is off"),

@@ -84,7 +84,7 @@ def test_an_exception_on_one_rank_ends_all_with_that_traceback_alone(tmp_path, s
 def _kernels_when_rank_one_fails_its_self_check(world, config, failure):
     if world.rank == 1:
         ops.check_kernels = lambda *arguments: failure
-    return build_job(world, config).engine.stage.runtime.kernels
+    return build_job(world, config).engine.compute.kernels.backend
 
 
 def test_one_failed_self_check_moves_all_ranks_to_pytorch_or_stops_them(tmp_path):

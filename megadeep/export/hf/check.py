@@ -26,8 +26,8 @@ def logit_error(checkpoint: Checkpoint, folder: Path) -> float:
     spec = checkpoint.manifest.spec
     shape = len(spec.config.stacks), 1, min(_TOKENS, spec.seq_len)
     inputs = torch.randint(spec.vocabulary.size, shape, generator=torch.Generator().manual_seed(0))
-    markers = [marker for marker in (spec.vocabulary.end_id, spec.vocabulary.pad_id) if marker is not None]
-    inputs[torch.isin(inputs, torch.tensor(markers, dtype=torch.long))] = min({0, 1, 2} - set(markers))
+    special = [token for token in (spec.vocabulary.end_id, spec.vocabulary.pad_id) if token is not None]
+    inputs[torch.isin(inputs, torch.tensor(special, dtype=torch.long))] = min({0, 1, 2} - set(special))
     expected = model_of(checkpoint)(*inputs)[0]
     found = _Exported(folder, spec.config.arch, spec.config.heads).logits(inputs[:, 0], spec.config.stacks)
     return float((found - expected).abs().max() / expected.abs().max().clamp(min=1))

@@ -41,7 +41,7 @@ def export_hf(
     if spec.config.arch != "encoder":
         files["generation_config.json"] = generation_settings(spec, never_chosen)
     if not spec.config.attend_across_documents:
-        warn("the exported model attends across end markers, unlike this one; give it one document a row")
+        warn("the exported model attends across end tokens, unlike this one; give it one document a row")
     tensors = recipes(checkpoint)
     with new_folder(out) as folder:
         for name, content in files.items():

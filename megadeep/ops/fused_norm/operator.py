@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megadeep.ops import launch
+from megadeep.ops.backends import native_backend
+from megadeep.ops.fused_norm import launch
+from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 
 
 @torch.library.custom_op("megadeep::fused_norm", mutates_args=())
@@ -29,13 +31,17 @@ def fused_norm(
     with_copy: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the stream, its copy, the normalised rows and the rows' statistics."""
-    out, copy, normalized, stats = launch.forward(
-        launch.describe(x, branch.dtype, (skip_rule, rms, alpha, eps, rate, site)),
-        x.contiguous(),
-        _compact(branch, x.shape, branch.dtype, x),
+    parameters = NormParameters(
         _compact(weight, x.shape[-1:], torch.float32, x),
         None if bias is None else _compact(bias, x.shape[-1:], torch.float32, x),
         None if branch_bias is None else _compact(branch_bias, x.shape[-1:], torch.float32, x),
+    )
+    out, copy, normalized, stats = launch.forward(
+        native_backend(x.device),
+        launch.Problem.of(x, branch.dtype, NormSettings(skip_rule, rms, alpha, eps), rate, site, False),
+        x.contiguous(),
+        _compact(branch, x.shape, branch.dtype, x),
+        parameters,
         None if row_keys is None else _compact(row_keys, x.shape[:-1], torch.int64, x),
         with_copy,
         True,
@@ -63,7 +69,8 @@ def fused_norm_backward(
     shape = saved.shape
     grad_weight, grad_bias, grad_branch_bias = (stats.new_empty(shape[-1]) for _ in range(3))
     grad_x, grad_branch = launch.backward(
-        launch.describe(saved, branch_dtype, (skip_rule, rms, alpha, eps, rate, site)),
+        native_backend(saved.device),
+        launch.Problem.of(saved, branch_dtype, NormSettings(skip_rule, rms, alpha, eps), rate, site, False),
         _compact(grad_out, shape, saved.dtype, saved),
         None if grad_copy is None else _compact(grad_copy, shape, branch_dtype, saved),
         saved.contiguous(),

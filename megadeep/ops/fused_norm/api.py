@@ -5,14 +5,15 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
-from megadeep.ops import formulas, launch, native
+from megadeep.ops import compat, native
+from megadeep.ops.backends import native_backend
 from megadeep.ops.checks import check_tensors, is_rms
 from megadeep.ops.dropout import Dropout, check_dropout
-from megadeep.ops.eager import apply_fused_norm
-from megadeep.ops.traced import fused_norm
+from megadeep.ops.fused_norm import formulas, launch
+from megadeep.ops.fused_norm.autograd import apply_fused_norm
+from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
+from megadeep.ops.fused_norm.operator import fused_norm
 
 _TENSORS_WITH_MEMORY = (Tensor, torch.nn.Parameter)
 
@@ -31,9 +32,9 @@ def residual_norm(
     kernels: str = "auto",
 ) -> Tensor:
     """N(alpha * x + drop(branch + branch_bias)), in x's dtype."""
-    return _run("residual", False, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)[
-        0
-    ]
+    parameters = NormParameters(weight, bias, branch_bias)
+    settings = NormSettings(False, is_rms(norm), alpha, eps)
+    return checked_add_norm(x, branch, parameters, settings, dropout, False, kernels)[0]
 
 
 def skip_norm(
@@ -50,7 +51,9 @@ def skip_norm(
     kernels: str = "auto",
 ) -> Tensor:
     """alpha * N(x) + drop(branch + branch_bias), in x's dtype."""
-    return _run("skip", False, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)[0]
+    parameters = NormParameters(weight, bias, branch_bias)
+    settings = NormSettings(True, is_rms(norm), alpha, eps)
+    return checked_add_norm(x, branch, parameters, settings, dropout, False, kernels)[0]
 
 
 def residual_norm_with_copy(
@@ -67,7 +70,10 @@ def residual_norm_with_copy(
     kernels: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`residual_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
-    return _run("residual", True, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
+    parameters = NormParameters(weight, bias, branch_bias)
+    settings = NormSettings(False, is_rms(norm), alpha, eps)
+    out, copy = checked_add_norm(x, branch, parameters, settings, dropout, True, kernels)
+    return out, out if copy is None else copy
 
 
 def skip_norm_with_copy(
@@ -84,7 +90,10 @@ def skip_norm_with_copy(
     kernels: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`skip_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
-    return _run("skip", True, x, branch, weight, bias, alpha, eps, branch_bias, dropout, norm, kernels)
+    parameters = NormParameters(weight, bias, branch_bias)
+    settings = NormSettings(True, is_rms(norm), alpha, eps)
+    out, copy = checked_add_norm(x, branch, parameters, settings, dropout, True, kernels)
+    return out, out if copy is None else copy
 
 
 def add_branch(
@@ -95,57 +104,45 @@ def add_branch(
     return (x + formulas.dropped_branch(branch, branch_bias, dropout)).to(x.dtype)
 
 
-def _run(
-    rule: str,
-    with_copy: bool,
+def checked_add_norm(
     x: Tensor,
     branch: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    alpha: float,
-    eps: float,
-    branch_bias: Tensor | None,
+    parameters: NormParameters,
+    settings: NormSettings,
     dropout: Dropout | None,
-    norm: str,
-    kernels: str,
-) -> tuple[Tensor, Tensor]:
-    """Returns the stream and its copy, or the stream twice where no copy is needed."""
-    skip_rule, rms = rule == "skip", is_rms(norm)
+    with_copy: bool,
+    kernels: str = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """`formulas.add_norm` for any operands, by the native kernels where they can run."""
+    weight, bias, branch_bias = parameters
     if branch is None or weight is None:
         raise TypeError("branch and weight must be tensors, not None")
     check_tensors(x, branch, weight, bias, branch_bias)
     if dropout is not None:
         check_dropout(x, dropout)
-    if type(alpha) is not float and isinstance(alpha, Tensor):
+    if type(settings.alpha) is not float and isinstance(settings.alpha, Tensor):
         raise TypeError("alpha must be a number; as a tensor it would get no gradient")
-    with_copy = with_copy and branch.dtype != x.dtype
-
     if not _use_native(x, kernels):
-        formula = formulas.skip_rule if skip_rule else formulas.residual_rule
-        out = formula(x, formulas.dropped_branch(branch, branch_bias, dropout), weight, bias, alpha, eps, rms)
-        return out, out.to(branch.dtype) if with_copy else out
+        return formulas.add_norm(x, branch, parameters, settings, dropout, with_copy)
 
+    with_copy = with_copy and branch.dtype != x.dtype
     rate, row_keys, site = (0.0, None, 0) if dropout is None or dropout.rate == 0 else dropout
-    settings = (skip_rule, rms, alpha, eps, rate, site)
-    x, branch, weight = x.contiguous(), branch.contiguous(), weight.float().contiguous()
-    if bias is not None:
-        bias = bias.float().contiguous()
-    if branch_bias is not None:
-        branch_bias = branch_bias.float().contiguous()
-    if row_keys is not None:
-        row_keys = row_keys.contiguous()
-    # A tracer sees only operators: it would record the outputs' allocation, and nothing that fills them.
-    if type(x) not in _TENSORS_WITH_MEMORY or is_compiling() or torch._C._len_torch_dispatch_stack():
-        out, copy, _, _ = fused_norm(x, branch, weight, bias, branch_bias, row_keys, *settings, with_copy)
-        return out, copy if with_copy else out
-    problem = launch.describe(x, branch.dtype, settings)
-    if torch.is_grad_enabled():
-        result = apply_fused_norm(x, branch, weight, bias, branch_bias, row_keys, problem, with_copy)
-        return result if with_copy else (result, result)
-    out, copy, _, _ = launch.forward(
-        problem, x, branch, weight, bias, branch_bias, row_keys, with_copy, False
+    x, branch = x.contiguous(), branch.contiguous()
+    row_keys = None if row_keys is None else row_keys.contiguous()
+    parameters = NormParameters(
+        weight.float().contiguous(),
+        None if bias is None else bias.float().contiguous(),
+        None if branch_bias is None else branch_bias.float().contiguous(),
     )
-    return out, out if copy is None else copy
+    # A tracer would record the outputs' allocation, and nothing that fills them.
+    if type(x) not in _TENSORS_WITH_MEMORY or compat.sees_operators_only():
+        out, copy, _, _ = fused_norm(x, branch, *parameters, row_keys, *settings, rate, site, with_copy)
+        return out, copy if with_copy else None
+    problem = launch.Problem.of(x, branch.dtype, settings, rate, site, False)
+    launcher = native_backend(x.device)
+    if torch.is_grad_enabled():
+        return apply_fused_norm(x, branch, parameters, row_keys, problem, launcher, with_copy, *parameters)
+    return launch.forward(launcher, problem, x, branch, parameters, row_keys, with_copy, False)[:2]
 
 
 def _use_native(x: Tensor, kernels: str) -> bool:
@@ -155,9 +152,9 @@ def _use_native(x: Tensor, kernels: str) -> bool:
         raise ValueError(f"kernels must be 'auto', 'native' or 'torch', not {kernels!r}")
     if x.dtype == torch.float64:
         obstacle = "they do not take float64"
-    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    elif compat.in_function_transform():
         obstacle = "they do not run under torch.func transforms or forward-mode differentiation"
-    elif torch._C._get_tracing_state():
+    elif compat.in_jit_trace():
         obstacle = "torch.jit.trace cannot see them"
     else:
         obstacle = native.why_unavailable(x.device)

@@ -6,12 +6,10 @@ model's temporaries then leave as much memory in holes as its saved activations 
 
 import torch
 from torch import Tensor
-from torch._C import _from_dlpack
-from torch.compiler import is_compiling
 
 from megadeep.ops import native
+from megadeep.ops.compat import from_dlpack
 
-_CPU = torch.device("cpu")
 _DLPACK_TYPES = {torch.float32: (2, 32), torch.float16: (2, 16), torch.bfloat16: (4, 16)}
 
 
@@ -21,11 +19,9 @@ def empty(
     dtype: torch.dtype | None = None,
     recycled: bool = False,
 ) -> Tensor:
-    """Contiguous and uninitialised, on `like`'s device. By default it has `like`'s shape and dtype.
+    """Contiguous and uninitialised, on the CPU. By default it has `like`'s shape and dtype.
 
     `recycled` is for large tensors: their memory comes from, and goes back to, csrc/cpu/blocks.h.
     """
-    shape, dtype = shape or like.shape, dtype or like.dtype
-    if not like.is_cpu or is_compiling() or dtype not in _DLPACK_TYPES or native.why_unavailable(_CPU):
-        return like.new_empty(shape, dtype=dtype)
-    return _from_dlpack(native.extension().allocate(shape, *_DLPACK_TYPES[dtype], recycled))
+    type_code = _DLPACK_TYPES[dtype or like.dtype]
+    return from_dlpack(native.extension().allocate(shape or like.shape, *type_code, recycled))

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megadeep.ops.formulas import widen
-
-_ELEMENTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}
+from megadeep.ops.chunks import elements_at_once
+from megadeep.ops.norm import widen
 
 
 def summarise_plain(logits: Tensor, width: int, picks: Tensor) -> Tensor:
@@ -19,7 +18,7 @@ def summarise_plain(logits: Tensor, width: int, picks: Tensor) -> Tensor:
 class _InChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, width: int, picks: Tensor) -> Tensor:
-        rows = max(1, _ELEMENTS_AT_ONCE[logits.device.type] // width)
+        rows = max(1, elements_at_once(logits, 4) // width)
         chunks = zip(logits.split(rows), picks.split(rows), strict=True)
         summary = torch.cat([summarise_plain(chunk, width, picked) for chunk, picked in chunks], dim=1)
         ctx.save_for_backward(logits, picks, summary)

@@ -52,8 +52,7 @@ class Transformer(nn.Module):
         }
 
     def initialise(self, seed: int) -> None:
-        for shard, flat in self.flat_weights():
-            shard.write_initial_values(seed, flat)
+        self.stage.initialise(seed, list(self.flat_weights()))
 
     def _checked(self, tokens: Tensor) -> Tensor:
         spec = self.spec

@@ -1,0 +1,99 @@
+"""The backend of plain PyTorch, and what the backends with native kernels share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from megadeep.ops import compat, gemm, native
+from megadeep.ops.activations import ACTIVATIONS, Activation
+from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.dropout import Dropout
+from megadeep.ops.fused_norm import formulas
+from megadeep.ops.fused_norm.autograd import apply_fused_norm
+from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
+from megadeep.ops.fused_norm.launch import Problem, Tensors
+
+
+class Backend:
+    """What layers compute with. This one uses only PyTorch's operators, and runs on any device."""
+
+    empty = staticmethod(gemm.empty)
+    pytorch_gemms = gemm.Gemms()
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def fuses_accumulation(self) -> bool:
+        """Whether backward passes add to the parameters' `main_grad` themselves. A compiler gets formulas."""
+        return not is_compiling()
+
+    def gemms(self, weight: Tensor) -> gemm.Gemms:
+        """The fastest for a linear layer with this weight."""
+        return self.pytorch_gemms
+
+    def describe_gemms(self, dtype: torch.dtype) -> str:
+        return gemm.describe_gemms(self.device, dtype)
+
+    def activation(self, name: str) -> Activation:
+        return ACTIVATIONS[name]
+
+    def attention(self, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
+        return attention(q, kv, heads, pattern)
+
+    def add_norm(
+        self,
+        x: Tensor,
+        branch: Tensor,
+        parameters: NormParameters,
+        settings: NormSettings,
+        dropout: Dropout | None,
+        with_copy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The fused op, on operands that need no checks. The copy may be None if the dtypes are equal."""
+        return formulas.add_norm(x, branch, parameters, settings, dropout, with_copy)
+
+    def reduce_scatter(
+        self, partial: Tensor, group: dist.ProcessGroup | None, rank: int, size: int
+    ) -> Tensor:
+        """This rank's rows of the sum over the group. It may overwrite `partial`."""
+        held = self.empty(partial, (partial.shape[0] // size, *partial.shape[1:]))
+        compat.reduce_scatter(held, partial, group=group)
+        return held
+
+
+class NativeBackend(Backend, ABC):
+    """Runs the fused op on the extension's kernels for one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.kernels = device, native.kernels_for(device)
+
+    def add_norm(
+        self,
+        x: Tensor,
+        branch: Tensor,
+        parameters: NormParameters,
+        settings: NormSettings,
+        dropout: Dropout | None,
+        with_copy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        rate, row_keys, site = dropout or (0.0, None, 0)
+        if is_compiling():
+            rounds = with_copy and branch.dtype != x.dtype
+            operator = torch.ops.megadeep.fused_norm
+            out, copy, _, _ = operator(x, branch, *parameters, row_keys, *settings, rate, site, rounds)
+            return out, copy if rounds else None
+        problem = Problem.of(x, branch.dtype, settings, rate, site, True)
+        return apply_fused_norm(x, branch, parameters, row_keys, problem, self, with_copy)
+
+    def norm_allocator(self, problem: Problem) -> Callable[..., Tensor]:
+        return torch.empty_like
+
+    @abstractmethod
+    def launch_norm(self, problem: Problem, tensors: Tensors) -> None: ...
+
+    @abstractmethod
+    def launch_norm_backward(self, problem: Problem, tensors: Tensors) -> None: ...

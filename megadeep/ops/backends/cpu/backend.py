@@ -1,0 +1,71 @@
+"""Which of the CPU's kernels serves what."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from megadeep.ops import native
+from megadeep.ops.activations import ACTIVATIONS, Activation
+from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.backends.base import NativeBackend
+from megadeep.ops.backends.cpu import gemm, memory
+from megadeep.ops.backends.cpu.attention import own_attention
+from megadeep.ops.fused_norm.launch import Problem, Tensors
+from megadeep.ops.gemm import Gemms
+
+_MIN_RECYCLED_ELEMENTS = 1 << 20
+_recycled_empty = partial(memory.empty, recycled=True)
+
+
+class CpuBackend(NativeBackend):
+    empty = staticmethod(memory.empty)
+    pytorch_gemms = Gemms(memory.empty)
+
+    def gemms(self, weight: Tensor) -> Gemms:
+        return gemm.fastest(weight, self.kernels) or self.pytorch_gemms
+
+    def describe_gemms(self, dtype: torch.dtype) -> str:
+        return f"own kernel for {gemm.describe_limits(dtype)}; else PyTorch: {super().describe_gemms(dtype)}"
+
+    def activation(self, name: str) -> Activation:
+        plain = ACTIVATIONS[name]
+        return plain._replace(redo=self._redo_gelu, kernel=self._gelu) if name == "gelu" else plain
+
+    def attention(self, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
+        if is_compiling():
+            return attention(q, kv, heads, pattern)
+        return own_attention(q, kv, heads, pattern, self.kernels)
+
+    def reduce_scatter(
+        self, partial: Tensor, group: dist.ProcessGroup | None, rank: int, size: int
+    ) -> Tensor:
+        """gloo would all-reduce too, but in a copy that leaves a hole in the heap."""
+        dist.all_reduce(partial, group=group)
+        held = partial.chunk(size)[rank]
+        return memory.empty(held).copy_(held)
+
+    def norm_allocator(self, problem: Problem) -> Callable[..., Tensor]:
+        if problem.rows * problem.width >= _MIN_RECYCLED_ELEMENTS:
+            return _recycled_empty
+        return memory.empty if problem.accumulate else torch.empty_like
+
+    def launch_norm(self, problem: Problem, tensors: Tensors) -> None:
+        self.kernels.forward(problem, tensors, torch.get_num_threads())
+
+    def launch_norm_backward(self, problem: Problem, tensors: Tensors) -> None:
+        self.kernels.backward(problem, tensors, torch.get_num_threads())
+
+    def _gelu(self, x: Tensor, grad: Tensor | None = None) -> Tensor:
+        """With `grad`, it also turns that into x's gradient."""
+        x, out = x.contiguous(), memory.empty(x)
+        self.kernels.gelu(x.numel(), native.IS_BFLOAT16[x.dtype], (x, out, grad), torch.get_num_threads())
+        return out
+
+    def _redo_gelu(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        if grad.dtype != x.dtype or grad.shape != x.shape or not grad.is_contiguous():
+            return ACTIVATIONS["gelu"].redo(x, grad)
+        return self._gelu(x, grad), grad

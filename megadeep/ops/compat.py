@@ -1,0 +1,55 @@
+"""Every private or version-dependent part of PyTorch that the ops and layers use. It covers 2.8 and newer."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C import _from_dlpack as from_dlpack
+from torch._C._profiler import _RecordFunctionFast as profile_label  # at a twentieth of the usual cost
+from torch.autograd import forward_ad
+
+__all__ = ["from_dlpack", "profile_label"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Renamed in 2.13, where the old names warn.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its wrapper for torch.func, which costs more than a small input's kernels."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def constant_to_compiler(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, which would import the whole compiler, for seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def many_recompilations(function: F, limit: int) -> F:
+    """Lets a compiled function keep up to `limit` graphs."""
+    return torch._dynamo.config.patch(recompile_limit=limit)(function)
+
+
+def sees_operators_only() -> bool:
+    """Whether a tracer is at work, which would miss whatever does not pass through PyTorch's dispatcher."""
+    return torch.compiler.is_compiling() or bool(torch._C._len_torch_dispatch_stack())
+
+
+def in_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def in_jit_trace() -> bool:
+    return bool(torch._C._get_tracing_state())
+
+
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+def cpu_has_bf16(x86: bool) -> bool:
+    in_library = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return in_library and (not x86 or torch.cpu._is_avx512_bf16_supported())

@@ -1,0 +1,77 @@
+"""The kernels under eager autograd. This costs half as much per call as the compiler's operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megadeep.ops.compat import fast_apply
+from megadeep.ops.fused_norm import launch
+from megadeep.ops.fused_norm.formulas import NormParameters
+
+
+class FusedNorm(torch.autograd.Function):
+    """Keeps one stream-sized tensor: x under the skip rule, else the normalised rows.
+
+    The output would not do instead, since a zero weight erases the normalised value from it.
+
+    Autograd does not look into `parameters`. With `problem.accumulate` the kernel adds to their `grad`
+    itself, which saves three allocations and three additions. Otherwise they are given again as `tracked`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        branch: Tensor,
+        parameters: NormParameters,
+        row_keys: Tensor | None,
+        problem: launch.Problem,
+        launcher: launch.Launcher,
+        with_copy: bool,
+        *tracked: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        rounds = with_copy and branch.dtype != x.dtype
+        out, copy, normalized, stats = launch.forward(
+            launcher, problem, x, branch, parameters, row_keys, rounds, True
+        )
+        ctx.save_for_backward(x if normalized is None else normalized, stats, row_keys, *tracked[:1])
+        passes_through = problem.skip_rule and row_keys is None and not with_copy and branch.dtype == x.dtype
+        ctx.call = problem, launcher, None if tracked else parameters, branch.dtype, passes_through
+        ctx.set_materialize_grads(False)
+        # An alias gets a gradient of its own, which the kernel adds as it reads.
+        return out, out.detach() if with_copy and copy is None else copy
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_copy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("the native kernels have no second derivative; pass kernels='torch'")
+        problem, launcher, parameters, branch_dtype, passes_through = ctx.call
+        if problem.accumulate:
+            (saved, stats, row_keys), (weight, bias, branch_bias) = ctx.saved_tensors, parameters
+            totals = (
+                weight.grad,
+                None if bias is None else bias.grad,
+                None if branch_bias is None else branch_bias.grad,
+            )
+        else:
+            # Hooks on saved tensors may hand back other strides.
+            saved, stats, row_keys, weight = (x if x is None else x.contiguous() for x in ctx.saved_tensors)
+            _, of_branch, *_, of_bias, of_branch_bias = ctx.needs_input_grad
+            totals = (
+                torch.empty_like(weight),
+                torch.empty_like(weight) if of_bias else None,
+                torch.empty_like(weight) if of_branch_bias else None,
+            )
+            branch_dtype = branch_dtype if of_branch else None
+        grad_out = torch.zeros_like(saved) if grad_out is None else grad_out.contiguous()
+        grad_copy = None if grad_copy is None else grad_copy.contiguous()
+        wanted = None if passes_through else branch_dtype
+        grad_x, grad_branch = launch.backward(
+            launcher, problem, grad_out, grad_copy, saved, stats, weight, row_keys, wanted, totals
+        )
+        grads = grad_x, grad_out if passes_through else grad_branch, None, None, None, None, None
+        return grads if problem.accumulate else grads + totals
+
+
+apply_fused_norm = fast_apply(FusedNorm)

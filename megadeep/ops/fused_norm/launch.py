@@ -1,0 +1,99 @@
+"""Allocates the op's outputs and hands tensors to a device's kernels, in the order of csrc/arguments.h.
+
+Inputs are checked and contiguous, and parameters are fp32. A model calls this thousands of times a pass, so
+every statement counts.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from megadeep.ops.dropout import keep_threshold
+from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
+
+Tensors = tuple[Tensor | None, ...]
+_DTYPE_CODES = {
+    (torch.float32, torch.float32): 0,
+    (torch.float32, torch.bfloat16): 1,
+    (torch.float32, torch.float16): 2,
+    (torch.bfloat16, torch.bfloat16): 3,
+    (torch.float16, torch.float16): 4,
+}
+
+
+class Problem(NamedTuple):
+    """Everything about a call but its tensors, as in csrc/problem.h. Forward and backward share it."""
+
+    rows: int
+    width: int
+    dtypes: int
+    skip_rule: bool
+    rms: bool
+    alpha: float
+    eps: float
+    dropout_site: int
+    dropout_threshold: int
+    dropout_scale: float
+    narrow_saved: bool  # the normalised rows are saved in the branch's dtype
+    accumulate: bool  # backward adds to the parameters' gradients
+
+    @staticmethod
+    def of(
+        x: Tensor, branch_dtype: torch.dtype, settings: NormSettings, rate: float, site: int, accumulate: bool
+    ) -> "Problem":
+        width = x.shape[-1]
+        shape = x.numel() // width, width, _DTYPE_CODES[x.dtype, branch_dtype]
+        dropout = site, keep_threshold(rate), 1 / (1 - rate)
+        return Problem(*shape, *settings, *dropout, accumulate and not settings.skip_rule, accumulate)
+
+
+class Launcher(Protocol):
+    """What the op needs of a device."""
+
+    def norm_allocator(self, problem: Problem) -> Callable[..., Tensor]: ...
+    def launch_norm(self, problem: Problem, tensors: Tensors) -> None: ...
+    def launch_norm_backward(self, problem: Problem, tensors: Tensors) -> None: ...
+
+
+def forward(
+    launcher: Launcher,
+    problem: Problem,
+    x: Tensor,
+    branch: Tensor,
+    parameters: NormParameters,
+    row_keys: Tensor | None,
+    with_copy: bool,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Returns the stream, its copy, the normalised rows and the rows' statistics; None where not needed."""
+    empty_like = launcher.norm_allocator(problem)
+    outputs = (
+        empty_like(x),
+        empty_like(branch) if with_copy else None,
+        empty_like(branch if problem.narrow_saved else x) if for_backward and not problem.skip_rule else None,
+        parameters.weight.new_empty(2 * problem.rows) if for_backward else None,
+    )
+    launcher.launch_norm(problem, (row_keys, x, branch, *parameters, *outputs))
+    return outputs
+
+
+def backward(
+    launcher: Launcher,
+    problem: Problem,
+    grad_out: Tensor,
+    grad_copy: Tensor | None,
+    saved: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    row_keys: Tensor | None,
+    branch_dtype: torch.dtype | None,
+    parameter_grads: Tensors,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradients of x and branch, and writes those of weight, bias and branch_bias where given."""
+    empty_like = launcher.norm_allocator(problem)
+    grads = empty_like(grad_out), None if branch_dtype is None else empty_like(grad_out, dtype=branch_dtype)
+    tensors = (row_keys, grad_out, grad_copy, saved, stats, weight, *grads, *parameter_grads)
+    launcher.launch_norm_backward(problem, tensors)
+    return grads
