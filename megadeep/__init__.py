@@ -8,15 +8,34 @@ from megadeep.version import __version__
 
 if TYPE_CHECKING:
     from megadeep import nn, ops
-    from megadeep.export.module import load
+    from megadeep.config.loading import load_config
+    from megadeep.errors import RunError, UserError
+    from megadeep.export.module import load, save
+    from megadeep.train.callback import Callback
+    from megadeep.train.trainer import Trainer
 
-__all__ = ["__version__", "deepnorm_constants", "load", "nn", "ops"]
+__all__ = [
+    "Callback",
+    "RunError",
+    "Trainer",
+    "UserError",
+    "__version__",
+    "deepnorm_constants",
+    "load",
+    "load_config",
+    "nn",
+    "ops",
+    "save",
+]
+
+_HOMES = {"Callback": "train.callback", "Trainer": "train.trainer", "load_config": "config.loading"}
+_HOMES |= {"load": "export.module", "save": "export.module", "RunError": "errors", "UserError": "errors"}
 
 
 def __getattr__(name: str) -> Any:
-    """The parts that need torch load on first use, so that commands start quickly."""
-    if name == "load":
-        return import_module("megadeep.export.module").load
+    """The parts load on first use, so that commands start quickly."""
+    if name in _HOMES:
+        return getattr(import_module(f"megadeep.{_HOMES[name]}"), name)
     if name in ("nn", "ops"):
         return import_module(f"megadeep.{name}")
     raise AttributeError(f"module 'megadeep' has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import io
 import json
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +11,12 @@ import torch
 from megadeep.config.loading import load_config
 from megadeep.parallel.shard import shaped, slots_of
 from megadeep.runtime.console import Console
+from megadeep.runtime.device import choose_device
+from megadeep.runtime.failure import FailureReporter
 from megadeep.runtime.launch import Launch
+from megadeep.runtime.session import Session
 from megadeep.runtime.stopping import StopRequest
-from megadeep.train.inputs import checked_inputs
-from megadeep.train.run_folder import RunFolder
+from megadeep.train.trainer import Trainer
 from tests.ranks import on_ranks
 
 # 7 layers and 259 ids divide by no degree. The clip acts on every step.
@@ -85,11 +87,11 @@ class Run:
         return column(self.folder, key)
 
 
-def train(folder, *settings, before=None):
-    """Train on as many ranks as the layout needs. `before(job)` runs on each rank ahead of the first step."""
+def train(folder, *settings, before=None, **arguments):
+    """Train on as many ranks as the layout needs. `before(trainer)` runs on each, once it is built."""
     config = small_config(folder, *settings)
     ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
-    results = on_ranks(ranks, _train, config, before, device=config.run.device)
+    results = on_ranks(ranks, _train, config, before, arguments, device=config.run.device)
     wholes = [assemble(piece for result in results for piece in result[part]) for part in range(4)]
     return Run(Path(folder), *wholes, "".join(result[4] for result in results))
 
@@ -113,32 +115,59 @@ def assert_same_bits(found, expected):
     assert not [name for name in expected if not torch.equal(found[name], expected[name])]
 
 
+def in_a_process(function, *args):
+    """The result of `function(*args)` in a process that has no process group, as a user's program."""
+    return on_ranks(1, _without_a_group, function, args)[0]
+
+
+def _without_a_group(world, function, args):
+    torch.distributed.destroy_process_group()
+    return function(*args)
+
+
+def joined(world, config, console=None):
+    """The session of a rank that `on_ranks` has started."""
+    launch, console = Launch(world.rank, world.size, world.rank, world.size), console or Console(world.leads)
+    failures, device = (
+        FailureReporter(console, launch, console.error, True),
+        choose_device(config.run.device, launch),
+    )
+    return Session(world, ["here"] * world.size, console, failures, lambda: None, launch, device, ExitStack())
+
+
 def build_job(world, config, console=None):
-    from megadeep.train.job import Job
+    """A trainer that holds the state to train from, and has touched no file."""
+    trainer = Trainer(config)
+    trainer.check(joined(world, config, console))
+    trainer.build()
+    return trainer
 
-    launch = Launch(world.rank, world.size, world.rank, world.size)
-    return Job(config, *checked_inputs(config, world.size), launch, world, console or Console(world.leads))
+
+class _Recorded(Trainer):
+    def build(self):
+        super().build()
+        engine, self.gradients = self.engine, []
+        self.first, reduce = _state(engine), engine.pipeline.reduce_gradients
+
+        def reduce_and_record():
+            reduce()
+            self.gradients = self.gradients or _of_layers(engine, lambda p: getattr(p, "main_grad", p.grad))
+
+        engine.pipeline.reduce_gradients = reduce_and_record
+        if self.before:
+            self.before(self)
 
 
-def _train(world, config, before):
+def _train(world, config, before, arguments):
     output = io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
-        console = Console(world.leads)
-    folder = RunFolder(Path(config.run.dir))
-    world.on_leader(lambda: folder.claim(console.warn))
-    job = build_job(world, config, console)
-    engine, gradients = job.engine, []
-    first, reduce = _state(engine), engine.pipeline.reduce_gradients
-
-    def reduce_and_record():
-        reduce()
-        gradients[:] = gradients or _of_layers(engine, lambda parameter: parameter.main_grad)
-
-    engine.pipeline.reduce_gradients = reduce_and_record
-    if before:
-        before(job)
-    job.train(folder, StopRequest())
-    return first, gradients, _state(engine), _of_layers(engine, lambda p: p), output.getvalue()
+        session = joined(world, config)
+    trainer = _Recorded(config, **arguments)
+    trainer.before = before
+    trainer.fit_in(session, StopRequest())
+    session.resources.close()
+    last, parameters = _state(trainer.engine), _of_layers(trainer.engine, lambda p: p)
+    return trainer.first, trainer.gradients, last, parameters, output.getvalue()
 
 
 def _state(engine):

@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -9,16 +12,20 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from megadeep.checkpoint.files import FLOAT_BYTES, checksum, named_failure
 from megadeep.config.model import ModelConfig
-from megadeep.errors import UserError
+from megadeep.errors import RunError, UserError
 from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.rules import Constants, StackName
+from megadeep.version import __version__
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 FORMAT = "megadeep-checkpoint"
-VERSION = 1
+VERSION = 2
 MAX_MANIFEST_BYTES = 1 << 30
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
+
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # as pydantic names it
 
 Count = Annotated[int, Field(ge=0)]
 FileName = Annotated[
@@ -27,9 +34,28 @@ FileName = Annotated[
 
 
 class DamagedCheckpoint(UserError):
+    """A checkpoint's bytes are not those that were written."""
+
     @classmethod
     def at(cls, file: Path, problem: str) -> Self:
         return cls(f"damaged checkpoint: {file} {problem}")
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Names what goes wrong with a checkpoint's file. A live run may prune the whole folder meanwhile."""
+    with named_failure("read", file):
+        try:
+            yield
+        except (DamagedCheckpoint, OSError) as error:
+            if not os.path.lexists(file.parent):
+                raise RunError(
+                    f"{file.parent} was removed while it was being read, probably pruned by its run; "
+                    "try again, or copy the checkpoint first"
+                ) from None
+            if isinstance(error, OSError) and not file.is_file():
+                raise DamagedCheckpoint.at(file, "is missing") from None
+            raise
 
 
 def stored_name(name: str, kind: str) -> str:
@@ -65,10 +91,18 @@ class FileRecord(_Record):
 
 
 class Progress(_Record):
+    """How far a run has come."""
+
     step: Count = 0
     updates: Count = 0  # steps that changed the weights; Adam's bias correction counts these
     samples: Count = 0  # the data position
     tokens: Count = 0
+    steps_given_up: Count = 0  # trained, and then undone by a rollback
+    samples_given_up: Count = 0  # passed over after a rollback
+
+    @property
+    def given_up(self) -> dict[str, int]:
+        return self.model_dump(include={"steps_given_up", "samples_given_up"})
 
 
 class RunRecord(_Record):
@@ -80,22 +114,31 @@ class RunRecord(_Record):
     vocabulary: VocabularySpec
     tokenizer: dict[str, Any]
     data: dict[str, Any]
+    # What the run derived from its depth, so that a later version's formulas cannot change it.
+    constants: dict[StackName, Constants] | None = None
+    lr_multipliers: dict[str, float] | None = None
 
     @property
     def spec(self) -> ModelSpec:
         model = ModelConfig.model_validate(self.config.get("model"))
-        return ModelSpec(model, self.vocabulary, self.config["data"]["seq_len"])
+        return ModelSpec(model, self.vocabulary, self.config["data"]["seq_len"], self.constants)
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
         seq_len = self.config.get("data", {}).get("seq_len")
-        if not isinstance(seq_len, int) or min(seq_len, self.spec.vocabulary.size) < 1:
+        if not isinstance(seq_len, int) or min(seq_len, self.vocabulary.size) < 1:
             raise ValueError("the sequence length and the vocabulary size must be positive")
+        if self.constants and self.constants.keys() != {depth.stack for depth in self.spec.config.stacks}:
+            raise ValueError("the constants are not those of the model's stacks")
         return self
 
 
 class Manifest(Progress, RunRecord):
-    monitor: dict[str, Any] = Field(default_factory=dict)
+    """All that a checkpoint holds besides the tensors' values."""
+
+    version: int = VERSION
+    monitor: dict[str, Any] = Field(default_factory=dict)  # the state of spike recovery
+    callbacks: dict[str, dict[str, Any]] = Field(default_factory=dict)  # that of the others, by name
     block_bytes: int = Field(ge=1, le=1 << 26)
     files: dict[FileName, FileRecord]
     tensors: dict[str, TensorRecord]
@@ -142,7 +185,7 @@ def encode(content: dict[str, Any]) -> bytes:
 @without_collections()
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
-    with named_failure("read", path):
+    with reading(path):
         if not path.is_file():
             raise DamagedCheckpoint.at(path, "is missing")
         if path.stat().st_size > MAX_MANIFEST_BYTES:
@@ -162,9 +205,32 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if content.pop("checksum", None) != _checksum_of(content):
         raise DamagedCheckpoint.at(path, "does not match its checksum")
+    del content["format"]
     try:
-        return Manifest.model_validate({k: v for k, v in content.items() if k not in ("format", "version")})
+        ModelConfig.model_validate(content["config"]["model"])
     except ValidationError as error:
+        raise _from_another_version(path, content, "model.", error.errors()[0]) from None
+    except (KeyError, TypeError):
+        raise DamagedCheckpoint.at(path, "has no model settings") from None
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        if unknown := [found for found in error.errors() if found["type"] in _UNKNOWN_KEY]:
+            raise _from_another_version(path, content, "", unknown[0]) from None
         first = error.errors()[0]
-        place = ".".join(str(part) for part in first["loc"])
-        raise DamagedCheckpoint.at(path, f"is not valid at {place!r}: {first['msg']}") from None
+        raise DamagedCheckpoint.at(path, f"is not valid at {_place(first)!r}: {first['msg']}") from None
+
+
+def _place(error: Mapping[str, Any]) -> str:
+    return ".".join(str(part) for part in error["loc"])
+
+
+def _from_another_version(
+    path: Path, content: dict[str, Any], section: str, error: Mapping[str, Any]
+) -> UserError:
+    """Its checksum holds, so it is no damage, and must not be set aside."""
+    problem = "is unknown here" if error["type"] in _UNKNOWN_KEY else f"is not accepted here: {error['msg']}"
+    return UserError(
+        f"{path} is whole, but its {section}{_place(error)} {problem}. It was written by megadeep "
+        f"{content.get('megadeep')}, and this is {__version__}; use the version that wrote it, or a newer one"
+    )

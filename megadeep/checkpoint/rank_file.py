@@ -27,10 +27,8 @@ class Contribution(NamedTuple):
 class RankFile:
     def __init__(self, rank: int, optimizer_shards: list[OptimizerShard]) -> None:
         self.name = f"rank-{rank:05d}.safetensors"
-        self.optimizer_shards = [
-            holding for holding in optimizer_shards if holding.primary and holding.shards
-        ]
-        self.live: State = [holding.state for holding in self.optimizer_shards]
+        self.optimizer_shards = [owned for owned in optimizer_shards if owned.primary and owned.shards]
+        self.live: State = [owned.state for owned in self.optimizer_shards]
         self.state_bytes = FLOAT_BYTES * sum(len(flat) for state in self.live for flat in state.values())
         self._copy: State | None = None
 
@@ -53,7 +51,7 @@ class RankFile:
         return self._copy
 
     def write(self, folder: Path, state: State) -> Contribution:
-        shards = [shard for holding in self.optimizer_shards for shard, _ in holding.shards]
+        shards = [shard for owned in self.optimizer_shards for shard, _ in owned.shards]
         if not shards:
             return Contribution({}, {})
         shapes = {stored_name(shard.name, kind): _stored_shape(shard) for kind in KINDS for shard in shards}
@@ -72,8 +70,8 @@ class RankFile:
     def _chunks(self, header: bytes, state: State) -> Iterator[bytes | memoryview]:
         yield header
         for kind in KINDS:
-            for holding, flats in zip(self.optimizer_shards, state, strict=True):
-                for start, stop in _unbroken_runs(holding):
+            for owned, flats in zip(self.optimizer_shards, state, strict=True):
+                for start, stop in _unbroken_runs(owned):
                     for part in flats[kind][start:stop].split(_FETCHED_AT_ONCE):
                         yield part.cpu().numpy().data
 
@@ -84,10 +82,10 @@ def _stored_shape(shard: Shard) -> tuple[int, ...]:
     return shard.shape if whole and not shard.column_major else (len(shard.span),)
 
 
-def _unbroken_runs(holding: OptimizerShard) -> Iterator[tuple[int, int]]:
+def _unbroken_runs(owned: OptimizerShard) -> Iterator[tuple[int, int]]:
     """The ranges of the flat tensors that hold shards rather than padding."""
     start = stop = 0
-    for shard, offset in holding.shards:
+    for shard, offset in owned.shards:
         if offset != stop:
             if stop > start:
                 yield start, stop

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from megadeep.checkpoint.files import FLOAT_BYTES, checksum, named_failure
+from megadeep.checkpoint.files import FLOAT_BYTES, checksum
 from megadeep.checkpoint.manifest import (
     KINDS,
     MANIFEST,
@@ -17,6 +17,7 @@ from megadeep.checkpoint.manifest import (
     DamagedCheckpoint,
     TensorRecord,
     read_manifest,
+    reading,
 )
 from megadeep.data.tokenizer.core import Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.loading import restore_tokenizer
@@ -24,6 +25,8 @@ from megadeep.parallel.shard import OptimizerShard, Shard, shaped
 
 
 class Checkpoint:
+    """Reads one checkpoint folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
@@ -103,8 +106,8 @@ class Checkpoint:
     @contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
         path, expected = self.folder / name, self.manifest.files[name].size
-        with named_failure("read", path):
-            if not path.is_file():
+        with reading(path):
+            if not path.is_file():  # Opening a pipe would block.
                 raise DamagedCheckpoint.at(path, "is missing")
             if (size := path.stat().st_size) != expected:
                 raise DamagedCheckpoint.at(path, f"has {size:,} bytes instead of {expected:,}")

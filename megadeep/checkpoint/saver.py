@@ -1,10 +1,12 @@
 """Saving from all ranks, in the background. A checkpoint gets its name only when it is whole on disk."""
 
+import errno
+import os
 import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -34,7 +36,7 @@ class Saved(NamedTuple):
 
 
 class Saver:
-    """All ranks must build it, and call it, together. `on_saved` runs on the leader, in any thread."""
+    """Writes a run's checkpoints. Its methods are collective. `on_saved` runs on rank 0, in any thread."""
 
     def __init__(
         self,
@@ -61,24 +63,38 @@ class Saver:
         """Whether `wait` would raise."""
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
+    @property
+    def busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def close(self) -> None:
+        """Lets a save in progress end, and gives back its thread."""
+        self._thread.shutdown()
+
     def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
 
-    def save(self, progress: Progress, monitor: dict[str, Any], final: bool = False) -> None:
-        """Returns once training may change the state. A final save makes no copy, as nothing overlaps it."""
+    def save(
+        self, progress: Progress, states: dict[str, Any], final: bool = False, spared: Collection[int] = ()
+    ) -> None:
+        """Returns once training may go on. A `final` save makes no copy, as nothing overlaps it.
+
+        `states` are further fields of the manifest. The pruning after the save leaves the `spared` steps.
+        """
+        content = progress.model_dump() | self.run.model_dump(mode="json") | states
         started = time.monotonic()
         self.wait()
         if not final:
             self.prepare()
             self.wait()
         if final or not self.file.has_copy:
-            self._write(progress, monitor, self.file.live, started, None)
+            self._write(content, spared, self.file.live, started, None)
         else:
             snapshot = self.file.snapshot()
             pause = time.monotonic() - started
-            self._pending = self._thread.submit(self._write, progress, monitor, snapshot, started, pause)
+            self._pending = self._thread.submit(self._write, content, spared, snapshot, started, pause)
 
     def prepare(self) -> None:
         """Take the memory for background saves, if it is free. Call it once training has taken its own."""
@@ -94,31 +110,38 @@ class Saver:
 
     @without_collections()
     def _write(
-        self, progress: Progress, monitor: dict[str, Any], state: State, started: float, pause: float | None
+        self,
+        content: dict[str, Any],
+        spared: Collection[int],
+        state: State,
+        started: float,
+        pause: float | None,
     ) -> None:
-        scratch = self.store.scratch(progress.step, self.token)
+        step = content["step"]
+        scratch = self.store.scratch(step, self.token)
         try:
             contribution = self.world.together(lambda: self._write_own(scratch, state))
             contributions = self.world.gather(contribution)
-            self.world.on_leader(lambda: self._commit(scratch, progress, monitor, contributions))
+            self.world.on_leader(lambda: self._commit(scratch, content, contributions))
         except RunError as error:
             if self.world.leads:
                 shutil.rmtree(scratch, ignore_errors=True)
-            error.args = (f"step {progress.step} was not saved: {error}. Earlier checkpoints are untouched",)
+            full = os.strerror(errno.ENOSPC) in str(error) or os.strerror(errno.EDQUOT) in str(error)
+            advice = "; free some space, or start again with a lower checkpoint.keep" if full else ""
+            error.args = (f"step {step} was not saved: {error}. Earlier checkpoints are untouched{advice}",)
             raise
         seconds = time.monotonic() - started
         mode = "stream" if pause is None else "background"
-        saved = Saved(progress.step, self.store.path(progress.step), mode, pause or seconds, seconds)
-        self.world.on_leader(lambda: self._finish(saved))
+        saved = Saved(step, self.store.path(step), mode, pause or seconds, seconds)
+        self.world.on_leader(lambda: self._finish(saved, spared))
 
     def _write_own(self, scratch: Path, state: State) -> Contribution:
         with named_failure("create", scratch):
-            scratch.mkdir(parents=True, exist_ok=True)
+            for folder in (scratch.parent, scratch):  # Never the run folder, which may have been moved.
+                folder.mkdir(exist_ok=True)
         return self.file.write(scratch, state)
 
-    def _commit(
-        self, scratch: Path, progress: Progress, monitor: dict[str, Any], contributions: list[Contribution]
-    ) -> None:
+    def _commit(self, scratch: Path, content: dict[str, Any], contributions: list[Contribution]) -> None:
         files: dict[str, dict[str, Any]] = {}
         tensors: dict[str, dict[str, Any]] = {}
         for contribution in contributions:
@@ -134,11 +157,10 @@ class Saver:
             )
             files[manifest.TOKENIZER] = {"size": size, "checksums": checksums}
         self._check_visible(scratch, files)
-        content = progress.model_dump() | self.run.model_dump(mode="json")
-        content |= {"monitor": monitor, "block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
+        content = content | {"block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
         manifest.Manifest.model_validate(content)  # What cannot be read back must not replace what can.
         write_durably(scratch / manifest.MANIFEST, [manifest.encode(content)])
-        self.store.commit(scratch, progress.step)
+        self.store.commit(scratch, content["step"])
 
     @staticmethod
     def _check_visible(scratch: Path, files: dict[str, dict[str, Any]]) -> None:
@@ -148,6 +170,6 @@ class Saver:
         if missing:
             raise RunError(f"rank 0 does not see {scratch / min(missing)}; all hosts must share run.dir")
 
-    def _finish(self, saved: Saved) -> None:
+    def _finish(self, saved: Saved, spared: Collection[int]) -> None:
         self.on_saved(saved)
-        self.store.prune(self.config)
+        self.store.prune(self.config.keep, spared)

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +11,6 @@ from typing import TypeVar
 from megadeep.checkpoint.files import flush_folder, named_failure
 from megadeep.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.config.training import CheckpointConfig
 from megadeep.errors import UserError
 from megadeep.parallel.world import World
 
@@ -26,6 +25,8 @@ def folder_name(step: int) -> str:
 
 
 class Store:
+    """The checkpoints of one run folder."""
+
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
 
@@ -53,13 +54,16 @@ class Store:
             scratch.rename(self.path(step))
         flush_folder(self.folder)
 
-    def prune(self, config: CheckpointConfig) -> None:
-        for step in self.steps()[config.keep :]:
-            if config.keep_every and step % config.keep_every == 0:
-                continue
-            # It loses its name first, so that a kill here leaves no half checkpoint.
-            with named_failure("remove", self.path(step)):
-                _remove(self.path(step).rename(self.scratch(step, "pruned")))
+    def prune(self, keep: int, spared: Collection[int]) -> None:
+        """Leaves the `keep` newest checkpoints, and those of the `spared` steps."""
+        for step in self.steps()[keep:]:
+            if step not in spared:
+                self.remove(step)
+
+    def remove(self, step: int) -> None:
+        # It loses its name first, so that a kill here leaves no half checkpoint.
+        with named_failure("remove", self.path(step)):
+            _remove(self.path(step).rename(self.scratch(step, "pruned")))
 
     def remove_leftovers(self) -> None:
         for path in self.folder.glob(_LEFTOVERS):

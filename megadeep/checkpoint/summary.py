@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from megadeep.checkpoint.manifest import VERSION
 from megadeep.checkpoint.reader import Checkpoint
 
 
@@ -10,15 +9,15 @@ def summarise(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
     checkpoint.check_sizes()
     if verify:
         checkpoint.verify()
-    manifest, model = checkpoint.manifest, checkpoint.manifest.spec.config
+    manifest, spec = checkpoint.manifest, checkpoint.manifest.spec
     return {
         "kind": "checkpoint",
         "path": str(checkpoint.folder),
-        "format_version": VERSION,
+        "format_version": manifest.version,
         **manifest.progress.model_dump(),
         "stacks": {
-            depth.stack: {"layers": depth.layers, **model.constants(depth)._asdict()}
-            for depth in model.stacks
+            depth.stack: {"layers": depth.layers, **spec.constants_of(depth)._asdict()}
+            for depth in spec.config.stacks
         },
         "parameters": manifest.parameters,
         "tensors": len(manifest.tensors),

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from megadeep.cli import doctor, evaluate, export, generate, inspect, plan, prepare, probe, report, train
 from megadeep.errors import ReportedError
+from megadeep.runtime.streams import open_closed_streams
 from megadeep.text import printable
 from megadeep.version import __version__
 
@@ -40,6 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # The deepspeed launcher adds --local_rank=N, which the environment says too.
     words = [word for word in (sys.argv[1:] if arguments is None else arguments) if not _is_local_rank(word)]
+    open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -1,16 +1,25 @@
 """The sections that say how a model is trained."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from megadeep.config.model import ModelConfig
 from megadeep.config.section import NonNegative, Number, Positive, Section, UserPath
 from megadeep.rules import LrMultipliers
 
+
+def _check_class_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        raise ValueError("must look like package.module:Class")
+    return name
+
+
 Minutes = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[Number, Field(ge=5, le=1e7)]
 Factor = Annotated[Number, Field(ge=0)]
+ClassName = Annotated[str, AfterValidator(_check_class_name)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
 
 
@@ -25,13 +34,16 @@ class RunConfig(Section):
     seed: NonNegative = Field(0, description="Fixes the initial weights, the data order and dropout.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA where torch finds it.")
     kernels: Literal["auto", "native", "torch"] = Field(
-        "auto", description="The fused op. auto: native where it passes its self-check."
+        "auto",
+        description="Our C++/CUDA kernels, or plain PyTorch. auto: native if it passes its self-check.",
     )
-    join_seconds: Seconds = Field(600.0, description="The job fails if its ranks have not met by then.")
+    join_seconds: Seconds = Field(
+        600.0, description="The job fails if its ranks have not all joined within this time."
+    )
     silence_seconds: Seconds = Field(120.0, description="A rank that is silent this long ends the job.")
     stall_seconds: Seconds = Field(
         1800.0,
-        description="So does a start-up, or a step with its evaluation and save, that takes this long.",
+        description="The job fails if its start-up, or a step with its validation and save, takes this long.",
     )
 
     @classmethod
@@ -41,18 +53,21 @@ class RunConfig(Section):
 
 
 class ParallelConfig(Section):
-    tensor: Positive = Field(1, description="Ranks that split each layer.")
-    pipeline: Positive = Field(1, description="Stages that split the layers.")
+    tensor: Positive = Field(1, description="Tensor-parallel size: ranks that split each layer.")
+    pipeline: Positive = Field(1, description="Pipeline-parallel size: stages that split the layers.")
     data: Positive | None = Field(
         None,
-        description="Copies of the model; null: the launcher's ranks / (tensor × pipeline), or 1.",
+        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × pipeline), or 1.",
     )
-    sequence: bool = Field(False, description="Tensor ranks also split the stream's tokens between them.")
+    sequence: bool = Field(
+        False, description="Sequence parallelism: tensor ranks also split the residual stream by token."
+    )
     schedule: Literal["1f1b", "dualpipev"] = Field(
-        "1f1b", description="dualpipev: each pipeline rank holds two stages, which shrinks the bubble."
+        "1f1b",
+        description="Pipeline schedule. dualpipev puts two stages on a rank: a smaller bubble.",
     )
     recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
-        "none", description="Layers that run again in the backward pass: `none`, `full`, or n for every n-th."
+        "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."
     )
 
     @property
@@ -77,7 +92,9 @@ class ParallelConfig(Section):
 class TrainConfig(Section):
     steps: NonNegative = Field(description="Optimizer steps; 0 saves the initial weights.")
     global_batch: Positive = Field(description="Sequences per step, whatever the layout.")
-    micro_batch: Positive = Field(description="Sequences per forward pass on a rank.")
+    micro_batch: Positive = Field(
+        description="Sequences per forward pass on a rank; gradient accumulation makes up `global_batch`."
+    )
     precision: Literal["auto", "fp32", "bf16"] = Field(
         "auto", description="auto: bf16 on a GPU that has it, else fp32."
     )
@@ -92,14 +109,20 @@ class TrainConfig(Section):
     )
     label_smoothing: Decay = Field(0.0, description="Share of each target spread over the vocabulary.")
     z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")
-    eval_every: NonNegative = Field(0, description="Steps between held-out losses; 0: at the end only.")
+    eval_every: NonNegative = Field(0, description="Steps between validation losses; 0: at the end only.")
     stop_after: NonNegative | None = Field(
         None, description="Save and exit 0 once this step is done; the schedule still spans `steps`."
     )
-    stop_minutes: Minutes | None = Field(None, description="The same, by the wall clock of this start.")
+    stop_minutes: Minutes | None = Field(
+        None, description="Save and exit 0 after this many minutes, counted from each start."
+    )
+    callbacks: tuple[ClassName, ...] = Field(
+        (), description="Your own `megadeep.Callback` classes, each as `package.module:Class`."
+    )
     init_from: UserPath | None = Field(None, description="A new run starts with this checkpoint's weights.")
     branch_from: UserPath | None = Field(
-        None, description="The same, with its optimizer, step and data position too."
+        None,
+        description="A new run starts with this checkpoint's weights, optimizer, step and data position.",
     )
 
     @model_validator(mode="after")
@@ -111,21 +134,34 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     lr: Number = Field(ge=0, description="AdamW's peak learning rate.")
-    min_lr: Number = Field(0.0, ge=0, description="Where the decay ends.")
-    warmup_steps: NonNegative = Field(0, description="Steps of linear rise to `lr`.")
+    min_lr: Number = Field(0.0, ge=0, description="The learning rate at which the decay ends.")
+    warmup_steps: NonNegative = Field(0, description="Steps of linear learning-rate warm-up.")
     schedule: Literal["constant", "linear", "cosine", "inverse-sqrt", "wsd"] = Field(
-        "cosine", description="The rate after the warm-up."
+        "cosine", description="The learning-rate schedule after the warm-up."
     )
-    decay_share: Number = Field(0.1, gt=0, le=1, description="wsd: the last share of the steps that decays.")
+    decay_share: Number = Field(
+        0.1, gt=0, le=1, description="Under the wsd schedule, the last share of the steps that decays."
+    )
     betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
     eps: Number = Field(1e-8, gt=0, description="Adam's epsilon.")
-    weight_decay: Number = Field(0.01, ge=0, description="Not applied to norms and biases.")
-    clip_norm: Number = Field(1.0, ge=0, description="Limit on the whole gradient's norm; 0: none.")
-    depth_scaling: Literal["auto", "none"] = Field(
-        "auto", description="auto: the rule's rate factors; none: one rate for all, as published."
+    weight_decay: Number = Field(
+        0.01, ge=0, description="Decoupled weight decay, for all but norms and biases."
     )
-    norm_rate: Factor | None = Field(None, description="Your own factor for the stream's norms.")
-    branch_rate: Factor | None = Field(None, description="Your own factor for the branches' projections.")
+    clip_norm: Number = Field(
+        1.0, ge=0, description="Gradient clipping: the limit on the global norm; 0: none."
+    )
+    depth_scaling: Literal["auto", "none"] = Field(
+        "auto",
+        description="auto: the rule's learning-rate multipliers for depth; none: as published, without.",
+    )
+    norm_rate: Factor | None = Field(
+        None,
+        description="Learning-rate multiplier of the residual stream's norms; null: from `depth_scaling`.",
+    )
+    branch_rate: Factor | None = Field(
+        None,
+        description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
+    )
 
     def lr_multipliers(self, model: ModelConfig) -> dict[str, float]:
         """By group of parameters, such as "decoder.stream_norms"."""
@@ -146,9 +182,15 @@ class OptimizerConfig(Section):
 
 class CheckpointConfig(Section):
     every: NonNegative = Field(1000, description="Steps between saves; 0: at the end and on a stop only.")
-    every_minutes: Minutes | None = Field(None, description="Also save this long after the last save.")
-    keep: Positive = Field(3, description="How many of the newest checkpoints stay.")
-    keep_every: Positive | None = Field(None, description="Multiples of this step are never pruned.")
+    every_minutes: Minutes | None = Field(
+        None, description="Also save when this many minutes have passed since the last save."
+    )
+    keep: Positive = Field(
+        3, description="Pruning leaves this many of the newest checkpoints, and the last healthy one."
+    )
+    keep_every: Positive | None = Field(
+        None, description="Multiples of this step are saved as milestones, which are never pruned."
+    )
     mode: Literal["auto", "background", "stream"] = Field(
         "auto", description="auto: write from a copy in the background where it fits in memory, else stream."
     )
@@ -157,7 +199,7 @@ class CheckpointConfig(Section):
 class MonitorConfig(Section):
     layers_every: NonNegative = Field(100, description="Steps between entries in `layers.jsonl`; 0: none.")
     on_spike: Literal["rollback", "stop", "ignore"] = Field(
-        "rollback", description="What a spike in the loss or the gradient norm leads to."
+        "rollback", description="What follows a loss spike that has harmed the model."
     )
     tensorboard: bool = Field(False, description="Also log to `tensorboard/` in the run folder.")
     wandb: str | None = Field(None, min_length=1, description="Also log to this Weights & Biases project.")

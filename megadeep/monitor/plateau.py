@@ -1,8 +1,8 @@
 """Noticing a model that has learned how often each token occurs, and nothing more."""
 
-import functools
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,23 +18,23 @@ def unigram_entropy(tokens: np.ndarray) -> float:
     return float(-(shares * np.log(shares)).sum() + (len(counts) - 1) / (2 * len(tokens)))
 
 
+@dataclass
 class PlateauWatch:
-    def __init__(self, entropy: Callable[[], float]) -> None:
-        """`entropy` is called only once the loss has gone flat."""
-        self._entropy = functools.cache(entropy)
-        self._losses: list[float] = []
-        self._previous = float("inf")
-        self._warned = False
+    """Compares the mean loss of each stretch of steps with that of the one before."""
 
-    def observe(self, loss: float) -> float | None:
-        """The entropy, the first time that the loss is stuck at it."""
-        self._losses.append(loss)
-        if len(self._losses) < _STRETCH_STEPS:
+    losses: list[float] = field(default_factory=list)
+    previous: float | None = None
+    warned: bool = False
+
+    def observe(self, loss: float, entropy: Callable[[], float]) -> float | None:
+        """The entropy, the first time that the loss is stuck at it. It is asked for once the loss is flat."""
+        self.losses.append(loss)
+        if len(self.losses) < _STRETCH_STEPS:
             return None
-        mean, previous = statistics.fmean(self._losses), self._previous
-        self._losses, self._previous = [], mean
-        flat = abs(mean - previous) < _FLAT * mean
-        if self._warned or not flat or abs(mean - self._entropy()) > _NEAR * mean:
+        mean, previous = statistics.fmean(self.losses), self.previous
+        self.losses, self.previous = [], mean
+        flat = previous is not None and abs(mean - previous) < _FLAT * mean
+        if self.warned or not flat or abs(mean - entropy()) > _NEAR * mean:
             return None
-        self._warned = True
-        return self._entropy()
+        self.warned = True
+        return entropy()

@@ -1,69 +1,132 @@
-"""Telling a spike from noise, and choosing which batches a recovery skips."""
+"""Telling a harmed model from an unusual batch, and choosing which batches a recovery skips.
+
+A batch that stands out only raises a suspicion. The verdict comes from the loss on a fixed batch, which
+moves only if the weights do.
+"""
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 WINDOW_STEPS = 50
 MAX_ATTEMPTS = 4
+NON_FINITE_IN_A_ROW = 3
+
 _STEPS_BEFORE_JUDGING = 20
 _DEVIATIONS = 6
 # A very smooth run has tiny deviations, and a rollback is too dear to spend on a ripple.
 _LEAST_LOSS_JUMP = 0.25  # nats
 # By the steps in a row that show it. One odd batch, such as a table of spaces, gives tenfold; clipping copes.
 _LEAST_GRADIENT_JUMPS = {1: math.log(100), 2: math.log(10)}
-_NON_FINITE_IN_A_ROW = 3
-_STEPS_TO_RECOVER = 5
+_CHECK_EVERY, _RECHECK_EVERY = 25, 5  # steps between losses on the fixed batch; the same under suspicion
+_STEPS_TO_HEAL = 10
+_LEVEL_STEPS = 100  # Harm is a rise over the best level of this many steps.
 
 
 class Spike(NamedTuple):
     step: int
-    signal: str  # "loss", "grad_norm" or "non-finite"
+    signal: str  # "loss", "grad_norm", "fixed_loss" or "non-finite"
     value: float = math.nan
     usual: float = math.nan
+    position: int = 0  # in the data, after that step
 
     def __str__(self) -> str:
         if self.signal == "non-finite":
-            return f"{_NON_FINITE_IN_A_ROW} steps in a row were not finite, up to step {self.step}"
-        return f"{self.signal} jumped to {self.value:.4g} at step {self.step}, from about {self.usual:.4g}"
+            return f"{NON_FINITE_IN_A_ROW} steps in a row were not finite, up to step {self.step}"
+        return (
+            f"{self.signal} jumped to {self.value:.4g} at step {self.step}, from about {self.usual:.4g}, "
+            "and the loss on a fixed batch stayed high"
+        )
+
+
+class Level(NamedTuple):
+    """The losses of a healthy model."""
+
+    step: int
+    fixed: float
+    training: float
 
 
 @dataclass
 class SpikeWatch:
-    """All of it goes into each checkpoint, so a resumed run decides as an unbroken one would."""
+    """Judges each step. All of it goes into checkpoints, so a resumed run decides as an unbroken one."""
 
     window: list[tuple[float, float]] = field(default_factory=list)  # loss and gradient norm
     skipped: list[tuple[int, int]] = field(default_factory=list)  # ranges of sample numbers, ascending
     non_finite: int = 0  # steps in a row
     attempts: int = 0  # to get past `troubled_step`
     troubled_step: int = 0
+    fixed_batch: int = 0  # its first sample
+    levels: list[Level] = field(default_factory=list)
+    suspect: Spike | None = None
+    harmed: bool = False  # The verdict is in, and the run has gone on in spite of it.
+    healthy_checkpoint: int | None = None  # the step of the newest one
 
-    def observe(self, step: int, loss: float, grad_norm: float) -> Spike | None:
+    def judge(
+        self,
+        step: int,
+        loss: float,
+        grad_norm: float,
+        position: int,
+        fixed_loss: Callable[[], float],
+        last: bool,
+    ) -> Spike | None:
+        """The spike that has harmed the model, once that is certain or the run is at its `last` step."""
         if not math.isfinite(loss + grad_norm):
             self.non_finite += 1
-            return Spike(step, "non-finite") if self.non_finite % _NON_FINITE_IN_A_ROW == 0 else None
+            stuck = self.non_finite % NON_FINITE_IN_A_ROW == 0
+            return Spike(step, "non-finite", position=position) if stuck else None
         earlier, self.non_finite = self.window, 0
         self.window = [*earlier, (loss, grad_norm)][-WINDOW_STEPS:]
-        if len(earlier) >= _STEPS_BEFORE_JUDGING:
-            losses, norms = zip(*earlier, strict=True)
-            if _stands_out(loss, list(losses), _LEAST_LOSS_JUMP):
-                return Spike(step, "loss", loss, statistics.median(losses))
-            logs = [_log(norm) for norm in (*norms, grad_norm)]
-            if any(_stands_out(min(logs[-n:]), logs[:-1], jump) for n, jump in _LEAST_GRADIENT_JUMPS.items()):
-                return Spike(step, "grad_norm", grad_norm, statistics.median(norms))
-        if step >= self.troubled_step + _STEPS_TO_RECOVER:
-            self.attempts = 0
-        return None
+        if not self.suspect and not self.harmed and (outlier := _outlier(earlier, loss, grad_norm)):
+            self.suspect = Spike(step, *outlier, position)
+        if self.suspect:
+            due = last or (step > self.suspect.step and (step - self.suspect.step) % _RECHECK_EVERY == 0)
+        else:
+            due = step % _CHECK_EVERY == 0
+        return self._check(step, position, fixed_loss(), last) if due else None
 
-    def skip_around(self, spike: Spike, next_sample: int, batch: int) -> None:
-        """Skip the batches around a spike, four times as many at each attempt.
+    def _check(self, step: int, position: int, fixed: float, last: bool) -> Spike | None:
+        best, training = self._best, statistics.median(loss for loss, _ in self.window[-_RECHECK_EVERY:])
+        # Both must be high: a model that is forgetting the fixed batch, as it learns others, is not harmed.
+        if not self.is_high(fixed) or (
+            math.isfinite(fixed) and training < best.training + _LEAST_LOSS_JUMP / 2
+        ):
+            recent = [level for level in self.levels if level.step > step - _LEVEL_STEPS]
+            self.levels, self.suspect, self.harmed = [*recent, Level(step, fixed, training)], None, False
+            if step > self.troubled_step:
+                self.attempts = 0
+            return None
+        if self.harmed:
+            return None
+        spike = self.suspect = self.suspect or Spike(step, "fixed_loss", fixed, best.fixed, position)
+        if step - spike.step < _STEPS_TO_HEAL and not last:
+            return None
+        self.suspect, self.harmed = None, True
+        return spike
+
+    @property
+    def _best(self) -> Level:
+        return min(self.levels, key=lambda level: level.fixed)
+
+    def is_high(self, fixed: float) -> bool:
+        return not fixed <= self._best.fixed + _LEAST_LOSS_JUMP
+
+    def begin(self, step: int, fixed: float) -> None:
+        """Takes the model as it is for the healthy level."""
+        self.levels, self.suspect, self.harmed = [Level(step, fixed, fixed)], None, False
+
+    def skip_around(self, spike: Spike, step: int, batch: int) -> None:
+        """Skips the batches around a spike, four times as many at each attempt. `step` is the verdict's.
 
         The batch before goes too: a loss shows the harm of the previous update.
         """
         back, ahead = 2 * 4**self.attempts, 4**self.attempts - 1
-        self.attempts, self.troubled_step = self.attempts + 1, max(self.troubled_step, spike.step)
-        ranges = sorted([*self.skipped, (max(0, next_sample - back * batch), next_sample + ahead * batch)])
+        self.attempts, self.troubled_step = self.attempts + 1, max(self.troubled_step, step)
+        around = (max(0, spike.position - back * batch), spike.position + ahead * batch)
+        ranges = sorted([*self.skipped, around])
         self.skipped = ranges[:1]
         for start, stop in ranges[1:]:
             if start <= self.skipped[-1][1]:
@@ -71,23 +134,24 @@ class SpikeWatch:
             else:
                 self.skipped.append((start, stop))
 
-    def rewind(self, earlier: "SpikeWatch") -> None:
-        """Take an earlier step's window, but keep what the spikes since then have taught."""
-        self.window, self.non_finite = earlier.window, earlier.non_finite
-
-    def first_sample(self, position: int, batch: int, later: int = 0) -> int:
-        """Where the next batch starts, or the one `later` after it. No batch touches a skipped range."""
-        for start, stop in self.skipped:
-            if stop > position:
-                room = max(0, start - position) // batch
-                if later < room:
-                    break
-                position, later = stop, later - room
-        return position + later * batch
+    def learn_from(self, later: "SpikeWatch") -> None:
+        """After a rollback to this state: keeps what the spikes since then have taught."""
+        self.skipped, self.attempts, self.troubled_step = later.skipped, later.attempts, later.troubled_step
 
 
-def _log(norm: float) -> float:
-    return math.log(max(norm, 1e-30))
+def _outlier(
+    earlier: list[tuple[float, float]], loss: float, grad_norm: float
+) -> tuple[str, float, float] | None:
+    """The signal that stands out from the steps before, its value, and its usual one."""
+    if len(earlier) < _STEPS_BEFORE_JUDGING:
+        return None
+    losses, norms = zip(*earlier, strict=True)
+    if _stands_out(loss, list(losses), _LEAST_LOSS_JUMP):
+        return "loss", loss, statistics.median(losses)
+    logs = [math.log(max(norm, 1e-30)) for norm in (*norms, grad_norm)]
+    if any(_stands_out(min(logs[-n:]), logs[:-1], jump) for n, jump in _LEAST_GRADIENT_JUMPS.items()):
+        return "grad_norm", grad_norm, statistics.median(norms)
+    return None
 
 
 def _stands_out(value: float, window: list[float], least_jump: float) -> bool:

@@ -59,7 +59,7 @@ def _named(folders: Sequence[Path]) -> dict[str, Path]:
 def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
     yield f"{_OPENING}<title>{html.escape(', '.join(runs))}</title>\n<style>{_STYLE}</style>"
     yield f"<script>{get_plotlyjs()}</script>\n<h1>megadeep report</h1>"
-    header = ["run", "parameters", "ranks", "step", "loss", "held-out loss", "last event"]
+    header = ["run", "parameters", "ranks", "step", "loss", "validation loss", "given up", "last event"]
     yield _table(header, [[name, *_summary(logs)] for name, logs in runs.items()])
     yield _embedded(curves_figure(runs))
     for name, logs in runs.items():
@@ -80,8 +80,22 @@ def _summary(logs: RunLogs) -> list[object]:
     return [
         *(f"{count:,}" if isinstance(count, int) else "" for count in counts),
         *(_latest(logs.curves[key], logs.last_step) for key in ("loss", "valid_loss")),
+        _given_up(logs.events),
         logs.events[-1]["event"] if logs.events else "",
     ]
+
+
+def _given_up(events: list[Record]) -> str:
+    """To rollbacks. The first release's events give only the ranges that were skipped."""
+    rollbacks = [event for event in events if event["event"] == "rollback"]
+    counted = [event for event in events if "samples_given_up" in event]
+    try:
+        steps = sum(event["step"] - event["to_step"] for event in rollbacks)
+        skipped = sum(stop - start for event in rollbacks[-1:] for start, stop in event["skipped"])
+        samples = counted[-1]["samples_given_up"] if counted else skipped
+        return f"{steps:,} steps, {samples:,} sequences" if steps or samples else "nothing"
+    except (KeyError, TypeError, ValueError):  # Someone else's line.
+        return ""
 
 
 def _latest(curve: Curve, last_step: int) -> str:
@@ -93,7 +107,7 @@ def _latest(curve: Curve, last_step: int) -> str:
 
 
 def _event_row(event: Record) -> list[object]:
-    left_out = ("step", "time", "event", "stages")
+    left_out = ("step", "time", "event", "stages", "config", "data")
     details = [f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in event.items() if k not in left_out]
     return [event["step"], event.get("time", ""), event["event"], ", ".join(details)]
 

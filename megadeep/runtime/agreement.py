@@ -1,4 +1,4 @@
-"""What all ranks must have in common before the first step. A mismatch names the host."""
+"""What all ranks must have in common. A mismatch names the host."""
 
 import json
 import time
@@ -8,10 +8,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from megadeep.checkpoint.files import named_failure
+import numpy as np
+
+from megadeep.checkpoint.files import checksum, named_failure
 from megadeep.config.whole import Config
 from megadeep.data import Data
-from megadeep.errors import UserError
+from megadeep.errors import RunError, UserError
 from megadeep.parallel.world import World
 from megadeep.version import __version__
 
@@ -29,7 +31,10 @@ def settings(config: Config) -> dict[str, Any]:
 
 
 def contents(data: Data) -> dict[str, Any]:
-    described = {f"the content of data.{part}": sources for part, sources in data.identity.items()}
+    described = {
+        f"the content of data.{part}": checksum(json.dumps(sources, sort_keys=True).encode())
+        for part, sources in data.identity.items()
+    }
     return {"the content of data.tokenizer": data.tokenizer.fingerprint} | described
 
 
@@ -44,6 +49,13 @@ def check_same(facts: dict[str, Any], world: World, hosts: Sequence[str]) -> Non
 
     everyone = world.gather(facts)
     world.on_leader(lambda: compare(everyone))
+
+
+def agree(world: World, counts: Sequence[int], figures: Sequence[float]) -> tuple[list[int], list[float]]:
+    """In one collective: the largest of each count, and rank 0's figures to the bit."""
+    bits = np.array(figures, np.float64).view(np.int64).tolist() if world.leads else [-(2**63)] * len(figures)
+    largest = world.max([*counts, *bits])
+    return largest[: len(counts)], np.array(largest[len(counts) :], np.int64).view(np.float64).tolist()
 
 
 def check_tensor_groups(tensor: int, hosts: Sequence[str]) -> None:
@@ -70,7 +82,7 @@ def check_shared(folder: Path, world: World) -> None:
         deadline = time.monotonic() + _SHARED_DISK_PATIENCE_SECONDS
         while not path.exists():
             if time.monotonic() > deadline:
-                raise UserError(f"run.dir={folder} must be on a disk that all hosts share, but is not seen")
+                raise RunError(f"run.dir={folder} must be on a disk that all hosts share, but is not seen")
             time.sleep(0.2)
 
     path = world.on_leader(write)

@@ -3,7 +3,8 @@
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
@@ -18,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Console:
-    """Only the leader speaks, except of a failure."""
+    """A rank's messages, to the screen and to its log. Only rank 0 shows them, except for a failure."""
 
     def __init__(self, leads: bool) -> None:
         self.leads = leads
@@ -27,16 +28,39 @@ class Console:
         self._bar: Progress | None = None
         self._last_line = -float("inf")
 
-    def divert_chatter(self, log_file: Path) -> None:
-        """From now on all that libraries print, from Python or from C, goes to this rank's log file."""
-        with named_failure("write", log_file):
-            self._log = open(log_file, "a", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
-        kept = []
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-            kept.append(os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
-            os.dup2(self._log.fileno(), stream.fileno())
-        self._out, self._err = kept
+    @contextmanager
+    def diverting_chatter(self, log_file: Path) -> Iterator[None]:
+        """Inside it, all that libraries print, from Python or from C, goes to this rank's log file."""
+        screen = self._out, self._err
+        with ExitStack() as undo:
+            with named_failure("write", log_file):
+                log = open(log_file, "a", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
+            undo.callback(_close, log)
+            copies = {}
+            for descriptor, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
+                assert stream is not None
+                _flush(stream)
+                copy = os.fdopen(os.dup(descriptor), "w", 1, stream.encoding, errors="replace")
+                copies[descriptor] = copy
+                undo.callback(_close, copy)
+                undo.callback(os.dup2, copy.fileno(), descriptor)
+                undo.callback(_flush, stream)
+                os.dup2(log.fileno(), descriptor)
+            # A notebook's streams are no descriptors, and stay the screen.
+            self._out, self._err = (copies.get(_descriptor(stream), stream) for stream in screen)
+            self._log = log
+            try:
+                with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__):
+                    yield
+            finally:
+                self.close()
+                self._log, (self._out, self._err) = None, screen
+
+    @contextmanager
+    def on_screen(self) -> Iterator[None]:
+        """Inside it, `print` reaches the screen: for users' own code."""
+        with redirect_stdout(self._out), redirect_stderr(self._err):
+            yield
 
     def log(self, text: str) -> None:
         if self._log is not None:
@@ -99,6 +123,23 @@ class Console:
                 bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
             _write(stream, text)
+
+
+def _descriptor(stream: TextIO) -> int:
+    try:
+        return stream.fileno()
+    except (OSError, AttributeError):
+        return -1
+
+
+def _flush(stream: TextIO) -> None:
+    with suppress(OSError):
+        stream.flush()
+
+
+def _close(stream: TextIO) -> None:
+    with suppress(OSError):
+        stream.close()
 
 
 def _write(stream: TextIO, line: str) -> None:

@@ -1,33 +1,84 @@
 """This rank's device: which one it is, its memory and its peak speed."""
 
 import os
+import re
 import resource
+import socket
 import sys
+from collections.abc import Iterator
 
 import torch
 
 from megadeep.checkpoint.host_memory import available_bytes
-from megadeep.errors import UserError
-from megadeep.runtime.launch import Launch
+from megadeep.errors import RunError, UserError
+from megadeep.runtime.launch import Launch, has_gpu_driver, usable_cores
 
-# Dense bf16 operations per second, from the makers' data sheets. The first name that matches counts.
-_PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12}
-_PEAK_BF16_FLOPS |= {"H200": 989e12, "A100": 312e12}
+# Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name that matches whole words counts.
+_PEAK_BF16 = {"GB300": 2500, "GB200": 2500, "B300": 2250, "B200": 2250, "GH200": 989, "H200 NVL": 835}
+_PEAK_BF16 |= {"H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "A100": 312}
+_SLURM_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_LEAST_CORES_PER_GPU = 4  # for the launching thread, autograd's, NCCL's proxy and the data reader
 
 
 def choose_device(requested: str, launch: Launch, setting: str = "run.device") -> torch.device:
-    if requested == "cpu" or (requested == "auto" and not torch.cuda.is_available()):
+    """A host's fault is a `RunError`, which a scheduler may retry elsewhere; a mistake is a `UserError`."""
+    if requested == "cpu":
         return torch.device("cpu")
+    place = f"rank {launch.rank} on {socket.gethostname()}"
     if not torch.cuda.is_available():
-        raise UserError(f"{setting}=cuda, but torch {torch.__version__} finds no CUDA device")
-    count = torch.cuda.device_count()
-    if count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # Each task sees only its own.
-        return torch.device("cuda", 0)
-    if launch.local_rank >= count:
-        raise UserError(
-            f"this host runs {launch.local_size} ranks but has {count} GPU(s); or set run.device=cpu"
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if torch.version.cuda and has_gpu_driver() and not hidden:
+            raise RunError(f"CUDA does not start for {place}: {_cuda_error()}. {setting}=cpu runs without it")
+        if requested == "auto":
+            return torch.device("cpu")
+        failure = RunError if launch.size > 1 else UserError
+        raise failure(f"{setting}=cuda, but torch {torch.__version__} finds no CUDA device for {place}")
+    index, count = 0 if _bound_by_slurm(launch) else launch.local_rank, torch.cuda.device_count()
+    if index >= count:
+        raise RunError(
+            f"{socket.gethostname()} runs {launch.local_size} ranks but has {count} GPU(s); "
+            f"start fewer, or set {setting}=cpu"
         )
-    return torch.device("cuda", launch.local_rank)
+    try:
+        torch.cuda.set_device(index)
+        torch.zeros(1, device=torch.device("cuda", index))  # A GPU may be listed, and still be busy or lost.
+    except RuntimeError as error:
+        raise RunError(f"GPU {index} does not start for {place}: {_first_line(error)}") from None
+    return torch.device("cuda", index)
+
+
+def _cuda_error() -> str:
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return _first_line(error)
+    return "the driver shows no device"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _bound_by_slurm(launch: Launch) -> bool:
+    """Whether each task of this host sees only a GPU of its own."""
+    bound = any(not os.environ.get(name, "none").endswith("none") for name in _SLURM_BINDINGS)
+    return bound and launch.local_size > 1 and torch.cuda.device_count() == 1
+
+
+def device_warnings(requested: str, device: torch.device, launch: Launch) -> Iterator[str]:
+    """What will make this rank far slower than its hardware."""
+    if device.type == "cpu":
+        if requested == "auto" and has_gpu_driver():
+            why = "CUDA_VISIBLE_DEVICES hides its GPUs" if torch.version.cuda else "this torch has no CUDA"
+            yield f"running on the CPU, though the host has a GPU driver: {why}"
+        return
+    if _bound_by_slurm(launch):
+        yield (
+            "Slurm shows each rank only its own GPU, so NCCL may fail, or use PCIe in place of NVLink; "
+            "give srun --gpu-bind=none"
+        )
+    if "SLURM_JOB_ID" in os.environ and (cores := usable_cores()) < _LEAST_CORES_PER_GPU:
+        yield f"a rank has {cores} core(s), too few to keep its GPU busy; raise Slurm's --cpus-per-task"
 
 
 def free_memory(device: torch.device) -> int:
@@ -41,7 +92,10 @@ def peak_memory(device: torch.device) -> int:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """What MFU is a share of. None where it is unknown."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
     name = torch.cuda.get_device_name(device)
-    return next((flops for model, flops in _PEAK_BF16_FLOPS.items() if model in name), None)
+    if "MIG" in name:  # A slice of a GPU bears the whole one's name.
+        return None
+    return next((1e12 * peak for model, peak in _PEAK_BF16.items() if re.search(rf"\b{model}\b", name)), None)

@@ -4,13 +4,14 @@ import os
 import re
 import socket
 import threading
-import time
 import traceback
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
+
+import torch
 
 from megadeep.config.training import RunConfig
 from megadeep.errors import ReportedError, RunError
@@ -20,64 +21,95 @@ from megadeep.runtime.console import Console
 from megadeep.runtime.heartbeat import Heartbeat
 from megadeep.runtime.launch import Launch
 
-_POLL_SECONDS = 0.5
 _STATUS_PREFIX = "exit status "
 _BROKEN_LINK = re.compile("by peer|broken pipe|gloo/transport|NCCL", re.IGNORECASE)
 
 
 class FailureReporter:
-    """The first rank to fail creates a notice in the run folder, which every rank watches for.
+    """Reports a job's first failure, and tells the other ranks: one that waits in NCCL would not notice.
 
-    A peer that waits in an NCCL collective would not notice otherwise.
+    The first rank to fail is the one that creates the notice, a file in the run folder.
     """
 
-    def __init__(self, console: Console, rank: int) -> None:
-        self.console, self.rank = console, rank
+    def __init__(self, console: Console, launch: Launch, report: Callable[[str], None], raises: bool) -> None:
+        self.console, self.launch, self.report, self.raises = console, launch, report, raises
         self.notice: Path | None = None
-        self._ending = threading.Lock()
+        self._failing = threading.Lock()  # never released: a process fails once
         self._heartbeat: Heartbeat | None = None
 
-    def guard(self, config: RunConfig, launch: Launch, world: World, hosts: Sequence[str]) -> Heartbeat:
-        """From now on, a silent rank or a stalled job is a failure."""
-        self._heartbeat = Heartbeat(config, launch, hosts, world.on_leader(lambda: uuid.uuid4().hex))
-        self._heartbeat.start(self._fail_waiting)
-        return self._heartbeat
+    @contextmanager
+    def guarding(self, config: RunConfig, world: World, hosts: Sequence[str]) -> Iterator[Heartbeat]:
+        """Inside it, a silent rank, a stalled job and another rank's failure end this process."""
+        self._heartbeat = Heartbeat(config, self.launch, hosts, world.on_leader(lambda: uuid.uuid4().hex))
+        with self._heartbeat.beating(self._on_trouble, self._follow):
+            yield self._heartbeat
 
-    def _fail_waiting(self, trouble: str) -> NoReturn:
-        others = f"\nEach rank's stacks are in its log in {self.notice.parent}" if self.notice else ""
-        self.fail(RunError(f"{trouble}\nrank {self.rank} was at:\n{stacks.main_thread()}{others}"), None)
-
-    def watch(self, notice: Path) -> None:
-        self.notice = notice
-        threading.Thread(
-            target=self._follow_notice, args=(notice,), name="failure watchdog", daemon=True
-        ).start()
-
-    def fail(self, error: Exception, world: World | None) -> NoReturn:
-        self._ending.acquire()
-        status = error.exit_status if isinstance(error, ReportedError) else 1
-        if isinstance(error, ReportedError):
-            message = str(error)
-        else:
-            trace = "".join(traceback.format_exception(error)).rstrip()
-            message = f"{self._lost_peer(error)}rank {self.rank} on {socket.gethostname()} failed:\n{trace}"
-        if world is not None and isinstance(error, ReportedError) and error.known_to_all_ranks:
+    def fail(self, error: BaseException, world: World | None) -> NoReturn:
+        """For the working thread's exception."""
+        self._failing.acquire()
+        error = self._explained(error)
+        alone, reported = self.launch.size == 1, isinstance(error, ReportedError)
+        if alone and (not isinstance(error, Exception) or (reported and self.notice is None)):
+            raise error
+        message, status = self._describe(error)
+        if world is not None and (alone or getattr(error, "known_to_all_ranks", False)):
             if world.leads:
-                self.console.error(message)
+                self._claim(message, status)
+                (self.console.log if self.raises else self.report)(message)
             with suppress(RuntimeError):  # An early exit would have the launcher end rank 0 before it speaks.
                 world.barrier()
-        elif self._claim(message, status):
-            self.console.error(message)
         else:
-            self.console.log(message)
-            status = self._first_status()
+            status = self._tell_the_others(message, status)
+        if self.raises:
+            raise error
         self._exit(status)
 
-    def _lost_peer(self, error: Exception) -> str:
-        explained = self.notice is not None and os.path.exists(self.notice)
+    def _on_trouble(self, trouble: str) -> NoReturn:
+        """From the heartbeat's thread. The working thread is stuck, so nothing can be raised in it."""
+        if not self._failing.acquire(timeout=20):
+            self._exit(1)
+        others = f"\nEach rank's stacks are in its log in {self.notice.parent}" if self.notice else ""
+        message = f"{trouble}\nrank {self.launch.rank} was at:\n{stacks.main_thread()}{others}"
+        self._exit(self._tell_the_others(message, 1))
+
+    def _follow(self, status: int | None) -> None:
+        """Another rank has failed with `status`; or, if None, rank 0 is out of reach, and may have."""
+        if status is None and (self.notice is None or not os.path.exists(self.notice)):
+            return
+        if self._failing.acquire(blocking=False):
+            self._exit(status or self._first_status())
+
+    def _explained(self, error: BaseException) -> BaseException:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            cause = str(error).partition("\n")[0] or "Python could not allocate"
+            return RunError(
+                f"rank {self.launch.rank} on {socket.gethostname()} ran out of memory; lower "
+                f"train.micro_batch, or see `megadeep plan --devices N` for layouts that fit. {cause}"
+            )
+        return error
+
+    def _describe(self, error: BaseException) -> tuple[str, int]:
+        if isinstance(error, ReportedError):
+            return str(error), error.exit_status
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        place = f"rank {self.launch.rank} on {socket.gethostname()}"
+        return f"{self._lost_peer(error)}{place} failed:\n{trace}", 1
+
+    def _lost_peer(self, error: BaseException) -> str:
+        explained = self.launch.size == 1 or (self.notice is not None and os.path.exists(self.notice))
         if explained or self._heartbeat is None or not _BROKEN_LINK.search(str(error)):
             return ""
         return f"{silent}, so " if (silent := self._heartbeat.find_silent()) else ""
+
+    def _tell_the_others(self, message: str, status: int) -> int:
+        """Returns the job's exit status."""
+        if not self._claim(message, status):
+            self.console.log(message)
+            return self._first_status()
+        self.report(message)
+        if self._heartbeat is not None:
+            self._heartbeat.announce(status)
+        return status
 
     def _claim(self, message: str, status: int) -> bool:
         if self.notice is not None:
@@ -87,12 +119,6 @@ class FailureReporter:
             except OSError as error:
                 return not isinstance(error, FileExistsError)
         return True
-
-    def _follow_notice(self, notice: Path) -> None:
-        while not os.path.exists(notice):
-            time.sleep(_POLL_SECONDS)
-        self._ending.acquire()
-        self._exit(self._first_status())
 
     def _first_status(self) -> int:
         with suppress(OSError, ValueError):
@@ -105,4 +131,8 @@ class FailureReporter:
     def _exit(self, status: int) -> NoReturn:
         self.console.log(f"ending with status {status}; the stacks of this rank:\n{stacks.all_threads()}")
         self.console.close()
+        if unfinished := stacks.unfinished_collectives():
+            self.console.log(f"NCCL's flight recorder:\n{unfinished}")
+        if self._heartbeat is not None:
+            self._heartbeat.linger()
         os._exit(status)  # A normal exit would wait for threads and peers that never finish.

@@ -7,8 +7,9 @@ in a thread's own pauses, so a job that is suspended as a whole wakes up in good
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -26,11 +27,14 @@ _MOST_NAMED = 8
 
 class Beat(NamedTuple):
     number: int
-    waiting: bool  # for another rank
+    place: str  # of the rank's main thread
 
 
 class Heartbeat:
-    """`hosts` has every rank's host name. `token` is the same on all ranks, and new at each start."""
+    """Watches the job from one rank's threads.
+
+    `hosts` has every rank's host name. `token` is the same on all ranks, and new at each start.
+    """
 
     def __init__(self, config: RunConfig, launch: Launch, hosts: Sequence[str], token: str) -> None:
         self.config, self.launch, self.hosts, self.token = config, launch, hosts, token
@@ -38,23 +42,49 @@ class Heartbeat:
         self._since = {"progress": 0.0, "store": 0.0, "next rank": 0.0}  # seconds without a sign of each
         self._roll: list[list[Beat]] | None = None  # everyone's beats, once someone asks for them
         self._stopped = threading.Event()
-        self._threads: list[threading.Thread] = []
+        self._failure_key = f"megadeep/{token}/failure"
 
-    def start(self, on_trouble: Callable[[str], None]) -> None:
+    @contextmanager
+    def beating(
+        self, on_trouble: Callable[[str], None], on_failure: Callable[[int | None], None]
+    ) -> Iterator[None]:
+        """`on_failure` gets the status that a rank has announced, or None while the store is out of reach."""
         # A call to the store can block for ever, so the judge makes none.
-        self._threads = [threading.Thread(target=self._judge, args=(on_trouble,), name="judge", daemon=True)]
+        threads = [
+            threading.Thread(target=self._judge, args=(on_trouble, on_failure), name="judge", daemon=True)
+        ]
         if self.launch.size > 1:
-            self._threads.append(threading.Thread(target=self._pulse, name="pulse", daemon=True))
-        for thread in self._threads:
+            threads.append(
+                threading.Thread(target=self._pulse, args=(on_failure,), name="pulse", daemon=True)
+            )
+        for thread in threads:
             thread.start()
+        try:
+            yield
+        finally:
+            self._stopped.set()
+            for thread in threads:
+                thread.join(2 * _BEAT_SECONDS)
 
     def progressed(self) -> None:
         self._since["progress"] = 0
 
-    def stop(self) -> None:
-        self._stopped.set()
-        for thread in self._threads:
-            thread.join(2 * _BEAT_SECONDS)
+    def announce(self, status: int) -> None:
+        """Tells all ranks that the job has failed. NFS would hide a new file from them for up to a minute."""
+
+        def write() -> None:
+            with suppress(dist.DistError):
+                self._connect().set(self._failure_key, str(status))
+
+        if self.launch.size > 1:
+            writer = threading.Thread(target=write, daemon=True)
+            writer.start()
+            writer.join(2 * _BEAT_SECONDS)
+
+    def linger(self) -> None:
+        """Rank 0 serves the store, so it stays until the other hosts have read an announcement."""
+        if self.launch.rank == 0 and len(set(self.hosts)) > 1:
+            time.sleep(2 * _BEAT_SECONDS)
 
     def find_silent(self) -> str | None:
         """Takes a few seconds. For when a connection has broken, and its error does not say to whom."""
@@ -63,13 +93,15 @@ class Heartbeat:
         silent = [rank for rank, (early, late) in enumerate(zip(*roll, strict=True)) if early == late]
         return f"{self._name(silent)} stopped answering" if silent else None
 
-    def _judge(self, on_trouble: Callable[[str], None]) -> None:
+    def _judge(self, on_trouble: Callable[[str], None], on_failure: Callable[[int | None], None]) -> None:
         patience = self.config.silence_seconds + _SENTINEL_GRACE_SECONDS
         with sentinel.watching(patience if self.launch.size > 1 else None) as reassure:
             while not self._stopped.wait(_BEAT_SECONDS):
                 reassure()
                 for sign in self._since:
                     self._since[sign] += _BEAT_SECONDS
+                if self.launch.size > 1 and self._since["store"] > 2 * _BEAT_SECONDS:
+                    on_failure(None)
                 if trouble := self._trouble():
                     on_trouble(trouble)
 
@@ -83,9 +115,18 @@ class Heartbeat:
         if self._since["progress"] <= stall:
             return None
         beats = roll[-1] if (roll := self._call_roll()) else []
-        busy = [rank for rank, beat in enumerate(beats) if not beat.waiting]
-        suspects = f"; the others wait for {self._name(busy)}" if 0 < len(busy) < len(beats) else ""
-        return f"the job has made no progress for run.stall_seconds={stall:g}{suspects}"
+        return f"the job has made no progress for run.stall_seconds={stall:g}{self._suspects(beats)}"
+
+    def _suspects(self, beats: list[Beat]) -> str:
+        """The ranks that are not in a transfer or, where that shows nothing, not where most ranks are."""
+        places = Counter(beat.place for beat in beats)
+        if len(places) < 2:
+            return ""
+        usual = stacks.WAITING if stacks.WAITING in places else places.most_common(1)[0][0]
+        odd = self._name([rank for rank, beat in enumerate(beats) if beat.place != usual])
+        if usual == stacks.WAITING:
+            return f"; the others wait for {odd}"
+        return f"; {places[usual]} rank(s) are at {usual}, but not {odd}"
 
     def _call_roll(self) -> list[list[Beat]]:
         """Two readings, some beats apart; or none, if the store does not answer."""
@@ -96,25 +137,31 @@ class Heartbeat:
                 return [roll[0], roll[-1]]
         return []
 
-    def _pulse(self) -> None:
-        launch, number, heard = self.launch, 0, 0
-        keys = [f"megadeep/{self.token}/{rank}" for rank in range(launch.size)]
-        with suppress(dist.DistError):  # The judge will notice.
-            patience = timedelta(seconds=self.config.silence_seconds)
-            store = dist.TCPStore(str(launch.address), launch.port, timeout=patience, wait_for_workers=False)
-            # The next rank may never beat, and a read of a missing key would block.
-            store.compare_set(keys[self.next_rank], "", json.dumps(Beat(0, False)))
-            while True:
-                number += 1
-                store.set(keys[launch.rank], json.dumps(Beat(number, stacks.waits_for_a_peer())))
+    def _connect(self) -> dist.TCPStore:
+        address, patience = str(self.launch.address), timedelta(seconds=self.config.silence_seconds)
+        return dist.TCPStore(address, self.launch.port, timeout=patience, wait_for_workers=False)
+
+    def _pulse(self, on_failure: Callable[[int | None], None]) -> None:
+        keys = [f"megadeep/{self.token}/{rank}" for rank in range(self.launch.size)]
+        store, number, heard = None, 0, 0
+        while not self._stopped.wait(_BEAT_SECONDS if number else 0):
+            number += 1
+            try:
+                if store is None:
+                    store = self._connect()
+                    # The next rank may never beat, and a read of a missing key would block.
+                    store.compare_set(keys[self.next_rank], "", json.dumps(Beat(0, "")))
+                store.set(keys[self.launch.rank], json.dumps(Beat(number, stacks.whereabouts())))
                 latest = Beat(*json.loads(store.get(keys[self.next_rank]))).number
                 self._since["store"] = 0
                 if latest != heard:
                     heard, self._since["next rank"] = latest, 0
+                if store.check([self._failure_key]):
+                    on_failure(int(store.get(self._failure_key)))
                 if (roll := self._roll) is not None and store.check(keys):
                     roll.append([Beat(*json.loads(value)) for value in store.multi_get(keys)])
-                if self._stopped.wait(_BEAT_SECONDS):
-                    return
+            except dist.DistError:  # The link may come back; if not, the judge notices.
+                store = None
 
     def _name(self, ranks: Sequence[int]) -> str:
         named = ", ".join(f"rank {rank} on {self.hosts[rank]}" for rank in ranks[:_MOST_NAMED])

@@ -1,5 +1,6 @@
 """What a launcher (deepspeed, torchrun or srun) has told this process."""
 
+import ctypes
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from megadeep.errors import UserError
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place in its job. The default is a job of one."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -58,8 +61,12 @@ def first_host(node_list: str) -> str:
 
 
 def has_gpu_driver() -> bool:
-    """Quicker than loading torch to ask."""
-    return bool(glob("/dev/nvidia*")) or os.path.exists("/dev/dxg") or os.path.exists("/dev/kfd")
+    """Whether the host is meant to have GPUs, working or not. It is quicker than loading torch to ask."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return bool(glob("/dev/nvidia*")) or os.path.exists("/dev/kfd")
+    return True
 
 
 def usable_cores() -> int:

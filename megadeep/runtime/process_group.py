@@ -1,33 +1,67 @@
-"""Joining the other ranks."""
+"""Setting up the job's process group, and taking it down."""
 
 import os
 import resource
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from megadeep.config.training import RunConfig
-from megadeep.errors import RunError
+from megadeep.errors import RunError, UserError
 from megadeep.parallel.world import World
 from megadeep.runtime.launch import Launch, usable_cores
 from megadeep.runtime.rendezvous import fresh_store
 
 _SOCKETS_PER_RANK = 8
+_LEAVING_SECONDS = 60
+# Without these, each of N ranks reads N records of 8N bytes, one at a time, from rank 0's store.
+_GLOO_START_UP = {"GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER": "1", "GLOO_ENABLE_STORE_V2_API": "1"}
+_LAZY_FROM_RANKS = 512  # From here on, a rank connects only to those that it talks to.
+_VARIABLES = ("DS_ACCELERATOR", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCH_GLOO_LAZY_INIT")
+
+
+@contextmanager
+def joined(launch: Launch, device: torch.device, run: RunConfig) -> Iterator[World]:
+    """`join_world`, and afterwards the process as it was before."""
+    if torch.__version__ < "2.8.0.dev0":  # The package names no version, so that pip never replaces torch.
+        raise UserError(f"megadeep needs torch 2.8 or newer, not {torch.__version__}")
+    if dist.is_initialized():
+        raise UserError("torch.distributed is initialised already; megadeep sets up its own process group")
+    variables = {name: os.environ.get(name) for name in (*_VARIABLES, *_GLOO_START_UP)}
+    threads, policy, status = torch.get_num_threads(), os.sched_getscheduler(0), 1
+    try:
+        yield join_world(launch, device, run)
+        status = 0
+    finally:
+        if dist.is_initialized():
+            _leave(status)
+        torch.set_num_threads(threads)
+        with suppress(OSError):
+            os.sched_setscheduler(0, policy, os.sched_param(0))
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            os.environ |= {} if value is None else {name: value}
 
 
 def join_world(launch: Launch, device: torch.device, run: RunConfig | None = None) -> World:
-    """Tensors on a GPU travel by NCCL, and those on the CPU by gloo."""
+    """Joins the other ranks. Tensors on a GPU then travel by NCCL, and those on the CPU by gloo."""
     # DeepSpeed reads these two when it is imported.
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else launch.local_rank)
+    for name, value in _GLOO_START_UP.items():
+        os.environ.setdefault(name, value)
+    if launch.size >= _LAZY_FROM_RANKS:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // launch.local_size)))
-    if device.type == "cpu" and launch.local_size > 1 and hasattr(os, "SCHED_BATCH"):
+    if device.type == "cpu" and launch.local_size > 1:
         # Where ranks share cores, gloo's threads would preempt a lock's holder and then spin on the lock.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -35,11 +69,11 @@ def join_world(launch: Launch, device: torch.device, run: RunConfig | None = Non
     if launch.size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        _meet(backend, launch, run or RunConfig.by_default())
+        _rendezvous(backend, launch, run or RunConfig.by_default())
     return World(launch.rank, launch.size)
 
 
-def _meet(backend: str, launch: Launch, run: RunConfig) -> None:
+def _rendezvous(backend: str, launch: Launch, run: RunConfig) -> None:
     os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
     _allow_connections(launch.size)
     patience = timedelta(seconds=run.join_seconds)
@@ -58,9 +92,13 @@ def _meet(backend: str, launch: Launch, run: RunConfig) -> None:
 
 
 def outlast_heartbeat(run: RunConfig) -> None:
-    """Lengthens the limits of all process groups so far: the heartbeat has more to say about a hang."""
+    """Lengthens the timeouts of all process groups so far: the heartbeat has more to say about a hang."""
+    timeout = timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60)
     for group in dist.distributed_c10d._world.pg_map:
-        group.set_timeout(timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60))
+        if hasattr(group, "set_timeout"):
+            group.set_timeout(timeout)
+        else:  # torch 2.8
+            dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def _allow_connections(ranks: int) -> None:
@@ -70,3 +108,14 @@ def _allow_connections(ranks: int) -> None:
         raise RunError(f"{ranks} ranks need {needed:,} open files each, but `ulimit -Hn` allows {most:,}")
     with suppress(ValueError, OSError):  # "Unlimited" is not always accepted.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _leave(status: int) -> None:
+    """NCCL can hang as it shuts down, when no heartbeat watches any more."""
+    giving_up = threading.Timer(_LEAVING_SECONDS, os._exit, [status])
+    giving_up.start()
+    try:
+        dist.destroy_process_group()
+    finally:
+        giving_up.cancel()
+        giving_up.join()

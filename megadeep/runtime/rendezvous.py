@@ -1,5 +1,6 @@
 """The key-value store through which the ranks of one start find each other."""
 
+import functools
 import os
 import time
 import uuid
@@ -15,9 +16,8 @@ _MOST_NAMED = 16
 
 def fresh_store(launch: Launch, patience: float) -> dist.Store:
     """torchrun keeps one store over its restarts, with dead ranks' addresses. So each start has a prefix."""
-    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    timeout = timedelta(seconds=patience)
-    store = dist.TCPStore(str(launch.address), launch.port, None, serves, timeout, wait_for_workers=False)
+    store = _connect(launch, patience)
+    store.set_timeout(timedelta(seconds=patience))
     token = uuid.uuid4().hex
     if launch.rank == 0:
         _welcome_all(store, token, launch.size, time.monotonic() + patience)
@@ -26,6 +26,21 @@ def fresh_store(launch: Launch, patience: float) -> dist.Store:
     prefix = store.get(f"megadeep/welcome/{token}").decode()
     store.set(f"{prefix}/here/{launch.rank}", "")
     return dist.PrefixStore(prefix, store)
+
+
+@functools.cache
+def _server(address: str, port: int) -> dist.TCPStore:
+    """It lasts as long as the process: a rank could reach it between two trainings of one script."""
+    return dist.TCPStore(address, port, None, True, wait_for_workers=False)
+
+
+def _connect(launch: Launch, patience: float) -> dist.TCPStore:
+    address = str(launch.address)
+    if launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return _server(address, launch.port)
+    return dist.TCPStore(
+        address, launch.port, None, False, timedelta(seconds=patience), wait_for_workers=False
+    )
 
 
 def _welcome_all(store: dist.Store, prefix: str, size: int, deadline: float) -> None:

@@ -1,76 +1,79 @@
-"""A process's time as a rank: it meets the others, is watched while it works, and leaves with them."""
+"""A process's time as a rank: it joins the others, is watched while it works, and leaves with them."""
 
-import os
 import socket
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from megadeep.config.training import RunConfig
-from megadeep.errors import ReportedError, UserError
+from megadeep.errors import ReportedError, RunError
 from megadeep.parallel.world import World
 from megadeep.runtime import agreement
 from megadeep.runtime.console import Console
-from megadeep.runtime.device import choose_device
+from megadeep.runtime.device import choose_device, device_warnings
 from megadeep.runtime.failure import FailureReporter
 from megadeep.runtime.launch import Launch
-from megadeep.runtime.process_group import join_world
-
-_LEAVING_SECONDS = 60
+from megadeep.runtime.process_group import joined
 
 
 class Session(NamedTuple):
+    """What a rank has once it has joined its job."""
+
     world: World
     hosts: list[str]  # of each rank
     console: Console
     failures: FailureReporter
     progressed: Callable[[], None]  # to call at least every run.stall_seconds
+    launch: Launch
+    device: torch.device
+    resources: ExitStack  # released only after a failure is reported, since that may wait for other ranks
 
 
 @contextmanager
-def session(launch: Launch, run_settings: Callable[[], RunConfig]) -> Iterator[Session]:
-    """A failure inside it is reported once for the job, and ends the process."""
+def session(
+    launch: Launch,
+    run_settings: Callable[[], RunConfig],
+    raises: bool = False,
+    report: Callable[[str], None] | None = None,
+) -> Iterator[Session]:
+    """Joins the job for the length of the block.
+
+    A failure is reported once for the job, to `report` or the console. Unless it `raises`, the process ends.
+    """
     console = Console(leads=launch.rank == 0)
-    failures, world, heartbeat = FailureReporter(console, launch.rank), None, None
-    status = 1
-    try:
-        run, device = _enough_to_meet(run_settings, launch)
-        world = join_world(launch, device, run)
-        hosts = world.all_gather(socket.gethostname())
-        agreement.check_same(agreement.versions(), world, hosts)
-        heartbeat = failures.guard(run, launch, world, hosts)
-        yield Session(world, hosts, console, failures, heartbeat.progressed)
-        world.barrier()
-        status = 0
-    except Exception as error:
-        if launch.size == 1 and failures.notice is None and isinstance(error, ReportedError):
-            raise
-        failures.fail(error, world)
-    finally:
-        if heartbeat is not None:
-            heartbeat.stop()
-        if dist.is_initialized():
-            _leave(status)
+    failures, world = FailureReporter(console, launch, report or console.error, raises), None
+    with ExitStack() as resources:
+        try:
+            # The ranks meet in spite of a mistake, so that it is shown once, even if only one host sees it.
+            run, device = RunConfig.by_default(), torch.device("cpu")
+            problem: ReportedError | None = None
+            try:
+                device = choose_device((run := run_settings()).device, launch)
+            except ReportedError as error:
+                problem = error
+            world = resources.enter_context(joined(launch, device, run))
+            hosts, kinds = zip(*world.all_gather((socket.gethostname(), device.type)), strict=True)
+            heartbeat = resources.enter_context(failures.guarding(run, world, hosts))
+            agreement.check_same(agreement.versions(), world, hosts)
+            world.together(lambda: _check_devices(problem, kinds, hosts))
+            warnings = world.gather(list(device_warnings(run.device, device, launch)))
+            for warning in dict.fromkeys(warning for of_rank in warnings for warning in of_rank):
+                console.warn(warning)
+            resources.callback(console.close)
+            yield Session(
+                world, list(hosts), console, failures, heartbeat.progressed, launch, device, resources
+            )
+            world.barrier()
+        except BaseException as error:
+            failures.fail(error, world)
 
 
-def _leave(status: int) -> None:
-    """NCCL can hang as it shuts down, when no heartbeat watches any more."""
-    giving_up = threading.Timer(_LEAVING_SECONDS, os._exit, [status])
-    giving_up.start()
-    try:
-        dist.destroy_process_group()
-    finally:
-        giving_up.cancel()
-
-
-def _enough_to_meet(run_settings: Callable[[], RunConfig], launch: Launch) -> tuple[RunConfig, torch.device]:
-    """The ranks meet in spite of a mistake, so that it is shown once, even if only one host can see it."""
-    try:
-        run = run_settings()
-        return run, choose_device(run.device, launch)
-    except UserError:
-        return RunConfig.by_default(), torch.device("cpu")
+def _check_devices(problem: ReportedError | None, kinds: tuple[str, ...], hosts: tuple[str, ...]) -> None:
+    """A job of CPUs and GPUs would meet, and then wait for ever in its first collective."""
+    if problem is not None:
+        raise problem
+    if len(set(kinds)) > 1 and kinds[rank := torch.distributed.get_rank()] == "cpu":
+        other = kinds.index("cuda")
+        raise RunError(f"rank {rank} on {hosts[rank]} has no GPU, but rank {other} on {hosts[other]} has one")

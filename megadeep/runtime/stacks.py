@@ -1,13 +1,17 @@
-"""Where this rank's threads are, as seen from another thread."""
+"""Where this rank's threads and collectives are, as seen from another thread."""
 
-import linecache
+import os
 import sys
 import threading
 import traceback
 from types import FrameType
 
+import torch
+
 _SHOWN_FRAMES = 12
+_RECORDER_SECONDS = 5
 _TRANSFER_FILES = ("/torch/distributed/", "/deepspeed/comm/", "/deepspeed/runtime/pipe/p2p")
+WAITING = "a transfer"
 
 
 def all_threads() -> str:
@@ -22,13 +26,23 @@ def main_thread() -> str:
     return "".join(traceback.format_stack(_main_frame(), _SHOWN_FRAMES)).rstrip()
 
 
-def waits_for_a_peer() -> bool:
-    """A guess. On a GPU the wait often shows only later, where a result is read."""
+def whereabouts() -> str:
+    """`WAITING`, or the main thread's line. A wait for NCCL shows only later, where a result is read."""
     frame = _main_frame()
     file = frame.f_code.co_filename
-    if "/megadeep/parallel/" in file:
-        return ".wait()" in linecache.getline(file, frame.f_lineno)
-    return any(part in file for part in _TRANSFER_FILES)
+    waits = any(part in file for part in _TRANSFER_FILES)
+    return WAITING if waits else f"{os.path.basename(file)}:{frame.f_lineno}"
+
+
+def unfinished_collectives() -> str:
+    """NCCL's own record of them, as JSON. It would write that only at its timeout, which comes after ours."""
+    dump, found = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None), []
+    if dump is not None and torch.cuda.is_initialized():
+        # It asks the GPU, which may never answer.
+        asking = threading.Thread(target=lambda: found.append(dump(onlyActive=True).decode()), daemon=True)
+        asking.start()
+        asking.join(_RECORDER_SECONDS)
+    return "".join(found)
 
 
 def _main_frame() -> FrameType:

@@ -3,7 +3,11 @@
 import atexit
 import os
 import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 INTERRUPTED_STATUS = 130
@@ -15,11 +19,23 @@ class StopRequest:
     def __init__(self) -> None:
         self.reason: str | None = None
         self._interrupted = False
+        self._owns_process = False
+
+    @contextmanager
+    def listening(self) -> Iterator["StopRequest"]:
+        """Borrows the signals from a user's program. Python gives them only to the main thread."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        before = self._take_signals() if in_main_thread else {}
+        try:
+            yield self
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def listen(self) -> "StopRequest":
-        for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._on_signal)
+        """Takes the signals for the rest of the process's life."""
+        self._owns_process = True
+        self._take_signals()
         # A self-launch blocks them, so that one sent while this process was starting arrives now.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         atexit.register(_ignore_stop_signals)
@@ -28,10 +44,17 @@ class StopRequest:
     def ask(self, reason: str) -> None:
         self.reason = self.reason or reason
 
+    def _take_signals(self) -> dict[signal.Signals, Any]:
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [number for number in STOP_SIGNALS if number != signal.SIGHUP or not under_nohup]
+        return {number: signal.signal(number, self._on_signal) for number in numbers}
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
             if self._interrupted:  # A second Ctrl-C does not wait for the save.
-                os._exit(INTERRUPTED_STATUS)
+                if self._owns_process:
+                    os._exit(INTERRUPTED_STATUS)
+                raise KeyboardInterrupt
             self._interrupted = True
         self.ask(signal.Signals(number).name)
 

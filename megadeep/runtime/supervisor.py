@@ -20,8 +20,10 @@ SUPERVISOR_VARIABLE = "MEGADEEP_SUPERVISOR_PID"
 _POLL_SECONDS = 0.1
 
 
-def supervise(arguments: Sequence[str], ranks: int, device: str, stop: StopRequest) -> int:
-    """Run `megadeep ARGUMENTS` on local ranks and return the job's exit status."""
+def supervise(
+    arguments: Sequence[str], ranks: int, device: str, stop: StopRequest, module: str = "megadeep"
+) -> int:
+    """Runs `python -m MODULE ARGUMENTS` on local ranks, and returns the job's exit status."""
     environment = os.environ | {SUPERVISOR_VARIABLE: str(os.getpid())}
     gpus = [] if device == "cpu" else visible_gpus()
     if gpus and len(gpus) < ranks:
@@ -34,20 +36,24 @@ def supervise(arguments: Sequence[str], ranks: int, device: str, stop: StopReque
     command = [
         *(sys.executable, "-u", "-m", "deepspeed.launcher.launch", f"--world_info={slots.decode()}"),
         *("--master_addr=127.0.0.1", f"--master_port={free_port()}", "--log_level=critical"),
-        *("--module", "megadeep", *arguments),
+        *("--module", module, *arguments),
     ]
     # The launcher inherits the block and never lifts it. It would answer a signal by ending the ranks one
     # by one, mid-save; the ranks lift it and stop together.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     launcher = subprocess.Popen(command, env=environment)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            return _exit_status(launcher.wait(_POLL_SECONDS))
-        if stop.reason:  # Again and again, because the ranks may not exist yet.
-            with suppress(psutil.NoSuchProcess):
-                for rank in psutil.Process(launcher.pid).children():
-                    rank.send_signal(signal.Signals[stop.reason.replace("SIGINT", "SIGUSR1")])
+    try:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return _exit_status(launcher.wait(_POLL_SECONDS))
+            if stop.reason:  # Again and again, because the ranks may not exist yet.
+                with suppress(psutil.NoSuchProcess):
+                    for rank in psutil.Process(launcher.pid).children():
+                        rank.send_signal(signal.Signals[stop.reason.replace("SIGINT", "SIGUSR1")])
+    finally:
+        launcher.kill()  # After a second Ctrl-C in a user's program. The ranks end with their launcher.
+        launcher.wait()
 
 
 def _exit_status(status: int) -> int:

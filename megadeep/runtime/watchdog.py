@@ -3,8 +3,8 @@
 import os
 import signal
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import psutil
 
@@ -20,23 +20,34 @@ def end_with_the_job() -> None:
     """For a rank that has nothing to save: Ctrl-C, or its launcher's end, ends it at once."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    watch_launchers(lambda reason: os._exit(1))
+    _watch(lambda reason: os._exit(1), threading.Event())
 
 
-def watch_launchers(ask_to_stop: Callable[[str], None]) -> None:
+@contextmanager
+def watching_launchers(ask_to_stop: Callable[[str], None]) -> Iterator[None]:
     """A rank that outlives its launcher would go on holding the run folder and its GPU."""
+    thread = _watch(ask_to_stop, done := threading.Event())
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _watch(ask_to_stop: Callable[[str], None], done: threading.Event) -> threading.Thread:
     vital, outer = _launchers()
 
     def watch() -> None:
-        while all(map(_alive, vital)):
+        while vital and not done.wait(_POLL_SECONDS):
+            if not all(map(_alive, vital)):
+                os._exit(1)
             # The outer `deepspeed` process has no signal handlers, so its end is all we learn of a SIGTERM.
             if outer is not None and not _alive(outer):
                 ask_to_stop("the end of the deepspeed command")
-            time.sleep(_POLL_SECONDS)
-        os._exit(1)
 
-    if vital:
-        threading.Thread(target=watch, name="launcher watchdog", daemon=True).start()
+    thread = threading.Thread(target=watch, name="launcher watchdog", daemon=True)
+    thread.start()
+    return thread
 
 
 def _launchers() -> tuple[list[psutil.Process], psutil.Process | None]:

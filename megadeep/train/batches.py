@@ -1,22 +1,28 @@
 """From global sample numbers to this rank's micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from megadeep import rng
+from megadeep.checkpoint.manifest import Progress
 from megadeep.config.training import TrainConfig
-from megadeep.data import Batch, Data
+from megadeep.data import IGNORE, Batch, Data, Prefetcher
 from megadeep.model.stage import Inputs, MicroBatch
 from megadeep.monitor.plateau import unigram_entropy
 
 _TOKENS_FOR_ENTROPY = 1 << 18
+_LEAST_FIXED, _MOST_FIXED = 8, 32  # sequences
+
+Ranges = Sequence[tuple[int, int]]  # of sample numbers, ascending
 
 
 @dataclass(frozen=True)
 class Batches:
+    """One data rank's share of each batch."""
+
     data: Data
     config: TrainConfig
     seed: int
@@ -36,23 +42,70 @@ class Batches:
             for start in starts
         ]
 
-    def unigram_entropy(self) -> float:
-        """Estimated from the run's first samples."""
-        count = -(-_TOKENS_FOR_ENTROPY // self.data.train.batch([0]).targets.size)
-        targets = self.data.train.batch(range(count)).targets
+    def unigram_entropy(self, first: int = 0) -> float:
+        """Estimated from the samples from `first` on."""
+        count = -(-_TOKENS_FOR_ENTROPY // self.data.train.batch([first]).targets.size)
+        targets = self.data.train.batch(range(first, first + count)).targets
         return unigram_entropy(targets[targets >= 0])
 
-    @property
-    def held_out_count(self) -> int:
-        """Micro-batches on each data rank; the last ones are filled with rows that count for nothing."""
-        count = -(-len(self.data.valid) // (self.config.micro_batch * self.data_ranks))
-        return count and max(count, self.least_count)
+    def validation(self) -> tuple[Iterator[MicroBatch], int]:
+        """This rank's micro-batches, and how many they are."""
+        return self._spread(self.data.valid.batch, len(self.data.valid))
 
-    def held_out(self) -> Iterator[MicroBatch]:
+    def fixed(self, first: int) -> tuple[Iterator[MicroBatch], int]:
+        """The same for a few training samples from `first` on, whatever the layout."""
+        size = min(_MOST_FIXED, max(_LEAST_FIXED, self.config.global_batch))
+
+        def fetch(numbers: range) -> Batch:
+            batch = self.data.train.batch([first + min(number, size - 1) for number in numbers])
+            batch.targets[max(0, size - numbers.start) :] = IGNORE
+            return batch
+
+        return self._spread(fetch, size)
+
+    def _spread(self, fetch: Callable[[range], Batch], samples: int) -> tuple[Iterator[MicroBatch], int]:
+        """All data ranks take as many micro-batches; `fetch` fills up with rows that count for nothing."""
         size = self.config.micro_batch
-        for index in range(self.held_out_count):
-            first = (index * self.data_ranks + self.data_rank) * size
-            yield as_tensors(self.data.valid.batch(range(first, first + size)), None)
+        count = -(-samples // (size * self.data_ranks))
+        count = count and max(count, self.least_count)
+        starts = ((index * self.data_ranks + self.data_rank) * size for index in range(count))
+        return (as_tensors(fetch(range(start, start + size)), None) for start in starts), count
+
+
+class Feed:
+    """Reads the next steps' micro-batches in a thread, and starts anew after a rollback."""
+
+    def __init__(self, reads_data: bool) -> None:
+        self.reads_data = reads_data
+        self._batches: Batches | None = None
+        self._ahead: Prefetcher[list[MicroBatch]] | None = None
+
+    def take(self, batches: Batches, done: Progress, skipped: Ranges) -> tuple[int, list[MicroBatch]]:
+        """The next step's first sample, and its micro-batches: none on a stage in the middle."""
+        size = batches.config.global_batch
+
+        def fetch(step: int) -> list[MicroBatch]:
+            return batches.for_step(step, first_sample(skipped, done.samples, size, step - done.step - 1))
+
+        if self.reads_data and batches is not self._batches:
+            self.close()
+            self._batches, self._ahead = batches, Prefetcher(fetch, done.step + 1, batches.config.steps + 1)
+        return first_sample(skipped, done.samples, size), next(self._ahead) if self._ahead else []
+
+    def close(self) -> None:
+        if self._ahead is not None:
+            self._ahead.close()
+
+
+def first_sample(skipped: Ranges, position: int, batch: int, later: int = 0) -> int:
+    """Where the next batch starts, or the one `later` after it. No batch touches a skipped range."""
+    for start, stop in skipped:
+        if stop > position:
+            room = max(0, start - position) // batch
+            if later < room:
+                break
+            position, later = stop, later - room
+    return position + later * batch
 
 
 def as_tensors(batch: Batch, keys: Tensor | None) -> MicroBatch:

@@ -4,13 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megadeep.checkpoint.manifest import RunRecord
+from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.errors import UserError
 
 # Model settings that shape the training, not the function that the weights compute.
 _FREE_MODEL_KEYS = {"dropout", "embedding_gradient", "attend_across_documents"}
 _LOSS_KEYS = {f"model.{key}" for key in _FREE_MODEL_KEYS} | {"data.seq_len", "data.mask_rate"}
 _LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss"}
+# Besides the data and the optimizer: what a run's config.yaml would claim of steps trained without it.
+_TRAINING_KEYS = _LOSS_KEYS | {"run.seed"}
+
 Changes = dict[str, dict[str, Any]]
 
 
@@ -20,8 +23,13 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: Path) -> None:
             f"data.tokenizer cannot change: {path} was trained with {saved.tokenizer['name']}, "
             f"and the data now uses another one ({now.tokenizer['name']})"
         )
+    if (end := saved.tokenizer["end_id"]) != now.tokenizer["end_id"]:
+        raise UserError(
+            f"the end token cannot change: {path} was trained with id {end}, and the documents now "
+            f"end with id {now.tokenizer['end_id']}; prepare it with the same --end-token"
+        )
     was = _fixed(saved)
-    for key, value in _fixed(now).items():
+    for key, value in _fixed(pinned(saved, now, with_optimizer=False)).items():
         if value != was[key]:
             raise UserError(
                 f"{key} cannot change: {path} has {json.dumps(was[key])}, not {json.dumps(value)}. "
@@ -34,7 +42,7 @@ def _fixed(run: RunRecord) -> dict[str, Any]:
     spec = run.spec
     model = spec.config
     values = model.model_dump(exclude=_FREE_MODEL_KEYS)
-    constants = [model.constants(depth) for depth in model.stacks]
+    constants = [spec.constants_of(depth) for depth in model.stacks]
     alphas, betas = zip(*constants, strict=True)
     values |= {"kv_heads": model.key_heads, "ffn_hidden": model.ffn_width, "vocab_size": spec.vocabulary.size}
     # Last, so that a changed rule or depth is named before the constants that follow from it.
@@ -42,6 +50,36 @@ def _fixed(run: RunRecord) -> dict[str, Any]:
     values = {key: value for key, value in values.items() if key not in derived} | derived
     fixed = {f"model.{key}": value for key, value in values.items()}
     return fixed | {"data.seq_len": spec.seq_len if model.positions == "learned" else None}
+
+
+def pinned(saved: RunRecord, now: RunRecord, with_optimizer: bool) -> RunRecord:
+    """`now`, with the α, β and multipliers that `saved` derived, wherever the settings behind them stand."""
+    changed, spec = changed_settings(saved, now).keys(), saved.spec
+    constants, multipliers = dict(now.constants or {}), dict(now.lr_multipliers or {})
+    if not changed & {"model.arch", "model.alpha", "model.beta"}:
+        constants = {depth.stack: spec.constants_of(depth) for depth in spec.config.stacks}
+    if with_optimizer and "optimizer.depth_scaling" not in changed:
+        for group, multiplier in (saved.lr_multipliers or {}).items():
+            if f"optimizer.{'branch' if group.endswith('branches') else 'norm'}_rate" not in changed:
+                multipliers[group] = multiplier
+    return now.model_copy(update={"constants": constants, "lr_multipliers": multipliers})
+
+
+def refuse_idle_change(saved: Manifest, now: RunRecord, data_changed: bool, path: Path) -> None:
+    """New settings for a run that has no step left would look as if they had been tried."""
+    train = now.config["train"]
+    stopped = train["stop_after"] is not None and train["stop_after"] <= saved.step < train["steps"]
+    if saved.step < train["steps"] and not stopped:
+        return
+    keys = [
+        key for key in changed_settings(saved, now) if key in _TRAINING_KEYS or key.startswith("optimizer.")
+    ]
+    if keys := keys + ["the new data"] * data_changed:
+        limit = "train.stop_after" if stopped else "train.steps"
+        raise UserError(
+            f"{keys[0]} would apply to no step: {path} has reached {limit} already. "
+            f"Raise {limit} to go on with it, or start a new run in another run.dir"
+        )
 
 
 def changed_settings(saved: RunRecord, now: RunRecord) -> Changes:

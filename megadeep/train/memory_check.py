@@ -1,11 +1,13 @@
-"""The warning, before any memory is taken, about a run that cannot fit."""
+"""Noticing, before any memory is taken, a run that cannot fit."""
 
 import socket
+from collections.abc import Callable, Sequence
 
 import psutil
 import torch
 
 from megadeep.config.whole import Config
+from megadeep.errors import UserError
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec
 from megadeep.parallel.layout import Layout
@@ -16,21 +18,41 @@ from megadeep.runtime.device import free_memory
 from megadeep.text import byte_size
 
 
-def fit_warning(
-    config: Config, spec: ModelSpec, layout: Layout, device: torch.device, world: World
-) -> str | None:
+def check_memory(
+    config: Config,
+    spec: ModelSpec,
+    layout: Layout,
+    device: torch.device,
+    world: World,
+    warn: Callable[[str], None],
+) -> None:
+    """Refuses a model whose state alone is too large, and warns if the estimated peak is."""
     stage, on_gpu = layout.stage_of(world.rank), device.type == "cuda"
-    setting = setting_of(config, spec, layout.data, on_gpu)
-    need = rank_memory(setting, stage, plan_ranks(spec, config.parallel)[stage]).peak
+    memory = rank_memory(
+        setting_of(config, spec, layout.data, on_gpu), stage, plan_ranks(spec, config.parallel)[stage]
+    )
+    state, peak = memory.weights + memory.gradients + memory.optimizer, memory.peak
     if on_gpu:
-        place, room = f"the GPU of rank {world.rank}", torch.cuda.mem_get_info(device)[1]
+        place = f"the GPU of rank {world.rank}"
+        room = total = torch.cuda.mem_get_info(device)[1]
     else:
         place, room = f"the host {socket.gethostname()}", free_memory(device)
-        need -= psutil.Process().memory_info().rss
-    return _worst(world.all_gather((place, need, room)))
+        total = psutil.virtual_memory().total + psutil.swap_memory().total
+        peak -= psutil.Process().memory_info().rss
+    states, peaks = zip(*world.all_gather(((place, state, total), (place, peak, room))), strict=True)
+    advice = "`megadeep plan --devices N` lists the layouts that fit"
+
+    def refuse() -> None:
+        if lack := _worst(states):
+            shape = f"model.layers={config.model.layers}, model.hidden={config.model.hidden}"
+            raise UserError(f"the weights and optimizer state ({shape}) cannot fit: {lack}; {advice}")
+
+    world.together(refuse)
+    if lack := _worst(peaks):
+        warn(f"this run is unlikely to fit: by estimate, {lack}; {advice}")
 
 
-def _worst(ranks: list[tuple[str, int, int]]) -> str | None:
+def _worst(ranks: Sequence[tuple[str, int, int]]) -> str | None:
     """Each rank gives the name of its memory, which several may share, its need, and the room there."""
     needs: dict[str, int] = {}
     for place, need, _ in ranks:
@@ -39,7 +61,4 @@ def _worst(ranks: list[tuple[str, int, int]]) -> str | None:
     place = max(needs, key=lambda place: needs[place] - rooms[place])
     if needs[place] <= rooms[place]:
         return None
-    return (
-        f"this run is unlikely to fit: {place} needs an estimated {byte_size(needs[place])} and has "
-        f"{byte_size(rooms[place])}; `megadeep plan --devices N` lists the layouts that fit"
-    )
+    return f"{place} needs {byte_size(needs[place])} and has {byte_size(rooms[place])}"

@@ -1,26 +1,20 @@
 """Where a start gets its state: the run's own newest whole checkpoint, another run's, or the seed."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pydantic import TypeAdapter
-
-from megadeep.checkpoint.manifest import KINDS, DamagedCheckpoint, Progress, RunRecord
+from megadeep.checkpoint.manifest import KINDS, DamagedCheckpoint, Manifest, Progress, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store, candidates, folder_name, use_newest_whole
 from megadeep.config.training import TrainConfig
+from megadeep.data import Data, TokenizerRecord
 from megadeep.errors import UserError
-from megadeep.monitor.spikes import SpikeWatch
 from megadeep.parallel.shard import OptimizerShard
 from megadeep.parallel.world import World
-from megadeep.runtime.console import Console
-from megadeep.train.changes import Changes, changed_settings, moves_the_loss, refuse_incompatible
-from megadeep.train.run_folder import RunFolder
+from megadeep.train.changes import Changes, changed_settings, pinned, refuse_idle_change, refuse_incompatible
 
 Kind = Literal["seed", "resume", "init_from", "branch_from"]
 
@@ -32,18 +26,15 @@ class ResumeSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Restored:
-    kind: Kind = "seed"
-    progress: Progress = field(default_factory=Progress)
-    checkpoint: Path | None = None
-    damaged: Sequence[Path] = ()  # newer ones that were passed over
-    changes: Changes = field(default_factory=dict)
-    data_changed: bool = False
-    watch: SpikeWatch = field(default_factory=SpikeWatch)
+    """What came with the weights that a start or a rollback has loaded."""
 
-    @property
-    def origin(self) -> ResumeSource:
-        """Loads this same state again."""
-        return ResumeSource(self.kind, [self.checkpoint] if self.checkpoint else [])
+    data: Data  # going on from there
+    kind: Kind = "seed"
+    checkpoint: Path | None = None
+    progress: Progress = field(default_factory=Progress)
+    saved: Manifest | None = None  # unless only the weights were taken
+    damaged: Sequence[Path] = ()  # newer checkpoints that were passed over
+    changes: Changes = field(default_factory=dict)
 
 
 def find_resume_source(store: Store, config: TrainConfig) -> ResumeSource:
@@ -63,12 +54,37 @@ def find_resume_source(store: Store, config: TrainConfig) -> ResumeSource:
         raise UserError(f"train.{kind}: {error}") from None
 
 
-def refuse_unfit(origin: ResumeSource, run: RunRecord) -> None:
-    """What `restore` would refuse, before a model is built for it. Damage is left for it to report."""
-    if origin.checkpoints:
+def first_readable(source: ResumeSource) -> Checkpoint | None:
+    """For the checks that come before a model is built. Damage is left for `restore` to report."""
+    for path in source.checkpoints:
         with suppress(DamagedCheckpoint):
-            check = partial(_check_fit, kind=origin.kind, run=run)
-            use_newest_whole(list(origin.checkpoints), check, lambda warning: None, World())
+            return Checkpoint(path)
+    return None
+
+
+def tokenizer_with_another_end(checkpoint: Checkpoint | None, run: RunRecord) -> TokenizerRecord | None:
+    """The checkpoint's, if it is `run`'s but for the end token: the weights have learned that one."""
+    saved = checkpoint.manifest.tokenizer if checkpoint else run.tokenizer
+    if (
+        checkpoint
+        and saved["fingerprint"] == run.tokenizer["fingerprint"]
+        and saved["end_id"] != run.tokenizer["end_id"]
+    ):
+        with suppress(DamagedCheckpoint):
+            return tokenizer.record if (tokenizer := checkpoint.tokenizer()) else None
+    return None
+
+
+def continued_record(checkpoint: Checkpoint | None, kind: Kind, run: RunRecord, data: Data) -> RunRecord:
+    """`run`, with the constants of the checkpoint that it goes on from. It refuses what `restore` would."""
+    if checkpoint is None:
+        return run
+    _check_fit(checkpoint, kind, run)
+    if kind != "init_from":
+        data_changed = _continued(data, checkpoint.manifest).changed
+        if kind == "resume":
+            refuse_idle_change(checkpoint.manifest, run, data_changed, checkpoint.folder)
+    return pinned(checkpoint.manifest, run, with_optimizer=kind != "init_from")
 
 
 def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
@@ -80,68 +96,43 @@ def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
         raise UserError(f"train.steps={steps} is before the checkpoint {path}")
 
 
+def _continued(data: Data, saved: Manifest) -> Data:
+    return data.continued(saved.data, saved.config, saved.samples)
+
+
 def restore(
-    origin: ResumeSource,
+    source: ResumeSource,
     run: RunRecord,
-    optimizer_shards: list[OptimizerShard],
+    data: Data,
+    shards: list[OptimizerShard],
     world: World,
-    console: Console,
+    warn: Callable[[str], None],
 ) -> Restored:
-    """Fill the optimizer_shards from the first of the origin's checkpoints that is whole."""
+    """Fills this rank's optimizer shards from the first of the source's checkpoints that is whole."""
 
     def load(checkpoint: Checkpoint) -> Restored:
         saved, path = checkpoint.manifest, checkpoint.folder
-        _check_fit(checkpoint, origin.kind, run)
+        _check_fit(checkpoint, source.kind, run)
         if world.leads:
             checkpoint.check_sizes()
             checkpoint.tokenizer_definition()
-        if origin.kind == "init_from":
-            checkpoint.fill(optimizer_shards, KINDS[:1])
-            return Restored(origin.kind, checkpoint=path)
-        checkpoint.fill(optimizer_shards)
-        damaged = origin.checkpoints[: origin.checkpoints.index(path)] if origin.kind == "resume" else ()
-        changes = changed_settings(saved, run)
-        data_changed, watch = saved.data != run.data, TypeAdapter(SpikeWatch).validate_python(saved.monitor)
-        if data_changed or any(map(moves_the_loss, changes)):
-            watch.window = []
-        return Restored(origin.kind, saved.progress, path, damaged, changes, data_changed, watch)
+        if source.kind == "init_from":
+            checkpoint.fill(shards, KINDS[:1])
+            return Restored(data, source.kind, path)
+        checkpoint.fill(shards)
+        return Restored(
+            _continued(data, saved),
+            source.kind,
+            path,
+            saved.progress,
+            saved,
+            damaged=source.checkpoints[: source.checkpoints.index(path)] if source.kind == "resume" else (),
+            changes=changed_settings(saved, run),
+        )
 
     try:
-        return use_newest_whole(list(origin.checkpoints), load, console.warn, world)
+        return use_newest_whole(list(source.checkpoints), load, warn, world)
     except DamagedCheckpoint as damage:
-        damage.args = (
-            f"{damage}. Nothing was changed; restore it from a backup, or start in another run.dir",
-        )
+        advice = "Nothing was changed; restore it from a backup, or start in another run.dir"
+        damage.args = (f"{damage}. {advice}",)
         raise
-
-
-def set_aside_damaged(restored: Restored, store: Store, folder: RunFolder, console: Console) -> None:
-    for path in restored.damaged:
-        aside = store.set_aside(path)
-        console.warn(f"the damaged checkpoint is kept as {aside}")
-        folder.event("damaged", restored.progress.step, checkpoint=str(aside))
-
-
-def record_resume(restored: Restored, store: Store, folder: RunFolder, console: Console) -> None:
-    """On the leader, once the state is loaded: tidy the run folder to match it, and say what happened."""
-    step = restored.progress.step
-    repeated = folder.rewind(step)
-    set_aside_damaged(restored, store, folder, console)
-    if restored.kind == "seed":
-        if repeated:
-            console.warn(
-                f"starting again from step 0: the run logged {repeated} step(s) but has no checkpoint"
-            )
-        return
-    verb = {"resume": "resuming", "init_from": "taking the weights", "branch_from": "branching"}[
-        restored.kind
-    ]
-    console.say(
-        f"{verb} from {restored.checkpoint}" + (f"; {repeated} step(s) will repeat" if repeated else "")
-    )
-    for key, change in restored.changes.items():
-        console.say(f"changed {key}: {json.dumps(change['from'])} -> {json.dumps(change['to'])}")
-    if restored.data_changed:
-        console.say(f"the data has changed; going on from sample {restored.progress.samples:,} of its order")
-    details = {"changes": restored.changes, "data_changed": restored.data_changed}
-    folder.event(restored.kind, step, checkpoint=str(restored.checkpoint), **details)

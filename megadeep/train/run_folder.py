@@ -9,21 +9,29 @@ import os
 import socket
 import threading
 import time
+import uuid
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from megadeep.checkpoint.files import named_failure
 from megadeep.config import yaml_text
+from megadeep.config.run_file import HEADER
 from megadeep.config.whole import Config
-from megadeep.errors import UserError
+from megadeep.errors import RunError, UserError
+from megadeep.runtime.agreement import check_shared
+from megadeep.runtime.session import Session
 
 _LOCK_PATIENCE_SECONDS = 3  # a job that was just killed takes a moment to end
-_CONFIG_HEADER = "# The settings of this run's latest start. `megadeep train` accepts this file as it is.\n"
+_REMOTE_LOCK_PATIENCE_SECONDS = 180  # a file server takes minutes to give up on a host that has crashed
 
 
 class JsonLines:
+    """A log with one JSON object on each line."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file: BinaryIO | None = None
@@ -32,11 +40,25 @@ class JsonLines:
     def append(self, *records: dict[str, Any]) -> None:
         if not records:
             return
-        lines = "".join(json.dumps(_finite(record), allow_nan=False) + "\n" for record in records).encode()
+        lines = "".join(json.dumps(finite(record), allow_nan=False) + "\n" for record in records).encode()
+        if self._file is None:
+            self.rewind()
         with self._writing, named_failure("write", self.path):
             self._file = self._file or open(self.path, "ab")  # noqa: SIM115
             self._file.write(lines)
             self._file.flush()
+
+    def last(self) -> dict[str, Any]:
+        """Empty if there is no line."""
+        with suppress(OSError, ValueError), open(self.path, "rb") as file:
+            return dict(json.loads(b"".join(deque(file, maxlen=1))))
+        return {}
+
+    def close(self) -> None:
+        with suppress(OSError):
+            if self._file is not None:
+                self._file.close()
+        self._file = None
 
     def sync(self) -> None:
         if self._file is not None:
@@ -69,36 +91,88 @@ def _is_whole_and_not_after(line: bytes, step: float) -> bool:
         return True
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class RunFolder:
+    """A run's files other than its checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.logs = path, path / "logs"
         self.stop_file = path / "STOP"
         self.metrics, self.events = JsonLines(path / "metrics.jsonl"), JsonLines(path / "events.jsonl")
         self.layers = JsonLines(path / "layers.jsonl")
+        self._lock_file = path / ".lock"
         self._lock: int | None = None
 
-    def claim(self, warn: Callable[[str], None]) -> None:
+    def enter(self, session: Session) -> None:
+        """Makes it this job's folder, for its lock, its ranks' logs and its failure. It is collective."""
+        world, console, hosts = session.world, session.console, session.hosts
+        world.on_leader(lambda: self._claim(console.warn))
+        check_shared(self.path, world)
+        remote = next((rank for rank, host in enumerate(hosts) if host != hosts[0]), None)
+        if world.max([world.rank == remote and self._lock_is_free()])[0]:
+            console.warn(
+                f"locks on {self.path} hold within one host only; make sure that no other job trains in it"
+            )
+        diversion = console.diverting_chatter(self.logs / f"rank-{world.rank}.log")
+        world.together(lambda: session.resources.enter_context(diversion))
+        # A name for this start alone: a rank of an earlier job may still be about to fail.
+        name = f"failure-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.log"
+        session.failures.notice = world.on_leader(lambda: self.logs / name)
+
+    def _claim(self, warn: Callable[[str], None]) -> None:
         """The kernel holds the lock for this process, so it ends with the process, however that ends."""
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise UserError(f"run.dir={self.path} cannot be written: {error.strerror}") from None
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        began, host, told = time.monotonic(), socket.gethostname(), False
         while not self._try_lock(self._lock, warn):
-            if time.monotonic() > deadline:
-                holder = os.pread(self._lock, 200, 0).decode(errors="replace").strip()
-                raise UserError(f"another job ({holder}) is training in run.dir={self.path}")
+            holder = os.pread(self._lock, 200, 0).decode(errors="replace").strip()
+            remote = " on " in holder and not holder.endswith(f" on {host}")
+            waited, problem = (
+                time.monotonic() - began,
+                f"another job ({holder}) is training in run.dir={self.path}",
+            )
+            if waited > _LOCK_PATIENCE_SECONDS and not remote:
+                raise UserError(problem)
+            if waited > _REMOTE_LOCK_PATIENCE_SECONDS:
+                raise RunError(f"{problem}, or that host has crashed and its lock is not yet released")
+            if waited > _LOCK_PATIENCE_SECONDS and not told:
+                warn(f"{problem}; waiting up to {_REMOTE_LOCK_PATIENCE_SECONDS} s, in case it has crashed")
+                told = True
             time.sleep(0.1)
-        with named_failure("write", self.path / ".lock"):
+        with suppress(OSError):  # On a full disk, the run must get as far as pruning.
             os.ftruncate(self._lock, 0)
-            os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            os.write(self._lock, f"process {os.getpid()} on {host}\n".encode())
+
+    def _lock_is_free(self) -> bool:
+        """For a rank on another host, while rank 0 holds the lock: some mounts lock for one host only."""
+        with suppress(OSError), open(self._lock_file, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    def is_gone(self) -> bool:
+        """Whether the folder that this process claimed has been moved, deleted or replaced."""
+        assert self._lock is not None
+        try:
+            return not os.path.samestat(os.fstat(self._lock), os.stat(self._lock_file))
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
+    def close(self) -> None:
+        for log in (self.metrics, self.events, self.layers):
+            log.close()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
     def _try_lock(self, lock: int, warn: Callable[[str], None]) -> bool:
         try:
@@ -109,23 +183,16 @@ class RunFolder:
             warn(f"{self.path} cannot be locked ({error.strerror}); make sure that no other job trains in it")
         return True
 
-    def new_failure_notice(self) -> Path:
-        """A name for this start alone: a rank of an earlier job may still be about to fail."""
-        return self.logs / f"failure-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-
     def write_config(self, config: Config) -> None:
         path, scratch = self.path / "config.yaml", self.path / ".config.yaml.incomplete"
         with named_failure("write", path):
-            scratch.write_text(
-                _CONFIG_HEADER + yaml_text.dump(config.model_dump(mode="json")), encoding="utf-8"
-            )
-            if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):
+            scratch.write_text(HEADER + yaml_text.dump(config.model_dump(mode="json")), encoding="utf-8")
+            if path.exists() and not path.read_bytes().startswith(HEADER.encode()):
                 path.rename(self.path / f"config.{time.strftime('%Y%m%d-%H%M%S')}.yaml")  # The user's own.
             scratch.rename(path)
 
     def rewind(self, step: int) -> int:
         """Drop the logged steps that will be trained again, and say how many."""
-        self.events.rewind()
         self.layers.rewind(step)
         if discarded := self.metrics.rewind(step):
             kept = self.logs / "discarded-metrics.jsonl"

@@ -19,7 +19,8 @@ from pathlib import Path
 
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.runtime.stopping import StopRequest
-from megadeep.train.rank import run_rank
+from megadeep.train.start import run_rank
+from megadeep.train.trainer import Trainer
 from tests.commands import MEGADEEP, ranks_of, started, wait_until
 from tests.ranks import launches, start
 from tests.runs import assert_same_bits, layout, overrides, small_config, train
@@ -31,7 +32,7 @@ def _rank(config, launch):
     with open(os.devnull, "w") as nowhere:
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)
-    run_rank(lambda: config, launch, StopRequest().listen())
+    run_rank(lambda: Trainer(config), launch, StopRequest().listen())
 
 
 def _saves(folder):

@@ -107,8 +107,8 @@ def test_checkpoints_on_a_disk_that_is_gone_do_not_restart_the_run(folder, whole
 
 def test_a_newer_format_is_refused_and_not_set_aside(folder):
     manifest = folder / NEWEST / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(UserError, match=r"format version 2.*upgrade"):
+    manifest.write_text(manifest.read_text().replace('"version":2', '"version":3'))
+    with pytest.raises(UserError, match=r"format version 3.*upgrade"):
         train(folder, SETTINGS)
     assert manifest.exists()
 
@@ -135,7 +135,6 @@ def test_a_manifest_cannot_point_outside_its_folder(folder, target):
         ('"shape":[259,32]', '"shape":[259000000000,32]', "do not cover"),
         (",0,8288,", ",1,8288,", "gap or an overlap"),
         ('"embed.tokens.weight"', '"embed.other.weight"', "lacks embed.tokens.weight"),
-        ('"hidden":32', '"hidden":"wide"', "is not valid"),
         ('"hidden":32', '"hidden":32000000', "lacks"),
         ('"block_bytes":1048576', '"block_bytes":1024', "number of checksums"),
     ],

@@ -137,7 +137,7 @@ def test_a_change_is_refused_by_name_and_touches_nothing(folder, change):
 
 
 def _start_without_an_engine(world, config):
-    with mock.patch("megadeep.train.job.Engine", side_effect=AssertionError("the model was built")):
+    with mock.patch("megadeep.engine.engine.Engine", side_effect=AssertionError("the model was built")):
         build_job(world, config)
 
 

@@ -33,7 +33,7 @@ def test_the_safetensors_library_reads_each_element_once_as_the_format_page_says
     assert len(files) == 8
     stored = sum(piece.numel() for file in files.values() for piece in file.values())
     assert stored == 3 * events(tmp_path, "start")[0]["parameters"] == sum(t.numel() for t in found.values())
-    assert (manifest["version"], manifest["step"], manifest["samples"]) == (1, 2, 24)
+    assert (manifest["version"], manifest["step"], manifest["samples"]) == (2, 2, 24)
 
 
 def test_a_reader_takes_only_the_blocks_it_needs(tmp_path):

@@ -13,7 +13,8 @@ from megadeep.errors import UserError
 from megadeep.runtime import agreement
 from megadeep.runtime.stopping import StopRequest
 from megadeep.runtime.supervisor import free_port
-from megadeep.train.rank import run_rank
+from megadeep.train.start import run_rank
+from megadeep.train.trainer import Trainer
 from tests.commands import logged_steps, started, wait_until
 from tests.ranks import launches, start
 from tests.runs import column, events, overrides, small_config
@@ -27,7 +28,7 @@ def rank_on_its_own_host(launch, folder, settings, fault):
     with mock.patch.object(socket, "gethostname", lambda: f"host{launch.rank}"):
         if launch.rank == 1 and fault:
             settings = settings | (fault(folder) or {})
-        run_rank(lambda: small_config(folder / "run", settings), launch, StopRequest())
+        run_rank(lambda: Trainer(small_config(folder / "run", settings)), launch, StopRequest())
 
 
 def start_job(folder, settings, fault=None, ranks=slice(None)):

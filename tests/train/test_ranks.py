@@ -11,7 +11,8 @@ import pytest
 from megadeep import ops
 from megadeep.errors import RunError, UserError
 from megadeep.runtime.stopping import StopRequest
-from megadeep.train.rank import run_rank
+from megadeep.train.start import run_rank
+from megadeep.train.trainer import Trainer
 from tests.commands import logged_steps, wait_until
 from tests.ranks import launches, on_ranks, start
 from tests.runs import build_job, events, layout, small_config, train
@@ -25,7 +26,7 @@ def _rank(config, launch, screen, sabotage):
             os.dup2(file.fileno(), stream.fileno())
     if sabotage:
         sabotage(launch.rank)
-    run_rank(lambda: config, launch, StopRequest().listen())
+    run_rank(lambda: Trainer(config), launch, StopRequest().listen())
 
 
 @pytest.fixture

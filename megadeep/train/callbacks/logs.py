@@ -1,0 +1,62 @@
+"""What rank 0 writes and says about each step."""
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from megadeep.monitor.trackers import Trackers
+from megadeep.train.callback import Callback, Metrics
+
+if TYPE_CHECKING:
+    from megadeep.train.trainer import Trainer
+
+_PACE_SMOOTHING = 0.1
+
+
+class MetricsLog(Callback):
+    """Writes metrics.jsonl and layers.jsonl, and shows the progress."""
+
+    def __init__(self) -> None:
+        self._pace: float | None = None  # seconds a step
+
+    def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
+        if not trainer.world.leads:
+            return
+        folder, console, result, step = trainer.folder, trainer.console, trainer.step_result, trainer.step
+        folder.layers.append(*({"step": step} | layer for layer in result.layers))
+        folder.metrics.append(metrics)
+        seconds, steps = metrics["step_seconds"], trainer.config.train.steps
+        pace = self._pace = seconds + (1 - _PACE_SMOOTHING) * ((self._pace or seconds) - seconds)
+        console.progress(step, steps, result.loss, result.tokens / pace, (steps - step) * pace)
+        if "valid_loss" in metrics:
+            console.say(f"step {step}: validation loss {metrics['valid_loss']:.4f}")
+        if result.fault is not None:
+            console.warn(f"step {step} changed no weight: {result.fault}")
+            folder.event("skip", step, **result.fault._asdict())
+
+    def before_save(self, trainer: "Trainer") -> None:
+        """A checkpoint must never be ahead of the logs on disk: its steps would not be logged again."""
+        trainer.folder.sync()
+
+    def on_rollback(self, trainer: "Trainer") -> None:
+        if trainer.world.leads:
+            trainer.folder.rewind(trainer.step)
+
+
+class TrackerLog(Callback):
+    """Copies the metrics to TensorBoard and Weights & Biases."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        if trainer.world.leads:
+            trackers = Trackers(
+                trainer.config.monitor, trainer.folder.path, trainer.record.config, trainer.console.warn
+            )
+            self._trackers = trainer.session.resources.enter_context(closing(trackers))
+            self._trackers.start(trainer.step)
+
+    def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
+        if trainer.world.leads:
+            self._trackers.log(metrics, trainer.step_result.layers)
+
+    def on_rollback(self, trainer: "Trainer") -> None:
+        if trainer.world.leads:
+            self._trackers.start(trainer.step)

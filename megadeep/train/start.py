@@ -1,0 +1,125 @@
+"""From a trainer to its ranks: this process alone, a launcher's rank, or ranks of its own."""
+
+import functools
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megadeep.errors import RunError, UserError
+from megadeep.runtime.launch import Launch, launch_from
+from megadeep.runtime.session import session
+from megadeep.runtime.stopping import StopRequest
+from megadeep.runtime.streams import open_closed_streams
+from megadeep.runtime.supervisor import supervise
+from megadeep.runtime.watchdog import watching_launchers
+from megadeep.train.callback import Metrics, import_callback, state_of
+from megadeep.train.inputs import checked_inputs
+
+if TYPE_CHECKING:
+    from megadeep.train.trainer import Trainer
+
+
+class Result(NamedTuple):
+    """How a run stands when `fit` returns."""
+
+    step: int
+    checkpoint: Path  # of that step
+    metrics: Metrics  # the last line of metrics.jsonl
+    stop_reason: str | None  # None: all steps are trained
+
+
+def start(make_trainer: Callable[[], "Trainer"], stop: StopRequest, raises: bool = False) -> Result:
+    """Unless it `raises`, a rank's failure ends the process."""
+    open_closed_streams()
+    make_trainer = functools.cache(make_trainer)
+    if (launch := launch_from(os.environ)) is not None:
+        with watching_launchers(stop.ask):
+            return run_rank(make_trainer, launch, stop, raises)
+    config = make_trainer().config
+    if config.parallel.tensor * config.parallel.pipeline * config.data_degree(None) > 1:
+        return _on_own_ranks(make_trainer(), stop)
+    return run_rank(make_trainer, Launch(), stop, raises)
+
+
+def run_rank(
+    make_trainer: Callable[[], "Trainer"],
+    launch: Launch,
+    stop: StopRequest,
+    raises: bool = False,
+    report: Callable[[str], None] | None = None,
+) -> Result:
+    make_trainer = functools.cache(make_trainer)
+    with session(launch, lambda: make_trainer().config.run, raises, report) as joined:
+        return make_trainer().fit_in(joined, stop)
+
+
+def _on_own_ranks(trainer: "Trainer", stop: StopRequest) -> Result:
+    """The ranks get copies of the trainer's arguments, through a folder that only this user can read."""
+    config = trainer.config
+    ranks = checked_inputs(config, None, trainer.dataset)[0].ranks
+    with tempfile.TemporaryDirectory(prefix="megadeep-") as scratch:
+        folder = Path(scratch)
+        _hand_over(trainer, ranks, folder / "arguments")
+        status = supervise([scratch], ranks, config.run.device, stop, module=__name__)
+        if status or not (folder / "result").exists():
+            failure = folder / "failure"
+            message = failure.read_text() if failure.exists() else f"a rank exited with status {status}"
+            raise (UserError if status == UserError.exit_status else RunError)(message)
+        result, states = pickle.loads((folder / "result").read_bytes())
+    for callback, state in zip(trainer.callbacks, states, strict=True):
+        if state:
+            callback.load_state_dict(state)
+    return Result(*result)
+
+
+class _ImportablePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            raise pickle.PicklingError(f"{value.__qualname__} is defined in the script or notebook itself")
+        return NotImplemented
+
+
+def _hand_over(trainer: "Trainer", ranks: int, path: Path) -> None:
+    config = trainer.config
+    try:
+        for name in (*config.train.callbacks, *map(str, config.model.model_dump().values())):
+            if name.startswith("__main__:"):
+                raise pickle.PicklingError(f"{name} is defined in the script or notebook itself")
+        with open(path, "wb") as file:
+            pickle.dump(sys.path, file)
+            _ImportablePickler(file).dump((type(trainer), config, trainer.callbacks, trainer.dataset))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"the layout needs {ranks} ranks, which must import the callbacks, the dataset and the "
+            f"layers by name, but {error}. Move that to a module of its own, or start the script with "
+            f"`torchrun --nproc-per-node {ranks} SCRIPT` or `deepspeed SCRIPT`"
+        ) from None
+    for name in config.train.callbacks:
+        import_callback(name)
+
+
+def _as_own_rank(folder: Path) -> None:
+    stop, launch = StopRequest().listen(), launch_from(os.environ)
+    assert launch is not None
+
+    def report(message: str) -> None:
+        with open(folder / "failure", "a", errors="backslashreplace") as file:
+            file.write(("\n" if file.tell() else "") + message)
+
+    with watching_launchers(stop.ask):
+        with open(folder / "arguments", "rb") as file:
+            sys.path[:] = pickle.load(file)
+            kind, *arguments = pickle.load(file)
+        trainer = kind(*arguments)
+        result = run_rank(lambda: trainer, launch, stop, report=report)
+    if launch.rank == 0:
+        (folder / "result").write_bytes(pickle.dumps((tuple(result), list(map(state_of, trainer.callbacks)))))
+
+
+if __name__ == "__main__":
+    _as_own_rank(Path(sys.argv[-1]))

@@ -1,0 +1,224 @@
+"""The trainer: it resumes, takes steps, and calls the callbacks."""
+
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+from torch import nn
+from torch.profiler import record_function
+
+from megadeep.checkpoint.manifest import Progress
+from megadeep.checkpoint.store import Store
+from megadeep.config.whole import Config
+from megadeep.data.user_dataset import Dataset
+from megadeep.garbage import sparing_older_objects
+from megadeep.monitor.time_shares import DATA_WAIT
+from megadeep.optim.lr_schedule import learning_rate
+from megadeep.runtime.agreement import agree
+from megadeep.runtime.device import peak_memory
+from megadeep.runtime.session import Session
+from megadeep.runtime.stopping import StopRequest
+from megadeep.train.batches import Batches, Feed, Ranges
+from megadeep.train.callback import Callback, Metrics
+from megadeep.train.metrics import Readings, seconds_at_peak, step_metrics
+from megadeep.train.resume import (
+    Restored,
+    ResumeSource,
+    continued_record,
+    find_resume_source,
+    first_readable,
+    restore,
+    tokenizer_with_another_end,
+)
+from megadeep.train.run_folder import RunFolder
+from megadeep.train.saving import Saving
+from megadeep.train.setup import build_engine, open_callbacks, open_inputs
+from megadeep.train.start import Result, start
+
+_NO_READINGS = Readings()
+
+
+class Trainer:
+    """Trains a model, or goes on from the newest whole checkpoint in `config.run.dir`.
+
+    `dataset` replaces `data.train`: anything with `len()` whose items are `data.seq_len` + 1 token ids.
+    """
+
+    def __init__(
+        self, config: Config, callbacks: Iterable[Callback] = (), dataset: Dataset | None = None
+    ) -> None:
+        self.config, self.callbacks, self.dataset = config, list(callbacks), dataset
+        if not isinstance(config, Config):
+            raise TypeError(f"config must come from megadeep.load_config, not be a {type(config).__name__}")
+        for callback in self.callbacks:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"callbacks must be instances of megadeep.Callback, but one is {callback!r}")
+
+    def fit(self) -> Result:
+        """Returns when the run is done or stopped. Under a launcher, every rank calls it."""
+        with StopRequest().listening() as stop:
+            return start(lambda: self, stop, raises=True)
+
+    # For callbacks.
+
+    @property
+    def step(self) -> int:
+        """The steps done."""
+        return self.progress.step
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    @property
+    def model(self) -> nn.Module:
+        """This rank's share of the model."""
+        return self.engine.stage
+
+    def stop(self, reason: str = "a callback") -> None:
+        """Has all ranks save and stop after this step. Any one rank may call it."""
+        self._stop.ask(reason)
+
+    def save(self) -> None:
+        """Has all ranks save after this step. Any one rank may call it."""
+        self._save_asked = True
+
+    def roll_back(self, to_step: int | None) -> None:
+        """Returns to the newest whole checkpoint up to a step or, with None, to the seed, on all ranks."""
+        self.saving.wait()
+        later, steps = self.progress, self.world.on_leader(self.store.steps)
+        paths = [self.store.path(step) for step in steps if to_step is not None and step <= to_step]
+        self._load(ResumeSource("seed" if to_step is None else "resume", paths))
+        given_up = later.steps_given_up + later.step - self.step
+        self.progress = self.progress.model_copy(update={"steps_given_up": given_up})
+        self.hooks.notify(lambda callback: callback.on_rollback(self))
+        self._save_asked = False
+        self._agree()
+
+    # One start of a run, on one rank.
+
+    def fit_in(self, session: Session, stop: StopRequest) -> Result:
+        """`fit`, for a rank that has joined its job."""
+        self._stop, self._began, self._save_asked = stop, time.monotonic(), False
+        self.check(session)
+        self.folder = session.resources.enter_context(closing(RunFolder(Path(self.config.run.dir))))
+        self.folder.enter(session)
+        self.build()
+        self.saving = session.resources.enter_context(closing(Saving(self)))
+        self._feed = session.resources.enter_context(closing(Feed(self.engine.reads_data)))
+        with sparing_older_objects():
+            self._train()
+        metrics = self.world.on_leader(self.folder.metrics.last)
+        return Result(self.step, self.store.path(self.step), metrics, self.stop_reason)
+
+    def check(self, session: Session) -> None:
+        """Opens the callbacks and the data, and checks all that needs neither a model nor the run folder."""
+        self.session, self.world, self.console = session, session.world, session.console
+        self.layout, self.data, self.record = open_inputs(self.config, self.dataset, session)
+        self.hooks = open_callbacks(self.config, self.callbacks, session)
+
+    def build(self) -> None:
+        """Builds this rank's stage and optimizer, and loads the state to train from. It changes no file."""
+        config, world = self.config, self.world
+        self.store = Store(Path(config.run.dir))
+        source = world.on_leader(lambda: find_resume_source(self.store, config.train))
+        saved = world.together(lambda: first_readable(source) if world.leads else None)
+        if tokenizer := world.on_leader(lambda: tokenizer_with_another_end(saved, self.record)):
+            self.layout, self.data, self.record = open_inputs(config, self.dataset, self.session, tokenizer)
+        self.record = world.on_leader(lambda: continued_record(saved, source.kind, self.record, self.data))
+        self.engine = build_engine(self.config, self.layout, self.record, self.session)
+        self._load(source)
+
+    def _train(self) -> None:
+        notify = self.hooks.notify
+        self._agree()
+        notify(lambda callback: callback.on_start(self))
+        if self.restored.kind in ("init_from", "branch_from"):  # The other run may prune its checkpoint.
+            self.saving.save(stream=True)
+        self._agree()
+        while self.step < self.config.train.steps and not self.stop_reason:
+            if self._save_asked:
+                self._save_asked = False
+                self.saving.save()
+            self.session.progressed()
+            notify(lambda callback: callback.before_step(self))
+            self.metrics = self._take_step()
+            notify(lambda callback: callback.on_step(self, self.metrics))
+            if self.hooks.users:  # Ours ask for the same on all ranks, and need no second collective.
+                self._agree()
+        self.saving.save(stream=True)
+        notify(lambda callback: callback.on_end(self), reverse=True)
+
+    def _load(self, source: ResumeSource) -> None:
+        config, engine = self.config, self.engine
+        if source.kind == "seed":
+            engine.initialise(config.run.seed)
+            self.restored = Restored(self.data)
+        else:
+            shards = engine.optimizer_shards
+            self.restored = restore(source, self.record, self.data, shards, self.world, self.console.warn)
+            engine.adopt_optimizer_shards(self.restored.progress.updates)
+        data, self.progress = self.restored.data, self.restored.progress
+        self.saved_step = self.step if source.kind == "resume" else None
+        self.skipped: Ranges = []  # samples that training passes over
+        share = engine.data_rank, self.layout.data, engine.least_micro_batches
+        self.batches = Batches(data, config.train, config.run.seed, *share)
+        self.record = self.record.model_copy(update={"data": data.identity})
+        self.hooks.load(self.restored.saved)
+
+    def _take_step(self) -> Metrics:
+        config, before, began = self.config, self.progress, time.perf_counter()
+        step, every = before.step + 1, config.monitor.layers_every
+        lr = learning_rate(config.optimizer, step, config.train.steps)
+        with record_function(DATA_WAIT):
+            first, batches = self._feed.take(self.batches, before, self.skipped)
+        fetched = time.perf_counter()
+        result = self.step_result = self.engine.step(batches, lr, bool(every) and step % every == 0)
+        seconds = time.perf_counter() - began
+        self.progress = Progress(
+            step=step,
+            updates=before.updates + (result.fault is None),
+            samples=first + config.train.global_batch,
+            tokens=before.tokens + result.tokens,
+            steps_given_up=before.steps_given_up,
+            samples_given_up=before.samples_given_up + first - before.samples,
+        )
+        at_peak = (
+            seconds_at_peak(self.engine.spec, batches, self.engine.compute, self.layout)
+            if self.world.leads
+            else 0
+        )
+        readings, memory = self._agree(
+            Readings(result.loss, result.grad_norm, seconds, fetched - began, at_peak)
+        )
+        return step_metrics(before, self.progress, first, lr, readings, memory)
+
+    def _agree(self, readings: Readings = _NO_READINGS) -> tuple[Readings, int]:
+        """One small collective carries all that the ranks must act on together, and their peak memory."""
+        world, saver = self.world, self.saving.saver
+        reason, gone = self._reason_to_stop(), world.leads and self.folder.is_gone()
+        flags = [bool(reason), self._save_asked, saver.busy, saver.failed, gone]
+        figures = [time.monotonic() - self._began, *readings]
+        (memory, *raised), (self.seconds, *figures) = agree(
+            world, [peak_memory(self.session.device), *flags], figures
+        )
+        stopping, self._save_asked, writing, save_failed, gone = map(bool, raised)
+        self.stop_reason = next(filter(None, world.all_gather(reason))) if stopping else None
+        if gone:
+            self.saving.rescue()
+        if save_failed or not writing:
+            self.saving.wait()
+        return Readings(*figures), memory
+
+    def _reason_to_stop(self) -> str | None:
+        train = self.config.train
+        if self.step >= train.steps:
+            return None
+        if self._stop.reason:
+            return self._stop.reason
+        if train.stop_after is not None and self.step >= train.stop_after:
+            return "train.stop_after"
+        if train.stop_minutes is not None and time.monotonic() - self._began >= 60 * train.stop_minutes:
+            return "train.stop_minutes"
+        return "the STOP file" if self.world.leads and self.folder.stop_file.exists() else None
