@@ -151,7 +151,7 @@ class _Recorded(Trainer):
 
         def reduce_and_record():
             reduce()
-            self.gradients = self.gradients or _of_layers(engine, lambda p: getattr(p, "main_grad", p.grad))
+            self.gradients = self.gradients or _of_layers(engine, lambda p: p.main_grad)
 
         engine.pipeline.reduce_gradients = reduce_and_record
         if self.before:

@@ -28,7 +28,6 @@ class Batches:
     seed: int
     data_rank: int
     data_ranks: int
-    least_count: int = 1  # of micro-batches that the schedule can run
 
     def for_step(self, step: int, first_sample: int) -> list[MicroBatch]:
         share, size = self.config.global_batch // self.data_ranks, self.config.micro_batch
@@ -67,7 +66,6 @@ class Batches:
         """All data ranks take as many micro-batches; `fetch` fills up with rows that count for nothing."""
         size = self.config.micro_batch
         count = -(-samples // (size * self.data_ranks))
-        count = count and max(count, self.least_count)
         starts = ((index * self.data_ranks + self.data_rank) * size for index in range(count))
         return (as_tensors(fetch(range(start, start + size)), None) for start in starts), count
 

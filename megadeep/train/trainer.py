@@ -162,8 +162,7 @@ class Trainer:
         data, self.progress = self.restored.data, self.restored.progress
         self.saved_step = self.step if source.kind == "resume" else None
         self.skipped: Ranges = []  # samples that training passes over
-        share = engine.data_rank, self.layout.data, engine.least_micro_batches
-        self.batches = Batches(data, config.train, config.run.seed, *share)
+        self.batches = Batches(data, config.train, config.run.seed, engine.data_rank, self.layout.data)
         self.record = self.record.model_copy(update={"data": data.identity})
         self.hooks.load(self.restored.saved)
 
