@@ -72,11 +72,9 @@ class TextFile:
 
     @contextmanager
     def _text(self, newline: str | None) -> Iterator[tuple[io.TextIOWrapper, io.BufferedReader]]:
-        with self._content() as (content, _):
-            codec = self._codec(content.read(4))
         with (
             self._content() as (content, file),
-            io.TextIOWrapper(content, codec, _MARK_BAD_BYTES, newline) as text,
+            io.TextIOWrapper(content, self._codec(content.peek(4)), _MARK_BAD_BYTES, newline) as text,
         ):
             # Each read gives up the GIL, and the default of 8 KiB would starve the tokenizer's threads.
             text._CHUNK_SIZE = BLOCK_BYTES  # type: ignore[attr-defined]

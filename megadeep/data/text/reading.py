@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Literal, TypeVar
 
 from megadeep.data.text.aligned import aligned_records
@@ -89,13 +90,16 @@ class DocumentReader:
             self._bytes_before_file += file.size
 
     def _read_text(self, path: str) -> Iterator[tuple[str] | Job]:
-        """Parts that are written cannot be taken back, so a file that may be skipped is checked first."""
         encoding, bad_before = self._options.encoding, self.bad_records
-        filled = (not part.isspace() for part in self._sound(text_parts(TextFile(path, encoding))))
-        has_text = sum(filled) if self._options.skip_bad else any(filled)
+        parts = self._sound(text_parts(TextFile(path, encoding, self._report_position)))
+        start = list(islice(parts, 2))
+        # Parts that are written cannot be taken back, so a long file that may yet be dropped is read first.
+        if len(start) == 2 and (self._options.skip_bad or start[0].isspace()):
+            has_text = sum(not part.isspace() for part in self._sound(text_parts(TextFile(path, encoding))))
+        else:
+            has_text = not all(map(str.isspace, start))
         if self.bad_records == bad_before:
-            parts = self._sound(text_parts(TextFile(path, encoding, self._report_position)))
-            yield from in_parts(path, parts if has_text else [], self.tokenizer)
+            yield from in_parts(path, chain(start, parts) if has_text else [], self.tokenizer)
 
     def _sound(self, found: Iterable[_Sound | BadRecord]) -> Iterator[_Sound]:
         for record in found:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ import tokenizers
 import xxhash
 
 from megadeep.config.data import BYTE_TOKENIZER
-from megadeep.data.batch import NO_TOKENS, Tokens
+from megadeep.data.batch import Tokens
 from megadeep.data.tokenizer.formats import in_first_format, without_special_pieces
 from megadeep.errors import UserError
 
@@ -133,8 +134,8 @@ class LibraryTokenizer(Tokenizer):
             end_id=next((vocab[token] for token in end_tokens if token in vocab), None),
             definition=editable.to_str(),
         )
-        self._is_special = np.zeros(max(self.special_ids, default=-1) + 2, bool)
-        self._is_special[list(self.special_ids)] = True
+        bounds = [-1, *sorted(self.special_ids), self.record.vocab_size]
+        self._widest_ordinary_range = max(pairwise(bounds), key=lambda pair: pair[1] - pair[0])
         self.pad_id = next((vocab[token] for token in _USUAL_PAD_TOKENS if token in vocab), None)
         self.mask_id = next((vocab[token] for token in _USUAL_MASK_TOKENS if token in vocab), None)
 
@@ -159,10 +160,11 @@ class LibraryTokenizer(Tokenizer):
         return other
 
     def count_special(self, texts: Sequence[str], encoded: Sequence[Tokens]) -> Counter[str]:
-        if self._special_as_text:
+        if self._special_as_text or not encoded:
             return Counter()
-        ids = np.concatenate([NO_TOKENS, *encoded], dtype=np.intp)
-        counts = Counter(ids[self._is_special.take(ids, mode="clip")].tolist())
+        ids, (below, above) = np.concatenate(encoded), self._widest_ordinary_range
+        ids = ids[(ids < below + 1) | (ids >= above)]  # Much faster than looking every id up.
+        counts = Counter(ids[np.isin(ids, list(self.special_ids))].tolist())
         if self._unknown_id in counts:  # Most stand for a character that the vocabulary lacks.
             counts[self._unknown_id] = sum(text.count(self.spelling(self._unknown_id)) for text in texts)
         return Counter({self.spelling(token_id): count for token_id, count in counts.items() if count})
