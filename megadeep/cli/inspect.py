@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from megadeep.cli import arguments, inspect_dataset
+from megadeep.cli import arguments, inspect_batch, inspect_dataset
 from megadeep.cli.output import print_json, print_rows, warn
 from megadeep.errors import UserError
 from megadeep.text import byte_size
@@ -12,11 +12,22 @@ from megadeep.text import byte_size
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a checkpoint, a run folder or a .bin/.idx dataset")
-    parser.add_argument("--verify", action="store_true", help="read and check every byte")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--verify", action="store_true", help="read and check every byte")
+    what.add_argument(
+        "--batch",
+        metavar="STEP",
+        type=arguments.whole_number(1),
+        help="show what this step of a run trained on",
+    )
+    parser.add_argument("--trust-code", action="store_true", help="accepted; inspect imports no user's code")
     arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.batch:
+        inspect_batch.run(args.path, args.batch, as_json=args.json)
+        return
     if inspect_dataset.is_dataset(args.path):
         inspect_dataset.run(args.path, verify=args.verify, as_json=args.json)
         return

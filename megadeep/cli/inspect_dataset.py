@@ -50,7 +50,7 @@ def _rows(summary: "Summary") -> dict[str, str]:
         "first ids": " ".join(map(str, summary.sample_ids[:_SAMPLE_IDS_SHOWN])),
     }
     if summary.tokenizer is not None:
-        rows["tokenizer"] = "{name} ({vocab_size:,} ids, end marker {end_id})".format(**summary.tokenizer)
+        rows["tokenizer"] = "{name} ({vocab_size:,} ids, end token {end_id})".format(**summary.tokenizer)
     rows |= {name: text.replace("\n", "\\n") for name, text in samples.items() if text is not None}
     if summary.verified:
         rows["checked"] = f"every byte; the largest id is {summary.largest_id:,}"

@@ -1,11 +1,12 @@
-"""The `data` section: what to train on, what to hold out, and how text becomes tokens."""
+"""The `data` section: what to train on, what to validate on, and how text becomes tokens."""
 
 import os
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter, model_validator
 
-from megadeep.config.section import Number, Positive, Section, UserPath, as_spelt, resolve_path
+from megadeep.config.section import Number, Positive, Section, Text, UserPath, as_spelt, resolve_path
 
 BYTE_TOKENIZER = "bytes"
 BUILTIN_PREFIX = "builtin:"
@@ -13,7 +14,15 @@ PYTHON_DOCS = "builtin:python-docs"
 PYTHON_DOCS_PAIRS = "builtin:python-docs-pairs"
 
 
+def _refuse_url(path: object) -> None:
+    if isinstance(path, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
+        raise ValueError(
+            "is a URL, but data is read from files; copy it to a disk or mount it, and give that path"
+        )
+
+
 def resolve_source(source: str) -> str:
+    _refuse_url(source)
     if not source.strip() or "\0" in source:
         raise ValueError(f"must be a path or {PYTHON_DOCS}")
     if not source.startswith(BUILTIN_PREFIX):
@@ -25,6 +34,7 @@ def resolve_source(source: str) -> str:
 
 def resolve_tokenizer(tokenizer: str) -> str:
     """A path made absolute; `bytes` and Hugging Face names, which are never absolute, as they are."""
+    _refuse_url(tokenizer)
     if not tokenizer.strip() or "\0" in tokenizer:
         raise ValueError(f"must be {BYTE_TOKENIZER}, a path or a Hugging Face name")
     if tokenizer == BYTE_TOKENIZER:
@@ -53,6 +63,8 @@ def _validate_location(value: Any) -> Location:
     value = as_spelt(value)
     if isinstance(value, dict) and value.keys() != AlignedFiles.model_fields.keys():
         raise ValueError("aligned files are given as {source: FILE, target: FILE}, and a blend as a list")
+    for side in value.values() if isinstance(value, dict) else ():
+        _refuse_url(side)
     if isinstance(value, dict | AlignedFiles):
         return AlignedFiles.model_validate(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
@@ -100,25 +112,25 @@ def _validate_valid(value: Any) -> float | Location:
     if isinstance(value, str | dict | AlignedFiles):
         return _validate_location(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
-        raise ValueError("must be a path, or a share from 0 (hold nothing out) up to but not including 1")
+        raise ValueError("must be a path, or a share from 0 (no validation) up to but not including 1")
     return float(value)
 
 
 class DataConfig(Section):
     # Plain validators, because a union would report one error for each of its alternatives.
     train: SerializeAsAny[Annotated[Location | tuple[Source, ...], PlainValidator(_validate_train)]] = Field(
-        description="A text, JSONL or Parquet file, a folder or glob of them, a .bin/.idx prefix, "
-        "two aligned text files as `{source, target}`, `builtin:python-docs`, `builtin:python-docs-pairs`, "
-        "or a blend: `[{path, weight}, …]`."
+        description="What to train on: a text, JSONL or Parquet file, a .bin/.idx prefix, a file of token "
+        "ids, a folder or glob of any one kind of these, two aligned text files as `{source, target}`, "
+        "`builtin:python-docs`, `builtin:python-docs-pairs`, or a blend: `[{path, weight}, …]`."
     )
     valid: SerializeAsAny[Annotated[float | Location, PlainValidator(_validate_valid)]] = Field(
         default=0.01,
-        description="The share of each training source to hold out from its end (0: none), "
-        "or the path of separate held-out data.",
+        description="The validation data: the share to set aside at the end of each training source or shard "
+        "(0: none), or the path of separate data.",
     )
     valid_samples: Positive | None = Field(
         default=1024,
-        description="At most this many held-out sequences per evaluation, always the same ones. null: all.",
+        description="At most this many validation sequences per evaluation, always the same ones. null: all.",
     )
     tokenizer: Annotated[str, AfterValidator(resolve_tokenizer)] = Field(
         default=BYTE_TOKENIZER,
@@ -130,6 +142,33 @@ class DataConfig(Section):
         default=0.15,
         description="The share of tokens that an encoder must predict. Of those, 80% are masked, "
         "10% replaced at random and 10% left as they are.",
+    )
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = Field(
+        default=None,
+        description="The type of the ids in token files that have no header or index, such as nanoGPT's "
+        ".bin, OLMo's .npy and datatrove's .ds. null: such files are refused.",
+    )
+    key: Text = Field(
+        default="text",
+        description="The JSON key or Parquet column that holds a document, in text that is not prepared. "
+        "Dots reach nested fields.",
+    )
+    pair_keys: tuple[Text, Text] = Field(
+        default=("source", "target"),
+        description="The JSON keys or Parquet columns that hold the two sides of a sentence pair, in text "
+        "that is not prepared. Dots reach nested fields.",
+    )
+    format: Literal["text", "jsonl", "parquet"] | None = Field(
+        default=None, description="The format of every text file that is not prepared. null: by its name."
+    )
+    encoding: Text | None = Field(
+        default=None,
+        description="The encoding of text files that have no byte-order mark, such as cp1252. null: UTF-8.",
+    )
+    special_tokens: Literal["ids", "text"] = Field(
+        default="ids",
+        description="What a special token that is spelt out in text that is not prepared, such as HTML's "
+        "`</s>`, becomes: its id, or ordinary text. The log counts those that became ids.",
     )
 
     @property

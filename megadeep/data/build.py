@@ -1,21 +1,23 @@
 """From the `data` section to the samples of a run."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from glob import glob
 from typing import Any
 
-from megadeep.config.data import BUILTIN_PREFIX, BYTE_TOKENIZER, DataConfig, Location
+from megadeep.config.data import BUILTIN_PREFIX, BYTE_TOKENIZER, DataConfig
 from megadeep.data.batch import Padding
-from megadeep.data.corpus import Corpus, open_corpus
-from megadeep.data.indexed.files import DatasetFiles, is_dataset
-from megadeep.data.indexed.meta import read_meta
-from megadeep.data.indexed.reader import IndexedDataset
-from megadeep.data.sampling.blend import Blend
+from megadeep.data.corpus import Corpus
+from megadeep.data.description import source_lines, validation_line
+from megadeep.data.resuming.continuing import continued_schedule
+from megadeep.data.resuming.first_release import stored_schedule
+from megadeep.data.sampling.order import Ranges
 from megadeep.data.sampling.samples import TrainSamples, ValidationSamples
+from megadeep.data.sampling.schedule import DataSchedule, new_position, pool_shares
+from megadeep.data.shards import find_shards
+from megadeep.data.sources import blaming, check_separate, open_sources
 from megadeep.data.tasks.items import Items
 from megadeep.data.tasks.masking import Masking
 from megadeep.data.tasks.packing import Packing
@@ -23,7 +25,7 @@ from megadeep.data.tasks.pairs import Pairing
 from megadeep.data.tasks.span import Span, Task
 from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.loading import load_tokenizer
-from megadeep.data.user_dataset import Dataset, open_dataset
+from megadeep.data.user_dataset import NAME, Dataset, open_dataset
 from megadeep.data.vocabulary import Vocabulary, choose_vocabulary, trained_vocabulary
 from megadeep.errors import UserError
 from megadeep.rules import Arch
@@ -31,25 +33,34 @@ from megadeep.text import printable
 
 
 @dataclass(frozen=True)
-class Data:
-    train: TrainSamples
-    valid: ValidationSamples
-    vocabulary: Vocabulary
-    notices: list[str] = field(default_factory=list)
-    """What to tell the user before training."""
-    changed: bool = False
-    """Whether the data differs from that of the checkpoint given to `continued`."""
+class _Opened:
+    """What does not depend on how far a run has come."""
 
-    def continued(self, saved_data: dict[str, Any], saved_config: dict[str, Any], position: int) -> "Data":
-        """This data, going on from a checkpoint with that `identity`, config and count of samples."""
-        if "items" in saved_data["train"][0] and not self.train.spans[0].corpus.item_length:
-            raise UserError(
-                "the run trained on a dataset object, and this start has none: go on with "
-                "megadeep.Trainer(config, dataset=...), or take only its weights with train.init_from"
-            )
-        changed = saved_data != self.identity
-        notices = [f"the data has changed; going on from sample {position:,} of its order"] if changed else []
-        return replace(self, notices=notices, changed=changed)
+    config: DataConfig
+    sources: list[tuple[str, int]]
+    """The name of each, and its number of shards."""
+    tasks: list[Task]
+    separate: list[Span]
+    """Those of a data.valid that is a path."""
+    fresh: DataSchedule
+    """That of a new run."""
+    vocabulary: Vocabulary
+
+
+class Data:
+    """A run's training and validation samples, by number."""
+
+    def __init__(self, opened: _Opened, schedule: DataSchedule) -> None:
+        self._opened, self.vocabulary = opened, opened.vocabulary
+        padding = _padding(opened.config, opened.vocabulary, opened.tasks)
+        self.train = TrainSamples(opened.tasks, schedule, padding)
+        ends = [Span(span.task, span.stop, span.task.slots) for span in self.train.spans]
+        spans = opened.separate or (ends if opened.config.valid else [])
+        self.valid = ValidationSamples(spans, padding, opened.config.valid_samples)
+        self.notices: list[str] = []
+        """What to tell the user before training."""
+        self.changed = False
+        """Whether the content or the blend differs from that of the checkpoint given to `continued`."""
 
     @property
     def vocab_size(self) -> int:
@@ -59,41 +70,54 @@ class Data:
     def tokenizer(self) -> TokenizerRecord:
         return self.vocabulary.tokenizer
 
-    @property
+    @cached_property
     def identity(self) -> dict[str, Any]:
-        """JSON that changes when the content or the blend does, and not when a file moves."""
-        shares = self.train.order.blend.shares
+        """JSON with all that a later start needs in order to go on. It holds no path."""
+
+        def sized(span: Span) -> dict[str, Any]:
+            return {"fingerprint": span.corpus.content.fingerprint, span.corpus.unit: len(span)}
+
+        shares = zip(self.train.spans, self.train.order.shares, strict=True)
         return {
-            "train": [
-                {"fingerprint": span.corpus.fingerprint, span.corpus.unit: len(span), "share": float(share)}
-                for span, share in zip(self.train.spans, shares, strict=True)
-            ],
-            "valid": [
-                {"fingerprint": span.corpus.fingerprint, span.corpus.unit: len(span)}
-                for span in self.valid.spans
-            ],
+            "train": [sized(span) | {"share": float(share)} for span, share in shares],
+            "valid": [sized(span) for span in self.valid.spans],
+            "order": self.train.order.schedule.to_json(),
         }
 
-    def describe(self, samples: int) -> list[str]:
-        """Lines for the log of a run that takes `samples` training samples."""
-        order = self.train.order
-        sources = zip(
-            self.train.spans, order.blend.shares, order.blend.counts(samples), order.sizes, strict=True
-        )
-        lines = [
-            f"{span.corpus.name}: {len(span):,} {span.corpus.unit}, {float(share):.1%} of the samples, "
-            f"{_epochs(taken / size)} epochs{_notes(span.corpus)}"
-            for span, share, taken, size in sources
-        ]
-        if spans := self.valid.spans:
-            trained_on = {span.corpus.name for span in self.train.spans}
-            lines.append(
-                f"held out: {sum(map(len, spans)):,} {spans[0].corpus.unit}; an evaluation reads "
-                f"{len(self.valid):,} of their {sum(self.valid.order.sizes):,} sequences"
-                + "".join(_notes(span.corpus) for span in spans if span.corpus.name not in trained_on)
+    def continued(
+        self, saved_data: dict[str, Any], saved_config: dict[str, Any], position: int, skipped: Ranges = ()
+    ) -> "Data":
+        """This data, going on from a checkpoint with that `identity`, config and count of samples.
+
+        `skipped` are the sample numbers that the run gave up, which its epochs do not count.
+        """
+        opened = self._opened
+        if "items" in saved_data["train"][0] and not isinstance(opened.tasks[0], Items):
+            raise UserError(
+                "the run trained on a dataset object, and this start has none: go on with "
+                "megadeep.Trainer(config, dataset=...), or take only its weights with train.init_from"
             )
-        lines.append(self.vocabulary.describe())
-        return [printable(line) for line in lines]
+        saved = stored_schedule(saved_data, saved_config, opened.tasks)
+        separate = [span.task for span in opened.separate]
+        schedule, notices = continued_schedule(saved, position, skipped, opened.fresh, opened.tasks, separate)
+        data = Data(opened, schedule)
+        data.changed = any(saved_data[part] != data.identity[part] for part in ("train", "valid"))
+        was, now = (
+            {frozenset(span.items()) for span in each["valid"]} for each in (saved_data, data.identity)
+        )
+        if was and now and was != now:
+            notices.append("the validation data has changed, so its losses do not continue the earlier ones")
+        data.notices = [printable(notice) for notice in notices]
+        return data
+
+    def describe(self, samples: int, skipped: Ranges = ()) -> list[str]:
+        """Lines for the log of a run whose count of samples ends at `samples`, `skipped` ones included."""
+        lines = list(
+            source_lines(self.train, self._opened.sources, self.train.order.slots_read(samples, skipped))
+        )
+        if self.valid.spans:
+            lines.append(validation_line(self.valid, bool(self._opened.separate)))
+        return [printable(line) for line in (*lines, self.vocabulary.describe())]
 
 
 def open_data(
@@ -104,46 +128,38 @@ def open_data(
     tokenizer: Tokenizer | None = None,
     dataset: Dataset | None = None,
 ) -> Data:
-    """Writes nothing, so every rank calls it. `vocab_size` None: from the tokenizer or the data.
+    """The data of a new run. It writes nothing, so every rank calls it.
 
-    `tokenizer` stands in for data.tokenizer, whose file may be gone. `dataset` replaces data.train.
+    `vocab_size` None: from the tokenizer or the data. `tokenizer` stands in for data.tokenizer, whose file
+    may be gone. `dataset` replaces data.train.
     """
     pairs = arch == "encoder-decoder"
-    held_out_share, valid_paths = (
-        (config.valid, []) if isinstance(config.valid, float) else (0.0, [config.valid])
-    )
-    with _blaming("data.tokenizer"):
+    if pairs and dataset is not None:
+        raise UserError("model.arch=encoder-decoder trains on sentence pairs, not on a dataset object")
+    with blaming("data.tokenizer"):
         tokenizer = tokenizer or load_tokenizer(config.tokenizer)
-    sources = config.sources if dataset is None else ()
-    tokenizer = _with_prepared_end(tokenizer, [*(source.path for source in sources), *valid_paths])
-    with _blaming("data.train"):
-        corpora = [open_corpus(source.path, tokenizer, pairs=pairs) for source in sources]
+    listed = config.sources if dataset is None else ()
+    share, valid = (config.valid, []) if isinstance(config.valid, float) else (0.0, [config.valid])
+    locations = [("data.train", source.path) for source in listed] + [("data.valid", path) for path in valid]
+    sources = open_sources(locations, config, tokenizer, pairs=pairs)
+    separate = sources.pop() if valid else []
     if dataset is not None:
-        if pairs:
-            raise UserError("model.arch=encoder-decoder trains on sentence pairs, not on a dataset object")
-        corpora = [open_dataset(dataset, config.seq_len)]
-    with _blaming("data.valid"):
-        separate = [open_corpus(path, tokenizer, pairs=pairs) for path in valid_paths]
-    _check_no_overlap(corpora, separate)
+        sources = [[open_dataset(dataset, config.seq_len)]]
+    corpora = [corpus for source in sources for corpus in source]
+    check_separate(corpora, separate)
     vocabulary = choose_vocabulary(corpora + separate, tokenizer, vocab_size, arch)
 
-    with _blaming("data.train"):
+    with blaming("data.train"):
         tasks = _tasks(corpora, config, vocabulary, arch)
-        train_spans = [Span(task, 0, task.cut(held_out_share)) for task in tasks]
-    valid_spans = [Span(span.task, span.stop, span.task.slots) for span in train_spans]
-    weights = [source.weight for source in sources] or [None]
-    blend = Blend([weight or span.whole_rows for weight, span in zip(weights, train_spans, strict=True)])
-    valid_shares = blend.shares
-    if not held_out_share:
-        with _blaming("data.valid"):
-            valid_spans = [_whole(task) for task in _tasks(separate, config, vocabulary, arch)]
-        valid_shares = [Fraction(1) for _ in separate]
-    # A decoder has no pad id and needs none: it never looks ahead, so any id will do.
-    padding = Padding(config.seq_len, vocabulary.pad_id or 0, has_source=pairs)
+        shards = tuple(new_position(task, task.cut(share), share) for task in tasks)
+    with blaming("data.valid"):
+        valid_spans = [_whole(task) for task in _tasks(separate, config, vocabulary, arch)]
+    counts = [len(source) for source in sources]
+    pools = pool_shares([source.weight for source in listed], counts)
+    fresh = DataSchedule(0, seed, tasks[0].length, tasks[0].overlap, pools, shards)
+    names = [str(source.path) for source in listed] or [NAME]
     return Data(
-        train=TrainSamples(train_spans, blend, padding, seed),
-        valid=ValidationSamples(valid_spans, valid_shares, padding, config.valid_samples),
-        vocabulary=vocabulary,
+        _Opened(config, list(zip(names, counts, strict=True)), tasks, valid_spans, fresh, vocabulary), fresh
     )
 
 
@@ -151,44 +167,29 @@ def open_whole(
     config: DataConfig, tokenizer: Tokenizer | None, vocab_size: int, arch: Arch
 ) -> ValidationSamples:
     """All of data.train, to score a trained model on. `tokenizer` is None if the model's is unknown."""
-    pairs = arch == "encoder-decoder"
-    corpora = [
-        open_corpus(source.path, tokenizer or ByteTokenizer(), pairs=pairs) for source in config.sources
-    ]
+    corpora = _train_corpora(config, tokenizer or ByteTokenizer(), arch)
     vocabulary = trained_vocabulary(tokenizer, vocab_size, arch, corpora)
-    spans = [_whole(task) for task in _tasks(corpora, config, vocabulary, arch)]
-    padding = Padding(config.seq_len, vocabulary.pad_id or 0, has_source=pairs)
-    return ValidationSamples(spans, [Fraction(1)] * len(spans), padding, None)
+    tasks = _tasks(corpora, config, vocabulary, arch)
+    return ValidationSamples([_whole(task) for task in tasks], _padding(config, vocabulary, tasks), None)
 
 
 def vocabulary_unread(config: DataConfig, arch: Arch) -> Vocabulary | None:
     """The run's vocabulary, with no text tokenised. None if only data that is not at hand could tell."""
     tokenizer = load_tokenizer(config.tokenizer)
+    if config.tokenizer != BYTE_TOKENIZER:
+        return trained_vocabulary(tokenizer, None, arch)
     paths = [source.path for source in config.sources]
-    datasets = [path for path in paths if isinstance(path, str) and is_dataset(path)]
-    if config.tokenizer == BYTE_TOKENIZER and len(datasets) == len(paths):
-        corpora = [open_corpus(path, tokenizer, pairs=arch == "encoder-decoder") for path in datasets]
-        return choose_vocabulary(corpora, tokenizer, None, arch)
+    if all(find_shards(path, config.token_dtype is not None) for path in paths):
+        return choose_vocabulary(_train_corpora(config, tokenizer, arch), tokenizer, None, arch)
     files = [path if isinstance(path, str) else path.source for path in paths]
     at_hand = any(file.startswith(BUILTIN_PREFIX) or os.path.exists(file) or glob(file) for file in files)
-    return (
-        trained_vocabulary(tokenizer, None, arch) if at_hand or config.tokenizer != BYTE_TOKENIZER else None
-    )
+    return trained_vocabulary(tokenizer, None, arch) if at_hand else None
 
 
-def _with_prepared_end(tokenizer: Tokenizer, locations: Sequence[Location]) -> Tokenizer:
-    """All documents of a run end alike, and `prepare` may have chosen another marker than the tokenizer's."""
-    ends: dict[int | None, str] = {}
-    for path in (path for path in locations if isinstance(path, str) and is_dataset(path)):
-        meta = read_meta(IndexedDataset(DatasetFiles.named_by(path)))
-        if meta and meta.tokenizer.fingerprint == tokenizer.record.fingerprint:
-            ends[meta.tokenizer.end_id] = path
-    if len(ends) > 1:
-        found = " and ".join(f"id {end_id} in {path}" for end_id, path in ends.items())
-        raise UserError(f"documents end with {found}; prepare them with the same --end-token")
-    for end_id in ends:
-        tokenizer.record = replace(tokenizer.record, end_id=end_id)
-    return tokenizer
+def _train_corpora(config: DataConfig, tokenizer: Tokenizer, arch: Arch) -> list[Corpus]:
+    locations = [("data.train", source.path) for source in config.sources]
+    sources = open_sources(locations, config, tokenizer, pairs=arch == "encoder-decoder")
+    return [corpus for source in sources for corpus in source]
 
 
 def _tasks(corpora: Sequence[Corpus], config: DataConfig, vocabulary: Vocabulary, arch: Arch) -> list[Task]:
@@ -208,37 +209,6 @@ def _whole(task: Task) -> Span:
     return Span(task, 0, task.slots)
 
 
-@contextmanager
-def _blaming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
-
-
-def _check_no_overlap(train: Sequence[Corpus], valid: Sequence[Corpus]) -> None:
-    train_files: dict[str, str] = {}
-    for corpus in train:
-        if repeated := train_files.keys() & corpus.files.keys():
-            raise UserError(f"data.train: {min(repeated)} is in two sources; list it once, with more weight")
-        train_files |= corpus.files
-    path_of_content = {content: path for path, content in train_files.items()}
-    for corpus in valid:
-        for path, content in corpus.files.items():
-            if content in path_of_content:
-                twin = "is also" if path in train_files else f"has the content of {path_of_content[content]}"
-                raise UserError(f"data.valid: {path} {twin} in data.train; held-out data must be separate")
-        for other in train:
-            if corpus.origins & other.origins:
-                raise UserError(
-                    f"data.valid: {corpus.name} shares an input file with {other.name} in data.train; "
-                    "held-out data must be separate"
-                )
-
-
-def _notes(corpus: Corpus) -> str:
-    return "".join(f"; {note}" for note in corpus.notes)
-
-
-def _epochs(count: float) -> str:
-    return f"{count:,.2f}" if count >= 0.1 else f"{count:.2g}"
+def _padding(config: DataConfig, vocabulary: Vocabulary, tasks: Sequence[Task]) -> Padding:
+    # A decoder has no pad id and needs none: it never looks ahead, so any id will do.
+    return Padding(config.seq_len, vocabulary.pad_id or 0, has_source=isinstance(tasks[0], Pairing))

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from megadeep.data.batch import NO_TOKENS, Tokens
+from megadeep.data.content import Content
 from megadeep.data.corpus import Corpus
 from megadeep.data.indexed.scanning import probed_fingerprint
 from megadeep.errors import UserError
@@ -61,4 +62,4 @@ def open_dataset(dataset: Dataset, seq_len: int) -> Corpus:
     if not len(dataset):
         raise UserError(f"{NAME} is empty")
     tokens = JoinedItems(dataset, seq_len)
-    return Corpus(NAME, tokens, probed_fingerprint(tokens), None, {}, item_length=seq_len + 1)
+    return Corpus(NAME, tokens, Content.of(tokens, probed_fingerprint(tokens)), item_length=seq_len + 1)

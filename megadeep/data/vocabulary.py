@@ -1,4 +1,4 @@
-"""Which tokenizer, vocabulary size and markers a run has, given its config and what its data records."""
+"""A run's tokenizer, vocabulary size and special tokens, from its config and what its data records."""
 
 import os
 from collections.abc import Sequence
@@ -8,15 +8,16 @@ import numpy as np
 
 from megadeep.data.corpus import Corpus
 from megadeep.data.indexed.scanning import blocks, probes
+from megadeep.data.sources import FEW_SHARDS
 from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer, TokenizerRecord
 from megadeep.errors import UserError
 from megadeep.rules import Arch
 
 MAX_SCANNED_BYTES = 512 * 2**20
-"""Up to this much of pairs with no tokenizer on record is read whole before training."""
+"""Up to this much of ids with no tokenizer on record is read whole before training."""
 MAX_INFERRED_VOCAB_SIZE = 2**22
 
-_MARKERS: dict[Arch, tuple[str, ...]] = {
+_SPECIAL_TOKENS: dict[Arch, tuple[str, ...]] = {
     "decoder": (),
     "encoder": ("pad", "mask"),
     "encoder-decoder": ("pad",),
@@ -32,7 +33,7 @@ class Vocabulary:
     markers: dict[str, int]
     """The ids of `pad` and `mask`, as far as the model's family uses them."""
     added: list[str]
-    """The markers that the tokenizer lacks. They take the last ids."""
+    """The special tokens that the tokenizer lacks. They take the last ids."""
 
     @property
     def pad_id(self) -> int | None:
@@ -48,17 +49,17 @@ class Vocabulary:
         return self.size - len(self.added)
 
     def describe(self) -> str:
-        markers = [
-            f"; {name} is id {marker:,}{' (added)' if name in self.added else ''}"
-            for name, marker in self.markers.items()
+        special = [
+            f"; {name} is id {token:,}{' (added)' if name in self.added else ''}"
+            for name, token in self.markers.items()
         ]
-        return f"tokenizer: {self.tokenizer.name}; {self.size:,} ids, from {self.origin}{''.join(markers)}"
+        return f"tokenizer: {self.tokenizer.name}; {self.size:,} ids, from {self.origin}{''.join(special)}"
 
 
 def choose_vocabulary(
     corpora: Sequence[Corpus], stated: Tokenizer, size: int | None, arch: Arch
 ) -> Vocabulary:
-    """`stated` is data.tokenizer. `size` is model.vocab_size, which includes any added marker."""
+    """`stated` is data.tokenizer. `size` is model.vocab_size, which includes any added special token."""
     recorded = [corpus.tokenizer for corpus in corpora if corpus.tokenizer is not None]
     for corpus in corpora:
         _check_same_tokenizer(corpus, stated.record)
@@ -70,12 +71,12 @@ def choose_vocabulary(
 
     if not recorded and not holds_bytes and stated.record == ByteTokenizer.record:
         # `bytes` is the default, so it says nothing about the ids in another program's files.
-        vocabulary = _without_tokenizer(foreign, scan_whole, size, _MARKERS[arch])
+        vocabulary = _without_tokenizer(foreign, scan_whole, size, _SPECIAL_TOKENS[arch])
     else:
-        vocabulary = _of_tokenizer(stated, size, _MARKERS[arch])
+        vocabulary = _of_tokenizer(stated, size, _SPECIAL_TOKENS[arch])
 
     try:
-        for corpus in foreign + objects:
+        for corpus in foreign[:: 1 if scan_whole else 1 + len(foreign) // FEW_SHARDS] + objects:
             whole = scan_whole and not corpus.item_length
             for start, stop in (blocks if whole else probes)(len(corpus.tokens)):
                 corpus.read(start, stop, vocabulary.text_ids)
@@ -90,7 +91,7 @@ def trained_vocabulary(
     """That of a model with this tokenizer, or with an unknown one. `corpora` must suit it."""
     for corpus in (corpus for corpus in corpora if corpus.tokenizer is not None):
         assert corpus.tokenizer is not None
-        if tokenizer is None and corpus.dataset is None:
+        if tokenizer is None and corpus.prepared is None:
             raise UserError(f"{corpus.name} is text, but the model's tokenizer is unknown; give .bin/.idx")
         if tokenizer is not None and corpus.tokenizer.fingerprint != tokenizer.record.fingerprint:
             raise UserError(
@@ -98,14 +99,14 @@ def trained_vocabulary(
                 f"but the model was trained with {tokenizer.record.name}"
             )
     if tokenizer is None:
-        return _without_tokenizer((), False, size, _MARKERS[arch])
-    return _of_tokenizer(tokenizer, size, _MARKERS[arch])
+        return _without_tokenizer((), False, size, _SPECIAL_TOKENS[arch])
+    return _of_tokenizer(tokenizer, size, _SPECIAL_TOKENS[arch])
 
 
 def _of_tokenizer(tokenizer: Tokenizer, size: int | None, needed: Sequence[str]) -> Vocabulary:
     record, end_id = tokenizer.record, tokenizer.record.end_id
     offered = {"pad": tokenizer.pad_id, "mask": tokenizer.mask_id}
-    own = {name: marker for name in needed if (marker := offered[name]) is not None and marker != end_id}
+    own = {name: token for name in needed if (token := offered[name]) is not None and token != end_id}
     added = [name for name in needed if name not in own]
     least = record.vocab_size + len(added)
     if size is not None and size < least:
@@ -125,8 +126,8 @@ def _without_tokenizer(
     return Vocabulary(size, TokenizerRecord.unknown(text_ids), origin, _last_ids(added, size), list(added))
 
 
-def _last_ids(markers: Sequence[str], size: int) -> dict[str, int]:
-    return {name: marker for marker, name in enumerate(markers, size - len(markers))}
+def _last_ids(names: Sequence[str], size: int) -> dict[str, int]:
+    return {name: token for token, name in enumerate(names, size - len(names))}
 
 
 def _room_for(added: Sequence[str]) -> str:
@@ -137,7 +138,7 @@ def _check_same_tokenizer(corpus: Corpus, stated: TokenizerRecord) -> None:
     if corpus.tokenizer is None or corpus.tokenizer.fingerprint == stated.fingerprint:
         return
     name = corpus.tokenizer.name
-    copy = corpus.dataset.files.tokenizer if corpus.dataset else ""
+    copy = corpus.prepared.tokenizer if corpus.prepared else ""
     raise UserError(
         f"data.tokenizer={stated.name} is not the tokenizer that {corpus.name} was prepared with, {name}; "
         f"set data.tokenizer={copy if os.path.exists(copy) else name}"
@@ -153,7 +154,7 @@ def _infer_size(corpora: Sequence[Corpus], scan_whole: bool) -> tuple[int, str]:
         )
         if largest_id >= MAX_INFERRED_VOCAB_SIZE:
             raise UserError(
-                f"{name} holds the id {largest_id:,}, which suggests a damaged file; "
+                f"{name} holds the id {largest_id:,}, which suggests a damaged file or the wrong type; "
                 "if the vocabulary is that large, set model.vocab_size"
             )
         return max(largest_id, 0) + 1, "the largest id in the data"

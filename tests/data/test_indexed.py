@@ -59,7 +59,6 @@ def put(position, layout, value):
         ("idx", lambda content: content[:20], "ends inside its header"),
         ("idx", lambda content: content[:-8], r"a\.idx is cut"),
         ("idx", lambda content: b"version https://git-lfs", "not a Megatron index"),
-        ("idx", lambda content: b"TNTIDX\0\0" + content, "'lazy' format"),
         ("idx", put(9, "<Q", 2), "version 2"),
         ("idx", put(17, "B", 7), "floating-point"),
         ("idx", put(17, "B", 99), "99 is not a token type"),

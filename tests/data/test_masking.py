@@ -55,14 +55,14 @@ def test_a_mask_depends_on_the_seed_and_the_sample_and_not_on_the_batch():
     assert ((reseeded.targets == IGNORE) != (whole.targets == IGNORE)).any(axis=1).all()
 
 
-def test_held_out_masks_are_the_same_for_any_seed_and_cap():
+def test_validation_masks_are_the_same_for_any_seed_and_cap():
     every = encoder_data(DOCS, seq_len=64).valid
     few = encoder_data(DOCS, seq_len=64, seed=9, valid_samples=5).valid
     rows = every.batch(range(len(every))).inputs.tolist()
     assert all(row in rows for row in few.batch(range(5)).inputs.tolist())
 
 
-def test_held_out_text_is_read_once_and_padded(tmp_path):
+def test_validation_text_is_read_once_and_padded(tmp_path):
     data = encoder_data(write_pair(tmp_path / "a", [range(100)]), seq_len=4, valid=0.09)
     batch, pad = data.valid.batch(range(4)), data.vocabulary.pad_id
     assert len(data.valid) == 3
@@ -70,7 +70,7 @@ def test_held_out_text_is_read_once_and_padded(tmp_path):
     assert (batch.targets != IGNORE).any(axis=1).tolist() == [True, True, True, False]
 
 
-def test_markers_are_never_chosen_or_drawn(tmp_path):
+def test_special_tokens_are_never_chosen_or_drawn(tmp_path):
     data = encoder_data(write(tmp_path / "a.jsonl", jsonl(["a"] * 500)), seq_len=50, mask_rate=1)
     inputs, targets, _ = data.train.batch(range(1000))
     assert (inputs[:, 1::2] == END).all() and (targets[:, 1::2] == IGNORE).all()
@@ -89,7 +89,7 @@ def test_markers_are_never_chosen_or_drawn(tmp_path):
         (["</s>", "<pad>", "<mask>"], "decoder", None, (5, None, None)),
     ],
 )
-def test_a_tokenizer_keeps_its_markers_and_gains_those_it_lacks(
+def test_a_tokenizer_keeps_its_special_tokens_and_gains_those_it_lacks(
     specials, arch, vocab_size, expected, tmp_path
 ):
     tokenizer = word_tokenizer(tmp_path / "t.json", {"a": 0, "b": 1}, specials)
@@ -108,13 +108,13 @@ def test_the_end_marker_never_pads(tmp_path):
     assert (data.tokenizer.end_id, data.vocabulary.pad_id, data.vocabulary.mask_id) == (1, 2, 3)
 
 
-def test_ids_with_no_tokenizer_gain_both_markers_beyond_their_type(tmp_path):
+def test_ids_with_no_tokenizer_gain_both_special_tokens_beyond_their_type(tmp_path):
     data = encoder_data(write_pair(tmp_path / "a", [range(256)], "uint8"))
     assert (data.vocab_size, data.vocabulary.pad_id, data.vocabulary.mask_id) == (258, 256, 257)
     assert data.train.batch(range(50)).inputs.max() == 257
 
 
-def test_a_model_vocabulary_must_have_room_for_added_markers(tmp_path):
+def test_a_model_vocabulary_must_have_room_for_added_special_tokens(tmp_path):
     ids = write_pair(tmp_path / "a", [range(100)])
     assert encoder_data(ids, vocab_size=102).vocabulary.pad_id == 100
     with pytest.raises(UserError, match=r"has id 99.*room to add pad and mask"):

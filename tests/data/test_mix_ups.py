@@ -29,14 +29,7 @@ def test_all_sources_of_a_run_end_their_documents_alike(tmp_path):
         opened(tmp_path / "stop", tokenizer=tokenizer, valid=tmp_path / "usual")
 
 
-def test_a_folder_of_shards_does_not_train_on_its_readme(tmp_path):
-    prepare(write(tmp_path / "a.txt", TEXT), "--out", tmp_path / "shards/one")
-    write(tmp_path / "shards/README", TEXT)
-    with pytest.raises(UserError, match="by its prefix"):
-        opened(tmp_path / "shards")
-
-
-def test_held_out_text_that_went_into_a_prepared_dataset_is_refused(tmp_path):
+def test_validation_text_that_went_into_a_prepared_dataset_is_refused(tmp_path):
     a, b, c = (write(tmp_path / f"{name}.txt", name + TEXT) for name in "abc")
     prepare(a, b, "--out", tmp_path / "ab")
     prepare(b, "--out", tmp_path / "b")

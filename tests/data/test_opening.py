@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megadeep.data import IGNORE, corpus, vocabulary
+from megadeep.data import IGNORE, vocabulary
 from megadeep.errors import UserError
 from tests.data.support import END, bpe_files, jsonl, opened, prepare, word_tokenizer, write, write_pair
 
@@ -40,7 +40,7 @@ def test_the_builtin_corpus_is_english_bytes():
     }
 
 
-def test_an_epoch_predicts_each_training_token_once_and_none_that_is_held_out(tmp_path):
+def test_an_epoch_predicts_each_training_token_once_and_none_that_is_for_validation(tmp_path):
     data = opened(counting(tmp_path / "a", 1000), seq_len=7, valid=0.1)
     inputs, targets, _ = data.train.batch(range(899 // 7))
     assert (targets == inputs + 1).all()
@@ -48,13 +48,13 @@ def test_an_epoch_predicts_each_training_token_once_and_none_that_is_held_out(tm
     assert counted_targets(data) == list(range(901, 1000))
 
 
-def test_held_out_rows_past_the_end_count_nothing(tmp_path):
+def test_validation_rows_past_the_end_count_nothing(tmp_path):
     data = opened(counting(tmp_path / "a", 100), valid=0.06)
     assert len(data.valid) == 2
     assert data.valid.batch([1, 2, 10**9]).targets.tolist() == [[99, *[IGNORE] * 3], *[[IGNORE] * 4] * 2]
 
 
-def test_held_out_data_can_be_none_separate_or_capped(tmp_path):
+def test_validation_data_can_be_none_separate_or_capped(tmp_path):
     train, valid = counting(tmp_path / "a", 100), counting(tmp_path / "b", 41, first=500)
     assert len(opened(train, valid=0).valid) == 0
     assert counted_targets(opened(train, valid=valid)) == list(range(501, 541))
@@ -115,7 +115,7 @@ def test_text_trains_the_same_prepared_or_not_and_opening_writes_nothing(tmp_pat
     before = sorted(tmp_path.rglob("*"))
     direct, prepared = (opened(tmp_path / name, tokenizer=vocab) for name in ("in", "out"))
     assert (direct.train.batch(range(99)).inputs == prepared.train.batch(range(99)).inputs).all()
-    assert direct.identity == prepared.identity
+    assert prepared.continued(direct.identity, {}, 7).notices == []
     assert "empty documents dropped: 1" in direct.describe(1)[0]
     assert sorted(tmp_path.rglob("*")) == before
 
@@ -140,7 +140,7 @@ def test_a_bad_source_is_named(tmp_path, content, message):
 
 
 def test_much_text_must_be_prepared(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "MAX_TEXT_SIZE", 100)
+    monkeypatch.setattr("megadeep.data.text.direct.MAX_TEXT_SIZE", 100)
     for name, content in {"a.txt": TEXT, "a.gz": gzip.compress(b"a" * 1000)}.items():
         with pytest.raises(UserError, match="megadeep prepare"):
             opened(write(tmp_path / name, content))
@@ -157,14 +157,7 @@ def test_a_pair_is_named_with_or_without_its_suffix(tmp_path, name):
     assert opened(tmp_path / name).vocab_size == 50
 
 
-@pytest.mark.parametrize("name", ["", "*.bin"])
-def test_a_folder_or_glob_of_pairs_points_to_their_prefixes(tmp_path, name):
-    counting(tmp_path / "a", 50)
-    with pytest.raises(UserError, match="by its prefix"):
-        opened(tmp_path / name)
-
-
-def test_held_out_data_may_not_be_in_the_training_data(tmp_path):
+def test_validation_data_may_not_be_in_the_training_data(tmp_path):
     inside = write(tmp_path / "train" / "a.txt", TEXT)
     with pytest.raises(UserError, match=r"data\.valid: .*a\.txt is also in data\.train"):
         opened(tmp_path / "train", valid=inside)

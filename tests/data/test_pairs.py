@@ -1,4 +1,4 @@
-"""Sentence pairs as samples: their rows, their order, and what is held out or left out."""
+"""Sentence pairs as samples: their rows, their order, and what is for validation or left out."""
 
 import random
 from collections import Counter
@@ -31,7 +31,7 @@ def numbered(count, pick, name=""):
     return [(f"{name}{n}" + "s" * pick.randrange(9), f"{n}" + "t" * pick.randrange(9)) for n in range(count)]
 
 
-def test_a_row_holds_one_pair_with_its_markers_and_padding(tmp_path):
+def test_a_row_holds_one_pair_with_its_special_tokens_and_padding(tmp_path):
     data = opened_pairs(aligned(tmp_path, "a", "xyz"), seq_len=5)
     inputs, targets, source = (rows.tolist() for rows in data.train.batch([0]))
     assert source == [[*b"a", END, PAD, PAD, PAD]]
@@ -42,7 +42,7 @@ def test_a_row_holds_one_pair_with_its_markers_and_padding(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_each_pair_that_fits_comes_once_an_epoch_or_is_held_out(seed, tmp_path):
+def test_each_pair_that_fits_comes_once_an_epoch_or_is_for_validation(seed, tmp_path):
     pick = random.Random(seed)
     pairs, seq_len = numbered(pick.randint(50, 2500), pick), pick.randint(7, 11)
     path = write(tmp_path / "a.jsonl", pairs_jsonl(pairs))
@@ -53,12 +53,12 @@ def test_each_pair_that_fits_comes_once_an_epoch_or_is_held_out(seed, tmp_path):
     def fitting(part):
         return [pair for pair in part if max(map(len, pair)) < seq_len]
 
-    trained, held_out = fitting(pairs[: len(pairs) * 4 // 5]), fitting(pairs[len(pairs) * 4 // 5 :])
+    trained, validation = fitting(pairs[: len(pairs) * 4 // 5]), fitting(pairs[len(pairs) * 4 // 5 :])
     first, second = (pairs_in(data.train, range(n, n + len(trained))) for n in (0, len(trained)))
     assert sorted(first) == sorted(second) == sorted(trained)
     assert first != second
     assert pairs_in(data.train, [7, 3]) == [first[7], first[3]]
-    assert pairs_in(data.valid, range(len(data.valid))) == held_out
+    assert pairs_in(data.valid, range(len(data.valid))) == validation
     too_long = len(pairs) - len(fitting(pairs))
     assert f"{too_long:,} of {len(pairs):,} pairs left out as too long" in data.describe(1)[0]
 
@@ -93,11 +93,11 @@ def test_sources_of_every_kind_blend_by_weight(tmp_path):
     assert "1 of 2 pairs left out as too long" in data.describe(1)[3]
 
 
-def test_a_file_may_serve_both_directions_but_held_out_pairs_must_be_separate(tmp_path):
+def test_a_file_may_serve_both_directions_but_validation_pairs_must_be_separate(tmp_path):
     files = aligned(tmp_path, "a\n", "x\n")
     backwards = {"source": files["target"], "target": files["source"]}
     assert one_epoch(opened_pairs([files, backwards])) == [("a", "x"), ("x", "a")]
-    with pytest.raises(UserError, match="held-out data must be separate"):
+    with pytest.raises(UserError, match="validation data must be separate"):
         opened_pairs(files, valid=write(tmp_path / "same.jsonl", pairs_jsonl([("a", "x")])))
 
 

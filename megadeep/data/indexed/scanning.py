@@ -11,9 +11,9 @@ _PROBES = 16
 _PROBE_LENGTH = 4096
 
 
-def blocks(length: int) -> Iterator[tuple[int, int]]:
-    """The start and stop of blocks that cover `range(length)`."""
-    return ((start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK))
+def blocks(length: int, first: int = 0) -> Iterator[tuple[int, int]]:
+    """The start and stop of blocks that cover `range(first, length)`."""
+    return ((start, min(start + _BLOCK, length)) for start in range(first, length, _BLOCK))
 
 
 def probes(length: int) -> Iterator[tuple[int, int]]:
@@ -24,9 +24,10 @@ def probes(length: int) -> Iterator[tuple[int, int]]:
     return ((start, start + _PROBE_LENGTH) for start in starts)
 
 
-def probed_fingerprint(tokens: TokenArray) -> str:
-    """Of the length and the probed ids, whatever their type."""
-    digest = xxhash.xxh3_128(str(len(tokens)).encode())
-    for start, stop in probes(len(tokens)):
+def probed_fingerprint(tokens: TokenArray, count: int | None = None) -> str:
+    """Of the length and the probed ids, whatever their type. `count`: of only that many of the first."""
+    count = len(tokens) if count is None else count
+    digest = xxhash.xxh3_128(str(count).encode())
+    for start, stop in probes(count):
         digest.update(tokens[start:stop].astype("<i8").tobytes())
     return digest.hexdigest()

@@ -87,11 +87,15 @@ def summarise(path: str, *, verify: bool) -> Summary:
 
 def _sides(dataset: IndexedDataset, tokenizer: Tokenizer | None) -> dict[str, Side]:
     def side(first_sequence: int) -> Side:
-        lengths = dataset.lengths[first_sequence::2]
-        at = int(dataset.offsets[first_sequence]) // dataset.dtype.itemsize
-        sample = dataset.tokens[at : at + min(int(lengths[0]), _SAMPLE_TOKENS)].tolist()
+        at = int(dataset.offsets[:2][first_sequence]) // dataset.dtype.itemsize
+        sample = dataset.tokens[
+            at : at + min(int(dataset.lengths[:2][first_sequence]), _SAMPLE_TOKENS)
+        ].tolist()
+        lengths = (
+            dataset.lengths[start:stop][first_sequence::2] for start, stop in blocks(dataset.sequences)
+        )
         return Side(
-            _lengths((lengths[start:stop] for start, stop in blocks(len(lengths))), len(lengths)),
+            _lengths(lengths, dataset.documents),
             tokenizer.decode(sample) if tokenizer else None,
         )
 

@@ -13,7 +13,7 @@ class Blend:
     each of n sources is within ceil(log2(n)) samples of its exact share.
     """
 
-    def __init__(self, weights: Sequence[float]) -> None:
+    def __init__(self, weights: Sequence[float | Fraction]) -> None:
         # Decimal, so that 0.7 : 0.3 and 7 : 3 are the same blend.
         exact = [Fraction(str(weight)) for weight in weights]
         total = sum(exact)
@@ -35,7 +35,7 @@ class Blend:
 
     def counts(self, samples: int) -> list[int]:
         """How many of the first `samples` samples each source gives."""
-        return self._counts(samples, 0, len(self.shares))
+        return self._counts(samples, 0, len(self.shares)) if self.shares else []
 
     def _counts(self, samples: int, first: int, stop: int) -> list[int]:
         if stop - first == 1:

@@ -1,59 +1,163 @@
 """The order of samples, as arithmetic on counts. It does not know what a sample holds."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from megadeep import rng
 from megadeep.data.sampling.blend import Blend
-from megadeep.data.sampling.shuffle import shuffled
+from megadeep.data.sampling.deck import Deck
+from megadeep.data.sampling.schedule import DataSchedule, ShardPosition
+
+Ranges = Sequence[Sequence[int]]
+"""Each is a start and a stop. They do not overlap."""
 
 
 class TrainOrder:
-    """Endless: each source gives each of its items once an epoch, in a new order every epoch."""
+    """Endless: each shard gives each of its samples once an epoch, in a new order every epoch."""
 
-    def __init__(self, sizes: Sequence[int], blend: Blend, seed: int) -> None:
-        self.sizes = sizes
-        self.blend = blend
-        self._seed = seed
+    def __init__(self, schedule: DataSchedule) -> None:
+        self.schedule = schedule
+        self.sizes = [(shard.cut - schedule.overlap) // schedule.length for shard in schedule.shards]
+        self._blend = Blend([Fraction(pool.share) for pool in schedule.pools])
+        bounds = accumulate((pool.shards for pool in schedule.pools), initial=0)
+        self._pools = [_Pool(schedule, range(*each), self.sizes) for each in pairwise(bounds)]
+
+    @property
+    def shares(self) -> list[Fraction]:
+        """Each shard's share of the samples, over whole epochs."""
+        pools = zip(self._pools, self._blend.shares, strict=True)
+        return [share * part for pool, share in pools for part in pool.by_size.shares]
 
     def locate(self, number: int) -> tuple[int, int]:
-        """The source of sample `number`, and the item in it."""
+        """The shard of sample `number`, and the slot at which the sample starts.
+
+        A number from before the schedule's start gives some training sample, not the one that it gave then.
+        """
         if number < 0:
             raise IndexError(f"sample numbers start at 0, not {number}")
-        source, drawn = self.blend.locate(number)
-        epoch, place = divmod(drawn, self.sizes[source])
-        return source, shuffled(place, self.sizes[source], rng.key(self._seed, "data", source, epoch))
+        start = self.schedule.start
+        pool, drawn = self._blend.locate(number - start if number >= start else number)
+        return self._pools[pool].locate(drawn)
+
+    def slots_read(self, samples: int, skipped: Ranges = ()) -> list[int]:
+        """How much of each shard has been trained on when the run's count of samples is `samples`."""
+        counts = self._counts(samples)
+        for start, stop in skipped:
+            before, after = self._counts(min(start, samples)), self._counts(min(stop, samples))
+            counts = [count - (end - begin) for count, begin, end in zip(counts, before, after, strict=True)]
+        shards = zip(self.schedule.shards, counts, strict=True)
+        return [shard.read + count * self.schedule.length for shard, count in shards]
+
+    def positions(self, samples: int, skipped: Ranges = ()) -> list[ShardPosition]:
+        """Where each shard stands when the run's count of samples is `samples`."""
+        moved = [shard for pool, drawn in self._drawn(samples) for shard in pool.positions(drawn)]
+        return [
+            replace(shard, read=read, trained=((0, shard.cut_token),) if count else shard.trained)
+            for shard, count, read in zip(
+                moved, self._counts(samples), self.slots_read(samples, skipped), strict=True
+            )
+        ]
+
+    def _counts(self, samples: int) -> list[int]:
+        return [count for pool, drawn in self._drawn(samples) for count in pool.counts(drawn)]
+
+    def _drawn(self, samples: int) -> Iterator[tuple["_Pool", int]]:
+        return zip(self._pools, self._blend.counts(max(0, samples - self.schedule.start)), strict=True)
+
+
+class _Pool:
+    """Shards that have their epochs together: what each has left of the present one, then whole ones."""
+
+    def __init__(self, schedule: DataSchedule, shards: range, sizes: Sequence[int]) -> None:
+        self._schedule, self._shards, self._sizes = schedule, shards, sizes
+        self._size = sum(sizes[shard] for shard in shards)
+        self.by_size = Blend([sizes[shard] for shard in shards])
+        self._decks = [
+            (shard, deck) for shard in shards for deck in self._present_epoch(shard) if deck.unread
+        ]
+        self._unread = sum(deck.unread for _, deck in self._decks)
+        self._by_unread = Blend([deck.unread for _, deck in self._decks])
+
+    def locate(self, drawn: int) -> tuple[int, int]:
+        if drawn < self._unread:
+            number, place = self._by_unread.locate(drawn)
+            shard, deck = self._decks[number]
+        else:
+            epochs, drawn = divmod(drawn - self._unread, self._size)
+            number, place = self.by_size.locate(drawn)
+            shard = self._shards[number]
+            deck = self._later_epoch(shard, epochs + 1)
+        return shard, deck.slot(place)
+
+    def counts(self, drawn: int) -> list[int]:
+        counts = self.by_size.counts(max(0, drawn - self._unread))
+        for shard, _, count in self._dealt(min(drawn, self._unread)):
+            counts[shard - self._shards.start] += count
+        return counts
+
+    def positions(self, drawn: int) -> list[ShardPosition]:
+        """An epoch ends with the next one's first sample, so text that is added just then still joins it."""
+        was = self._schedule.shards
+        if drawn <= self._unread:
+            decks = {shard: [deck for deck in was[shard].decks if not deck.unread] for shard in self._shards}
+            for shard, deck, count in self._dealt(drawn):
+                decks[shard] += [deck.after(count)] if count or deck.begun else []
+            return [replace(was[shard], decks=tuple(decks[shard])) for shard in self._shards]
+        epochs, last = divmod(drawn - self._unread - 1, self._size)
+        return [
+            replace(
+                was[shard],
+                epoch=was[shard].epoch + epochs + 1,
+                decks=(self._later_epoch(shard, epochs + 1).after(count),) if count else (),
+            )
+            for shard, count in zip(self._shards, self.by_size.counts(last + 1), strict=True)
+        ]
+
+    def _dealt(self, drawn: int) -> list[tuple[int, Deck, int]]:
+        counts = self._by_unread.counts(drawn)
+        return [(shard, deck, count) for (shard, deck), count in zip(self._decks, counts, strict=True)]
+
+    def _present_epoch(self, shard: int) -> Iterator[Deck]:
+        """The decks that are begun, and a new one for each stretch between them."""
+        schedule, position = self._schedule, self._schedule.shards[shard]
+        yield from position.decks
+        start, end = 0, position.cut - schedule.overlap
+        for stop, resume in [*sorted(deck.window for deck in position.decks), (end, end)]:
+            if (rows := (stop - start) // schedule.length) > 0:
+                key = rng.key(schedule.seed, "data", shard, position.epoch, *([start] if start else []))
+                yield Deck.new(start, rows, schedule.length, key)
+            start = resume
+
+    def _later_epoch(self, shard: int, later: int) -> Deck:
+        key = rng.key(self._schedule.seed, "data", shard, self._schedule.shards[shard].epoch + later)
+        return Deck.new(0, self._sizes[shard], self._schedule.length, key)
 
 
 class ValidationOrder:
-    """Each item at most once, source after source. Under a cap, evenly spaced items, shared by weight."""
+    """Each sample at most once, shard after shard. Under a cap, evenly spaced ones, shared by size."""
 
-    def __init__(self, sizes: Sequence[int], shares: Sequence[Fraction], cap: int | None) -> None:
+    def __init__(self, sizes: Sequence[int], names: Sequence[str], cap: int | None) -> None:
+        """`names` settle the rounding, so that the order of the shards does not."""
         self.sizes = sizes
-        self._quotas = list(sizes) if cap is None else _share_out(cap, sizes, shares)
+        self._quotas = list(sizes)
+        if cap is not None and cap < sum(sizes):
+            shards = sorted((shard for shard, size in enumerate(sizes) if size), key=names.__getitem__)
+            least = int(cap >= len(shards))
+            spare = cap - least * len(shards)
+            bounds = [0, *accumulate(sizes[shard] - least for shard in shards)]
+            for shard, (start, stop) in zip(shards, pairwise(bounds), strict=True):
+                self._quotas[shard] = least + stop * spare // bounds[-1] - start * spare // bounds[-1]
         self._starts = [0, *accumulate(self._quotas)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def locate(self, number: int) -> tuple[int, int]:
-        """The source of sample `number`, and the item in it."""
+        """The shard of sample `number`, and the row in it."""
         if not 0 <= number < len(self):
             raise IndexError(f"{number} is outside range({len(self)})")
-        source = bisect_right(self._starts, number) - 1
-        return source, (number - self._starts[source]) * self.sizes[source] // self._quotas[source]
-
-
-def _share_out(cap: int, sizes: Sequence[int], shares: Sequence[Fraction]) -> list[int]:
-    if sum(sizes) <= cap:
-        return list(sizes)
-    quotas = [0] * len(sizes)
-    share_left = sum(shares)
-    # Sources that run out first go first, so that the others make up what they lack.
-    for source in sorted(range(len(sizes)), key=lambda source: sizes[source] / shares[source]):
-        quotas[source] = min(sizes[source], round(cap * shares[source] / share_left))
-        cap -= quotas[source]
-        share_left -= shares[source]
-    return quotas
+        shard = bisect_right(self._starts, number) - 1
+        return shard, (number - self._starts[shard]) * self.sizes[shard] // self._quotas[shard]

@@ -13,23 +13,23 @@ _REPLACED_SHARE = 0.1
 
 
 class Masking:
-    """Markers are never chosen and never drawn as replacements, because they steer attention."""
+    """The end, pad and mask tokens are never chosen or drawn as replacements: they steer attention."""
 
     def __init__(self, rate: float, vocabulary: Vocabulary) -> None:
         assert vocabulary.mask_id is not None
         self._rate = rate
         self._mask_id = vocabulary.mask_id
-        markers = (vocabulary.tokenizer.end_id, vocabulary.pad_id, vocabulary.mask_id)
-        self._markers = np.array([marker for marker in markers if marker is not None])
+        special = (vocabulary.tokenizer.end_id, vocabulary.pad_id, vocabulary.mask_id)
+        self._special = np.array([token for token in special if token is not None])
         self._ordinary_ids = np.delete(
             np.arange(vocabulary.tokenizer.vocab_size, dtype=np.int32),
-            self._markers[self._markers < vocabulary.tokenizer.vocab_size],
+            self._special[self._special < vocabulary.tokenizer.vocab_size],
         )
 
     def row(self, ids: Tokens, key: int) -> Row:
         ids = ids.astype(np.int64)
         choice, treatment, replacement = _uniform(key, 3 * len(ids)).reshape(-1, 3).T
-        ordinary = (ids[:, None] != self._markers).all(axis=1)
+        ordinary = (ids[:, None] != self._special).all(axis=1)
         chosen = ordinary & (choice < self._rate)
         if ordinary.any():  # At least one, or a short text could have no loss at all.
             chosen[np.where(ordinary, choice, np.inf).argmin()] = True

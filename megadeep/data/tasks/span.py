@@ -52,12 +52,8 @@ class Span:
         return self.stop - self.start
 
     @property
-    def whole_rows(self) -> int:
-        return max(0, len(self) - self.task.overlap) // self.task.length
-
-    @property
     def rows(self) -> int:
-        """With a last, shorter one."""
+        """The samples in it, of which the last may be shorter."""
         return len(range(self.task.overlap, len(self), self.task.length))
 
     def row(self, slot: int, key: int) -> Row:

@@ -1,0 +1,61 @@
+"""Fingerprints by which a run finds its data again, after it was moved or appended to."""
+
+from dataclasses import dataclass
+
+import xxhash
+
+from megadeep.data.batch import TokenArray
+from megadeep.data.indexed.scanning import blocks
+
+_HEAD = 256
+_WINDOW = 1024
+_LOOSE_END = 16  # Text that is appended replaces the end token, and may merge with the tokens before it.
+
+
+@dataclass(frozen=True)
+class Content:
+    """A shard, or one of the text files in it."""
+
+    fingerprint: str
+    tokens: int
+    head: str = ""
+    """Of the first tokens, to look a file up by."""
+    stem: str = ""
+    """Of three places, which appending leaves as they are."""
+    slots: int = 0
+
+    @classmethod
+    def of(cls, tokens: TokenArray, fingerprint: str, count: int | None = None) -> "Content":
+        """`count`: of only that many of the first tokens."""
+        count = len(tokens) if count is None else count
+        return cls(fingerprint, count, digest(tokens, (0, head_length(count))), stem(tokens, 0, count))
+
+
+def head_length(count: int) -> int:
+    return min(_HEAD, _stem_length(count))
+
+
+def stem(tokens: TokenArray, first: int, count: int) -> str:
+    """Of the `count` tokens from `first` on."""
+    length = _stem_length(count)
+    window = min(_WINDOW, length)
+    starts = sorted({first + (length - window) * half // 2 for half in range(3)})
+    return digest(tokens, *((start, start + window) for start in starts))
+
+
+def digest(tokens: TokenArray, *stretches: tuple[int, int]) -> str:
+    ids = b"".join(tokens[start:stop].astype("<i8").tobytes() for start, stop in stretches)
+    return xxhash.xxh3_64_hexdigest(ids)
+
+
+def checksum(tokens: TokenArray, count: int | None = None, then: bytes = b"") -> str:
+    """XXH3-128 of the tokens as they are stored, or of the first `count` followed by `then`."""
+    total = xxhash.xxh3_128()
+    for start, stop in blocks(len(tokens) if count is None else count):
+        total.update(tokens[start:stop].data)
+    total.update(then)
+    return total.hexdigest()
+
+
+def _stem_length(count: int) -> int:
+    return max(count - _LOOSE_END, (count + 1) // 2)

@@ -1,0 +1,174 @@
+"""Each shard's position, carried from a checkpoint's schedule into that of this start."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from megadeep import rng
+from megadeep.data.content import Content
+from megadeep.data.resuming.first_release import with_token_counts
+from megadeep.data.resuming.matching import Match, files_of, find_matches
+from megadeep.data.sampling.deck import Deck
+from megadeep.data.sampling.schedule import DataSchedule, ShardPosition, new_position
+from megadeep.data.tasks.span import Task
+from megadeep.errors import UserError
+
+
+class Stretch(NamedTuple):
+    """Consecutive files of an old shard that are consecutive in a new one too."""
+
+    old: ShardPosition
+    token: int
+    tokens: int
+    slot: int
+    slots: int
+    new_token: int
+    edited: bool
+
+    def trained(self) -> list[tuple[int, int]]:
+        """Its tokens that samples were drawn from, as the new shard counts them."""
+        shift, end = self.new_token - self.token, self.token + self.tokens
+        clipped = ((max(start, self.token), min(stop, end)) for start, stop in self.old.trained)
+        return [(start + shift, stop + shift) for start, stop in clipped if start < stop]
+
+
+@dataclass
+class Carried:
+    """The positions, and what the user must hear about them."""
+
+    shards: list[ShardPosition] = field(default_factory=list)
+    absent: list[ShardPosition] = field(default_factory=list)
+    repeated: list[int] = field(default_factory=list)
+    """For each shard, the slots that this epoch has read and will read again."""
+    new: list[str] = field(default_factory=list)
+    grown: list[str] = field(default_factory=list)
+    less_validation: list[str] = field(default_factory=list)
+
+
+def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Task], reseed: bool) -> Carried:
+    """`old`: where the checkpoint's shards stand. `fresh`: this start's data, with nothing read."""
+    matches = find_matches(old, fresh.shards, [task.corpus.tokens for task in tasks])
+    stretches = stretches_of(matches, old, tasks)
+    known = [match for match in matches if match.kind != "edited"]
+    kinds = {match.new[:2]: match for match in known}
+    carried = Carried(absent=list(_left_over(old, known)))
+    for number, (shard, task) in enumerate(zip(fresh.shards, tasks, strict=True)):
+        moved = _with_cut(shard, stretches[number], task)
+        if moved.cut != shard.cut:
+            carried.less_validation.append(task.corpus.name)
+        key = rng.key(fresh.seed, "unread", number)
+        moved, repeated = _with_decks(moved, stretches[number], task, key, reseed)
+        carried.shards.append(moved)
+        carried.repeated.append(repeated)
+
+        first = kinds.get((number, 0))
+        by_file = shard.parts and not (first and first.new.whole)
+        names = task.corpus.files if by_file else [task.corpus.name]
+        for name, file in zip(names, files_of(number, shard), strict=False):
+            if not (match := kinds.get(file[:2])):
+                carried.new.append(name)
+            elif match.kind == "grown" and match.new.content.tokens > match.old.content.tokens:
+                carried.grown.append(name)
+    return carried
+
+
+def refuse_trained(old: Sequence[ShardPosition], tasks: Sequence[Task]) -> None:
+    """`tasks` are the shards of a separate data.valid."""
+    trained = [shard for shard in old if shard.trained]
+    origins = {origin for shard in trained for origin in shard.origins}
+    new = [new_position(task, task.slots, 0.0) for task in tasks]
+    stretches = stretches_of(
+        find_matches(trained, new, [task.corpus.tokens for task in tasks]), trained, tasks
+    )
+    for number, task in enumerate(tasks):
+        seen = any(each.trained() for each in stretches[number] if not each.edited)
+        if seen or task.corpus.origins & origins:
+            raise UserError(
+                f"data.valid: {task.corpus.name} holds text that the run has trained on; "
+                "validation data must be separate"
+            )
+
+
+def stretches_of(
+    matches: Iterable[Match], old: Sequence[ShardPosition], tasks: Sequence[Task]
+) -> dict[int, list[Stretch]]:
+    """Those of each new shard, in order."""
+    by_shard: dict[int, list[Stretch]] = defaultdict(list)
+    for was, now, kind in matches:
+        shard = with_token_counts(old[was.shard], tasks[now.shard])
+        content = shard.content if was.whole else was.content
+        tokens = min(content.tokens, now.content.tokens)
+        this = Stretch(shard, was.token, tokens, was.slot, content.slots, now.token, kind == "edited")
+        earlier = by_shard[now.shard]
+        if earlier and _follows(earlier[-1], this):
+            last = earlier.pop()
+            this = last._replace(tokens=last.tokens + this.tokens, slots=last.slots + this.slots)
+        earlier.append(this)
+    return by_shard
+
+
+def _follows(last: Stretch, this: Stretch) -> bool:
+    adjacent = (last.token + last.tokens, last.new_token + last.tokens) == (this.token, this.new_token)
+    return last.old is this.old and adjacent and last.edited == this.edited
+
+
+def _with_cut(shard: ShardPosition, stretches: Sequence[Stretch], task: Task) -> ShardPosition:
+    """Validation data begins after the last token that was trained on."""
+    trained = tuple(each for stretch in stretches for each in stretch.trained())
+    cut = max([shard.cut, *(task.slots_before(stop) for _, stop in trained)])
+    before = max((stretch.old.valid_share for stretch in stretches if stretch.old.trained), default=1.0)
+    if cut > shard.cut and shard.valid_share > before:
+        raise UserError(
+            f"data.valid={shard.valid_share} would validate on text that the run has trained on: "
+            f"{(cut - shard.cut) / (task.slots - shard.cut):.0%} of that share of {task.corpus.name}. "
+            f"Keep data.valid at {before} or below, or give it the path of separate data"
+        )
+    return replace(shard, cut=cut, cut_token=task.tokens(0, cut)[1], trained=trained)
+
+
+def _with_decks(
+    shard: ShardPosition, stretches: Sequence[Stretch], task: Task, key: int, reseed: bool
+) -> tuple[ShardPosition, int]:
+    """Also returns the slots that will repeat, because their samples cannot be cut to the new length."""
+    decks: list[Deck] = []
+    read = repeated = epoch = 0
+    for stretch in (stretch for stretch in stretches if not stretch.edited):
+        old, stop = stretch.old, stretch.slot + stretch.slots
+        epoch = max(epoch, old.epoch)
+        read += old.read * max(0, min(stop, old.cut) - stretch.slot) // old.cut
+        start = task.slots_before(stretch.new_token)
+        slots = task.slots_before(stretch.new_token + stretch.tokens) - start  # Other pairs may fit now.
+        if slots == stretch.slots:
+            stop = min(stop, stretch.slot + shard.cut - task.overlap - start)
+        for deck in filter(
+            None, (deck.within(stretch.slot, stop, start - stretch.slot) for deck in old.decks)
+        ):
+            if slots != stretch.slots or (deck.unread and deck.length % task.length):
+                taken = deck.window[1] - deck.window[0] - deck.unread * deck.length
+                repeated += taken * min(slots, stretch.slots) // stretch.slots
+            elif deck.unread and (reseed or deck.length != task.length):
+                decks.append(deck.reshuffled(rng.key(key, *deck.rounds[-1]), task.length))
+            else:
+                decks.append(deck)
+    # Under the old key, rows of nearly the old length would come in nearly the old order.
+    return replace(shard, epoch=epoch + bool(repeated), decks=tuple(decks), read=read), repeated
+
+
+def _left_over(old: Sequence[ShardPosition], matches: Sequence[Match]) -> Iterable[ShardPosition]:
+    """What is no longer in the data. The files that are, stay as blanks to keep the others' places."""
+
+    def blank(content: Content) -> Content:
+        return Content("", content.tokens, slots=content.slots)
+
+    gone = {match.old.shard for match in matches if match.old.whole}
+    found = {match.old[:2] for match in matches}
+    for number, shard in enumerate(old):
+        if number in gone or not shard.trained:
+            continue
+        files = list(files_of(number, shard))
+        parts = tuple(blank(file.content) if file[:2] in found else file.content for file in files)
+        if not any(file[:2] in found for file in files):
+            yield shard
+        elif any(part.fingerprint for part in parts):
+            yield replace(shard, content=blank(shard.content), parts=parts)

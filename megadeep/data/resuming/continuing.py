@@ -1,0 +1,72 @@
+"""The schedule that goes on from a checkpoint's, and what to tell the user about it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from megadeep.data.resuming.carrying import Carried, carry, refuse_trained
+from megadeep.data.sampling.order import Ranges, TrainOrder
+from megadeep.data.sampling.schedule import DataSchedule
+from megadeep.data.tasks.span import Task
+from megadeep.errors import UserError
+
+_NAMES_SHOWN = 3
+
+
+def continued_schedule(
+    saved: DataSchedule,
+    position: int,
+    skipped: Ranges,
+    fresh: DataSchedule,
+    tasks: Sequence[Task],
+    separate: Sequence[Task],
+) -> tuple[DataSchedule, list[str]]:
+    """`fresh` is the schedule of a new run on `tasks`, and `separate` the shards of a separate data.valid."""
+    old = [*TrainOrder(saved).positions(position, skipped), *saved.absent]
+    refuse_trained(old, separate)
+    carried = carry(old, fresh, tasks, reseed=saved.seed != fresh.seed)
+    shards = zip(carried.shards, tasks, strict=True)
+    if carried.less_validation and all(task.slots - shard.cut <= task.overlap for shard, task in shards):
+        raise UserError(
+            f"data.valid={fresh.shards[0].valid_share}: the end of {_some(carried.less_validation)} is now "
+            "text that the run has trained on. Set data.valid to the path of separate data, or to 0"
+        )
+    schedule = replace(fresh, start=position, shards=tuple(carried.shards), absent=tuple(carried.absent))
+    if not schedule.deals_like(saved):
+        return schedule, list(_notices(carried, schedule, tasks))
+    # The same order goes on, as if the run had never stopped. Only what describes the files is renewed.
+    renewed = (
+        replace(now, epoch=was.epoch, decks=was.decks, read=was.read, trained=was.trained)
+        for was, now in zip(saved.shards, carried.shards, strict=True)
+    )
+    return replace(saved, shards=tuple(renewed)), []
+
+
+def _notices(carried: Carried, schedule: DataSchedule, tasks: Sequence[Task]) -> Iterator[str]:
+    yield f"the data or its order has changed; from sample {schedule.start:,}, each source keeps its position"
+    if carried.new:
+        yield f"read from the beginning, as new to the run or edited before its end: {_some(carried.new)}"
+    if carried.grown:
+        yield f"what was appended joins the present epoch: {_some(carried.grown)}"
+    if carried.less_validation:
+        yield (
+            "less than data.valid is set aside, as the text before it was trained on: "
+            + _some(carried.less_validation)
+        )
+    for start, stop in pairwise(accumulate((pool.shards for pool in schedule.pools), initial=0)):
+        if repeated := sum(carried.repeated[start:stop]):
+            share = repeated / sum(shard.cut for shard in schedule.shards[start:stop])
+            names = _some([task.corpus.name for task in tasks[start:stop]])
+            yield (
+                f"the new data.seq_len cuts {names} anew: {_percent(share)} of that data, "
+                "which this epoch has read already, will repeat in it"
+            )
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

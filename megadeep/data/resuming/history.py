@@ -1,0 +1,60 @@
+"""What an earlier step of a run trained on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megadeep.config.data import DataConfig
+from megadeep.data.build import open_data
+from megadeep.data.resuming.carrying import stretches_of
+from megadeep.data.resuming.first_release import stored_schedule
+from megadeep.data.resuming.matching import find_matches
+from megadeep.data.sampling.order import TrainOrder
+from megadeep.data.tokenizer.loading import load_tokenizer
+from megadeep.data.user_dataset import NAME
+from megadeep.errors import UserError
+
+
+@dataclass(frozen=True)
+class PastSample:
+    sample: int
+    source: str
+    start: int
+    stop: int
+    """The sample's inputs are its source's tokens from `start` to here. For a pair, they are both sides."""
+    ids: list[int] | None = None
+    """None for a dataset object, which only its own script can open."""
+    text: str | None = None
+    """None if no tokenizer is on record."""
+
+
+def past_samples(
+    saved_data: dict[str, Any], saved_config: dict[str, Any], numbers: range, paths: Any
+) -> list[PastSample]:
+    """The samples with these global numbers. `paths` is a data.train that holds their text today."""
+    config = DataConfig.model_validate(saved_config["data"] | {"train": paths, "valid": 0})
+    if "items" in saved_data["train"][0]:
+        order = TrainOrder(stored_schedule(saved_data, saved_config, []))
+        starts = {number: order.locate(number)[1] * (config.seq_len + 1) for number in numbers}
+        return [PastSample(number, NAME, start, start + config.seq_len) for number, start in starts.items()]
+
+    tokenizer, model = load_tokenizer(config.tokenizer), saved_config["model"]
+    data = open_data(config, 0, model["vocab_size"], model["arch"], tokenizer)
+    tasks = [span.task for span in data.train.spans]
+    order = TrainOrder(stored_schedule(saved_data, saved_config, tasks))
+    old, length = order.schedule.shards, order.schedule.length
+    matches = find_matches(old, data.train.order.schedule.shards, [task.corpus.tokens for task in tasks])
+    known = [match for match in matches if match.kind != "edited"]
+
+    def found(number: int) -> PastSample:
+        shard, slot = order.locate(number)
+        for now, stretches in stretches_of((m for m in known if m.old.shard == shard), old, tasks).items():
+            for stretch in stretches:
+                if stretch.slot <= slot <= stretch.slot + stretch.slots - length:
+                    first = tasks[now].slots_before(stretch.new_token) + slot - stretch.slot
+                    corpus, (start, stop) = tasks[now].corpus, tasks[now].tokens(first, first + length)
+                    ids = corpus.tokens[start:stop].tolist()
+                    text = tokenizer.decode(ids) if data.tokenizer == tokenizer.record else None
+                    return PastSample(number, corpus.name, start, stop, ids, text)
+        raise UserError(f"the text of sample {number:,} has since been changed or taken out of data.train")
+
+    return [found(number) for number in numbers]

@@ -1,0 +1,97 @@
+"""All that decides the order of a run's samples, as checkpoints store it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from megadeep.data.content import Content
+from megadeep.data.sampling.blend import Blend
+from megadeep.data.sampling.deck import Deck
+from megadeep.data.tasks.span import Task
+from megadeep.errors import UserError
+
+
+@dataclass(frozen=True)
+class ShardPosition:
+    content: Content
+    cut: int
+    """The slots before it are trained on."""
+    cut_token: int
+    valid_share: float = 0.0
+    parts: tuple[Content, ...] = ()
+    """Its text files, if there are several."""
+    origins: tuple[str, ...] = ()
+    epoch: int = 0
+    """The number that keys the present epoch's shuffle."""
+    decks: tuple[Deck, ...] = ()
+    """Those that this epoch has begun. The slots outside their windows are unread."""
+    read: int = 0
+    """Slots, over all epochs."""
+    trained: tuple[tuple[int, int], ...] = ()
+    """The ranges of tokens that samples were drawn from."""
+
+
+class PoolShare(NamedTuple):
+    """Consecutive shards that have their epochs together."""
+
+    shards: int
+    share: str
+    """Of the samples, as an exact fraction."""
+
+
+@dataclass(frozen=True)
+class DataSchedule:
+    start: int
+    """The global sample number at which the shards stood at these positions: that of the last change."""
+    seed: int
+    length: int
+    overlap: int
+    pools: tuple[PoolShare, ...]
+    shards: tuple[ShardPosition, ...]
+    absent: tuple[ShardPosition, ...] = ()
+    """Those that were trained on and then taken out of the data."""
+
+    def deals_like(self, other: "DataSchedule") -> bool:
+        def settings(schedule: DataSchedule) -> tuple[object, ...]:
+            cuts = [(each.content.fingerprint, each.content.slots, each.cut) for each in schedule.shards]
+            return schedule.seed, schedule.length, schedule.overlap, schedule.pools, cuts
+
+        return settings(self) == settings(other)
+
+    def to_json(self) -> dict[str, Any]:
+        stored: dict[str, Any] = _JSON.dump_python(self, mode="json", exclude_defaults=True)
+        return stored
+
+    @staticmethod
+    def from_json(stored: Any) -> "DataSchedule":
+        try:
+            return _JSON.validate_python(stored)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, ["data.order", *first["loc"]]))
+            raise UserError(f"the stored data position is not valid at {place}: {first['msg']}") from None
+
+
+_JSON = TypeAdapter(DataSchedule)
+
+
+def new_position(task: Task, cut: int, valid_share: float) -> ShardPosition:
+    corpus = task.corpus
+    ends = accumulate(part.tokens for part in corpus.parts)
+    bounds = pairwise([0, *map(task.slots_before, ends)])
+    parts = (
+        replace(part, slots=stop - start) for part, (start, stop) in zip(corpus.parts, bounds, strict=True)
+    )
+    content, origins = replace(corpus.content, slots=task.slots), tuple(sorted(corpus.origins))
+    return ShardPosition(content, cut, task.tokens(0, cut)[1], valid_share, tuple(parts), origins)
+
+
+def pool_shares(weights: Sequence[float | None], shards: Sequence[int]) -> tuple[PoolShare, ...]:
+    """A source with a weight is a pool. Sources without are one pool together."""
+    if not any(weights):
+        return (PoolShare(sum(shards), "1"),)
+    shares = Blend([weight for weight in weights if weight]).shares
+    return tuple(PoolShare(count, str(share)) for count, share in zip(shards, shares, strict=True))

@@ -1,0 +1,108 @@
+"""From the paths in the `data` section to corpora."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+from megadeep.config.data import DataConfig, Location
+from megadeep.data.corpus import Corpus, from_pair, from_text, from_token_file
+from megadeep.data.shards import ShardFiles, find_shards
+from megadeep.data.text.direct import read_direct, wrong_kind
+from megadeep.data.text.reading import ReadOptions
+from megadeep.data.tokenizer.core import Tokenizer
+from megadeep.errors import UserError
+
+FEW_SHARDS = 64
+"""More are checked less closely on opening, and opened in threads, since each read may wait for a server."""
+_THREADS = 16
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+
+
+def open_sources(
+    locations: Sequence[tuple[str, Location]], config: DataConfig, tokenizer: Tokenizer, *, pairs: bool
+) -> list[list[Corpus]]:
+    """The shards of each location, which comes with its config key. Text is one shard.
+
+    `pairs`: whether the model takes sentence pairs or running text. The other kind is refused.
+    """
+    found = []
+    for key, location in locations:
+        with blaming(key):
+            found.append(find_shards(location, config.token_dtype is not None))
+    shards = [(key, shard) for (key, _), each in zip(locations, found, strict=True) for shard in each]
+    stored = _open_shards(shards, config, pairs)
+    _take_end_token(tokenizer, stored)
+
+    keys = config.pair_keys if pairs else (config.key,)
+    options = ReadOptions(
+        keys, encoding=config.encoding, format=config.format, special_tokens=config.special_tokens
+    )
+    unclaimed, sources = iter(stored), []
+    for (key, location), each in zip(locations, found, strict=True):
+        if each:
+            sources.append([next(unclaimed) for _ in each])
+            continue
+        with blaming(key):
+            text = read_direct(location, tokenizer, options)
+        sources.append([from_text(str(location), text, tokenizer.record, pairs=pairs)])
+    return sources
+
+
+def _open_shards(shards: Sequence[tuple[str, ShardFiles]], config: DataConfig, pairs: bool) -> list[Corpus]:
+    few = len(shards) <= FEW_SHARDS
+
+    def opened(shard: tuple[str, ShardFiles]) -> Corpus:
+        key, files = shard
+        with blaming(key):
+            if isinstance(files, str):
+                corpus = from_token_file(files, config.token_dtype)
+            else:
+                corpus = from_pair(files, check_index=few)
+            if (corpus.pairs is not None) != pairs:
+                raise wrong_kind(corpus.name, pairs)
+        return corpus
+
+    with ThreadPoolExecutor(_THREADS, thread_name_prefix="megadeep-open") as threads:
+        return list(map(opened, shards) if few else threads.map(opened, shards))
+
+
+def _take_end_token(tokenizer: Tokenizer, stored: Sequence[Corpus]) -> None:
+    """All documents of a run end alike, and `prepare` may have chosen another token than the tokenizer's."""
+    ends = {
+        corpus.tokenizer.end_id: corpus.name
+        for corpus in stored
+        if corpus.tokenizer and corpus.tokenizer.fingerprint == tokenizer.record.fingerprint
+    }
+    if len(ends) > 1:
+        found = " and ".join(f"id {end_id} in {path}" for end_id, path in ends.items())
+        raise UserError(f"documents end with {found}; prepare them with the same --end-token")
+    for end_id in ends:
+        tokenizer.record = replace(tokenizer.record, end_id=end_id)
+
+
+def check_separate(train: Sequence[Corpus], valid: Sequence[Corpus]) -> None:
+    train_files: dict[str, str] = {}
+    for corpus in train:
+        if repeated := [path for path in corpus.files if path in train_files]:
+            raise UserError(f"data.train: {min(repeated)} is in two sources; list it once, with more weight")
+        train_files |= corpus.files
+    path_of_content = {content: path for path, content in train_files.items()}
+    name_of_origin = {origin: corpus.name for corpus in train for origin in corpus.origins}
+    for corpus in valid:
+        for path, content in corpus.files.items():
+            if content in path_of_content:
+                twin = "is also" if path in train_files else f"has the content of {path_of_content[content]}"
+                raise UserError(f"data.valid: {path} {twin} in data.train; validation data must be separate")
+        if shared := [name_of_origin[origin] for origin in corpus.origins if origin in name_of_origin]:
+            raise UserError(
+                f"data.valid: {corpus.name} shares an input file with {min(shared)} in data.train; "
+                "validation data must be separate"
+            )
