@@ -25,7 +25,8 @@ def run(path: str, step: int, *, as_json: bool) -> None:
         raise UserError(f"{folder / 'metrics.jsonl'} has no step {step}")
     events = list(_records(folder / "events.jsonl"))
     if "first_sample" in line:
-        first, before = line["first_sample"], [e for e in events if e.get("to_step", e.get("step", 0)) < step]
+        first = line["first_sample"]
+        before = [event for event in events if (event.get("to_step", event.get("step")) or 0) < step]
         data, config = _last("data", before, folder), _last("config", before, folder)
     else:
         data, config = _unchanged_run(folder, events)

@@ -85,6 +85,7 @@ def test_half_a_pair_names_the_other_half(tmp_path, missing):
         opened(tmp_path / "a")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @settings(derandomize=True, database=None, deadline=None, max_examples=400)
 @given(

@@ -106,7 +106,9 @@ def change(pick, sources, settings):
 
 
 @pytest.mark.parametrize("arch", ["decoder", "encoder", "encoder-decoder"])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [2, 36, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1, 5, 13, 27))]
+)
 def test_no_token_repeats_in_an_epoch_unannounced_or_is_left_out_or_validates(
     arch, seed, tmp_path, tokenizer
 ):

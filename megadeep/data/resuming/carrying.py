@@ -1,5 +1,6 @@
 """Each shard's position, carried from a checkpoint's schedule into that of this start."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -146,7 +147,7 @@ def _with_decks(
         ):
             if slots != stretch.slots or (deck.unread and deck.length % task.length):
                 taken = deck.window[1] - deck.window[0] - deck.unread * deck.length
-                repeated += taken * min(slots, stretch.slots) // stretch.slots
+                repeated += math.ceil(taken * min(1, slots / stretch.slots))  # An estimate if fewer fit.
             elif deck.unread and (reseed or deck.length != task.length):
                 decks.append(deck.reshuffled(rng.key(key, *deck.rounds[-1]), task.length))
             else:

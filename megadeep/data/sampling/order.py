@@ -55,7 +55,7 @@ class TrainOrder:
         """Where each shard stands when the run's count of samples is `samples`."""
         moved = [shard for pool, drawn in self._drawn(samples) for shard in pool.positions(drawn)]
         return [
-            replace(shard, read=read, trained=((0, shard.cut_token),) if count else shard.trained)
+            replace(shard, read=read, trained=_trained_to_cut(shard) if count else shard.trained)
             for shard, count, read in zip(
                 moved, self._counts(samples), self.slots_read(samples, skipped), strict=True
             )
@@ -66,6 +66,11 @@ class TrainOrder:
 
     def _drawn(self, samples: int) -> Iterator[tuple["_Pool", int]]:
         return zip(self._pools, self._blend.counts(max(0, samples - self.schedule.start)), strict=True)
+
+
+def _trained_to_cut(shard: ShardPosition) -> tuple[tuple[int, int], ...]:
+    """Pairs beyond the cut may have been trained on while they fitted."""
+    return ((0, max([shard.cut_token, *(stop for _, stop in shard.trained)])),)
 
 
 class _Pool:

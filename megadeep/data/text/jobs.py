@@ -124,10 +124,3 @@ def _without_end_tokens(ids: Tokens, end_id: int | None) -> Tokens:
     while len(ids) and ids.item(-1) == end_id:
         ids = ids[:-1]
     return ids
-
-
-SentencePairs = WholeRecords
-
-
-def Documents(texts: list[str]) -> WholeRecords:
-    return WholeRecords([*zip(texts)])
