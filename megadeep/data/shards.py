@@ -7,7 +7,7 @@ from glob import has_magic
 from megadeep.config.data import BUILTIN_PREFIX, Location
 from megadeep.data.indexed import raw
 from megadeep.data.indexed.files import DatasetFiles, is_dataset
-from megadeep.data.text.files import _glob, _walk
+from megadeep.data.text.files import matching, walk
 from megadeep.errors import UserError
 
 ShardFiles = DatasetFiles | str
@@ -39,10 +39,10 @@ def find_shards(location: Location, typed: bool) -> list[ShardFiles]:
 
 
 def _among(location: str, typed: bool) -> list[ShardFiles]:
-    matches = [location] if os.path.lexists(location) else _glob(location)
+    matches = [location] if os.path.lexists(location) else matching(location)
     if not matches and has_magic(location):
-        matches = _glob(location + ".idx")
-    found = {path for match in matches for path in (_walk(match) if os.path.isdir(match) else [match])}
+        matches = matching(location + ".idx")
+    found = {path for match in matches for path in (walk(match) if os.path.isdir(match) else [match])}
     paths = sorted(path for path in found if not _SIDECAR.fullmatch(os.path.basename(path)))
     ours = {path: _shard(path) for path in paths if path.endswith((".idx", *raw.SUFFIXES))}
     others = [path for path in paths if path not in ours]

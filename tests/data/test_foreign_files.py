@@ -62,7 +62,7 @@ DATASETS = {
     "fineweb_train_000001.bin": (struct.pack("<256i", 20240520, 1, *[0] * 254), "llm.c"),
     "train.bin": (IDS.astype("<u2").tobytes(), "data.token_dtype"),
     "part-0.npy": (IDS.astype("<u4").tobytes(), "data.token_dtype"),
-    "array.npy": (saved(lambda buffer: np.save(buffer, IDS)), "data.token_dtype"),
+    "array.npy": (saved(lambda buffer: np.save(buffer, IDS)), "NumPy"),
     "a.parquet": (LFS_POINTER, "git lfs pull"),
 }
 

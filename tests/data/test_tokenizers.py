@@ -20,6 +20,7 @@ from tests.data.support import (
     bpe_files,
     jsonl,
     needs_shared,
+    opened,
     prepare,
     read_pair,
     word_tokenizer,
@@ -186,6 +187,13 @@ def test_special_tokens_in_text_are_counted_or_kept_as_text(tmp_path, capsys, mo
                 == (mode == "ids")
             )
     assert (tmp_path / "ids.tokenizer.json").read_text() == (tmp_path / "text.tokenizer.json").read_text()
+
+
+def test_training_counts_special_tokens_in_its_log_or_keeps_them_as_text(tmp_path):
+    text, vocab = write(tmp_path / "a.txt", "in<|endoftext|>the " * 9), bpe_files(tmp_path)
+    assert "(<|endoftext|> 9)" in opened(text, tokenizer=vocab, valid=0).describe(1)[0]
+    data = opened(text, tokenizer=vocab, valid=0, special_tokens="text")
+    assert 263 not in data.train.batch(range(60)).inputs
 
 
 def test_a_hub_name_without_the_client_names_the_package(monkeypatch):

@@ -70,7 +70,7 @@ def find_inputs(
     files: dict[str, InputFile] = {}
     left_out: list[str] = []
     for name in names:
-        matches = [name] if os.path.lexists(name) else _glob(name)
+        matches = [name] if os.path.lexists(name) else matching(name)
         if not matches:
             raise UserError(f"{name}: no such file or folder")
         found, not_text = list[str](), list[str]()
@@ -82,7 +82,7 @@ def find_inputs(
             if not os.path.isdir(match):
                 found.append(match)
                 continue
-            for path in sorted(_walk(match)):
+            for path in sorted(walk(match)):
                 (found if _holds_documents(path, encoding) else not_text).append(path)
         _check_mostly_text(found, not_text)
         if not found:
@@ -134,7 +134,7 @@ def _check_mostly_text(found: Sequence[str], not_text: Sequence[str]) -> None:
         raise UserError(foreign[max(foreign, key=os.path.getsize)])
 
 
-def _glob(pattern: str) -> list[str]:
+def matching(pattern: str) -> list[str]:
     """The leading folders that exist are taken as they are spelt: one may be called `data [v2]`."""
     root = os.path.dirname(pattern)
     while root and not os.path.isdir(root):
@@ -142,7 +142,7 @@ def _glob(pattern: str) -> list[str]:
     return sorted(glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True))
 
 
-def _walk(folder: str) -> Iterator[str]:
+def walk(folder: str) -> Iterator[str]:
     """Every file below `folder` that is not hidden. Links are followed, but into no folder twice."""
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):

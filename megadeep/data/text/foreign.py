@@ -8,6 +8,7 @@ from megadeep.data.text.decoding import BAD_BYTES, looks_binary
 
 READ_AS_TOKENS = "give the type of its token ids, as in data.train=FILE data.token_dtype=uint16 (or uint32)"
 
+_TRAIN_ON_IT = "token ids need no `prepare`: name the uncompressed .bin or .npy file in data.train"
 _TO_JSONL = "write its records as JSON lines, one object a line"
 _TO_TOKENIZER_JSON = "; then name the folder OUT as the tokenizer"
 _AUTO = "transformers.AutoTokenizer.from_pretrained"
@@ -63,7 +64,7 @@ DATASETS = (
     ForeignFormat("a GGUF model", "it holds weights and a tokenizer, and no text", rb"GGUF[\x01-\x09]\0"),
     ForeignFormat(
         "a safetensors file",
-        f"if a tensor in it holds token ids, write that with numpy's `tofile`, and {READ_AS_TOKENS}",
+        "if a tensor in it holds token ids, write that with `numpy.save` and train on the .npy file",
         rb'.{4}\0{4}\{\s*"',
     ),
     ForeignFormat(
@@ -74,14 +75,14 @@ DATASETS = (
     ),
     ForeignFormat(
         "an llm.c token file",
-        f"cut off its header with `tail -c +1025`, and {READ_AS_TOKENS}",
+        _TRAIN_ON_IT,
         rb"(\x88\xd8|\xa1\xd9)\x34\x01",
     ),
+    ForeignFormat("a NumPy array", _TRAIN_ON_IT, rb"\x93NUMPY"),
     ForeignFormat(
         "not text, but most likely token ids",
         f"these need no `prepare`: {READ_AS_TOKENS}",
-        rb"\x93NUMPY",
-        r"\.(bin|npy|ds)",
+        suffix=r"\.(bin|npy|ds)",
     ),
 )
 
