@@ -24,6 +24,11 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", help="a checkpoint, or a run folder for its newest")
 
 
+def add_trust_code(parser: argparse.ArgumentParser) -> None:
+    what = "import the classes that the checkpoint names in model.attention_class and model.ffn_class"
+    parser.add_argument("--trust-code", action="store_true", help=f"{what}, which runs their code")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON value")
 

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data", metavar="PATH", help="anything that data.train takes; default: the validation data"
     )
+    arguments.add_trust_code(parser)
     arguments.add_json(parser)
 
 
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     from megadeep.runtime.supervisor import supervise
     from megadeep.runtime.watchdog import end_with_the_job
 
-    request = Request(args.checkpoint, args.data, args.overrides)
+    request = Request(args.checkpoint, args.data, args.overrides, args.trust_code)
     if (launch := launch_from(os.environ)) is not None:
         end_with_the_job()
     elif (ranks := request.layout(config := first_config(request), None).ranks) > 1:

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="of the weights")
     parser.add_argument("--optimizer", action="store_true", help="safetensors: also write Adam's moments")
     parser.add_argument("--no-check", action="store_true", help="hf: do not load the model to compare logits")
+    arguments.add_trust_code(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         if args.format == "hf":
             written = export_hf(checkpoint, out, dtype, not args.no_check, warn)
             return f"{checkpoint.folder} to {out} as {written}"
-        export_safetensors(checkpoint, out, args.optimizer, dtype=dtype)
+        export_safetensors(checkpoint, out, args.optimizer, dtype=dtype, trust_code=args.trust_code)
         return f"{checkpoint.folder} to {out}"
 
     with unwinding_on_sigterm():

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole(0), default=0, help="default: %(default)s")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--no-cache", action="store_true", help="compute every position again for each token")
+    arguments.add_trust_code(parser)
     arguments.add_json(parser)
 
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
     writer = use_newest_whole(
         candidates(args.checkpoint),
-        lambda found: TextGenerator(found, args.prompt, args.device, warn),
+        lambda found: TextGenerator(found, args.prompt, args.device, warn, args.trust_code),
         warn,
         World(),
     )

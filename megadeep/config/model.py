@@ -1,8 +1,9 @@
 """The `model` section."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from megadeep.config.section import NonNegative, Number, Positive, Section
 from megadeep.rules import RULES, Arch, Constants, Depth, Rule, RuleName, stack_depths
@@ -11,32 +12,64 @@ MAX_LAYERS = 1_000_000
 PositiveNumber = Annotated[Number, Field(gt=0)]
 
 
+def _check_class_name(name: str) -> str:
+    if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*", name):
+        raise ValueError("must be written package.module:Class")
+    return name
+
+
+ClassName = Annotated[str, AfterValidator(_check_class_name)]
+
+
 class ModelConfig(Section):
     arch: Arch = Field("decoder", description="The model family.")
     layers: Positive = Field(
         le=MAX_LAYERS, description="Layers of the only stack, or of the decoder, over all stages."
     )
     encoder_layers: NonNegative = Field(0, le=MAX_LAYERS, description="Encoder layers of an encoder-decoder.")
-    hidden: Positive = Field(description="Width of the residual stream.")
+    hidden: Positive = Field(description="The hidden dimension: the width of the residual stream.")
     heads: Positive = Field(description="Attention heads.")
-    kv_heads: Positive | None = Field(None, description="Key and value heads; null: `heads`.")
-    ffn_hidden: Positive | None = Field(None, description="Feed-forward width; null: 4 × `hidden`.")
+    kv_heads: Positive | None = Field(
+        None, description="Key and value heads, for grouped-query attention; null: `model.heads`."
+    )
+    ffn_hidden: Positive | None = Field(None, description="Feed-forward width; null: 4 × `model.hidden`.")
     activation: Literal["gelu", "relu", "swiglu"] = Field("gelu", description="Feed-forward activation.")
-    positions: Literal["learned", "rope"] = Field("learned", description="A learned table, or rotary.")
+    positions: Literal["learned", "rope"] = Field(
+        "learned", description="Position encoding: a learned table, or rotary (RoPE)."
+    )
     rope_base: Number = Field(10_000.0, gt=1, description="Base of the rotary wavelengths.")
-    norm: Literal["layernorm", "rmsnorm"] = Field("layernorm", description="Every norm of the model.")
-    norm_eps: PositiveNumber | None = Field(None, description="null: the rule's own.")
+    norm: Literal["layernorm", "rmsnorm"] = Field(
+        "layernorm", description="The kind of every norm in the model."
+    )
+    norm_eps: PositiveNumber | None = Field(
+        None, description="The norms' epsilon; null: the residual rule's own."
+    )
     residual: RuleName = Field("deepnorm", description="The residual rule.")
-    alpha: PositiveNumber | None = Field(None, description="null: from the rule and the depth.")
-    beta: PositiveNumber | None = Field(None, description="null: from the rule and the depth.")
-    dropout: Number = Field(0.0, ge=0, lt=1, description="On the embeddings and on every branch.")
+    alpha: PositiveNumber | None = Field(
+        None, description="α, the weight of the skip connection; null: from the residual rule and the depth."
+    )
+    beta: PositiveNumber | None = Field(
+        None,
+        description="β, the gain of the branches' initial weights; null: from the rule and the depth.",
+    )
+    dropout: Number = Field(
+        0.0, ge=0, lt=1, description="Dropout probability, on the embeddings and on every branch's output."
+    )
     tie_embeddings: bool = Field(True, description="The head shares the token embedding's weight.")
-    vocab_size: Positive | None = Field(None, description="null: from the tokenizer or the data.")
+    vocab_size: Positive | None = Field(
+        None, description="Token ids in the vocabulary; null: from the tokenizer or the data."
+    )
     attend_across_documents: bool = Field(
-        True, description="false: in a packed sequence, attention stops at document ends."
+        True, description="Attention crosses the ends of documents in a packed sequence; false masks that."
     )
     embedding_gradient: Number = Field(
         1.0, ge=0, le=1, description="Factor on the gradient that reaches the token embedding from below."
+    )
+    attention_class: ClassName | None = Field(
+        None, description="Your own self-attention module, as `package.module:Class`; null: the built-in one."
+    )
+    ffn_class: ClassName | None = Field(
+        None, description="Your own feed-forward module, as `package.module:Class`; null: the built-in one."
     )
 
     @model_validator(mode="after")
@@ -94,6 +127,12 @@ class ModelConfig(Section):
     @property
     def stacks(self) -> list[Depth]:
         return stack_depths(self.arch, self.layers, self.encoder_layers)
+
+    @property
+    def own_classes(self) -> list[str]:
+        """The settings that name a user's class, as `key=value`."""
+        names = {"attention_class": self.attention_class, "ffn_class": self.ffn_class}
+        return [f"model.{key}={name}" for key, name in names.items() if name is not None]
 
     def is_masked(self, depth: Depth) -> bool:
         """Whether a stack's self-attention needs a mask tensor: for padding, or for documents' ends."""

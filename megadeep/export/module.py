@@ -1,22 +1,80 @@
-"""`megadeep.load`."""
+"""`megadeep.load` and `megadeep.save`: between a checkpoint and an ordinary module."""
 
 import os
 import warnings
 from pathlib import Path
 
+import torch
+
+from megadeep.checkpoint.files import BLOCK_BYTES, write_durably
+from megadeep.checkpoint.manifest import KINDS, MANIFEST, TOKENIZER, Progress, RunRecord, encode
+from megadeep.checkpoint.rank_file import RankFile
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
+from megadeep.export.folder import new_folder
 from megadeep.model.transformer import Transformer
+from megadeep.model.trust import require_trust
+from megadeep.parallel.shard import OptimizerShard, slots_of
 from megadeep.parallel.world import World
+from megadeep.version import __version__
 
 
-def load(path: str | os.PathLike[str]) -> Transformer:
-    """The unsplit fp32 model, in eval mode, of a checkpoint or of a run's newest whole checkpoint."""
-    return use_newest_whole(candidates(Path(path)), model_of, warnings.warn, World())
+class LoadedTransformer(Transformer):
+    """A checkpoint's model, which remembers what `save` must write besides its weights."""
+
+    def __init__(self, checkpoint: Checkpoint, trust_code: bool = False) -> None:
+        manifest = checkpoint.manifest
+        require_trust(manifest.spec.config, trust_code, checkpoint.folder)
+        checkpoint.check_sizes()
+        super().__init__(manifest.spec, vet=checkpoint.record_of)
+        checkpoint.read((shard, "weight", flat) for shard, flat in self.flat_weights())
+        self.run_record = manifest.model_dump(mode="json", include=set(RunRecord.model_fields))
+        self.tokenizer_definition = checkpoint.tokenizer_definition()
+        self.loaded_parameters = manifest.parameters
+        self.eval()
 
 
-def model_of(checkpoint: Checkpoint) -> Transformer:
-    checkpoint.check_sizes()
-    model = Transformer(checkpoint.manifest.spec, vet=checkpoint.record_of)
-    checkpoint.read((shard, "weight", flat) for shard, flat in model.flat_weights())
-    return model.eval()
+def load(path: str | os.PathLike[str], trust_code: bool = False) -> LoadedTransformer:
+    """The unsplit fp32 model, in eval mode, of a checkpoint or of a run's newest whole checkpoint.
+
+    `trust_code` lets it import the classes that the checkpoint names in `model.attention_class` and
+    `model.ffn_class`.
+    """
+    paths = candidates(Path(path))
+    return use_newest_whole(paths, lambda found: LoadedTransformer(found, trust_code), warnings.warn, World())
+
+
+def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
+    """Writes a model from `load` into a new folder, as a checkpoint at step 0 with Adam's moments at zero."""
+    if not isinstance(model, LoadedTransformer):
+        raise TypeError(f"megadeep.save takes a model from megadeep.load, not {type(model).__name__}")
+    _refuse_other_parameters(model)
+    weights = list(model.flat_weights())
+    zeros = torch.zeros(max(len(flat) for _, flat in weights))
+    shards = []
+    for shard, flat in weights:
+        state = dict.fromkeys(KINDS, zeros[: len(flat)]) | {"weight": flat.float()}
+        shards.append(OptimizerShard([(shard, 0)], primary=True, state=state))
+    file, out = RankFile(0, shards), Path(out).expanduser().absolute()
+    with new_folder(out) as folder:
+        files, tensors = file.write(folder, file.live)
+        if model.tokenizer_definition is not None:
+            size, checksums = write_durably(folder / TOKENIZER, [model.tokenizer_definition])
+            files[TOKENIZER] = {"size": size, "checksums": checksums}
+        content = Progress().model_dump() | model.run_record | {"megadeep": __version__}
+        content |= {"block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
+        write_durably(folder / MANIFEST, [encode(content)])
+    return out
+
+
+def _refuse_other_parameters(model: LoadedTransformer) -> None:
+    """A checkpoint has room for the config's tensors only, and none may be dropped in silence."""
+    slots = slots_of(model)
+    shapes = {id(getattr(slot.module, slot.attribute)): slot.shape for slot in slots}
+    for name, parameter in model.named_parameters():
+        if parameter.numel() and shapes.get(id(parameter)) != parameter.shape:
+            raise ValueError(
+                f"{name} has been added or reshaped, and the model's config does not describe it"
+            )
+    if sum(len(shard.span) for slot in slots for shard in slot.shards) != model.loaded_parameters:
+        raise ValueError("a part of the model has been removed, but its config still describes it")

@@ -15,6 +15,11 @@ from megadeep.checkpoint.files import safetensors_header, write_durably
 from megadeep.checkpoint.manifest import KINDS, TOKENIZER, stored_name
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.export.folder import new_folder
+from megadeep.model.cuts import plan_stages
+from megadeep.model.runtime import Runtime
+from megadeep.model.stage import Stage
+from megadeep.model.trust import require_trust
+from megadeep.parallel.shard import slots_of
 
 MAX_FILE_BYTES = 5_000_000_000
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
@@ -27,14 +32,15 @@ def export_safetensors(
     optimizer: bool,
     max_file_bytes: int = MAX_FILE_BYTES,
     dtype: torch.dtype = torch.float32,
+    trust_code: bool = False,
 ) -> None:
     """`dtype` is that of the weights. Adam's moments stay fp32."""
     checkpoint.check_sizes()
-    records = checkpoint.manifest.tensors
+    shape_of = _shapes(checkpoint, trust_code)
 
     def write(folder: Path, stem: str, kinds: tuple[str, ...], dtype: torch.dtype) -> None:
-        sources = {stored_name(name, kind): (name, kind) for kind in kinds for name in records}
-        shapes = {stored: records[name].shape for stored, (name, _) in sources.items()}
+        sources = {stored_name(name, kind): (name, kind) for kind in kinds for name in shape_of}
+        shapes = {stored: shape_of[name] for stored, (name, _) in sources.items()}
         write_tensors(
             folder, stem, shapes, lambda name: checkpoint.whole_tensor(*sources[name]), max_file_bytes, dtype
         )
@@ -46,6 +52,19 @@ def export_safetensors(
         write_json(folder / "megadeep.json", _description(checkpoint))
         if (definition := checkpoint.tokenizer_definition()) is not None:
             write_durably(folder / TOKENIZER, [definition])
+
+
+def _shapes(checkpoint: Checkpoint, trust_code: bool) -> Shapes:
+    """A user's parameter is stored flat unless it has one or two dimensions. Its class knows its shape."""
+    spec = checkpoint.manifest.spec
+    shapes = {name: record.shape for name, record in checkpoint.manifest.tensors.items()}
+    require_trust(spec.config, trust_code, checkpoint.folder)
+    if spec.config.own_classes:
+        for slot in slots_of(Stage(spec, plan_stages(spec, 1), Runtime())):
+            if len(slot.shape) not in (1, 2):
+                checkpoint.record_of(slot.shards[0])
+                shapes[slot.shards[0].name] = slot.shape
+    return shapes
 
 
 def _description(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -23,8 +23,9 @@ _CONTEXT_TOKENS = 4  # A token's text can depend on those before it.
 class TextGenerator:
     """Writes a continuation or a translation of one prompt, which it checks before it loads a weight."""
 
-    def __init__(self, checkpoint: Checkpoint, prompt: str, device: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, checkpoint: Checkpoint, prompt: str, device: str, warn: Callable[[str], None], trust_code: bool = False) -> None:
         spec = self.spec = checkpoint.manifest.spec
+        require_trust(spec.config, trust_code, checkpoint.folder)
         if spec.config.arch == "encoder":
             raise UserError("an encoder fills in masked tokens and cannot generate; see `megadeep eval`")
         tokenizer = checkpoint.tokenizer()
@@ -67,7 +68,7 @@ class TextGenerator:
         for _ in range(min(count, spec.seq_len) if self.translates else count):
             if len(window) > spec.seq_len:
                 window, cache = window[-(spec.seq_len + 1) // 2 :], None
-            if cached and cache is None:
+            if cached and cache is None and not spec.config.own_classes:  # Those read whole sequences.
                 cache = Cache(min(spec.seq_len, len(window) + count))
             stream = self.stage(Inputs(torch.tensor([window], device=device), source), cache=cache)
             if cache is not None:

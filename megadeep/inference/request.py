@@ -10,6 +10,7 @@ from megadeep.checkpoint.manifest import Manifest
 from megadeep.config.loading import resolve_config
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
+from megadeep.model.trust import require_trust
 from megadeep.parallel.layout import Layout
 
 _SETTABLE = (
@@ -24,8 +25,10 @@ class Request:
     checkpoint: str
     data: str | None  # None: the run's validation data
     overrides: Sequence[str]
+    trust_code: bool = False
 
     def config(self, manifest: Manifest) -> Config:
+        require_trust(manifest.spec.config, self.trust_code, self.checkpoint)
         for key in (override.partition("=")[0] for override in self.overrides):
             if ".".join(key.split(".")[:2]) not in _SETTABLE:
                 raise UserError(f"eval cannot set {key}; it takes {', '.join(_SETTABLE)}")

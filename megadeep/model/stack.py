@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megadeep import ops
 from megadeep.model.context import Context
+from megadeep.model.own_layers import OwnClass, OwnLayer
 from megadeep.model.passes import run_layer
 from megadeep.model.residual import Norm, Residual, Stream, Wiring
 from megadeep.model.runtime import Runtime
@@ -17,10 +18,13 @@ from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 from megadeep.rules import Depth
 
 _SUBLAYERS = {"attn": SelfAttention, "cross": CrossAttention, "ffn": FeedForward}
+_CLASS_KEYS = {"attn": "attention_class", "ffn": "ffn_class"}
 _EMBEDDING_DROPOUT_SITE = 0
 
 
 class Block(nn.Module):
+    """One layer: self-attention, cross-attention where there is an encoder to read, and feed-forward."""
+
     def __init__(self, number: int, depth: Depth, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
         config, rule, (alpha, beta) = spec.config, spec.config.rule, spec.constants_of(depth)
@@ -28,7 +32,11 @@ class Block(nn.Module):
 
         def residual(role: str) -> Residual:
             name = f"{depth.stack}.layers.{number}.{role}"
-            projections = Projections(name, config, beta, f"{depth.stack}.branches", runtime)
+            lr_group, key = f"{depth.stack}.branches", _CLASS_KEYS.get(role)
+            if key and getattr(config, key):
+                sublayer: nn.Module = OwnLayer(OwnClass(key, config), name, beta, lr_group, runtime)
+            else:
+                sublayer = _SUBLAYERS[role](config, Projections(name, config, beta, lr_group, runtime))
             # The norm that ends a stack sets the scale of its output, and its effect adds to no other's.
             closes = role == "ffn" and number == depth.layers - 1 and not rule.final_norm
             wiring = Wiring(
@@ -37,7 +45,7 @@ class Block(nn.Module):
                 norm_lr_group=None if closes else f"{depth.stack}.stream_norms",
                 dropout_site=1 + list(_SUBLAYERS).index(role),
             )
-            return Residual(name, _SUBLAYERS[role](config, projections), wiring, config, runtime)
+            return Residual(name, sublayer, wiring, config, runtime)
 
         self.attn = residual("attn")
         self.cross = residual("cross") if depth.has_cross_attention else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from megadeep.model.cache import Cache
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.cuts import StagePlan
+from megadeep.model.own_layers import OwnLayer
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
@@ -77,6 +78,12 @@ class Stage(nn.Module):
         """Writes the initial values of any spans of this stage's tensors into their flat memory."""
         for shard, out in weights:
             shard.write_initial_values(seed, out)
+        by_name = {shard.name: (shard.span, out) for shard, out in weights}
+        for layer in (module for module in self.modules() if isinstance(module, OwnLayer)):
+            for name, values in layer.initial_values(seed).items():
+                if name in by_name:
+                    span, out = by_name[name]
+                    out.copy_(values[span.start : span.stop])
 
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
         """By stack and global layer number."""

@@ -41,7 +41,7 @@ class Transformer(nn.Module):
         """Each whole tensor's record, with a flat view of its memory."""
         for slot in slots_of(self.stage):
             parameter = getattr(slot.module, slot.attribute).detach()
-            flat = (parameter.t() if slot.shards[0].column_major else parameter).view(-1)
+            flat = (parameter.t() if slot.shards[0].column_major else parameter).reshape(-1)
             for shard, offset in slot.placed_shards():
                 yield shard, flat[offset : offset + len(shard.span)]
 

@@ -19,7 +19,9 @@ def hf_obstacles(config: ModelConfig) -> list[str]:
         "norm": config.norm == "rmsnorm",
         "residual": config.residual in ("deepnorm-skip", "keel") or _key(config) not in _CLASSES,
     }
-    return [f"model.{key}={getattr(config, key)}" for key, is_refused in refused.items() if is_refused]
+    return [
+        f"model.{key}={getattr(config, key)}" for key, is_refused in refused.items() if is_refused
+    ] + config.own_classes
 
 
 def hf_class(config: ModelConfig) -> str | None:

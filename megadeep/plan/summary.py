@@ -3,6 +3,7 @@
 from typing import Any
 
 from megadeep.config.whole import Config
+from megadeep.errors import UserError
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.exporting import hf_class, hf_obstacles
@@ -33,6 +34,11 @@ def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Sett
 
 def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
     """Of the config's own layout or, for a cluster, of the best one that fits."""
+    if config.model.own_classes:
+        raise UserError(
+            f"plan cannot count the parameters and activations of {' and '.join(config.model.own_classes)}; "
+            "set that to null, to plan for built-in layers of a similar size"
+        )
     size, origin = vocabulary_size(config)
     spec = ModelSpec(config.model, VocabularySpec(size), config.data.seq_len)
     plan: dict[str, Any] = {"vocab_size_from": origin}

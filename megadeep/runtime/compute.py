@@ -10,6 +10,7 @@ from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
+from megadeep.model.own_layer_trial import try_own_layers
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for
 from megadeep.ops.self_check import check_attention
@@ -89,7 +90,13 @@ class Compute(NamedTuple):
 
 def choose_compute(config: Config, launch: Launch, world: World, warn: Warn) -> Compute:
     """Settles on what all ranks can train with. It is collective."""
-    return compute_for(ComputeRequest.of(config), config.model, config.data.seq_len, launch, world, warn)
+    model, seq_len = config.model, config.data.seq_len
+    compute = compute_for(ComputeRequest.of(config), model, seq_len, launch, world, warn)
+    if model.own_classes:
+        with compute.applied():
+            for warning in world.together(lambda: try_own_layers(model, seq_len, compute.device)):
+                warn(warning)
+    return compute
 
 
 def compute_for(
@@ -100,7 +107,9 @@ def compute_for(
     dtype = world.together(lambda: _choose_dtype(request.precision, device, world))
     with torch_settings(request.deterministic and device.type == "cuda"):
         kernels = world.together(lambda: _choose_kernels(request.kernels, model, device, dtype, world, warn))
-        if device.type == "cuda":
+        if model.attention_class and not model.encoder_layers:
+            attention = model.attention_class
+        elif device.type == "cuda":
             attention = world.together(lambda: _checked_attention(model, seq_len, device, dtype, warn))
         else:
             attention = "own kernel" if kernels.backend == "native" else "PyTorch's CPU kernel"
@@ -142,7 +151,5 @@ def _checked_attention(
         if mismatch:
             raise RunError(f"PyTorch's attention, {found[-1]}, failed its self-check on {device}: {mismatch}")
         if kernel == "unfused":
-            warn(
-                "PyTorch has no fused attention for this model here, so memory grows with seq_len squared"
-            )
+            warn("PyTorch has no fused attention for this model here, so memory grows with seq_len squared")
     return f"{', '.join(found)}; self-check passed"

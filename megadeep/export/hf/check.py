@@ -14,7 +14,7 @@ from torch import Tensor
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.export.hf import names
 from megadeep.export.hf.folding import BUILT_IN_EPS
-from megadeep.export.module import model_of
+from megadeep.export.module import LoadedTransformer
 from megadeep.rules import Arch, Depth
 
 _TOKENS = 32
@@ -28,7 +28,7 @@ def logit_error(checkpoint: Checkpoint, folder: Path) -> float:
     inputs = torch.randint(spec.vocabulary.size, shape, generator=torch.Generator().manual_seed(0))
     special = [token for token in (spec.vocabulary.end_id, spec.vocabulary.pad_id) if token is not None]
     inputs[torch.isin(inputs, torch.tensor(special, dtype=torch.long))] = min({0, 1, 2} - set(special))
-    expected = model_of(checkpoint)(*inputs)[0]
+    expected = LoadedTransformer(checkpoint)(*inputs)[0]
     found = _Exported(folder, spec.config.arch, spec.config.heads).logits(inputs[:, 0], spec.config.stacks)
     return float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
 
