@@ -11,7 +11,8 @@ from torch import Tensor
 
 from megadeep.checkpoint.files import FLOAT_BYTES, safetensors_header, write_durably
 from megadeep.checkpoint.manifest import KINDS, stored_name
-from megadeep.parallel.shard import OptimizerShard, Shard
+from megadeep.optim.state import OptimizerShard
+from megadeep.parallel.shard import Shard
 
 _FETCHED_AT_ONCE = 1 << 24  # elements brought from a device for one write
 State = list[dict[str, Tensor]]

@@ -21,7 +21,8 @@ from megadeep.checkpoint.manifest import (
 )
 from megadeep.data.tokenizer.core import Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.loading import restore_tokenizer
-from megadeep.parallel.shard import OptimizerShard, Shard, shaped
+from megadeep.optim.state import OptimizerShard
+from megadeep.parallel.shard import Shard, shaped
 
 
 class Checkpoint:

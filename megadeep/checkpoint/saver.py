@@ -20,7 +20,7 @@ from megadeep.checkpoint.store import Store
 from megadeep.config.training import CheckpointConfig
 from megadeep.errors import RunError
 from megadeep.garbage import without_collections
-from megadeep.parallel.shard import OptimizerShard
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.world import World
 
 _SLOWEST_WRITE = timedelta(hours=4)

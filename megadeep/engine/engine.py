@@ -22,9 +22,10 @@ from megadeep.model.stage import MicroBatch, Stage
 from megadeep.optim.adam import adam_moments, build_adam, set_adam_step
 from megadeep.optim.buffers import FlatBuffer, plan_buffers
 from megadeep.optim.replicas import ReplicaGroups, embedding_group
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout
-from megadeep.parallel.shard import OptimizerShard, slots_of
+from megadeep.parallel.shard import slots_of
 from megadeep.parallel.world import World
 from megadeep.runtime.compute import Compute
 
@@ -33,8 +34,6 @@ Activations = Tensor | tuple[Tensor, Tensor]
 
 class Engine:
     """Runs optimizer steps over this rank's pipeline stage. Building it is collective, as are its methods."""
-
-    least_micro_batches = 1  # that `evaluate` takes
 
     def __init__(
         self,

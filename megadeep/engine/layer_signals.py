@@ -14,7 +14,8 @@ from torch import Tensor
 from megadeep.model import signals
 from megadeep.model.stage import Stage
 from megadeep.optim.buffers import PARAMETER_ALIGNMENT, FlatBuffer
-from megadeep.parallel.shard import OptimizerShard, slots_of
+from megadeep.optim.state import OptimizerShard
+from megadeep.parallel.shard import slots_of
 
 _COLUMNS = (*signals.COLUMNS, "gradient", "weight", "update")
 

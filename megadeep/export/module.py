@@ -14,7 +14,8 @@ from megadeep.checkpoint.store import candidates, use_newest_whole
 from megadeep.export.folder import new_folder
 from megadeep.model.transformer import Transformer
 from megadeep.model.trust import require_trust
-from megadeep.parallel.shard import OptimizerShard, slots_of
+from megadeep.optim.state import OptimizerShard
+from megadeep.parallel.shard import slots_of
 from megadeep.parallel.world import World
 from megadeep.version import __version__
 

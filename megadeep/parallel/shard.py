@@ -7,7 +7,7 @@ Initialisation, the gradient norm, saving, loading and export all work from thes
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -128,16 +128,3 @@ class ShardedModule(nn.Module):
 
 def slots_of(model: nn.Module) -> list[Slot]:
     return [slot for module in model.modules() if isinstance(module, ShardedModule) for slot in module.slots]
-
-
-@dataclass(frozen=True)
-class OptimizerShard:
-    """The fp32 training state that a rank owns in one flat buffer."""
-
-    shards: list[tuple[Shard, int]]  # each with its offset in the flat tensors
-    primary: bool  # true on exactly one of the ranks that hold these elements
-    state: dict[str, Tensor] = field(default_factory=dict)  # "weight", "exp_avg", "exp_avg_sq"
-
-    def views(self, kind: str) -> Iterator[tuple[Shard, Tensor]]:
-        flat = self.state[kind]
-        return ((shard, flat[offset : offset + len(shard.span)]) for shard, offset in self.shards)

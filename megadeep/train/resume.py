@@ -12,7 +12,7 @@ from megadeep.checkpoint.store import Store, candidates, folder_name, use_newest
 from megadeep.config.training import TrainConfig
 from megadeep.data import Data, TokenizerRecord
 from megadeep.errors import UserError
-from megadeep.parallel.shard import OptimizerShard
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.world import World
 from megadeep.train.changes import Changes, changed_settings, pinned, refuse_idle_change, refuse_incompatible
 
