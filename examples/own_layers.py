@@ -1,9 +1,8 @@
 """Train with an attention and a feed-forward of your own, on any layout. From the repository's root:
 
-PYTHONPATH=. megadeep train tiny parallel.pipeline=2 run.dir=runs/own \\
-    model.attention_class=examples.own_layers:GatedAttention \\
-    model.ffn_class=examples.own_layers:ConvFeedForward
-PYTHONPATH=. megadeep generate runs/own --prompt "The " --trust-code
+PYTHONPATH=examples megadeep train tiny parallel.pipeline=2 run.dir=runs/own \\
+    model.attention_class=own_layers:GatedAttention model.ffn_class=own_layers:ConvFeedForward
+PYTHONPATH=examples megadeep generate runs/own --prompt "The " --trust-code
 """
 
 import torch

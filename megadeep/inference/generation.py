@@ -13,6 +13,7 @@ from megadeep.model.cache import Cache
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Inputs
+from megadeep.model.trust import require_trust
 from megadeep.parallel.world import World
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
@@ -23,7 +24,14 @@ _CONTEXT_TOKENS = 4  # A token's text can depend on those before it.
 class TextGenerator:
     """Writes a continuation or a translation of one prompt, which it checks before it loads a weight."""
 
-    def __init__(self, checkpoint: Checkpoint, prompt: str, device: str, warn: Callable[[str], None], trust_code: bool = False) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        prompt: str,
+        device: str,
+        warn: Callable[[str], None],
+        trust_code: bool = False,
+    ) -> None:
         spec = self.spec = checkpoint.manifest.spec
         require_trust(spec.config, trust_code, checkpoint.folder)
         if spec.config.arch == "encoder":

@@ -58,7 +58,7 @@ def _beyond_flash(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, p
     """
     _, mask, causal = pattern
     if (copies := heads.queries // heads.keys) > 1:
-        keys, values = (x.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (keys, values))
+        keys, values = keys.repeat_interleave(copies, dim=1), values.repeat_interleave(copies, dim=1)
     if padding := -heads.width % _HEAD_ALIGNMENT:
         queries, keys, values = (F.pad(x, (0, padding)) for x in (queries, keys, values))
     operands, scale = (queries, keys, values, mask), heads.width**-0.5

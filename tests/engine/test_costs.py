@@ -2,10 +2,13 @@
 
 import gc
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.peers import torchscale_model
 from benchmarks.peers.shape import Shape
@@ -28,7 +31,9 @@ def per_layer(world, folder, settings, measure):
         job.engine.step(batches, 0.0)
         found.append(Counter(measure(lambda job=job, batches=batches: job.engine.step(batches, 0.0))))
     config = job.config
-    planned = saved_by_layer(setting_of(config, job.engine.spec, 1, on_gpu=False), config.model.stacks[0])
+    planned = saved_by_layer(
+        setting_of(config, job.engine.spec, 1, config.run.device == "cuda"), config.model.stacks[0]
+    )
     return {key: (found[1][key] - found[0][key]) / 2 for key in found[1]}, found[1], planned
 
 
@@ -71,11 +76,87 @@ def operator_calls(step):
 
 
 @pytest.mark.parametrize(("rule", "most"), [("deepnorm", 24.5), ("deepnorm-skip", 28.5)])
-def test_the_bytes_saved_for_a_token_and_unit_in_bf16_with_dropout(tmp_path, rule, most):
+def test_the_bytes_saved_for_a_token_and_hidden_dimension_in_bf16_with_dropout(tmp_path, rule, most):
     """The halves are the norms' statistics and dropout's keys, which do not grow with the width."""
     ((saved, _, planned),) = on_ranks(1, per_layer, tmp_path, {"model.residual": rule}, saved_bytes)
     assert saved["bytes"] == pytest.approx(planned, rel=0.01)
     assert saved["bytes"] / TOKENS / HIDDEN <= most
+
+
+def saved_and_planned(world, folder, all_settings):
+    found = [per_layer(world, folder, settings, saved_bytes) for settings in all_settings]
+    return [saved["bytes"] for saved, _, _ in found], [planned for _, _, planned in found]
+
+
+def test_plan_counts_what_plain_pytorch_saves(tmp_path):
+    cases = [
+        {"run.kernels": "torch", "model.residual": rule, "train.precision": precision, "model.norm": norm}
+        for rule, precision, norm in [
+            ("deepnorm", "bf16", "layernorm"),
+            ("deepnorm", "fp32", "rmsnorm"),
+            ("deepnorm-skip", "fp32", "layernorm"),
+            ("keel", "bf16", "rmsnorm"),
+            ("pre-ln", "fp32", "layernorm"),
+        ]
+    ]
+    ((saved, planned),) = on_ranks(1, saved_and_planned, tmp_path, cases)
+    assert saved == pytest.approx(planned, rel=0.02)
+
+
+@pytest.mark.slow
+def test_plan_counts_the_keys_and_values_that_a_gpu_repeats(tmp_path):
+    grouped = {"run.device": "cuda", "model.kv_heads": 1}
+    cases = [
+        grouped,
+        grouped | {"model.attend_across_documents": False},
+        grouped | {"train.precision": "fp32"},
+    ]
+    ((saved, planned),) = on_ranks(1, saved_and_planned, tmp_path, cases, device="cuda")
+    assert saved == pytest.approx(planned, rel=0.02)
+
+
+def alive_after_forward(world, folder, all_settings):
+    """The bytes of all that a layer's forward pass has made and that its backward pass still holds."""
+    found = []
+    for settings, layers in product(all_settings, (2, 4)):
+        job = build_job(world, small_config(folder, ONE_PASS, settings, {"model.layers": layers}))
+        ((inputs, _),) = job.batches.for_step(1, 0)
+        with Outputs() as made:
+            stream = job.engine.stage(inputs)
+        found.append(sum(size for storage, size in made.sizes.items() if not storage.expired()))
+        assert stream.requires_grad
+    return [(four - two) / 2 for two, four in zip(found[::2], found[1::2], strict=True)]
+
+
+class Outputs(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
+                self.sizes[StorageWeakRef(storage)] = storage.nbytes()
+        return result
+
+
+def test_activation_checkpointing_keeps_only_the_input_of_its_layers(tmp_path):
+    """Plain PyTorch makes every tensor through its dispatcher, where it can be seen."""
+    plain = {"run.kernels": "torch", "model.dropout": 0.0}
+    cases = [plain | {"parallel.recompute": every} for every in ("none", 2, "full")]
+    ((none, half, full),) = on_ranks(1, alive_after_forward, tmp_path, cases)
+    assert full == pytest.approx(6 * TOKENS * HIDDEN, abs=2 * TOKENS * HIDDEN) and none > 5 * full
+    assert half == pytest.approx((none + full) / 2, rel=0.05)
+
+
+def test_sequence_parallelism_halves_what_is_saved_on_the_stream(tmp_path):
+    cases = [{"parallel.tensor": 2, "parallel.sequence": on} for on in (False, True)]
+    (saved, planned), _ = on_ranks(2, saved_and_planned, tmp_path, cases)
+    assert saved == pytest.approx(planned, rel=0.01)
+    assert (
+        saved[0] - saved[1] >= 2 * (2 + 2) * HIDDEN * TOKENS / 2
+    )  # two sublayers' inputs and normalised rows
 
 
 def torchscale_calls(world, dtype):
@@ -90,7 +171,7 @@ def torchscale_calls(world, dtype):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
 def test_a_layer_makes_at_most_half_of_torchscales_calls(tmp_path, precision, dtype):
-    """A width that is no multiple of 16 takes PyTorch's products, as a GPU does."""
+    """A width that is no multiple of 16 takes PyTorch's GEMMs, as a GPU does."""
     pytest.importorskip("fairscale")
     (theirs,) = on_ranks(1, torchscale_calls, dtype)
     for hidden in (HIDDEN, HIDDEN + 8):
@@ -113,7 +194,7 @@ def garbage_in_cycles(step):
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
 def test_no_tensor_of_a_layer_waits_for_the_collector_which_a_step_turns_off(tmp_path, recompute):
-    """PyTorch's recomputation does leave cycles, of a few small closures."""
+    """PyTorch's activation checkpointing does leave cycles, of a few small closures."""
     ((garbage, _, _),) = on_ranks(
         1, per_layer, tmp_path, {"parallel.recompute": recompute}, garbage_in_cycles
     )
