@@ -1,0 +1,56 @@
+"""The part that trains over NCCL: on several GPUs, or with two ranks that share the only one."""
+
+import math
+import socket
+
+from benchmarks.gpu_check.correctness import ON_CPU, column, compare_with_cpu
+from benchmarks.gpu_check.part import Failed, Job, Part, Skipped
+from benchmarks.runs import Settings
+
+_TENSOR = {"parallel.tensor": 2, "parallel.sequence": True}
+_PIPELINE = {"parallel.pipeline": 2, "parallel.schedule": "dualpipev"}
+_BF16 = {"train.precision": "bf16"}
+_LAYOUTS: dict[str, Settings] = {
+    "pipeline-2": _PIPELINE,
+    "tensor-2": _TENSOR,
+    "data-2": {"parallel.data": 2},
+    "2x2x2": {"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.data": 2} | _BF16,
+    "2x2x1": {"parallel.tensor": 2, "parallel.pipeline": 2} | _BF16,
+}
+
+
+def layouts(part: Part) -> None:
+    """Each layout's losses match one CPU process's."""
+    sizes, gpus = part.options.sizes, part.options.host.gpus
+    shared = sizes.compared | sizes.split | {"train.precision": "fp32"}
+    fitting = [name for name, layout in _LAYOUTS.items() if _ranks(layout) <= max(gpus, 2)]
+    runs = {name: shared | _LAYOUTS[name] for name in fitting[: sizes.most_layouts]}
+    on_cpu = part.train("cpu", shared | ON_CPU)
+    if gpus > 1:
+        part.wait(*(part.train(name, settings) for name, settings in runs.items()))
+    else:
+        try:
+            part.wait(*(job for name, settings in runs.items() for job in _share_gpu(part, name, settings)))
+        except Failed as failure:
+            if any(column(part, name, "loss") for name in runs):  # So NCCL did accept it.
+                raise
+            raise Skipped(f"there is one GPU, and two ranks could not share it: {failure}") from None
+        part.figures["ranks"] = "two on one GPU, joined by NCCL's socket transport"
+    part.wait(on_cpu)
+    for name, settings in runs.items():
+        compare_with_cpu(part, name, settings["train.precision"])
+
+
+def _ranks(layout: Settings) -> int:
+    return math.prod(layout.get(f"parallel.{kind}", 1) for kind in ("tensor", "pipeline", "data"))
+
+
+def _share_gpu(part: Part, run: str, settings: Settings) -> list[Job]:
+    """NCCL refuses two ranks on one GPU of one host, so each claims a host of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_DEBUG": "WARN"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    ranks = [shared | {"RANK": str(rank), "NCCL_HOSTID": f"{run}-{rank}"} for rank in range(2)]
+    return [part.train(run, settings, name=rank["NCCL_HOSTID"], environment=rank) for rank in ranks]

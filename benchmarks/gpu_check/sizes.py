@@ -1,0 +1,62 @@
+"""What the parts run: at full size, and shrunk for a rehearsal."""
+
+from typing import NamedTuple
+
+from benchmarks.runs import Settings
+
+
+class Model(NamedTuple):
+    config: str
+    settings: Settings
+
+
+class Sizes(NamedTuple):
+    compared: Settings  # changes to `tiny`, for the runs whose losses are compared
+    split: Settings  # further changes, for those on several ranks
+    most_layouts: int
+    large: Model
+    narrow: Model
+    profiled: Model
+    timed_steps: int
+    op_arguments: list[str]  # of benchmarks.fused_op
+    test_arguments: list[list[str]]  # of each pytest process; they run side by side
+
+
+def _shape(layers: int, hidden: int, heads: int, length: int, micro_batch: int) -> Settings:
+    """Four micro-batches a step, as each pipeline of deep-1b has on 64 GPUs."""
+    model = {"model.layers": layers, "model.hidden": hidden, "model.heads": heads}
+    return model | {"data.seq_len": length} | _batches(micro_batch)
+
+
+def _batches(micro_batch: int) -> Settings:
+    return {"train.micro_batch": micro_batch, "train.global_batch": 4 * micro_batch}
+
+
+_FAMILY_TEST = "tests/gpu/test_layouts.py::test_one_gpu_matches_the_cpu"
+_TOY = _shape(2, 32, 4, 16, 2)
+
+FULL = Sizes(
+    compared={"train.steps": 30},
+    split={"train.steps": 6, "model.layers": 4, "train.micro_batch": 2},
+    most_layouts=4,
+    large=Model("deep-1b", _batches(2)),
+    narrow=Model("tiny", _shape(200, 256, 4, 512, 8)),
+    profiled=Model("deep-1b", _batches(2) | {"model.layers": 16}),
+    timed_steps=5,
+    op_arguments=["--modes=training", "--samples=5", "--shapes", "4096x768", "4096x4096"],
+    test_arguments=[
+        ["-m", "gpu", "tests/ops"],
+        *([f"{_FAMILY_TEST}[{family}]"] for family in ("decoder", "encoder", "pairs")),
+    ],
+)
+SMALL = Sizes(
+    compared=_TOY | {"train.steps": 6, "optimizer.warmup_steps": 1},
+    split={"model.layers": 4, "train.micro_batch": 1},
+    most_layouts=1,
+    large=Model("deep-1b", _TOY),
+    narrow=Model("tiny", _TOY),
+    profiled=Model("deep-1b", _TOY),
+    timed_steps=2,
+    op_arguments=["--modes=training", "--samples=1", "--shapes", "64x64"],
+    test_arguments=[["tests/ops/test_gpu.py", "-k", "self_check"]],
+)
