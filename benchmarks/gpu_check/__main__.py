@@ -29,7 +29,7 @@ PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
     "narrow": (speed.narrow_model, 55),
     "layouts": (layouts.layouts, 45),
 }
-SECONDS = 530
+SECONDS = sum(share for _, share in PARTS.values())
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -95,7 +95,7 @@ def main() -> int:
     print(summary.heading(), end="\n\n", flush=True)
     for name, (check, share) in chosen.items():
         deadline += args.seconds * share / sum(share for _, share in chosen.values())
-        began, out = time.monotonic(), args.out.resolve() / name
+        began, out = time.monotonic(), args.out.resolve() / f"part-{name}"
         if (out / "commands.txt").exists():  # The logs of this part's last run.
             shutil.rmtree(out)
         out.mkdir(exist_ok=True)

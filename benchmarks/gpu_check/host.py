@@ -9,8 +9,8 @@ _PROBE = """
 import json, torch
 torch.cuda.init()
 gpu = torch.cuda.get_device_properties(0)
-versions = [torch.__version__, torch.version.cuda]
-print(json.dumps([gpu.name, torch.cuda.device_count(), f"{gpu.major}.{gpu.minor}", gpu.total_memory, *versions]))
+facts = [gpu.name, torch.cuda.device_count(), f"{gpu.major}.{gpu.minor}", gpu.total_memory]
+print(json.dumps([*facts, torch.__version__, torch.version.cuda]))
 """
 _PATIENCE_SECONDS = 90
 

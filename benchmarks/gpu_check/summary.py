@@ -30,7 +30,7 @@ class Summary:
         return "\n\n".join([STANDIN_LABEL, *lines] if host.is_standin else lines)
 
     def add(self, name: str, status: str, reason: str, seconds: float, figures: dict[str, Any]) -> str:
-        """Writes both files at once, so that they outlive a check that is cut off. Returns the part's text."""
+        """Writes both files now, so that they outlive a check that is cut off. Returns the part's text."""
         self._parts[name] = {"status": status, "reason": reason, "seconds": seconds, "figures": figures}
         whole = json.dumps({"setup": self._setup, "parts": self._parts}, indent=2)
         (self._out / "summary.json").write_text(whole + "\n")

@@ -1,0 +1,47 @@
+"""These tests run on the host's GPUs if it has some, and otherwise on the stand-in's."""
+
+import os
+import sys
+
+import pytest
+
+from megadeep.cli.main import main
+from tests import standin
+from tests.ranks import launches, require_gpus, start
+
+GPU = {"run.device": "cuda"}
+BF16 = {"train.precision": "bf16"}
+BRIEF = {"model.layers": 3, "train.steps": 3, "train.micro_batch": 3, "data.valid_samples": 6}
+
+_OBSTACLE = standin.build.obstacle()
+standin_only = pytest.mark.skipif(bool(_OBSTACLE), reason=_OBSTACLE)
+
+
+def command_on_gpus(folder, ranks, *words):
+    """Each rank's exit status, and all their output and errors, of `megadeep WORDS` as a launcher runs it."""
+    require_gpus(ranks)
+    logs = [(folder / f"{rank}.out", folder / f"{rank}.err") for rank in range(ranks)]
+    processes = [
+        start(_command, launch, logs[launch.rank], [str(word) for word in words], device="cuda")
+        for launch in launches(ranks)
+    ]
+    for process in processes:
+        process.join(120)
+        process.kill()
+        process.join()
+    out, err = ("".join(path.read_text() for path in paths) for paths in zip(*logs, strict=True))
+    return [process.exitcode for process in processes], out, err
+
+
+def _command(launch, logs, words):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if launch.size > 1:
+        os.environ |= {
+            "RANK": str(launch.rank),
+            "LOCAL_RANK": str(launch.rank),
+            "WORLD_SIZE": str(launch.size),
+        }
+        os.environ |= {"MASTER_ADDR": launch.address, "MASTER_PORT": str(launch.port)}
+    for path, stream in zip(logs, (sys.stdout, sys.stderr), strict=True):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), stream.fileno())
+    main(words)
