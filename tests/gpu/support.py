@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+import torch
 
 from megadeep.cli.main import main
 from tests import standin
@@ -17,13 +18,12 @@ _OBSTACLE = standin.build.obstacle()
 standin_only = pytest.mark.skipif(bool(_OBSTACLE), reason=_OBSTACLE)
 
 
-def command_on_gpus(folder, ranks, *words):
-    """Each rank's exit status, and all their output and errors, of `megadeep WORDS` as a launcher runs it."""
+def as_launched(folder, ranks, function, *args, device="cuda"):
+    """Calls the function as a launcher's ranks would. Returns their statuses, output and errors."""
     require_gpus(ranks)
     logs = [(folder / f"{rank}.out", folder / f"{rank}.err") for rank in range(ranks)]
     processes = [
-        start(_command, launch, logs[launch.rank], [str(word) for word in words], device="cuda")
-        for launch in launches(ranks)
+        start(_rank, each, logs[each.rank], function, args, device=device) for each in launches(ranks)
     ]
     for process in processes:
         process.join(120)
@@ -33,15 +33,17 @@ def command_on_gpus(folder, ranks, *words):
     return [process.exitcode for process in processes], out, err
 
 
-def _command(launch, logs, words):
+def command_on_gpus(folder, ranks, *words):
+    return as_launched(folder, ranks, main, [str(word) for word in words])
+
+
+def _rank(launch, logs, function, args):
     os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     if launch.size > 1:
-        os.environ |= {
-            "RANK": str(launch.rank),
-            "LOCAL_RANK": str(launch.rank),
-            "WORLD_SIZE": str(launch.size),
-        }
-        os.environ |= {"MASTER_ADDR": launch.address, "MASTER_PORT": str(launch.port)}
+        os.environ |= {"RANK": str(launch.rank), "LOCAL_RANK": str(launch.rank)}
+        os.environ |= {"WORLD_SIZE": str(launch.size), "MASTER_ADDR": launch.address}
+        os.environ |= {"MASTER_PORT": str(launch.port)}
     for path, stream in zip(logs, (sys.stdout, sys.stderr), strict=True):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), stream.fileno())
-    main(words)
+    function(*args)
