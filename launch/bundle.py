@@ -112,7 +112,9 @@ def main() -> None:
     size = sum(path.stat().st_size for path in args.dir.iterdir())
     install = f"pip install --no-index --find-links {args.dir}"
     print(f"{args.dir}: {len(list(args.dir.glob('*.whl')))} wheels, {size / 1e6:.1f} MB. On the host:")
-    print(f"  {install} -r {args.dir / 'requirements.txt'}\n  {install} --no-deps --no-build-isolation megadeep")
+    print(
+        f"  {install} -r {args.dir / 'requirements.txt'}\n  {install} --no-deps --no-build-isolation megadeep"
+    )
 
 
 if __name__ == "__main__":

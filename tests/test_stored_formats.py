@@ -6,15 +6,18 @@ from pathlib import Path
 
 import pytest
 
+import megadeep
 from megadeep.config.loading import load_config
 from tests.commands import MEGADEEP, call, run
-from tests.runs import column
+from tests.runs import column, in_a_process
 
 VERSION_1 = Path(__file__).parent / "fixtures/v1"
 # Three steps on two tensor ranks are stored. The last three are what a resume must log.
 LOSSES = [6.304484, 5.805023, 5.821849, 6.02219, 5.947067, 5.863156]
+DEEP_LOSSES = [5.5656896, 5.6126827, 5.171801, 5.6242176, 5.5036812]
 
 
+@pytest.mark.slow
 def test_a_version_1_run_goes_on_with_its_dataset_and_its_own_config(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "v1")
     assert load_config(str(folder / "run/config.yaml")).parallel.tensor == 2
@@ -22,6 +25,19 @@ def test_a_version_1_run_goes_on_with_its_dataset_and_its_own_config(tmp_path):
     status, _, err = run(*MEGADEEP, "train", "run/config.yaml", *moved, "train.stop_after=null", cwd=folder)
     assert status == 0, err
     assert column(folder / "run", "loss") == pytest.approx(LOSSES, rel=1e-5)
+
+
+def _resume(config_file, overrides):
+    return megadeep.Trainer(
+        load_config(config_file, [*overrides, "train.stop_after=null", "run.device=cpu"])
+    ).fit()
+
+
+def test_a_version_1_run_keeps_its_learning_rate_multipliers(tmp_path):
+    """14 layers of `deepnorm-skip`, so that both are below 1. The losses are the first release's own."""
+    folder = shutil.copytree(VERSION_1, tmp_path / "v1")
+    in_a_process(_resume, folder / "deep/config.yaml", [f"data.train={folder / 'squares'}"])
+    assert column(folder / "deep", "loss")[3:] == pytest.approx(DEEP_LOSSES, rel=1e-6)
 
 
 @pytest.mark.parametrize(("name", "key", "value"), [("run", "step", 3), ("squares", "documents", 60)])

@@ -6,6 +6,7 @@ import pytest
 
 from megadeep.monitor.plateau import PlateauWatch, unigram_entropy
 from megadeep.monitor.spikes import Spike, SpikeWatch
+from megadeep.train.batches import first_sample
 
 
 def healthy(steps, seed=0, noise=0.1):
@@ -13,41 +14,68 @@ def healthy(steps, seed=0, noise=0.1):
     return [(2 + 4 * 0.98**step + pick.gauss(0, noise), pick.lognormvariate(0, 0.4)) for step in range(steps)]
 
 
-def spikes_in(series):
-    watch = SpikeWatch()
-    return [spike[:2] for step, values in enumerate(series, 1) if (spike := watch.observe(step, *values))]
+def spikes_in(series, fixed=None, watch=None):
+    """The step of each verdict, and the spike's own step and signal. `fixed` gives a step's loss on fixed data."""
+    watch, found = watch or SpikeWatch(), []
+    fixed = fixed or (lambda step: 2 + 4 * 0.98**step)
+    watch.begin(0, fixed(0))
+    for step, values in enumerate(series, 1):
+        if spike := watch.judge(step, *values, 10 * step, lambda step=step: fixed(step), step == len(series)):
+            found.append((step, *spike[:2]))
+    return found
+
+
+def harmed(steps, during, by=1.0):
+    """Both losses are high in the steps `during`."""
+    series = [
+        (loss + by * (step in during), norm)
+        for step, (loss, norm) in enumerate(healthy(steps, noise=0.02), 1)
+    ]
+    return series, lambda step: 2 + 4 * 0.98**step + by * (step in during)
 
 
 @pytest.mark.parametrize("noise", [0, 0.001, 0.05])
-def test_noise_is_no_spike(noise):
-    assert not spikes_in(healthy(5000, noise=noise))
+def test_noise_raises_no_suspicion(noise):
+    measured = []
+    assert not spikes_in(healthy(5000, noise=noise), lambda step: measured.append(step) or 2.0)
+    assert measured == list(range(0, 5001, 25))
 
 
-def test_a_jump_in_either_signal_is_one_and_hides_no_later_jump():
-    series = healthy(400)
-    series[300], series[305], series[310], series[320] = (900, 1), (3.5, 1), (2, 500), (0.1, 0)
-    assert spikes_in(series) == [(301, "loss"), (306, "loss"), (311, "grad_norm")]
+def test_a_batch_that_stands_out_in_either_signal_is_looked_into_and_is_no_spike():
+    series, measured = healthy(400), []
+    series[300], series[310], series[320], series[330] = (900, 1), (3.5, 1), (2, 500), (0.1, 0)
+    series[340] = series[350] = series[351] = (2, 30)  # A lesser jump of the gradient must last.
+    assert not spikes_in(series, lambda step: measured.append(step) or 2.0)
+    assert [step for step in measured if step % 25] == [306, 316, 326, 357]
 
 
-def test_a_lesser_jump_of_the_gradient_must_last():
-    series = healthy(400)
-    series[300] = series[310] = series[311] = (2, 30)
-    assert spikes_in(series) == [(312, "grad_norm")]
+def test_harm_that_lasts_is_one_spike_and_harm_that_heals_is_none():
+    assert spikes_in(*harmed(400, range(301, 999))) == [(311, 301, "loss")]
+    assert not spikes_in(*harmed(400, range(301, 308)))
+    assert spikes_in(*harmed(305, range(301, 999))) == [(305, 301, "loss")]
+
+
+def test_harm_shows_on_the_fixed_batch_where_no_step_stands_out():
+    assert spikes_in(*harmed(100, range(10, 999), by=9))[0] == (35, 25, "fixed_loss")
+
+
+def test_forgetting_the_fixed_batch_is_no_harm():
+    assert not spikes_in(healthy(1000, noise=0.02), lambda step: 6 + step / 50)
 
 
 def test_only_a_row_of_steps_that_are_not_finite_is_a_spike():
     bad, good = (math.nan, math.inf), (2, 1)
-    assert spikes_in([bad, bad, good, bad, bad, bad]) == [(6, "non-finite")]
+    assert spikes_in([bad, bad, good, bad, bad, bad]) == [(6, 6, "non-finite")]
 
 
 def test_attempts_widen_until_the_run_has_got_past_the_spike():
     watch = SpikeWatch()
-    watch.skip_around(Spike(100, "loss"), 1000, 10)
+    watch.skip_around(Spike(90, "loss", position=1000), 100, 10)
     assert watch.skipped == [(980, 1000)]
-    watch.observe(100, 2, 1)
-    watch.skip_around(Spike(101, "loss"), 1030, 10)
+    spikes_in(healthy(100), watch=watch)
+    watch.skip_around(Spike(91, "loss", position=1030), 101, 10)
     assert (watch.skipped, watch.attempts) == ([(950, 1060)], 2)
-    watch.observe(106, 2, 1)
+    spikes_in(healthy(125), watch=watch)
     assert watch.attempts == 0
 
 
@@ -57,12 +85,12 @@ def test_batches_ahead_are_found_as_if_by_stepping_and_avoid_what_is_skipped():
         watch, batch, start = SpikeWatch(), pick.randint(1, 7), pick.randrange(50)
         for _ in range(pick.randint(0, 4)):
             watch.attempts = pick.randint(0, 1)
-            watch.skip_around(Spike(9, "loss"), pick.randint(1, 200), pick.randint(1, 5))
+            watch.skip_around(Spike(9, "loss", position=pick.randint(1, 200)), 9, pick.randint(1, 5))
         skipped, position = {n for bounds in watch.skipped for n in range(*bounds)}, start
         for later in range(40):
             while skipped & set(range(position, position + batch)):
                 position += 1
-            assert watch.first_sample(start, batch, later) == position
+            assert first_sample(watch.skipped, start, batch, later) == position
             position += batch
 
 
@@ -77,5 +105,5 @@ def test_unigram_entropy_of_a_large_vocabulary_from_a_small_sample():
     ids=["stuck", "flat below it", "passing through it"],
 )
 def test_a_plateau_at_the_entropy_is_reported_once(loss, warnings):
-    watch = PlateauWatch(lambda: 3.31)
-    assert sum(watch.observe(loss(step)) == 3.31 for step in range(400)) == warnings
+    watch = PlateauWatch()
+    assert sum(watch.observe(loss(step), lambda: 3.31) == 3.31 for step in range(400)) == warnings
