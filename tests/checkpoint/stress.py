@@ -1,9 +1,10 @@
 """Kills a job, or one of its ranks, with SIGKILL at random moments, and starts it again each time.
 
-    python -m tests.checkpoint.stress --kills 100
+    python -m tests.checkpoint.stress --kills 300
 
-The run must end with the weights and moments of an unbroken one, and with each step logged once. Every fifth
-start is the `megadeep train` command itself; the others fork its ranks, which skips the slow imports.
+Now and then the layout or the blend changes. The run must end with the weights and moments of one that was
+stopped cleanly for the same changes, and with each step logged once. Every tenth start is the `megadeep train`
+command itself; the others fork its ranks, which skips the slow imports.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from megadeep.checkpoint.reader import Checkpoint
@@ -23,9 +25,10 @@ from megadeep.train.start import run_rank
 from megadeep.train.trainer import Trainer
 from tests.commands import MEGADEEP, ranks_of, started, wait_until
 from tests.ranks import launches, start
-from tests.runs import assert_same_bits, layout, overrides, small_config, train
+from tests.runs import assert_same_bits, events, layout, overrides, small_config, train
 
 SECONDS_TO_END = 30
+LAYOUTS = [layout(pipeline=2), layout(data=2), layout(tensor=2)]
 
 
 def _rank(config, launch):
@@ -88,22 +91,49 @@ def _kill_command(folder, settings, pick):
     return "one rank" if ranks else "the job"
 
 
-def stress(root, kills, seed=0):
+def _blends(root):
+    """Of sources so short that each goes through several epochs."""
+    paths = [root / f"source-{number}.txt" for number in range(3)]
+    for number, path in enumerate(paths):
+        path.write_text(" ".join(str(value ** (number + 2)) for value in range(500)))
+    weights = [{0: 1}, {0: 9, 1: 1}, {1: 1, 0: 1}, {2: 3, 0: 1, 1: 2}, {1: 1, 2: 1}]
+    return [{"data.train": [{"path": paths[n], "weight": w} for n, w in blend.items()]} for blend in weights]
+
+
+def _changes_that_took_effect(folder):
+    """By step, the layout and the blend from there on. A start that saved nothing leaves no trace."""
+    timeline = {}
+    for event in events(folder, "start"):
+        config = event["config"]
+        timeline = {step: change for step, change in timeline.items() if step < event["step"]}
+        change = layout(**event["layout"]) | {"data.train": config["data"]["train"]}
+        if change not in list(timeline.values())[-1:]:
+            timeline[event["step"]] = change
+    return timeline
+
+
+def stress(root, kills, seed=0, change_every=5):
     """How often each kind of kill happened."""
-    pick, folder, tally = random.Random(seed), root / "killed", Counter()
-    run = layout(pipeline=2) | {"model.hidden": 128, "train.global_batch": 4, "train.steps": 3 * kills + 12}
-    settings = run | {"checkpoint.every": 1, "checkpoint.keep": 2}
+    pick, folder, tally, blends = random.Random(seed), root / "killed", Counter(), _blends(root)
+    run = {"model.layers": 4, "model.hidden": 128, "train.global_batch": 4, "train.steps": 4 * kills + 12}
+    change = LAYOUTS[0] | blends[0]
     for number in range(kills):
-        before = _saves(folder)
-        tally[(_kill_forked if number % 5 else _kill_command)(folder, settings, pick)] += 1
+        if number % change_every == change_every - 1:
+            change = change | pick.choice([one for one in LAYOUTS + blends if not one.items() <= change.items()])
+        settings, before = run | change | {"checkpoint.every": 1, "checkpoint.keep": 2}, _saves(folder)
+        tally[(_kill_forked if number % 10 else _kill_command)(folder, settings, pick)] += 1
         tally["inside a save"] += bool(_saves(folder) - before)
         for checkpoint in folder.glob("checkpoints/step-*"):
             Checkpoint(checkpoint).verify()
-    finished, unbroken = train(folder, run), train(root / "unbroken", run)
+    finished, timeline = train(folder, run, change), _changes_that_took_effect(folder)
+    for change, stop in zip(timeline.values(), [*list(timeline)[1:], None], strict=True):
+        unbroken = train(root / "unbroken", run, change, {"train.stop_after": stop})
     assert_same_bits(finished.last, unbroken.last)
     assert finished.column("step") == list(range(1, run["train.steps"] + 1))
     assert finished.column("loss") == unbroken.column("loss")
     assert not _saves(folder)
+    for before, after in pairwise(timeline.values()):
+        tally["changes of blend" if before["data.train"] != after["data.train"] else "changes of layout"] += 1
     return tally + Counter({"resumes": (folder / "events.jsonl").read_text().count('"resume"')})
 
 
@@ -111,7 +141,7 @@ if __name__ == "__main__":
     from tests.checkpoint.stress import stress as importable_stress  # Forked ranks find functions by module.
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -15,7 +15,7 @@ def healthy(steps, seed=0, noise=0.1):
 
 
 def spikes_in(series, fixed=None, watch=None):
-    """The step of each verdict, and the spike's own step and signal. `fixed` gives a step's loss on fixed data."""
+    """Each verdict's step, with its spike's step and signal. `fixed` gives a step's loss on fixed data."""
     watch, found = watch or SpikeWatch(), []
     fixed = fixed or (lambda step: 2 + 4 * 0.98**step)
     watch.begin(0, fixed(0))

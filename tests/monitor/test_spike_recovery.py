@@ -36,7 +36,7 @@ def corpus(tmp_path_factory):
 
 
 class Harm(megadeep.Callback):
-    """Makes the noise wreck the weights. By itself it cannot: Adam bounds what one batch does to so small a model."""
+    """Makes the noise wreck the weights. By itself, one batch cannot harm so small a model."""
 
     def on_step(self, trainer, metrics):
         batch = trainer.batches.data.train.batch(range(metrics["first_sample"], trainer.progress.samples))
