@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from megadeep.errors import UserError
 from megadeep.text import printable
 
 
@@ -12,7 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from megadeep.report.page import write_report
+    try:
+        from megadeep.report.page import write_report
+    except ModuleNotFoundError as error:
+        raise UserError(f"report needs {error.name}, which is missing: pip install plotly pyarrow") from None
 
     out = Path(args.out).expanduser()
     write_report([Path(run).expanduser() for run in args.runs], out)

@@ -36,6 +36,11 @@ class Restored:
     damaged: Sequence[Path] = ()  # newer checkpoints that were passed over
     changes: Changes = field(default_factory=dict)
 
+    @property
+    def order_changed(self) -> bool:
+        """Whether a sample's number now stands for other text than it did in the checkpoint's run."""
+        return self.saved is not None and "order" in self.saved.data and self.saved.data != self.data.identity
+
 
 def find_resume_source(store: Store, config: TrainConfig) -> ResumeSource:
     if steps := store.steps():
@@ -97,7 +102,7 @@ def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
 
 
 def _continued(data: Data, saved: Manifest) -> Data:
-    return data.continued(saved.data, saved.config, saved.samples)
+    return data.continued(saved.data, saved.config, saved.samples, saved.monitor.get("skipped", ()))
 
 
 def restore(

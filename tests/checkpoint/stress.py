@@ -119,7 +119,9 @@ def stress(root, kills, seed=0, change_every=5):
     change = LAYOUTS[0] | blends[0]
     for number in range(kills):
         if number % change_every == change_every - 1:
-            change = change | pick.choice([one for one in LAYOUTS + blends if not one.items() <= change.items()])
+            change = change | pick.choice(
+                [one for one in LAYOUTS + blends if not one.items() <= change.items()]
+            )
         settings, before = run | change | {"checkpoint.every": 1, "checkpoint.keep": 2}, _saves(folder)
         tally[(_kill_forked if number % 10 else _kill_command)(folder, settings, pick)] += 1
         tally["inside a save"] += bool(_saves(folder) - before)

@@ -47,7 +47,9 @@ class Banner(Callback):
         say(f"learning-rate multipliers: {multipliers}")
         samples = trainer.progress.samples + (config.train.steps - trainer.step) * config.train.global_batch
         saved = trainer.restored.saved
-        for line in trainer.restored.data.describe(samples):
+        for line in trainer.restored.data.describe(
+            samples, saved.monitor.get("skipped", ()) if saved else ()
+        ):
             say(line)
         _record_resume(trainer)
         # A resume's settings stand there only once they have trained a step.

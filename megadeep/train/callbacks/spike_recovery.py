@@ -31,7 +31,7 @@ class SpikeRecovery(Callback):
         is_new = not watch.levels
         if restored.kind != "seed" and (is_new or restored.kind != "resume"):
             watch.healthy_checkpoint = trainer.step  # There is nothing else to go back to.
-        if restored.data.changed or any(map(moves_the_loss, restored.changes)):
+        if restored.order_changed or restored.data.changed or any(map(moves_the_loss, restored.changes)):
             watch.window, is_new = [], True
         if is_new:
             watch.fixed_batch = trainer.progress.samples
@@ -123,7 +123,7 @@ class SpikeRecovery(Callback):
         watch, progress = self.watch, trainer.progress
         ahead = sum(max(0, stop - max(start, progress.samples)) for start, stop in watch.skipped)
         given_up = progress.given_up | {"samples_given_up": progress.samples_given_up + ahead}
-        data = {"data": trainer.record.data} if trainer.restored.data.changed else {}
+        data = {"data": trainer.record.data} if trainer.restored.saved else {}
         details = {"to_step": progress.step, "attempt": watch.attempts, "skipped": watch.skipped}
         trainer.folder.event("rollback", from_step, **details, **given_up, **data)
         for notice in trainer.restored.data.notices:
