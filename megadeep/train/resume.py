@@ -14,6 +14,7 @@ from megadeep.data import Data, TokenizerRecord
 from megadeep.errors import UserError
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.world import World
+from megadeep.train.batches import Ranges
 from megadeep.train.changes import Changes, changed_settings, pinned, refuse_idle_change, refuse_incompatible
 
 Kind = Literal["seed", "resume", "init_from", "branch_from"]
@@ -35,6 +36,11 @@ class Restored:
     saved: Manifest | None = None  # unless only the weights were taken
     damaged: Sequence[Path] = ()  # newer checkpoints that were passed over
     changes: Changes = field(default_factory=dict)
+
+    @property
+    def skipped(self) -> Ranges:
+        """The samples that rollbacks have given up."""
+        return self.saved.monitor.get("skipped", ()) if self.saved else ()
 
     @property
     def order_changed(self) -> bool:

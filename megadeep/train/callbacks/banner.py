@@ -46,10 +46,7 @@ class Banner(Callback):
         multipliers = ", ".join(f"{name} {value:.3g}" for name, value in engine.lr_multipliers.items())
         say(f"learning-rate multipliers: {multipliers}")
         samples = trainer.progress.samples + (config.train.steps - trainer.step) * config.train.global_batch
-        saved = trainer.restored.saved
-        for line in trainer.restored.data.describe(
-            samples, saved.monitor.get("skipped", ()) if saved else ()
-        ):
+        for line in trainer.restored.data.describe(samples, trainer.restored.skipped):
             say(line)
         _record_resume(trainer)
         # A resume's settings stand there only once they have trained a step.

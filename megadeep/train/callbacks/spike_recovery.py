@@ -123,7 +123,7 @@ class SpikeRecovery(Callback):
         watch, progress = self.watch, trainer.progress
         ahead = sum(max(0, stop - max(start, progress.samples)) for start, stop in watch.skipped)
         given_up = progress.given_up | {"samples_given_up": progress.samples_given_up + ahead}
-        data = {"data": trainer.record.data} if trainer.restored.saved else {}
+        data = trainer.record.model_dump(include={"config", "data"})  # It may go on from an earlier start's.
         details = {"to_step": progress.step, "attempt": watch.attempts, "skipped": watch.skipped}
         trainer.folder.event("rollback", from_step, **details, **given_up, **data)
         for notice in trainer.restored.data.notices:
