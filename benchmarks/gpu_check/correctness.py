@@ -13,7 +13,7 @@ def tests(part: Part) -> None:
     jobs = [part.start(f"pytest-{number}", *pytest, *words) for number, words in enumerate(selections)]
     part.wait(*jobs, until=lambda: all(job.process.poll() is not None for job in jobs) or part.is_late)
     for job, words in zip(jobs, selections, strict=True):
-        part.figures[" ".join(words)] = job.output.read_text(errors="replace").strip().rpartition("\n")[2]
+        part.figures[" ".join(words)] = job.last_line(of_errors=False)
     if failed := [job.name for job in jobs if job.process.returncode]:
         raise Failed(f"{', '.join(failed)} {'ran out of time or failed' if part.is_late else 'failed'}")
 

@@ -34,6 +34,7 @@ def layouts(part: Part) -> None:
         except Failed as failure:
             if any(column(part, name, "loss") for name in runs):  # So NCCL did accept it.
                 raise
+            part.wait(on_cpu)  # If that fails too, sharing was not the trouble.
             raise Skipped(f"there is one GPU, and two ranks could not share it: {failure}") from None
         part.figures["ranks"] = "two on one GPU, joined by NCCL's socket transport"
     part.wait(on_cpu)

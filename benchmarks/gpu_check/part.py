@@ -43,6 +43,12 @@ class Job(NamedTuple):
     output: Path
     errors: Path
 
+    def last_line(self, of_errors: bool) -> str:
+        """Of the preferred stream or, if that is empty, of the other."""
+        paths = (self.errors, self.output) if of_errors else (self.output, self.errors)
+        texts = [path.read_text(errors="replace").strip() for path in paths]
+        return (texts[0] or texts[1]).rpartition("\n")[2][:300]
+
 
 @dataclass
 class Part:
@@ -92,8 +98,8 @@ class Part:
         """For all to succeed, or else until the condition holds, which ends them."""
         while not until():
             for job in jobs:
-                if job.process.poll():
-                    raise Failed(f"{job.name} ended with status {job.process.returncode}: {_last_words(job)}")
+                if status := job.process.poll():
+                    raise Failed(f"{job.name} ended with status {status}: {job.last_line(of_errors=True)}")
             if not (running := [job.name for job in jobs if job.process.returncode is None]):
                 return
             if self.is_late:
@@ -118,8 +124,3 @@ class Part:
             os.killpg(job.process.pid, signal.SIGKILL)
         job.process.wait()
         self._jobs.remove(job)
-
-
-def _last_words(job: Job) -> str:
-    text = job.errors.read_text(errors="replace").strip() or job.output.read_text(errors="replace").strip()
-    return text.rpartition("\n")[2][:300]
