@@ -28,7 +28,8 @@ def install(part: Part) -> None:
     pip = "-m", "pip", "install", "--no-index", "--find-links", bundle
     part.run("requirements", *pip, "--requirement", bundle / "requirements.txt")
     target = {"TORCH_CUDA_ARCH_LIST": host.architecture}
-    part.run("megadeep", *pip, "--verbose", "--no-deps", "--force-reinstall", CHECKOUT, environment=target)
+    only_ours = "--no-deps", "--no-build-isolation", "--force-reinstall"
+    part.run("megadeep", *pip, *only_ours, "--verbose", CHECKOUT, environment=target)
     stamp.write_text(inputs)
 
 

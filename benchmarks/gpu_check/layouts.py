@@ -36,7 +36,7 @@ def layouts(part: Part) -> None:
                 raise
             part.wait(on_cpu)  # If that fails too, sharing was not the trouble.
             raise Skipped(f"there is one GPU, and two ranks could not share it: {failure}") from None
-        part.figures["ranks"] = "two on one GPU, joined by NCCL's socket transport"
+        part.figures["ranks"] = "two that share the GPU, so no link between GPUs was tried"
     part.wait(on_cpu)
     for name, settings in runs.items():
         compare_with_cpu(part, name, settings["train.precision"])
