@@ -22,13 +22,16 @@ class Content:
     """Of the first tokens, to look a file up by."""
     stem: str = ""
     """Of three places, which appending leaves as they are."""
+    tail: str = ""
+    """Of the last tokens, which an edit before them leaves as they are."""
     slots: int = 0
 
     @classmethod
     def of(cls, tokens: TokenArray, fingerprint: str, count: int | None = None) -> "Content":
         """`count`: of only that many of the first tokens."""
         count = len(tokens) if count is None else count
-        return cls(fingerprint, count, digest(tokens, (0, head_length(count))), stem(tokens, 0, count))
+        head, tail = digest(tokens, (0, head_length(count))), digest(tokens, (max(0, count - _HEAD), count))
+        return cls(fingerprint, count, head, stem(tokens, 0, count), tail)
 
 
 def head_length(count: int) -> int:

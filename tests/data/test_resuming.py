@@ -141,6 +141,15 @@ def test_a_file_added_early_in_a_folder_does_not_move_the_cut_into_trained_text(
     assert any("less than data.valid" in notice for notice in second.notices)
 
 
+@pytest.mark.parametrize("place", [0, 400])
+def test_nor_does_text_that_is_inserted_in_a_file(a, tmp_path, place):
+    first = opened(a, valid=0.1)
+    write_pair(tmp_path / "a", [range(place), range(1000, 2000), range(place, 801)])
+    second = after(first, 5, a, valid=0.1)
+    assert second.valid.batch([0]).inputs[0, 0] == 720  # As before.
+    assert "edited before its end" in second.notices[1]
+
+
 def test_the_validation_set_does_not_depend_on_the_weights_or_their_order(a, b):
     def samples(*sources):
         data = opened(blend(*sources), valid=0.2, valid_samples=7)

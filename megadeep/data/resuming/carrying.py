@@ -101,6 +101,9 @@ def stretches_of(
         content = shard.content if was.whole else was.content
         tokens = min(content.tokens, now.content.tokens)
         this = Stretch(shard, was.token, tokens, was.slot, content.slots, now.token, kind == "edited")
+        if this.edited and content.tail == now.content.tail:  # So the trained part is counted from the end.
+            spare, new_spare = content.tokens - tokens, now.content.tokens - tokens
+            this = this._replace(token=was.token + spare, new_token=now.token + new_spare)
         earlier = by_shard[now.shard]
         if earlier and _follows(earlier[-1], this):
             last = earlier.pop()

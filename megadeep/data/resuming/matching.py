@@ -2,11 +2,15 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from megadeep.data.batch import TokenArray
 from megadeep.data.content import Content, digest, head_length, stem
 from megadeep.data.sampling.schedule import ShardPosition
+
+Kind = Literal["same", "grown", "edited"]
 
 
 class Located(NamedTuple):
@@ -22,8 +26,8 @@ class Located(NamedTuple):
 class Match(NamedTuple):
     old: Located
     new: Located
-    kind: Literal["same", "grown", "edited"]
-    """`grown`: the old tokens are the first of the new. `edited`: the two only begin alike."""
+    kind: Kind
+    """`grown`: the old tokens are the first of the new. `edited`: the two only end or begin alike."""
 
 
 def find_matches(
@@ -35,22 +39,21 @@ def find_matches(
         long_enough = now.content.tokens >= was.tokens
         return long_enough and stem(tokens[now.shard], now.token, was.tokens) == was.stem
 
+    same = partial(_by_equal, key=attrgetter("fingerprint"))
+    grown = partial(_by_head, tokens=tokens, accept=has_grown)
+    passes: list[tuple[Kind, bool, Callable[..., Iterator[tuple[Located, Located]]]]] = [
+        ("same", True, same),
+        ("same", False, same),
+        ("grown", False, grown),
+        ("grown", True, grown),
+        ("edited", False, partial(_by_equal, key=attrgetter("tail"))),
+        ("edited", False, partial(_by_head, tokens=tokens, accept=lambda *_: True)),
+    ]
     matches: list[Match] = []
-    for kind, whole in (
-        ("same", True),
-        ("same", False),
-        ("grown", False),
-        ("grown", True),
-        ("edited", False),
-    ):
+    for kind, whole, pair_up in passes:
         olds = list(_unmatched(old, [match.old for match in matches], whole))
         news = list(_unmatched(new, [match.new for match in matches], whole))
-        if kind == "same":
-            matches += [Match(*pair, "same") for pair in _by_fingerprint(olds, news)]
-        elif kind == "grown":
-            matches += [Match(*pair, "grown") for pair in _by_head(olds, news, tokens, has_grown)]
-        else:
-            matches += [Match(*pair, "edited") for pair in _by_head(olds, news, tokens, lambda *_: True)]
+        matches += [Match(*pair, kind) for pair in pair_up(olds, news)]
     return sorted(matches, key=lambda match: match.new[:2])
 
 
@@ -70,11 +73,13 @@ def _unmatched(shards: Sequence[ShardPosition], matched: Sequence[Located], whol
             yield from (each for each in offered if each.content.fingerprint and each[:2] not in taken)
 
 
-def _by_fingerprint(olds: Sequence[Located], news: Sequence[Located]) -> Iterator[tuple[Located, Located]]:
+def _by_equal(
+    olds: Sequence[Located], news: Sequence[Located], key: Callable[[Content], str]
+) -> Iterator[tuple[Located, Located]]:
     waiting: dict[str, deque[Located]] = defaultdict(deque)
     for old in olds:
-        waiting[old.content.fingerprint].append(old)
-    return ((same.popleft(), new) for new in news if (same := waiting.get(new.content.fingerprint)))
+        waiting[key(old.content)].append(old)
+    return ((same.popleft(), new) for new in news if (same := waiting.get(key(new.content))))
 
 
 def _by_head(
