@@ -6,7 +6,7 @@ import pytest
 from megadeep.data.indexed.summary import summarise
 from tests.data.support import jsonl, opened, prepare, word_tokenizer, write
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module")
