@@ -58,8 +58,8 @@ def training_flops(spec: ModelSpec, batches: Sequence[MicroBatch]) -> float:
         return 3.0 * model_flops(spec) * sum(targets.numel() for _, targets in batches)
     flops = 0.0
     for inputs, targets in batches:
-        assert inputs.source is not None
-        sides = (inputs.source != spec.vocabulary.pad_id).sum(dim=1), (targets >= 0).sum(dim=1)
+        assert inputs.source is not None and spec.vocabulary.pad_id is not None
+        sides = inputs.source.ne(spec.vocabulary.pad_id).sum(dim=1), (targets >= 0).sum(dim=1)
         for depth, lengths in zip(spec.config.stacks, sides, strict=True):
             # A token attends over its own sentence, so longer ones weigh more.
             attended = round(int(lengths.square().sum()) / max(tokens := int(lengths.sum()), 1))

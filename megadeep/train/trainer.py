@@ -45,6 +45,15 @@ class Trainer:
     `dataset` replaces `data.train`: anything with `len()` whose items are `data.seq_len` + 1 token ids.
     """
 
+    # While it runs.
+    batches: Batches
+    restored: Restored  # by the start, or by the latest rollback
+    saved_step: int | None  # of the newest checkpoint
+    skipped: Ranges  # samples that training passes over
+    progress: Progress
+    seconds: float  # since this start, by rank 0's clock
+    stop_reason: str | None
+
     def __init__(
         self, config: Config, callbacks: Iterable[Callback] = (), dataset: Dataset | None = None
     ) -> None:
@@ -161,7 +170,7 @@ class Trainer:
             engine.adopt_optimizer_shards(self.restored.progress.updates)
         data, self.progress = self.restored.data, self.restored.progress
         self.saved_step = self.step if source.kind == "resume" else None
-        self.skipped: Ranges = []  # samples that training passes over
+        self.skipped = self.restored.skipped
         self.batches = Batches(data, config.train, config.run.seed, engine.data_rank, self.layout.data)
         self.record = self.record.model_copy(update={"data": data.identity})
         self.hooks.load(self.restored.saved)

@@ -3,8 +3,8 @@
     python -m tests.checkpoint.stress --kills 300
 
 Now and then the layout or the blend changes. The run must end with the weights and moments of one that was
-stopped cleanly for the same changes, and with each step logged once. Every tenth start is the `megadeep train`
-command itself; the others fork its ranks, which skips the slow imports.
+stopped cleanly for the same changes, and with each step logged once. Every tenth start is the
+`megadeep train` command itself; the others fork its ranks, which skips the slow imports.
 """
 
 import argparse

@@ -13,6 +13,8 @@ from megadeep.runtime.supervisor import free_port
 from tests.commands import MEGADEEP, logged_steps, ranks_of, run, started, wait_until
 from tests.runs import FEW_PASSES, column, events, overrides, small_config, train
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"parallel.pipeline": 2, "train.steps": 10**6}
 ON_CPU = {"DS_ACCELERATOR": "cpu"}
 

@@ -9,6 +9,8 @@ from megadeep.config.loading import shipped_configs
 from tests.commands import MEGADEEP, run
 from tests.runs import events, lines
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_quickstart_run_learns_far_more_than_letter_frequencies(tmp_path):
     counts = Counter("".join(topics.values()).encode())

@@ -37,7 +37,6 @@ class SpikeRecovery(Callback):
             watch.fixed_batch = trainer.progress.samples
             watch.begin(trainer.step, self._fixed_loss(trainer))
         watch.harmed &= trainer.config.monitor.on_spike == "ignore"
-        trainer.skipped = watch.skipped
 
     on_rollback = on_start
 
