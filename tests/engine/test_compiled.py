@@ -1,11 +1,14 @@
 """`train.compile`."""
 
+import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from tests.engine.comparison import assert_same_run
 from tests.ranks import on_ranks
 from tests.runs import FEW_PASSES, assert_same_bits, build_job, layout, small_config, train
+
+pytestmark = pytest.mark.slow
 
 COMPILED = {"train.compile": True, "train.steps": 6, "monitor.layers_every": 3} | FEW_PASSES
 

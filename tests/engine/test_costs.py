@@ -88,6 +88,7 @@ def saved_and_planned(world, folder, all_settings):
     return [saved["bytes"] for saved, _, _ in found], [planned for _, _, planned in found]
 
 
+@pytest.mark.slow
 def test_plan_counts_what_plain_pytorch_saves(tmp_path):
     cases = [
         {"run.kernels": "torch", "model.residual": rule, "train.precision": precision, "model.norm": norm}
@@ -170,6 +171,7 @@ def torchscale_calls(world, dtype):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+@pytest.mark.slow
 def test_a_layer_makes_at_most_half_of_torchscales_calls(tmp_path, precision, dtype):
     """A width that is no multiple of 16 takes PyTorch's GEMMs, as a GPU does."""
     pytest.importorskip("fairscale")
@@ -193,6 +195,7 @@ def garbage_in_cycles(step):
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.slow
 def test_no_tensor_of_a_layer_waits_for_the_collector_which_a_step_turns_off(tmp_path, recompute):
     """PyTorch's activation checkpointing does leave cycles, of a few small closures."""
     ((garbage, _, _),) = on_ranks(

@@ -60,6 +60,7 @@ def documents(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_split_run_that_resumes_on_another_layout_matches_one_process(tmp_path, documents, name):
     settings = CASES[name] | ({"data.train": documents} if DOCUMENTS.items() <= CASES[name].items() else {})
     single = train(tmp_path / "one", settings)
@@ -76,6 +77,7 @@ def single(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["deepnorm", "deepnorm-skip"])
+@pytest.mark.slow
 def test_pairs_match_with_cuts_inside_the_encoder_at_the_boundary_and_inside_the_decoder(
     tmp_path, single, name
 ):
@@ -85,6 +87,7 @@ def test_pairs_match_with_cuts_inside_the_encoder_at_the_boundary_and_inside_the
     assert_same_run(split, single(name))
 
 
+@pytest.mark.slow
 def test_pairs_match_where_a_stage_holds_both_stacks(tmp_path):
     settings = PAIRS | {"model.encoder_layers": 1, "model.layers": 3}
     split = train(tmp_path / "split", settings, layout(pipeline=2, data=2))
@@ -100,6 +103,7 @@ def test_the_pairs_compared_fall_unevenly_on_micro_batches(tmp_path):
 
 
 @pytest.mark.parametrize("family", [ENCODER, PAIRS], ids=["encoder", "pairs"])
+@pytest.mark.slow
 def test_a_resume_on_the_same_layout_is_bit_equal(tmp_path, family):
     train(tmp_path / "broken", family, layout(pipeline=2), {"train.stop_after": 3})
     resumed, unbroken = (

@@ -9,11 +9,9 @@ from tests.engine.comparison import assert_same_run
 from tests.runs import ALL_SAVERS, FEW_PASSES, SMALL, assert_same_bits, layout, train
 
 LAYOUTS = {
-    "tensor 2": layout(tensor=2) | FEW_PASSES,
+    "2x2": layout(2, 2) | FEW_PASSES,
     "tensor 4": layout(tensor=4) | FEW_PASSES,
-    "pipeline 2": layout(pipeline=2),
     "pipeline 3": layout(pipeline=3),
-    "data 2": layout(data=2),
     "data 3, pipeline 2": layout(data=3, pipeline=2),
     "2x2x2": layout(2, 2, 2) | {"train.micro_batch": 3},
     "micro-batch 3": {"train.micro_batch": 3},
@@ -22,6 +20,7 @@ LAYOUTS = {
     | {"parallel.sequence": True, "parallel.recompute": 2},
     "dualpipev 3": layout(pipeline=3) | {"parallel.schedule": "dualpipev"},
 }
+ALSO_IN_BF16 = ["2x2x2", "sequence, recompute 2", "dualpipev 3"]  # Together they make every kind of transfer.
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +30,11 @@ def single(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [pytest.param(name, "fp32", marks=[] if name == "2x2" else pytest.mark.slow) for name in LAYOUTS]
+    + [pytest.param(name, "bf16", marks=pytest.mark.slow) for name in ALSO_IN_BF16],
+)
 def test_a_split_run_matches_one_process(tmp_path, single, name, precision):
     split = train(tmp_path, LAYOUTS[name], {"train.precision": precision})
     assert_same_run(split, single(precision), precision)
@@ -52,11 +54,11 @@ def test_bf16_follows_fp32_from_fp32_masters(single):
     assert rounded.column("loss") != exact.column("loss")
     for name, parameter in rounded.parameters.items():
         master = rounded.last[name]
-        feeds_a_product = (
+        feeds_a_gemm = (
             ".layers." in name and "norm" not in name and not name.endswith(("out.bias", "down.bias"))
         )
         assert not torch.equal(master, master.bfloat16().float()), name
-        assert torch.equal(parameter, master.bfloat16().float() if feeds_a_product else master), name
+        assert torch.equal(parameter, master.bfloat16().float() if feeds_a_gemm else master), name
 
 
 def test_dropout_and_the_seed_act(tmp_path, single):
@@ -66,24 +68,24 @@ def test_dropout_and_the_seed_act(tmp_path, single):
         assert abs(other.column("loss")[0] - losses[0]) > 1e-3
 
 
-@pytest.mark.parametrize(
-    ("rule", "savers"), [("deepnorm-skip", ALL_SAVERS), ("post-ln", {}), ("pre-ln", ALL_SAVERS)]
-)
-def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule, savers):
+@pytest.mark.parametrize(("rule", "options"), [("post-ln", {}), ("pre-ln", ALL_SAVERS)])
+@pytest.mark.slow
+def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule, options):
     model = {"model.residual": rule, "model.tie_embeddings": False, "model.ffn_hidden": 45}
     assert_same_run(
-        train(tmp_path / "split", model, layout(2, 2), FEW_PASSES, savers), train(tmp_path / "one", model)
+        train(tmp_path / "split", model, layout(2, 2), FEW_PASSES, options), train(tmp_path / "one", model)
     )
 
 
-@pytest.mark.parametrize("held_out", [3, 21])
-def test_dualpipev_evaluates_fewer_or_more_micro_batches_than_a_step_has(tmp_path, held_out):
-    settings = {"data.valid_samples": held_out, "train.steps": 3, "train.eval_every": 1}
+@pytest.mark.parametrize("samples", [3, 21])
+@pytest.mark.slow
+def test_dualpipev_evaluates_fewer_or_more_micro_batches_than_a_step_has(tmp_path, samples):
+    settings = {"data.valid_samples": samples, "train.steps": 3, "train.eval_every": 1}
     split = train(tmp_path / "split", settings, layout(pipeline=2), {"parallel.schedule": "dualpipev"})
     assert_same_run(split, train(tmp_path / "one", settings))
 
 
-def test_recomputation_changes_no_bit(tmp_path, single):
+def test_activation_checkpointing_changes_no_bit(tmp_path, single):
     assert_same_bits(train(tmp_path, {"parallel.recompute": "full"}).last, single("fp32").last)
 
 

@@ -24,7 +24,8 @@ def loss_of(reference, batch, **options):
     ("change", "norm_rate", "branch_rate"),
     [({}, 24 / 28, 1), ({"optimizer.norm_rate": 0.2, "optimizer.branch_rate": 0.5}, 0.2, 0.5)],
 )
-def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, change, norm_rate, branch_rate):
+@pytest.mark.slow
+def test_steps_match_adamw_with_clipping_decay_and_multipliers(tmp_path, change, norm_rate, branch_rate):
     settings = SETTINGS | change | {"train.label_smoothing": 0.1}
     run, config = train(tmp_path, settings, layout(2, 2), FEW_PASSES), small_config(tmp_path, settings)
     data = open_data(config.data, config.run.seed, None)
@@ -58,8 +59,8 @@ def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, change
     for name, weight in reference.weights.items():
         if not name.endswith("k.bias"):  # Its gradient is rounding alone, which Adam scales up.
             assert (run.last[name] - weight).norm() <= 1e-2 * (weight - run.first[name]).norm(), name
-    held_out = loss_of(reference, data.valid.batch(range(len(data.valid))))
-    assert logged["valid_loss"] == pytest.approx(held_out.item(), rel=1e-5)
+    validation = loss_of(reference, data.valid.batch(range(len(data.valid))))
+    assert logged["valid_loss"] == pytest.approx(validation.item(), rel=1e-5)
     assert events(tmp_path, "start")[0]["rate_factors"] == {
         "decoder.stream_norms": norm_rate,
         "decoder.branches": branch_rate,
@@ -78,7 +79,7 @@ def test_steps_match_adamw_with_clipping_decay_and_rate_factors(tmp_path, change
         ("pre-ln", 1000, "auto", 1, 1),
     ],
 )
-def test_the_rate_factors_follow_the_depth(tmp_path, rule, layers, scaling, norms, branches):
+def test_the_multipliers_follow_the_depth(tmp_path, rule, layers, scaling, norms, branches):
     config = small_config(
         tmp_path, {"model.residual": rule, "model.layers": layers, "optimizer.depth_scaling": scaling}
     )
@@ -88,6 +89,7 @@ def test_the_rate_factors_follow_the_depth(tmp_path, rule, layers, scaling, norm
 
 
 @pytest.mark.parametrize("family", [ENCODER, PAIRS], ids=["encoder", "pairs"])
+@pytest.mark.slow
 def test_the_loss_and_its_gradient_are_means_over_the_whole_batchs_counted_tokens(tmp_path, family):
     settings = family | {"model.dropout": 0.0, "train.steps": 1}
     run, config = train(tmp_path, settings, layout(pipeline=2, data=2)), small_config(tmp_path, settings)

@@ -15,6 +15,8 @@ from tests.commands import call
 from tests.export.support import ask_transformers
 from tests.trained import FAMILIES, trained
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["naïve 你好 🙂\n\tx = <0x41> ."]
 PROMPT, NEW_TOKENS = "Th clss", 12
 USUAL = {"model.norm_eps": None, "model.alpha": None, "parallel.tensor": 1, "parallel.pipeline": 1}

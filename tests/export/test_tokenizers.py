@@ -14,6 +14,8 @@ from tests.commands import run
 from tests.data.support import bpe_files, word_tokenizer, write
 from tests.export.support import ask_transformers, transformers_environment
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["in the end, a b", " a  b\n\nnaïve 你好 🙂 12345 the", "b"]
 LETTERS = ["<unk>", "</s>", "▁", *"abdehint", "▁the", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}

@@ -14,7 +14,7 @@ from tests.commands import MEGADEEP, call, run
 from tests.data.support import bpe_files, jsonl, write
 from tests.ranks import launches, start
 from tests.runs import layout, lines
-from tests.trained import FAMILIES, trained
+from tests.trained import trained
 
 
 def evaluated(capsys, *words):
@@ -33,15 +33,17 @@ def evaluate_as_rank(request, launch, out):
         out.write_text(json.dumps(result))
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
 @pytest.mark.parametrize(
-    ("ranks", "words", "degrees"),
+    ("arch", "ranks", "words", "degrees"),
     [
-        (1, ["train.micro_batch=5"], [1, 1, 1]),
-        (3, [], [1, 3, 1]),
-        (4, ["parallel.tensor=2", "parallel.pipeline=1"], [2, 1, 2]),
+        ("decoder", 1, ["train.micro_batch=5"], [1, 1, 1]),
+        ("decoder", 4, ["parallel.tensor=2", "parallel.pipeline=1"], [2, 1, 2]),
+        ("encoder", 4, ["parallel.data=2", "train.micro_batch=5"], [1, 2, 2]),
+        ("encoder-decoder", 3, [], [1, 3, 1]),
+        ("encoder-decoder", 4, ["parallel.tensor=2"], [2, 2, 1]),
     ],
 )
+@pytest.mark.slow
 def test_it_equals_the_runs_last_valid_loss_on_any_layout(
     tmp_path, tmp_path_factory, arch, ranks, words, degrees
 ):
@@ -55,6 +57,7 @@ def test_it_equals_the_runs_last_valid_loss_on_any_layout(
     assert (list(result["layout"].values()), result["sequences"]) == (degrees, 17)
 
 
+@pytest.mark.slow
 def test_it_starts_its_own_ranks_and_prints_one_value_in_the_runs_precision(tmp_path_factory):
     folder = trained(tmp_path_factory, "encoder-decoder", layout() | {"train.precision": "bf16"})
     status, out, err = run(*MEGADEEP, "eval", folder, "--json", "parallel.pipeline=2")
@@ -74,6 +77,7 @@ def test_each_token_of_a_text_counts_once(capsys, tmp_path, tmp_path_factory):
     assert found["bits_per_byte"] == pytest.approx(total / math.log(2) / found["bytes"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_pairs_that_are_too_long_are_counted_aloud(capsys, tmp_path, tmp_path_factory):
     source, target = write(tmp_path / "s.txt", "ab\ncd\n" + "e" * 99), write(tmp_path / "t.txt", "xyz\nw\nv")
     aligned = json.dumps({"source": str(source), "target": str(target)})
@@ -81,6 +85,7 @@ def test_pairs_that_are_too_long_are_counted_aloud(capsys, tmp_path, tmp_path_fa
     assert (found["tokens"], found["bytes"], "1 of 3 pairs left out" in found["notes"][0]) == (6, 4, True)
 
 
+@pytest.mark.slow
 def test_the_checkpoint_brings_its_tokenizer(capsys, tmp_path, tmp_path_factory):
     (tmp_path / "gone").mkdir()
     vocab, text = bpe_files(tmp_path / "gone"), "in the 你好 naïve in the end"

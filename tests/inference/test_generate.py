@@ -32,6 +32,7 @@ def generated(capsys, folder, prompt, *words):
         ("encoder-decoder", MODERN | {"model.residual": "deepnorm-skip"}),
     ],
 )
+@pytest.mark.slow
 def test_cached_and_uncached_agree_past_the_end_of_the_context(capsys, tmp_path_factory, arch, settings):
     folder, words = trained(tmp_path_factory, arch, settings), ["--temperature=1", "--max-new-tokens=60"]
     rows = [generated(capsys, folder, "A clss", *words, f"--seed={seed}")["ids"] for seed in range(3)]
@@ -84,6 +85,7 @@ def test_streamed_pieces_are_whole_characters(seed):
     assert "".join(pieces_of_text(like_llama, list(before.encode()), text.encode())) == text
 
 
+@pytest.mark.slow
 def test_odd_prompts_get_a_result_or_one_message(capsys, tmp_path_factory):
     decoder, pairs, encoder = (
         trained(tmp_path_factory, arch) for arch in ("decoder", "encoder-decoder", "encoder")

@@ -8,6 +8,8 @@ from benchmarks.peers.torchscale_model import Positions, stand_in_for_timm
 from tests.engine.comparison import assert_same_gradients
 from tests.model.models import ARCHS, PAD, named_gradients, random_inputs, random_model
 
+pytestmark = pytest.mark.slow
+
 RENAMES = {
     "self_attn_layer_norm": "attn_norm",
     "encoder_attn_layer_norm": "cross_norm",

@@ -39,11 +39,13 @@ def run(monkeypatch, capsys, data):
 
 
 @pytest.mark.parametrize("rule", ["deepnorm", "deepnorm-skip", "post-ln", "pre-ln"])
+@pytest.mark.slow
 def test_vision_learns_the_bars(run, rule):
     output = run("vision.py", f"--rule {rule} --layers 2 --steps 20 --batch 12 --lr 0.01")
     assert f"{rule}: test accuracy 100.00%" in output
 
 
+@pytest.mark.slow
 def test_captioner_spells_the_names(run):
     output = run("captioner.py", "--layers 1 --steps 100 --batch 12 --lr 0.02")
     assert "wrote 'T-shirt/top' for 'T-shirt/top'" in output

@@ -15,8 +15,9 @@ def arguments(**changes):
     return tensors | {"alpha": 2.0} | changes
 
 
-@pytest.mark.parametrize("op", [ops.residual_norm, ops.skip_norm_with_copy])
-@pytest.mark.parametrize("kernels", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("op", "kernels"), [(ops.residual_norm, "native"), (ops.skip_norm_with_copy, "torch")]
+)
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

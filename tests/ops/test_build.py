@@ -67,12 +67,14 @@ def fake_nvcc(folder, script):
     return str(nvcc)
 
 
+@pytest.mark.slow
 def test_the_sdist_holds_every_native_source(sdist):
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
     assert {str(path.relative_to(ROOT)) for path in (ROOT / "csrc").rglob("*")} <= packed
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_installs_and_says_why_it_runs_on_pytorch(sdist, tmp_path):
     report = install_and_report(sdist, tmp_path, CXX="no-such-compiler")
     assert (report["backend"], report["self_check"], report["extension"]) == ("torch", "not run", None)
@@ -82,6 +84,7 @@ def test_without_a_compiler_it_installs_and_says_why_it_runs_on_pytorch(sdist, t
     assert shipped == {path.name for path in (ROOT / "configs").glob("*.yaml")}
 
 
+@pytest.mark.slow
 def test_a_failing_nvcc_and_an_old_compiler_cost_only_their_own_kernels(sdist, tmp_path):
     old = tmp_path / "old-c++"
     old.write_text(
@@ -140,6 +143,7 @@ def test_an_unreadable_architecture_is_named(monkeypatch):
         SETUP["cuda_targets"]("nvcc")
 
 
+@pytest.mark.slow
 def test_no_cuda_kernel_spills_registers(monkeypatch, tmp_path):
     nvcc = SETUP["find_nvcc"]()
     if nvcc is None:

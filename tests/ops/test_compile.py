@@ -6,6 +6,8 @@ from megadeep import ops
 from megadeep.ops.fused_norm.operator import fused_norm, fused_norm_backward
 from tests.ops.cases import BF16, OPS_WITH_COPY, Case, make_inputs, run_op
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     Case("residual", branch=BF16),
     Case("skip", branch=BF16, layout="transposed"),

@@ -11,6 +11,8 @@ from megadeep.ops import self_check
 from tests.ops.cases import CASES, Case, check_case
 from tests.ops.emulator.client import CSRC, EmulatedKernels, EmulatorStopped, build_server
 
+pytestmark = pytest.mark.slow
+
 
 def without_barrier(file, comment):
     barrier = f"__syncthreads();  // {comment}"

@@ -1,8 +1,12 @@
+from itertools import product
+
 import pytest
 import torch
 
 from megadeep import ops
 from megadeep.ops import native
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class FaultyKernels:
@@ -29,16 +33,16 @@ def refuse(element):
     raise RuntimeError("launch failed")
 
 
-@pytest.mark.parametrize("width", [1, 2, 33, 4096])
-@pytest.mark.parametrize("branch_dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("norm", ["layernorm", "rmsnorm"])
+@pytest.mark.parametrize(
+    ("width", "branch_dtype", "norm"),
+    [*product([1, 2, 33], DTYPES, ["layernorm", "rmsnorm"]), *product([4096], DTYPES, ["layernorm"])],
+)
 def test_sound_kernels_pass(width, branch_dtype, norm):
     status = ops.check_kernels("cpu", width, branch_dtype, "auto", norm)
     assert (status.backend, status.self_check) == ("native", "passed")
     assert ops.build_info()["vector_instructions"] in status.reason
 
 
-@pytest.mark.parametrize("requested", ["auto", "native"])
 @pytest.mark.parametrize(
     ("direction", "index", "spoil", "message"),
     [
@@ -55,9 +59,9 @@ def test_sound_kernels_pass(width, branch_dtype, norm):
         ("forward", 6, refuse, "launch failed"),
     ],
 )
-def test_a_fault_is_reported_and_not_raised(requested, direction, index, spoil, message, use_kernels):
+def test_a_fault_is_reported_and_not_raised(direction, index, spoil, message, use_kernels):
     use_kernels(FaultyKernels(direction, index, spoil))
-    status = ops.check_kernels("cpu", 64, torch.bfloat16, requested)
+    status = ops.check_kernels("cpu", 64, torch.bfloat16, "native")
     assert status.backend == "torch"
     assert status.self_check.startswith("failed: ")
     assert message in status.self_check

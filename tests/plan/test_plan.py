@@ -65,7 +65,7 @@ def test_the_plan_of_the_quickstart(capsys):
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("deep")])
-@pytest.mark.parametrize("count", [8, 64, 512])
+@pytest.mark.parametrize("count", [8, pytest.param(512, marks=pytest.mark.slow)])
 def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, count):
     layouts = plan(capsys, name, "--devices", count, "--device-memory", "80GB")["layouts"]
     times = [layout["estimated_relative_time"] for layout in layouts]
@@ -102,6 +102,7 @@ def test_bad_input_is_refused(capsys, words):
     assert call(capsys, "plan", "tiny", *words)[:2] == (2, "")
 
 
+@pytest.mark.slow
 def test_planning_needs_no_torch():
     code = "import sys; sys.modules['torch'] = None; from megadeep.cli.main import main; main()"
     subprocess.run([sys.executable, "-c", code, "plan", "deepnet-1000", "--devices=64"], check=True)

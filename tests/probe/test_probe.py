@@ -19,6 +19,7 @@ DEEP = [
 ]
 
 
+@pytest.mark.slow
 def test_it_tells_a_rule_that_trains_from_one_that_does_not(tmp_path):
     words = ["tiny", *DEEP, "--rules", "deepnorm,post-ln", "--lr", "1e-5,1e-4,1e-3", "--steps", "6", "--json"]
     status, out, err = run(*MEGADEEP, "probe", *words, cwd=tmp_path)
@@ -48,11 +49,13 @@ def healthy_and_too_slow():
     )
 
 
+@pytest.mark.slow
 def test_the_shipped_configs_raise_no_alarm_and_a_long_probe_sees_who_learns():
     (process := start(healthy_and_too_slow)).join(200)
     assert process.exitcode == 0
 
 
+@pytest.mark.slow
 def test_the_text_says_what_was_narrowed():
     words = ["tiny-encoder-decoder", "train.global_batch=4096", "--steps=2", "--rules=keel"]
     status, out, err = run(*MEGADEEP, "probe", *words)
