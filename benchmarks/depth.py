@@ -1,4 +1,4 @@
-"""What trains at depth: byte decoders of hidden 32, at a constant rate with no warm-up.
+"""What trains at depth: byte decoders of hidden 32, at a constant learning rate with no warm-up.
 
     python -m benchmarks.depth tinyshakespeare.txt runs/depth [--picture docs/depth.svg] [STUDY ...]
 
@@ -87,7 +87,7 @@ def label(rule: str, scaling: str) -> str:
 
 def headline(lab: Lab) -> None:
     rows = {label(*recipe): [Run(*recipe, layers) for layers in DEPTHS] for recipe in RECIPES}
-    lab.table(["held-out loss", *(f"{layers:,} layers" for layers in DEPTHS)], rows)
+    lab.table(["validation loss", *(f"{layers:,} layers" for layers in DEPTHS)], rows)
 
 
 def seeds(lab: Lab) -> None:
@@ -96,14 +96,14 @@ def seeds(lab: Lab) -> None:
 
 
 def cost(lab: Lab) -> None:
-    """At 12 layers all factors are 1."""
+    """At 12 layers all multipliers are 1."""
     rows = {rule: [Run(rule, scaling, 100, steps=600) for scaling in ("auto", "none")] for rule in DEEPNORMS}
-    lab.table(["100 layers, 600 steps", "with the factors", "depth_scaling=none"], rows)
+    lab.table(["100 layers, 600 steps", "with the multipliers", "depth_scaling=none"], rows)
 
 
 def rates(lab: Lab) -> None:
     def climb(recipe: tuple[str, str]) -> list[str]:
-        """Up from the first rate until one fails, or down until one learns."""
+        """Up from the first learning rate until one fails, or down until one learns."""
         losses = {RATES[0]: lab.loss(Run(*recipe, 200))}
         rising = losses[RATES[0]] < LEARNED_BELOW
         for lr in RATES[1:] if rising else (3e-4, 1e-4):
@@ -115,7 +115,7 @@ def rates(lab: Lab) -> None:
         return [label(*recipe), f"{stable:g}" if stable else "none", tried]
 
     print_table(
-        ["200 layers", "highest stable rate", "held-out losses"],
+        ["200 layers", "highest stable learning rate", "validation losses"],
         list(lab.pool.map(climb, RECIPES[: len(RULES)])),
     )
 
@@ -127,11 +127,11 @@ def others(lab: Lab) -> None:
         "500+500 encoder-decoder, 100 steps": Run("deepnorm", "auto", 500, steps=100, pairs=True),
     }
     rows = []
-    for (name, run), held_out in zip(runs.items(), lab.pool.map(lab.loss, runs.values()), strict=True):
+    for (name, run), validation in zip(runs.items(), lab.pool.map(lab.loss, runs.values()), strict=True):
         losses = [line["loss"] for line in logged(lab.folder(run))]
         means = statistics.mean(losses[:10]), statistics.mean(losses[-10:])
-        rows.append([name, *(f"{loss:.2f}" for loss in (*means, held_out))])
-    print_table(["deepnorm", "first 10 steps", "last 10", "held out"], rows)
+        rows.append([name, *(f"{loss:.2f}" for loss in (*means, validation))])
+    print_table(["deepnorm", "first 10 steps", "last 10", "validation"], rows)
 
 
 def draw(lab: Lab, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Measured peak memory beside `megadeep plan`'s estimate, and what each memory saver saves.
+"""Measured peak memory beside `megadeep plan`'s estimate, and what each memory option saves.
 
     python -m benchmarks.memory [shapes] [savers] [middle] [billion] [--layers 200 --hidden 640]
 

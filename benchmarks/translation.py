@@ -3,7 +3,7 @@
     apt-get install sword-text-web sword-text-sparv libsword-utils
     python -m benchmarks.translation [key=value…]
 
-The verses are the World English Bible and the Reina-Valera of 1909, both in the public domain. The held-out
+The verses are the World English Bible and the Reina-Valera of 1909, both in the public domain. The validation
 loss is measured with the right sources and with shuffled ones, and the script fails unless the gap is clear.
 """
 
@@ -32,7 +32,7 @@ from megadeep.data import open_data
 ENGLISH, SPANISH = "engWEB2015eb", "spaRV1909eb"
 VOCABULARY = 2000
 SEQ_LEN = 20
-HELD_OUT = 500
+VALIDATION = 500
 CLEAR_GAP_NATS = 0.1
 CLEAR_GAP_STANDARD_ERRORS = 5
 
@@ -80,7 +80,7 @@ def read_verses(module: str) -> dict[str, Words]:
 
 
 def short_pairs() -> list[tuple[Words, Words]]:
-    """In a fixed random order. No English verse comes twice, so none is both trained on and held out."""
+    """In a fixed random order. No English verse comes twice, so none is both trained and validated on."""
     english, spanish = read_verses(ENGLISH), read_verses(SPANISH)
     pairs = [(words, spanish[at]) for at, words in english.items() if words and spanish.get(at)]
     short = list({tuple(pair[0]): pair for pair in pairs if max(map(len, pair)) < SEQ_LEN}.values())
@@ -102,11 +102,11 @@ def word_tokenizer(pairs: list[tuple[Words, Words]]) -> tokenizers.Tokenizer:
 
 def write_inputs() -> None:
     pairs = short_pairs()
-    for name, part in {"valid": pairs[:HELD_OUT], "train": pairs[HELD_OUT:]}.items():
+    for name, part in {"valid": pairs[:VALIDATION], "train": pairs[VALIDATION:]}.items():
         for side, language in enumerate(("en", "es")):
             text = "".join(" ".join(pair[side]) + "\n" for pair in part)
             Path(f"{name}.{language}").write_text(text, encoding="utf-8")
-    Path("tokenizer.json").write_text(word_tokenizer(pairs[HELD_OUT:]).to_str(), encoding="utf-8")
+    Path("tokenizer.json").write_text(word_tokenizer(pairs[VALIDATION:]).to_str(), encoding="utf-8")
     Path("config.yaml").write_text(yaml.safe_dump(CONFIG))
 
 
@@ -128,7 +128,7 @@ def gap_is_clear() -> bool:
 
     right = verse_losses(sources)
     logged = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["valid_loss"]
-    print(f"held-out loss in nats a token, on {len(sources):,} verses and {tokens:,} tokens")
+    print(f"validation loss in nats a token, on {len(sources):,} verses and {tokens:,} tokens")
     print(f"  right sources: {right.sum() / tokens:.4f} (the training run logged {logged:.4f})")
     lengths = sources.ne(data.vocabulary.markers["pad"]).sum(dim=1)
     # The verses are in random order already.

@@ -20,10 +20,10 @@ A few steps show only early instability, which a warm-up can tame. --steps 200 s
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
-    rate = arguments.number(lambda value: value > 0, "above 0")
+    positive = arguments.number(lambda value: value > 0, "above 0")
     parser.add_argument(
         "--lr",
-        type=arguments.listed(rate),
+        type=arguments.listed(positive),
         help="learning rates to try, such as 1e-3,3e-3; default: optimizer.lr",
     )
     parser.add_argument("--rules", type=arguments.listed(_rule), help="such as deepnorm,pre-ln; default: all")

@@ -215,6 +215,9 @@ class HookedEngine(PipelineEngine):
         self.train_batch(batches)
         return float(self.optimizer._global_grad_norm), self.optimizer.overflow
 
+    def register_compile_pass(self, *args: Any) -> None:
+        """On a GPU it would import all of Inductor, for DeepCompile, which is not used."""
+
     def _cast_module_mixed_precision(self, *args: Any) -> None:
         """Each buffer has its dtype already."""
 

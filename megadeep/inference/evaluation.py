@@ -119,6 +119,7 @@ class _Evaluation:
             return open_whole(config.data, tokenizer, size, arch)
         try:
             data = open_data(config.data, config.run.seed, size, arch, tokenizer or ByteTokenizer())
+            data = data.continued(manifest.data, manifest.config, manifest.samples)
         except UserError as error:
             raise UserError(f"the run's own data cannot be opened, so give --data: {error}") from None
         if data.tokenizer.fingerprint != manifest.tokenizer["fingerprint"]:

@@ -17,6 +17,14 @@ _SETTABLE = (
     *("parallel.tensor", "parallel.pipeline", "parallel.data", "train.micro_batch", "train.precision"),
     *("run.device", "run.kernels", "run.join_seconds", "run.silence_seconds", "run.stall_seconds"),
     *("data.train", "data.valid", "data.valid_samples", "data.seq_len", "data.mask_rate"),
+    *(
+        "data.token_dtype",
+        "data.key",
+        "data.pair_keys",
+        "data.format",
+        "data.encoding",
+        "data.special_tokens",
+    ),
 )
 
 

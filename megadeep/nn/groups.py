@@ -14,9 +14,9 @@ from megadeep.rules import Depth, find_rule
 def parameter_groups(
     model: nn.Module, lr: float, weight_decay: float = 0.01, *, sublayers: int | None = None
 ) -> list[dict[str, Any]]:
-    """Groups with the rule's rate factors, and with no decay on norms and biases.
+    """Parameter groups with the rule's learning-rate multipliers, and no weight decay on norms and biases.
 
-    The factors come from `sublayers`, which is by default the number of wrappers in `model`.
+    The multipliers come from `sublayers`, which is by default the number of wrappers in `model`.
     """
     check_positive("lr", lr)
     if not weight_decay >= 0:
@@ -30,19 +30,19 @@ def parameter_groups(
     depth = Depth("decoder", layers=math.ceil(sublayers / 2))
     lr_multipliers: dict[nn.Parameter, float] = {}
     for wrapper in wrappers:
-        factors = find_rule(wrapper.rule).lr_multipliers(depth)
-        lr_multipliers |= dict.fromkeys(wrapper.sublayer.parameters(), factors.branches)
+        multipliers = find_rule(wrapper.rule).lr_multipliers(depth)
+        lr_multipliers |= dict.fromkeys(wrapper.sublayer.parameters(), multipliers.branches)
         if wrapper.norm is not None:
-            lr_multipliers |= dict.fromkeys(wrapper.norm.parameters(), factors.stream_norms)
+            lr_multipliers |= dict.fromkeys(wrapper.norm.parameters(), multipliers.stream_norms)
     members: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decay = weight_decay if _decays(model, name, parameter) else 0.0
             members[lr * lr_multipliers.get(parameter, 1.0), decay].append(parameter)
-    # The full rate comes first, where logging code looks for it.
+    # The full learning rate comes first, where logging code looks for it.
     return [
-        {"params": members[rate, decay], "lr": rate, "weight_decay": decay}
-        for rate, decay in sorted(members, reverse=True)
+        {"params": members[group_lr, decay], "lr": group_lr, "weight_decay": decay}
+        for group_lr, decay in sorted(members, reverse=True)
     ]
 
 

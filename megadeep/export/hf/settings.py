@@ -12,7 +12,7 @@ from megadeep.plan.exporting import hf_class
 def model_settings(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:
     config = spec.config
     own = {"decoder": _opt, "encoder": _bert, "encoder-decoder": _bart}[config.arch](spec)
-    return _markers(spec) | {
+    return _special_tokens(spec) | {
         "architectures": [hf_class(config)],
         "vocab_size": spec.vocabulary.size,
         "max_position_embeddings": spec.seq_len,
@@ -24,10 +24,12 @@ def model_settings(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:
 
 def generation_settings(spec: ModelSpec, never_chosen: list[int]) -> dict[str, Any]:
     start = {"decoder_start_token_id": spec.vocabulary.end_id} if spec.config.encoder_layers else {}
-    return _markers(spec) | start | {"max_length": spec.seq_len, "suppress_tokens": never_chosen or None}
+    return (
+        _special_tokens(spec) | start | {"max_length": spec.seq_len, "suppress_tokens": never_chosen or None}
+    )
 
 
-def _markers(spec: ModelSpec) -> dict[str, int | None]:
+def _special_tokens(spec: ModelSpec) -> dict[str, int | None]:
     end, pad = spec.vocabulary.end_id, spec.vocabulary.pad_id
     return {"bos_token_id": end, "eos_token_id": end, "pad_token_id": pad}
 

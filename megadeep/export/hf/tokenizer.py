@@ -45,8 +45,8 @@ def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str],
 def _definition(tokenizer: Tokenizer, warn: Callable[[str], None]) -> Part:
     record = tokenizer.record
     if record.definition is None:
-        markers = range(ByteTokenizer.END_ID, record.vocab_size)
-        return bytes_in_first_format({tokenizer.spelling(marker): marker for marker in markers})
+        special = range(ByteTokenizer.END_ID, record.vocab_size)
+        return bytes_in_first_format({tokenizer.spelling(token): token for token in special})
     stored = json.loads(record.definition) | {"post_processor": None}
     try:
         older = in_first_format(stored)
