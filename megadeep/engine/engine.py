@@ -133,9 +133,8 @@ class Engine:
 
     def evaluate(self, batches: Iterable[MicroBatch], count: int) -> float:
         """The mean cross-entropy over `count` micro-batches on each data rank. No state changes."""
-        self.stage.eval()
-        loss, tokens = self.evaluator.summed_loss(batches, count)
-        self.stage.train()
+        with self.stage.evaluating():
+            loss, tokens = self.evaluator.summed_loss(batches, count)
         return loss / tokens if tokens else math.nan
 
     def audit(self, world: World) -> None:

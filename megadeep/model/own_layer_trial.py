@@ -47,7 +47,7 @@ class _Trial:
                 yield "takes no attn_mask and is_causal, so it sees padding, and cannot tell the stacks apart"
         with torch.no_grad():  # A projection that starts at zero would hide all that comes before it.
             for parameter in module.to(self.device).parameters():
-                parameter += 0.02 * self._noise(parameter.shape)
+                parameter.add_(self._noise(parameter.shape), alpha=0.02)
         out = self._checked_pass()
         yield from self._untrained(out)
         with torch.no_grad():

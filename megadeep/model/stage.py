@@ -1,6 +1,7 @@
 """What one rank builds: its stage's layers, split over its tensor group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -84,6 +85,18 @@ class Stage(nn.Module):
                 if name in by_name:
                     span, out = by_name[name]
                     out.copy_(values[span.start : span.stop])
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode for users' layers, after which each module has the mode that it had. Ours have none."""
+        modes = {module: module.training for module in self.modules()} if self.spec.config.own_classes else {}
+        for module in modes:
+            module.training = False
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
         """By stack and global layer number."""

@@ -52,6 +52,15 @@ def test_a_class_that_repeats_the_built_in_attention_gives_the_same_logits(arch)
     torch.testing.assert_close(own(*random_inputs(arch)), built_in(*random_inputs(arch)))
 
 
+def test_an_evaluation_gives_each_module_its_mode_back():
+    stage = Transformer(spec_of(ffn_class=HERE + "Plain")).stage
+    module = stage.blocks()["decoder", 0].ffn.sublayer.module
+    module[1].eval()
+    with stage.evaluating():
+        assert [part.training for part in module] == [False, False, False]
+    assert [part.training for part in module] == [True, False, True]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

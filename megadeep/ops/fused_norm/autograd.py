@@ -56,7 +56,9 @@ class FusedNorm(torch.autograd.Function):
             )
         else:
             # Hooks on saved tensors may hand back other strides.
-            saved, stats, row_keys, weight = (x if x is None else x.contiguous() for x in ctx.saved_tensors)
+            saved, stats, row_keys, weight = ctx.saved_tensors
+            saved, stats, weight = saved.contiguous(), stats.contiguous(), weight.contiguous()
+            row_keys = None if row_keys is None else row_keys.contiguous()
             _, of_branch, *_, of_bias, of_branch_bias = ctx.needs_input_grad
             totals = (
                 torch.empty_like(weight),

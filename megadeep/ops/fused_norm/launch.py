@@ -43,10 +43,10 @@ class Problem(NamedTuple):
     def of(
         x: Tensor, branch_dtype: torch.dtype, settings: NormSettings, rate: float, site: int, accumulate: bool
     ) -> "Problem":
-        width = x.shape[-1]
+        width, (skip_rule, rms, alpha, eps) = x.shape[-1], settings
         shape = x.numel() // width, width, _DTYPE_CODES[x.dtype, branch_dtype]
         dropout = site, keep_threshold(rate), 1 / (1 - rate)
-        return Problem(*shape, *settings, *dropout, accumulate and not settings.skip_rule, accumulate)
+        return Problem(*shape, skip_rule, rms, alpha, eps, *dropout, accumulate and not skip_rule, accumulate)
 
 
 class Launcher(Protocol):
