@@ -13,7 +13,7 @@ PIPELINE_WAIT, DATA_WAIT = "megadeep: pipeline wait", "megadeep: data wait"
 _PARTS = {
     "attention": r"Attention|scaled_dot_product|flash|fmha",
     "products": r"^(aten::(mm|addmm_?|bmm)|own product)$|gemm|nvjet",
-    "fused op": r"^_DirectNorm|^megadeep::|^void megadeep::",
+    "fused op": r"^FusedNorm|^megadeep::|^void megadeep::",
     "optimizer": rf"{OPTIMIZER}|multi_tensor_apply",
     "data wait": DATA_WAIT,
     "pipeline wait": rf"{PIPELINE_WAIT}|^nccl.*SendRecv",
