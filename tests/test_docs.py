@@ -1,4 +1,5 @@
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,31 @@ def test_the_config_reference_is_current():
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert not [target for target in targets if not (page.parent / target).exists()]
+    for target in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text()):
+        file, _, anchor = target.partition("#")
+        path = page.parent / file if file else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+                target
+            )
 
 
 def test_the_readme_lists_every_page():
     assert not [page for page in PAGES if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()]
+
+
+RELEASED = {
+    "megadeep": "__version__ deepnorm_constants load nn ops",
+    "megadeep.nn": "DeepNorm DeepNormBlock apply_beta parameter_groups",
+    "megadeep.ops": "Dropout KernelStatus add_branch apex_status apply_dropout backend build_info check_kernels "
+    "plain_norm residual_norm residual_norm_with_copy skip_norm skip_norm_with_copy",
+    "megadeep.data": "IGNORE Batch Data Prefetcher TokenizerRecord open_data",
+    "megadeep.rules": "RULES",
+}
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_released_names_still_import(module):
+    assert not [name for name in RELEASED[module].split() if not hasattr(import_module(module), name)]

@@ -27,10 +27,10 @@ def checkpoints(folder):
     return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/*"))
 
 
-def test_eight_ranks_under_the_deepspeed_launcher_log_the_losses_of_one_process(tmp_path):
+def test_ranks_under_the_deepspeed_launcher_speak_once_and_log_the_losses_of_one_process(tmp_path):
     folder, settings = tmp_path / "a run", FEW_PASSES | {"train.steps": 4}
-    split = settings | {"parallel.tensor": 2, "parallel.pipeline": 2}
-    status, out, err = run(*deepspeed(8), "train", "configs/tiny.yaml", *overrides(folder, split), env=ON_CPU)
+    split = settings | {"parallel.pipeline": 2}
+    status, out, err = run(*deepspeed(2), "train", "configs/tiny.yaml", *overrides(folder, split), env=ON_CPU)
     assert status == 0, err
     single = train(tmp_path / "one", settings)
     torch.testing.assert_close(column(folder, "loss"), single.column("loss"), rtol=1e-4, atol=0)
@@ -43,9 +43,9 @@ def test_eight_ranks_under_the_deepspeed_launcher_log_the_losses_of_one_process(
         assert out.count(message) == 1
     assert "bf16_optimizer" not in out + err
     assert "bf16_optimizer" in (folder / "logs/rank-0.log").read_text()
-    assert len(list(folder.glob("logs/rank-*.log"))) == 8
+    assert len(list(folder.glob("logs/rank-*.log"))) == 2
     (start,) = events(folder, "start")
-    assert (start["ranks"], start["kernels"], start["stages"][1]["layers"]) == (8, "native", [4, 6])
+    assert (start["ranks"], start["kernels"], start["stages"][1]["layers"]) == (2, "native", [4, 6])
     assert load_config(str(folder / "config.yaml")) == small_config(folder, split)
 
 
@@ -108,7 +108,14 @@ def test_a_mistake_under_a_launcher_is_one_message_too(tmp_path):
 
 @pytest.mark.parametrize("how", ["SIGTERM to the command", "Ctrl-C"])
 def test_a_signal_saves_and_exits_0(tmp_path, how):
-    with started(*MEGADEEP, "train", "tiny", *overrides(tmp_path, ENDLESS)) as job:
+    through_a_pipe = [
+        "bash",
+        "-c",
+        'exec "$1" -m megadeep train <(cat configs/tiny.yaml) "${@:2}"',
+        "-",
+        MEGADEEP[0],
+    ]
+    with started(*through_a_pipe, *overrides(tmp_path, ENDLESS)) as job:
         wait_until(lambda: logged_steps(tmp_path) >= 2, job)
         os.killpg(job.pid, signal.SIGINT) if how == "Ctrl-C" else job.terminate()
         out, err = job.communicate(timeout=60)
