@@ -1,8 +1,9 @@
 """`megadeep train` beside its peers, on the same model, batch, precision and optimizer.
 
-    python -m benchmarks.speed [--shapes deep wide] [--precisions fp32 bf16] [--ranks 1 2]
+    python -m benchmarks.speed [--shapes deep wide] [--precisions fp32 bf16] [--ranks 1 2] [--baseline CHECKOUT]
 
-tests/run.sh installs the peers. Times are medians, with the quartiles in brackets.
+With --baseline, another built checkout of megadeep takes the peers' place. tests/run.sh installs the peers.
+Times are medians, with the quartiles in brackets.
 """
 
 import argparse
@@ -41,10 +42,10 @@ def settings_of(shape_name: str, precision: str) -> Settings:
     }
 
 
-def ours(name: str, folder: Path, settings: Settings) -> Contender:
-    return Contender(
-        name, folder, [([*MEGADEEP, "train", "tiny", *words(settings | {"run.dir": folder})], {})]
-    )
+def ours(name: str, folder: Path, settings: Settings, checkout: Path | None = None) -> Contender:
+    command = [*MEGADEEP, "train", "tiny", *words(settings | {"run.dir": folder})]
+    variables = {"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"} if checkout else {}
+    return Contender(name, folder, [(command, variables)])
 
 
 def peer(name: str, folder: Path, shape: str, precision: str, ranks: int) -> Contender:
@@ -54,7 +55,9 @@ def peer(name: str, folder: Path, shape: str, precision: str, ranks: int) -> Con
     return Contender(name, folder, [(command, shared | {"RANK": str(rank)}) for rank in range(ranks)])
 
 
-def contests(root: Path, shape: str, precision: str, ranks: int) -> dict[str, list[Contender]]:
+def contests(
+    root: Path, shape: str, precision: str, ranks: int, baseline: Path | None
+) -> dict[str, list[Contender]]:
     """megadeep comes first in each."""
     splits: dict[str, tuple[Settings, list[str]]] = {
         "tensor 2": ({"parallel.tensor": 2}, ["megatron-core"]),
@@ -62,13 +65,14 @@ def contests(root: Path, shape: str, precision: str, ranks: int) -> dict[str, li
     }
     if ranks == 1:
         splits = {"1 rank": ({}, ["torchscale", "plain", "compiled", "megatron-core"])}
-    return {
-        label: [
-            ours("megadeep", root / label / "megadeep", settings_of(shape, precision) | split),
-            *(peer(name, root / label / name, shape, precision, ranks) for name in peers),
-        ]
-        for label, (split, peers) in splits.items()
-    }
+    found = {}
+    for label, (split, peers) in splits.items():
+        folder, settings = root / label, settings_of(shape, precision) | split
+        rivals = [peer(name, folder / name, shape, precision, ranks) for name in peers]
+        if baseline:
+            rivals = [ours("baseline", folder / "baseline", settings, baseline.resolve())]
+        found[label] = [ours("megadeep", folder / "megadeep", settings), *rivals]
+    return found
 
 
 def main() -> None:
@@ -78,6 +82,7 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1] if ONE_GPU else [1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="timed in each round")
+    parser.add_argument("--baseline", type=Path, help="a checkout with its extension built in place")
     args = parser.parse_args()
     routes = backend_for(torch.empty(0, device=DEVICE).device, ops.backend(DEVICE)).describe_gemms(
         torch.bfloat16
@@ -88,7 +93,7 @@ def main() -> None:
     )
     for ranks, shape, precision in product(args.ranks, args.shapes, args.precisions):
         with tempfile.TemporaryDirectory() as folder:
-            for label, contenders in contests(Path(folder), shape, precision, ranks).items():
+            for label, contenders in contests(Path(folder), shape, precision, ranks, args.baseline).items():
                 take_turns(contenders, args.rounds, args.steps, resident=shape != "1b")
                 for each in contenders:
                     first, *_, last = (line["loss"] for line in logged(each.folder))

@@ -34,8 +34,8 @@ def test_the_readme_lists_every_page():
 RELEASED = {
     "megadeep": "__version__ deepnorm_constants load nn ops",
     "megadeep.nn": "DeepNorm DeepNormBlock apply_beta parameter_groups",
-    "megadeep.ops": "Dropout KernelStatus add_branch apex_status apply_dropout backend build_info check_kernels "
-    "plain_norm residual_norm residual_norm_with_copy skip_norm skip_norm_with_copy",
+    "megadeep.ops": "Dropout KernelStatus add_branch apex_status apply_dropout backend build_info "
+    "check_kernels plain_norm residual_norm residual_norm_with_copy skip_norm skip_norm_with_copy",
     "megadeep.data": "IGNORE Batch Data Prefetcher TokenizerRecord open_data",
     "megadeep.rules": "RULES",
 }
