@@ -1,6 +1,6 @@
 """`megadeep train` beside its peers, on the same model, batch, precision and optimizer.
 
-    python -m benchmarks.speed [--shapes deep wide] [--precisions fp32 bf16] [--ranks 1 2] [--baseline CHECKOUT]
+    python -m benchmarks.speed [--shapes deep wide] [--precisions fp32 bf16] [--ranks 1 2] [--baseline DIR]
 
 With --baseline, another built checkout of megadeep takes the peers' place. tests/run.sh installs the peers.
 Times are medians, with the quartiles in brackets.

@@ -7,13 +7,16 @@ from pathlib import Path
 import pytest
 
 import megadeep
+from megadeep.checkpoint.reader import Checkpoint
 from megadeep.config.loading import load_config
 from tests.commands import MEGADEEP, call, run
 from tests.runs import column, in_a_process
 
 VERSION_1 = Path(__file__).parent / "fixtures/v1"
+VERSION_2 = VERSION_1.with_name("v2")
 # Three steps on two tensor ranks are stored. The last three are what a resume must log.
 LOSSES = [6.304484, 5.805023, 5.821849, 6.02219, 5.947067, 5.863156]
+LOSSES_2 = [5.4238095, 5.452748, 5.3749953, 5.216015]
 DEEP_LOSSES = [5.5656896, 5.6126827, 5.171801, 5.6242176, 5.5036812]
 
 
@@ -38,6 +41,20 @@ def test_a_version_1_run_keeps_its_learning_rate_multipliers(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "v1")
     in_a_process(_resume, folder / "deep/config.yaml", [f"data.train={folder / 'squares'}"])
     assert column(folder / "deep", "loss")[3:] == pytest.approx(DEEP_LOSSES, rel=1e-6)
+
+
+def test_a_version_2_run_goes_on_from_its_changed_blend_with_its_callbacks_state(tmp_path):
+    folder, sources = (
+        shutil.copytree(VERSION_2, tmp_path / "v2"),
+        [VERSION_1 / "squares", VERSION_2 / "cubes.txt"],
+    )
+    blend = [f"data.train.{number}.path={path}" for number, path in enumerate(sources)]
+    result = in_a_process(_resume, folder / "run/config.yaml", blend)
+    assert column(folder / "run", "loss")[4:] == pytest.approx(LOSSES_2, rel=1e-6)
+    assert (
+        result.metrics["counted"],
+        Checkpoint(folder / "run/checkpoints/step-00000004").manifest.version,
+    ) == (8, 2)
 
 
 @pytest.mark.parametrize(("name", "key", "value"), [("run", "step", 3), ("squares", "documents", 60)])
