@@ -10,7 +10,7 @@ from benchmarks.runs import Settings
 _TENSOR = {"parallel.tensor": 2, "parallel.sequence": True}
 _PIPELINE = {"parallel.pipeline": 2, "parallel.schedule": "dualpipev"}
 _BF16 = {"train.precision": "bf16"}
-_LAYOUTS: dict[str, Settings] = {
+LAYOUTS: dict[str, Settings] = {
     "pipeline-2": _PIPELINE,
     "tensor-2": _TENSOR,
     "data-2": {"parallel.data": 2},
@@ -23,8 +23,8 @@ def layouts(part: Part) -> None:
     """Each layout's losses match one CPU process's."""
     sizes, gpus = part.options.sizes, part.options.host.gpus
     shared = sizes.compared | sizes.split | {"train.precision": "fp32"}
-    fitting = [name for name, layout in _LAYOUTS.items() if _ranks(layout) <= max(gpus, 2)]
-    runs = {name: shared | _LAYOUTS[name] for name in fitting[: sizes.most_layouts]}
+    fitting = [name for name, layout in LAYOUTS.items() if _ranks(layout) <= max(gpus, 2)]
+    runs = {name: shared | LAYOUTS[name] for name in fitting[: sizes.most_layouts]}
     on_cpu = part.train("cpu", shared | ON_CPU)
     if gpus > 1:
         part.wait(*(part.train(name, settings) for name, settings in runs.items()))

@@ -12,8 +12,8 @@ from benchmarks.runs import events, logged
 
 _WARM_UP_STEPS = 2
 # A run is ended once it has logged enough steps, so that no time goes into its checkpoint.
-_ENDLESS = {"train.steps": 10**6, "optimizer.warmup_steps": 1000, "checkpoint.every": 0}
-_ONE_GPU = {"parallel.tensor": 1, "parallel.pipeline": 1, "parallel.data": 1, "train.precision": "bf16"}
+ENDLESS = {"train.steps": 10**6, "optimizer.warmup_steps": 1000, "checkpoint.every": 0}
+ONE_GPU = {"parallel.tensor": 1, "parallel.pipeline": 1, "parallel.data": 1, "train.precision": "bf16"}
 
 
 def fused_op(part: Part) -> None:
@@ -33,7 +33,7 @@ def narrow_model(part: Part) -> None:
 
 def _measure(part: Part, model: Model) -> None:
     """Beside `plan`'s estimate, and beside the same model in compiled PyTorch."""
-    settings, figures = model.settings | _ONE_GPU | _ENDLESS, part.figures
+    settings, figures = model.settings | ONE_GPU | ENDLESS, part.figures
     plan = part.run(
         "plan", "-m", "megadeep", "plan", model.config, *part.overrides("plan", settings), "--json"
     )
@@ -77,7 +77,7 @@ def _figures(name: str, lines: list[dict[str, Any]]) -> dict[str, float]:
 def profile(part: Part) -> None:
     """Where a step's time goes. The trace opens in Perfetto."""
     model, step = part.options.sizes.profiled, _WARM_UP_STEPS + 1
-    settings = model.settings | _ONE_GPU | _ENDLESS | {"train.profile": [step]}
+    settings = model.settings | ONE_GPU | ENDLESS | {"train.profile": [step]}
     _end_after(part, part.train("traced", settings, model.config), step + 1)
     (shares,) = events(part.scratch / "traced", "profile")[0]["seconds"]
     part.figures |= {f"{name}, ms": 1e3 * seconds for name, seconds in shares.items()}
