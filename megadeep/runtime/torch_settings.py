@@ -21,6 +21,8 @@ def torch_settings(deterministic: bool) -> Iterator[None]:
         with suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):  # For convolutions in a user's layers.
+            _set(undo, torch.backends.cudnn, "allow_tf32", False)
         _set(undo, matmul, "allow_bf16_reduced_precision_reduction", False)
         if deterministic:
             _use_deterministic_kernels(undo)

@@ -22,12 +22,10 @@ def test_a_compiled_split_run_matches_one_eager_process_and_resumes_exactly(tmp_
     assert_same_bits(train(tmp_path / "parts", COMPILED, layout(2, 2)).last, whole.last)
 
 
-def test_a_users_layer_compiles_with_the_rest(tmp_path):
+def test_a_users_layer_compiles_with_the_rest_under_sequence_parallelism(tmp_path):
     own = {"model.ffn_class": "tests.model.own_classes:Plain", "model.layers": 2, "train.steps": 3}
-    compiled, eager = (
-        train(tmp_path / str(on), COMPILED, own, {"train.compile": on}) for on in (True, False)
-    )
-    assert_same_run(compiled, eager)
+    compiled = train(tmp_path / "compiled", COMPILED, own, layout(tensor=2), {"parallel.sequence": True})
+    assert_same_run(compiled, train(tmp_path / "eager", COMPILED, own, {"train.compile": False}))
 
 
 def graphs_by_depth(world, folder):

@@ -76,7 +76,7 @@ def _settings_before_inside_and_after(world, newer_switch):
     def read():
         tf32 = matmul.fp32_precision == "tf32" if newer_switch else matmul.allow_tf32
         others = torch.are_deterministic_algorithms_enabled(), "CUBLAS_WORKSPACE_CONFIG" in os.environ
-        return tf32, matmul.allow_bf16_reduced_precision_reduction, *others
+        return tf32, torch.backends.cudnn.allow_tf32, matmul.allow_bf16_reduced_precision_reduction, *others
 
     os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
     setattr(matmul, *(("fp32_precision", "tf32") if newer_switch else ("allow_tf32", True)))
@@ -87,6 +87,6 @@ def _settings_before_inside_and_after(world, newer_switch):
 
 
 def test_pytorchs_settings_are_set_and_put_back():
-    theirs, ours = (True, True, False, False), (False, False, True, True)
+    theirs, ours = (True, True, True, False, False), (False, False, False, True, True)
     for newer_switch in {False, hasattr(torch.backends.cuda.matmul, "fp32_precision")}:
         assert on_ranks(1, _settings_before_inside_and_after, newer_switch) == [(theirs, ours, theirs)]
