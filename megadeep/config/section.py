@@ -16,7 +16,7 @@ def resolve_path(path: str) -> str:
     if "\0" in path:
         raise ValueError("a path cannot hold a zero character")
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
-        raise ValueError("must be a path on a mounted disk, not a URL")
+        raise ValueError("is a URL; mount that storage, or copy it to a disk, and give the path")
     return os.path.abspath(os.path.expanduser(path))
 
 

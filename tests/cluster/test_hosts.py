@@ -90,7 +90,7 @@ def test_without_ssh_each_host_starts_itself_and_a_signal_saves(cluster, tmp_pat
 def test_a_run_folder_that_one_host_cannot_see_names_it(cluster):
     with training(cluster, ONE_EACH, cluster.folder / "local/run") as job:
         output, status = finish(job)
-    assert (status, output.count("error: on beta: run.dir=")) == (2, 1)
+    assert (status, output.count("error: on beta: run.dir=")) == (1, 1)  # 1, so that Slurm retries it
 
 
 def test_doctor_measures_every_link(cluster):

@@ -87,7 +87,7 @@ def test_what_only_looks_like_a_date_a_boolean_or_a_number_is_text(load, name):
     ],
 )
 def test_a_url_is_not_taken_for_a_folder(load, override):
-    with pytest.raises(UserError, match=rf"^{override.partition('=')[0]}.*not a URL"):
+    with pytest.raises(UserError, match=rf"^{override.partition('=')[0]}.*: is a URL"):
         load(CLEAN, override)
 
 

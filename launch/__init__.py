@@ -1,0 +1,1 @@
+"""The launch scripts, which an install carries as `megadeep.launch`."""
