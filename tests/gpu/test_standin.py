@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from tests import standin
+from tests.commands import run
 from tests.gpu.support import standin_only
 from tests.ranks import on_ranks
 
@@ -122,3 +124,13 @@ def test_attention_takes_the_back_end_that_cuda_would(monkeypatch, gpu):
     cudnn_leads = gpu == "H100" and torch.__version__ >= "2.9"
     expected = ["cudnn", "cudnn", "cudnn", "math"] if cudnn_leads else ["flash", "efficient", "math", "math"]
     assert on_ranks(1, _back_ends, device="cuda") == [expected]
+
+
+def test_it_declines_a_cuda_build_of_torch(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text("__version__, cuda, hip = '2.8.0+cu128', '12.8', None")
+    script = Path(standin.__file__).with_name("run.sh")
+    status, out, err = run(script, "echo", "ran", env={"PYTHONPATH": str(tmp_path)})
+    assert (status, out) == (1, "")
+    assert err == "error: the stand-in GPUs need a CPU build of torch, and 2.8.0+cu128 is a GPU build\n"

@@ -6,4 +6,3 @@ from tests import standin
 
 standin.activate()
 import_module("tests.preloading").import_all("cuda")
-import_module("deepspeed.compile.backend")  # On CUDA, DeepSpeed's engine imports all of Inductor through it.

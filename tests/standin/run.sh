@@ -7,8 +7,12 @@ if (($# == 0)); then
     echo "usage: $0 COMMAND..." >&2
     exit 2
 fi
-if [[ -z ${VIRTUAL_ENV:-}${CONDA_PREFIX:-} && -d $here/../../.venv ]]; then
-    PATH=$(cd "$here/../../.venv/bin" && pwd):$PATH
+# The checkout's environment, unless one with torch is active.
+has_torch() { python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' 2>/dev/null; }
+has_torch || PATH=${here%/tests/standin}/.venv/bin:$PATH
+if ! has_torch; then
+    echo "error: no torch was found; activate an environment, or make .venv with tests/run.sh" >&2
+    exit 2
 fi
 python "$here/build.py"
 PYTHONPATH=$here/site${PYTHONPATH:+:$PYTHONPATH} exec "$@"
