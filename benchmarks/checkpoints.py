@@ -20,7 +20,7 @@ from megadeep.checkpoint.manifest import Progress
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.saver import Saver
 from megadeep.config.whole import Config
-from megadeep.parallel.world import World
+from megadeep.world import World
 from tests.ranks import on_ranks
 from tests.runs import build_job, layout, small_config
 

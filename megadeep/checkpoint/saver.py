@@ -21,7 +21,7 @@ from megadeep.config.training import CheckpointConfig
 from megadeep.errors import RunError
 from megadeep.garbage import without_collections
 from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.world import World
+from megadeep.world import World
 
 _SLOWEST_WRITE = timedelta(hours=4)
 _SHARE_OF_FREE_MEMORY = 0.8

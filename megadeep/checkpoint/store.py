@@ -12,7 +12,7 @@ from megadeep.checkpoint.files import flush_folder, named_failure
 from megadeep.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.errors import UserError
-from megadeep.parallel.world import World
+from megadeep.world import World
 
 T = TypeVar("T")
 

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.checkpoint.store import candidates, use_newest_whole
     from megadeep.export.hf.writing import export_hf
     from megadeep.export.tensors import export_safetensors
-    from megadeep.parallel.world import World
+    from megadeep.world import World
 
     out = Path(args.out).expanduser().resolve()
     dtype = torch.float32 if args.dtype == "fp32" else torch.bfloat16

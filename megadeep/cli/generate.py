@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.checkpoint.store import candidates, use_newest_whole
     from megadeep.inference.generation import TextGenerator, pieces_of_text
     from megadeep.inference.sampling import Sampling
-    from megadeep.parallel.world import World
+    from megadeep.world import World
 
     writer = use_newest_whole(
         candidates(args.checkpoint),

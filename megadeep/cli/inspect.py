@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{args.path} is not a checkpoint, a run folder or a .bin/.idx dataset")
     from megadeep.checkpoint.store import candidates, use_newest_whole
     from megadeep.checkpoint.summary import summarise
-    from megadeep.parallel.world import World
+    from megadeep.world import World
 
     # A check must fail on damage, so it does not fall back to an older checkpoint.
     paths = candidates(args.path)[: 1 if args.verify else None]

@@ -30,18 +30,18 @@ class Vocabulary:
     tokenizer: TokenizerRecord
     origin: str
     """Where the size came from, for the log."""
-    markers: dict[str, int]
+    special_ids: dict[str, int]
     """The ids of `pad` and `mask`, as far as the model's family uses them."""
     added: list[str]
     """The special tokens that the tokenizer lacks. They take the last ids."""
 
     @property
     def pad_id(self) -> int | None:
-        return self.markers.get("pad")
+        return self.special_ids.get("pad")
 
     @property
     def mask_id(self) -> int | None:
-        return self.markers.get("mask")
+        return self.special_ids.get("mask")
 
     @property
     def text_ids(self) -> int:
@@ -51,7 +51,7 @@ class Vocabulary:
     def describe(self) -> str:
         special = [
             f"; {name} is id {token:,}{' (added)' if name in self.added else ''}"
-            for name, token in self.markers.items()
+            for name, token in self.special_ids.items()
         ]
         return f"tokenizer: {self.tokenizer.name}; {self.size:,} ids, from {self.origin}{''.join(special)}"
 

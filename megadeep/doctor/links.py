@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megadeep.parallel.groups import own_group
 from megadeep.parallel.layout import Layout
-from megadeep.parallel.world import World
+from megadeep.world import World
 
 _PAYLOAD_BYTES = {"cpu": 1 << 22, "cuda": 1 << 27}
 _REPEATS = 5

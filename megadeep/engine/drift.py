@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megadeep.errors import RunError
 from megadeep.optim.buffers import PARAMETER_ALIGNMENT, FlatBuffer
-from megadeep.parallel.world import World
+from megadeep.world import World
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -26,8 +26,8 @@ from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import slots_of
-from megadeep.parallel.world import World
 from megadeep.runtime.compute import Compute
+from megadeep.world import World
 
 Activations = Tensor | tuple[Tensor, Tensor]
 

@@ -16,8 +16,8 @@ from megadeep.model.transformer import Transformer
 from megadeep.model.trust import require_trust
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import slots_of
-from megadeep.parallel.world import World
 from megadeep.version import __version__
+from megadeep.world import World
 
 
 class LoadedTransformer(Transformer):

@@ -26,11 +26,11 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.groups import tensor_group
 from megadeep.parallel.layout import Layout
-from megadeep.parallel.world import World
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.session import Session, session
 from megadeep.train.batches import as_tensors
+from megadeep.world import World
 
 
 def first_config(request: Request) -> Config:

@@ -14,9 +14,9 @@ from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Inputs
 from megadeep.model.trust import require_trust
-from megadeep.parallel.world import World
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
+from megadeep.world import World
 
 _CONTEXT_TOKENS = 4  # A token's text can depend on those before it.
 

@@ -11,7 +11,7 @@ from plotly.subplots import make_subplots
 from megadeep.report.logs import SIGNALS, Curve, LayerMap, Record, RunLogs
 
 _PANELS = {
-    "loss": "loss (dots: held out)",
+    "loss": "loss (dots: validation)",
     "grad_norm": "gradient norm",
     "lr": "learning rate",
     "tokens_per_second": "tokens per second",

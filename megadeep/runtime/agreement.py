@@ -14,8 +14,8 @@ from megadeep.checkpoint.files import checksum, named_failure
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.errors import RunError, UserError
-from megadeep.parallel.world import World
 from megadeep.version import __version__
+from megadeep.world import World
 
 _SHARED_DISK_PATIENCE_SECONDS = 10
 

@@ -14,10 +14,10 @@ from megadeep.model.own_layer_trial import try_own_layers
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for
 from megadeep.ops.self_check import check_attention
-from megadeep.parallel.world import World
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.torch_settings import torch_settings
+from megadeep.world import World
 
 Warn = Callable[[str], None]
 

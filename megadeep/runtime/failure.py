@@ -15,11 +15,11 @@ import torch
 
 from megadeep.config.training import RunConfig
 from megadeep.errors import ReportedError, RunError
-from megadeep.parallel.world import World
 from megadeep.runtime import stacks
 from megadeep.runtime.console import Console
 from megadeep.runtime.heartbeat import Heartbeat
 from megadeep.runtime.launch import Launch
+from megadeep.world import World
 
 _STATUS_PREFIX = "exit status "
 _BROKEN_LINK = re.compile("by peer|broken pipe|gloo/transport|NCCL", re.IGNORECASE)

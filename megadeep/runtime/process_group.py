@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from megadeep.config.training import RunConfig
 from megadeep.errors import RunError, UserError
-from megadeep.parallel.world import World
 from megadeep.runtime.launch import Launch, usable_cores
 from megadeep.runtime.rendezvous import fresh_store
+from megadeep.world import World
 
 _SOCKETS_PER_RANK = 8
 _LEAVING_SECONDS = 60

@@ -9,13 +9,13 @@ import torch
 
 from megadeep.config.training import RunConfig
 from megadeep.errors import ReportedError, RunError
-from megadeep.parallel.world import World
 from megadeep.runtime import agreement
 from megadeep.runtime.console import Console
 from megadeep.runtime.device import choose_device, device_warnings
 from megadeep.runtime.failure import FailureReporter
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.process_group import joined
+from megadeep.world import World
 
 
 class Session(NamedTuple):

@@ -11,11 +11,11 @@ from megadeep.errors import UserError
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec
 from megadeep.parallel.layout import Layout
-from megadeep.parallel.world import World
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.summary import setting_of
 from megadeep.runtime.device import free_memory
 from megadeep.text import byte_size
+from megadeep.world import World
 
 
 def check_memory(

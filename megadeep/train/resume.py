@@ -13,9 +13,9 @@ from megadeep.config.training import TrainConfig
 from megadeep.data import Data, TokenizerRecord
 from megadeep.errors import UserError
 from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.world import World
 from megadeep.train.batches import Ranges
 from megadeep.train.changes import Changes, changed_settings, pinned, refuse_idle_change, refuse_incompatible
+from megadeep.world import World
 
 Kind = Literal["seed", "resume", "init_from", "branch_from"]
 

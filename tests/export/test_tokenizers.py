@@ -70,7 +70,7 @@ def test_each_kind_gives_our_ids_and_our_markers(tmp_path, files):
         for file, content in tokenizer_files(tokenizer, spec, pytest.fail).items():
             (tmp_path / name / file).write_text(json.dumps(content))
         ids = [row.tolist() for row in tokenizer.encode(TEXTS)]
-        expected[name] = ids, {"eos": end, **vocabulary.markers}
+        expected[name] = ids, {"eos": end, **vocabulary.special_ids}
         questions[name] = {"folder": tmp_path / name, "texts": TEXTS}
     found = ask_transformers(questions)
     assert {name: (answer["ids"], answer["markers"]) for name, answer in found.items()} == expected

@@ -15,12 +15,12 @@ def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str],
     definition, end_id = _definition(tokenizer, warn), tokenizer.record.end_id
     roles = {
         role: tokenizer.spelling(at)
-        for role, at in vocabulary.markers.items()
+        for role, at in vocabulary.special_ids.items()
         if role not in vocabulary.added
     }
     if vocabulary.added:
         # An added token gets the next free id, whatever its entry says, so the gap must be filled.
-        added = {vocabulary.markers[role]: role for role in vocabulary.added}
+        added = {vocabulary.special_ids[role]: role for role in vocabulary.added}
         for token_id in range(tokenizer.record.vocab_size, vocabulary.size):
             spelling = f"<|{added.get(token_id) or f'unused-{token_id}'}|>"
             definition["added_tokens"].append(special_token(spelling, token_id))
