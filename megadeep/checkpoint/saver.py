@@ -127,7 +127,8 @@ class Saver:
             if self.world.leads:
                 shutil.rmtree(scratch, ignore_errors=True)
             full = os.strerror(errno.ENOSPC) in str(error) or os.strerror(errno.EDQUOT) in str(error)
-            advice = "; free some space, or start again with a lower checkpoint.keep" if full else ""
+            lower = ", or start again with a lower checkpoint.keep" if self.config.keep > 1 else ""
+            advice = f"; free some space{lower}" if full else ""
             error.args = (f"step {step} was not saved: {error}. Earlier checkpoints are untouched{advice}",)
             raise
         seconds = time.monotonic() - started

@@ -1,7 +1,6 @@
 """The `data` section: what to train on, what to validate on, and how text becomes tokens."""
 
 import os
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter, model_validator
@@ -14,15 +13,7 @@ PYTHON_DOCS = "builtin:python-docs"
 PYTHON_DOCS_PAIRS = "builtin:python-docs-pairs"
 
 
-def _refuse_url(path: object) -> None:
-    if isinstance(path, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
-        raise ValueError(
-            "is a URL, but data is read from files; copy it to a disk or mount it, and give that path"
-        )
-
-
 def resolve_source(source: str) -> str:
-    _refuse_url(source)
     if not source.strip() or "\0" in source:
         raise ValueError(f"must be a path or {PYTHON_DOCS}")
     if not source.startswith(BUILTIN_PREFIX):
@@ -34,7 +25,6 @@ def resolve_source(source: str) -> str:
 
 def resolve_tokenizer(tokenizer: str) -> str:
     """A path made absolute; `bytes` and Hugging Face names, which are never absolute, as they are."""
-    _refuse_url(tokenizer)
     if not tokenizer.strip() or "\0" in tokenizer:
         raise ValueError(f"must be {BYTE_TOKENIZER}, a path or a Hugging Face name")
     if tokenizer == BYTE_TOKENIZER:
@@ -63,8 +53,6 @@ def _validate_location(value: Any) -> Location:
     value = as_spelt(value)
     if isinstance(value, dict) and value.keys() != AlignedFiles.model_fields.keys():
         raise ValueError("aligned files are given as {source: FILE, target: FILE}, and a blend as a list")
-    for side in value.values() if isinstance(value, dict) else ():
-        _refuse_url(side)
     if isinstance(value, dict | AlignedFiles):
         return AlignedFiles.model_validate(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):

@@ -98,7 +98,8 @@ class Data:
                 "megadeep.Trainer(config, dataset=...), or take only its weights with train.init_from"
             )
         saved = stored_schedule(saved_data, saved_config, opened.tasks)
-        separate = [span.task for span in opened.separate]
+        described = zip(opened.separate, self.identity["valid"], strict=False)
+        separate = [span.task for span, shard in described if shard not in saved_data["valid"]]
         schedule, notices = continued_schedule(saved, position, skipped, opened.fresh, opened.tasks, separate)
         data = Data(opened, schedule)
         data.changed = any(saved_data[part] != data.identity[part] for part in ("train", "valid"))

@@ -62,6 +62,7 @@ class SpikeWatch:
     levels: list[Level] = field(default_factory=list)
     suspect: Spike | None = None
     harmed: bool = False  # The verdict is in, and the run has gone on in spite of it.
+    saved_high: bool = False  # The fixed loss was high at the last save.
     healthy_checkpoint: int | None = None  # the step of the newest one
 
     def judge(
@@ -134,9 +135,16 @@ class SpikeWatch:
             else:
                 self.skipped.append((start, stop))
 
-    def learn_from(self, later: "SpikeWatch") -> None:
-        """After a rollback to this state: keeps what the spikes since then have taught."""
-        self.skipped, self.attempts, self.troubled_step = later.skipped, later.attempts, later.troubled_step
+    def learn_from(self, later: "SpikeWatch", position: int) -> None:
+        """After a rollback to this state: keeps what the spikes since then have taught.
+
+        What lies before the data `position` stays as it was, trained or skipped.
+        """
+        past = [(start, min(stop, position)) for start, stop in self.skipped if start < position]
+        self.skipped = past + [
+            (max(start, position), stop) for start, stop in later.skipped if stop > position
+        ]
+        self.attempts, self.troubled_step = later.attempts, later.troubled_step
 
 
 def _outlier(

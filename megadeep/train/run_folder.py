@@ -25,6 +25,7 @@ from megadeep.errors import RunError, UserError
 from megadeep.runtime.agreement import check_shared
 from megadeep.runtime.session import Session
 
+_VITAL = ("events.jsonl", "checkpoints")
 _LOCK_PATIENCE_SECONDS = 3  # a job that was just killed takes a moment to end
 _REMOTE_LOCK_PATIENCE_SECONDS = 180  # a file server takes minutes to give up on a host that has crashed
 
@@ -108,6 +109,7 @@ class RunFolder:
         self.layers = JsonLines(path / "layers.jsonl")
         self._lock_file = path / ".lock"
         self._lock: int | None = None
+        self._seen: set[str] = set()
 
     def enter(self, session: Session) -> None:
         """Makes it this job's folder, for its lock, its ranks' logs and its failure. It is collective."""
@@ -160,10 +162,12 @@ class RunFolder:
         return False
 
     def is_gone(self) -> bool:
-        """Whether the folder that this process claimed has been moved, deleted or replaced."""
+        """Whether the folder that this process claimed has been moved, deleted, emptied or replaced."""
         assert self._lock is not None
+        present = {name for name in _VITAL if os.path.lexists(self.path / name)}
+        lost, self._seen = self._seen - present, self._seen | present
         try:
-            return not os.path.samestat(os.fstat(self._lock), os.stat(self._lock_file))
+            return bool(lost) or not os.path.samestat(os.fstat(self._lock), os.stat(self._lock_file))
         except OSError as error:
             return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 

@@ -1,7 +1,7 @@
 """A trainer's saves: the callbacks' part in each, and the rescue of a run whose folder is gone."""
 
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -9,6 +9,7 @@ from megadeep.checkpoint.files import named_failure
 from megadeep.checkpoint.saver import Saved, Saver
 from megadeep.checkpoint.store import Store
 from megadeep.errors import RunError
+from megadeep.train.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from megadeep.train.trainer import Trainer
@@ -60,13 +61,16 @@ class Saving:
             path = lost.with_name(f"{lost.name}.rescued-{time.strftime('%Y%m%d-%H%M%S')}")
             with named_failure(f"save, now that run.dir={lost} is gone, to", path):
                 path.mkdir(parents=True)
+            with closing(RunFolder(path)) as rescued:
+                rescued.write_config(self.trainer.config)
+                rescued.event("rescue", self.trainer.step, run=str(lost))
             return path
 
         self.saver.store = Store(folder := world.on_leader(make_folder))
         self._write(stream=True)
         error = RunError(
-            f"run.dir={lost} was moved or deleted while the run was training in it. Step {self.trainer.step} "
-            f"is saved in {folder}; give that as run.dir to go on"
+            f"run.dir={lost} was moved, deleted or emptied during the run. Step {self.trainer.step} "
+            f"is saved in {folder}; its config.yaml goes on"
         )
         error.known_to_all_ranks = True
         raise error

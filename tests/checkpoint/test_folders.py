@@ -94,6 +94,10 @@ def _delete(trainer):
     shutil.rmtree(trainer.folder.path)
 
 
+def _delete_the_checkpoints(trainer):
+    shutil.rmtree(trainer.store.folder)
+
+
 def _move(trainer):
     trainer.folder.path.rename(trainer.folder.path.with_name("moved"))
 
@@ -103,13 +107,14 @@ def _replace(trainer):
     shutil.copytree(trainer.folder.path.with_name("moved"), trainer.folder.path)
 
 
-@pytest.mark.parametrize("action", [_delete, _move, _replace])
+@pytest.mark.parametrize("action", [_delete, _move, _replace, _delete_the_checkpoints])
 def test_a_run_whose_folder_goes_away_ends_and_saves_itself_beside_it(tmp_path, finished, action):
     settings = SHORT | layout(pipeline=2) | {"checkpoint.every": 2, "checkpoint.mode": "stream"}
-    with pytest.raises(RunError, match=r"was moved or deleted.*Step 4 is saved in .*run\.rescued-"):
+    with pytest.raises(RunError, match=r"was moved, deleted or emptied.*Step 4 is saved in .*run\.rescued-"):
         train(tmp_path / "run", settings, callbacks=[At(4, action)])
-    assert (tmp_path / "run").exists() == (action is _replace)
+    assert (tmp_path / "run").exists() == (action in (_replace, _delete_the_checkpoints))
     (rescued,) = tmp_path.glob("run.rescued-*")
+    assert megadeep.load_config(rescued / "config.yaml").run.dir == str(rescued)
     assert train(rescued, SHORT).column("loss") == pytest.approx(finished.column("loss")[4:], rel=1e-5)
 
 

@@ -39,6 +39,7 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(tmp_path):
     assert resumed.column("loss") == losses
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_layout_to_layout(tmp_path):
     settings = {"train.steps": 42, "optimizer.lr": 1e-2}
     unbroken = train(tmp_path / "unbroken", settings)

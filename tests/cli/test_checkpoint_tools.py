@@ -104,6 +104,7 @@ def test_a_loaded_model_gives_the_runs_held_out_loss(trained):
     assert loss == pytest.approx(lines(trained.folder / "metrics.jsonl")[-1]["valid_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_python_interface_needs_neither_deepspeed_nor_a_process_group(trained):
     program = f"""
 import sys, megadeep

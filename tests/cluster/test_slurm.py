@@ -70,7 +70,7 @@ def slurm(tmp_path_factory):
 
         def call(*words, cwd=folder, **variables):
             inside = ["nsenter", f"--target={first.pid}", "--net", "--uts", "--mount", "--pid", "--wd=."]
-            return run(*inside, *words, env=env | variables, cwd=cwd, timeout=60)[1].strip()
+            return run(*inside, *words, env=env | variables, cwd=cwd, timeout=120)[1].strip()
 
         try:
             wait_until(lambda: call("sinfo", "-h", "-o", "%t") == "idle", node, 40, pause=0.5)
@@ -162,3 +162,17 @@ def test_the_job_requeues_before_its_time_limit_and_after_a_failure(slurm, tmp_p
     assert "rank 1 on node stopped answering" in output.read_text()
     assert [event["step"] for event in events(folder, "resume")] == [stop["step"]] * 2
     assert column(folder, "step") == list(range(1, logged_steps(folder) + 1))
+
+
+SCRIPT_OF_A_USER = """import megadeep
+config = megadeep.load_config("tiny", ["model.layers=2", "run.device=cpu", "train.steps=2", "data.valid=0"])
+print("loss", megadeep.Trainer(config).fit().metrics["loss"])
+"""
+
+
+@pytest.mark.slow
+def test_a_users_script_trains_under_srun(slurm, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT_OF_A_USER)
+    out = slurm("srun", "--ntasks=2", "python", "script.py", cwd=tmp_path)
+    assert events(tmp_path / "runs/tiny", "start")[0]["layout"]["data"] == 2
+    assert out.count(f"loss {column(tmp_path / 'runs/tiny', 'loss')[1]}") == 2

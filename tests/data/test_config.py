@@ -52,7 +52,7 @@ def test_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
         ({"train": [{"source": "a", "traget": "b"}]}, ("train", 0, "path"), "target: FILE"),
         ({"train": "s3://bucket/web"}, ("train",), "is a URL"),
         ({"train": [{"path": "hf://datasets/a/b"}]}, ("train", 0, "path"), "is a URL"),
-        ({"valid": {"source": "a", "target": "https://example.org/b"}}, ("valid",), "is a URL"),
+        ({"valid": {"source": "a", "target": "https://example.org/b"}}, ("valid", "target"), "is a URL"),
         ({"tokenizer": "gs://bucket/tokenizer.json"}, ("tokenizer",), "is a URL"),
         ({"mask_rate": 0}, ("mask_rate",), "greater than 0"),
         ({"mask_rate": 15}, ("mask_rate",), "less than or equal to 1"),

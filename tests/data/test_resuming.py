@@ -131,6 +131,32 @@ def test_trained_text_is_known_inside_a_dataset_that_is_prepared_later(a, tmp_pa
         after(opened(texts[0], valid=0), 3, texts[2], valid=tmp_path / "both")
 
 
+@pytest.mark.parametrize("orders", [["zyx"], ["x", "y"]], ids=["another order", "another sharding"])
+def test_trained_files_that_are_prepared_anew_give_no_validation_share(tmp_path, orders):
+    def prepared(names):
+        prepare(*(tmp_path / f"{name}.txt" for name in names), "--out", tmp_path / "prepared" / names)
+        return str(tmp_path / "prepared" / names)
+
+    for name in "xyz":
+        write(tmp_path / f"{name}.txt", name * 400)
+    first, anew = opened(prepared("xy"), valid=0.05), list(map(prepared, orders))
+    with pytest.raises(UserError, match="holds files that the run has trained on, in another arrangement"):
+        after(first, 9, anew, valid=0.05)
+    second = after(first, 9, anew, valid=0)
+    assert any("will repeat" in notice for notice in second.notices)
+    assert not after(second, 12, anew, valid=0).notices
+    assert len(after(first, 9, prepared("xyz"), valid=0.05).valid)
+
+
+def test_a_part_cut_from_a_trained_file_is_refused_but_not_a_file_with_the_same_footer(tmp_path):
+    text = " ".join(map(str, range(1000)))
+    book, end = write(tmp_path / "book.txt", text), write(tmp_path / "end.txt", text[-1000:])
+    first = opened(book, valid=0.01)
+    assert len(after(first, 9, book, valid=write(tmp_path / "other.txt", "x" * 900 + text[-300:])).valid)
+    with pytest.raises(UserError, match=r"end\.txt holds text that the run has trained on"):
+        after(first, 9, write(tmp_path / "book.txt", text[:-1000]), valid=end)
+
+
 def test_a_file_added_early_in_a_folder_does_not_move_the_cut_into_trained_text(tmp_path):
     write(tmp_path / "m.txt", "m" * 89 + "V" * 10)
     first = opened(tmp_path, valid=0.1)

@@ -16,10 +16,18 @@ from megadeep.garbage import without_collections
 from megadeep.ops.backends import native_backend
 from megadeep.plan.memory import saved_by_layer
 from megadeep.plan.summary import setting_of
+from tests import standin
+from tests.gpu.support import standin_only
 from tests.ranks import on_ranks
 from tests.runs import build_job, small_config
 
 HIDDEN, TOKENS = 64, 2 * 16
+MODERN = {
+    "model.positions": "rope",
+    "model.kv_heads": 2,
+    "model.activation": "swiglu",
+    "model.norm": "rmsnorm",
+}
 ONE_PASS = {"model.hidden": HIDDEN, "train.global_batch": 2, "train.precision": "bf16"}
 
 
@@ -210,3 +218,21 @@ def test_a_layer_makes_4_collectives_and_reads_no_value_back(tmp_path):
         "c10d::allreduce_": 4
     }
     assert whole_step["aten::_local_scalar_dense"] and not calls["aten::_local_scalar_dense"]
+
+
+def gpu_work(step):
+    with standin.counted() as counts:
+        step()
+    return {
+        "launches": sum(counts["launch"].values()),
+        "synchronisations": sum(counts.get("sync", {}).values()),
+    }
+
+
+@pytest.mark.slow
+@standin_only
+@pytest.mark.parametrize(("block", "launches"), [({}, 26), (MODERN, 53)], ids=["default", "modern"])
+def test_the_launches_of_a_layer_on_stand_in_gpus(tmp_path, block, launches):
+    settings = block | {"run.device": "cuda", "model.dropout": 0.0}
+    ((work, _, _),) = on_ranks(1, per_layer, tmp_path, settings, gpu_work, device="cuda")
+    assert work == {"launches": launches, "synchronisations": 0}

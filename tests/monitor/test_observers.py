@@ -79,6 +79,12 @@ def test_attempts_widen_until_the_run_has_got_past_the_spike():
     assert watch.attempts == 0
 
 
+def test_what_was_trained_before_a_rollbacks_checkpoint_is_not_called_skipped():
+    restored = SpikeWatch(skipped=[(10, 20), (90, 110)])
+    restored.learn_from(SpikeWatch(skipped=[(0, 200), (300, 310)], attempts=3), position=80)
+    assert (restored.skipped, restored.attempts) == ([(10, 20), (80, 200), (300, 310)], 3)
+
+
 def test_batches_ahead_are_found_as_if_by_stepping_and_avoid_what_is_skipped():
     pick = random.Random(0)
     for _ in range(300):

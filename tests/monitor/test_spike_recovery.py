@@ -149,6 +149,18 @@ def test_a_run_that_cannot_recover_stops_with_a_diagnosis_and_keeps_its_checkpoi
         assert (tmp_path / name).read_bytes() == (recovered.folder / name).read_bytes()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change", [{"train.global_batch": 8}, {"run.seed": 1}], ids=lambda change: next(iter(change))
+)
+def test_a_change_at_a_resume_does_not_make_a_harmed_model_healthy(tmp_path, corpus, recovered, change):
+    settings = {"checkpoint.keep": 1, "train.stop_after": first_spike(recovered) + 2}
+    harmed(tmp_path, corpus, settings)
+    resumed = train(tmp_path, corpus["poisoned"], settings, change, {"train.stop_after": 100})
+    assert [to_step for _, to_step, _ in decisions(resumed)] == [decisions(recovered)[0][1]]
+    assert max(resumed.column("loss")[-10:]) < 5
+
+
 class PrunesTheParent(megadeep.Callback):
     def before_step(self, trainer):
         shutil.rmtree(trainer.config.train.branch_from, ignore_errors=True)

@@ -9,6 +9,7 @@ from tests.commands import MEGADEEP, run
 from tests.runs import column, overrides
 
 
+@pytest.mark.slow
 def test_both_trackers_get_the_logs_and_follow_a_resume(tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     pytest.importorskip("wandb")

@@ -77,6 +77,7 @@ def test_it_replaces_only_a_report(capsys, tmp_path):
     assert (folder / "metrics.jsonl").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_browser_draws_it_offline_and_shows_names_as_text(capsys, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("needs chromium")

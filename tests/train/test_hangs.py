@@ -78,6 +78,7 @@ def test_tensor_groups_must_not_straddle_hosts():
         agreement.check_tensor_groups(2, ["a", "a", "a", "b", "b", "b"])
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_comes_ends_the_wait(tmp_path):
     statuses, err = outcome(start_job(tmp_path, {"run.join_seconds": 5}, ranks=slice(1)), tmp_path)
     assert (statuses, "rank(s) 1 never came" in err, "Traceback" in err) == ([1], True, False)
@@ -89,6 +90,7 @@ def stuck_in_a_step(folder):
     Engine._weigh_losses = lambda *args: time.sleep(1000)
 
 
+@pytest.mark.slow
 def test_a_live_rank_that_is_stuck_is_named_and_all_leave_their_stacks(tmp_path):
     settings = ENDLESS | {"run.stall_seconds": 8, "run.silence_seconds": 60}
     statuses, err = outcome(start_job(tmp_path, settings, stuck_in_a_step), tmp_path)
@@ -101,6 +103,7 @@ def test_a_live_rank_that_is_stuck_is_named_and_all_leave_their_stacks(tmp_path)
     assert "time.sleep(1000)" in (tmp_path / "run/logs/rank-1.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_frozen_leader_is_named_and_killed(tmp_path):
     processes = start_job(tmp_path, ENDLESS)
     wait_until(lambda: logged_steps(tmp_path / "run"))
@@ -112,6 +115,7 @@ def test_a_frozen_leader_is_named_and_killed(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_failed_job_but_a_suspended_one_goes_on(tmp_path):
     launcher = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1"]
     words = overrides(tmp_path, ENDLESS, {"checkpoint.every": 3})

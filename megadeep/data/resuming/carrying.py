@@ -45,6 +45,8 @@ class Carried:
     new: list[str] = field(default_factory=list)
     grown: list[str] = field(default_factory=list)
     less_validation: list[str] = field(default_factory=list)
+    rearranged: list[str] = field(default_factory=list)
+    """Shards that hold trained input files at places that cannot be told."""
 
 
 def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Task], reseed: bool) -> Carried:
@@ -53,6 +55,10 @@ def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Tas
     stretches = stretches_of(matches, old, tasks)
     known = [match for match in matches if match.kind != "edited"]
     kinds = {match.new[:2]: match for match in known}
+    by_shard: dict[int, list[Match]] = defaultdict(list)
+    for match in known:
+        by_shard[match.new.shard].append(match)
+    trained_in = {origin: shard for shard in old if shard.trained for origin in shard.origins}
     carried = Carried(absent=list(_left_over(old, known)))
     for number, (shard, task) in enumerate(zip(fresh.shards, tasks, strict=True)):
         moved = _with_cut(shard, stretches[number], task)
@@ -62,6 +68,15 @@ def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Tas
         moved, repeated = _with_decks(moved, stretches[number], task, key, reseed)
         carried.shards.append(moved)
         carried.repeated.append(repeated)
+
+        if _hides_trained_files(shard, by_shard[number], old, trained_in):
+            if shard.valid_share:
+                raise UserError(
+                    f"data.valid={shard.valid_share}: {task.corpus.name} holds files that the run has "
+                    "trained on, in another arrangement, so its end may be trained text. Prepare them in "
+                    "the old order, with new files last; or set data.valid to a path, or to 0"
+                )
+            carried.rearranged.append(task.corpus.name)
 
         first = kinds.get((number, 0))
         by_file = shard.parts and not (first and first.new.whole)
@@ -74,8 +89,25 @@ def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Tas
     return carried
 
 
-def refuse_trained(old: Sequence[ShardPosition], tasks: Sequence[Task]) -> None:
-    """`tasks` are the shards of a separate data.valid."""
+def _hides_trained_files(
+    shard: ShardPosition,
+    found: Sequence[Match],
+    old: Sequence[ShardPosition],
+    trained_in: dict[str, ShardPosition],
+) -> bool:
+    """Whether more of its input files were trained on than were `found` in it. `trained_in` is by origin."""
+    whole = {origin for match in found if match.old.whole for origin in old[match.old.shard].origins}
+    hidden = [trained_in[origin] for origin in shard.origins if origin in trained_in and origin not in whole]
+    if shard.parts and all(was.parts for was in hidden):  # Both are folders of text, and known file by file.
+        return False
+    return len(hidden) > sum(not match.old.whole for match in found)
+
+
+def refuse_trained(
+    old: Sequence[ShardPosition], absent: Sequence[ShardPosition], tasks: Sequence[Task]
+) -> None:
+    """`tasks` are a data.valid path's new shards, and `absent` the old ones that have left the data."""
+    gone = {shard.content.fingerprint for shard in absent}
     trained = [shard for shard in old if shard.trained]
     origins = {origin for shard in trained for origin in shard.origins}
     new = [new_position(task, task.slots, 0.0) for task in tasks]
@@ -83,7 +115,11 @@ def refuse_trained(old: Sequence[ShardPosition], tasks: Sequence[Task]) -> None:
         find_matches(trained, new, [task.corpus.tokens for task in tasks]), trained, tasks
     )
     for number, task in enumerate(tasks):
-        seen = any(each.trained() for each in stretches[number] if not each.edited)
+        # Files may share a header or a footer. But if the trained one is gone too, this was cut from it.
+        alike = (
+            each for each in stretches[number] if not each.edited or each.old.content.fingerprint in gone
+        )
+        seen = any(each.trained() for each in alike)
         if seen or task.corpus.origins & origins:
             raise UserError(
                 f"data.valid: {task.corpus.name} holds text that the run has trained on; "

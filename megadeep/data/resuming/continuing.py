@@ -21,10 +21,10 @@ def continued_schedule(
     tasks: Sequence[Task],
     separate: Sequence[Task],
 ) -> tuple[DataSchedule, list[str]]:
-    """`fresh` is the schedule of a new run on `tasks`, and `separate` the shards of a separate data.valid."""
+    """`fresh` is the schedule of a new run on `tasks`, and `separate` a data.valid path's new shards."""
     old = [*TrainOrder(saved).positions(position, skipped), *saved.absent]
-    refuse_trained(old, separate)
     carried = carry(old, fresh, tasks, reseed=saved.seed != fresh.seed)
+    refuse_trained(old, carried.absent, separate)
     shards = zip(carried.shards, tasks, strict=True)
     if carried.less_validation and all(task.slots - shard.cut <= task.overlap for shard, task in shards):
         raise UserError(
@@ -46,6 +46,8 @@ def _notices(carried: Carried, schedule: DataSchedule, tasks: Sequence[Task]) ->
     yield f"the data or its order has changed; from sample {schedule.start:,}, each source keeps its position"
     if carried.new:
         yield f"read from the beginning, as new to the run or edited before its end: {_some(carried.new)}"
+    if carried.rearranged:
+        yield f"text that was read will repeat, as its files are rearranged in: {_some(carried.rearranged)}"
     if carried.grown:
         yield f"what was appended joins the present epoch: {_some(carried.grown)}"
     if carried.less_validation:

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from megadeep.data.text.decoding import BAD_BYTES, looks_binary
 
-READ_AS_TOKENS = "give the type of its token ids, as in data.train=FILE data.token_dtype=uint16 (or uint32)"
+READ_AS_TOKENS = (
+    "give it uncompressed, named .bin, and with the type of its token ids, "
+    "as in data.train=FILE.bin data.token_dtype=uint16 (or uint32)"
+)
 
 _TRAIN_ON_IT = "token ids need no `prepare`: name the uncompressed .bin or .npy file in data.train"
 _TO_JSONL = "write its records as JSON lines, one object a line"
@@ -54,7 +57,8 @@ DATASETS = (
     ),
     ForeignFormat(
         "a zip archive, as .npz and PyTorch's .pt files also are",
-        "unpack it with `unzip` and name the files",
+        "unpack it with `unzip` and name the files; for a .pt file of token ids, `torch.load` it "
+        "and write them with `numpy.save`",
         rb"PK\x03\x04",
     ),
     ForeignFormat("a 7z or RAR archive", "unpack it with `7z x`", rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07"),

@@ -35,7 +35,8 @@ class SpikeRecovery(Callback):
             watch.window, is_new = [], True
         if is_new:
             watch.fixed_batch = trainer.progress.samples
-            watch.begin(trainer.step, self._fixed_loss(trainer))
+            if not watch.saved_high:  # A harmed model must not set the level by which it is judged.
+                watch.begin(trainer.step, self._fixed_loss(trainer))
         watch.harmed &= trainer.config.monitor.on_spike == "ignore"
 
     on_rollback = on_start
@@ -50,7 +51,8 @@ class SpikeRecovery(Callback):
 
     def before_save(self, trainer: "Trainer") -> None:
         watch = self.watch
-        if not (watch.suspect or watch.non_finite or watch.is_high(self._fixed_loss(trainer))):
+        watch.saved_high = watch.is_high(self._fixed_loss(trainer))
+        if not (watch.suspect or watch.non_finite or watch.saved_high):
             watch.healthy_checkpoint = trainer.step
 
     def on_end(self, trainer: "Trainer") -> None:
@@ -89,8 +91,8 @@ class SpikeRecovery(Callback):
         trainer.world.on_leader(lambda: self._give_up_if_due(trainer, spike))
         later.skip_around(spike, step, trainer.config.train.global_batch)
         trainer.roll_back(later.healthy_checkpoint)
-        self.watch.learn_from(later)
-        self.watch.healthy_checkpoint, trainer.skipped = trainer.saved_step, later.skipped
+        self.watch.learn_from(later, trainer.progress.samples)
+        self.watch.healthy_checkpoint, trainer.skipped = trainer.saved_step, self.watch.skipped
         if trainer.world.leads:
             self._record(trainer, step)
 
