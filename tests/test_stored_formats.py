@@ -53,7 +53,7 @@ def test_a_version_2_run_goes_on_from_its_changed_blend_with_its_callbacks_state
     assert column(folder / "run", "loss")[4:] == pytest.approx(LOSSES_2, rel=1e-6)
     assert (
         result.metrics["counted"],
-        Checkpoint(folder / "run/checkpoints/step-00000004").manifest.version,
+        Checkpoint(VERSION_2 / "run/checkpoints/step-00000004").manifest.version,
     ) == (8, 2)
 
 
