@@ -4,7 +4,7 @@ import functools
 import math
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
@@ -17,6 +17,7 @@ from megadeep import ops
 from megadeep.config.training import RunConfig
 from megadeep.config.whole import Config
 from megadeep.doctor.links import measure_links
+from megadeep.errors import RunError, UserError
 from megadeep.optim.adam import build_adam
 from megadeep.parallel.layout import Layout
 from megadeep.runtime.device import choose_device
@@ -32,15 +33,13 @@ def diagnose(gpus: list[torch.device] | None = None) -> dict[str, Any]:
     """`gpus`: by default all."""
     versions = {"megadeep": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {name: _installed_version(name) for name in _PACKAGES}
-    if gpus is None:
-        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     usable, reason = ops.apex_status()
     return {
         "versions": versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
         "backends": [name for name in ("gloo", "nccl") if dist.is_backend_available(name)],
         "build": ops.build_info(),
         "apex": {"usable": usable, "reason": reason},
-        "devices": [_device(device) for device in (torch.device("cpu"), *gpus)],
+        "devices": [_device(torch.device("cpu")), *(_all_gpus() if gpus is None else map(_device, gpus))],
     }
 
 
@@ -74,6 +73,27 @@ def _installed_version(package: str) -> str:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _all_gpus() -> Iterator[dict[str, Any]]:
+    """Each is started as a rank would start it. A driver that shows no GPU counts as one that fails."""
+    count = torch.cuda.device_count()
+    for index in range(max(count, 1)):
+        try:
+            device = choose_device("cuda" if count else "auto", Launch(rank=index, local_rank=index))
+        except (RunError, UserError) as error:
+            yield {
+                "device": f"cuda:{index}",
+                "name": "unusable",
+                "memory": 0,
+                "kernels": "none",
+                "kernels_reason": "the GPU does not start",
+                "self_check": f"failed: {error}",
+                "optimizer": "none",
+            }
+        else:
+            if device.type == "cuda":
+                yield _device(device)
 
 
 def _device(device: torch.device) -> dict[str, Any]:

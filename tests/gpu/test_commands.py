@@ -63,6 +63,15 @@ def test_a_driver_that_torch_cannot_use_does_not_lead_to_training_on_cpus(tmp_pa
 
 
 @standin_only
+def test_doctor_reports_gpus_that_do_not_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("STANDIN_BROKEN_RANK", "all")
+    statuses, out, err = command_on_gpus(tmp_path, 1, "doctor", "--json")
+    cpu, *gpus = json.loads(out)["devices"]
+    assert (statuses, cpu["self_check"], len(gpus)) == ([1], "passed", 8), err
+    assert all(gpu.keys() == cpu.keys() and "Error 802" in gpu["self_check"] for gpu in gpus)
+
+
+@standin_only
 @pytest.mark.parametrize("launcher", ["own", "deepspeed"])
 def test_launched_ranks_find_their_gpus(tmp_path, launcher):
     deepspeed = ["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--module", "megadeep"]
