@@ -70,9 +70,10 @@ def first_norm_mismatch(device: torch.device, width: int, branch_dtype: torch.dt
     runs: dict[Callable[..., Any], torch.dtype] = {partial(checked_add_norm, kernels="native"): torch.float32}
     if branch_dtype in native.IS_BFLOAT16:
         runs[native_backend(device).add_norm] = branch_dtype
+    drawn = _draw(device, width, branch_dtype, is_rms(norm))
     for skip_rule, rate in product((False, True), (0.0, 0.25)):
         settings = NormSettings(skip_rule, is_rms(norm), _ALPHA, _EPS)
-        results = partial(_norm_results, device, width, branch_dtype, settings, rate)
+        results = partial(_norm_results, drawn, settings, rate)
         expected, name = results(formulas.add_norm), "skip_norm" if skip_rule else "residual_norm"
         for run, least in runs.items():
             if mismatch := _first_difference(results(run), expected, least):
@@ -128,31 +129,37 @@ def _rows_to_check(device: torch.device, width: int) -> int:
     )
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _norm_results(
-    device: torch.device,
-    width: int,
-    branch_dtype: torch.dtype,
-    settings: NormSettings,
-    rate: float,
-    run: Callable[..., tuple[Tensor, Tensor | None]],
-) -> dict[str, Tensor]:
+def _draw(device: torch.device, width: int, branch_dtype: torch.dtype, rms: bool) -> dict[str, Tensor]:
+    """The op's inputs and its outputs' gradients. Drawing takes longer than a GPU's part of the check."""
     rows = _rows_to_check(device, width)
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
-    inputs = {"x": normal(rows, width), "branch": normal(rows, width, dtype=branch_dtype)}
-    inputs |= {name: normal(width) for name in NormParameters._fields if name != "bias" or not settings.rms}
+    drawn = {"x": normal(rows, width), "branch": normal(rows, width, dtype=branch_dtype)}
+    drawn |= {name: normal(width) for name in NormParameters._fields if name != "bias" or not rms}
+    return drawn | {"of_output": normal(rows, width), "of_copy": normal(rows, width, dtype=branch_dtype)}
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _norm_results(
+    drawn: dict[str, Tensor],
+    settings: NormSettings,
+    rate: float,
+    run: Callable[..., tuple[Tensor, Tensor | None]],
+) -> dict[str, Tensor]:
+    inputs = {name: values.clone() for name, values in drawn.items()}  # A kernel may overwrite them.
+    upstream = inputs.pop("of_output"), inputs.pop("of_copy")
+    rows, device = len(inputs["x"]), inputs["x"].device
     for leaf in inputs.values():
         leaf.requires_grad_().grad = torch.ones_like(leaf)  # which the backward pass must add to
     parameters = NormParameters(inputs["weight"], inputs.get("bias"), inputs["branch_bias"])
     dropout = Dropout(rate, subkeys(0, torch.arange(rows, device=device)), site=5) if rate else None
     out, copy = run(inputs["x"], inputs["branch"], parameters, settings, dropout, True)
     copy = out if copy is None else copy
-    torch.autograd.backward((out, copy), (normal(rows, width), normal(rows, width, dtype=branch_dtype)))
+    torch.autograd.backward((out, copy), upstream)
     named_grads = {f"the gradient of {name}": cast(Tensor, leaf.grad) for name, leaf in inputs.items()}
     return {"the output": out.detach(), "the copy": copy.detach(), **named_grads}
 
@@ -167,25 +174,35 @@ class AttentionStatus(NamedTuple):
 def check_attention(
     device: torch.device, dtype: torch.dtype, heads: Heads, length: int, masked: bool
 ) -> AttentionStatus:
-    """Runs causal or masked attention forward and backward, against float64 on the CPU."""
+    """Runs attention forward and backward against float64 on the CPU: causal, or with both shapes of mask."""
     heads = Heads(heads.queries // heads.keys * min(heads.keys, 2), min(heads.keys, 2), heads.width)
     length = min(length, 256 + length % 128)  # The choice of kernel depends on the remainder.
     generator = torch.Generator().manual_seed(0)
     widths = (heads.queries + 2 * heads.keys) * heads.width, heads.queries * heads.width
     qkv, upstream = (torch.randn(2 * length, width, generator=generator).to(dtype) for width in widths)
-    hidden = torch.full((2, 1, length, length), -torch.inf).triu(1)
+    documents = torch.full((2, 1, length, length), -torch.inf).triu(1)
+    padding = torch.zeros(2, 1, 1, length)
+    padding[1, :, :, length - length // 3 :] = -torch.inf
+    masks = (documents, padding) if masked else (None,)
+    kernels, mismatches = zip(*(_try_attention(device, qkv, upstream, heads, m) for m in masks), strict=True)
+    kernel = "unfused" if "unfused" in kernels else " or ".join(dict.fromkeys(kernels))
+    return AttentionStatus(kernel, next(filter(None, mismatches), ""))
 
+
+def _try_attention(
+    device: torch.device, qkv: Tensor, upstream: Tensor, heads: Heads, mask: Tensor | None
+) -> AttentionStatus:
     def results(device: torch.device, dtype: torch.dtype) -> tuple[dict[str, Tensor], list[str]]:
         leaf = qkv.to(device, dtype, copy=True).requires_grad_()
-        mask = hidden.to(device, dtype) if masked else None
-        out = attention(leaf, None, heads, Pattern(2, mask, not masked))
+        pattern = Pattern(2, None if mask is None else mask.to(device, dtype), causal=mask is None)
+        out = attention(leaf, None, heads, pattern)
         nodes = [node.name().lower() for node in graph_nodes(out) if "attention" in node.name().lower()]
         (grad,) = torch.autograd.grad(out, leaf, upstream.to(device, dtype))
         return {"the output": out.detach().cpu().float(), "the gradient": grad.cpu().float()}, nodes
 
-    (found, nodes), (expected, _) = results(device, dtype), results(torch.device("cpu"), torch.float64)
+    (found, nodes), (expected, _) = results(device, qkv.dtype), results(torch.device("cpu"), torch.float64)
     chosen = (name for word, name in _FUSED_ATTENTION.items() if any(word in node for node in nodes))
-    return AttentionStatus(next(chosen, "unfused"), _first_difference(found, expected, dtype))
+    return AttentionStatus(next(chosen, "unfused"), _first_difference(found, expected, qkv.dtype))
 
 
 def graph_nodes(output: Tensor) -> Iterator[Node]:

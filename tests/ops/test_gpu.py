@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from megadeep import ops
-from tests.ops.cases import BF16, Case, check_case, make_inputs, run_op
+from megadeep.ops.attention import Heads
+from megadeep.ops.self_check import check_attention
+from tests.ops.cases import BF16, F32, Case, check_case, make_inputs, run_op
 
 pytestmark = pytest.mark.gpu
 CASE = Case(rows=(4096,), width=1024, branch=BF16)
@@ -13,6 +15,16 @@ CASE = Case(rows=(4096,), width=1024, branch=BF16)
 def test_the_self_check_passes(cuda):
     status = ops.check_kernels(cuda, 1024, BF16, "native")
     assert status.self_check == "passed", status.reason
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_stays_fused_and_passes_its_self_check(cuda, dtype, masked):
+    if dtype == BF16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("needs a GPU with bf16")
+    for heads, length in ((Heads(2, 2, 64), 256), (Heads(4, 1, 128), 64), (Heads(4, 2, 20), 37)):
+        kernel, mismatch = check_attention(cuda, dtype, heads, length, masked)
+        assert kernel != "unfused" and not mismatch, (heads, length, kernel, mismatch)
 
 
 def test_a_cuda_graph_replays_it_bit_for_bit(cuda):

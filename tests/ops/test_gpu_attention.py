@@ -38,6 +38,18 @@ def test_it_stays_fused_matches_float64_and_avoids_cudnns_bad_lengths(monkeypatc
     assert on_ranks(1, _statuses, device="cuda") == [[(case[column], "") for case in CASES]]
 
 
+def _check_with_padding_ignored(world):
+    sound = F.scaled_dot_product_attention
+    F.scaled_dot_product_attention = lambda q, k, v, mask, **options: sound(
+        q, k, v, None if q.is_cuda and mask.shape[2] == 1 else mask, **options
+    )
+    return check_attention(torch.device("cuda", 0), F32, GROUPED, 32, masked=True).mismatch
+
+
+def test_the_self_check_covers_the_padding_mask():
+    assert "the output is off" in on_ranks(1, _check_with_padding_ignored, device="cuda")[0]
+
+
 def _choose_with_faulty_attention(world):
     sound = F.scaled_dot_product_attention
     F.scaled_dot_product_attention = lambda q, *others, **options: sound(

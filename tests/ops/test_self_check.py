@@ -5,6 +5,7 @@ import torch
 
 from megadeep import ops
 from megadeep.ops import native
+from megadeep.ops.self_check import first_norm_mismatch
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -66,6 +67,13 @@ def test_a_fault_is_reported_and_not_raised(direction, index, spoil, message, us
     assert status.self_check.startswith("failed: ")
     assert message in status.self_check
     assert message in status.reason
+
+
+def test_all_cases_share_one_draw(monkeypatch):
+    shapes, draw = [], torch.randn
+    monkeypatch.setattr(torch, "randn", lambda shape, **rest: shapes.append(shape) or draw(shape, **rest))
+    assert first_norm_mismatch(torch.device("cpu"), 8, torch.bfloat16, "layernorm") == ""
+    assert shapes.count((67, 8)) == 4
 
 
 def test_nothing_runs_when_pytorch_is_asked_for(use_kernels):
