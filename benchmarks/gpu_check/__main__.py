@@ -20,13 +20,13 @@ from benchmarks.gpu_check.summary import Summary
 PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
     "install": (install.install, 130),
     "doctor": (install.doctor, 20),
-    "losses": (correctness.losses, 35),
-    "resume": (correctness.resume, 45),
-    "tests": (correctness.tests, 60),
+    "losses": (correctness.losses, 40),
+    "resume": (correctness.resume, 55),
+    "tests": (correctness.tests, 55),
     "profile": (speed.profile, 25),
-    "fused-op": (speed.fused_op, 45),
+    "fused-op": (speed.fused_op, 40),
     "deep-1b": (speed.large_model, 70),
-    "narrow": (speed.narrow_model, 55),
+    "narrow": (speed.narrow_model, 50),
     "layouts": (layouts.layouts, 45),
 }
 SECONDS = sum(share for _, share in PARTS.values())

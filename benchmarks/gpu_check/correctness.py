@@ -4,7 +4,7 @@ from benchmarks.gpu_check.part import Failed, Part
 from benchmarks.runs import events, logged
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2}
-ON_CPU = {"run.device": "cpu", "train.precision": "fp32"}
+ON_CPU = {"run.device": "cpu", "run.kernels": "auto", "train.precision": "fp32"}
 
 
 def tests(part: Part) -> None:

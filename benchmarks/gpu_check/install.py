@@ -9,6 +9,8 @@ from pathlib import Path
 
 from benchmarks.gpu_check.part import CHECKOUT, Failed, Part, Skipped
 
+_BUILD_INFO = "import json, megadeep.ops; print(json.dumps(megadeep.ops.build_info()))"
+
 
 def install(part: Part) -> None:
     """Into a scratch environment that sees the host's packages, and changes none of them."""
@@ -17,9 +19,14 @@ def install(part: Part) -> None:
         raise Skipped("no --bundle was given, so the installed megadeep is used")
     stamp, inputs = folder / "installed", _fingerprint(bundle, repr(host))
     part.figures |= {"environment": str(folder), "built for": host.architecture}
-    if stamp.exists() and stamp.read_text() == inputs:
-        return
-    stamp.unlink(missing_ok=True)
+    if not (stamp.exists() and stamp.read_text() == inputs):
+        stamp.unlink(missing_ok=True)
+        _build(part, bundle, folder)
+    _check_extension(part, folder)
+    stamp.write_text(inputs)
+
+
+def _build(part: Part, bundle: Path, folder: Path) -> None:
     venv.create(folder, symlinks=True)
     # Not --system-site-packages, which would miss a torch that is itself in a virtual environment.
     hosts = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
@@ -27,10 +34,20 @@ def install(part: Part) -> None:
     (packages / "host.pth").write_text("".join(f"import site; site.addsitedir({path!r})\n" for path in hosts))
     pip = "-m", "pip", "install", "--no-index", "--find-links", bundle
     part.run("requirements", *pip, "--requirement", bundle / "requirements.txt")
-    target = {"TORCH_CUDA_ARCH_LIST": host.architecture}
+    target = {"TORCH_CUDA_ARCH_LIST": part.options.host.architecture}
     only_ours = "--no-deps", "--no-build-isolation", "--force-reinstall"
     part.run("megadeep", *pip, *only_ours, "--verbose", CHECKOUT, environment=target)
-    stamp.write_text(inputs)
+
+
+def _check_extension(part: Part, folder: Path) -> None:
+    """pip succeeds even if the kernels do not compile, and the parts look in the checkout first."""
+    build = json.loads(part.run("extension", "-c", _BUILD_INFO).splitlines()[-1])
+    if build["extension"] is None:
+        raise Failed(build["missing"]["extension"])
+    if not Path(build["extension"]).resolve().is_relative_to(folder):
+        raise Failed(f"{build['extension']} is loaded in place of the build in {folder}")
+    if reason := build["missing"].get("cuda"):
+        raise Failed(f"the CUDA kernels were not built: {reason}")
 
 
 def _fingerprint(bundle: Path, host: str) -> str:

@@ -3,8 +3,8 @@
 import math
 import socket
 
-from benchmarks.gpu_check.correctness import ON_CPU, column, compare_with_cpu
-from benchmarks.gpu_check.part import Failed, Job, Part, Skipped
+from benchmarks.gpu_check.correctness import ON_CPU, compare_with_cpu
+from benchmarks.gpu_check.part import Failed, Part, Skipped
 from benchmarks.runs import Settings
 
 _TENSOR = {"parallel.tensor": 2, "parallel.sequence": True}
@@ -16,6 +16,7 @@ LAYOUTS: dict[str, Settings] = {
     "data-2": {"parallel.data": 2},
     "2x2x2": {"parallel.tensor": 2, "parallel.pipeline": 2, "parallel.data": 2} | _BF16,
     "2x2x1": {"parallel.tensor": 2, "parallel.pipeline": 2} | _BF16,
+    "1f1b-2": {"parallel.pipeline": 2} | _BF16,  # For hosts too small for the two above.
 }
 
 
@@ -23,35 +24,47 @@ def layouts(part: Part) -> None:
     """Each layout's losses match one CPU process's."""
     sizes, gpus = part.options.sizes, part.options.host.gpus
     shared = sizes.compared | sizes.split | {"train.precision": "fp32"}
-    fitting = [name for name, layout in LAYOUTS.items() if _ranks(layout) <= max(gpus, 2)]
-    runs = {name: shared | LAYOUTS[name] for name in fitting[: sizes.most_layouts]}
+    runs = {name: shared | LAYOUTS[name] for name in fitting(gpus)[: sizes.most_layouts]}
     on_cpu = part.train("cpu", shared | ON_CPU)
     if gpus > 1:
         part.wait(*(part.train(name, settings) for name, settings in runs.items()))
     else:
-        try:
-            part.wait(*(job for name, settings in runs.items() for job in _share_gpu(part, name, settings)))
-        except Failed as failure:
-            if any(column(part, name, "loss") for name in runs):  # So NCCL did accept it.
-                raise
-            part.wait(on_cpu)  # If that fails too, sharing was not the trouble.
-            raise Skipped(f"there is one GPU, and two ranks could not share it: {failure}") from None
+        _try_sharing(part)
+        jobs = [
+            part.train(run, settings, name=name, environment=variables)
+            for run, settings in runs.items()
+            for name, variables in _sharing_ranks(run).items()
+        ]
+        part.wait(*jobs)
         part.figures["ranks"] = "two that share the GPU, so no link between GPUs was tried"
     part.wait(on_cpu)
     for name, settings in runs.items():
         compare_with_cpu(part, name, settings["train.precision"])
 
 
+def fitting(gpus: int) -> list[str]:
+    return [name for name, layout in LAYOUTS.items() if _ranks(layout) <= max(gpus, 2)]
+
+
 def _ranks(layout: Settings) -> int:
     return math.prod(layout.get(f"parallel.{kind}", 1) for kind in ("tensor", "pipeline", "data"))
 
 
-def _share_gpu(part: Part, run: str, settings: Settings) -> list[Job]:
-    """NCCL refuses two ranks on one GPU of one host, so each claims a host of its own."""
+def _try_sharing(part: Part) -> None:
+    """Only this may skip the part. Whatever fails after it is megadeep's fault."""
+    trial, ranks = ("-m", "benchmarks.gpu_check.nccl_trial"), _sharing_ranks("nccl-trial")
+    try:
+        part.wait(*(part.start(name, *trial, environment=variables) for name, variables in ranks.items()))
+    except Failed as failure:
+        raise Skipped(f"there is one GPU, and two ranks could not share it: {failure}") from None
+
+
+def _sharing_ranks(run: str) -> dict[str, dict[str, str]]:
+    """Each one's name and variables. NCCL refuses two ranks on one GPU of one host, so each claims a host."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_DEBUG": "WARN"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     ranks = [shared | {"RANK": str(rank), "NCCL_HOSTID": f"{run}-{rank}"} for rank in range(2)]
-    return [part.train(run, settings, name=rank["NCCL_HOSTID"], environment=rank) for rank in ranks]
+    return {rank["NCCL_HOSTID"]: rank for rank in ranks}

@@ -1,6 +1,7 @@
 """What a part of the check works with: its folders, its processes and its deadline."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -14,11 +15,13 @@ from typing import Any, NamedTuple
 
 from benchmarks.gpu_check.host import Host
 from benchmarks.gpu_check.sizes import Sizes
-from benchmarks.runs import Settings, words
+from benchmarks.runs import Settings, events, words
 
 CHECKOUT = Path(__file__).parents[2]
 _POLL_SECONDS = 0.1
 _NOT_KEPT = shutil.ignore_patterns("checkpoints", "profile", ".*")
+# With these, a job would take itself for a launcher's rank. enroot sets them even for a single task.
+_LAUNCHER_VARIABLES = re.compile(r"RANK|WORLD_SIZE|LOCAL_.*|MASTER_.*|SLURM_STEP_NUM_TASKS")
 
 
 class Failed(Exception):
@@ -68,13 +71,16 @@ class Part:
         command = [str(word) for word in (self.options.python, *arguments)]
         paths = self.out / f"{name}.out", self.out / f"{name}.err"
         threads = {"OMP_NUM_THREADS": str(min(4, len(os.sched_getaffinity(0))))}  # Jobs run side by side.
+        inherited = {
+            key: value for key, value in os.environ.items() if not _LAUNCHER_VARIABLES.fullmatch(key)
+        }
         with open(self.out / "commands.txt", "a") as commands:
             print(f"{name}: {shlex.join(command)}", file=commands)
         with open(paths[0], "wb") as output, open(paths[1], "wb") as errors:
             process = subprocess.Popen(
                 command,
                 cwd=CHECKOUT,
-                env=threads | os.environ | dict(environment or {}),
+                env=threads | inherited | dict(environment or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
@@ -85,7 +91,7 @@ class Part:
 
     def overrides(self, run: str, settings: Settings) -> list[str]:
         shared = {"run.dir": self.scratch / run, "run.device": "cuda", "data.train": self.options.text}
-        return words(shared | {"data.valid": 0, "train.eval_every": 0} | settings)
+        return words(shared | {"run.kernels": "native", "data.valid": 0, "train.eval_every": 0} | settings)
 
     def train(
         self, run: str, settings: Settings, config: str = "tiny", name: str = "", **options: Any
@@ -118,6 +124,16 @@ class Part:
         for job in list(self._jobs):
             self._end(job)
         shutil.copytree(self.scratch, self.out, ignore=_NOT_KEPT, dirs_exist_ok=True)
+        self._note_kernels()
+
+    def _note_kernels(self) -> None:
+        """What the GPU runs said that they use."""
+        starts = []
+        for log in sorted(self.scratch.glob("*/events.jsonl")):
+            with suppress(ValueError):  # A run that was killed may leave half a line.
+                starts += [start for start in events(log.parent, "start") if start["device"] == "cuda"]
+        for key in ("kernels", "attention") if starts else ():
+            self.figures[key] = " / ".join(dict.fromkeys(start[key] for start in starts))
 
     def _end(self, job: Job) -> None:
         with suppress(ProcessLookupError):

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from benchmarks.gpu_check import __main__ as check
+from benchmarks.gpu_check import install, layouts
 from benchmarks.gpu_check.host import Host
-from benchmarks.gpu_check.layouts import LAYOUTS
+from benchmarks.gpu_check.layouts import LAYOUTS, fitting
 from benchmarks.gpu_check.part import Options, Part
 from benchmarks.gpu_check.sizes import FULL
 from benchmarks.gpu_check.speed import ENDLESS, ONE_GPU
@@ -40,6 +41,8 @@ def test_every_part_passes_and_the_figures_are_labelled(tmp_path):
     parts = parts_in(tmp_path)
     assert {name: part["status"] for name, part in parts.items()} == dict.fromkeys(chosen, "passed")
     assert {"megadeep: MFU, %", "compiled PyTorch: tokens/s"} <= parts["deep-1b"]["figures"].keys()
+    figures = parts["losses"]["figures"]
+    assert (figures["kernels"], figures["attention"]) == ("native", "cuDNN (causal); self-check passed")
     assert STANDIN_LABEL in out and STANDIN_LABEL in (tmp_path / "summary.md").read_text()
 
 
@@ -48,10 +51,60 @@ def test_the_full_sizes_name_valid_runs_and_existing_tests(tmp_path):
     part = Part(Options(HOST, FULL, "builtin:python-docs", None, Path(sys.executable)), tmp_path, tmp_path, 0)
     runs = [(config, shape | ONE_GPU | ENDLESS) for config, shape in (FULL.large, FULL.narrow, FULL.profiled)]
     runs += [("tiny", FULL.compared | FULL.split | layout) for layout in LAYOUTS.values()]
-    layouts = [checked_inputs(load_config(name, part.overrides("run", run)), None)[0] for name, run in runs]
-    assert [layout.ranks for layout in layouts] == [1, 1, 1, 2, 2, 2, 8, 4]
+    checked = [checked_inputs(load_config(name, part.overrides("run", run)), None)[0] for name, run in runs]
+    assert [layout.ranks for layout in checked] == [1, 1, 1, 2, 2, 2, 8, 4, 2]
     family_test = f"tests/gpu/test_layouts.py::{test_layouts.test_one_gpu_matches_the_cpu.__name__}"
     assert FULL.test_arguments[1:] == [[f"{family_test}[{name}]"] for name in test_layouts.FAMILIES]
+
+
+def part_in(folder, bundle=None, python=Path(sys.executable)):
+    (folder / "scratch").mkdir()
+    return Part(Options(HOST, FULL, "", bundle, python), folder, folder / "scratch", time.monotonic() + 60)
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 4, 8])
+def test_every_host_runs_the_default_schedule_in_bf16(gpus):
+    chosen = [LAYOUTS[name] for name in fitting(gpus)[: FULL.most_layouts]]
+    usual = {"parallel.pipeline": 2, "train.precision": "bf16"}
+    assert any(usual.items() <= each.items() and "parallel.schedule" not in each for each in chosen)
+
+
+@pytest.mark.parametrize(("broken", "status"), [("nccl_trial", "skipped"), ("megadeep", "failed")])
+def test_on_one_gpu_only_a_failure_of_nccl_itself_skips_the_layouts(tmp_path, broken, status):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\ncase "$RANK $2" in 1*{broken}) echo crashed >&2; exit 3;; esac\n')
+    python.chmod(0o755)
+    found, reason = check.outcome(layouts.layouts, part_in(tmp_path, python=python))
+    assert found == status and reason.endswith("status 3: crashed")
+
+
+@pytest.mark.parametrize(
+    ("extension", "missing", "reason"),
+    [
+        ("venv/lib/native.so", {}, ""),
+        ("venv/lib/native.so", {"cuda": "nvcc failed"}, "not built: nvcc failed"),
+        ("checkout/native.so", {}, "checkout/native.so is loaded in place of"),
+        (None, {"extension": "no compiler"}, "no compiler"),
+    ],
+)
+def test_only_its_own_build_with_cuda_is_accepted_and_kept(tmp_path, monkeypatch, extension, missing, reason):
+    (tmp_path / "venv").mkdir()
+    (tmp_path / "requirements.txt").touch()
+    part = part_in(tmp_path, tmp_path, tmp_path / "venv/bin/python")
+    build = {"extension": extension and str(tmp_path / extension), "missing": missing}
+    monkeypatch.setattr(install, "_build", lambda *arguments: None)
+    monkeypatch.setattr(part, "run", lambda *arguments: json.dumps(build))
+    status, said = check.outcome(install.install, part)
+    assert status == ("failed" if reason else "passed") and reason in said
+    assert (tmp_path / "venv/installed").exists() == (not reason)
+
+
+def test_jobs_do_not_inherit_a_launchers_variables(tmp_path, monkeypatch):
+    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_PORT", "SLURM_STEP_NUM_TASKS", "NCCL_DEBUG"]
+    for name in names:
+        monkeypatch.setenv(name, "1")
+    seen = part_in(tmp_path).run("job", "-c", "import os; print(*os.environ)").split()
+    assert [name for name in names if name in seen] == ["NCCL_DEBUG"]
 
 
 def test_it_starts_before_anything_is_installed():
