@@ -82,7 +82,7 @@ def _keel(depth: Depth) -> Constants:
 
 
 def _slower_at_depth(full_rate_branches: int, exponent: float) -> Callable[[Depth], LrMultipliers]:
-    """α and β bound a step of SGD. Adam moves every parameter by the full rate, and the sublayers add up.
+    """α and β bound a step of SGD. Adam moves every parameter by the full step, and the sublayers add up.
 
     The numbers are chosen by measurement: see docs/rules.md.
     """

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megadeep.errors import ReportedError
+from megadeep.errors import ReportedError, RunError
 
 T = TypeVar("T")
 
@@ -55,22 +55,27 @@ class World:
             dist.gather_object(value, values or None, dst=0, group=self.group)
         return values
 
-    def together(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank. If it reports a failure on any of them, all raise the first one."""
+    def together(self, action: Callable[[], T], alike: bool = False) -> T:
+        """Run `action` on every rank. If it reports a failure on any of them, all raise the first one.
+
+        With `alike`, all ranks have the same input, so a mistake that only some meet is their host's.
+        """
         failure: ReportedError | None = None
         try:
             result = action()
         except ReportedError as error:
             failure = error
-        if self.max([failure is not None])[0]:
-            raise self._first(failure)
+        some_failed, some_did_not = self.max([failure is not None, failure is None])
+        if some_failed:
+            raise self._first(failure, hosts_fault=alike and bool(some_did_not))
         return result
 
-    def _first(self, failure: ReportedError | None) -> ReportedError:
+    def _first(self, failure: ReportedError | None, hosts_fault: bool) -> ReportedError:
         outcomes = self.all_gather((socket.gethostname(), failure))
         host, first = next((host, error) for host, error in outcomes if error is not None)
         if host != outcomes[0][0]:
             first.args = (f"on {host}: {first}",)
+        first = RunError(*first.args) if hosts_fault else first
         first.known_to_all_ranks = True
         return first
 

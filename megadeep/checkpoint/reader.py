@@ -21,6 +21,7 @@ from megadeep.checkpoint.manifest import (
 )
 from megadeep.data.tokenizer.core import Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.loading import restore_tokenizer
+from megadeep.errors import UserError
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard, shaped
 
@@ -88,6 +89,27 @@ class Checkpoint:
         for name in self.manifest.files:
             for _ in self._blocks(name):
                 pass
+
+    def check_own_layers(self, shards: Iterable[Shard]) -> None:
+        """Refuses a user's class that gained, lost or reshaped a parameter. `shards` cover whole layers."""
+        if not (classes := self.manifest.spec.config.own_classes):
+            return
+        now = {shard.name: shard.shape for shard in shards if ".layers." in shard.name}
+        layers = {tuple(name.split(".")[:3]) for name in now}
+        was = {
+            name: each.shape
+            for name, each in self.manifest.tensors.items()
+            if tuple(name.split(".")[:3]) in layers
+        }
+        for name in sorted(now.keys() | was.keys()):
+            if now.get(name) != was.get(name):
+                then, present = (
+                    f"of shape {list(side[name])}" if name in side else "absent" for side in (was, now)
+                )
+                raise UserError(
+                    f"{' or '.join(classes)} has changed since {self.folder} was saved: {name} was {then}, "
+                    f"and is now {present}"
+                )
 
     def record_of(self, shard: Shard) -> TensorRecord:
         record = self.manifest.tensors.get(shard.name)

@@ -13,8 +13,18 @@ from megadeep.text import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_checkpoint(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["safetensors", "hf"], default="safetensors")
-    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="of the weights")
+    parser.add_argument(
+        "--format",
+        choices=["safetensors", "hf"],
+        default="safetensors",
+        help="whole tensors (default), or a Hugging Face model",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["fp32", "bf16"],
+        default="fp32",
+        help="the weights' precision; default: %(default)s",
+    )
     parser.add_argument("--optimizer", action="store_true", help="safetensors: also write Adam's moments")
     parser.add_argument("--no-check", action="store_true", help="hf: do not load the model to compare logits")
     arguments.add_trust_code(parser)

@@ -13,7 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_checkpoint(parser)
     add, whole, number = parser.add_argument, arguments.whole_number, arguments.number
     add("--prompt", metavar="TEXT", default="", help="to continue, or for an encoder-decoder to translate")
-    add("--max-new-tokens", metavar="N", type=whole(0), default=200, help="default: %(default)s")
+    add(
+        "--max-new-tokens",
+        metavar="N",
+        type=whole(0),
+        default=200,
+        help="the most tokens to write; default: %(default)s",
+    )
     add(
         "--temperature",
         metavar="T",
@@ -23,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-k", metavar="K", type=whole(0), help="draw from the K likeliest tokens; 0: all")
     share = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
     add("--top-p", metavar="P", type=share, default=1.0, help="draw from the likeliest that add up to P")
-    add("--seed", type=whole(0), default=0, help="default: %(default)s")
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--seed", type=whole(0), default=0, help="fixes the draws; default: %(default)s")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: CUDA where torch finds it")
     add("--no-cache", action="store_true", help="compute every position again for each token")
     arguments.add_trust_code(parser)
     arguments.add_json(parser)

@@ -17,7 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, arguments.whole_number(1)
     add("--devices", metavar="N", type=count, help="rank the layouts that fit so many GPUs")
     add("--device-memory", metavar="SIZE", type=arguments.size, help="of each; default: 80GB")
-    add("--devices-per-node", metavar="N", type=count, default=8, help="default: %(default)s")
+    add(
+        "--devices-per-node",
+        metavar="N",
+        type=count,
+        default=8,
+        help="GPUs joined by NVLink; default: %(default)s",
+    )
     arguments.add_json(parser)
 
 

@@ -27,7 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="learning rates to try, such as 1e-3,3e-3; default: optimizer.lr",
     )
     parser.add_argument("--rules", type=arguments.listed(_rule), help="such as deepnorm,pre-ln; default: all")
-    parser.add_argument("--steps", type=arguments.whole_number(2), default=12, help="default: %(default)s")
+    parser.add_argument(
+        "--steps",
+        type=arguments.whole_number(2),
+        default=12,
+        help="steps of each trial; default: %(default)s",
+    )
     arguments.add_json(parser)
 
 

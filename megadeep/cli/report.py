@@ -9,7 +9,9 @@ from megadeep.text import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="run folders, finished or live")
-    parser.add_argument("--out", metavar="FILE.html", default="report.html", help="default: %(default)s")
+    parser.add_argument(
+        "--out", metavar="FILE.html", default="report.html", help="the page to write; default: %(default)s"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

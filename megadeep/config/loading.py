@@ -26,6 +26,8 @@ def sections() -> dict[str, type[Section]]:
 
 def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a shipped config, applies `section.key=value` overrides, and checks the result."""
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides must be a list, such as [{overrides!r}]")
     settings: dict[str, Any] = {}
     places: dict[str, str] = {}
     for file in read_chain(os.fspath(name)):
@@ -93,6 +95,7 @@ def _explain(key: str, error: Mapping[str, Any]) -> str:
     if error["type"] == "model_type":
         return f"{key} must hold keys and values, not {reprlib.repr(error['input'])}"
     message = str(error["msg"]).removeprefix("Value error, ").replace("Input should", "must")
+    message = message.replace("a valid tuple", "a list, in [brackets]")
     if not key or key in sections():  # A check that spans several keys names them itself.
         return message
     return f"{key}={reprlib.repr(error['input'])}: {message}"

@@ -215,6 +215,12 @@ class HookedEngine(PipelineEngine):
         self.train_batch(batches)
         return float(self.optimizer._global_grad_norm), self.optimizer.overflow
 
+    def release(self) -> None:
+        """The last step's graph points back at this engine through C++, where the collector sees no cycle."""
+        self.loss = None
+        for buffers in self.pipe_buffers.values():
+            buffers.clear()
+
     def register_compile_pass(self, *args: Any) -> None:
         """On a GPU it would import all of Inductor, for DeepCompile, which is not used."""
 

@@ -15,7 +15,7 @@ from megadeep.export.folder import new_folder
 from megadeep.model.transformer import Transformer
 from megadeep.model.trust import require_trust
 from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.shard import slots_of
+from megadeep.parallel.shard import Shard, slots_of
 from megadeep.version import __version__
 from megadeep.world import World
 
@@ -27,7 +27,13 @@ class LoadedTransformer(Transformer):
         manifest = checkpoint.manifest
         require_trust(manifest.spec.config, trust_code, checkpoint.folder)
         checkpoint.check_sizes()
-        super().__init__(manifest.spec, vet=checkpoint.record_of)
+
+        def vet(shards: list[Shard]) -> None:
+            checkpoint.check_own_layers(shards)
+            for shard in shards:
+                checkpoint.record_of(shard)
+
+        super().__init__(manifest.spec, vet)
         checkpoint.read((shard, "weight", flat) for shard, flat in self.flat_weights())
         self.run_record = manifest.model_dump(mode="json", include=set(RunRecord.model_fields))
         self.tokenizer_definition = checkpoint.tokenizer_definition()

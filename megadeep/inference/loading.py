@@ -14,6 +14,7 @@ _ELEMENTS_AT_ONCE = 1 << 26
 def load_stage(checkpoint: Checkpoint, plan: StagePlan, runtime: Runtime) -> Stage:
     checkpoint.check_sizes()
     stage = Stage(checkpoint.manifest.spec, [plan], runtime)
+    checkpoint.check_own_layers(shard for slot in slots_of(stage) for shard in slot.shards)
     groups: list[list[Slot]] = [[]]
     filled = 0
     for slot in slots_of(stage):

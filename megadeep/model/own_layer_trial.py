@@ -72,7 +72,7 @@ class _Trial:
 
     def _checked_pass(self) -> Tensor:
         """One pass, which must change nothing and draw nothing."""
-        state, x, draws = self.module.state_dict(keep_vars=True), self.x.clone(), self._generator_state()
+        state, x, draws = self._state(), self.x.clone(), self._generator_state()
         before = {
             name: (each.data_ptr(), each.clone()) for name, each in state.items() if torch.is_tensor(each)
         }
@@ -84,7 +84,7 @@ class _Trial:
             )
         if not torch.equal(x, self.x):
             self._refuse("changes its input in place, and that is the residual stream")
-        for name, now in self.module.state_dict().items():
+        for name, now in self._state().items():
             if name not in before:
                 self._refuse(f"has {name}, which would not be saved; make all parameters in the constructor")
             if now.data_ptr() != before[name][0] or not torch.equal(now, before[name][1]):
@@ -110,6 +110,9 @@ class _Trial:
             name for name, each in parameters.items() if each.requires_grad and id(each) not in reached
         ]:
             yield f"got no gradient in a trial for these, which may stay untrained: {', '.join(unused)}"
+
+    def _state(self) -> dict[str, Any]:
+        return self.module.state_dict(keep_vars=True) | dict(self.module.named_buffers())
 
     def _options(self) -> dict[str, Any]:
         return {"attn_mask": None, "is_causal": self.causal} if self.own.takes_mask(self.module) else {}

@@ -88,7 +88,7 @@ class OwnLayer(ShardedModule):
         return {f"{self.name}.{path}": each.detach().flatten() for path, each in module.named_parameters()}
 
     def forward(self, x: Tensor, context: Context) -> Branch:
-        """Under sequence parallelism each rank computes all rows and keeps its own, so gradients add up."""
+        """Runs the module on [held tokens, hidden]. Each tensor rank computes all rows, and keeps its own."""
         group, (batch, mask, causal) = self.runtime.group, context.pattern
         rows = (group.fan_out(x) if group.sequence else x).unflatten(0, (batch, -1))
         in_16_bits = self.runtime.dtype != torch.float32

@@ -15,16 +15,16 @@ from megadeep.parallel.shard import Shard, shaped, slots_of
 class Transformer(nn.Module):
     """Its weights are zero until they are loaded or initialised. It applies no dropout.
 
-    `vet` sees each tensor's record before memory is taken for it.
+    `vet` sees all its shards before memory is taken for them.
     """
 
-    def __init__(self, spec: ModelSpec, vet: Callable[[Shard], object] = lambda shard: None) -> None:
+    def __init__(self, spec: ModelSpec, vet: Callable[[list[Shard]], None] = lambda shards: None) -> None:
         super().__init__()
         self.spec = spec
         self.stage = Stage(spec, plan_stages(spec, 1), Runtime())
-        for slot in slots_of(self.stage):
-            for shard in slot.shards:
-                vet(shard)
+        slots = slots_of(self.stage)
+        vet([shard for slot in slots for shard in slot.shards])
+        for slot in slots:
             slot.bind(torch.zeros(slot.numel))
 
     def forward(self, tokens: Tensor, target: Tensor | None = None) -> Tensor:

@@ -5,7 +5,7 @@ from megadeep.errors import UserError
 
 
 def require_trust(config: ModelConfig, trust_code: bool, source: object) -> None:
-    """Call it before building a model from settings that came out of `source` and not from the user."""
+    """Refuses settings from `source` that name classes, unless the user trusts it."""
     if config.own_classes and not trust_code:
         raise UserError(
             f"{source} has {' and '.join(config.own_classes)}, and importing a class runs its code. "

@@ -45,7 +45,7 @@ class FailureReporter:
             yield self._heartbeat
 
     def fail(self, error: BaseException, world: World | None) -> NoReturn:
-        """For the working thread's exception."""
+        """Reports the working thread's exception, and then raises it or ends the process."""
         self._failing.acquire()
         error = self._explained(error)
         alone, reported = self.launch.size == 1, isinstance(error, ReportedError)
@@ -65,7 +65,7 @@ class FailureReporter:
         self._exit(status)
 
     def _on_trouble(self, trouble: str) -> NoReturn:
-        """From the heartbeat's thread. The working thread is stuck, so nothing can be raised in it."""
+        """Reports a hang and ends the process: nothing can be raised in a thread that is stuck."""
         if not self._failing.acquire(timeout=20):
             self._exit(1)
         others = f"\nEach rank's stacks are in its log in {self.notice.parent}" if self.notice else ""

@@ -23,7 +23,7 @@ class Launch:
 
 
 def launch_from(environ: Mapping[str, str]) -> Launch | None:
-    """None outside a launcher."""
+    """Reads a launcher's variables; None outside one."""
     try:
         if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= environ.keys():
             rank, size, local_rank = (int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))

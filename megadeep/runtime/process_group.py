@@ -3,6 +3,7 @@
 import os
 import resource
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +35,7 @@ def joined(launch: Launch, device: torch.device, run: RunConfig) -> Iterator[Wor
         raise UserError("torch.distributed is initialised already; megadeep sets up its own process group")
     variables = {name: os.environ.get(name) for name in (*_VARIABLES, *_GLOO_START_UP)}
     threads, policy, status = torch.get_num_threads(), os.sched_getscheduler(0), 1
+    excepthook = sys.excepthook  # torch wraps it
     try:
         yield join_world(launch, device, run)
         status = 0
@@ -41,6 +43,7 @@ def joined(launch: Launch, device: torch.device, run: RunConfig) -> Iterator[Wor
         if dist.is_initialized():
             _leave(status)
         torch.set_num_threads(threads)
+        sys.excepthook = excepthook
         with suppress(OSError):
             os.sched_setscheduler(0, policy, os.sched_param(0))
         for name, value in variables.items():

@@ -57,7 +57,7 @@ def session(
             hosts, kinds = zip(*world.all_gather((socket.gethostname(), device.type)), strict=True)
             heartbeat = resources.enter_context(failures.guarding(run, world, hosts))
             agreement.check_same(agreement.versions(), world, hosts)
-            world.together(lambda: _check_devices(problem, kinds, hosts))
+            world.together(lambda: _check_devices(problem, kinds, hosts), alike=True)
             warnings = world.gather(list(device_warnings(run.device, device, launch)))
             for warning in dict.fromkeys(warning for of_rank in warnings for warning in of_rank):
                 console.warn(warning)

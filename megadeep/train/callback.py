@@ -1,6 +1,7 @@
 """The hooks through which a run is watched and steered, and the saving of their state."""
 
 import copy
+import inspect
 import json
 import pkgutil
 from collections.abc import Callable, Collection, Sequence
@@ -69,20 +70,34 @@ def import_callback(name: str) -> Callback:
         raise UserError(f"train.callbacks: cannot import {name}: {error}; is it on PYTHONPATH?") from None
     if not (isinstance(kind, type) and issubclass(kind, Callback)):
         raise UserError(f"train.callbacks: {name} is not a subclass of megadeep.Callback")
+    try:
+        inspect.signature(kind).bind()
+    except TypeError as error:
+        raise UserError(f"train.callbacks: {name} must take no arguments: {error}") from None
     return kind()
 
 
 class CallbackList:
     """A run's callbacks, ours and the user's, in the order in which they are called."""
 
-    def __init__(self, callbacks: Sequence[Callback], users: Sequence[Callback], console: Console) -> None:
+    def __init__(
+        self, callbacks: Sequence[Callback], users: Sequence[Callback], first_states: States, console: Console
+    ) -> None:
+        """`first_states` keeps, from one `fit` to the next, the state that each callback came with."""
         self.users, self.console = users, console
         self.named: dict[str, Callback] = {}  # by class, and numbered from a class's second instance on
         for callback in callbacks:
             name = f"{'' if self._is_users(callback) else 'megadeep.'}{type(callback).__name__}"
             names = (name if number == 1 else f"{name} {number}" for number in count(1))
             self.named[next(free for free in names if free not in self.named)] = callback
-        self._first_states = self._states()
+        self._stateful = {
+            name: each
+            for name, each in self.named.items()
+            if type(each).state_dict is not Callback.state_dict
+        }
+        for name, callback in self._stateful.items():
+            first_states.setdefault(name, state_of(callback))
+        self._first_states = first_states
         self._carried: States = {}
 
     def notify(self, hook: Callable[[Callback], None], reverse: bool = False) -> None:
@@ -95,21 +110,23 @@ class CallbackList:
         return {step for callback in self.named.values() for step in callback.kept_checkpoints()}
 
     def manifest_fields(self) -> dict[str, Any]:
-        states = self._carried | self._states()
+        """The callbacks' state, for a checkpoint. One that cannot be saved must not cost the weights."""
+        states = dict(self._carried)
+        for name, callback in self._stateful.items():
+            try:
+                states[name] = state_of(callback)
+            except UserError as error:
+                self.console.warn(f"{error}; this checkpoint is saved without that state")
         return {"monitor": states.pop(_SPIKE_STATE), "callbacks": states}
 
     def load(self, saved: "Manifest | None") -> None:
         """A callback of which the checkpoint knows nothing goes back to the state that it came with."""
         states = {} if saved is None else saved.callbacks | {_SPIKE_STATE: saved.monitor}
-        for name, callback in self.named.items():
-            if state := states.get(name) or self._first_states.get(name):
-                callback.load_state_dict(copy.deepcopy(state))
+        for name, callback in self._stateful.items():
+            callback.load_state_dict(copy.deepcopy(states.get(name, self._first_states[name])))
         self._carried = {name: state for name, state in states.items() if name not in self.named}
         for name in self._carried:
             self.console.warn(f"the run had a callback {name}, and this start has none; its state is kept")
-
-    def _states(self) -> States:
-        return {name: state for name, callback in self.named.items() if (state := state_of(callback))}
 
     def _is_users(self, callback: Callback) -> bool:
         return any(callback is own for own in self.users)
@@ -117,11 +134,24 @@ class CallbackList:
 
 def state_of(callback: Callback) -> dict[str, Any]:
     """A copy of its state, as a checkpoint would give it back."""
-    state = callback.state_dict()
-    try:
-        return dict(json.loads(json.dumps(state)))
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"{type(callback).__name__}.state_dict() must give a dict of JSON values, since checkpoints "
-            f"hold no pickles: {error}"
-        ) from None
+    state, source = callback.state_dict(), f"{type(callback).__name__}.state_dict()"
+    if not isinstance(state, dict):
+        raise UserError(f"{source} must give a dict, not a {type(state).__name__}")
+    return as_json(state, source)
+
+
+def as_json(values: dict[str, Any], source: str) -> dict[str, Any]:
+    """A copy in JSON's own types. A tensor or numpy value of one number becomes that number."""
+
+    def number(value: Any) -> Any:
+        if getattr(value, "ndim", None) != 0:
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return value.item()
+
+    copied: dict[str, Any] = {}
+    for key, value in values.items():
+        try:
+            copied |= json.loads(json.dumps({key: value}, default=number))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{source} may hold only JSON values, but {key!r} is none: {error}") from None
+    return copied

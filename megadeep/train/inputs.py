@@ -29,7 +29,7 @@ def checked_inputs(
 def checked_data(
     config: Config, dataset: Dataset | None = None, tokenizer: TokenizerRecord | None = None
 ) -> Data:
-    """`tokenizer` stands in for data.tokenizer."""
+    """Opens the data, and checks it against the model. `tokenizer` stands in for data.tokenizer."""
     model, stored = config.model, restore_tokenizer(tokenizer) if tokenizer else None
     data = open_data(config.data, config.run.seed, model.vocab_size, model.arch, stored, dataset)
     if not config.model.attend_across_documents and data.tokenizer.end_id is None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from torch import nn
+
 from megadeep.checkpoint.manifest import KINDS, DamagedCheckpoint, Manifest, Progress, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store, candidates, folder_name, use_newest_whole
@@ -13,6 +15,7 @@ from megadeep.config.training import TrainConfig
 from megadeep.data import Data, TokenizerRecord
 from megadeep.errors import UserError
 from megadeep.optim.state import OptimizerShard
+from megadeep.parallel.shard import slots_of
 from megadeep.train.batches import Ranges
 from megadeep.train.changes import Changes, changed_settings, pinned, refuse_idle_change, refuse_incompatible
 from megadeep.world import World
@@ -66,7 +69,7 @@ def find_resume_source(store: Store, config: TrainConfig) -> ResumeSource:
 
 
 def first_readable(source: ResumeSource) -> Checkpoint | None:
-    """For the checks that come before a model is built. Damage is left for `restore` to report."""
+    """The checkpoint to check the settings against. Damage is left for `restore` to report."""
     for path in source.checkpoints:
         with suppress(DamagedCheckpoint):
             return Checkpoint(path)
@@ -116,6 +119,7 @@ def restore(
     run: RunRecord,
     data: Data,
     shards: list[OptimizerShard],
+    stage: nn.Module,
     world: World,
     warn: Callable[[str], None],
 ) -> Restored:
@@ -124,6 +128,7 @@ def restore(
     def load(checkpoint: Checkpoint) -> Restored:
         saved, path = checkpoint.manifest, checkpoint.folder
         _check_fit(checkpoint, source.kind, run)
+        checkpoint.check_own_layers(shard for slot in slots_of(stage) for shard in slot.shards)
         if world.leads:
             checkpoint.check_sizes()
             checkpoint.tokenizer_definition()

@@ -50,7 +50,7 @@ class JsonLines:
             self._file.flush()
 
     def last(self) -> dict[str, Any]:
-        """Empty if there is no line."""
+        """The last record; empty if there is none."""
         with suppress(OSError, ValueError), open(self.path, "rb") as file:
             return dict(json.loads(b"".join(deque(file, maxlen=1))))
         return {}
@@ -96,6 +96,8 @@ def finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

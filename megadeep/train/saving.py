@@ -80,12 +80,12 @@ class Saving:
 
     def _write(self, stream: bool) -> None:
         trainer = self.trainer
-        states = trainer.world.together(trainer.hooks.manifest_fields)
+        states = trainer.hooks.manifest_fields()
         self.saver.run = trainer.record
         self.saver.save(trainer.progress, states, stream, trainer.hooks.kept_checkpoints())
 
     def _log(self, saved: Saved) -> None:
-        """From the saver's thread, so that the event does not wait for the end of a step."""
+        """Records a whole checkpoint, from the saver's thread: the event need not wait for a step's end."""
         details = {"mode": saved.mode, "pause_seconds": saved.pause_seconds, "seconds": saved.seconds}
         self.trainer.folder.event("save", saved.step, checkpoint=str(saved.path), **details)
         how = f"; training paused {saved.pause_seconds:.2f} s" if saved.mode == "background" else ", streamed"

@@ -14,7 +14,7 @@ from megadeep.runtime import agreement
 from megadeep.runtime.compute import choose_compute
 from megadeep.runtime.process_group import outlast_heartbeat
 from megadeep.runtime.session import Session
-from megadeep.train.callback import Callback, CallbackList, import_callback
+from megadeep.train.callback import Callback, CallbackList, States, import_callback
 from megadeep.train.callbacks import with_built_in
 from megadeep.train.inputs import checked_inputs, vocabulary_of
 from megadeep.train.memory_check import check_memory
@@ -30,7 +30,7 @@ def open_inputs(
     """The layout and the data, and what a checkpoint would say of a new run on them."""
     world, hosts = session.world, session.hosts
     agreement.check_same(agreement.settings(config), world, hosts)
-    layout, data = world.together(lambda: checked_inputs(config, world.size, dataset, tokenizer))
+    layout, data = world.together(lambda: checked_inputs(config, world.size, dataset, tokenizer), alike=True)
     agreement.check_same(agreement.contents(data), world, hosts)
     world.together(lambda: agreement.check_tensor_groups(layout.tensor, hosts))
     spec = ModelSpec(config.model, vocabulary_of(data), config.data.seq_len)
@@ -48,10 +48,14 @@ def open_inputs(
     return layout, data, record
 
 
-def open_callbacks(config: Config, given: Sequence[Callback], session: Session) -> CallbackList:
+def open_callbacks(
+    config: Config, given: Sequence[Callback], first_states: States, session: Session
+) -> CallbackList:
+    """The user's callbacks among ours."""
+
     def gather() -> CallbackList:
         users = [*map(import_callback, config.train.callbacks), *given]
-        return CallbackList(with_built_in(users), users, session.console)
+        return CallbackList(with_built_in(users), users, first_states, session.console)
 
     callbacks = session.world.together(gather)
     agreement.check_same({"the callbacks": list(callbacks.named)}, session.world, session.hosts)
@@ -59,6 +63,7 @@ def open_callbacks(config: Config, given: Sequence[Callback], session: Session) 
 
 
 def build_engine(config: Config, layout: Layout, record: RunRecord, session: Session) -> "Engine":
+    """Builds this rank's stage and optimizer, for the length of the session."""
     compute = choose_compute(config, session.launch, session.world, session.console.warn)
     session.resources.enter_context(compute.applied())
 
@@ -66,5 +71,6 @@ def build_engine(config: Config, layout: Layout, record: RunRecord, session: Ses
 
     sections = config.parallel, config.train, config.optimizer
     engine = Engine(record.spec, layout, *sections, compute, record.lr_multipliers)
+    session.resources.callback(engine.pipeline.release)
     outlast_heartbeat(config.run)
     return engine

@@ -34,16 +34,16 @@ class Result(NamedTuple):
 
 
 def start(make_trainer: Callable[[], "Trainer"], stop: StopRequest, raises: bool = False) -> Result:
-    """Unless it `raises`, a rank's failure ends the process."""
+    """Trains here, or on ranks that it starts. Unless it `raises`, a rank's failure ends the process."""
     open_closed_streams()
-    make_trainer = functools.cache(make_trainer)
     if (launch := launch_from(os.environ)) is not None:
         with watching_launchers(stop.ask):
             return run_rank(make_trainer, launch, stop, raises)
-    config = make_trainer().config
+    trainer = make_trainer()
+    config = trainer.config
     if config.parallel.tensor * config.parallel.pipeline * config.data_degree(None) > 1:
-        return _on_own_ranks(make_trainer(), stop)
-    return run_rank(make_trainer, Launch(), stop, raises)
+        return _on_own_ranks(trainer, stop)
+    return run_rank(lambda: trainer, Launch(), stop, raises)
 
 
 def run_rank(
@@ -53,6 +53,7 @@ def run_rank(
     raises: bool = False,
     report: Callable[[str], None] | None = None,
 ) -> Result:
+    """Joins the job and trains. The trainer is made inside the session, so that a mistake is shown once."""
     make_trainer = functools.cache(make_trainer)
     with session(launch, lambda: make_trainer().config.run, raises, report) as joined:
         return make_trainer().fit_in(joined, stop)

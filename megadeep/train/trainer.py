@@ -1,10 +1,12 @@
 """The trainer: it resumes, takes steps, and calls the callbacks."""
 
+import gc
 import time
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
+import torch
 from torch import nn
 from torch.profiler import record_function
 
@@ -20,7 +22,7 @@ from megadeep.runtime.device import peak_memory
 from megadeep.runtime.session import Session
 from megadeep.runtime.stopping import StopRequest
 from megadeep.train.batches import Batches, Feed, Ranges
-from megadeep.train.callback import Callback, Metrics
+from megadeep.train.callback import Callback, Metrics, States
 from megadeep.train.metrics import Readings, seconds_at_peak, step_metrics
 from megadeep.train.resume import (
     Restored,
@@ -46,6 +48,8 @@ class Trainer:
     """
 
     # While it runs.
+    folder: RunFolder
+    saving: Saving
     batches: Batches
     restored: Restored  # by the start, or by the latest rollback
     saved_step: int | None  # of the newest checkpoint
@@ -58,6 +62,7 @@ class Trainer:
         self, config: Config, callbacks: Iterable[Callback] = (), dataset: Dataset | None = None
     ) -> None:
         self.config, self.callbacks, self.dataset = config, list(callbacks), dataset
+        self._first_states: States = {}
         if not isinstance(config, Config):
             raise TypeError(f"config must come from megadeep.load_config, not be a {type(config).__name__}")
         for callback in self.callbacks:
@@ -66,7 +71,8 @@ class Trainer:
 
     def fit(self) -> Result:
         """Returns when the run is done or stopped. Under a launcher, every rank calls it."""
-        with StopRequest().listening() as stop:
+        gc.collect()  # An earlier trainer is full of cycles, and may still hold the GPU's memory.
+        with StopRequest().listening() as stop, torch.enable_grad():
             return start(lambda: self, stop, raises=True)
 
     # For callbacks.
@@ -102,14 +108,15 @@ class Trainer:
         given_up = later.steps_given_up + later.step - self.step
         self.progress = self.progress.model_copy(update={"steps_given_up": given_up})
         self.hooks.notify(lambda callback: callback.on_rollback(self))
-        self._save_asked = False
+        self._save_asked = self._save_due = False
         self._agree()
 
     # One start of a run, on one rank.
 
     def fit_in(self, session: Session, stop: StopRequest) -> Result:
         """`fit`, for a rank that has joined its job."""
-        self._stop, self._began, self._save_asked = stop, time.monotonic(), False
+        self._stop, self._began = stop, time.monotonic()
+        self._save_asked = self._save_due = False  # by this rank; as all ranks have agreed
         self.check(session)
         self.folder = session.resources.enter_context(closing(RunFolder(Path(self.config.run.dir))))
         self.folder.enter(session)
@@ -125,7 +132,7 @@ class Trainer:
         """Opens the callbacks and the data, and checks all that needs neither a model nor the run folder."""
         self.session, self.world, self.console = session, session.world, session.console
         self.layout, self.data, self.record = open_inputs(self.config, self.dataset, session)
-        self.hooks = open_callbacks(self.config, self.callbacks, session)
+        self.hooks = open_callbacks(self.config, self.callbacks, self._first_states, session)
 
     def build(self) -> None:
         """Builds this rank's stage and optimizer, and loads the state to train from. It changes no file."""
@@ -147,15 +154,17 @@ class Trainer:
             self.saving.save(stream=True)
         self._agree()
         while self.step < self.config.train.steps and not self.stop_reason:
-            if self._save_asked:
-                self._save_asked = False
+            if self._save_due:
+                self._save_due = False
                 self.saving.save()
             self.session.progressed()
             notify(lambda callback: callback.before_step(self))
             self.metrics = self._take_step()
             notify(lambda callback: callback.on_step(self, self.metrics))
-            if self.hooks.users:  # Ours ask for the same on all ranks, and need no second collective.
+            if self.hooks.users:
                 self._agree()
+            else:  # Ours ask for the same on all ranks, which saves a second collective.
+                self._save_due, self._save_asked = self._save_asked, False
         self.saving.save(stream=True)
         notify(lambda callback: callback.on_end(self), reverse=True)
 
@@ -165,8 +174,8 @@ class Trainer:
             engine.initialise(config.run.seed)
             self.restored = Restored(self.data)
         else:
-            shards = engine.optimizer_shards
-            self.restored = restore(source, self.record, self.data, shards, self.world, self.console.warn)
+            held = engine.optimizer_shards, engine.stage
+            self.restored = restore(source, self.record, self.data, *held, self.world, self.console.warn)
             engine.adopt_optimizer_shards(self.restored.progress.updates)
         data, self.progress = self.restored.data, self.restored.progress
         self.saved_step = self.step if source.kind == "resume" else None
@@ -211,7 +220,8 @@ class Trainer:
         (memory, *raised), (self.seconds, *figures) = agree(
             world, [peak_memory(self.session.device), *flags], figures
         )
-        stopping, self._save_asked, writing, save_failed, gone = map(bool, raised)
+        stopping, saving, writing, save_failed, gone = map(bool, raised)
+        self._save_due, self._save_asked = self._save_due or saving, False
         self.stop_reason = next(filter(None, world.all_gather(reason))) if stopping else None
         if gone:
             self.saving.rescue()

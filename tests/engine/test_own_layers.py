@@ -1,5 +1,6 @@
 """Users' layers in whole runs, and in the commands that open their checkpoints."""
 
+import importlib
 import json
 import sys
 
@@ -53,6 +54,24 @@ def test_every_parameter_is_trained_and_saved_but_the_frozen_one_which_the_log_n
     ]
     assert unchanged == [f"decoder.layers.{layer}.ffn.frozen" for layer in range(4)]
     assert "saved but not trained: frozen" in single.output
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda module: setattr(module.up, "bias", None), r"up.bias was of shape \[\d+\], and is now absent"),
+        (lambda module: setattr(module, "more", torch.nn.Parameter(torch.ones(3))), "more was absent"),
+    ],
+    ids=["lost", "gained"],
+)
+def test_a_class_that_has_changed_is_named_and_the_checkpoint_is_not_called_damaged(
+    single, monkeypatch, edit, message
+):
+    cls = importlib.import_module("tests.model.own_classes").Awkward
+    build = cls.__init__
+    monkeypatch.setattr(cls, "__init__", lambda self, config: (build(self, config), edit(self))[0])
+    with pytest.raises(UserError, match=f"has changed since .*{message}"):
+        megadeep.load(single.folder, trust_code=True)
 
 
 def test_nothing_is_imported_without_trust(single, tmp_path, capsys, monkeypatch):

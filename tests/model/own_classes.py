@@ -57,6 +57,11 @@ _plain_but("Unseeded", _has("w", lambda: nn.Parameter(torch.tensor(random.random
 _plain_but("Hidden", _has("kept", lambda: [nn.Parameter(torch.ones(1))]), lambda s, x, out: out * s.kept[0])
 _plain_but("Late", run=lambda s, x, out: (setattr(s, "w", nn.Parameter(torch.ones(1))), out * s.w)[1])
 _plain_but("Running", _has("norm", lambda: nn.BatchNorm1d(9)), lambda s, x, out: s.norm(out))
+_plain_but(
+    "Counting",
+    lambda self: self.register_buffer("calls", torch.zeros(()), persistent=False),
+    lambda s, x, out: out + 0 * s.calls.add_(1),
+)
 _plain_but("Dropping", run=lambda s, x, out: out * (torch.rand(()) > 1e-9))
 _plain_but("Fickle", run=lambda s, x, out: out * (1 + 100 * random.random()))
 _plain_but("Mixing", run=lambda s, x, out: out - out.mean(dim=0))

@@ -75,6 +75,7 @@ def test_an_evaluation_gives_each_module_its_mode_back():
         (HERE + "Hidden", "not among its own"),
         (HERE + "Late", "has w, which would not be saved"),
         (HERE + "Running", "changes norm.running_mean"),
+        (HERE + "Counting", "changes calls"),
         (HERE + "Dropping", "draws random numbers"),
         (HERE + "Fickle", "another result each time"),
         (HERE + "Mixing", "mixes the sequences"),

@@ -1,6 +1,9 @@
 """A user's own callbacks, in a module that ranks can import."""
 
 import json
+import os
+
+import torch
 
 import megadeep
 
@@ -11,7 +14,7 @@ class Counter(megadeep.Callback):
 
     def on_step(self, trainer, metrics):
         self.steps.append(metrics["step"])
-        metrics["counted"] = len(self.steps)
+        metrics["counted"] = torch.tensor(len(self.steps))
 
     def state_dict(self):
         return {"steps": self.steps}
@@ -60,3 +63,15 @@ def divide_by_zero(trainer):
 
 def greet(trainer):
     print("hello from a callback")
+
+
+class Chatty(megadeep.Callback):
+    def on_start(self, trainer):
+        greet(trainer)
+        os.write(1, b"a library's chatter\n")
+
+
+class SavesAgain(megadeep.Callback):
+    def on_save(self, trainer, checkpoint):
+        if trainer.rank == 0:
+            trainer.save()

@@ -72,6 +72,19 @@ def test_a_mismatch_names_the_host_before_any_work(tmp_path, fault, settings, me
     assert (statuses, err.count(message), (tmp_path / "run").exists()) == ([2, 2], 1, False)
 
 
+def unmounted_disk(folder):
+    os.chdir("/")
+
+
+def test_a_file_that_one_host_lacks_is_its_fault_and_may_be_retried(tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("some text " * 99)
+    monkeypatch.chdir(tmp_path)
+    statuses, err = outcome(
+        start_job(tmp_path, {"data.train": "/proc/self/cwd/text"}, unmounted_disk), tmp_path
+    )
+    assert (statuses, err.count("on host1: data.train")) == ([1, 1], 1)
+
+
 def test_tensor_groups_must_not_straddle_hosts():
     agreement.check_tensor_groups(2, ["a", "a", "a", "a", "b", "b"])
     with pytest.raises(UserError, match="hosts a and b"):

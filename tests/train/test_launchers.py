@@ -29,7 +29,7 @@ def checkpoints(folder):
 
 def test_ranks_under_the_deepspeed_launcher_speak_once_and_log_the_losses_of_one_process(tmp_path):
     folder, settings = tmp_path / "a run", FEW_PASSES | {"train.steps": 4}
-    split = settings | {"parallel.pipeline": 2}
+    split = settings | {"parallel.pipeline": 2, "train.callbacks": ["tests.train.parts:Chatty"]}
     status, out, err = run(*deepspeed(2), "train", "configs/tiny.yaml", *overrides(folder, split), env=ON_CPU)
     assert status == 0, err
     single = train(tmp_path / "one", settings)
@@ -41,8 +41,8 @@ def test_ranks_under_the_deepspeed_launcher_speak_once_and_log_the_losses_of_one
         "step 4/4",
     ):
         assert out.count(message) == 1
-    assert "bf16_optimizer" not in out + err
-    assert "bf16_optimizer" in (folder / "logs/rank-0.log").read_text()
+    assert "chatter" not in out + err and out.count("hello from a callback") == 2
+    assert "chatter" in (folder / "logs/rank-1.log").read_text()
     assert len(list(folder.glob("logs/rank-*.log"))) == 2
     (start,) = events(folder, "start")
     assert (start["ranks"], start["kernels"], start["stages"][1]["layers"]) == (2, "native", [4, 6])

@@ -1,14 +1,17 @@
 """`megadeep.Trainer`, as programs call it."""
 
+import gc
 import io
 import os
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -16,7 +19,7 @@ import megadeep
 from megadeep.runtime.supervisor import free_port
 from tests.commands import run
 from tests.runs import column, events, in_a_process, layout, lines, small_config, train
-from tests.train.parts import At, Counter, Diary, divide_by_zero, greet
+from tests.train.parts import At, Counter, Diary, SavesAgain, divide_by_zero, greet
 
 SHORT = {"model.layers": 2, "train.steps": 4, "train.micro_batch": 6}
 EXAMPLE = Path(__file__).parents[2] / "examples/own_parts.py"
@@ -28,6 +31,7 @@ def process_state():
         "signals": [signal.getsignal(number) for number in signal.valid_signals()],
         "threads": {thread.name for thread in threading.enumerate()},
         "torch threads": torch.get_num_threads(),
+        "excepthook": sys.excepthook,
         "environment": dict(os.environ),
         "process group": torch.distributed.is_initialized(),
     }
@@ -58,6 +62,60 @@ def test_it_runs_repeatedly_in_one_process_raises_and_gives_everything_back(tmp_
     assert column(tmp_path / "run", "loss") == train(tmp_path / "unbroken", SHORT).column("loss")
     assert "hello from a callback" in screen and "done: all 4 steps" in screen
     assert "DeepSpeed" not in screen and "Logging error" not in (tmp_path / "run/logs/rank-0.log").read_text()
+
+
+def _what_fits_leave(folder):
+    """After each fit: whether its model is alive, and the open files and native threads."""
+    left, process = [], psutil.Process()
+    for number, callbacks in enumerate([[], [At(1, divide_by_zero)], [], []]):
+        trainer = megadeep.Trainer(small_config(folder / str(number), SHORT, {"train.steps": 1}), callbacks)
+        with suppress(ZeroDivisionError):
+            trainer.fit()
+        model = weakref.ref(trainer.model)
+        del trainer
+        gc.collect()
+        left.append((model() is not None, process.num_fds(), process.num_threads()))
+    return left
+
+
+def test_a_sweep_in_one_process_leaks_no_model_file_or_thread(tmp_path):
+    left = in_a_process(_what_fits_leave, tmp_path)
+    assert not any(alive for alive, *_ in left)
+    assert all(last <= first for first, last in zip(left[0], left[-1], strict=True))
+
+
+def _fit_again_after_an_exception(folder):
+    counter, failing = Counter(), At(3, divide_by_zero)
+    trainer = megadeep.Trainer(small_config(folder, SHORT), [counter, failing])
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit()
+    failing.place = None
+    with torch.no_grad():
+        trainer.fit()
+    return counter.steps
+
+
+def test_steps_that_were_lost_are_not_counted_twice(tmp_path):
+    assert in_a_process(_fit_again_after_an_exception, tmp_path) == [1, 2, 3, 4]
+
+
+def test_one_rank_may_ask_for_a_save_from_on_save(tmp_path):
+    settings = SHORT | layout(data=2) | {"checkpoint.mode": "stream"}
+    train(tmp_path, settings, callbacks=[At(1, megadeep.Trainer.save), SavesAgain()])
+    assert [event["step"] for event in events(tmp_path, "save")] == [1, 2, 3, 4]
+
+
+class Spoils(Counter):
+    def on_step(self, trainer, metrics):
+        self.steps = [torch.zeros(2)]
+
+
+def test_a_state_that_cannot_be_saved_does_not_cost_the_weights(tmp_path):
+    assert (
+        "'steps' is none: it holds a Tensor; this checkpoint is saved without"
+        in train(tmp_path, SHORT, callbacks=[Spoils()]).output
+    )
+    assert (tmp_path / "checkpoints/step-00000004").exists()
 
 
 def test_every_rank_gets_the_logged_line_and_any_rank_saves_or_stops_all(tmp_path):
@@ -99,6 +157,7 @@ class HoldsATensor(megadeep.Callback):
     [
         (["tests.train.test_trainer:HoldsATensor"], "HoldsATensor.state_dict.* JSON values"),
         (["tests.train.absent:Counter"], "cannot import tests.train.absent:Counter"),
+        (["tests.train.parts:At"], "must take no arguments"),
         (["os:getcwd"], "not a subclass of megadeep.Callback"),
     ],
 )

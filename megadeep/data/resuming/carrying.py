@@ -82,9 +82,9 @@ def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Tas
         by_file = shard.parts and not (first and first.new.whole)
         names = task.corpus.files if by_file else [task.corpus.name]
         for name, file in zip(names, files_of(number, shard), strict=False):
-            if not (match := kinds.get(file[:2])):
+            if not (found := kinds.get(file[:2])):
                 carried.new.append(name)
-            elif match.kind == "grown" and match.new.content.tokens > match.old.content.tokens:
+            elif found.kind == "grown" and found.new.content.tokens > found.old.content.tokens:
                 carried.grown.append(name)
     return carried
 

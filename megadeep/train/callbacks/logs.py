@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from megadeep.monitor.trackers import Trackers
-from megadeep.train.callback import Callback, Metrics
+from megadeep.train.callback import Callback, Metrics, as_json
 
 if TYPE_CHECKING:
     from megadeep.train.trainer import Trainer
@@ -19,6 +19,8 @@ class MetricsLog(Callback):
         self._pace: float | None = None  # seconds a step
 
     def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
+        if trainer.hooks.users:
+            metrics |= as_json(metrics, "a step's metrics")
         if not trainer.world.leads:
             return
         folder, console, result, step = trainer.folder, trainer.console, trainer.step_result, trainer.step

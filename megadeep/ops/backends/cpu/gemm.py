@@ -77,7 +77,7 @@ class OwnGemms(Gemms):
         return c
 
     def _launch(self, shape: tuple[int, ...], *tensors: Tensor | None) -> None:
-        with compat.profile_label("own product"):
+        with compat.profile_label("own gemm"):
             self.kernels.product(shape, tensors, torch.get_num_threads())
 
 
