@@ -87,7 +87,7 @@ def main() -> None:
     routes = backend_for(torch.empty(0, device=DEVICE).device, ops.backend(DEVICE)).describe_gemms(
         torch.bfloat16
     )
-    print(f"on {DEVICE}; megadeep's bf16 products: {routes}")
+    print(f"on {DEVICE}; megadeep's bf16 GEMMs: {routes}")
     print_table(
         ["shape", "precision", "layout", "contender", "seconds a step", "over megadeep's", "loss"], []
     )

@@ -39,7 +39,7 @@ SMALL = {
     "optimizer.clip_norm": 0.25,
 }
 FEW_PASSES = {"train.micro_batch": 6}  # Tensor ranks meet four times a layer and pass, which is slow on CPUs.
-ALL_SAVERS = {
+ALL_MEMORY_OPTIONS = {
     "parallel.sequence": True,
     "parallel.recompute": "full",
     "parallel.schedule": "dualpipev",

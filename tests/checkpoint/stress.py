@@ -20,6 +20,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.store import Store
 from megadeep.runtime.stopping import StopRequest
 from megadeep.train.start import run_rank
 from megadeep.train.trainer import Trainer
@@ -127,11 +128,14 @@ def stress(root, kills, seed=0, change_every=5):
         tally["inside a save"] += bool(_saves(folder) - before)
         for checkpoint in folder.glob("checkpoints/step-*"):
             Checkpoint(checkpoint).verify()
-    finished, timeline = train(folder, run, change), _changes_that_took_effect(folder)
-    for change, stop in zip(timeline.values(), [*list(timeline)[1:], None], strict=True):
+    # Few of the steps that were allowed for are taken, and the rest would only be an unbroken run.
+    end = min(max(Store(folder).steps(), default=0) + 12, run["train.steps"])
+    finished = train(folder, run, change, {"train.stop_after": end})
+    timeline = _changes_that_took_effect(folder)
+    for change, stop in zip(timeline.values(), [*list(timeline)[1:], end], strict=True):
         unbroken = train(root / "unbroken", run, change, {"train.stop_after": stop})
     assert_same_bits(finished.last, unbroken.last)
-    assert finished.column("step") == list(range(1, run["train.steps"] + 1))
+    assert finished.column("step") == list(range(1, end + 1))
     assert finished.column("loss") == unbroken.column("loss")
     assert not _saves(folder)
     for before, after in pairwise(timeline.values()):

@@ -7,7 +7,7 @@ import pytest
 from megadeep.train.batches import Batches
 from megadeep.train.inputs import checked_inputs
 from tests.engine.comparison import assert_same_run
-from tests.runs import ALL_SAVERS, assert_same_bits, events, layout, small_config, train
+from tests.runs import ALL_MEMORY_OPTIONS, assert_same_bits, events, layout, small_config, train
 
 SHORT = {"train.steps": 6, "train.micro_batch": 3}
 DECODER = SHORT | {"model.layers": 3}
@@ -47,7 +47,7 @@ CASES = {
     "pairs pre-ln": PAIRS | rule("pre-ln") | ROPE | GROUPED | SWIGLU | SHRUNK | SMOOTHED,
     "pairs post-ln": PAIRS | rule("post-ln") | RELU | RMS | UNTIED | OVERRIDDEN,
 }
-WITH_SAVERS = {"decoder modern", "encoder keel", "pairs", "pairs skip"}
+WITH_MEMORY_OPTIONS = {"decoder modern", "encoder keel", "pairs", "pairs skip"}
 CASES |= {name: CASES[name] | {"model.layers": 4} for name in ("decoder modern", "encoder keel")}
 
 
@@ -64,7 +64,7 @@ def documents(tmp_path_factory):
 def test_a_split_run_that_resumes_on_another_layout_matches_one_process(tmp_path, documents, name):
     settings = CASES[name] | ({"data.train": documents} if DOCUMENTS.items() <= CASES[name].items() else {})
     single = train(tmp_path / "one", settings)
-    passes = ALL_SAVERS if name in WITH_SAVERS else {"train.micro_batch": 6}
+    passes = ALL_MEMORY_OPTIONS if name in WITH_MEMORY_OPTIONS else {"train.micro_batch": 6}
     begun = train(tmp_path / "split", settings, layout(2, 2), {"train.stop_after": 3}, passes)
     resumed = train(tmp_path / "split", settings, layout(data=2))
     assert_same_bits(resumed.first, begun.last)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.engine.comparison import assert_same_run
-from tests.runs import ALL_SAVERS, FEW_PASSES, SMALL, assert_same_bits, layout, train
+from tests.runs import ALL_MEMORY_OPTIONS, FEW_PASSES, SMALL, assert_same_bits, layout, train
 
 LAYOUTS = {
     "2x2": layout(2, 2) | FEW_PASSES,
@@ -68,7 +68,7 @@ def test_dropout_and_the_seed_act(tmp_path, single):
         assert abs(other.column("loss")[0] - losses[0]) > 1e-3
 
 
-@pytest.mark.parametrize(("rule", "options"), [("post-ln", {}), ("pre-ln", ALL_SAVERS)])
+@pytest.mark.parametrize(("rule", "options"), [("post-ln", {}), ("pre-ln", ALL_MEMORY_OPTIONS)])
 @pytest.mark.slow
 def test_the_other_rules_match_untied_on_tensor_and_pipeline(tmp_path, rule, options):
     model = {"model.residual": rule, "model.tie_embeddings": False, "model.ffn_hidden": 45}

@@ -12,7 +12,7 @@ import megadeep
 from megadeep.errors import UserError
 from tests.commands import call
 from tests.engine.comparison import assert_same_run
-from tests.runs import ALL_SAVERS, assert_same_bits, layout, lines, train
+from tests.runs import ALL_MEMORY_OPTIONS, assert_same_bits, layout, lines, train
 
 OWN = {
     "model.attention_class": "tests.model.own_classes:GatedAttention",
@@ -32,7 +32,7 @@ def single(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "options"),
-    [("fp32", {}), ("fp32", ALL_SAVERS), ("bf16", ALL_SAVERS)],
+    [("fp32", {}), ("fp32", ALL_MEMORY_OPTIONS), ("bf16", ALL_MEMORY_OPTIONS)],
     ids=["plain", "all", "bf16"],
 )
 def test_a_split_run_that_resumes_on_another_layout_matches_one_process(tmp_path, single, precision, options):
