@@ -29,7 +29,7 @@ def test_under_ci_a_missing_service_or_package_fails(tmp_path, ci, summary):
     (tmp_path / "test_a.py").write_text(SKIPS)
     (tmp_path / "test_b.py").write_text("import pytest\npytest.importorskip('absent_package')")
     command = [sys.executable, "-m", "pytest", "-q", "--continue-on-collection-errors"]
-    env = os.environ | {"CI": ci, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = os.environ | {"CI": ci, "PYTEST_ADDOPTS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1].startswith(summary), done.stdout
 

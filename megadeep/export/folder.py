@@ -12,7 +12,7 @@ from megadeep.errors import UserError
 
 def refuse_occupied(out: Path) -> None:
     if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-        raise UserError(f"{out} exists already; nothing is overwritten, so name a new or empty folder")
+        raise UserError(f"{out} exists already; megadeep never overwrites, so name a new or empty folder")
     if out.exists() and out.samefile("."):
         raise UserError(f"{out} is the current folder, which would be replaced; name a new one")
 

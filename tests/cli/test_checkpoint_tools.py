@@ -93,7 +93,7 @@ def test_a_failed_export_leaves_nothing_and_a_run_falls_back_aloud(capsys, tmp_p
         megadeep.load(damaged)
 
 
-def test_a_loaded_model_gives_the_runs_held_out_loss(trained):
+def test_a_loaded_model_gives_the_runs_validation_loss(trained):
     model, config = megadeep.load(trained.folder), small_config(trained.folder, SETTINGS)
     assert not model.training
     assert_same_bits(model.named_weights(), {name: trained.last[name] for name in trained.gradients})

@@ -22,7 +22,7 @@ def _overrides_without_a_base(world):
 
 
 def test_every_override_still_overrides_something():
-    added = ("flat_memory", "publish_masters", "run_step")
+    added = ("flat_memory", "publish_masters", "run_step", "release")
     assert on_ranks(1, _overrides_without_a_base) == [[f"HookedEngine.{name}" for name in added]]
 
 
