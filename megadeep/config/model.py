@@ -1,24 +1,14 @@
 """The `model` section."""
 
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from megadeep.config.section import NonNegative, Number, Positive, Section
+from megadeep.config.section import ClassName, NonNegative, Number, Positive, Section
 from megadeep.rules import RULES, Arch, Constants, Depth, Rule, RuleName, stack_depths
 
 MAX_LAYERS = 1_000_000
 PositiveNumber = Annotated[Number, Field(gt=0)]
-
-
-def _check_class_name(name: str) -> str:
-    if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*", name):
-        raise ValueError("must be written package.module:Class")
-    return name
-
-
-ClassName = Annotated[str, AfterValidator(_check_class_name)]
 
 
 class ModelConfig(Section):

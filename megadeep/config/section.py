@@ -31,9 +31,16 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
+def _check_class_name(name: str) -> str:
+    if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*", name):
+        raise ValueError("must be written package.module:Class")
+    return name
+
+
 Integer = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
 Positive = Annotated[Integer, Field(gt=0)]
 NonNegative = Annotated[Integer, Field(ge=0)]
 Text = Annotated[str, BeforeValidator(as_spelt)]
+ClassName = Annotated[str, AfterValidator(_check_class_name)]
 UserPath = Annotated[Text, Field(min_length=1), AfterValidator(resolve_path)]

@@ -1,25 +1,16 @@
 """The sections that say how a model is trained."""
 
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from megadeep.config.model import ModelConfig
-from megadeep.config.section import NonNegative, Number, Positive, Section, UserPath
+from megadeep.config.section import ClassName, NonNegative, Number, Positive, Section, UserPath
 from megadeep.rules import LrMultipliers
-
-
-def _check_class_name(name: str) -> str:
-    if not re.fullmatch(r"[\w.]+:[\w.]+", name):
-        raise ValueError("must look like package.module:Class")
-    return name
-
 
 Minutes = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[Number, Field(ge=5, le=1e7)]
 Factor = Annotated[Number, Field(ge=0)]
-ClassName = Annotated[str, AfterValidator(_check_class_name)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
 
 
