@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from megadeep.checkpoint.files import FLOAT_BYTES, checksum, named_failure
+from megadeep.checkpoint.files import BLOCK_BYTES, FLOAT_BYTES, checksum, named_failure, write_durably
 from megadeep.config.model import ModelConfig
 from megadeep.errors import RunError, UserError
 from megadeep.garbage import without_collections
@@ -180,6 +180,22 @@ def encode(content: dict[str, Any]) -> bytes:
     """The file's bytes for a manifest's fields."""
     content = {"format": FORMAT, "version": VERSION, **content}
     return json.dumps({**content, "checksum": _checksum_of(content)}, separators=(",", ":")).encode() + b"\n"
+
+
+def write_manifest(
+    folder: Path,
+    fields: dict[str, Any],
+    files: dict[str, dict[str, Any]],
+    tensors: dict[str, dict[str, Any]],
+    tokenizer_definition: bytes | None,
+) -> None:
+    """Completes a folder whose rank `files` are written, with the tokenizer and then the manifest."""
+    if tokenizer_definition is not None:
+        size, checksums = write_durably(folder / TOKENIZER, [tokenizer_definition])
+        files = files | {TOKENIZER: {"size": size, "checksums": checksums}}
+    content = fields | {"block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
+    Manifest.model_validate(content)  # What cannot be read back must not replace what can.
+    write_durably(folder / MANIFEST, [encode(content)])
 
 
 @without_collections()

@@ -12,9 +12,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megadeep.checkpoint import host_memory, manifest
-from megadeep.checkpoint.files import BLOCK_BYTES, named_failure, write_durably
-from megadeep.checkpoint.manifest import Progress, RunRecord
+from megadeep.checkpoint import host_memory
+from megadeep.checkpoint.files import named_failure
+from megadeep.checkpoint.manifest import Progress, RunRecord, write_manifest
 from megadeep.checkpoint.rank_file import Contribution, RankFile, State
 from megadeep.checkpoint.store import Store
 from megadeep.config.training import CheckpointConfig
@@ -152,15 +152,9 @@ class Saver:
                     tensors[name]["pieces"] += record["pieces"]
         for record in tensors.values():
             record["pieces"].sort(key=lambda piece: piece[1])
-        if self.tokenizer_definition is not None:
-            size, checksums = write_durably(
-                scratch / manifest.TOKENIZER, [self.tokenizer_definition.encode()]
-            )
-            files[manifest.TOKENIZER] = {"size": size, "checksums": checksums}
         self._check_visible(scratch, files)
-        content = content | {"block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
-        manifest.Manifest.model_validate(content)  # What cannot be read back must not replace what can.
-        write_durably(scratch / manifest.MANIFEST, [manifest.encode(content)])
+        definition = None if self.tokenizer_definition is None else self.tokenizer_definition.encode()
+        write_manifest(scratch, content, files, tensors, definition)
         self.store.commit(scratch, content["step"])
 
     @staticmethod

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from megadeep.checkpoint.files import BLOCK_BYTES, write_durably
-from megadeep.checkpoint.manifest import KINDS, MANIFEST, TOKENIZER, Progress, RunRecord, encode
+from megadeep.checkpoint.manifest import KINDS, Progress, RunRecord, write_manifest
 from megadeep.checkpoint.rank_file import RankFile
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
@@ -65,12 +64,8 @@ def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
     file, out = RankFile(0, shards), Path(out).expanduser().absolute()
     with new_folder(out) as folder:
         files, tensors = file.write(folder, file.live)
-        if model.tokenizer_definition is not None:
-            size, checksums = write_durably(folder / TOKENIZER, [model.tokenizer_definition])
-            files[TOKENIZER] = {"size": size, "checksums": checksums}
-        content = Progress().model_dump() | model.run_record | {"megadeep": __version__}
-        content |= {"block_bytes": BLOCK_BYTES, "files": files, "tensors": tensors}
-        write_durably(folder / MANIFEST, [encode(content)])
+        fields = Progress().model_dump() | model.run_record | {"megadeep": __version__}
+        write_manifest(folder, fields, files, tensors, model.tokenizer_definition)
     return out
 
 
