@@ -29,7 +29,7 @@ from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.session import Session, session
-from megadeep.train.batches import as_tensors
+from megadeep.train.batches import spread
 from megadeep.world import World
 
 
@@ -93,14 +93,12 @@ class _Evaluation:
         self, stage: Stage, samples: ValidationSamples, layout: Layout, shape: tuple[int, int]
     ) -> tuple[float, Tensor]:
         """The summed loss, and how often each id was a counted target."""
-        size, data_rank = shape[0], layout.data_rank_of(self.met.world.rank)
-        count = -(-len(samples) // (size * layout.data))
+        data_rank = layout.data_rank_of(self.met.world.rank)
+        own, count = spread(samples.batch, len(samples), shape[0], data_rank, layout.data)
         seen = torch.zeros(stage.spec.vocabulary.size, dtype=torch.int64)
 
         def batches() -> Iterator[MicroBatch]:
-            for index in range(count):
-                first = (index * layout.data + data_rank) * size
-                inputs, targets = as_tensors(samples.batch(range(first, first + size)), None)
+            for inputs, targets in own:
                 if stage.plans[-1].last and stage.runtime.group.rank == 0:
                     seen.add_(targets[targets >= 0].bincount(minlength=len(seen)))
                 yield inputs, targets

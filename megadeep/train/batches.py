@@ -49,7 +49,13 @@ class Batches:
 
     def validation(self) -> tuple[Iterator[MicroBatch], int]:
         """This rank's micro-batches, and how many they are."""
-        return self._spread(self.data.valid.batch, len(self.data.valid))
+        return spread(
+            self.data.valid.batch,
+            len(self.data.valid),
+            self.config.micro_batch,
+            self.data_rank,
+            self.data_ranks,
+        )
 
     def fixed(self, first: int) -> tuple[Iterator[MicroBatch], int]:
         """The same for a few training samples from `first` on, whatever the layout."""
@@ -60,14 +66,19 @@ class Batches:
             batch.targets[max(0, size - numbers.start) :] = IGNORE
             return batch
 
-        return self._spread(fetch, size)
+        return spread(fetch, size, self.config.micro_batch, self.data_rank, self.data_ranks)
 
-    def _spread(self, fetch: Callable[[range], Batch], samples: int) -> tuple[Iterator[MicroBatch], int]:
-        """All data ranks take as many micro-batches; `fetch` fills up with rows that count for nothing."""
-        size = self.config.micro_batch
-        count = -(-samples // (size * self.data_ranks))
-        starts = ((index * self.data_ranks + self.data_rank) * size for index in range(count))
-        return (as_tensors(fetch(range(start, start + size)), None) for start in starts), count
+
+def spread(
+    fetch: Callable[[range], Batch], samples: int, size: int, data_rank: int, data_ranks: int
+) -> tuple[Iterator[MicroBatch], int]:
+    """A data rank's micro-batches of `size` rows, and their number, which is the same on all ranks.
+
+    Past `samples`, `fetch` must fill up with rows that count for nothing.
+    """
+    count = -(-samples // (size * data_ranks))
+    starts = ((index * data_ranks + data_rank) * size for index in range(count))
+    return (as_tensors(fetch(range(start, start + size)), None) for start in starts), count
 
 
 class Feed:
