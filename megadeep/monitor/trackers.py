@@ -1,4 +1,4 @@
-"""ReplicaGroups of the logs for TensorBoard and Weights & Biases. A tracker that fails never ends a run."""
+"""Copies of the logs for TensorBoard and Weights & Biases. A tracker that fails never ends a run."""
 
 import statistics
 import uuid
