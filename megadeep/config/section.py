@@ -39,6 +39,7 @@ def _check_class_name(name: str) -> str:
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
+Decay = Annotated[Number, Field(ge=0, lt=1)]
 Positive = Annotated[Integer, Field(gt=0)]
 NonNegative = Annotated[Integer, Field(ge=0)]
 Text = Annotated[str, BeforeValidator(as_spelt)]

@@ -1,23 +1,13 @@
-"""The sections that say how a model is trained."""
+"""The sections on the run, its steps, its checkpoints and its monitoring."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from megadeep.config.model import ModelConfig
-from megadeep.config.section import ClassName, NonNegative, Number, Positive, Section, UserPath
-from megadeep.rules import LrMultipliers
+from megadeep.config.section import ClassName, Decay, NonNegative, Number, Positive, Section, UserPath
 
 Minutes = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[Number, Field(ge=5, le=1e7)]
-Factor = Annotated[Number, Field(ge=0)]
-Decay = Annotated[Number, Field(ge=0, lt=1)]
-
-
-def _check_recompute(value: object) -> object:
-    if value in ("none", "full") or (isinstance(value, int) and not isinstance(value, bool) and value > 0):
-        return value
-    raise ValueError("must be none, full, or a whole number n for every n-th layer")
 
 
 class RunConfig(Section):
@@ -41,43 +31,6 @@ class RunConfig(Section):
     def by_default(cls) -> Self:
         """For work that has no run folder."""
         return cls.model_validate({"dir": "/"})
-
-
-class ParallelConfig(Section):
-    tensor: Positive = Field(1, description="Tensor-parallel size: ranks that split each layer.")
-    pipeline: Positive = Field(1, description="Pipeline-parallel size: stages that split the layers.")
-    data: Positive | None = Field(
-        None,
-        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × pipeline), or 1.",
-    )
-    sequence: bool = Field(
-        False, description="Sequence parallelism: tensor ranks also split the residual stream by token."
-    )
-    schedule: Literal["1f1b", "dualpipev"] = Field(
-        "1f1b",
-        description="Pipeline schedule. dualpipev puts two stages on a rank: a smaller bubble.",
-    )
-    recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
-        "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."
-    )
-
-    @property
-    def stages(self) -> int:
-        return self.pipeline * (2 if self.schedule == "dualpipev" else 1)
-
-    @property
-    def recompute_every(self) -> int:
-        return self.recompute if isinstance(self.recompute, int) else int(self.recompute == "full")
-
-    @property
-    def splits_tokens(self) -> bool:
-        return self.sequence and self.tensor > 1
-
-    @model_validator(mode="after")
-    def _check_schedule(self) -> Self:
-        if self.schedule == "dualpipev" and self.pipeline == 1:
-            raise ValueError("parallel.schedule=dualpipev needs parallel.pipeline of 2 or more")
-        return self
 
 
 class TrainConfig(Section):
@@ -120,54 +73,6 @@ class TrainConfig(Section):
     def _check_origin(self) -> Self:
         if self.init_from and self.branch_from:
             raise ValueError("train.init_from and train.branch_from cannot both be set")
-        return self
-
-
-class OptimizerConfig(Section):
-    lr: Number = Field(ge=0, description="AdamW's peak learning rate.")
-    min_lr: Number = Field(0.0, ge=0, description="The learning rate at which the decay ends.")
-    warmup_steps: NonNegative = Field(0, description="Steps of linear learning-rate warm-up.")
-    schedule: Literal["constant", "linear", "cosine", "inverse-sqrt", "wsd"] = Field(
-        "cosine", description="The learning-rate schedule after the warm-up."
-    )
-    decay_share: Number = Field(
-        0.1, gt=0, le=1, description="Under the wsd schedule, the last share of the steps that decays."
-    )
-    betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
-    eps: Number = Field(1e-8, gt=0, description="Adam's epsilon.")
-    weight_decay: Number = Field(
-        0.01, ge=0, description="Decoupled weight decay, for all but norms and biases."
-    )
-    clip_norm: Number = Field(
-        1.0, ge=0, description="Gradient clipping: the limit on the global norm; 0: none."
-    )
-    depth_scaling: Literal["auto", "none"] = Field(
-        "auto",
-        description="auto: the rule's learning-rate multipliers for depth; none: as published, without.",
-    )
-    norm_rate: Factor | None = Field(
-        None,
-        description="Learning-rate multiplier of the residual stream's norms; null: from `depth_scaling`.",
-    )
-    branch_rate: Factor | None = Field(
-        None,
-        description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
-    )
-
-    def lr_multipliers(self, model: ModelConfig) -> dict[str, float]:
-        """By group of parameters, such as "decoder.stream_norms"."""
-        factors = {}
-        for depth in model.stacks:
-            own = model.rule.lr_multipliers(depth)
-            norms, branches = own if self.depth_scaling == "auto" else LrMultipliers()
-            factors[f"{depth.stack}.stream_norms"] = norms if self.norm_rate is None else self.norm_rate
-            factors[f"{depth.stack}.branches"] = branches if self.branch_rate is None else self.branch_rate
-        return factors
-
-    @model_validator(mode="after")
-    def _check_rates(self) -> Self:
-        if self.min_lr > self.lr:
-            raise ValueError(f"optimizer.min_lr={self.min_lr} is above optimizer.lr={self.lr}")
         return self
 
 

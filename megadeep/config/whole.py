@@ -6,15 +6,10 @@ from pydantic import model_validator
 
 from megadeep.config.data import DataConfig
 from megadeep.config.model import ModelConfig
+from megadeep.config.optimizer import OptimizerConfig
+from megadeep.config.parallel import ParallelConfig
 from megadeep.config.section import Section
-from megadeep.config.training import (
-    CheckpointConfig,
-    MonitorConfig,
-    OptimizerConfig,
-    ParallelConfig,
-    RunConfig,
-    TrainConfig,
-)
+from megadeep.config.training import CheckpointConfig, MonitorConfig, RunConfig, TrainConfig
 from megadeep.errors import UserError
 
 

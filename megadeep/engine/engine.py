@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megadeep.config.training import OptimizerConfig, ParallelConfig, TrainConfig
+from megadeep.config.optimizer import OptimizerConfig
+from megadeep.config.parallel import ParallelConfig
+from megadeep.config.training import TrainConfig
 from megadeep.engine import drift, messages
 from megadeep.engine.evaluation import Evaluator, add_losses
 from megadeep.engine.layer_signals import LayerSignals
-from megadeep.engine.pipeline import SCHEDULES, FlatMemory, UpdateHooks
+from megadeep.engine.pipeline import SCHEDULES
 from megadeep.engine.results import Fault, StepResult
+from megadeep.engine.zero import FlatMemory, UpdateHooks
 from megadeep.garbage import without_collections
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from megadeep.config.training import ParallelConfig
+from megadeep.config.parallel import ParallelConfig
 from megadeep.model.spec import ModelSpec
 from megadeep.rules import Depth
 

@@ -2,7 +2,7 @@
 
 import math
 
-from megadeep.config.training import OptimizerConfig
+from megadeep.config.optimizer import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:

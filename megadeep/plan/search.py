@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from megadeep.config.training import ParallelConfig
+from megadeep.config.parallel import ParallelConfig
 from megadeep.model.cuts import StagePlan, plan_ranks
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.setting import Setting

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megadeep.config.training import ParallelConfig
+from megadeep.config.parallel import ParallelConfig
 from megadeep.model.spec import ModelSpec
 
 

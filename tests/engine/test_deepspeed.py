@@ -11,7 +11,8 @@ from tests.runs import build_job, layout, small_config
 
 
 def _overrides_without_a_base(world):
-    from megadeep.engine.pipeline import FlatZero, HookedEngine, StageModule
+    from megadeep.engine.pipeline import HookedEngine, StageModule
+    from megadeep.engine.zero import FlatZero
 
     return [
         f"{ours.__name__}.{name}"

@@ -7,7 +7,7 @@ import pytest
 
 from megadeep.config.loading import load_config, shipped_configs
 from megadeep.config.model import ModelConfig
-from megadeep.config.training import ParallelConfig
+from megadeep.config.parallel import ParallelConfig
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec, VocabularySpec

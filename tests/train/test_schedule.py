@@ -1,6 +1,6 @@
 import pytest
 
-from megadeep.config.training import OptimizerConfig
+from megadeep.config.optimizer import OptimizerConfig
 from megadeep.optim.lr_schedule import learning_rate
 
 STEPS = (1, 5, 10, 35, 60, 105, 110)

@@ -1,0 +1,50 @@
+"""The section that says how the work is split over ranks."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from megadeep.config.section import Positive, Section
+
+
+def _check_recompute(value: object) -> object:
+    if value in ("none", "full") or (isinstance(value, int) and not isinstance(value, bool) and value > 0):
+        return value
+    raise ValueError("must be none, full, or a whole number n for every n-th layer")
+
+
+class ParallelConfig(Section):
+    tensor: Positive = Field(1, description="Tensor-parallel size: ranks that split each layer.")
+    pipeline: Positive = Field(1, description="Pipeline-parallel size: stages that split the layers.")
+    data: Positive | None = Field(
+        None,
+        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × pipeline), or 1.",
+    )
+    sequence: bool = Field(
+        False, description="Sequence parallelism: tensor ranks also split the residual stream by token."
+    )
+    schedule: Literal["1f1b", "dualpipev"] = Field(
+        "1f1b",
+        description="Pipeline schedule. dualpipev puts two stages on a rank: a smaller bubble.",
+    )
+    recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
+        "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."
+    )
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline * (2 if self.schedule == "dualpipev" else 1)
+
+    @property
+    def recompute_every(self) -> int:
+        return self.recompute if isinstance(self.recompute, int) else int(self.recompute == "full")
+
+    @property
+    def splits_tokens(self) -> bool:
+        return self.sequence and self.tensor > 1
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.schedule == "dualpipev" and self.pipeline == 1:
+            raise ValueError("parallel.schedule=dualpipev needs parallel.pipeline of 2 or more")
+        return self
