@@ -34,6 +34,11 @@ class ModelConfig(Section):
     norm_eps: PositiveNumber | None = Field(
         None, description="The norms' epsilon; null: the residual rule's own."
     )
+    bias: bool = Field(True, description="The projections and LayerNorms have biases; false: none do.")
+    qk_norm: bool = Field(False, description="A norm on each head's queries and keys, before RoPE.")
+    embed_norm: bool | None = Field(
+        None, description="A norm on the embeddings; null: in every family but the decoder."
+    )
     residual: RuleName = Field("deepnorm", description="The residual rule.")
     alpha: PositiveNumber | None = Field(
         None, description="α, the weight of the skip connection; null: from the residual rule and the depth."
@@ -41,6 +46,10 @@ class ModelConfig(Section):
     beta: PositiveNumber | None = Field(
         None,
         description="β, the gain of the branches' initial weights; null: from the rule and the depth.",
+    )
+    beta_placement: Literal["published", "output"] = Field(
+        "published",
+        description="The feed-forward's β: on each of its matrices, or as β² on `down` alone (`output`).",
     )
     dropout: Number = Field(
         0.0, ge=0, lt=1, description="Dropout probability, on the embeddings and on every branch's output."
@@ -86,6 +95,10 @@ class ModelConfig(Section):
             raise ValueError(
                 "model.attend_across_documents=false is for packed text; an encoder-decoder reads pairs"
             )
+        if self.beta_placement == "output" and self.ffn_class:
+            raise ValueError(
+                "model.beta_placement=output is for the built-in feed-forward, not model.ffn_class"
+            )
         return self
 
     @property
@@ -107,6 +120,15 @@ class ModelConfig(Section):
     @property
     def eps(self) -> float:
         return self.norm_eps or self.rule.eps
+
+    @property
+    def norm_bias(self) -> bool:
+        return self.bias and self.norm == "layernorm"
+
+    @property
+    def has_embed_norm(self) -> bool:
+        """By default as in BERT and BART, which those two families can then be exported to."""
+        return self.arch != "decoder" if self.embed_norm is None else self.embed_norm
 
     @property
     def embedding_std(self) -> float:
@@ -131,3 +153,10 @@ class ModelConfig(Section):
     def constants(self, depth: Depth) -> Constants:
         own = self.rule.constants(depth)
         return Constants(self.alpha or own.alpha, self.beta or own.beta)
+
+    def gain(self, role: str, beta: float) -> float:
+        """The factor on a projection's Xavier-normal initial weights. `role` is `q`, `up` and so on."""
+        if self.beta_placement == "output" and role in ("up", "gate", "down"):
+            # The activation reads values near 1, and the branch has attention's size: β from v, β from out.
+            return beta**2 if role == "down" else 1.0
+        return beta if role in self.rule.scaled_by_beta else 1.0

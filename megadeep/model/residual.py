@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.model.context import Context
+from megadeep.model.norms import Norm
 from megadeep.model.runtime import Runtime
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
-from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 from megadeep.rules import StreamNorm
 
 
@@ -19,24 +19,6 @@ class Stream(NamedTuple):
 
     exact: Tensor  # [held tokens, hidden]
     rounded: Tensor | None = None  # the copy for the next GEMM, where the fused op has written it
-
-
-class Norm(ShardedModule):
-    weight: Tensor
-    bias: Tensor | None
-
-    def __init__(self, name: str, config: ModelConfig, lr_group: str | None = None) -> None:
-        super().__init__()
-        self.kind, self.eps = config.norm, config.eps
-        shape, parameter_group = (config.hidden,), ParameterGroup(lr_group=lr_group)
-        self.declare("weight", shape, parameter_group, Shard.whole(f"{name}.weight", shape, mean=1.0))
-        if self.kind == "layernorm":
-            self.declare("bias", shape, parameter_group, Shard.whole(f"{name}.bias", shape))
-        else:
-            self.bias = None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.plain_norm(x, self.weight, self.bias, self.eps, self.kind)
 
 
 class Wiring(NamedTuple):

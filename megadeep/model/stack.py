@@ -1,17 +1,16 @@
 """A run of one stack's layers. Each is built from its global number and the global depth."""
 
-from typing import Any
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megadeep import ops
 from megadeep.model.context import Context
+from megadeep.model.norms import Norm
 from megadeep.model.own_layers import OwnClass, OwnLayer
 from megadeep.model.passes import run_layer
-from megadeep.model.residual import Norm, Residual, Stream, Wiring
+from megadeep.model.residual import Residual, Stream, Wiring
 from megadeep.model.runtime import Runtime
+from megadeep.model.scaled_gradient import scale_gradient
 from megadeep.model.spec import ModelSpec
 from megadeep.model.sublayers import CrossAttention, FeedForward, Projections, SelfAttention
 from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
@@ -72,29 +71,16 @@ class Entry(ShardedModule):
             self.declare("positions", shape, ParameterGroup(decay=True), table)
         else:
             self.positions = None
-        # As in BERT and BART, which these two families can then be exported to.
-        self.norm = Norm(f"{depth.stack}.embed_norm", config) if config.arch != "decoder" else None
+        self.norm = Norm(f"{depth.stack}.embed_norm", config) if config.has_embed_norm else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.gradient_factor != 1:
-            x = _ScaleGradient.apply(x, self.gradient_factor)
+        x = scale_gradient(x, self.gradient_factor)
         if self.positions is not None:
             x = x + F.embedding(context.positions, self.positions)
         if self.norm is not None:
             x = self.norm(x)
         dropout = context.dropout(_EMBEDDING_DROPOUT_SITE)
         return x if dropout is None else ops.apply_dropout(x, dropout)
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
 
 
 class StackPart(nn.Module):

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from megadeep.config.model import ModelConfig
-from megadeep.model.context import Context
+from megadeep.model.context import Context, EncoderOutput
+from megadeep.model.norms import HeadNorm
 from megadeep.model.runtime import Runtime
 from megadeep.ops.attention import Heads
 from megadeep.parallel.linear import Branch, ColumnParallelLinear, Matrix, RowParallelLinear
@@ -37,9 +39,14 @@ class Projections:
         projection = self._one(role, inputs, self.config.hidden)
         return RowParallelLinear(projection, self.lr_group, self.runtime.group, self.runtime.backend)
 
+    def head_norm(self, role: str) -> HeadNorm | None:
+        if not self.config.qk_norm:
+            return None
+        return HeadNorm(f"{self.prefix}.{role}_norm", self.config, self.lr_group, self.runtime.group)
+
     def _one(self, role: str, inputs: int, outputs: int) -> Matrix:
-        gain = self.beta if role in self.config.rule.scaled_by_beta else 1.0
-        return Matrix(f"{self.prefix}.{role}", inputs, outputs, gain)
+        gain = self.config.gain(role, self.beta)
+        return Matrix(f"{self.prefix}.{role}", inputs, outputs, gain, self.config.bias)
 
 
 class SelfAttention(nn.Module):
@@ -47,10 +54,17 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads, key_width = make.heads, config.key_heads * config.head_width
         self.qkv = make.from_stream(q=config.hidden, k=key_width, v=key_width)
+        self.q_norm, self.k_norm = make.head_norm("q"), make.head_norm("k")
         self.out, self.backend = make.to_stream("out", config.hidden), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         q, kv = self.qkv(x), None
+        if self.q_norm is not None and self.k_norm is not None:
+            query_heads, key_heads, width = self.heads
+            queries, keys, values = q.split(
+                [query_heads * width, key_heads * width, key_heads * width], dim=1
+            )
+            q = torch.cat([self.q_norm(queries), self.k_norm(keys), values], dim=1)
         if context.rotation is not None:
             q = context.rotation(q, self.heads)
         if context.cache is not None:
@@ -65,13 +79,23 @@ class CrossAttention(nn.Module):
         self.heads, key_width = make.heads, config.key_heads * config.head_width
         self.q = make.from_stream(q=config.hidden)
         self.kv = make.from_stream(fanned_out=True, k=key_width, v=key_width)
+        self.q_norm, self.k_norm = make.head_norm("q"), make.head_norm("k")
         self.out, self.backend = make.to_stream("out", config.hidden), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         encoded, cache = context.encoded, context.cache
         assert encoded is not None
-        kv = self.kv(encoded.read()) if cache is None else cache.once(self, lambda: self.kv(encoded.read()))
-        return self.out(self.backend.attention(self.q(x), kv, self.heads, encoded.pattern))
+        kv = self._read(encoded) if cache is None else cache.once(self, lambda: self._read(encoded))
+        q = self.q(x) if self.q_norm is None else self.q_norm(self.q(x))
+        return self.out(self.backend.attention(q, kv, self.heads, encoded.pattern))
+
+    def _read(self, encoded: EncoderOutput) -> Tensor:
+        """The keys and values of the encoder's output."""
+        kv = self.kv(encoded.read())
+        if self.k_norm is None:
+            return kv
+        keys, values = kv.chunk(2, dim=1)
+        return torch.cat([self.k_norm(keys), values], dim=1)
 
 
 class FeedForward(nn.Module):

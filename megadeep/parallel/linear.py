@@ -26,6 +26,7 @@ class Matrix(NamedTuple):
     inputs: int
     outputs: int
     gain: float
+    bias: bool = True
 
     @property
     def std(self) -> float:
@@ -44,7 +45,7 @@ class ColumnParallelLinear(ShardedModule):
     """Projections of one input, packed into one GEMM. Each rank computes its share of each output."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
 
     def __init__(
         self,
@@ -60,9 +61,12 @@ class ColumnParallelLinear(ShardedModule):
         shares = [(projection, group.share(projection.outputs)) for projection in projections]
         width = sum(len(rows) for _, rows in shares)
         weights = [Shard.rows(f"{p.name}.weight", (p.outputs, p.inputs), rows, p.std) for p, rows in shares]
-        biases = [Shard.rows(f"{p.name}.bias", (p.outputs,), rows) for p, rows in shares]
         self.declare("weight", (width, projections[0].inputs), _split_group(lr_group), *weights)
-        self.declare("bias", (width,), replace(_split_group(lr_group), decay=False), *biases)
+        if projections[0].bias:
+            biases = [Shard.rows(f"{p.name}.bias", (p.outputs,), rows) for p, rows in shares]
+            self.declare("bias", (width,), replace(_split_group(lr_group), decay=False), *biases)
+        else:
+            self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
         """[held tokens, inputs] to [tokens, this rank's outputs]."""
@@ -81,16 +85,19 @@ class RowParallelLinear(ShardedModule):
     """Each rank multiplies its share of the input, and the results are all-reduced."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
 
     def __init__(self, projection: Matrix, lr_group: str, group: TensorGroup, backend: Backend) -> None:
         super().__init__()
-        name, inputs, outputs, _ = projection
+        name, inputs, outputs, _, has_bias = projection
         columns = group.share(inputs)
         weight = Shard.columns(f"{name}.weight", (outputs, inputs), columns, projection.std)
         self.declare("weight", (outputs, len(columns)), _split_group(lr_group), weight)
-        bias = Shard.whole(f"{name}.bias", (outputs,))
-        self.declare("bias", (outputs,), ParameterGroup(lr_group=lr_group), bias)
+        if has_bias:
+            bias = Shard.whole(f"{name}.bias", (outputs,))
+            self.declare("bias", (outputs,), ParameterGroup(lr_group=lr_group), bias)
+        else:
+            self.bias = None
         self.group, self.backend = group, backend
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Branch:

@@ -17,10 +17,14 @@ def hf_obstacles(config: ModelConfig) -> list[str]:
         "positions": config.positions == "rope",
         "activation": config.activation == "swiglu",
         "norm": config.norm == "rmsnorm",
+        "qk_norm": config.qk_norm,
+        "embed_norm": config.has_embed_norm == (config.arch == "decoder"),
         "residual": config.residual in ("deepnorm-skip", "keel") or _key(config) not in _CLASSES,
     }
     return [
-        f"model.{key}={getattr(config, key)}" for key, is_refused in refused.items() if is_refused
+        f"model.{key}={str(getattr(config, key)).lower()}"
+        for key, is_refused in refused.items()
+        if is_refused
     ] + config.own_classes
 
 

@@ -25,17 +25,19 @@ def parameter_count(spec: ModelSpec) -> int:
 
 def held_parameters(spec: ModelSpec, plans: list[StagePlan], tensor: int) -> Parameters:
     config, rule = spec.config, spec.config.rule
-    norm = config.hidden * (2 if config.norm == "layernorm" else 1)
+    norm = config.hidden * (1 + config.norm_bias)
     table = -(-spec.vocabulary.size // tensor) * config.hidden
     in_gemms = table * (plans[-1].last and not config.tie_embeddings)
     in_fp32 = table * any(plan.holds_tokens(config.tie_embeddings) for plan in plans)
     for depth, layers in (part for plan in plans for part in plan.layers.items()):
         in_gemms += len(layers) * layer_matrices(spec, depth, tensor)
-        per_sublayer = config.hidden + norm * (rule.input_norm + (rule.stream_norm is not None))
+        per_sublayer = config.hidden * config.bias + norm * (rule.input_norm + (rule.stream_norm is not None))
         in_fp32 += len(layers) * depth.sublayers // depth.layers * per_sublayer
+        head_norms = 2 * config.qk_norm * (1 + depth.has_cross_attention)
+        in_fp32 += len(layers) * head_norms * norm // config.heads
         if layers.start == 0:
             in_fp32 += spec.seq_len * config.hidden * (config.positions == "learned")
-            in_fp32 += norm * ((config.arch != "decoder") - rule.gentle_first_layer)
+            in_fp32 += norm * (config.has_embed_norm - rule.gentle_first_layer)
         in_fp32 += norm * (layers.stop == depth.layers and rule.final_norm)
     return Parameters(in_gemms, in_fp32)
 
@@ -44,6 +46,6 @@ def layer_matrices(spec: ModelSpec, depth: Depth, tensor: int) -> int:
     """With the biases of the projections that read the stream."""
     config, hidden = spec.config, spec.config.hidden
     qkv, inner = hidden + 2 * config.key_heads * config.head_width, -(-config.ffn_width // tensor)
-    attention = (qkv * (hidden + 1) + hidden * hidden) // tensor
-    feed_forward = inner * ((hidden + 1) * (2 if config.activation == "swiglu" else 1) + hidden)
+    attention = (qkv * (hidden + config.bias) + hidden * hidden) // tensor
+    feed_forward = inner * ((hidden + config.bias) * (2 if config.activation == "swiglu" else 1) + hidden)
     return attention * (2 if depth.has_cross_attention else 1) + feed_forward

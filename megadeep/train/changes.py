@@ -45,6 +45,7 @@ def _fixed(run: RunRecord) -> dict[str, Any]:
     constants = [spec.constants_of(depth) for depth in model.stacks]
     alphas, betas = zip(*constants, strict=True)
     values |= {"kv_heads": model.key_heads, "ffn_hidden": model.ffn_width, "vocab_size": spec.vocabulary.size}
+    values["embed_norm"] = model.has_embed_norm
     # Last, so that a changed rule or depth is named before the constants that follow from it.
     derived = {"norm_eps": model.eps, "alpha": alphas, "beta": betas}
     values = {key: value for key, value in values.items() if key not in derived} | derived

@@ -13,7 +13,7 @@ def assert_same_gradients(found, expected, tolerance):
     whole = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
     for name, want in expected.items():
         # A key's bias shifts all scores of a query alike, so its true gradient is 0 and all else is rounding.
-        scale = whole if name.endswith(".k.bias") else want.norm()
+        scale = whole if name.endswith((".k.bias", ".k_norm.bias")) else want.norm()
         assert (found[name] - want).norm() <= tolerance * scale, name
 
 

@@ -25,6 +25,7 @@ UNTIED, SHRUNK = {"model.tie_embeddings": False}, {"model.embedding_gradient": 0
 SMOOTHED, Z_LOSS = {"train.label_smoothing": 0.1}, {"train.z_loss": 0.01}
 OVERRIDDEN, BF16 = {"model.alpha": 1.5, "model.beta": 0.5}, {"train.precision": "bf16"}
 DOCUMENTS = {"model.attend_across_documents": False}
+NO_BIAS, QK_NORM = {"model.bias": False}, {"model.qk_norm": True}
 
 
 def rule(name):
@@ -33,18 +34,31 @@ def rule(name):
 
 # Each family meets each rule and each option, always on split layers and split stages.
 CASES = {
-    "decoder modern": DECODER | ROPE | GROUPED | SWIGLU | RMS | Z_LOSS | DOCUMENTS,
-    "decoder keel": DECODER | rule("keel") | RELU | UNTIED | SMOOTHED | SHRUNK | OVERRIDDEN,
-    "decoder skip": DECODER | rule("deepnorm-skip") | ROPE | SWIGLU | RMS | SHRUNK | BF16,
+    "decoder modern": DECODER | ROPE | GROUPED | SWIGLU | RMS | Z_LOSS | DOCUMENTS | QK_NORM | NO_BIAS,
+    "decoder keel": DECODER
+    | rule("keel")
+    | RELU
+    | UNTIED
+    | SMOOTHED
+    | SHRUNK
+    | OVERRIDDEN
+    | {"model.embed_norm": True},
+    "decoder skip": DECODER | rule("deepnorm-skip") | ROPE | SWIGLU | RMS | SHRUNK | BF16 | QK_NORM,
     "encoder": ENCODER | GROUPED | RELU | Z_LOSS | SHRUNK | DOCUMENTS,
     "encoder skip": ENCODER | rule("deepnorm-skip") | ROPE | RMS | UNTIED | SMOOTHED | OVERRIDDEN,
     "encoder keel": ENCODER | rule("keel") | ROPE | GROUPED | SWIGLU | DOCUMENTS | BF16,
     "encoder pre-ln": ENCODER | rule("pre-ln") | RMS | RELU | UNTIED | Z_LOSS | DOCUMENTS,
-    "encoder post-ln": ENCODER | rule("post-ln") | SWIGLU | SMOOTHED | SHRUNK,
+    "encoder post-ln": ENCODER
+    | rule("post-ln")
+    | SWIGLU
+    | SMOOTHED
+    | SHRUNK
+    | NO_BIAS
+    | {"model.embed_norm": False},
     "pairs": PAIRS | GROUPED | SMOOTHED | BF16,
-    "pairs skip": PAIRS | rule("deepnorm-skip") | GROUPED | SWIGLU | UNTIED | Z_LOSS | SMOOTHED,
+    "pairs skip": PAIRS | rule("deepnorm-skip") | GROUPED | SWIGLU | UNTIED | Z_LOSS | SMOOTHED | NO_BIAS,
     "pairs keel": PAIRS | rule("keel") | ROPE | RMS | SHRUNK | Z_LOSS,
-    "pairs pre-ln": PAIRS | rule("pre-ln") | ROPE | GROUPED | SWIGLU | SHRUNK | SMOOTHED,
+    "pairs pre-ln": PAIRS | rule("pre-ln") | ROPE | GROUPED | SWIGLU | SHRUNK | SMOOTHED | QK_NORM,
     "pairs post-ln": PAIRS | rule("post-ln") | RELU | RMS | UNTIED | OVERRIDDEN,
 }
 WITH_MEMORY_OPTIONS = {"decoder modern", "encoder keel", "pairs", "pairs skip"}

@@ -42,7 +42,7 @@ class Reference:
         x = config.embedding_gradient * x + (1 - config.embedding_gradient) * x.detach()
         if config.positions == "learned":
             x = x + self.weights[f"{stack}.positions.weight"][: tokens.shape[1]]
-        if config.arch != "decoder":
+        if config.embed_norm or (config.embed_norm is None and config.arch != "decoder"):
             x = self.norm(f"{stack}.embed_norm", x)
         visible = self.visible(stack, tokens)
         branches = {
@@ -89,15 +89,20 @@ class Reference:
         centred = self.config.norm == "layernorm"
         x = x - x.mean(-1, keepdim=True) if centred else x
         x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * self.weights[f"{name}.weight"]
-        return x + self.weights[f"{name}.bias"] if centred else x
+        return x + self.weights[f"{name}.bias"] if centred and self.config.bias else x
 
     def linear(self, name, x):
-        return x @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
+        return x @ self.weights[f"{name}.weight"].T + (
+            self.weights[f"{name}.bias"] if self.config.bias else 0
+        )
 
     def attention(self, name, x, attended, visible, rotary):
         width = self.config.hidden // self.config.heads
         queries = self.linear(f"{name}.q", x).split(width, -1)
         keys, values = (self.linear(f"{name}.{role}", attended).split(width, -1) for role in "kv")
+        if self.config.qk_norm:
+            queries = [self.norm(f"{name}.q_norm", q) for q in queries]
+            keys = [self.norm(f"{name}.k_norm", k) for k in keys]
         heads = []
         for head, q in enumerate(queries):
             shared = head * len(keys) // len(queries)

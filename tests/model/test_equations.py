@@ -20,6 +20,10 @@ OPTIONS = [
     {"embedding_gradient": 0.1},
     {"alpha": 2.5, "beta": 0.3},
     {"attend_across_documents": False},
+    {"bias": False, "embed_norm": True},
+    {"bias": False, "embed_norm": False, "residual": "pre-ln", "qk_norm": True},
+    {"qk_norm": True, "kv_heads": 2, "positions": "rope"},
+    {"qk_norm": True, "norm": "rmsnorm"},
 ]
 
 

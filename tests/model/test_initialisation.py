@@ -94,6 +94,19 @@ def test_every_stage_draws_the_spread_of_the_global_depth(settings):
     assert len(layers_seen) == len(set(layers_seen)) == 10 + spec.config.encoder_layers
 
 
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_beta_on_the_output_changes_only_the_scale_of_the_feed_forward(activation):
+    published, output = (
+        Transformer(spec_of(activation=activation, beta=0.25, beta_placement=placement))
+        for placement in ("published", "output")
+    )
+    for model in (published, output):
+        model.initialise(seed=0)
+    factors, found = {"up": 4, "gate": 4, "down": 0.25}, output.named_weights()
+    for name, weight in published.named_weights().items():
+        assert torch.equal(found[name], weight * factors.get(name.split(".")[-2], 1)), name
+
+
 def test_a_wide_tied_model_starts_near_the_loss_of_a_uniform_guess():
     model = Transformer(
         spec_of(hidden=1024, ffn_hidden=64, layers=1, alpha=4, vocabulary=VocabularySpec(2000))

@@ -43,6 +43,8 @@ def recipes(checkpoint: Checkpoint) -> dict[str, Recipe]:
         elif module.endswith((".k", ".v")):
             recipe = _one_for_each_query_head(recipe, config)
         found[f"{names.hf_module(config.arch, module)}.{kind}"] = recipe
+        if not config.bias and (".layers." in module or module.endswith("_norm")):
+            found[f"{names.hf_module(config.arch, module)}.bias"] = _filled(recipe.shape[:1], 0)
     if config.arch == "encoder":
         return found | _bert_extras(checkpoint, spec)
     if config.arch == "encoder-decoder" and not config.tie_embeddings:  # BART unties all of them at once.
@@ -122,6 +124,7 @@ def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
     last_norm = names.hf_module("encoder", ours)
     shift = 8 * math.ceil((_GELU_IS_LINEAR_FROM + math.sqrt(config.hidden)) / 8)  # whole in bf16 too
     biases = ["cls.predictions.bias", *["cls.predictions.decoder.bias"] * (not config.tie_embeddings)]
+    norm_bias = _scaled(checkpoint, f"{ours}.bias", 1) if config.bias else _filled(hidden, 0)
     return dict.fromkeys(biases, _filled(ids, 0)) | {
         f"{names.BERT_TYPES}.weight": _filled((2, config.hidden), 0),
         f"{last_norm}.weight": _filled(hidden, 1),
@@ -129,7 +132,7 @@ def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
         f"{names.BERT_HEAD_DENSE}.weight": Recipe(2 * hidden, partial(torch.eye, config.hidden)),
         f"{names.BERT_HEAD_DENSE}.bias": _filled(hidden, shift),
         f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, f"{ours}.weight", _bert_head(spec).gain),
-        f"{names.BERT_HEAD_NORM}.bias": _scaled(checkpoint, f"{ours}.bias", 1),
+        f"{names.BERT_HEAD_NORM}.bias": norm_bias,
     }
 
 

@@ -1,0 +1,44 @@
+"""The model's norms: over the stream's hidden dimension, or over each head of the queries and keys."""
+
+from torch import Tensor
+
+from megadeep import ops
+from megadeep.config.model import ModelConfig
+from megadeep.model.scaled_gradient import scale_gradient
+from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
+
+
+class Norm(ShardedModule):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, name: str, config: ModelConfig, lr_group: str | None = None, width: int | None = None
+    ) -> None:
+        super().__init__()
+        self.kind, self.eps = config.norm, config.eps
+        shape, parameter_group = (width or config.hidden,), ParameterGroup(lr_group=lr_group)
+        self.declare("weight", shape, parameter_group, Shard.whole(f"{name}.weight", shape, mean=1.0))
+        if config.norm_bias:
+            self.declare("bias", shape, parameter_group, Shard.whole(f"{name}.bias", shape))
+        else:
+            self.bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.plain_norm(x, self.weight, self.bias, self.eps, self.kind)
+
+
+class HeadNorm(Norm):
+    """QK-norm: a norm on each head of [tokens, this rank's heads × head width]. The heads share a weight."""
+
+    def __init__(self, name: str, config: ModelConfig, lr_group: str, group: TensorGroup) -> None:
+        super().__init__(name, config, lr_group, config.head_width)
+        # Each tensor rank sees only its own heads, so the gradient is the sum over the ranks. The optimizer
+        # sums a replicated parameter's gradients under sequence parallelism, and otherwise averages them.
+        self.gradient_factor = 1 if group.sequence else group.size
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = scale_gradient(self.weight, self.gradient_factor)
+        bias = None if self.bias is None else scale_gradient(self.bias, self.gradient_factor)
+        return ops.plain_norm(x.unflatten(1, (-1, len(weight))), weight, bias, self.eps, self.kind).flatten(1)
