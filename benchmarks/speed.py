@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.peers.shape import RATE, SHAPES
+from benchmarks.ports import free_port
 from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
 from megadeep import ops
 from megadeep.ops.backends import backend_for
 from megadeep.runtime.launch import usable_cores
-from megadeep.runtime.supervisor import free_port
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ONE_GPU = torch.cuda.device_count() == 1

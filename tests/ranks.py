@@ -14,9 +14,9 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.ports import free_port
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.process_group import join_world
-from megadeep.runtime.supervisor import free_port
 from tests import standin
 
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -1,10 +1,10 @@
 """The part that trains over NCCL: on several GPUs, or with two ranks that share the only one."""
 
 import math
-import socket
 
 from benchmarks.gpu_check.correctness import ON_CPU, compare_with_cpu
 from benchmarks.gpu_check.part import Failed, Part, Skipped
+from benchmarks.ports import free_port
 from benchmarks.runs import Settings
 
 _TENSOR = {"parallel.tensor": 2, "parallel.sequence": True}
@@ -61,10 +61,8 @@ def _try_sharing(part: Part) -> None:
 
 def _sharing_ranks(run: str) -> dict[str, dict[str, str]]:
     """Each one's name and variables. NCCL refuses two ranks on one GPU of one host, so each claims a host."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_DEBUG": "WARN"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     ranks = [shared | {"RANK": str(rank), "NCCL_HOSTID": f"{run}-{rank}"} for rank in range(2)]
     return {rank["NCCL_HOSTID"]: rank for rank in ranks}

@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ import psutil
 
 from megadeep.errors import RunError, UserError
 from megadeep.runtime.launch import has_gpu_driver
+from megadeep.runtime.ports import reserved_port
 from megadeep.runtime.stopping import STOP_SIGNALS, StopRequest
 
 SUPERVISOR_VARIABLE = "MEGADEEP_SUPERVISOR_PID"
@@ -32,12 +32,17 @@ def supervise(
     if os.getcwd() not in sys.path:  # `python -m` would let the user's own tokenize.py shadow Python's.
         environment["PYTHONSAFEPATH"] = "1"
     slots = base64.urlsafe_b64encode(json.dumps({"localhost": gpus[:ranks] or [*range(ranks)]}).encode())
-    # The launcher's per-node half: the outer half would replace the user's devices and read a hostfile.
-    command = [
-        *(sys.executable, "-u", "-m", "deepspeed.launcher.launch", f"--world_info={slots.decode()}"),
-        *("--master_addr=127.0.0.1", f"--master_port={free_port()}", "--log_level=critical"),
-        *("--module", module, *arguments),
-    ]
+    with reserved_port() as port:
+        # The launcher's per-node half: the outer half would replace the user's devices and read a hostfile.
+        command = [
+            *(sys.executable, "-u", "-m", "deepspeed.launcher.launch", f"--world_info={slots.decode()}"),
+            *("--master_addr=127.0.0.1", f"--master_port={port}", "--log_level=critical"),
+            *("--module", module, *arguments),
+        ]
+        return _run_launcher(command, environment, stop)
+
+
+def _run_launcher(command: list[str], environment: dict[str, str], stop: StopRequest) -> int:
     # The launcher inherits the block and never lifts it. It would answer a signal by ending the ranks one
     # by one, mid-save; the ranks lift it and stop together.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -74,9 +79,3 @@ def visible_gpus() -> list[str]:
     count = torch.cuda.device_count()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megadeep.runtime.supervisor import free_port
+from benchmarks.ports import free_port
 from tests.commands import MEGADEEP, call, run
 from tests.engine.test_families import PAIRS
 from tests.gpu.support import BF16, BRIEF, GPU, command_on_gpus, standin_only

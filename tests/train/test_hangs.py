@@ -9,10 +9,10 @@ from unittest import mock
 import psutil
 import pytest
 
+from benchmarks.ports import free_port
 from megadeep.errors import UserError
 from megadeep.runtime import agreement
 from megadeep.runtime.stopping import StopRequest
-from megadeep.runtime.supervisor import free_port
 from megadeep.train.start import run_rank
 from megadeep.train.trainer import Trainer
 from tests.commands import logged_steps, started, wait_until

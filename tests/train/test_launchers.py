@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.ports import free_port
 from megadeep.config.loading import load_config
-from megadeep.runtime.supervisor import free_port
 from tests.commands import MEGADEEP, logged_steps, ranks_of, run, started, wait_until
 from tests.runs import FEW_PASSES, column, events, overrides, small_config, train
 

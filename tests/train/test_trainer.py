@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import megadeep
-from megadeep.runtime.supervisor import free_port
+from benchmarks.ports import free_port
 from tests.commands import run
 from tests.runs import column, events, in_a_process, layout, lines, small_config, train
 from tests.train.parts import At, Counter, Diary, SavesAgain, divide_by_zero, greet
