@@ -8,8 +8,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from megadeep.checkpoint.files import checksum, named_failure
 from megadeep.config.whole import Config
 from megadeep.data import Data
@@ -49,13 +47,6 @@ def check_same(facts: dict[str, Any], world: World, hosts: Sequence[str]) -> Non
 
     everyone = world.gather(facts)
     world.on_leader(lambda: compare(everyone))
-
-
-def agree(world: World, counts: Sequence[int], figures: Sequence[float]) -> tuple[list[int], list[float]]:
-    """In one collective: the largest of each count, and rank 0's figures to the bit."""
-    bits = np.array(figures, np.float64).view(np.int64).tolist() if world.leads else [-(2**63)] * len(figures)
-    largest = world.max([*counts, *bits])
-    return largest[: len(counts)], np.array(largest[len(counts) :], np.int64).view(np.float64).tolist()
 
 
 def check_tensor_groups(tensor: int, hosts: Sequence[str]) -> None:

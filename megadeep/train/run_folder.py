@@ -23,6 +23,7 @@ from megadeep.config.run_file import HEADER
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
 from megadeep.runtime.agreement import check_shared
+from megadeep.runtime.backlog import Backlog
 from megadeep.runtime.session import Session
 
 _VITAL = ("events.jsonl", "checkpoints")
@@ -112,6 +113,8 @@ class RunFolder:
         self._lock_file = path / ".lock"
         self._lock: int | None = None
         self._seen: set[str] = set()
+        self.backlog = Backlog("run-folder")  # A slow disk must not hold the leader, and with it all ranks.
+        self.gone = self.has_stop_file = False  # at the last `look`
 
     def enter(self, session: Session) -> None:
         """Makes it this job's folder, for its lock, its ranks' logs and its failure. It is collective."""
@@ -163,7 +166,10 @@ class RunFolder:
             return True
         return False
 
-    def is_gone(self) -> bool:
+    def look(self) -> None:
+        self.gone, self.has_stop_file = self.gone or self._is_gone(), self.stop_file.exists()
+
+    def _is_gone(self) -> bool:
         """Whether the folder that this process claimed has been moved, deleted, emptied or replaced."""
         assert self._lock is not None
         present = {name for name in _VITAL if os.path.lexists(self.path / name)}
@@ -174,6 +180,7 @@ class RunFolder:
             return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def close(self) -> None:
+        self.backlog.close()
         for log in (self.metrics, self.events, self.layers):
             log.close()
         if self._lock is not None:
@@ -199,6 +206,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> int:
         """Drop the logged steps that will be trained again, and say how many."""
+        self.backlog.wait()
         self.layers.rewind(step)
         if discarded := self.metrics.rewind(step):
             kept = self.logs / "discarded-metrics.jsonl"
@@ -211,6 +219,7 @@ class RunFolder:
             self.stop_file.rmdir() if self.stop_file.is_dir() else self.stop_file.unlink(missing_ok=True)
 
     def sync(self) -> None:
+        self.backlog.wait()
         self.metrics.sync()
         self.layers.sync()
 

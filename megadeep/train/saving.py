@@ -35,6 +35,7 @@ class Saving:
     def save(self, stream: bool = False) -> None:
         """Saves the present step, unless it is on disk. With `stream`, it returns only once it is."""
         trainer = self.trainer
+        self.rescue_if_gone()
         self.wait()
         if trainer.saved_step == trainer.step:
             return
@@ -51,7 +52,15 @@ class Saving:
         if checkpoint is not None:
             self.trainer.hooks.notify(lambda callback: callback.on_save(self.trainer, checkpoint))
 
-    def rescue(self) -> NoReturn:
+    def rescue_if_gone(self) -> None:
+        world, folder = self.trainer.world, self.trainer.folder
+        if world.leads:
+            folder.backlog.add(folder.look)
+            folder.backlog.wait()
+        if world.max([folder.gone])[0]:
+            self._rescue()
+
+    def _rescue(self) -> NoReturn:
         """Ends the run. Its memory may be all that is left of it, so that goes to a new folder first."""
         world, lost = self.trainer.world, self.trainer.folder.path
         with suppress(RunError):

@@ -17,9 +17,9 @@ from megadeep.data.user_dataset import Dataset
 from megadeep.garbage import sparing_older_objects
 from megadeep.monitor.time_shares import DATA_WAIT
 from megadeep.optim.lr_schedule import learning_rate
-from megadeep.runtime.agreement import agree
 from megadeep.runtime.device import peak_memory
 from megadeep.runtime.session import Session
+from megadeep.runtime.step_agreement import StepAgreement
 from megadeep.runtime.stopping import StopRequest
 from megadeep.train.batches import Batches, Feed, Ranges
 from megadeep.train.callback import Callback, Metrics, States
@@ -39,6 +39,7 @@ from megadeep.train.setup import build_engine, open_callbacks, open_inputs
 from megadeep.train.start import Result, start
 
 _NO_READINGS = Readings()
+_LAST_LINES_SECONDS = 5  # that a failing run waits for its logs
 
 
 class Trainer:
@@ -123,8 +124,12 @@ class Trainer:
         self.build()
         self.saving = session.resources.enter_context(closing(Saving(self)))
         self._feed = session.resources.enter_context(closing(Feed(self.engine.reads_data)))
-        with sparing_older_objects():
-            self._train()
+        self._agreement = StepAgreement(self.world, session.device)
+        try:
+            with sparing_older_objects():
+                self._train()
+        finally:
+            self.folder.backlog.settle(_LAST_LINES_SECONDS)
         metrics = self.world.on_leader(self.folder.metrics.last)
         return Result(self.step, self.store.path(self.step), metrics, self.stop_reason)
 
@@ -148,6 +153,8 @@ class Trainer:
 
     def _train(self) -> None:
         notify = self.hooks.notify
+        if self.world.leads:
+            self.folder.look()
         self._agree()
         notify(lambda callback: callback.on_start(self))
         if self.restored.kind in ("init_from", "branch_from"):  # The other run may prune its checkpoint.
@@ -209,22 +216,24 @@ class Trainer:
         readings, memory = self._agree(
             Readings(result.loss, result.grad_norm, seconds, fetched - began, at_peak)
         )
+        if self.world.leads:
+            self.folder.backlog.add(self.folder.look)  # What it finds counts after the next step.
         return step_metrics(before, self.progress, first, lr, readings, memory)
 
     def _agree(self, readings: Readings = _NO_READINGS) -> tuple[Readings, int]:
         """One small collective carries all that the ranks must act on together, and their peak memory."""
         world, saver = self.world, self.saving.saver
-        reason, gone = self._reason_to_stop(), world.leads and self.folder.is_gone()
-        flags = [bool(reason), self._save_asked, saver.busy, saver.failed, gone]
+        reason = self._reason_to_stop()
+        flags = [bool(reason), self._save_asked, saver.busy, saver.failed, self.folder.gone]
         figures = [time.monotonic() - self._began, *readings]
-        (memory, *raised), (self.seconds, *figures) = agree(
-            world, [peak_memory(self.session.device), *flags], figures
+        (memory, *raised), (self.seconds, *figures) = self._agreement(
+            [peak_memory(self.session.device), *flags], figures
         )
         stopping, saving, writing, save_failed, gone = map(bool, raised)
         self._save_due, self._save_asked = self._save_due or saving, False
         self.stop_reason = next(filter(None, world.all_gather(reason))) if stopping else None
-        if gone:
-            self.saving.rescue()
+        if gone or save_failed:
+            self.saving.rescue_if_gone()
         if save_failed or not writing:
             self.saving.wait()
         return Readings(*figures), memory
@@ -239,4 +248,4 @@ class Trainer:
             return "train.stop_after"
         if train.stop_minutes is not None and time.monotonic() - self._began >= 60 * train.stop_minutes:
             return "train.stop_minutes"
-        return "the STOP file" if self.world.leads and self.folder.stop_file.exists() else None
+        return "the STOP file" if self.folder.has_stop_file else None

@@ -1,9 +1,11 @@
-"""What rank 0 writes and says about each step."""
+"""What rank 0 writes and says about each step. Threads do it, so no rank waits for a disk or tracker."""
 
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from megadeep.engine.results import StepResult
 from megadeep.monitor.trackers import Trackers
+from megadeep.runtime.backlog import Backlog
 from megadeep.train.callback import Callback, Metrics, as_json
 
 if TYPE_CHECKING:
@@ -21,9 +23,13 @@ class MetricsLog(Callback):
     def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
         if trainer.hooks.users:
             metrics |= as_json(metrics, "a step's metrics")
-        if not trainer.world.leads:
+        if trainer.world.leads:
+            trainer.folder.backlog.add(self._log, trainer, dict(metrics), trainer.step, trainer.step_result)
+
+    def _log(self, trainer: "Trainer", metrics: Metrics, step: int, result: StepResult) -> None:
+        folder, console = trainer.folder, trainer.console
+        if folder.gone:  # A failed write must not come before the rescue.
             return
-        folder, console, result, step = trainer.folder, trainer.console, trainer.step_result, trainer.step
         folder.layers.append(*({"step": step} | layer for layer in result.layers))
         folder.metrics.append(metrics)
         seconds, steps = metrics["step_seconds"], trainer.config.train.steps
@@ -53,12 +59,13 @@ class TrackerLog(Callback):
                 trainer.config.monitor, trainer.folder.path, trainer.record.config, trainer.console.warn
             )
             self._trackers = trainer.session.resources.enter_context(closing(trackers))
+            self._backlog = trainer.session.resources.enter_context(closing(Backlog("trackers")))
             self._trackers.start(trainer.step)
 
     def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
-        if trainer.world.leads:
-            self._trackers.log(metrics, trainer.step_result.layers)
+        if trainer.world.leads and self._trackers.active:
+            self._backlog.add(self._trackers.log, dict(metrics), trainer.step_result.layers)
 
     def on_rollback(self, trainer: "Trainer") -> None:
         if trainer.world.leads:
-            self._trackers.start(trainer.step)
+            self._backlog.add(self._trackers.start, trainer.step)

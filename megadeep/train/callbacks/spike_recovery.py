@@ -81,6 +81,7 @@ class SpikeRecovery(Callback):
     def _answer(self, trainer: "Trainer", spike: Spike) -> None:
         later, step = self.watch, trainer.step
         if trainer.world.leads:
+            trainer.folder.backlog.wait()  # The steps that led to it come first.
             trainer.console.warn(f"spike: {spike}")
             trainer.folder.event(
                 "spike", spike.step, signal=spike.signal, value=spike.value, usual=spike.usual
