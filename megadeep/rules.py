@@ -15,13 +15,6 @@ class Constants(NamedTuple):
     beta: float
 
 
-class LrMultipliers(NamedTuple):
-    """Factors on the learning rate."""
-
-    stream_norms: float = 1.0
-    branches: float = 1.0
-
-
 @dataclass(frozen=True)
 class Depth:
     """A stack's size, counted over all pipeline stages."""
@@ -46,7 +39,8 @@ class Rule:
     input_norm: bool = False  # F reads N(x) instead of x
     scaled_by_beta: tuple[str, ...] = ()
     eps: float = 1e-5
-    lr_multipliers: Callable[[Depth], LrMultipliers] = lambda depth: LrMultipliers()
+    # `depth_scaling=fitted`: the sublayers up to which branches keep the full rate, and the power after that
+    fitted_branches: tuple[int, float] | None = None
     gentle_first_layer: bool = False  # α is 1 in the first layer, whose attention has no stream norm
 
     @property
@@ -81,28 +75,16 @@ def _keel(depth: Depth) -> Constants:
     return Constants(float(depth.sublayers), 1.0)
 
 
-def _slower_at_depth(full_rate_branches: int, exponent: float) -> Callable[[Depth], LrMultipliers]:
-    """α and β bound a step of SGD. Adam moves every parameter by the full step, and the sublayers add up.
-
-    The numbers are chosen by measurement: see docs/rules.md.
-    """
-    return lambda depth: LrMultipliers(
-        stream_norms=min(1.0, _FULL_RATE_NORMS / depth.sublayers),
-        branches=min(1.0, (full_rate_branches / depth.sublayers) ** exponent),
-    )
-
-
-_FULL_RATE_NORMS = 24
 _VALUE_PATH = ("v", "out", "up", "gate", "down")
 
 RULES: dict[str, Rule] = {
-    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, lr_multipliers=_slower_at_depth(200, 0.8)),
+    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, fitted_branches=(200, 0.8)),
     "deepnorm-skip": Rule(
         _deepnorm_skip,
         "skip",
         scaled_by_beta=("q", "k", *_VALUE_PATH),
         eps=1e-6,
-        lr_multipliers=_slower_at_depth(24, 0.5),
+        fitted_branches=(24, 0.5),
     ),
     # These rules' own β is 1. They name the weights that `model.beta` would scale.
     "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),

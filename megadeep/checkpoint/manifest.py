@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -12,9 +13,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from megadeep.checkpoint.files import BLOCK_BYTES, FLOAT_BYTES, checksum, named_failure, write_durably
 from megadeep.config.model import ModelConfig
+from megadeep.config.optimizer import OptimizerConfig
 from megadeep.errors import RunError, UserError
 from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.multipliers import Multipliers, Recipe
+from megadeep.optim.scaling import Scaling
 from megadeep.rules import Constants, StackName
 from megadeep.version import __version__
 
@@ -116,7 +120,37 @@ class RunRecord(_Record):
     data: dict[str, Any]
     # What the run derived from its depth, so that a later version's formulas cannot change it.
     constants: dict[StackName, Constants] | None = None
+    depth_scaling: Recipe | None = None
     lr_multipliers: dict[str, float] | None = None
+    eps_multipliers: dict[str, float] = Field(default_factory=dict)
+    decay_multipliers: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def recipe(self) -> Recipe:
+        """What `optimizer.depth_scaling` came to. In a record that does not say, `auto` meant `fitted`."""
+        unscaled = self.config.get("optimizer", {}).get("depth_scaling") == "none"
+        return self.depth_scaling or ("none" if unscaled else "fitted")
+
+    @property
+    def scaling(self) -> Scaling:
+        """The multipliers that the run trains with."""
+        optimizer = OptimizerConfig.model_validate(self.config["optimizer"])
+        scaling = Scaling.new(self.spec.config, optimizer, self.constants, auto=self.recipe)
+        if self.lr_multipliers is None:
+            return scaling
+        eps, decay = self.eps_multipliers, self.decay_multipliers
+        groups = {
+            group: Multipliers(lr, eps.get(group, 1.0), decay.get(group, 1.0))
+            for group, lr in self.lr_multipliers.items()
+        }
+        return replace(scaling, groups=groups)
+
+    def with_scaling(self, scaling: Scaling) -> Self:
+        tables = {
+            f"{kind}_multipliers": {group: getattr(each, kind) for group, each in scaling.groups.items()}
+            for kind in Multipliers._fields
+        }
+        return self.model_copy(update={"depth_scaling": scaling.recipe, **tables})
 
     @property
     def spec(self) -> ModelSpec:

@@ -4,14 +4,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megadeep.config.model import ModelConfig
-from megadeep.config.section import Decay, NonNegative, Number, Section
-from megadeep.rules import LrMultipliers
+from megadeep.config.section import Decay, NonNegative, Number, Positive, Section
 
 Factor = Annotated[Number, Field(ge=0)]
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = Field(
+        "adamw", description="muon: Muon for the layers' matrices, and AdamW for the rest."
+    )
     lr: Number = Field(ge=0, description="AdamW's peak learning rate.")
     min_lr: Number = Field(0.0, ge=0, description="The learning rate at which the decay ends.")
     warmup_steps: NonNegative = Field(0, description="Steps of linear learning-rate warm-up.")
@@ -29,9 +30,13 @@ class OptimizerConfig(Section):
     clip_norm: Number = Field(
         1.0, ge=0, description="Gradient clipping: the limit on the global norm; 0: none."
     )
-    depth_scaling: Literal["auto", "none"] = Field(
+    depth_scaling: Literal["auto", "derived", "fitted", "none"] = Field(
         "auto",
-        description="auto: the rule's learning-rate multipliers for depth; none: as published, without.",
+        description="Multipliers for depth. derived: for each role, from α and β; fitted: those of 0.1; "
+        "none: as published; auto: derived, or what a stored run has.",
+    )
+    base_hidden: Positive | None = Field(
+        None, description="The `model.hidden` at which `lr` was tuned; null: this model's."
     )
     norm_rate: Factor | None = Field(
         None,
@@ -41,16 +46,6 @@ class OptimizerConfig(Section):
         None,
         description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
     )
-
-    def lr_multipliers(self, model: ModelConfig) -> dict[str, float]:
-        """By group of parameters, such as "decoder.stream_norms"."""
-        factors = {}
-        for depth in model.stacks:
-            own = model.rule.lr_multipliers(depth)
-            norms, branches = own if self.depth_scaling == "auto" else LrMultipliers()
-            factors[f"{depth.stack}.stream_norms"] = norms if self.norm_rate is None else self.norm_rate
-            factors[f"{depth.stack}.branches"] = branches if self.branch_rate is None else self.branch_rate
-        return factors
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:

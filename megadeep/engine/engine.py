@@ -25,6 +25,7 @@ from megadeep.model.stage import MicroBatch, Stage
 from megadeep.optim.adam import adam_moments, build_adam, set_adam_step
 from megadeep.optim.buffers import FlatBuffer, plan_buffers
 from megadeep.optim.replicas import ReplicaGroups, embedding_group
+from megadeep.optim.scaling import Scaling
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout
@@ -46,11 +47,11 @@ class Engine:
         train: TrainConfig,
         optimizer: OptimizerConfig,
         compute: Compute,
-        lr_multipliers: dict[str, float] | None = None,
+        scaling: Scaling | None = None,
     ) -> None:
-        """`lr_multipliers`, such as a stored run's, override those of `optimizer`."""
+        """`scaling`, such as a stored run's, replaces the multipliers that follow from `optimizer`."""
         self.spec, self.train, self.compute = spec, train, compute
-        self.lr_multipliers = optimizer.lr_multipliers(spec.config) | (lr_multipliers or {})
+        self.scaling = scaling or Scaling.new(spec.config, optimizer, spec.constants)
         rank, device = dist.get_rank(), compute.device
         self.data_rank, self.stage_number = layout.data_rank_of(rank), layout.stage_of(rank)
         # NCCL needs all ranks in a group's first call, and DualPipeV's would come from only some.
@@ -118,7 +119,7 @@ class Engine:
         """One update, with gradient accumulation over `batches`. `monitored` adds each layer's signals."""
         for group, buffer in zip(self.adam.param_groups, self.buffers, strict=True):
             group["lr"] = lr * (
-                self.lr_multipliers[name] if (name := buffer.parameter_group.lr_group) else 1.0
+                self.scaling.groups[name].lr if (name := buffer.parameter_group.lr_group) else 1.0
             )
         self.totals.zero_()
         if self.stage.plans[-1].last:

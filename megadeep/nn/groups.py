@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from megadeep.multipliers import Stack, by_depth
 from megadeep.nn.checks import check_positive
 from megadeep.nn.wrapper import DeepNorm
 from megadeep.rules import Depth, find_rule
@@ -30,10 +31,12 @@ def parameter_groups(
     depth = Depth("decoder", layers=math.ceil(sublayers / 2))
     lr_multipliers: dict[nn.Parameter, float] = {}
     for wrapper in wrappers:
-        multipliers = find_rule(wrapper.rule).lr_multipliers(depth)
-        lr_multipliers |= dict.fromkeys(wrapper.sublayer.parameters(), multipliers.branches)
+        multipliers = by_depth(
+            Stack(find_rule(wrapper.rule), depth.sublayers, 1, 1, lambda role: 1), "fitted", False
+        )
+        lr_multipliers |= dict.fromkeys(wrapper.sublayer.parameters(), multipliers["branches"].lr)
         if wrapper.norm is not None:
-            lr_multipliers |= dict.fromkeys(wrapper.norm.parameters(), multipliers.stream_norms)
+            lr_multipliers |= dict.fromkeys(wrapper.norm.parameters(), multipliers["stream_norms"].lr)
     members: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

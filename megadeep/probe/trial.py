@@ -54,7 +54,7 @@ def run_trial(
     return {
         "rule": config.model.residual,
         "lr": config.optimizer.lr,
-        "rate_factors": engine.lr_multipliers,
+        "rate_factors": engine.scaling.lr_multipliers,
         "loss": losses,
         "output_change": changes,
         "token_spread": spreads,

@@ -1,11 +1,13 @@
 """What may differ between a checkpoint's run and the run that loads it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.errors import UserError
+from megadeep.optim.scaling import Scaling
 
 # Model settings that shape the training, not the function that the weights compute.
 _FREE_MODEL_KEYS = {"dropout", "embedding_gradient", "attend_across_documents"}
@@ -13,6 +15,7 @@ _LOSS_KEYS = {f"model.{key}" for key in _FREE_MODEL_KEYS} | {"data.seq_len", "da
 _LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss"}
 # Besides the data and the optimizer: what a run's config.yaml would claim of steps trained without it.
 _TRAINING_KEYS = _LOSS_KEYS | {"run.seed"}
+_MULTIPLIER_KEYS = {"optimizer.name", "optimizer.norm_rate", "optimizer.branch_rate"}
 
 Changes = dict[str, dict[str, Any]]
 
@@ -56,14 +59,16 @@ def _fixed(run: RunRecord) -> dict[str, Any]:
 def pinned(saved: RunRecord, now: RunRecord, with_optimizer: bool) -> RunRecord:
     """`now`, with the α, β and multipliers that `saved` derived, wherever the settings behind them stand."""
     changed, spec = changed_settings(saved, now).keys(), saved.spec
-    constants, multipliers = dict(now.constants or {}), dict(now.lr_multipliers or {})
     if not changed & {"model.arch", "model.alpha", "model.beta"}:
         constants = {depth.stack: spec.constants_of(depth) for depth in spec.config.stacks}
-    if with_optimizer and "optimizer.depth_scaling" not in changed:
-        for group, multiplier in (saved.lr_multipliers or {}).items():
-            if f"optimizer.{'branch' if group.endswith('branches') else 'norm'}_rate" not in changed:
-                multipliers[group] = multiplier
-    return now.model_copy(update={"constants": constants, "lr_multipliers": multipliers})
+        now = now.model_copy(update={"constants": constants})
+    if not with_optimizer:
+        return now
+    optimizer = now.scaling.optimizer
+    scaling = Scaling.new(now.spec.config, optimizer, now.constants, auto=saved.recipe)
+    if scaling.recipe == saved.recipe and not changed & _MULTIPLIER_KEYS:
+        scaling = replace(scaling, groups=saved.scaling.groups)
+    return now.with_scaling(scaling)
 
 
 def refuse_idle_change(saved: Manifest, now: RunRecord, data_changed: bool, path: Path) -> None:

@@ -9,6 +9,7 @@ from megadeep.config.whole import Config
 from megadeep.data import Data, TokenizerRecord
 from megadeep.data.user_dataset import Dataset
 from megadeep.model.spec import ModelSpec
+from megadeep.optim.scaling import Scaling
 from megadeep.parallel.layout import Layout
 from megadeep.runtime import agreement
 from megadeep.runtime.compute import choose_compute
@@ -43,9 +44,8 @@ def open_inputs(
         tokenizer=data.tokenizer.to_json(),
         data=data.identity,
         constants={depth.stack: spec.constants_of(depth) for depth in config.model.stacks},
-        lr_multipliers=config.optimizer.lr_multipliers(config.model),
     )
-    return layout, data, record
+    return layout, data, record.with_scaling(Scaling.new(config.model, config.optimizer))
 
 
 def open_callbacks(
@@ -70,7 +70,7 @@ def build_engine(config: Config, layout: Layout, record: RunRecord, session: Ses
     from megadeep.engine.engine import Engine  # DeepSpeed chatters, and picks its device, as it is imported.
 
     sections = config.parallel, config.train, config.optimizer
-    engine = Engine(record.spec, layout, *sections, compute, record.lr_multipliers)
+    engine = Engine(record.spec, layout, *sections, compute, record.scaling)
     session.resources.callback(engine.pipeline.release)
     outlast_heartbeat(config.run)
     return engine

@@ -43,8 +43,7 @@ class Banner(Callback):
         for line in (*map(_stage_line, stages), *compute.describe(config)):
             say(line)
         say(f"optimizer: {engine.optimizer_description}")
-        multipliers = ", ".join(f"{name} {value:.3g}" for name, value in engine.lr_multipliers.items())
-        say(f"learning-rate multipliers: {multipliers}")
+        say(f"learning-rate multipliers: {engine.scaling.describe()}")
         samples = trainer.progress.samples + (config.train.steps - trainer.step) * config.train.global_batch
         for line in trainer.restored.data.describe(samples, trainer.restored.skipped):
             say(line)
@@ -61,7 +60,8 @@ class Banner(Callback):
             **compute.facts(config),
             parameters=parameters,
             optimizer=engine.optimizer_description,
-            rate_factors=engine.lr_multipliers,
+            depth_scaling=engine.scaling.recipe,
+            rate_factors=engine.scaling.lr_multipliers,
             stages=stages,
             config=trainer.record.config,
             data=trainer.record.data,

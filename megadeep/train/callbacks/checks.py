@@ -41,7 +41,7 @@ class PlateauWarning(Callback):
         if (entropy := self.watch.observe(metrics["loss"], self._entropy)) is not None:
             trainer.console.warn(
                 f"the loss is stuck at the data's unigram entropy ({entropy:.2f}): the model has learned how "
-                "often tokens occur and nothing more. Lower optimizer.branch_rate or optimizer.lr"
+                "often tokens occur and nothing more. Lower optimizer.lr; `megadeep probe` shows how far"
             )
             trainer.folder.event("plateau", trainer.step, unigram_entropy=entropy)
 
