@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from megadeep.config.section import Positive, Section
+from megadeep.schedules.schedule import Schedule, ScheduleName
 
 
 def _check_recompute(value: object) -> object:
@@ -23,17 +24,21 @@ class ParallelConfig(Section):
     sequence: bool = Field(
         False, description="Sequence parallelism: tensor ranks also split the residual stream by token."
     )
-    schedule: Literal["1f1b", "dualpipev"] = Field(
-        "1f1b",
-        description="Pipeline schedule. dualpipev puts two stages on a rank: a smaller bubble.",
+    schedule: ScheduleName = Field(
+        "1f1b", description="[Pipeline schedule](pipelines.md). All but 1f1b shrink the bubble."
     )
+    chunks: Positive = Field(2, description="Stages on each pipeline rank under interleaved and zero-bubble.")
     recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
         "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."
     )
 
     @property
+    def pipeline_schedule(self) -> Schedule:
+        return Schedule.of(self.schedule, self.pipeline, self.chunks)
+
+    @property
     def stages(self) -> int:
-        return self.pipeline * (2 if self.schedule == "dualpipev" else 1)
+        return self.pipeline_schedule.stages
 
     @property
     def recompute_every(self) -> int:
@@ -42,6 +47,13 @@ class ParallelConfig(Section):
     @property
     def splits_tokens(self) -> bool:
         return self.sequence and self.tensor > 1
+
+    def describe_stages(self) -> str:
+        """The settings that make up the number of stages."""
+        ranks = f"parallel.pipeline={self.pipeline}"
+        if self.schedule == "dualpipev":
+            return f"{ranks}, which parallel.schedule=dualpipev doubles,"
+        return ranks if self.stages == self.pipeline else f"{ranks} × parallel.chunks={self.chunks}"
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

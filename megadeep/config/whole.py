@@ -33,12 +33,7 @@ class Config(Section):
             raise ValueError(f"model.ffn_hidden={model.ffn_width} is below parallel.tensor={tensor}")
         if stages > (layers := model.layers + model.encoder_layers):
             counted = "model.encoder_layers + model.layers" if model.encoder_layers else "model.layers"
-            doubled = (
-                ", which parallel.schedule=dualpipev doubles," if stages > self.parallel.pipeline else ""
-            )
-            raise ValueError(
-                f"parallel.pipeline={self.parallel.pipeline}{doubled} is more stages than {counted}={layers}"
-            )
+            raise ValueError(f"{self.parallel.describe_stages()} is more stages than {counted}={layers}")
         if self.parallel.sequence and self.train.micro_batch * self.data.seq_len % tensor:
             raise ValueError(
                 f"parallel.sequence=true needs train.micro_batch={self.train.micro_batch} × "
@@ -65,9 +60,10 @@ class Config(Section):
                 f"train.micro_batch={train.micro_batch} × parallel.data={degree}"
             )
         count = train.global_batch // (train.micro_batch * degree)
-        if parallel.schedule == "dualpipev" and count < parallel.stages:
+        if count < (least := parallel.pipeline_schedule.least_micro_batches):
             raise UserError(
-                f"parallel.schedule=dualpipev needs at least 2 × parallel.pipeline = {parallel.stages} "
+                f"parallel.schedule={parallel.schedule} needs at least {least // parallel.pipeline} × "
+                f"parallel.pipeline = {least} "
                 f"micro-batches, but train.global_batch / (train.micro_batch × parallel.data) is {count}"
             )
         return degree

@@ -64,11 +64,9 @@ def plan_stages(spec: ModelSpec, stages: int) -> list[StagePlan]:
 
 
 def plan_ranks(spec: ModelSpec, parallel: ParallelConfig) -> list[list[StagePlan]]:
-    """What each pipeline rank holds. DualPipeV cuts twice as many stages, and folds them into a V."""
-    stages = plan_stages(spec, parallel.stages)
-    if parallel.schedule == "dualpipev":
-        return [[stages[rank], stages[-1 - rank]] for rank in range(parallel.pipeline)]
-    return [[stage] for stage in stages]
+    """What each pipeline rank holds, by chunk."""
+    schedule, stages = parallel.pipeline_schedule, plan_stages(spec, parallel.stages)
+    return [[stages[stage] for stage in schedule.stages_of(rank)] for rank in range(schedule.ranks)]
 
 
 def balanced_cuts(cost_before: Callable[[int], int], count: int, parts: int) -> list[int]:

@@ -39,7 +39,7 @@ class Stage(nn.Module):
     """A rank's layers, with the embedding and the head where they fall to it. It allocates no weights."""
 
     def __init__(self, spec: ModelSpec, plans: list[StagePlan], runtime: Runtime) -> None:
-        """DualPipeV gives a rank two plans: one on the way out (phase 0), and one on the way back."""
+        """`plans` has one for each of the rank's chunks, in the order in which a micro-batch visits them."""
         super().__init__()
         self.spec, self.plans, self.runtime = spec, plans, runtime
         self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
@@ -59,8 +59,8 @@ class Stage(nn.Module):
             )
         self.parts = nn.ModuleDict(
             {
-                _part_name(depth.stack, phase): StackPart(depth, layers, spec, runtime)
-                for phase, plan in enumerate(plans)
+                _part_name(depth.stack, chunk): StackPart(depth, layers, spec, runtime)
+                for chunk, plan in enumerate(plans)
                 for depth, layers in plan.layers.items()
             }
         )
@@ -101,33 +101,33 @@ class Stage(nn.Module):
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
         """By stack and global layer number."""
         return {
-            (depth.stack, layer): self.get_submodule(f"parts.{_part_name(depth.stack, phase)}.layers.{layer}")
-            for phase, plan in enumerate(self.plans)
+            (depth.stack, layer): self.get_submodule(f"parts.{_part_name(depth.stack, chunk)}.layers.{layer}")
+            for chunk, plan in enumerate(self.plans)
             for depth, layers in plan.layers.items()
             for layer in layers
         }
 
     def forward(
-        self, inputs: Inputs, received: Tensor | None = None, phase: int = 0, cache: Cache | None = None
+        self, inputs: Inputs, received: Tensor | None = None, chunk: int = 0, cache: Cache | None = None
     ) -> Tensor:
         """What goes on to the next stage or, from the last one, to `head`: a row for each token."""
-        plan = self.plans[phase]
+        plan = self.plans[chunk]
         if inputs.source is None:
             (depth,) = plan.layers
-            x = self._run(depth.stack, phase, inputs.tokens, inputs, received, None, cache)
+            x = self._run(depth.stack, chunk, inputs.tokens, inputs, received, None, cache)
         else:
-            x = self._run_pair(inputs.source, inputs, received, phase, cache)
+            x = self._run_pair(inputs.source, inputs, received, chunk, cache)
         return self.runtime.for_gemms(x) if plan.last else x
 
     def _run_pair(
-        self, source: Tensor, inputs: Inputs, received: Tensor | None, phase: int, cache: Cache | None
+        self, source: Tensor, inputs: Inputs, received: Tensor | None, chunk: int, cache: Cache | None
     ) -> Tensor:
         """Between decoder stages, the encoder's output travels behind the stream in one tensor."""
-        plan = self.plans[phase]
+        plan = self.plans[chunk]
         starts = {depth.stack: layers.start for depth, layers in plan.layers.items()}
         encoded, x = received, None
         if "encoder" in starts:
-            encode = partial(self._run, "encoder", phase, source, inputs, received)
+            encode = partial(self._run, "encoder", chunk, source, inputs, received)
             encoded = encode() if cache is None else cache.once(self, encode)
         assert encoded is not None
         if "decoder" not in starts:
@@ -135,13 +135,13 @@ class Stage(nn.Module):
         if starts["decoder"]:
             x, encoded = encoded.tensor_split([len(self.runtime.group.held(inputs.tokens.flatten()))])
         memory = EncoderOutput.of(encoded, source, self.spec, self.runtime)
-        x = self._run("decoder", phase, inputs.tokens, inputs, x, memory, cache)
+        x = self._run("decoder", chunk, inputs.tokens, inputs, x, memory, cache)
         return x if plan.last else torch.cat([x, encoded])
 
     def _run(
         self,
         stack: StackName,
-        phase: int,
+        chunk: int,
         tokens: Tensor,
         inputs: Inputs,
         x: Tensor | None,
@@ -156,8 +156,8 @@ class Stage(nn.Module):
             pad_id = self.spec.vocabulary.pad_id
             real = self.runtime.group.held(tokens.flatten() != (-1 if pad_id is None else pad_id))
             context = context._replace(recorder=Recorder(self.signal_sums[stack], real))
-        return self.parts[_part_name(stack, phase)](x.contiguous(), context)
+        return self.parts[_part_name(stack, chunk)](x.contiguous(), context)
 
 
-def _part_name(stack: StackName, phase: int) -> str:
-    return f"{stack}_returning" if phase else stack
+def _part_name(stack: StackName, chunk: int) -> str:
+    return f"{stack}_{chunk}" if chunk else stack
