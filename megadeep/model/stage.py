@@ -16,6 +16,7 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stack import StackPart
+from megadeep.ops.deferral import Deferral
 from megadeep.parallel.shard import ParameterGroup, Shard
 from megadeep.parallel.vocabulary import VocabularyTable
 from megadeep.rules import StackName
@@ -43,6 +44,7 @@ class Stage(nn.Module):
         super().__init__()
         self.spec, self.plans, self.runtime = spec, plans, runtime
         self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
+        self.deferral = Deferral()  # of the weights' gradients
         config = spec.config
 
         def table(name: str, parameter_group: ParameterGroup) -> VocabularyTable:

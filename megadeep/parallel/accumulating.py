@@ -12,6 +12,7 @@ from torch import Tensor
 from megadeep.ops.activations import Activation
 from megadeep.ops.backends import Backend
 from megadeep.ops.compat import fast_apply
+from megadeep.ops.deferral import for_gradient_of
 from megadeep.ops.gemm import Gemms
 from megadeep.parallel.collectives import TensorGroup
 
@@ -42,7 +43,8 @@ class _ColumnParallel(torch.autograd.Function):
         grad_x = group.reduce(gemms.input_gradient(grad, weight, x.dtype), backend, reducing)
         for work in gathering:
             work.wait()
-        gemms.add_gradients(grad, all_rows, weight.main_grad, None if bias is None else bias.main_grad)
+        of_bias = None if bias is None else bias.main_grad
+        for_gradient_of(weight, gemms.add_gradients, grad, all_rows, weight.main_grad, of_bias)
         for work in reducing:
             work.wait()
         return grad_x, None
@@ -63,7 +65,7 @@ class _RowParallel(torch.autograd.Function):
         grad_x = gemms.input_gradient(grad, weight, x.dtype)
         if activation is not None:
             x, grad_x = activation.redo(x, grad_x)
-        gemms.add_gradients(grad, x, weight.main_grad, None)
+        for_gradient_of(weight, gemms.add_gradients, grad, x, weight.main_grad, None)
         return grad_x, None, None
 
 
