@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.standin import machine
+from tests.standin import hollow, machine
 from tests.standin.library import count
 from tests.standin.operators import require_one_gpu
 
@@ -26,6 +26,8 @@ def install(extension):
             require_one_gpu(f"the fused op's {name} kernel", *tensors)
             if not tensors[1].device == self._device == torch.device("cuda", torch.cuda.current_device()):
                 raise RuntimeError(f"a kernel for {tensors[1].device} was launched on another device")
+            if hollow.launched(f"megadeep::norm_{name}", tensors):
+                return
             count("launch", f"megadeep::{name}")
             getattr(self._kernels, name)(problem, tensors, 1)
 

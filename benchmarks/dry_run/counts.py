@@ -1,0 +1,84 @@
+"""What can be counted in a trace, with no model of the hardware."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from itertools import product
+
+from benchmarks.dry_run.ranks import Job, RankTrace, trace_job
+from megadeep.monitor.time_shares import OPTIMIZER
+from megadeep.parallel.layout import Layout, padded_rows
+from tests.standin.hollow.trace import Collective, HostCollective, Launch, Synchronise, flattened
+
+_REDUCTIONS = ("all-reduce", "reduce", "reduce-scatter")
+
+
+def last_step(trace: RankTrace, kind: type) -> list:
+    return [event for event in flattened(trace.steps[-1]) if type(event) is kind]
+
+
+def layer_kernels(job: Job) -> list[dict]:
+    """Of one layer's forward and backward passes over one micro-batch, largest first.
+
+    They are what grows with both the layers and the micro-batches, in four short jobs without a pipeline.
+    """
+    config, spec, layout = job
+    unit = math.lcm(2, config.parallel.recompute_every or 1)
+    launches, moved = Counter(), Counter()
+    for depth, batches in product((1, 2), (2, 3)):
+        model = config.model.model_copy(update={"layers": depth * unit})
+        parallel = config.parallel.model_copy(update={"pipeline": 1, "schedule": "1f1b"})
+        train = {"global_batch": batches * config.train.micro_batch, "cuda_graphs": False}
+        sections = {"model": model, "parallel": parallel, "train": config.train.model_copy(update=train)}
+        short = Job(config.model_copy(update=sections), replace(spec, config=model), Layout(layout.tensor))
+        sign = 1 if (depth, batches) in ((1, 2), (2, 3)) else -1
+        for _, kernel, label in last_step(trace_job(short, warm_up=False)[0], Launch):
+            launches[kernel[:3]] += sign * (label != OPTIMIZER)
+            moved[kernel[:3]] += sign * (label != OPTIMIZER) * kernel.moved
+    rows = [(*key, count / unit, moved[key] / unit) for key, count in launches.items() if count]
+    rows.sort(key=lambda row: -row[-1])
+    return [dict(zip(("name", "place", "kind", "launches", "bytes"), row, strict=True)) for row in rows]
+
+
+def bytes_per_logit(job: Job, traces: list[RankTrace]) -> float:
+    """Moved outside the head's GEMMs, by the kernels whose rows are as long as a rank's vocabulary."""
+    config, spec, layout = job
+    ids = spec.vocabulary.size // layout.tensor
+    kernels = [launch.kernel for trace in traces for launch in last_step(trace, Launch)]
+    moved = sum(k.moved for k in kernels if k.kind == "other" and k.row_length in (ids, padded_rows(ids)))
+    return moved / (ids * spec.seq_len * config.train.global_batch // layout.data)
+
+
+def host_waits(trace: RankTrace) -> Counter[str]:
+    """The host's waits for its GPU, and for other hosts."""
+    names = [event.name for event in last_step(trace, Synchronise)]
+    return Counter(names + [f"gloo {event.name}" for event in last_step(trace, HostCollective)])
+
+
+def group_name(ranks: tuple[int, ...], layout: Layout) -> str:
+    """Which kind of ranks a group joins."""
+    if len({layout.stage_of(rank) for rank in ranks}) > 1:
+        return "stages"
+    if len({layout.data_rank_of(rank) for rank in ranks}) > 1:
+        return "data"
+    return "tensor"
+
+
+def data_bytes_per_parameter(traces: list[RankTrace], layout: Layout) -> float:
+    events = [event for trace in traces for event in last_step(trace, Collective)]
+    sent = sum(event.sent for event in events if group_name(event.ranks, layout) == "data")
+    return sent / sum(trace.parameters for trace in traces)
+
+
+def overlapped_share(traces: list[RankTrace], layout: Layout) -> float | None:
+    """Of the gradient's bytes, those handed to NCCL before a rank's last backward GEMM is launched."""
+    early = total = 0
+    for trace in traces:
+        so_far = before_gemm = 0
+        for event in flattened(trace.steps[-1]):
+            if type(event) is Launch and event.kernel.kind == "gemm" and event.label != OPTIMIZER:
+                before_gemm = so_far
+            elif type(event) is Collective and event.name in _REDUCTIONS:
+                so_far += event.sent * (group_name(event.ranks, layout) == "data")
+        early, total = early + before_gemm, total + so_far
+    return early / total if total else None

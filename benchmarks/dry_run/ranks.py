@@ -1,0 +1,114 @@
+"""Processes that each play one rank, and return its trace."""
+
+import faulthandler
+import multiprocessing
+import os
+import traceback
+import warnings
+from multiprocessing.connection import wait
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megadeep.config.whole import Config
+from megadeep.data import Batch
+from megadeep.engine.engine import Engine
+from megadeep.errors import RunError
+from megadeep.model.spec import ModelSpec
+from megadeep.ops import KernelStatus
+from megadeep.parallel.layout import Layout
+from megadeep.parallel.shard import slots_of
+from megadeep.runtime.compute import Compute
+from megadeep.runtime.step_agreement import StepAgreement
+from megadeep.train.batches import Batches
+from megadeep.world import World
+from tests.standin import hollow
+from tests.standin.hollow.group import BACKEND
+
+_FORK = multiprocessing.get_context("fork")
+
+
+class Job(NamedTuple):
+    config: Config
+    spec: ModelSpec
+    layout: Layout
+
+
+class RankTrace(NamedTuple):
+    rank: int
+    steps: list[list]  # of events; the last step is like all that would follow
+    peak_memory: int  # in that step, of tensors alone
+    parameters: int
+
+
+def trace_job(job: Job, warm_up: bool = True) -> list[RankTrace]:
+    """Of the first rank of each pipeline stage."""
+    ranks = [job.layout.rank_at(stage, 0, 0) for stage in range(job.layout.pipeline)]
+    inboxes, processes, traces = {rank: _FORK.Queue() for rank in ranks}, {}, []
+    try:
+        for rank in ranks:
+            reader, writer = _FORK.Pipe(duplex=False)
+            processes[reader] = _FORK.Process(target=_report, args=(writer, job, rank, inboxes, warm_up))
+            processes[reader].start()
+            writer.close()
+        unread = set(processes)
+        while unread:
+            unread.remove(reader := wait(list(unread))[0])
+            try:
+                traces.append(reader.recv())
+            except EOFError:
+                raise RunError("a rank of the dry run crashed") from None
+            if isinstance(traces[-1], str):
+                raise RunError(f"a rank of the dry run failed:\n{traces[-1]}")
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.join()
+    return sorted(traces, key=lambda trace: trace.rank)
+
+
+def _report(writer, *arguments) -> None:
+    faulthandler.enable()
+    try:
+        writer.send(_play(*arguments))
+    except Exception:
+        writer.send(traceback.format_exc())
+
+
+def _play(job: Job, rank: int, inboxes: dict, warm_up: bool) -> RankTrace:
+    config, spec, layout = job
+    os.environ["LOCAL_RANK"] = "0"
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's
+    torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)
+    trace, ledger = hollow.install(inboxes)
+    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=layout.ranks)
+    dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
+    kernels = KernelStatus("torch" if config.run.kernels == "torch" else "native", "a dry run", "not run")
+    compute = Compute(torch.device("cuda", 0), dtype, kernels)
+    engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
+    engine.adopt_optimizer_shards(updates=0)
+    data = SimpleNamespace(train=SimpleNamespace(batch=lambda samples: _batch(spec, len(samples))))
+    batches = Batches(data, config.train, config.run.seed, 0, layout.data)
+    agree = StepAgreement(World(rank, layout.ranks), compute.device)
+
+    steps, captures = [], None
+    while len(steps) < 1 + warm_up or trace.captures != captures:
+        captures = trace.captures
+        ledger.reset_peak()
+        result = engine.step(batches.for_step(len(steps) + 1, 0) if engine.reads_data else [], 1e-4)
+        assert result.fault is None, f"the step was skipped: {result.fault}"
+        agree([0], [0.0])  # as the trainer does after each step
+        steps.append(trace.take())
+    parameters = sum(len(shard.span) for slot in slots_of(engine.stage) for shard in slot.shards)
+    return RankTrace(rank, steps, ledger.peak, parameters)
+
+
+def _batch(spec: ModelSpec, rows: int) -> Batch:
+    """Without padding. Each row has a document's end in its middle."""
+    ids = np.full((rows, spec.seq_len), spec.vocabulary.size - 1)
+    ids[:, spec.seq_len // 2] = spec.vocabulary.end_id
+    return Batch(ids, ids, ids if spec.config.encoder_layers else None)

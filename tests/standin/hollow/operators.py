@@ -1,0 +1,146 @@
+"""Kernels that note their launch and allocate their results. Each kind of call is worked out only once."""
+
+import sys
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from tests.standin.hollow.costs import describe
+from tests.standin.hollow.memory import is_hollow, replace_kernel
+from tests.standin.operators import on_host
+from tests.standin.pending import tensors_in
+
+_NO_KERNELS = {"empty", "empty_strided", "is_set_to", "record_stream", "resize_", "set_", "_fused_sdp_choice"}
+_NO_KERNELS |= {"scaled_dot_product_attention"}  # It chooses a back end, and calls that.
+_SYNCHRONISING = {"_local_scalar_dense", "_unique2", "bincount", "equal", "masked_select", "nonzero"}
+_GPU = torch.device("cuda", 0)
+
+
+def install(trace):
+    replace_kernel("resize_", _resize)
+    for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+        namespace, _, name = full_name.partition("::")
+        packet, _, overload = name.partition(".")
+        if namespace == "aten" and packet not in _NO_KERNELS:
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            if packet in _SYNCHRONISING:
+                replace_kernel(name, partial(_read, trace, op))
+            elif not op.is_view:
+                replace_kernel(name, partial(_launch, trace, op, {}))
+
+
+def _resize(tensor, size, **options):
+    """Only empty tensors are ever resized."""
+    return tensor if list(tensor.shape) == list(size) else tensor.set_(tensor.new_empty(size))
+
+
+def _read(trace, op, *args, **options):
+    trace.synchronise(f"{op._opname} at {_place(sys._getframe(1))}")
+    if any(map(is_hollow, tensors_in(args))):
+        answers = {"equal": True, "_local_scalar_dense": 0}
+        if op._opname not in answers:
+            raise RuntimeError(f"{op} needs the values of a tensor that has none")
+        return answers[op._opname]
+    return _computed(op, args, options)
+
+
+def _launch(trace, op, known, *args, **options):
+    caller = sys._getframe(1)
+    if op is torch.ops.aten.copy_.default and args[0].is_cuda != args[1].is_cuda:
+        return _copy_across(trace, caller, *args, **options)
+    key = caller.f_code, caller.f_lasti, _signature(args), *options, _signature(options.values())
+    if key not in known:
+        meta_args, meta_options = tree_map(_on_meta, (args, options))
+        result = _call(op, meta_args, meta_options)
+        outputs = {each.name: meta_options[each.name] for each in op._schema.arguments if each.is_out}
+        known[key] = describe(op, meta_args, meta_options, result, _place(caller)), result, outputs
+    kernel, result, outputs = known[key]
+    trace.launch(kernel)
+    for name, output in outputs.items():
+        if options[name].shape != output.shape:
+            options[name].set_(_like(output))
+    arguments = tensors_in([*args, *options.values()])
+    if kernel.moved <= 4096 and not any(map(is_hollow, arguments)):
+        return _computed(op, args, options)
+    if not op._schema.is_mutable:
+        return _like(result) if isinstance(result, Tensor) else tree_map_only(Tensor, _like, result)
+    if result is None:
+        return None
+    written = [options[name] for name in outputs] or args[:1]
+    return written[0] if len(written) == 1 else tuple(written)
+
+
+def _copy_across(trace, caller, to, source, non_blocking=False):
+    """It stops the host unless it is asked not to, and the host's side is pinned."""
+    if to.numel() and not (non_blocking and (source if to.is_cuda else to).is_pinned()):
+        trace.synchronise(f"copy to {to.device.type} at {_place(caller)}")
+    if not is_hollow(to):
+        _on_cpu(to).copy_(torch.zeros(()) if is_hollow(source) else _on_cpu(source))
+    return to
+
+
+def _signature(values):
+    return tuple(
+        (value.shape, value.stride(), value.dtype)
+        if isinstance(value, Tensor)
+        else _signature(value)
+        if isinstance(value, list | tuple)
+        else value
+        for value in values
+    )
+
+
+def _call(op, args, options):
+    """On the CPU or the meta device, where no GEMM has a wider result than its operands."""
+    if not (op._opname.endswith("mm") and op._overloadname.startswith("dtype")):
+        return op(*args, **options)
+    *operands, dtype = args
+    factors = {key: value for key, value in options.items() if key != "out"}
+    result = op.overloadpacket(*(operand.to(dtype) for operand in operands), **factors)
+    return options["out"].copy_(result) if "out" in options else result
+
+
+def _computed(op, args, options):
+    """With values, by the CPU's kernel."""
+    originals = {}
+
+    def lower(value):
+        originals[id(alias := _on_cpu(value))] = value
+        return alias
+
+    def back(result):
+        if id(result) in originals:
+            return originals[id(result)]
+        if not is_hollow(copy := _like(result)):
+            on_host(copy).copy_(result)
+        return copy
+
+    on_cpu = tree_map(lower, (args, options))
+    return tree_map_only(Tensor, back, _call(op, *on_cpu))
+
+
+def _like(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_GPU)
+
+
+def _on_meta(value):
+    if isinstance(value, Tensor) and value.is_cuda:
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def _on_cpu(value):
+    if isinstance(value, Tensor) and value.is_cuda:
+        return on_host(value)
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _place(frame):
+    """The innermost line of megadeep or DeepSpeed, or autograd's node where there is none."""
+    while frame and not any(f"/{name}/" in frame.f_code.co_filename for name in ("megadeep", "deepspeed")):
+        if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
+            return node.name()
+        frame = frame.f_back
+    return f"{'/'.join(frame.f_code.co_filename.split('/')[-2:])}:{frame.f_lineno}" if frame else ""
