@@ -7,7 +7,19 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from megadeep.cli import doctor, evaluate, export, generate, inspect, plan, prepare, probe, report, train
+from megadeep.cli import (
+    doctor,
+    evaluate,
+    export,
+    generate,
+    grow,
+    inspect,
+    plan,
+    prepare,
+    probe,
+    report,
+    train,
+)
 from megadeep.errors import ReportedError
 from megadeep.runtime.streams import open_closed_streams
 from megadeep.text import printable
@@ -22,6 +34,7 @@ _COMMANDS = {
     "inspect": (inspect, "describe a checkpoint or a dataset"),
     "eval": (evaluate, "measure a checkpoint's loss on data"),
     "generate": (generate, "continue or translate a prompt"),
+    "grow": (grow, "make a deeper model from a checkpoint, and a run that goes on with it"),
     "export": (export, "write a checkpoint as whole tensors, or as a Hugging Face model"),
     "doctor": (doctor, "report versions, devices, kernels and optimizer"),
 }

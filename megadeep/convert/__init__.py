@@ -1,0 +1,1 @@
+"""From one checkpoint to a run folder with another model, tensor by tensor."""

@@ -1,0 +1,119 @@
+"""`megadeep grow`: from a checkpoint to the run folder of a deeper model, at the same step."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megadeep.checkpoint.files import flush_folder, named_failure
+from megadeep.checkpoint.manifest import Manifest, RunRecord, write_manifest
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.store import Store
+from megadeep.config.loading import resolve_config
+from megadeep.config.model import ModelConfig
+from megadeep.config.whole import Config
+from megadeep.convert.check import LogitChange, logit_change
+from megadeep.convert.origins import Method, Origins
+from megadeep.convert.tensors import write_tensors
+from megadeep.errors import UserError
+from megadeep.export.folder import new_folder
+from megadeep.model.cuts import plan_stages
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec
+from megadeep.model.stage import Stage
+from megadeep.model.trust import require_trust
+from megadeep.optim.scaling import Scaling
+from megadeep.parallel.shard import Shard, slots_of
+from megadeep.train.run_folder import RunFolder
+from megadeep.version import __version__
+
+
+class Growth(NamedTuple):
+    """What is asked for."""
+
+    layers: int
+    encoder_layers: int | None = None  # None: as before
+    method: Method = "insert"
+
+
+class Grown(NamedTuple):
+    source: Checkpoint
+    manifest: Manifest
+    change: LogitChange | None  # under `insert`
+
+
+def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = False) -> Grown:
+    """Writes the new run folder `out`, which appears only when it is whole."""
+    saved = checkpoint.manifest
+    require_trust(saved.spec.config, trust_code, checkpoint.folder)
+    settings = _grown_settings(saved, out, growth)
+    config = resolve_config(settings, [])
+    record = _grown_record(saved, settings, config)
+    origins = Origins(saved.spec, record.spec, growth.method)
+    checkpoint.check_sizes()
+    if config.model.own_classes:
+        checkpoint.check_own_layers(_whole_tensors(saved.spec))
+    # Spike recovery keeps only its skipped samples: its losses and gradient norms were another model's.
+    states = {"monitor": {"skipped": saved.monitor.get("skipped", [])}, "callbacks": saved.callbacks}
+    fields = saved.progress.model_dump() | record.model_dump(mode="json") | states
+    with new_folder(out) as scratch, closing(RunFolder(scratch)) as run:
+        folder = Store(scratch).path(saved.step)
+        with named_failure("create", folder):
+            folder.mkdir(parents=True)
+        written = write_tensors(checkpoint, _whole_tensors(record.spec), origins.of, config.run.seed, folder)
+        write_manifest(folder, fields, *written, checkpoint.tokenizer_definition())
+        for path in (folder, folder.parent):
+            flush_folder(path)
+        grown = Checkpoint(folder)
+        change = logit_change(checkpoint, grown) if growth.method == "insert" else None
+        run.write_config(config)
+        run.event(
+            "grow",
+            saved.step,
+            checkpoint=str(checkpoint.folder.absolute()),
+            method=growth.method,
+            layers={stack: {"from": was, "to": now} for stack, (was, now) in origins.layers.items()},
+            logit_change=change and change.largest_change,
+        )
+    return Grown(checkpoint, grown.manifest, change)
+
+
+def _grown_settings(saved: Manifest, out: Path, growth: Growth) -> dict[str, dict[str, Any]]:
+    """The stored settings, with nothing filled in: an older version's are told by what they lack."""
+    train = {"init_from": None, "branch_from": None}
+    if (saved.config["train"].get("stop_after") or 0) <= saved.step:
+        train["stop_after"] = None
+    changes: dict[str, dict[str, Any]] = {
+        "run": {"dir": str(out)},
+        "model": _new_depths(saved.spec.config, growth),
+        "train": train,
+    }
+    return {section: keys | changes.get(section, {}) for section, keys in saved.config.items()}
+
+
+def _new_depths(model: ModelConfig, growth: Growth) -> dict[str, int]:
+    if growth.encoder_layers is not None and not model.encoder_layers:
+        raise UserError(f"--encoder-layers is for an encoder-decoder; --layers grows this {model.arch}")
+    depths = {"layers": growth.layers, "encoder_layers": growth.encoder_layers or model.encoder_layers}
+    for key, count in depths.items():
+        if count < getattr(model, key):
+            raise UserError(
+                f"--{key.replace('_', '-')} {count} is below the checkpoint's {getattr(model, key)}; "
+                "grow only adds layers"
+            )
+    if all(count == getattr(model, key) for key, count in depths.items()):
+        raise UserError(f"--layers {growth.layers} adds nothing: the checkpoint is that deep already")
+    return depths
+
+
+def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: Config) -> RunRecord:
+    """α, β and the multipliers are those of the new depth, by the recipe that the run began with."""
+    fields = saved.model_dump(include=set(RunRecord.model_fields))
+    constants = {depth.stack: config.model.constants(depth) for depth in config.model.stacks}
+    fields |= {"megadeep": __version__, "config": settings, "constants": constants}
+    record = RunRecord.model_validate(fields)
+    return record.with_scaling(Scaling.new(config.model, config.optimizer, auto=saved.recipe))
+
+
+def _whole_tensors(spec: ModelSpec) -> list[Shard]:
+    stage = Stage(spec, plan_stages(spec, 1), Runtime())
+    return [shard for slot in slots_of(stage) for shard in slot.shards]
