@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
 from megadeep.config.training import TrainConfig
 from megadeep.engine import drift, messages
-from megadeep.engine.evaluation import Evaluator, add_losses
+from megadeep.engine.evaluation import Evaluator
+from megadeep.engine.instructions import RankSchedule
 from megadeep.engine.layer_signals import LayerSignals
-from megadeep.engine.pipeline import SCHEDULES
+from megadeep.engine.pipeline import HookedEngine, StageModule
 from megadeep.engine.results import Fault, StepResult
+from megadeep.engine.stage_passes import StagePasses, describe_schedule
 from megadeep.engine.zero import FlatMemory, UpdateHooks
 from megadeep.garbage import without_collections
 from megadeep.model.cuts import plan_ranks
@@ -32,8 +34,6 @@ from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import slots_of
 from megadeep.runtime.compute import Compute
 from megadeep.world import World
-
-Activations = Tensor | tuple[Tensor, Tensor]
 
 
 class Engine:
@@ -54,29 +54,33 @@ class Engine:
         self.scaling = scaling or Scaling.new(spec.config, optimizer, spec.constants)
         rank, device = dist.get_rank(), compute.device
         self.data_rank, self.stage_number = layout.data_rank_of(rank), layout.stage_of(rank)
-        # NCCL needs all ranks in a group's first call, and DualPipeV's would come from only some.
-        dist.all_reduce(torch.zeros(1, device=device))
-        module_class, engine_class = SCHEDULES[parallel.schedule]
-        module = module_class(layout, parallel.stages, device, self._run_stage, self._loss)
+        module, schedule = StageModule(layout, device), parallel.pipeline_schedule
 
         group = TensorGroup(rank % layout.tensor, layout.tensor, module.tensor_group, parallel.splits_tokens)
         runtime = Runtime(group, compute.dtype, compute.backend, parallel.recompute_every, train.compile)
         self.plans = plan_ranks(spec, parallel)
         self.stage = Stage(spec, self.plans[self.stage_number], runtime)
         self.reads_data = self.stage_number == 0 or self.stage.plans[-1].last
-        self.evaluator = Evaluator(self.stage, layout, (train.micro_batch, spec.seq_len))
+        self.evaluator = Evaluator(self.stage, layout, (train.micro_batch, spec.seq_len), schedule)
         stages = embedding_group(layout, self.plans, spec.config.tie_embeddings)
         self.replicas = ReplicaGroups(module.data_group, group, stages, first_stage=self.stage_number == 0)
 
         self.buffers = plan_buffers(slots_of(self.stage), layout.data)
         self.adam, self.optimizer_description = self._build_adam(optimizer)
         self.totals = torch.zeros(2, dtype=torch.float64, device=device)  # a step's loss and counted tokens
-        self.loss_weight = 1.0
+        self.passes = StagePasses(self.stage, train, self.totals, schedule.defers_weights)
+        self.schedule_description = describe_schedule(schedule, self.stage)
+        micro_batches = train.global_batch // (train.micro_batch * layout.data)
+        steps = RankSchedule(schedule, micro_batches, self.passes, self.evaluator.links)
         counted = [self.replicas.is_primary(buffer.parameter_group) for buffer in self.buffers]
         hooks = UpdateHooks(self._reduce_gradients, counted, self.totals[0], self._on_skip)
-        self.pipeline = engine_class(module, self.adam, hooks, train, optimizer.clip_norm, compute.dtype)
+        self.pipeline = HookedEngine(
+            module, steps, self.adam, hooks, train, optimizer.clip_norm, compute.dtype
+        )
         self.memory: list[FlatMemory] = self.pipeline.flat_memory()
         self.optimizer_shards = list(map(self._bind, self.buffers, self.memory))
+        if schedule.defers_weights:
+            self.stage.allow_deferral()
         self.signals = LayerSignals(self.stage, self.buffers, self.optimizer_shards, self.data_rank)
 
     def _build_adam(self, config: OptimizerConfig) -> tuple[torch.optim.Optimizer, str]:
@@ -157,27 +161,15 @@ class Engine:
             return Fault.first_in("backward", layers[::-1], "grad_norm")
         # Every random draw is a function of position, so this repeats the pass that failed.
         self.signals.begin()
-        count = self.train.global_batch // (self.train.micro_batch * self.evaluator.layout.data)
-        self.evaluator.summed_loss(batches, count, dropout=True)
+        self.evaluator.summed_loss(batches, self.pipeline.micro_batches, dropout=True)
         return Fault.first_in("forward", self.signals.end(), "activation_variance")
-
-    def _run_stage(self, arrived: Activations, phase: int) -> Activations:
-        received, message = arrived if isinstance(arrived, tuple) else (None, arrived)
-        output = self.stage(messages.unpack(message, self.spec.seq_len, dropout=True), received, phase)
-        return output if self.stage.plans[phase].last else (output.contiguous(), message)
 
     def _weigh_losses(self, batches: Sequence[MicroBatch]) -> None:
         """Makes the gradient a mean over the whole batch's counted tokens. The counting is on the host."""
         counted = torch.tensor(sum(int((targets >= 0).sum()) for _, targets in batches))
         if self.replicas.data.size() > 1:
             dist.all_reduce(counted, group=self.replicas.data)
-        self.loss_weight = len(batches) / max(int(counted), 1)  # DeepSpeed divides by the micro-batches.
-
-    def _loss(self, stream: Tensor, targets: Tensor) -> Tensor:
-        penalties = self.train.label_smoothing, self.train.z_loss
-        losses = self.stage.head.cross_entropy(stream, targets.flatten(), *penalties)
-        add_losses(self.totals, self.stage, losses, targets)
-        return losses.sum() * self.loss_weight
+        self.passes.loss_weight = 1 / max(int(counted), 1)
 
     def _reduce_gradients(self) -> None:
         dist.all_reduce(self.totals)

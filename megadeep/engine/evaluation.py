@@ -1,31 +1,31 @@
-"""A model's loss on any layout, for training and for `megadeep eval`.
+"""A model's loss on any layout, for training and for `megadeep eval`."""
 
-With no backward pass the stages need no schedule: each passes micro-batches on as they come.
-"""
-
-from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megadeep.engine import messages
+from megadeep.engine.links import Links
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.layout import Layout
+from megadeep.schedules.schedule import Schedule
+from megadeep.schedules.transfers import Transfer, evaluation_program
 
-_ROUND_PER_RANK = (
-    4  # Under DualPipeV, so many micro-batches go out for each pipeline rank before they return.
-)
+_ROUND_PER_RANK = 16  # So many micro-batches are read at once for each pipeline rank.
 
 
-@dataclass(frozen=True)
 class Evaluator:
-    stage: Stage
-    layout: Layout
-    shape: tuple[int, int]  # of a micro-batch: sequences, and tokens in each
+    """Runs forward passes through the pipeline. Building it is collective, and makes a process group."""
+
+    def __init__(
+        self, stage: Stage, layout: Layout, shape: tuple[int, int], schedule: Schedule | None = None
+    ) -> None:
+        """`shape` is a micro-batch's: sequences, and tokens in each. By default a rank holds one stage."""
+        self.stage, self.layout, self.shape = stage, layout, shape
+        self.schedule, self.links = schedule or Schedule(ranks=layout.pipeline), Links(stage, layout, shape)
 
     @torch.no_grad()
     def summed_loss(
@@ -39,52 +39,29 @@ class Evaluator:
 
         It is collective. Only the ranks of the first and the last stage read `batches`.
         """
-        stage, layout, rank, batches = self.stage, self.layout, dist.get_rank(), iter(batches)
-        plans, device = stage.plans, stage.runtime.backend.device
-        place, stride = layout.stage_of(rank), layout.ranks // layout.pipeline
-        folds = len(plans) > 1
-        turns, at_once = (
-            folds and place == layout.pipeline - 1,
-            _ROUND_PER_RANK * layout.pipeline if folds else 1,
-        )
-        totals = torch.zeros(2, dtype=torch.float64, device=device)
-        turning: deque[tuple[Tensor, Tensor]] = deque()
+        stage, links, batches = self.stage, self.links, iter(batches)
+        totals = torch.zeros(2, dtype=torch.float64, device=links.device)
+        at_once = _ROUND_PER_RANK * self.schedule.ranks
         for first in range(0, count, at_once):
             size = min(at_once, count - first)
-            read = list(islice(batches, size)) if place == 0 or plans[-1].last else []
-            for phase, index in product(range(len(plans)), range(size)):
-                onward = -stride if phase else stride
-                if place == phase == 0:
-                    received, message = None, messages.pack(read[index][0]).to(device)
+            read = list(islice(batches, size)) if links.place == 0 or stage.plans[-1].last else []
+            shared, targets = links.load([(messages.pack(inputs), wanted) for inputs, wanted in read], size)
+            for each in evaluation_program(self.schedule, links.place, size):
+                if isinstance(each, Transfer):
+                    links.begin(each)
+                    continue
+                inputs = messages.unpack(shared[each.micro_batch], self.shape[1], dropout)
+                stream = stage(inputs, links.take(each), each.chunk)
+                if stage.plans[each.chunk].last:
+                    wanted = targets[each.micro_batch].flatten()
+                    add_losses(totals, stage, stage.head.cross_entropy(stream, wanted), wanted)
                 else:
-                    received, message = (
-                        turning.popleft() if phase and turns else self._receive(phase, rank - onward)
-                    )
-                stream = stage(messages.unpack(message, self.shape[1], dropout), received, phase)
-                if plans[phase].last:
-                    targets = read[index][1].flatten().to(device)
-                    add_losses(totals, stage, stage.head.cross_entropy(stream, targets), targets)
-                elif turns and not phase:
-                    turning.append((stream, message))
-                else:
-                    dist.send(stream.contiguous(), rank + onward)
-                    dist.send(message, rank + onward)
+                    links.put(each, stream)
                 on_progress()
+        links.finish()
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
         return loss, int(tokens)
-
-    def _receive(self, phase: int, sender: int) -> tuple[Tensor, Tensor]:
-        config, runtime, (sequences, length) = self.stage.spec.config, self.stage.runtime, self.shape
-        depth, layers = next(iter(self.stage.plans[phase].layers.items()))
-        rows = sequences * length // (runtime.group.size if runtime.group.sequence else 1)
-        with_encoder_output = depth.has_cross_attention and layers.start > 0
-        device = runtime.backend.device
-        stream = torch.empty(rows * (1 + with_encoder_output), config.hidden, device=device)
-        message = torch.empty(sequences, 1 + length * len(config.stacks), dtype=torch.int64, device=device)
-        dist.recv(stream, sender)
-        dist.recv(message, sender)
-        return stream, message
 
 
 def add_losses(totals: Tensor, stage: Stage, losses: Tensor, targets: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""`Inputs` as the one integer tensor that travels with the stream from stage to stage."""
+"""`Inputs` as the one integer tensor that the first stage hands to the others."""
 
 import torch
 from torch import Tensor

@@ -1,13 +1,13 @@
 """DeepSpeed's pipeline engine and ZeRO-1 optimizer, adapted to flat buffers.
 
-Every reliance on DeepSpeed's internals is here or in zero.py; tests/engine/test_deepspeed.py holds each.
+Every reliance on DeepSpeed's internals is here, in instructions.py or in zero.py;
+tests/engine/test_deepspeed.py holds each.
 """
 
 import io
 import logging
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from importlib import import_module
 from types import SimpleNamespace
@@ -19,21 +19,19 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator, set_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.constants import BFLOAT16
-from deepspeed.runtime.pipe import schedule
-from deepspeed.runtime.pipe.dualpipev import DualPipeVEngine, DualPipeVModule
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
+from deepspeed.runtime.pipe.schedule import OptimizerStep, ReduceGrads
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import Tensor, nn
 from torch.profiler import record_function
 
 from megadeep.config.training import TrainConfig
+from megadeep.engine.instructions import OUR_INSTRUCTIONS, RankSchedule
 from megadeep.engine.zero import FlatMemory, FlatZero, UpdateHooks
 from megadeep.garbage import sparing_older_objects
-from megadeep.monitor.time_shares import OPTIMIZER, PIPELINE_WAIT
+from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.parallel.layout import Layout
-
-Instructions = dict[type, Callable[..., None]]
 
 
 def _import_muon_uncompiled() -> None:
@@ -67,57 +65,25 @@ def _adopt_process_group(device: torch.device) -> None:
 
 
 class StageModule(PipelineModule):
-    """To DeepSpeed, a stage is one function, a loss and some flat buffers. It makes the process groups."""
+    """To DeepSpeed, a stage is some flat buffers. It makes the process groups."""
 
-    active_phase = 0
-
-    def __init__(
-        self,
-        layout: Layout,
-        stages: int,
-        device: torch.device,
-        run_stage: Callable[[Any, int], Any],
-        loss: Callable[[Tensor, Tensor], Tensor],
-    ) -> None:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
         _adopt_process_group(device)
         grid = PipeModelDataParallelTopology(layout.pipeline, layout.tensor, layout.data)
         with redirect_stdout(io.StringIO()):
-            super().__init__(
-                [nn.Identity()] * stages, topology=grid, loss_fn=loss, partition_method="uniform"
-            )
-        self.run_stage, self.flat = run_stage, nn.ParameterList()
+            super().__init__([nn.Identity()] * layout.pipeline, topology=grid, partition_method="uniform")
+        self.flat = nn.ParameterList()
         self.tensor_group: dist.ProcessGroup = self.mpu().get_slice_parallel_group()
         self.data_group: dist.ProcessGroup = self.mpu().get_data_parallel_group()
 
-    def forward(self, inputs: Any) -> Any:
-        return self.run_stage(inputs, self.active_phase)
-
-
-class DualStageModule(StageModule, DualPipeVModule):
-    pass
-
-
-def _hooked(instructions: Instructions) -> Instructions:
-    instructions = instructions | {
-        schedule.ReduceTiedGrads: lambda engine: None,
-        schedule.ReduceGrads: lambda engine: engine.reduce_gradients(),
-    }
-    return {kind: _labelled(kind.__name__, run) for kind, run in instructions.items()}
-
-
-def _labelled(instruction: str, run: Callable[..., None]) -> Callable[..., None]:
-    """Names the instruction's time in a profile."""
-    if re.search("Send|Recv|Comm|Wait", instruction):
-        return record_function(PIPELINE_WAIT)(run)
-    return record_function(OPTIMIZER)(run) if instruction == "OptimizerStep" else run
-
 
 class HookedEngine(PipelineEngine):
-    """DeepSpeed's schedule and update. Each of the optimizer's parameter groups is one flat buffer."""
+    """DeepSpeed's step, over our schedules. Each of the optimizer's parameter groups is one flat buffer."""
 
     def __init__(
         self,
         module: StageModule,
+        schedule: RankSchedule,
         optimizer: torch.optim.Optimizer,
         hooks: UpdateHooks,
         train: TrainConfig,
@@ -125,6 +91,7 @@ class HookedEngine(PipelineEngine):
         dtype: torch.dtype,
     ) -> None:
         self.hooks, self.reduce_gradients = hooks, hooks.reduce_gradients
+        self.schedule = schedule
         module.flat.extend(group["params"][0] for group in optimizer.param_groups)
         settings = {
             "train_batch_size": train.global_batch,
@@ -165,12 +132,6 @@ class HookedEngine(PipelineEngine):
         self.train_batch(batches)
         return float(self.optimizer._global_grad_norm), self.optimizer.overflow
 
-    def release(self) -> None:
-        """The last step's graph points back at this engine through C++, where the collector sees no cycle."""
-        self.loss = None
-        for buffers in self.pipe_buffers.values():
-            buffers.clear()
-
     def register_compile_pass(self, *args: Any) -> None:
         """On a GPU it would import all of Inductor, for DeepCompile, which is not used."""
 
@@ -199,11 +160,10 @@ class HookedEngine(PipelineEngine):
     def _aggregate_total_loss(self) -> None:
         """`reduce_gradients` has summed the losses, weighted by their tokens."""
 
-    _INSTRUCTION_MAP = _hooked(PipelineEngine._INSTRUCTION_MAP)
+    def _train_schedule(self) -> RankSchedule:
+        return self.schedule
 
-
-class HookedDualEngine(HookedEngine, DualPipeVEngine):
-    _INSTRUCTION_MAP = _hooked(DualPipeVEngine._INSTRUCTION_MAP)
-
-
-SCHEDULES = {"1f1b": (StageModule, HookedEngine), "dualpipev": (DualStageModule, HookedDualEngine)}
+    _INSTRUCTION_MAP = OUR_INSTRUCTIONS | {
+        ReduceGrads: lambda engine: engine.reduce_gradients(),
+        OptimizerStep: record_function(OPTIMIZER)(PipelineEngine._exec_optimizer_step),
+    }

@@ -19,7 +19,7 @@ def run_layer(block: nn.Module, number: int, x: Stream, context: Context, runtim
     context, training = context.for_layer(number), torch.is_grad_enabled()
     # Evaluated and monitored steps are too rare to be worth graphs of their own.
     run = _compiled() if runtime.compile and training and context.recorder is None else _eager
-    if training and runtime.recompute_every and number % runtime.recompute_every == 0:
+    if training and runtime.recomputes(number):
         x = _checkpointed(run, block, x.exact, context)
     else:
         x = run(block, x, context)

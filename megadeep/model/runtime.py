@@ -19,6 +19,9 @@ class Runtime:
     recompute_every: int = 0  # activation checkpointing: every n-th layer keeps only its input
     compile: bool = False
 
+    def recomputes(self, layer: int) -> bool:
+        return self.recompute_every > 0 and layer % self.recompute_every == 0
+
     def for_gemms(self, x: torch.Tensor) -> torch.Tensor:
         # At fp32 nothing is cast, so an unsplit model follows `.double()` as any module does.
         return x if self.dtype in (torch.float32, x.dtype) else x.to(self.dtype)

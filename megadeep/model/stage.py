@@ -109,6 +109,16 @@ class Stage(nn.Module):
             for layer in layers
         }
 
+    def allow_deferral(self) -> None:
+        """Sends the layers' weight gradients through `deferral`, once the parameters are bound.
+
+        A recomputed layer would hold what recomputation is there to free, and so would the head its logits.
+        """
+        for (_, number), block in self.blocks().items():
+            if not self.runtime.compile and not self.runtime.recomputes(number):
+                for parameter in block.parameters():
+                    parameter.deferral = self.deferral  # type: ignore[attr-defined]
+
     def forward(
         self, inputs: Inputs, received: Tensor | None = None, chunk: int = 0, cache: Cache | None = None
     ) -> Tensor:

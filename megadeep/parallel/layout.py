@@ -39,5 +39,9 @@ class Layout:
             for tensor_rank in range(self.tensor)
         ]
 
+    def pipeline_groups(self) -> list[list[int]]:
+        stride = self.data * self.tensor
+        return [list(range(first, self.ranks, stride)) for first in range(stride)]
+
     def __str__(self) -> str:
         return f"tensor {self.tensor} × pipeline {self.pipeline} × data {self.data}"

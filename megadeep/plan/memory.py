@@ -91,10 +91,7 @@ def _saved_on_stream(setting: Setting) -> int:
 
 def _in_flight(setting: Setting, rank: int) -> list[int]:
     """For each stage of a rank, the micro-batches that await their backward pass at the fullest moment."""
-    stages, count = setting.parallel.stages, setting.micro_batches
-    if setting.parallel.schedule == "dualpipev":
-        return [min(stages - rank, count), rank + 1]
-    return [min(stages - rank, count)]
+    return setting.parallel.pipeline_schedule.in_flight(rank, setting.micro_batches)
 
 
 def _saved_by_stage(setting: Setting, plan: StagePlan) -> int:

@@ -71,6 +71,5 @@ def build_engine(config: Config, layout: Layout, record: RunRecord, session: Ses
 
     sections = config.parallel, config.train, config.optimizer
     engine = Engine(record.spec, layout, *sections, compute, record.scaling)
-    session.resources.callback(engine.pipeline.release)
     outlast_heartbeat(config.run)
     return engine

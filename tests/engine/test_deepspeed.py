@@ -23,17 +23,14 @@ def _overrides_without_a_base(world):
 
 
 def test_every_override_still_overrides_something():
-    added = ("flat_memory", "publish_masters", "run_step", "release")
+    added = ("flat_memory", "publish_masters", "run_step")
     assert on_ranks(1, _overrides_without_a_base) == [[f"HookedEngine.{name}" for name in added]]
 
 
 def _internals(world, config):
     import deepspeed
-    from deepspeed.runtime.pipe import schedule
 
     engine = build_job(world, config).engine
-    instructions = [type(c) for commands in schedule.TrainSchedule(2, 1, 0) for c in commands]
-    assert instructions[-3:] == [schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep]
     assert deepspeed.comm.comm.cdb.shm_comm_op is None  # Nothing was compiled at start-up.
     assert "torch._inductor.compile_fx" not in sys.modules
     assert len(list(engine.pipeline.module.parameters())) <= 6
@@ -49,7 +46,7 @@ def _internals(world, config):
 
 
 @pytest.mark.slow
-def test_the_grid_the_schedule_and_the_partitions_are_as_assumed(tmp_path):
+def test_the_grid_and_the_partitions_are_as_assumed(tmp_path):
     config = small_config(
         tmp_path, layout(2, 2, 2), {"train.precision": "bf16"}
     )  # It has both kinds of buffer.

@@ -42,6 +42,8 @@ class Banner(Callback):
         say(f"ranks: {layout.ranks} ({layout}) on {compute.device.type} in {compute.precision}")
         for line in (*map(_stage_line, stages), *compute.describe(config)):
             say(line)
+        if layout.pipeline > 1:
+            say(f"schedule: {engine.schedule_description}")
         say(f"optimizer: {engine.optimizer_description}")
         say(f"learning-rate multipliers: {engine.scaling.describe()}")
         samples = trainer.progress.samples + (config.train.steps - trainer.step) * config.train.global_batch

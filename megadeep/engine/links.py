@@ -1,0 +1,114 @@
+"""The transfers between pipeline ranks. They run beside the passes, and every shape is known beforehand."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.profiler import record_function
+
+from megadeep.model.stage import Stage
+from megadeep.monitor.time_shares import PIPELINE_WAIT
+from megadeep.ops import compat
+from megadeep.parallel.groups import own_group
+from megadeep.parallel.layout import Layout
+from megadeep.schedules.orders import Pass
+from megadeep.schedules.transfers import Transfer
+
+# An older send is waited for, to free its tensor. By then it has ended, unless its receiver is far behind.
+_OPEN_SENDS = 4
+
+
+class Links:
+    """Carries the result of a pass to the pass that reads it. Building it is collective."""
+
+    def __init__(self, stage: Stage, layout: Layout, shape: tuple[int, int]) -> None:
+        """`shape` is a micro-batch's: its sequences, and the tokens in each."""
+        self.stage, self.shape, self.device = stage, shape, stage.runtime.backend.device
+        rank, self.group = dist.get_rank(), stage.runtime.group
+        self.place = layout.stage_of(rank)
+        self.ranks = next(ranks for ranks in layout.pipeline_groups() if rank in ranks)
+        # NCCL runs a pair's transfers in one group one by one. With a group for each direction, a receive
+        # that has begun early holds up no send.
+        self._to_earlier = own_group(layout.pipeline_groups()) if layout.pipeline > 1 else None
+        # Tensor ranks that all hold the whole stream send a part each, and gather it over their faster links.
+        self._parts = 1 if self.group.sequence else self.group.size
+        self._results: dict[Pass, Tensor] = {}
+        self._inputs: dict[Pass, tuple[Tensor, Any]] = {}
+        self._sends: deque[tuple[Tensor, Any]] = deque()
+
+    def load(
+        self, batches: Sequence[tuple[Tensor, Tensor]], count: int
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """On the device: `count` micro-batches' packed inputs and, on the last stage's rank, their targets.
+
+        Only the ranks of the first and the last stage need `batches`. The inputs go down the line at once.
+        """
+        if self.place == 0:
+            inputs = torch.stack([message for message, _ in batches]).to(self.device)
+        else:
+            (sequences, length), stacks = self.shape, len(self.stage.spec.config.stacks)
+            inputs = torch.empty(count, sequences, 1 + length * stacks, dtype=torch.int64, device=self.device)
+            _wait(self._receive(inputs, self.place - 1))
+        if self.place + 1 < len(self.ranks):
+            self._send(inputs, self.place + 1)
+        if not self.stage.plans[-1].last:
+            return inputs.unbind(), ()
+        return inputs.unbind(), torch.stack([targets for _, targets in batches]).to(self.device).unbind()
+
+    def put(self, source: Pass, result: Tensor | None) -> None:
+        """Keeps a pass's result, if it has one, for its transfer."""
+        if result is not None:
+            self._results[source] = result.detach().contiguous()
+
+    def begin(self, transfer: Transfer) -> None:
+        sender, source, receiver, target = transfer
+        if sender == receiver:
+            self._inputs[target] = self._results.pop(source), None
+        elif sender == self.place:
+            self._send(self._own_part(self._results.pop(source)), receiver)
+        else:
+            stream = self._empty_input(target)
+            self._inputs[target] = stream, self._receive(self._own_part(stream), sender)
+
+    def take(self, target: Pass) -> Tensor | None:
+        """A pass's input, if another stage gives it one. On a GPU, the device waits and the host does not."""
+        stream, work = self._inputs.pop(target, (None, None))
+        if stream is not None and work is not None:
+            _wait(work)
+            if self._parts > 1:
+                compat.all_gather(stream.view(-1), self._own_part(stream), self.group.process_group)
+        return stream
+
+    def finish(self) -> None:
+        """Waits for the last sends."""
+        while self._sends:
+            _wait(self._sends.popleft()[1])
+
+    def _send(self, tensor: Tensor, receiver: int) -> None:
+        if len(self._sends) == _OPEN_SENDS:
+            _wait(self._sends.popleft()[1])
+        group = self._to_earlier if receiver < self.place else None
+        self._sends.append((tensor, dist.isend(tensor, self.ranks[receiver], group)))
+
+    def _receive(self, tensor: Tensor, sender: int) -> Any:
+        return dist.irecv(tensor, self.ranks[sender], self._to_earlier if sender > self.place else None)
+
+    def _own_part(self, stream: Tensor) -> Tensor:
+        return stream.view(self._parts, -1)[self.group.rank % self._parts]
+
+    def _empty_input(self, target: Pass) -> Tensor:
+        """Between decoder stages, the encoder's output travels behind the stream."""
+        parts = list(self.stage.plans[target.chunk].layers.items())
+        depth, layers = parts[0 if target.kind == "forward" else -1]
+        streams = 1 + (depth.has_cross_attention and (target.kind != "forward" or layers.start > 0))
+        rows = self.shape[0] * self.shape[1] * self._parts // self.group.size
+        hidden = self.stage.spec.config.hidden
+        return torch.empty(streams * rows, hidden, dtype=torch.float32, device=self.device)
+
+
+def _wait(work: Any) -> None:
+    with record_function(PIPELINE_WAIT):
+        work.wait()

@@ -1,0 +1,64 @@
+"""The passes of a training step, on one rank. They know no schedule, and send nothing to other stages."""
+
+from torch import Tensor
+
+from megadeep.config.training import TrainConfig
+from megadeep.engine import messages
+from megadeep.engine.evaluation import add_losses
+from megadeep.model.stage import Stage
+from megadeep.ops.deferral import Deferred, catch_up
+from megadeep.schedules.schedule import Schedule
+
+
+class StagePasses:
+    """Runs one pass of a chunk and micro-batch at a time, and keeps what its later passes need."""
+
+    def __init__(self, stage: Stage, train: TrainConfig, totals: Tensor, defers_weights: bool) -> None:
+        """The last stage adds its loss and its counted tokens to `totals`."""
+        self.stage, self.train, self.totals, self.defers_weights = stage, train, totals, defers_weights
+        self.loss_weight = 1.0
+        self._ends: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}  # of each autograd graph
+        self._deferred: dict[tuple[int, int], Deferred] = {}
+
+    def forward(
+        self, chunk: int, micro_batch: int, message: Tensor, received: Tensor | None, targets: Tensor | None
+    ) -> Tensor | None:
+        """The stream for the next stage. The first stage has received none, and only the last has targets."""
+        if received is not None:
+            received.requires_grad_()
+        output = self.stage(messages.unpack(message, self.stage.spec.seq_len, dropout=True), received, chunk)
+        self._ends[chunk, micro_batch] = received, output if targets is None else self._loss(output, targets)
+        return output if targets is None else None
+
+    def backward(self, chunk: int, micro_batch: int, gradient: Tensor | None) -> Tensor | None:
+        """From the gradient of what `forward` returned to that of what it received."""
+        received, output = self._ends.pop((chunk, micro_batch))
+        if self.defers_weights:
+            with self.stage.deferral.collecting() as self._deferred[chunk, micro_batch]:
+                output.backward(gradient)
+        else:
+            output.backward(gradient)
+        return None if received is None else received.grad
+
+    def weights(self, chunk: int, micro_batch: int) -> None:
+        """Adds the weights' gradients that `backward` has put off."""
+        catch_up(self._deferred.pop((chunk, micro_batch)))
+
+    def _loss(self, stream: Tensor, targets: Tensor) -> Tensor:
+        penalties = self.train.label_smoothing, self.train.z_loss
+        losses = self.stage.head.cross_entropy(stream, targets.flatten(), *penalties)
+        add_losses(self.totals, self.stage, losses, targets)
+        return losses.sum() * self.loss_weight
+
+
+def describe_schedule(schedule: Schedule, stage: Stage) -> str:
+    """With what its passes for the weights' gradients cannot take on."""
+    if not schedule.defers_weights:
+        return str(schedule)
+    if stage.runtime.compile or stage.runtime.recompute_every == 1:
+        cause = "train.compile" if stage.runtime.compile else "parallel.recompute=full"
+        return f"{schedule}; under {cause} it defers no weight gradient, and is no faster than interleaved"
+    kept = ["the head"]
+    kept += ["recomputed layers"] if stage.runtime.recompute_every else []
+    kept += ["your own classes"] if stage.spec.config.own_classes else []
+    return f"{schedule}; it defers weight gradients, except those of {' and '.join(kept)}"

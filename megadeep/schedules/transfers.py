@@ -1,0 +1,52 @@
+"""Where a rank begins its sends and receives, among its passes.
+
+NCCL matches transfers by their order alone, and a call may block until the peer makes its own: when a pair
+first connects, or when a kernel is first loaded or memory is freed while a transfer is pending. So all ranks
+play the same imagined step, and begin their transfers in its order. The earliest unfinished transfer then
+always has both its ranks at it, even if every call blocks, whatever the passes really take.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from megadeep.schedules.orders import Pass
+from megadeep.schedules.schedule import Schedule
+from megadeep.schedules.timeline import StageTimes, neighbour, play
+
+
+class Transfer(NamedTuple):
+    """One pass's result, on its way to the pass that reads it. The two may be on the same pipeline rank."""
+
+    sender: int
+    source: Pass
+    receiver: int
+    target: Pass
+
+
+Program = list[Pass | Transfer]
+
+
+def training_program(schedule: Schedule, rank: int, micro_batches: int) -> Program:
+    return _program(schedule, rank, [schedule.order(each, micro_batches) for each in range(schedule.ranks)])
+
+
+def evaluation_program(schedule: Schedule, rank: int, micro_batches: int) -> Program:
+    orders = [schedule.forward_order(each, micro_batches) for each in range(schedule.ranks)]
+    return _program(schedule, rank, orders)
+
+
+def _program(schedule: Schedule, rank: int, orders: Sequence[Sequence[Pass]]) -> Program:
+    """A send begins as its pass ends. Its receive begins before the pass that the receiver is then in."""
+    # Later stages are imagined a little slower. Under 1F1B, equal ones would receive only when they are idle.
+    times = [StageTimes(10_000 + stage, 12_000, 8_000) for stage in range(schedule.stages)]
+    timelines = play(schedule, orders, times)
+    events: list[tuple[float, int, Pass | Transfer]] = [(end, -1, what) for what, _, end in timelines[rank]]
+    for sender in {rank, (rank - 1) % schedule.ranks, (rank + 1) % schedule.ranks}:
+        stages = schedule.stages_of(sender)
+        for source, _, end in timelines[sender]:
+            if (onward := neighbour(schedule, stages[source.chunk], source, 1)) is not None:
+                receiver, chunk = schedule.place_of(onward)
+                if rank in (sender, receiver):
+                    transfer = Transfer(sender, source, receiver, source._replace(chunk=chunk))
+                    events.append((end, sender, transfer))
+    return [event for _, _, event in sorted(events, key=lambda event: event[:2])]
