@@ -1,57 +1,14 @@
-"""`torch.cuda`: devices, streams and memory statistics."""
-
-import time
-from contextlib import nullcontext
-from unittest import SkipTest
+"""`torch.cuda`: devices and memory statistics."""
 
 import torch
 
 from tests.standin import machine
-from tests.standin.library import count, loaded
+from tests.standin.library import loaded
 
 START_FAILURE = (
     "Unexpected error from cudaGetDeviceCount(). Did you run some cuda functions before calling "
     "NumCudaDevices() that might have already set an error? Error 802: system not yet initialized"
 )
-
-
-class Stream:
-    """There is one stream, and it has always caught up with the host."""
-
-    cuda_stream = 0
-
-    def __init__(self, *args, **options):
-        pass
-
-    def synchronize(self):
-        count("sync", "Stream.synchronize")
-
-    def record_event(self, event=None):
-        event = event or Event()
-        event.record()
-        return event
-
-    wait_event = wait_stream = __init__
-
-
-class Event:
-    def __init__(self, *args, **options):
-        self._seconds = None
-
-    def record(self, stream=None):
-        self._seconds = time.perf_counter()
-
-    def elapsed_time(self, end):
-        return 1e3 * (end._seconds - self._seconds)
-
-    def synchronize(self):
-        count("sync", "Event.synchronize")
-
-    def query(self):
-        return True
-
-    def wait(self, stream=None):
-        pass
 
 
 def is_available():
@@ -88,16 +45,12 @@ def _properties(device=None):
 
 def _memory_info(device=None):
     total = _properties().total_memory
-    return total - loaded().standin_live_bytes(), total
-
-
-def _no_graphs(*args, **options):
-    raise SkipTest("the stand-in has no CUDA graphs")
+    return total - loaded().standin_reserved_bytes(), total
 
 
 def install():
     """torch's own functions stay wherever they only build on these."""
-    library, stream = loaded(), Stream()
+    library = loaded()
     replaced = {
         "is_available": is_available,
         "device_count": machine.gpu_count,  # Like NVML, it counts GPUs on which CUDA does not start.
@@ -107,20 +60,11 @@ def install():
         "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo wants two functions.
         "get_device_properties": _properties,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or _properties().major >= 8,
-        "synchronize": lambda device=None: count("sync", "cuda.synchronize"),
-        "Stream": Stream,
-        "Event": Event,
-        "stream": lambda stream: nullcontext(),
-        "current_stream": lambda device=None: stream,
-        "default_stream": lambda device=None: stream,
-        "set_stream": lambda stream: None,
-        "is_current_stream_capturing": lambda: False,
-        "CUDAGraph": type("CUDAGraph", (), {"__init__": _no_graphs}),
         "mem_get_info": _memory_info,
         "memory_allocated": lambda device=None: library.standin_live_bytes(),
-        "memory_reserved": lambda device=None: library.standin_live_bytes(),
+        "memory_reserved": lambda device=None: library.standin_reserved_bytes(),
         "max_memory_allocated": lambda device=None: library.standin_peak_bytes(),
-        "max_memory_reserved": lambda device=None: library.standin_peak_bytes(),
+        "max_memory_reserved": lambda device=None: library.standin_peak_reserved_bytes(),
         "reset_peak_memory_stats": lambda device=None: library.standin_reset_peak(),
         # CPU kernels draw the random numbers.
         "get_rng_state": lambda device="cuda": torch.get_rng_state(),
@@ -130,6 +74,5 @@ def install():
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *message: 0
     torch.cuda.nccl.version = lambda: (2, 28, 0)
     torch._C._cuda_setDevice = _exchange_device
-    torch._C._cuda_getCurrentRawStream = lambda index: stream.cuda_stream
     torch._C._get_accelerator = lambda *check: torch.device("cuda")
     torch.version.cuda = "13.0"

@@ -2,8 +2,7 @@
 
 import torch
 
-from tests.standin import hollow, machine
-from tests.standin.library import count
+from tests.standin import graphs, hollow, machine
 from tests.standin.operators import require_one_gpu
 
 
@@ -17,19 +16,19 @@ def install(extension):
             return width
 
         def forward(self, problem, tensors, stream):
-            self._launch("forward", problem, tensors)
+            self._launch("forward", problem, tensors, stream)
 
         def backward(self, problem, tensors, workspace, stream):
-            self._launch("backward", problem, tensors)
+            self._launch("backward", problem, tensors, stream)
 
-        def _launch(self, name, problem, tensors):
+        def _launch(self, name, problem, tensors, stream):
             require_one_gpu(f"the fused op's {name} kernel", *tensors)
             if not tensors[1].device == self._device == torch.device("cuda", torch.cuda.current_device()):
                 raise RuntimeError(f"a kernel for {tensors[1].device} was launched on another device")
             if hollow.launched(f"megadeep::norm_{name}", tensors):
                 return
-            count("launch", f"megadeep::{name}")
-            getattr(self._kernels, name)(problem, tensors, 1)
+            kernel = getattr(self._kernels, name)
+            graphs.launch(f"megadeep::{name}", kernel, problem, tensors, 1, stream=stream)
 
     gpu = machine.gpu()
     extension.CudaKernels, extension.CUDA_MISSING = CudaKernels, ""

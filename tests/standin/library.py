@@ -7,14 +7,43 @@ from contextlib import contextmanager
 
 from tests.standin import build
 
+Launch = ctypes.CFUNCTYPE(ctypes.c_int)  # says whether it failed
+_NUMBER, _TEXT, _ADDRESS = ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
+_SIGNATURES = {
+    **dict.fromkeys(("live_bytes", "peak_bytes", "reserved_bytes", "peak_reserved_bytes"), (_NUMBER,)),
+    "counts": (_TEXT,),
+    "count": (None, _TEXT, _TEXT, _NUMBER),
+    "stream": (_NUMBER,),
+    "set_stream": (None, _NUMBER),
+    "record": (_NUMBER, _NUMBER),
+    "wait": (_TEXT, _NUMBER, _NUMBER),
+    "transfers": (_NUMBER,),
+    "finish_transfers": (_TEXT, _NUMBER),
+    "synchronise": (_TEXT, _TEXT, _NUMBER),
+    "new_graph": (_ADDRESS,),
+    "delete_graph": (None, _ADDRESS),
+    "graph_size": (_NUMBER, _ADDRESS),
+    "touch": (None, _ADDRESS),
+    "add_launch": (None, _TEXT, _NUMBER, Launch),
+    "begin_capture": (_TEXT, _ADDRESS, _NUMBER, ctypes.c_int),
+    "end_capture": (_TEXT, _ADDRESS),
+    "replay": (_TEXT, _ADDRESS),
+}
+
 
 @functools.cache
 def loaded():
     library = ctypes.CDLL(str(build.built() / build.LIBRARY))
-    library.standin_live_bytes.restype = library.standin_peak_bytes.restype = ctypes.c_int64
-    library.standin_counts.restype = ctypes.c_char_p
-    library.standin_count.argtypes = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, f"standin_{name}")
+        function.restype, function.argtypes = result, arguments
     return library
+
+
+def checked(error):
+    """Raises the message that a C function has returned, if any."""
+    if error:
+        raise RuntimeError(error.decode())
 
 
 def count(kind, name, amount=1):
@@ -26,7 +55,8 @@ def counted():
     """What this process asks of its GPU inside the block, as `counts[kind][name]`, filled in at its end.
 
     The kinds are launch, sync (the host waits), transfer (it does not), attention (calls, by back end),
-    nccl and gloo (calls), and sent (bytes that leave this rank over NCCL, with ring algorithms).
+    nccl and gloo (calls), and sent (bytes that leave this rank over NCCL, with ring algorithms). A graph's
+    replay is one launch, and its kernels are of the kind replayed.
     """
     counts, before = defaultdict(Counter), _totals()
     yield counts

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from tests.standin.graphs import CUDAGraph, is_capturing
 from tests.standin.library import count
-from tests.standin.pending import Pending, tensors_in
+from tests.standin.pending import Captured, Pending, tensors_in
 from tests.standin.point_to_point import Batches, Pair
 
 
@@ -87,12 +88,18 @@ class Group(dist.ProcessGroup):
     def _collective(self, name, arguments, outputs, sent):
         if not _goes_by_nccl(name, tensors_in(arguments), sent):
             return getattr(self._gloo, name)(*arguments)
+        if is_capturing():
+            if not self._connected:
+                raise RuntimeError(f"{name}: NCCL cannot connect a group during a capture")
+            return Captured(name, getattr(self._gloo, name), arguments, outputs, sent)
         self._connected = True
         return Pending(getattr(self._gloo, name), arguments, outputs)
 
     def _transfer(self, name, tensor, peer, tag):
         if not _goes_by_nccl(name, [tensor], tensor.nbytes if name == "send" else 0):
             return getattr(self._gloo, name)([tensor], peer, tag)
+        if is_capturing():
+            raise NotImplementedError("the stand-in captures collectives, but no sends or receives")
         if Group.open_batch is None:
             return self._pair(peer).begin(name, tensor)
         if not self._connected and self.size() > 2:
@@ -112,8 +119,9 @@ def _goes_by_nccl(name, tensors, sent):
             raise ValueError(f"{name}: Tensors must be contiguous")
         if tensor.dtype in (torch.int16, torch.uint16):
             raise TypeError(f"{name}: NCCL does not support {tensor.dtype}")
-    count("nccl", name)
-    count("sent", name, sent)
+    if not is_capturing():
+        count("nccl", name)
+        count("sent", name, sent)
     return True
 
 
@@ -135,6 +143,14 @@ def install():
         finally:
             Group.open_batch = None
 
+    def destroy_process_group(group=None):
+        if group is None and CUDAGraph.with_collectives:
+            raise RuntimeError(
+                "NCCL would hang: it waits until the graphs that hold its collectives are gone"
+            )
+        destroy(group)
+
+    destroy, dist.destroy_process_group = dist.destroy_process_group, destroy_process_group
     dist.Backend.register_backend("standin", Group, devices=["cpu", "cuda"])
     distributed_c10d._new_process_group_helper = create_without_nccl
     dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = batch_isend_irecv

@@ -1,23 +1,11 @@
-"""Operators that only a CUDA build has, and a CPU's view of device memory."""
-
-import ctypes
+"""Operators that only a CUDA build has."""
 
 import torch
 
-from tests.standin.library import count
+from tests.standin.graphs import launch
+from tests.standin.host_view import on_host
 
 ATEN = torch.library.Library("aten", "IMPL")
-
-
-def on_host(tensor):
-    """A CPU tensor over the same bytes."""
-    if not tensor.numel():
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    storage = tensor.untyped_storage()
-    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-    memory.owner = storage
-    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=storage.nbytes() // tensor.element_size())
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def require_one_gpu(name, *tensors):
@@ -36,10 +24,13 @@ def _addmm(total, a, b, out_dtype, *, beta=1, alpha=1, out=None):
         out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
     elif out.dtype != out_dtype:
         raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
-    count("launch", "aten::mm" if total is None else "aten::addmm")
+    launch("aten::mm" if total is None else "aten::addmm", _multiply, total, a, b, beta, alpha, out)
+    return out
+
+
+def _multiply(total, a, b, beta, alpha, out):
     result = alpha * (on_host(a).float() @ on_host(b).float())
     on_host(out).copy_(result if total is None or not beta else result + beta * on_host(total))
-    return out
 
 
 def _mm(a, b, out_dtype, *, out=None):
@@ -50,4 +41,3 @@ def install():
     for overload in ("dtype", "dtype_out"):
         ATEN.impl(f"addmm.{overload}", _addmm, "CUDA")
         ATEN.impl(f"mm.{overload}", _mm, "CUDA")
-    ATEN.impl("record_stream", lambda tensor, stream: None, "CUDA")

@@ -3,7 +3,9 @@
 import torch
 import torch.distributed as dist
 
-from tests.standin.operators import on_host
+from tests.standin.graphs import CUDAGraph
+from tests.standin.host_view import on_host
+from tests.standin.library import count
 
 
 def tensors_in(nested):
@@ -54,3 +56,28 @@ class Pending(dist.Work):
 
     def is_completed(self):
         return self._work is None
+
+
+class Captured(dist.Work):
+    """A transfer in a capture. It forks onto NCCL's stream, which `wait()` must join before the end."""
+
+    def __init__(self, name, begin, arguments, outputs, sent):
+        super().__init__()
+        self._stream, self._works = torch.cuda.Stream(), []
+        works = self._works
+
+        def start(arguments, outputs):
+            count("sent", name, sent)
+            works.append(Pending(begin, arguments, outputs))
+
+        self._stream.wait_stream(torch.cuda.current_stream())
+        CUDAGraph.open.add(f"nccl::{name}", self._stream.cuda_stream, start, arguments, outputs)
+        CUDAGraph.with_collectives.add(CUDAGraph.open)
+        self._tensors = tensors_in(arguments)  # ProcessGroupNCCL also keeps them until the wait.
+
+    def wait(self, timeout=None):
+        if self._tensors:
+            stream, works, self._tensors = torch.cuda.current_stream(), self._works, []
+            stream.wait_stream(self._stream)
+            CUDAGraph.open.add("", stream.cuda_stream, lambda: works.pop().wait())
+        return True

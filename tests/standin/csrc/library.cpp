@@ -34,6 +34,16 @@ static bool only_describes(const c10::FunctionSchema& schema) {
   return (alias && !alias->isWrite()) || names.count(schema.name());
 }
 
+static const char* error_of(const std::function<void()>& action) {
+  thread_local std::string message;
+  try {
+    action();
+  } catch (const c10::Error& error) {
+    return (message = error.msg()).c_str();
+  }
+  return nullptr;
+}
+
 extern "C" {
 
 // Gives a CUDA kernel to each operator that has a CPU kernel and no CUDA one yet.
@@ -54,12 +64,50 @@ void standin_register_kernels() {
   }
 }
 
-int standin_device() { return Guard::getDeviceIndex(); }
-void standin_set_device(int index) { Guard::setDeviceIndex(index); }
+int standin_device() { return current_device().index(); }
+void standin_set_device(int index) { Guard::State::setDeviceIndex(index); }
 
-int64_t standin_live_bytes() { return live_bytes; }
-int64_t standin_peak_bytes() { return peak_bytes; }
-void standin_reset_peak() { peak_bytes = live_bytes.load(); }
+int64_t standin_live_bytes() { return allocated.now; }
+int64_t standin_peak_bytes() { return allocated.peak; }
+int64_t standin_reserved_bytes() { return reserved.now; }
+int64_t standin_peak_reserved_bytes() { return reserved.peak; }
+void standin_reset_peak() {
+  for (Meter* meter : {&allocated, &reserved}) meter->peak = meter->now.load();
+}
+
+int64_t standin_stream() { return current_stream(); }
+void standin_set_stream(int64_t id) {
+  Guard().exchangeStream(c10::Stream(c10::Stream::UNSAFE, current_device(), id));
+}
+int64_t standin_record(int64_t stream) { return record_event(stream); }
+int64_t standin_transfers() { return transfers.begun(); }
+int standin_sync_debug_mode() { return sync_debug_mode; }
+void standin_set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
+
+Graph* standin_new_graph() { return new Graph; }
+void standin_delete_graph(Graph* graph) {
+  if (graph != Graph::open) delete graph;
+}
+int64_t standin_graph_size(Graph* graph) { return graph->size(); }
+void standin_touch(c10::StorageImpl* storage) { Graph::open->touch(*storage); }
+void standin_add_launch(const char* name, int64_t stream, int (*failed)()) {
+  Graph::open->add(name, stream, [failed] { TORCH_CHECK(!failed(), "a replayed launch failed"); });
+}
+
+// These return an error's message, or null.
+const char* standin_wait(int64_t stream, int64_t event) { return error_of([&] { wait_for_event(stream, event); }); }
+const char* standin_synchronise(const char* name, int64_t copies) {
+  return error_of([&] { synchronise(name, copies); });
+}
+const char* standin_finish_transfers(int64_t copies) { return error_of([&] { transfers.finish(copies); }); }
+const char* standin_begin_capture(Graph* graph, int64_t pool_number, int binds_other_threads) {
+  static auto& pools = *new std::map<int64_t, std::weak_ptr<Pool>>;
+  auto pool = pools[pool_number].lock();
+  if (!pool) pools[pool_number] = pool = std::make_shared<Pool>();
+  return error_of([&] { graph->begin(pool, binds_other_threads); });
+}
+const char* standin_end_capture(Graph* graph) { return error_of([&] { graph->end(); }); }
+const char* standin_replay(Graph* graph) { return error_of([&] { graph->replay(); }); }
 
 void standin_count(const char* kind, const char* name, int64_t amount) { counts.add(kind, name, amount); }
 

@@ -4,20 +4,50 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/FakeGuardImpl.h>
 
 #include <atomic>
 #include <cstring>
 #include <mutex>
 #include <set>
 
+#include "streams.h"
+
 namespace standin {
 
-using Guard = c10::impl::FakeGuardImpl<c10::kCUDA>;  // holds each thread's current device
+struct Meter {
+  void add(int64_t bytes) { peak = std::max<int64_t>(peak, now += bytes); }
+  std::atomic<int64_t> now{0}, peak{0};
+};
 
-inline c10::Device current_device() { return {c10::kCUDA, Guard::getDeviceIndex()}; }
+inline Meter allocated, reserved;  // what tensors hold; that and what graphs' pools keep
 
-inline std::atomic<int64_t> live_bytes{0}, peak_bytes{0};
+struct Pool;
+
+struct Block {
+  static constexpr size_t kGranule = 512;  // as in PyTorch's caching allocator
+
+  explicit Block(size_t size) : data(std::aligned_alloc(kGranule, size)), bytes(size) {
+    TORCH_CHECK_WITH(OutOfMemoryError, data, "CUDA out of memory. Tried to allocate ", size, " bytes");
+    poison();
+    reserved.add(bytes);
+  }
+  ~Block() {
+    reserved.add(-bytes);
+    std::free(data);
+  }
+  void poison() { std::memset(data, 0xff, bytes); }  // NaN in every floating-point type, and -1 in the integers
+
+  void* data;
+  int64_t bytes;
+  std::weak_ptr<Pool> pool;
+};
+
+// What is allocated in a capture stays with its pool, and goes to later captures once its tensor is gone.
+struct Pool {
+  std::map<int64_t, std::vector<std::shared_ptr<Block>>> spare;  // by size
+};
+
+inline std::shared_ptr<Pool>& capture_pool = *new std::shared_ptr<Pool>;
 
 struct HostBacked : c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
@@ -25,28 +55,37 @@ struct HostBacked : c10::Allocator {
 
 class DeviceMemory : public HostBacked {
  public:
+  using Owner = std::shared_ptr<Block>;
+
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes == 0) return {nullptr, current_device()};
-    auto* block = new Block((bytes + kGranule - 1) / kGranule * kGranule);
-    return {block->data, block, [](void* owner) { delete static_cast<Block*>(owner); }, current_device()};
+    auto* owner = new Owner(take((bytes + Block::kGranule - 1) / Block::kGranule * Block::kGranule));
+    allocated.add((*owner)->bytes);
+    return {(*owner)->data, owner, release, current_device()};
+  }
+
+  // Null for memory that is not a device's.
+  static Owner block_of(const c10::StorageImpl& storage) {
+    const auto* owner = storage.data_ptr().cast_context<Owner>(release);
+    return owner ? *owner : nullptr;
   }
 
  private:
-  static constexpr size_t kGranule = 512;  // as in PyTorch's caching allocator
+  static Owner take(size_t bytes) {
+    if (!capturing()) return std::make_shared<Block>(bytes);
+    auto& spare = capture_pool->spare[bytes];
+    if (spare.empty()) spare.push_back(std::make_shared<Block>(bytes));
+    const auto block = std::move(spare.back());
+    spare.pop_back();
+    block->pool = capture_pool;
+    return block;
+  }
 
-  struct Block {
-    explicit Block(size_t size) : data(std::aligned_alloc(kGranule, size)), bytes(size) {
-      TORCH_CHECK_WITH(OutOfMemoryError, data, "CUDA out of memory. Tried to allocate ", size, " bytes");
-      std::memset(data, 0xff, size);  // NaN in every floating-point type, and -1 in the integers
-      peak_bytes = std::max<int64_t>(peak_bytes, live_bytes += bytes);
-    }
-    ~Block() {
-      live_bytes -= bytes;
-      std::free(data);
-    }
-    void* data;
-    int64_t bytes;
-  };
+  static void release(void* context) {
+    const std::unique_ptr<Owner> owner(static_cast<Owner*>(context));
+    allocated.add(-(*owner)->bytes);
+    if (const auto pool = (*owner)->pool.lock()) pool->spare[(*owner)->bytes].push_back(*owner);
+  }
 };
 
 class PinnedMemory : public HostBacked {

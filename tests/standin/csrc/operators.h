@@ -3,21 +3,10 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "counts.h"
-#include "memory.h"
 #include "noise.h"
+#include "transfers.h"
 
 namespace standin {
-
-inline at::Tensor& copy_(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  if (to.is_cuda() && from.is_cuda()) {
-    counts.add("launch", "aten::copy_");
-  } else if (to.numel()) {
-    counts.add(non_blocking ? "transfer" : "sync", to.is_cuda() ? "host to device" : "device to host");
-  }
-  on_host(to).copy_(on_host(from));
-  return to;
-}
 
 // For views and other operators that touch only a tensor's description.
 inline void describe(const c10::OperatorHandle& op, c10::Stack* stack) {
@@ -27,7 +16,9 @@ inline void describe(const c10::OperatorHandle& op, c10::Stack* stack) {
 // One call: the device that it runs on, and the CPU tensor that stands for each argument.
 class Call {
  public:
-  explicit Call(const c10::FunctionSchema& schema) : name_(schema.name()) {}
+  enum Purpose { kPlain, kSparesOtherMemory, kBakesScalars };  // to run; to run in a capture; to be replayed
+
+  Call(const c10::FunctionSchema& schema, Purpose purpose) : name_(schema.name()), purpose_(purpose) {}
 
   void lower(const c10::Argument& argument, c10::IValue& value) {
     if (value.isTensor()) {
@@ -78,31 +69,88 @@ class Call {
     const bool written = argument.alias_info() && argument.alias_info()->isWrite();
     const bool indexes = argument.name() == "indices" && (name_ == "aten::index" || name_ == "aten::_index_put_impl_");
     waits_for_indices_ |= indexes && (tensor.is_cpu() || tensor.scalar_type() == c10::kBool);
-    if (tensor.is_cpu() && (indexes || (tensor.dim() == 0 && !written))) return tensor;
+    if (tensor.is_cpu() && (indexes || (tensor.dim() == 0 && !written)))
+      return purpose_ == kBakesScalars ? baked(tensor) : tensor;
 
     if (!device_ && tensor.is_cuda()) device_ = tensor.device();
     TORCH_CHECK(tensor.device() == device_, "Expected all tensors to be on the same device, but ", name_,
                 " got `", argument.name(), "` on ", tensor.device());
-    for (const auto& [original, alias] : aliases_) {
-      if (original.is_same(tensor)) return alias;
+    for (auto& [original, alias] : aliases_) {
+      if (original.is_same(tensor)) return written ? alias = spared(tensor, alias) : alias;
     }
     const bool may_grow = written && tensor.numel() == 0;
     auto alias = may_grow ? at::Tensor(at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type())) : on_host(tensor);
-    return aliases_.emplace_back(tensor, alias).second;
+    return aliases_.emplace_back(tensor, written ? spared(tensor, alias) : alias).second;
+  }
+
+  at::Tensor spared(const at::Tensor& tensor, const at::Tensor& alias) const {
+    return purpose_ == kSparesOtherMemory && !Graph::open->may_write(tensor) ? alias.clone() : alias;
+  }
+
+  // A number on the host is an argument of the kernel.
+  static at::Tensor baked(const at::Tensor& number) {
+    auto copy = number.clone();
+    copy.unsafeGetTensorImpl()->set_wrapped_number(number.unsafeGetTensorImpl()->is_wrapped_number());
+    return copy;
   }
 
   const std::string& name_;
+  Purpose purpose_;
   std::optional<c10::Device> device_;
   std::vector<std::pair<at::Tensor, at::Tensor>> aliases_;
   bool waits_for_indices_ = false;
 };
 
+// The tensors in some arguments or results.
+inline std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
+  std::vector<at::Tensor> found;
+  for (const auto& value : values) {
+    if (value.isTensor()) found.push_back(value.toTensor());
+    if (value.isList()) std::ranges::copy(tensors_in(value.toListRef()), std::back_inserter(found));
+  }
+  return found;
+}
+
+// Adds a call to the open graph. A replay computes on the same addresses, and writes where the results are now.
+inline void record(const c10::OperatorHandle& op, c10::Stack arguments, c10::ArrayRef<c10::IValue> results) {
+  const auto& schema = op.schema();
+  Call call(schema, Call::kBakesScalars);
+  auto places = tensors_in(results);
+  for (const auto& tensors : {tensors_in(arguments), places}) {
+    for (const auto& tensor : tensors) {
+      if (tensor.defined()) Graph::open->touch(*tensor.storage().unsafeGetStorageImpl());
+    }
+  }
+  for (size_t index = 0; index < arguments.size(); ++index) call.lower(schema.arguments()[index], arguments[index]);
+  for (auto& place : places) {
+    if (!place.defined()) continue;
+    Graph::open->may_write(place);
+    place = on_host(place);
+  }
+  Graph::open->add(schema.name(), current_stream(), [op, arguments, places] {
+    auto stack = arguments;
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    auto place = places.begin();
+    for (const auto& result : tensors_in(stack)) {
+      if (result.defined() && is_noisy(op.schema().name())) add_noise(result);
+      if (result.defined() && result.data_ptr() != place->data_ptr()) place->copy_(result);
+      ++place;
+    }
+  });
+}
+
 inline void compute(const c10::OperatorHandle& op, c10::Stack* stack) {
   const auto& schema = op.schema();
-  Call call(schema);
+  const bool captured = capturing();
+  Call call(schema, captured ? Call::kSparesOtherMemory : Call::kPlain);
   auto argument = stack->end() - schema.arguments().size();
+  auto given = captured ? c10::Stack(argument, stack->end()) : c10::Stack();
   for (const auto& declared : schema.arguments()) call.lower(declared, *argument++);
-  counts.add(call.synchronises() ? "sync" : "launch", schema.name());
+  if (call.synchronises()) {
+    synchronise(schema.name());
+  } else if (!captured) {
+    counts.add("launch", schema.name());
+  }
 
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
@@ -117,6 +165,7 @@ inline void compute(const c10::OperatorHandle& op, c10::Stack* stack) {
       *result = tensors;
     }
   }
+  if (captured) record(op, std::move(given), torch::jit::last(*stack, schema.returns().size()));
 }
 
 }  // namespace standin

@@ -9,7 +9,7 @@ from torch.distributed import distributed_c10d
 
 from tests.standin.hollow.memory import is_hollow
 from tests.standin.hollow.trace import Collective, HostCollective, Transfers
-from tests.standin.operators import on_host
+from tests.standin.host_view import on_host
 
 BACKEND = "hollow"
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from tests.standin.hollow.costs import describe
 from tests.standin.hollow.memory import is_hollow, replace_kernel
-from tests.standin.operators import on_host
+from tests.standin.host_view import on_host
 from tests.standin.pending import tensors_in
 
 _NO_KERNELS = {"empty", "empty_strided", "is_set_to", "record_stream", "resize_", "set_", "_fused_sdp_choice"}
