@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from megadeep.cli import arguments
-from megadeep.cli.output import print_json, print_rows
+from megadeep.cli.output import print_json, print_rows, print_table, warn
 from megadeep.runtime.launch import Launch, launch_from
 
 
@@ -14,6 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_overrides(parser, "parallel.pipeline=2")
     parser.add_argument(
         "--data", metavar="PATH", help="anything that data.train takes; default: the validation data"
+    )
+    parser.add_argument(
+        "--layers",
+        action="store_true",
+        help="for each layer: the loss with it skipped, and the angle between its input and output",
     )
     arguments.add_trust_code(parser)
     arguments.add_json(parser)
@@ -26,18 +31,45 @@ def run(args: argparse.Namespace) -> int:
     from megadeep.runtime.supervisor import supervise
     from megadeep.runtime.watchdog import end_with_the_job
 
-    request = Request(args.checkpoint, args.data, args.overrides, args.trust_code)
+    request = Request(args.checkpoint, args.data, args.overrides, args.trust_code, args.layers)
     if (launch := launch_from(os.environ)) is not None:
         end_with_the_job()
     elif (ranks := request.layout(config := first_config(request), None).ranks) > 1:
         return supervise(args.words, ranks, config.run.device, StopRequest())
     if (result := evaluate(request, launch or Launch())) is None:
         return 0
+    if args.layers:
+        _keep_for_the_report(result)
     if args.json:
         print_json(result)
     else:
         print_rows(_rows(result))
+        if args.layers:
+            _print_layers(result)
     return 0
+
+
+def _keep_for_the_report(result: dict[str, Any]) -> None:
+    from megadeep.report.layer_use import write_layer_use
+
+    try:
+        write_layer_use(result)
+    except OSError as error:
+        warn(f"the report will not show this: cannot write {error.filename}: {error.strerror}")
+
+
+def _print_layers(result: dict[str, Any]) -> None:
+    rows = [
+        [
+            f"{each['stack']} {each['layer']}",
+            f"{each['loss_skipped']:.6f}",
+            f"{each['loss_skipped'] - result['loss']:+.6f}",
+            f"{each['angle_degrees']:7.3f}",
+        ]
+        for each in result["layers"]
+    ]
+    print()
+    print_table(["layer", "loss if skipped", "change", "angle, degrees"], rows)
 
 
 def _rows(result: dict[str, Any]) -> dict[str, str]:

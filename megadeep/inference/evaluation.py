@@ -19,6 +19,7 @@ from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer
 from megadeep.engine.evaluation import Evaluator
 from megadeep.errors import UserError
+from megadeep.inference.layer_use import measure_layers
 from megadeep.inference.loading import load_stage
 from megadeep.inference.request import Request
 from megadeep.model.cuts import plan_stages
@@ -73,8 +74,11 @@ class _Evaluation:
         checkpoint, tokenizer, samples, stage = use_newest_whole(paths, load, warn, world)
         with compute.applied():
             loss, targets = self._score(stage, samples, layout, shape)
-        if not targets.any():
-            world.together(_nothing_counted)
+            if not targets.any():
+                world.together(_nothing_counted)
+            layers = (
+                measure_layers(stage, samples, layout, shape, self.met.progressed) if request.layers else []
+            )
         return {
             "checkpoint": str(checkpoint.folder),
             "step": checkpoint.manifest.step,
@@ -87,6 +91,7 @@ class _Evaluation:
             "device": compute.device.type,
             "precision": compute.precision,
             "kernels": compute.kernels.backend,
+            **({"layers": layers} if layers else {}),
         }
 
     def _score(

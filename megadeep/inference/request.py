@@ -27,6 +27,8 @@ _SETTABLE = (
     ),
 )
 
+_LAYER_PASSES = 1 << 25  # of one token, that measuring the layers may cost unless data.valid_samples is given
+
 
 @dataclass(frozen=True)
 class Request:
@@ -34,6 +36,7 @@ class Request:
     data: str | None  # None: the run's validation data
     overrides: Sequence[str]
     trust_code: bool = False
+    layers: bool = False  # also measure each layer
 
     def config(self, manifest: Manifest) -> Config:
         require_trust(manifest.spec.config, self.trust_code, self.checkpoint)
@@ -56,6 +59,11 @@ class Request:
             raise UserError(
                 f"data.seq_len={config.data.seq_len} is beyond the {manifest.spec.seq_len} positions"
             )
+        if self.layers and not any(override.startswith("data.valid_samples=") for override in overrides):
+            layers = config.model.layers + config.model.encoder_layers
+            affordable = max(1, 2 * _LAYER_PASSES // (layers**2 * config.data.seq_len))
+            samples = min(affordable, config.data.valid_samples or affordable)
+            return resolve_config(settings, [*overrides, f"data.valid_samples={samples}"])
         return config
 
     def layout(self, config: Config, launched_ranks: int | None) -> Layout:

@@ -88,7 +88,7 @@ class StackPart(nn.Module):
 
     def __init__(self, depth: Depth, layers: range, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        config, self.numbers, self.runtime = spec.config, layers, runtime
+        config, self.stack, self.numbers, self.runtime = spec.config, depth.stack, layers, runtime
         self.entry = Entry(depth, spec) if layers.start == 0 else None
         self.layers = nn.ModuleDict({str(number): Block(number, depth, spec, runtime) for number in layers})
         closes = layers.stop == depth.layers and config.rule.final_norm

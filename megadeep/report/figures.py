@@ -8,7 +8,9 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 from plotly.subplots import make_subplots
 
+from megadeep.report.layer_use import LayerUse
 from megadeep.report.logs import SIGNALS, Curve, LayerMap, Record, RunLogs
+from megadeep.text import printable
 
 _PANELS = {
     "loss": "loss (dots: validation)",
@@ -23,6 +25,7 @@ _SYMBOLS = {
     "plateau": "square",
     "resume": "triangle-right",
     "stop": "octagon",
+    "grow": "star",
     "damaged": "bowtie",
     "save": "diamond-open",
 }
@@ -94,3 +97,20 @@ def layers_figure(layers: LayerMap) -> go.Figure:
         )
     figure.update_xaxes(title="step", row=2).update_yaxes(title="layer", col=1)
     return figure.update_layout(template="plotly_white", height=640, margin_t=40)
+
+
+def layer_use_figure(use: LayerUse) -> go.Figure:
+    titles = ["rise in loss with the layer skipped", "angle between its input and output, in degrees"]
+    figure = make_subplots(1, 2, shared_xaxes="all", subplot_titles=titles)
+    for number, (stack, (losses, angles)) in enumerate(use.stacks.items()):
+        label, size = html.escape(printable(stack), quote=False), 7 if len(losses) <= 200 else 4
+        style = {"name": label, "legendgroup": label, "mode": "markers"}
+        marker = {"color": qualitative.D3[number % len(qualitative.D3)], "size": size}
+        rises = losses - use.loss
+        # The first and the last layer dwarf the others, so the scale is logarithmic, and a fall is a ring.
+        symbols = marker | {"symbol": np.where(rises < 0, "circle-open", "circle").tolist()}
+        hover = {"customdata": rises, "hovertemplate": "layer %{x}: %{customdata:+.3g}"}
+        figure.add_scatter(y=np.abs(rises), marker=symbols, showlegend=False, row=1, col=1, **hover, **style)
+        figure.add_scatter(y=angles, marker=marker, showlegend=True, row=1, col=2, **style)
+    figure.update_xaxes(title="layer").update_yaxes(type="log", exponentformat="e", dtick=1)
+    return figure.update_layout(template="plotly_white", height=400, margin_t=40)

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from megadeep.errors import UserError
+from megadeep.report.layer_use import LayerUse, read_layer_use
 
 CURVES = ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_second")
 SIGNALS = ("grad_norm", "activation_variance", "branch_ratio", "update_ratio")
@@ -38,6 +39,7 @@ class RunLogs:
     layers: dict[str, LayerMap]  # by stack
     events: list[Record]
     last_step: int
+    layer_use: LayerUse | None
 
 
 def read_run(folder: Path) -> RunLogs:
@@ -47,7 +49,8 @@ def read_run(folder: Path) -> RunLogs:
         columns = _read_metrics(folder / "metrics.jsonl")
         curves = {name: thinned(columns["step"], columns[name]) for name in CURVES}
         last_step = int(np.nanmax(columns["step"], initial=0))
-        return RunLogs(curves, _read_layers(folder / "layers.jsonl"), _read_events(folder), last_step)
+        layers = _read_layers(folder / "layers.jsonl")
+        return RunLogs(curves, layers, _read_events(folder), last_step, read_layer_use(folder))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
 

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from megadeep.errors import UserError
-from megadeep.report.figures import curves_figure, layers_figure
+from megadeep.report.figures import curves_figure, layer_use_figure, layers_figure
 from megadeep.report.logs import Curve, Record, RunLogs, read_run
 from megadeep.text import printable
 
@@ -68,6 +68,10 @@ def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
             yield f"<h3>{html.escape(printable(stack))} layers</h3>{_embedded(layers_figure(layers))}"
         if not logs.layers:
             yield "<p>No step has been monitored; see <code>monitor.layers_every</code>.</p>"
+        if use := logs.layer_use:
+            yield f"<h3>Use of the layers at step {use.step:,}</h3>"
+            yield f"<p>The loss is {use.loss:.4f} on {use.tokens:,} tokens. A ring marks a fall in it.</p>"
+            yield _embedded(layer_use_figure(use))
         events = [event for event in logs.events if event["event"] != "save"]
         cut = f", the last {_MOST_EVENTS} of {len(events):,}" if len(events) > _MOST_EVENTS else ""
         yield f"<h3>Events other than saves{cut}</h3>"

@@ -54,9 +54,14 @@ class Reference:
         for layer in range(
             config.encoder_layers if stack != config.arch and memory is None else config.layers
         ):
-            for role in ("attn", "ffn") if memory is None else ("attn", "cross", "ffn"):
-                x = self.residual(f"{stack}.layers.{layer}.{role}", x, branches[role], alpha)
+            x = self.layer(stack, layer, x, branches, alpha)
         return self.norm(f"{stack}.final_norm", x) if config.residual in ("deepnorm-skip", "pre-ln") else x
+
+    def layer(self, stack, number, x, branches, alpha):
+        paired = stack == "decoder" and self.config.encoder_layers
+        for role in ("attn", "cross", "ffn") if paired else ("attn", "ffn"):
+            x = self.residual(f"{stack}.layers.{number}.{role}", x, branches[role], alpha)
+        return x
 
     def residual(self, name, x, branch, alpha):
         rule, norm = self.config.residual, f"{name}_norm"
