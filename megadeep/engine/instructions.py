@@ -67,7 +67,7 @@ class RankSchedule(PipeSchedule):
 
 # Each takes an engine whose `schedule` is a `RankSchedule`.
 OUR_INSTRUCTIONS: dict[type, Callable[..., None]] = {
-    LoadBatches: lambda engine: engine.schedule.load(engine.data_iterator),
+    LoadBatches: lambda engine: engine.schedule.load(engine.data_iterator or ()),  # none on a middle rank
     RunPass: lambda engine, what: engine.schedule.run(what),
     BeginTransfer: lambda engine, transfer: engine.schedule.links.begin(transfer),
     FinishTransfers: lambda engine: engine.schedule.links.finish(),
