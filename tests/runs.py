@@ -147,13 +147,13 @@ class _Recorded(Trainer):
     def build(self):
         super().build()
         engine, self.gradients = self.engine, []
-        self.first, reduce = _state(engine), engine.pipeline.reduce_gradients
+        self.first, update = _state(engine), engine.optimizer.update
 
-        def reduce_and_record():
-            reduce()
-            self.gradients = self.gradients or _of_layers(engine, lambda p: p.main_grad)
+        def record_and_update(*arguments):
+            self.gradients = self.gradients or _gradients(engine)
+            update(*arguments)
 
-        engine.pipeline.reduce_gradients = reduce_and_record
+        engine.optimizer.update = record_and_update
         if self.before:
             self.before(self)
 
@@ -166,7 +166,7 @@ def _train(world, config, before, arguments):
     trainer.before = before
     trainer.fit_in(session, StopRequest())
     session.resources.close()
-    last, parameters = _state(trainer.engine), _of_layers(trainer.engine, lambda p: p)
+    last, parameters = _state(trainer.engine), _parameters(trainer.engine)
     return trainer.first, trainer.gradients, last, parameters, output.getvalue()
 
 
@@ -179,10 +179,20 @@ def _state(engine):
     ]
 
 
-def _of_layers(engine, pick):
+def _gradients(engine):
+    """Of the mean loss, before clipping."""
+    scale = 1 / (engine.update.loss_weight * engine.update.outcome.tokens)
+    return [
+        (shard.name, shard, (values * scale).cpu().numpy())
+        for held in engine.optimizer.memory
+        for shard, values in held.owned.views_of(held.own_gradients)
+    ]
+
+
+def _parameters(engine):
     pieces = []
     for slot in slots_of(engine.stage):
-        tensor = pick(getattr(slot.module, slot.attribute)).detach().float().cpu()
+        tensor = getattr(slot.module, slot.attribute).detach().float().cpu()
         flat = (tensor.t() if slot.shards[0].column_major else tensor).flatten().numpy().copy()
         pieces += [(s.name, s, flat[offset : offset + len(s.span)]) for s, offset in slot.placed_shards()]
     return pieces

@@ -13,12 +13,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from megadeep.checkpoint.files import BLOCK_BYTES, FLOAT_BYTES, checksum, named_failure, write_durably
 from megadeep.config.model import ModelConfig
-from megadeep.config.optimizer import OptimizerConfig
+from megadeep.config.optimizer import OptimizerConfig, OptimizerName
 from megadeep.errors import RunError, UserError
 from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.multipliers import Multipliers, Recipe
 from megadeep.optim.scaling import Scaling
+from megadeep.optim.state import KINDS
 from megadeep.rules import Constants, StackName
 from megadeep.version import __version__
 
@@ -27,7 +28,6 @@ TOKENIZER = "tokenizer.json"
 FORMAT = "megadeep-checkpoint"
 VERSION = 2
 MAX_MANIFEST_BYTES = 1 << 30
-KINDS = ("weight", "exp_avg", "exp_avg_sq")
 
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # as pydantic names it
 
@@ -67,12 +67,12 @@ def stored_name(name: str, kind: str) -> str:
 
 
 class Piece(NamedTuple):
-    """Elements `start` to `stop` of a tensor, with the byte offset of each of `KINDS` in `file`."""
+    """Elements `start` to `stop` of a tensor, with the byte offset of each of its `kinds` in `file`."""
 
     file: str
     start: Count
     stop: Count
-    offsets: tuple[Count, Count, Count]
+    offsets: tuple[Count, ...]
 
 
 class _Record(BaseModel):
@@ -83,6 +83,11 @@ class TensorRecord(_Record):
     shape: tuple[Annotated[int, Field(gt=0)], ...] = Field(min_length=1, max_length=2)
     order: Literal["rows", "columns"]
     pieces: list[Piece]  # ascending
+    optimizer: OptimizerName = "adamw"
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return KINDS[self.optimizer]
 
     @property
     def numel(self) -> int:
@@ -187,13 +192,16 @@ class Manifest(Progress, RunRecord):
             for piece in tensor.pieces:
                 if piece.start != covered or piece.stop <= piece.start:
                     raise ValueError(f"the pieces of {name} have a gap or an overlap")
+                if len(piece.offsets) != len(tensor.kinds):
+                    raise ValueError(f"a piece of {name} does not place the state of {tensor.optimizer}")
                 end = max(piece.offsets) + FLOAT_BYTES * (piece.stop - piece.start)
                 if piece.file not in self.files or end > self.files[piece.file].size:
                     raise ValueError(f"a piece of {name} lies outside the checkpoint's files")
                 covered = piece.stop
             if covered != tensor.numel:
                 raise ValueError(f"the pieces of {name} do not cover it")
-        if self.parameters * FLOAT_BYTES * len(KINDS) > sum(file.size for file in self.files.values()):
+        stored = sum(tensor.numel * len(tensor.kinds) for tensor in self.tensors.values())
+        if stored * FLOAT_BYTES > sum(file.size for file in self.files.values()):
             raise ValueError("the tensors are larger than the files")
         return self
 

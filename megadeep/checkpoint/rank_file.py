@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from megadeep.checkpoint.files import FLOAT_BYTES, safetensors_header, write_durably
-from megadeep.checkpoint.manifest import KINDS, stored_name
-from megadeep.optim.state import OptimizerShard
+from megadeep.checkpoint.manifest import stored_name
+from megadeep.optim.state import KINDS, OptimizerShard
 from megadeep.parallel.shard import Shard
 
 _FETCHED_AT_ONCE = 1 << 24  # elements brought from a device for one write
@@ -52,29 +52,39 @@ class RankFile:
         return self._copy
 
     def write(self, folder: Path, state: State) -> Contribution:
-        shards = [shard for owned in self.optimizer_shards for shard, _ in owned.shards]
-        if not shards:
+        if not self.optimizer_shards:
             return Contribution({}, {})
-        shapes = {stored_name(shard.name, kind): _stored_shape(shard) for kind in KINDS for shard in shards}
+        shapes = {
+            stored_name(shard.name, kind): _stored_shape(shard)
+            for kind, index in self._order()
+            for shard, _ in self.optimizer_shards[index].shards
+        }
         header, starts = safetensors_header(shapes)
         size, checksums = write_durably(folder / self.name, self._chunks(header, state))
         tensors = {}
-        for shard in shards:
-            offsets = [starts[stored_name(shard.name, kind)] for kind in KINDS]
-            tensors[shard.name] = {
-                "shape": shard.shape,
-                "order": "columns" if shard.column_major else "rows",
-                "pieces": [(self.name, shard.span.start, shard.span.stop, offsets)],
-            }
+        for owned in self.optimizer_shards:
+            optimizer = owned.optimizer
+            for shard, _ in owned.shards:
+                offsets = [starts[stored_name(shard.name, kind)] for kind in KINDS[optimizer]]
+                tensors[shard.name] = {
+                    "shape": shard.shape,
+                    "order": "columns" if shard.column_major else "rows",
+                    "pieces": [(self.name, shard.span.start, shard.span.stop, offsets)],
+                    "optimizer": optimizer,
+                }
         return Contribution({self.name: {"size": size, "checksums": checksums}}, tensors)
+
+    def _order(self) -> list[tuple[str, int]]:
+        """Kinds and optimizer shards as the file has them. The weights come first, to be read alone."""
+        kinds = dict.fromkeys(kind for kinds in KINDS.values() for kind in kinds)
+        return [(kind, index) for kind in kinds for index, state in enumerate(self.live) if kind in state]
 
     def _chunks(self, header: bytes, state: State) -> Iterator[bytes | memoryview]:
         yield header
-        for kind in KINDS:
-            for owned, flats in zip(self.optimizer_shards, state, strict=True):
-                for start, stop in _unbroken_runs(owned):
-                    for part in flats[kind][start:stop].split(_FETCHED_AT_ONCE):
-                        yield part.cpu().numpy().data
+        for kind, index in self._order():
+            for start, stop in _unbroken_runs(self.optimizer_shards[index]):
+                for part in state[index][kind][start:stop].split(_FETCHED_AT_ONCE):
+                    yield part.cpu().numpy().data
 
 
 def _stored_shape(shard: Shard) -> tuple[int, ...]:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from megadeep.checkpoint.files import FLOAT_BYTES, checksum
 from megadeep.checkpoint.manifest import (
-    KINDS,
     MANIFEST,
     TOKENIZER,
     DamagedCheckpoint,
@@ -36,16 +35,18 @@ class Checkpoint:
         self._block = bytearray(self.manifest.block_bytes)
         self._block_held: tuple[str, int] | None = None
 
-    def fill(self, optimizer_shards: list[OptimizerShard], kinds: Iterable[str] = KINDS) -> None:
+    def fill(self, optimizer_shards: list[OptimizerShard], weights_only: bool = False) -> None:
+        """Before the first update the state is all zeros, whichever optimizer it is stored for."""
+        weights_only = weights_only or self.manifest.updates == 0
         self.read(
             (shard, kind, out)
-            for kind in kinds
             for held in optimizer_shards
+            for kind in (["weight"] if weights_only else held.state)
             for shard, out in held.views(kind)
         )
 
     def read(self, requests: Iterable[tuple[Shard, str, Tensor]]) -> None:
-        """Fill each flat fp32 tensor, on any device, with a shard's weight or moment."""
+        """Fill each flat fp32 tensor, on any device, with a shard's weight or optimizer state."""
         by_file: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
         for shard, kind, out in requests:
             for name, offset, part in self._places(shard, kind, out):
@@ -120,10 +121,12 @@ class Checkpoint:
 
     def _places(self, shard: Shard, kind: str, out: Tensor) -> Iterator[tuple[str, int, Tensor]]:
         record, span = self.record_of(shard), shard.span
+        if kind not in record.kinds:
+            raise UserError(f"{self.folder} has no {kind} of {shard.name}, which {record.optimizer} trained")
         for piece in record.pieces:
             start, stop = max(piece.start, span.start), min(piece.stop, span.stop)
             if start < stop:
-                offset = piece.offsets[KINDS.index(kind)] + FLOAT_BYTES * (start - piece.start)
+                offset = piece.offsets[record.kinds.index(kind)] + FLOAT_BYTES * (start - piece.start)
                 yield piece.file, offset, out[start - span.start : stop - span.start]
 
     @contextmanager

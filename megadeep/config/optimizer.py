@@ -7,13 +7,14 @@ from pydantic import Field, model_validator
 from megadeep.config.section import Decay, NonNegative, Number, Positive, Section
 
 Factor = Annotated[Number, Field(ge=0)]
+OptimizerName = Literal["adamw", "muon"]
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "muon"] = Field(
-        "adamw", description="muon: Muon for the layers' matrices, and AdamW for the rest."
+    name: OptimizerName = Field(
+        "adamw", description="muon trains the layers' matrices with Muon, and the rest with AdamW."
     )
-    lr: Number = Field(ge=0, description="AdamW's peak learning rate.")
+    lr: Number = Field(ge=0, description="The peak learning rate.")
     min_lr: Number = Field(0.0, ge=0, description="The learning rate at which the decay ends.")
     warmup_steps: NonNegative = Field(0, description="Steps of linear learning-rate warm-up.")
     schedule: Literal["constant", "linear", "cosine", "inverse-sqrt", "wsd"] = Field(
@@ -23,6 +24,7 @@ class OptimizerConfig(Section):
         0.1, gt=0, le=1, description="Under the wsd schedule, the last share of the steps that decays."
     )
     betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
+    momentum: Decay = Field(0.95, description="Decay of Muon's Nesterov momentum.")
     eps: Number = Field(1e-8, gt=0, description="Adam's epsilon.")
     weight_decay: Number = Field(
         0.01, ge=0, description="Decoupled weight decay, for all but norms and biases."
@@ -46,6 +48,10 @@ class OptimizerConfig(Section):
         None,
         description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
     )
+
+    def optimizer_of(self, name: str, shape: tuple[int, ...]) -> OptimizerName:
+        """Which optimizer trains a whole tensor, named as in a checkpoint."""
+        return self.name if len(shape) == 2 and ".layers." in name else "adamw"
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:

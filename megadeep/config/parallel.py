@@ -28,6 +28,9 @@ class ParallelConfig(Section):
         "1f1b", description="[Pipeline schedule](pipelines.md). All but 1f1b shrink the bubble."
     )
     chunks: Positive = Field(2, description="Stages on each pipeline rank under interleaved and zero-bubble.")
+    overlap: bool = Field(
+        True, description="Hide the data ranks' reduce-scatter and all-gather behind the passes."
+    )
     recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
         "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."
     )

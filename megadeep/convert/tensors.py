@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megadeep.checkpoint.manifest import KINDS
 from megadeep.checkpoint.rank_file import Contribution, RankFile
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.convert.origins import Origin
@@ -48,7 +47,8 @@ def _groups(shards: list[Shard]) -> Iterator[list[Shard]]:
 def _grown(checkpoint: Checkpoint, origins: dict[Shard, Origin], seed: int) -> list[OptimizerShard]:
     sources = {shard: replace(shard, name=origin.source) for shard, origin in origins.items()}
     states = {
-        shard: {kind: torch.zeros(len(shard.span)) for kind in KINDS} for shard, source in sources.items()
+        shard: {kind: torch.zeros(len(shard.span)) for kind in checkpoint.record_of(source).kinds}
+        for shard, source in sources.items()
     }
     checkpoint.read(
         (sources[shard], kind, flat)

@@ -18,7 +18,7 @@ from megadeep.config.training import RunConfig
 from megadeep.config.whole import Config
 from megadeep.doctor.links import measure_links
 from megadeep.errors import RunError, UserError
-from megadeep.optim.adam import build_adam
+from megadeep.optim.adam import describe_adam
 from megadeep.parallel.layout import Layout
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch, usable_cores
@@ -112,7 +112,6 @@ def _device(device: torch.device) -> dict[str, Any]:
         )
     ]
     status = next((check for check in checks if check.backend != "native"), checks[0])
-    group = {"params": [torch.zeros(1, device=device, requires_grad=True)]}
     return {
         "device": str(device),
         "name": name,
@@ -120,5 +119,5 @@ def _device(device: torch.device) -> dict[str, Any]:
         "kernels": status.backend,
         "kernels_reason": status.reason,
         "self_check": status.self_check,
-        "optimizer": build_adam([group], device, lr=0.0, betas=(0.9, 0.98), eps=1e-8)[1],
+        "optimizer": describe_adam(device),
     }

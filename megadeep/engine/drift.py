@@ -20,7 +20,7 @@ def audit(buffers: list[tuple[FlatBuffer, Tensor]], stage: int, tensor_rank: int
     for buffer, memory in buffers:
         parameter_group = buffer.parameter_group
         copies = (
-            parameter_group,
+            buffer.key,
             None if parameter_group.shared_by_stages else stage,
             tensor_rank if parameter_group.split else None,
         )

@@ -13,25 +13,23 @@ from torch import Tensor
 
 from megadeep.model import signals
 from megadeep.model.stage import Stage
-from megadeep.optim.buffers import PARAMETER_ALIGNMENT, FlatBuffer
-from megadeep.optim.state import OptimizerShard
+from megadeep.optim.buffers import PARAMETER_ALIGNMENT
+from megadeep.optim.memory import FlatMemory
 from megadeep.parallel.shard import slots_of
 
 _COLUMNS = (*signals.COLUMNS, "gradient", "weight", "update")
 
 
 class LayerSignals:
-    def __init__(
-        self, stage: Stage, buffers: list[FlatBuffer], optimizer_shards: list[OptimizerShard], data_rank: int
-    ) -> None:
-        self.stage, self.buffers = stage, buffers
-        self.optimizer_shards, self.data_rank = optimizer_shards, data_rank
+    def __init__(self, stage: Stage, memory: list[FlatMemory], data_rank: int) -> None:
+        self.stage, self.memory, self.data_rank = stage, memory, data_rank
+        self.optimizer_shards = [held.owned for held in memory]
         stacks = stage.spec.config.stacks
         self.places = [(depth.stack, layer) for depth in stacks for layer in range(depth.layers)]
         firsts = accumulate((depth.layers for depth in stacks), initial=0)
         self.first_row = {depth.stack: first for depth, first in zip(stacks, firsts, strict=False)}
         # The last row takes what belongs to no layer: embeddings, head and final norms.
-        device = optimizer_shards[0].state["weight"].device
+        device = memory[0].weights.device
         self.sums = torch.zeros(len(self.places) + 1, len(_COLUMNS), dtype=torch.float64, device=device)
         self.active = False
         self._weights_before: list[Tensor] = []
@@ -43,9 +41,10 @@ class LayerSignals:
         if group.sequence or group.rank == 0:  # Else all tensor ranks hold the same stream.
             self.stage.signal_sums = {stack: self.sums[first:] for stack, first in self.first_row.items()}
 
-    def before_update(self, gradients: list[Tensor]) -> None:
+    def before_update(self, gradient_scale: float) -> None:
         self._weights_before = [owned.state["weight"].clone() for owned in self.optimizer_shards]
-        self._add("gradient", gradients)
+        self._add("gradient", [held.own_gradients for held in self.memory])
+        self.sums[:, _COLUMNS.index("gradient")] *= gradient_scale**2
         self._add("weight", self._weights_before)
 
     def _add(self, column: str, flats: list[Tensor]) -> None:
@@ -84,10 +83,10 @@ class LayerSignals:
             for slot in slots_of(block)
         }
         found = []
-        for buffer, owned in zip(self.buffers, self.optimizer_shards, strict=True):
+        for held in self.memory:
+            buffer, share = held.buffer, len(held.own_weights)
             rows = torch.tensor([row_of.get(slot.module, len(self.places)) for slot, _ in buffer.slots])
             starts = torch.tensor([offset for _, offset in buffer.slots])
-            share = len(owned.state["weight"])
             chunks = torch.arange(self.data_rank * share, (self.data_rank + 1) * share, PARAMETER_ALIGNMENT)
             found.append(rows[torch.searchsorted(starts, chunks, right=True) - 1].to(self.sums.device))
         return found

@@ -47,7 +47,7 @@ class Links:
         Only the ranks of the first and the last stage need `batches`. The inputs go down the line at once.
         """
         if self.place == 0:
-            inputs = torch.stack([message for message, _ in batches]).to(self.device)
+            inputs = self._on_device([message for message, _ in batches])
         else:
             (sequences, length), stacks = self.shape, len(self.stage.spec.config.stacks)
             inputs = torch.empty(count, sequences, 1 + length * stacks, dtype=torch.int64, device=self.device)
@@ -56,7 +56,7 @@ class Links:
             self._send(inputs, self.place + 1)
         if not self.stage.plans[-1].last:
             return inputs.unbind(), ()
-        return inputs.unbind(), torch.stack([targets for _, targets in batches]).to(self.device).unbind()
+        return inputs.unbind(), self._on_device([targets for _, targets in batches]).unbind()
 
     def put(self, source: Pass, result: Tensor | None) -> None:
         """Keeps a pass's result, if it has one, for its transfer."""
@@ -86,6 +86,13 @@ class Links:
         """Waits for the last sends."""
         while self._sends:
             _wait(self._sends.popleft()[1])
+
+    def _on_device(self, parts: list[Tensor]) -> Tensor:
+        """Stacked. A copy from memory that is not pinned would hold the host until the GPU has caught up."""
+        stacked = torch.stack(parts)
+        return (
+            stacked.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else stacked
+        )
 
     def _send(self, tensor: Tensor, receiver: int) -> None:
         if len(self._sends) == _OPEN_SENDS:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from megadeep.checkpoint.manifest import KINDS, Progress, RunRecord, write_manifest
+from megadeep.checkpoint.manifest import Progress, RunRecord, write_manifest
 from megadeep.checkpoint.rank_file import RankFile
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
 from megadeep.export.folder import new_folder
 from megadeep.model.transformer import Transformer
 from megadeep.model.trust import require_trust
-from megadeep.optim.state import OptimizerShard
+from megadeep.optim.state import KINDS, OptimizerShard
 from megadeep.parallel.shard import Shard, slots_of
 from megadeep.version import __version__
 from megadeep.world import World
@@ -59,7 +59,7 @@ def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
     zeros = torch.zeros(max(len(flat) for _, flat in weights))
     shards = []
     for shard, flat in weights:
-        state = dict.fromkeys(KINDS, zeros[: len(flat)]) | {"weight": flat.float()}
+        state = dict.fromkeys(KINDS["adamw"], zeros[: len(flat)]) | {"weight": flat.float()}
         shards.append(OptimizerShard([(shard, 0)], primary=True, state=state))
     file, out = RankFile(0, shards), Path(out).expanduser().absolute()
     with new_folder(out) as folder:

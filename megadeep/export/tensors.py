@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megadeep.checkpoint.files import safetensors_header, write_durably
-from megadeep.checkpoint.manifest import KINDS, TOKENIZER, stored_name
+from megadeep.checkpoint.manifest import TOKENIZER, stored_name
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.export.folder import new_folder
 from megadeep.model.cuts import plan_stages
@@ -34,21 +34,25 @@ def export_safetensors(
     dtype: torch.dtype = torch.float32,
     trust_code: bool = False,
 ) -> None:
-    """`dtype` is that of the weights. Adam's moments stay fp32."""
+    """`dtype` is that of the weights. The optimizer's state stays fp32."""
     checkpoint.check_sizes()
     shape_of = _shapes(checkpoint, trust_code)
 
-    def write(folder: Path, stem: str, kinds: tuple[str, ...], dtype: torch.dtype) -> None:
-        sources = {stored_name(name, kind): (name, kind) for kind in kinds for name in shape_of}
+    def write(folder: Path, stem: str, kinds: slice, dtype: torch.dtype) -> None:
+        sources = {
+            stored_name(name, kind): (name, kind)
+            for name, record in checkpoint.manifest.tensors.items()
+            for kind in record.kinds[kinds]
+        }
         shapes = {stored: shape_of[name] for stored, (name, _) in sources.items()}
         write_tensors(
             folder, stem, shapes, lambda name: checkpoint.whole_tensor(*sources[name]), max_file_bytes, dtype
         )
 
     with new_folder(out) as folder:
-        write(folder, "model", KINDS[:1], dtype)
+        write(folder, "model", slice(1), dtype)
         if optimizer:
-            write(folder, "optimizer", KINDS[1:], torch.float32)
+            write(folder, "optimizer", slice(1, None), torch.float32)
         write_json(folder / "megadeep.json", _description(checkpoint))
         if (definition := checkpoint.tokenizer_definition()) is not None:
             write_durably(folder / TOKENIZER, [definition])

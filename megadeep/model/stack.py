@@ -13,6 +13,7 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.scaled_gradient import scale_gradient
 from megadeep.model.spec import ModelSpec
 from megadeep.model.sublayers import CrossAttention, FeedForward, Projections, SelfAttention
+from megadeep.model.watcher import LayerWatcher, after_backward
 from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 from megadeep.rules import Depth
 
@@ -89,6 +90,7 @@ class StackPart(nn.Module):
     def __init__(self, depth: Depth, layers: range, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
         config, self.stack, self.numbers, self.runtime = spec.config, depth.stack, layers, runtime
+        self.watcher: LayerWatcher | None = None
         self.entry = Entry(depth, spec) if layers.start == 0 else None
         self.layers = nn.ModuleDict({str(number): Block(number, depth, spec, runtime) for number in layers})
         closes = layers.stop == depth.layers and config.rule.final_norm
@@ -97,5 +99,7 @@ class StackPart(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         stream = Stream(x if self.entry is None else self.entry(x, context))
         for number, block in zip(self.numbers, self.layers.values(), strict=True):
+            if self.watcher is not None and (action := self.watcher.entering(self.stack, number)):
+                stream = after_backward(stream, action)
             stream = run_layer(block, number, stream, context, self.runtime)
         return stream.exact if self.final_norm is None else self.final_norm(stream.exact)

@@ -16,6 +16,7 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stack import StackPart
+from megadeep.model.watcher import LayerWatcher
 from megadeep.ops.deferral import Deferral
 from megadeep.parallel.shard import ParameterGroup, Shard
 from megadeep.parallel.vocabulary import VocabularyTable
@@ -99,6 +100,11 @@ class Stage(nn.Module):
         finally:
             for module, training in modes.items():
                 module.training = training
+
+    def watch(self, watcher: LayerWatcher | None) -> None:
+        for part in self.parts.values():
+            assert isinstance(part, StackPart)
+            part.watcher = watcher
 
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
         """By stack and global layer number."""

@@ -15,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Renamed in 2.13, where the old names warn.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# Its public wrapper walks the lists in Python, and wants a step count of its own for each tensor.
+fused_adamw: Callable[..., None] = torch._fused_adamw_
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,63 +1,75 @@
-"""AdamW from NVIDIA Apex or from PyTorch. Both keep two moments, and a step count for each group."""
+"""AdamW from NVIDIA Apex or from PyTorch: one multi-tensor call for each set of hyperparameters."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.adamw import adamw
 
+from megadeep.ops import compat
 from megadeep.ops.apex import apex_runs_on, apex_status
+from megadeep.optim.runs import Hyperparameters, Runs
 
-_ELEMENTS_PER_PIECE = 1 << 30  # PyTorch's fused CUDA kernel has 32-bit offsets in 2.8.
+
+class AdamW(Protocol):
+    def update(self, lr: float, number: int) -> None:
+        """Updates count from 1; the bias correction depends on their `number`."""
 
 
-class FusedAdamW(Optimizer):
-    """PyTorch's fused AdamW, on flat tensors of any length."""
+class PyTorchAdamW:
+    def __init__(
+        self, groups: dict[Hyperparameters, Runs], betas: tuple[float, float], device: torch.device
+    ) -> None:
+        self.groups, self.betas, self.number = groups, betas, torch.zeros((), device=device)
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            done, (beta1, beta2) = group.get("step", 0), group["betas"]
-            options = {key: group[key] for key in ("lr", "eps", "weight_decay")}
-            options |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
-            for param in group["params"]:
-                flats = param, param.grad, *adam_moments(self, param)
-                params, grads, means, squares = (list(flat.split(_ELEMENTS_PER_PIECE)) for flat in flats)
-                steps = [param.new_full((), done) for _ in params]
-                adamw(params, grads, means, squares, [], steps, fused=True, **options)
-            group["step"] = done + 1
+    def update(self, lr: float, number: int) -> None:
+        self.number.fill_(number)
+        for (multiplier, eps, weight_decay), runs in self.groups.items():
+            compat.fused_adamw(
+                *(runs[kind] for kind in ("weight", "gradient", "exp_avg", "exp_avg_sq")),
+                [],
+                [self.number] * len(runs["weight"]),
+                lr=lr * multiplier,
+                beta1=self.betas[0],
+                beta2=self.betas[1],
+                weight_decay=weight_decay,
+                eps=eps,
+                amsgrad=False,
+                maximize=False,
+            )
+
+
+class ApexAdamW:
+    def __init__(self, groups: dict[Hyperparameters, Runs], betas: tuple[float, float]) -> None:
+        from apex.optimizers import FusedAdam
+
+        self.multipliers = [hyperparameters.lr_multiplier for hyperparameters in groups]
+        param_groups = [
+            {"params": runs["weight"], "eps": eps, "weight_decay": weight_decay}
+            for (_, eps, weight_decay), runs in groups.items()
+        ]
+        self.apex = FusedAdam(param_groups, betas=betas, adam_w_mode=True)
+        for runs in groups.values():
+            for index, weight in enumerate(runs["weight"]):
+                weight.grad = runs["gradient"][index]
+                self.apex.state[weight] = {kind: runs[kind][index] for kind in ("exp_avg", "exp_avg_sq")}
+
+    def update(self, lr: float, number: int) -> None:
+        for group, multiplier in zip(self.apex.param_groups, self.multipliers, strict=True):
+            group["lr"], group["step"] = lr * multiplier, number - 1
+        self.apex.step()
 
 
 def build_adam(
-    param_groups: list[dict[str, Any]],
-    device: torch.device | str,
-    *,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-) -> tuple[Optimizer, str]:
-    """The optimizer, and a line that says which it is and why. Only groups with a `weight_decay` decay."""
+    groups: dict[Hyperparameters, Runs], betas: tuple[float, float], device: torch.device
+) -> AdamW:
+    # Apex refuses an empty list, and a data rank's ranges of a small model may be all padding.
+    return (
+        ApexAdamW(groups, betas) if groups and apex_runs_on(device) else PyTorchAdamW(groups, betas, device)
+    )
+
+
+def describe_adam(device: torch.device) -> str:
+    """Which of the two runs on `device`, and why."""
     usable, reason = apex_status()
-    defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0}
-    if apex_runs_on(torch.device(device)):
-        from apex.optimizers import FusedAdam
-
-        return FusedAdam(param_groups, adam_w_mode=True, **defaults), f"Apex FusedAdam ({reason})"
-    if usable:
-        reason = f"NVIDIA Apex does not run on {device}"
-    return FusedAdamW(param_groups, defaults), f"PyTorch fused AdamW ({reason})"
-
-
-def adam_moments(optimizer: Optimizer, param: Tensor) -> tuple[Tensor, Tensor]:
-    """The live first and second moments of a tensor in `optimizer.param_groups`; zeros before any update."""
-    state = optimizer.state[param]
-    if not state:
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
-    return state["exp_avg"], state["exp_avg_sq"]
-
-
-def set_adam_step(optimizer: Optimizer, step: int) -> None:
-    """Sets the number of updates done so far, on which the bias correction depends."""
-    for group in optimizer.param_groups:
-        group["step"] = step
+    if apex_runs_on(device):
+        return f"Apex FusedAdam ({reason})"
+    return f"PyTorch fused AdamW ({f'NVIDIA Apex does not run on {device}' if usable else reason})"

@@ -1,15 +1,21 @@
-"""Summing a stage's gradients over the ranks that hold copies of its parameters."""
+"""The transfers between the ranks that hold copies of a stage's parameters."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megadeep.model.cuts import StagePlan
+from megadeep.ops import compat
+from megadeep.optim.memory import FlatMemory
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.groups import own_group
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import ParameterGroup
+
+Wait = Callable[[], object]  # ends a transfer; on a GPU it holds the stream, not the host
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class ReplicaGroups:
 
     data: dist.ProcessGroup
     tensor: TensorGroup
+    stage: dist.ProcessGroup | None  # the data and tensor ranks together, where Muon needs them
     stages: dist.ProcessGroup | None  # those with the token embedding, where they are several
     first_stage: bool
 
@@ -27,11 +34,35 @@ class ReplicaGroups:
             self.first_stage or not parameter_group.shared_by_stages
         )
 
-    def reduce(self, gradient: Tensor, parameter_group: ParameterGroup) -> None:
-        """Afterwards all copies hold the same bits, so their weights cannot drift apart."""
-        # First, because two data groups may add in different orders; the steps below then even that out.
-        if self.data.size() > 1:
-            dist.all_reduce(gradient, group=self.data)
+    def start_reduction(self, held: FlatMemory) -> Wait:
+        """Starts to reduce-scatter a buffer's gradients over the data ranks, in place."""
+        if self.data.size() == 1:
+            return lambda: None
+        if not held.gradients.is_cpu:
+            return compat.reduce_scatter(
+                held.own_gradients, held.gradients, group=self.data, async_op=True
+            ).wait
+        # gloo's reduce-scatter is an all-reduce, which sends twice as much.
+        terms = torch.empty_like(held.gradients)
+        work = dist.all_to_all_single(terms, held.gradients, group=self.data, async_op=True)
+
+        def add_up() -> None:
+            work.wait()
+            torch.sum(terms.view(self.data.size(), -1), dim=0, out=held.own_gradients)
+
+        return add_up
+
+    def start_gather(self, held: FlatMemory) -> Wait:
+        """Starts to all-gather a buffer's weights over the data ranks, in place."""
+        if self.data.size() == 1:
+            return lambda: None
+        return compat.all_gather(held.weights, held.own_weights, self.data, async_op=True).wait
+
+    def even_out(self, gradient: Tensor, parameter_group: ParameterGroup) -> None:
+        """Gives the stages' and tensor ranks' copies the same bits, so that their weights cannot drift apart.
+
+        It follows the data ranks' reduction, because two data groups may add in different orders.
+        """
         if parameter_group.shared_by_stages and self.stages is not None:
             dist.all_reduce(gradient, group=self.stages)
         if not parameter_group.split and self.tensor.size > 1:
@@ -52,3 +83,9 @@ def embedding_group(layout: Layout, plans: list[list[StagePlan]], tied: bool) ->
         for tensor_rank in range(layout.tensor)
     ]
     return own_group(members)
+
+
+def stage_group(layout: Layout) -> dist.ProcessGroup:
+    """This rank's group of all that run its pipeline stage. All ranks must call it."""
+    size = layout.data * layout.tensor
+    return own_group([list(range(first, first + size)) for first in range(0, layout.ranks, size)])

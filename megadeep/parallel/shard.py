@@ -40,6 +40,16 @@ class Shard:
         height = shape[0]
         return cls(name, shape, range(columns.start * height, columns.stop * height), True, std=std)
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The whole tensor's, with the split axis first."""
+        return self.shape[::-1] if self.column_major else self.shape
+
+    def on_tensor_rank(self, rank: int, size: int) -> "Shard":
+        """The span of this split tensor that a rank of the tensor group holds."""
+        count, width = self.stored_shape[0], math.prod(self.stored_shape[1:])
+        return replace(self, span=range(count * rank // size * width, count * (rank + 1) // size * width))
+
     def part(self, start: int, stop: int) -> "Shard":
         """Elements `start` to `stop` of those held."""
         return replace(self, span=self.span[start:stop])
@@ -80,6 +90,11 @@ class Slot:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def on_tensor_rank(self, rank: int, size: int) -> "Slot":
+        """What this split, unpadded parameter holds on a rank of the tensor group, as a flat one."""
+        shards = tuple(shard.on_tensor_rank(rank, size) for shard in self.shards)
+        return replace(self, shape=(sum(len(shard.span) for shard in shards),), shards=shards)
 
     def placed_shards(self, offset: int = 0) -> Iterator[tuple[Shard, int]]:
         for shard in self.shards:

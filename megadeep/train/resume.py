@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
-from megadeep.checkpoint.manifest import KINDS, DamagedCheckpoint, Manifest, Progress, RunRecord
+from megadeep.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store, candidates, folder_name, use_newest_whole
 from megadeep.config.training import TrainConfig
@@ -106,6 +106,12 @@ def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
     refuse_incompatible(saved, run, path)
     if kind == "resume" and path.name != folder_name(saved.step):
         raise UserError(f"{path} holds step {saved.step}; give it its own name back")
+    was, now = (record.config.get("optimizer", {}).get("name", "adamw") for record in (saved, run))
+    if kind != "init_from" and saved.updates and was != now:
+        raise UserError(
+            f"optimizer.name cannot change: {path} holds the state of {was}, not of {now}. "
+            "Set it back, or take only the weights with train.init_from in another run.dir"
+        )
     if kind != "init_from" and saved.step > (steps := run.config["train"]["steps"]):
         raise UserError(f"train.steps={steps} is before the checkpoint {path}")
 
@@ -133,7 +139,7 @@ def restore(
             checkpoint.check_sizes()
             checkpoint.tokenizer_definition()
         if source.kind == "init_from":
-            checkpoint.fill(shards, KINDS[:1])
+            checkpoint.fill(shards, weights_only=True)
             return Restored(data, source.kind, path)
         checkpoint.fill(shards)
         return Restored(

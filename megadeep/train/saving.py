@@ -91,6 +91,7 @@ class Saving:
         trainer = self.trainer
         states = trainer.hooks.manifest_fields()
         self.saver.run = trainer.record
+        trainer.engine.overlap.await_weights()
         self.saver.save(trainer.progress, states, stream, trainer.hooks.kept_checkpoints())
 
     def _log(self, saved: Saved) -> None:

@@ -90,6 +90,7 @@ class Trainer:
     @property
     def model(self) -> nn.Module:
         """This rank's share of the model."""
+        self.engine.overlap.await_weights()
         return self.engine.stage
 
     def stop(self, reason: str = "a callback") -> None:
@@ -167,6 +168,8 @@ class Trainer:
             self.session.progressed()
             notify(lambda callback: callback.before_step(self))
             self.metrics = self._take_step()
+            if self.hooks.users:  # They may have kept the model's parameters.
+                self.engine.overlap.await_weights()
             notify(lambda callback: callback.on_step(self, self.metrics))
             if self.hooks.users:
                 self._agree()

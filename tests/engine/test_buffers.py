@@ -41,8 +41,8 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
                     continue
                 assert buffer.numel % data == 0
                 share = buffer.numel // data
-                for start in range(0, buffer.numel, share):
-                    for shard, offset in buffer.shards_within(start, start + share):
+                for data_rank in range(data):
+                    for shard, offset in buffer.owned_by(data_rank):
                         assert 0 <= offset <= share - len(shard.span)
                         spans[shard.name] += shard.span
     whole = Transformer(spec).named_weights()

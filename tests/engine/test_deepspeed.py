@@ -11,8 +11,9 @@ from tests.runs import build_job, layout, small_config
 
 
 def _overrides_without_a_base(world):
-    from megadeep.engine.pipeline import HookedEngine, StageModule
     from megadeep.engine.zero import FlatZero
+
+    from megadeep.engine.pipeline import HookedEngine, StageModule
 
     return [
         f"{ours.__name__}.{name}"

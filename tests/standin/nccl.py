@@ -63,6 +63,15 @@ class Group(dist.ProcessGroup):
             "gather", (outputs, inputs, opts), outputs, 0 if outputs else inputs[0].nbytes
         )
 
+    def alltoall_base(self, output, source, output_sizes, source_sizes, opts):
+        kept = source_sizes[self.rank()] if source_sizes else len(source) // self.size()
+        sent = source.nbytes - kept * source.itemsize
+        return self._collective(
+            "alltoall_base", (output, source, output_sizes, source_sizes, opts), output, sent
+        )
+
+    all_to_all_single = alltoall_base  # since torch 2.13
+
     def _allgather_base(self, whole, part, opts):
         return self._whole_and_part("_allgather_base", whole, part, opts)
 

@@ -44,7 +44,7 @@ class Banner(Callback):
             say(line)
         if layout.pipeline > 1:
             say(f"schedule: {engine.schedule_description}")
-        say(f"optimizer: {engine.optimizer_description}")
+        say(f"optimizer: {engine.optimizer.description}")
         say(f"learning-rate multipliers: {engine.scaling.describe()}")
         samples = trainer.progress.samples + (config.train.steps - trainer.step) * config.train.global_batch
         for line in trainer.restored.data.describe(samples, trainer.restored.skipped):
@@ -61,7 +61,7 @@ class Banner(Callback):
             layout=asdict(layout),
             **compute.facts(config),
             parameters=parameters,
-            optimizer=engine.optimizer_description,
+            optimizer=engine.optimizer.description,
             depth_scaling=engine.scaling.recipe,
             rate_factors=engine.scaling.lr_multipliers,
             stages=stages,

@@ -1,0 +1,44 @@
+"""What a rank allocates for one flat buffer."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from megadeep.optim.buffers import FlatBuffer
+from megadeep.optim.state import KINDS, OptimizerShard
+
+
+@dataclass(frozen=True, eq=False)
+class FlatMemory:
+    """A buffer's weights and fp32 gradients in whole, and this data rank's range of them with its state."""
+
+    buffer: FlatBuffer
+    weights: Tensor
+    gradients: Tensor
+    own_weights: Tensor
+    own_gradients: Tensor  # after the reduce-scatter, the only part that holds the sum
+    owned: OptimizerShard
+
+    @classmethod
+    def allocate(
+        cls, buffer: FlatBuffer, data_rank: int, primary: bool, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """The layers' parameters become views of it. `dtype` is that of the GEMMs."""
+        dtype = dtype if buffer.parameter_group.low_precision else torch.float32
+        weights = torch.zeros(buffer.numel, dtype=dtype, device=device)
+        gradients = torch.zeros(buffer.numel, device=device)
+        buffer.bind(weights, gradients)
+        own_weights, own_gradients = (
+            flat.chunk(buffer.data_ranks)[data_rank] for flat in (weights, gradients)
+        )
+        # An fp32 buffer is its own master, which saves 4 bytes a parameter and a copy each step.
+        state = {"weight": own_weights.float()}
+        state |= {kind: torch.zeros_like(own_gradients) for kind in KINDS[buffer.key.optimizer][1:]}
+        owned = OptimizerShard(buffer.owned_by(data_rank), primary, state)
+        return cls(buffer, weights, gradients, own_weights, own_gradients, owned)
+
+    def round_masters(self) -> None:
+        if self.own_weights.dtype != torch.float32:
+            self.own_weights.copy_(self.owned.state["weight"])

@@ -1,0 +1,62 @@
+"""Muon: Nesterov momentum, orthogonalised for each whole logical matrix (Jordan et al., 2024).
+
+Only the orthogonalisation needs whole matrices. The rest is element by element, so the momentum and the
+master weights are sharded as AdamW's are.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from megadeep.ops.chunks import elements_at_once
+from megadeep.optim.exchange import MatrixExchange
+from megadeep.optim.memory import FlatMemory
+from megadeep.optim.runs import Hyperparameters, HyperparametersOf, runs_alike
+from megadeep.parallel.shard import ParameterGroup, Shard
+
+NEWTON_SCHULZ_STEPS = 5
+_QUINTIC = 3.4445, -4.7750, 2.0315
+_UPDATE_RMS = 0.2  # about AdamW's, so that one learning rate suits both (Liu et al., 2025)
+# Deep models have tiny gradients. Below this norm, the squares that make it up may have underflowed.
+_LEAST_NORM = 1e-15
+
+
+class Muon:
+    """Updates this rank's ranges of some buffers of matrices. It is collective."""
+
+    def __init__(
+        self, memory: list[FlatMemory], of: HyperparametersOf, momentum: float, exchange: MatrixExchange
+    ) -> None:
+        def with_shape(shard: Shard, group: ParameterGroup) -> Hyperparameters:
+            """An orthogonal matrix has an RMS of 1/√(longer side). The decay must not grow with the rate."""
+            (multiplier, _, weight_decay), scale = of(shard, group), _UPDATE_RMS * math.sqrt(max(shard.shape))
+            return Hyperparameters(multiplier * scale, 0.0, weight_decay / scale)
+
+        self.groups, self.momentum, self.exchange = runs_alike(memory, with_shape), momentum, exchange
+        self.gradients = [held.own_gradients for held in memory]
+        self.momenta = [held.owned.state["momentum"] for held in memory]
+
+    def update(self, lr: float) -> None:
+        """The gradients' memory holds the direction, and then the update."""
+        torch._foreach_lerp_(self.momenta, self.gradients, 1 - self.momentum)
+        torch._foreach_lerp_(self.gradients, self.momenta, self.momentum)
+        self.exchange.transform_gradients(orthogonalise_)
+        for (multiplier, _, weight_decay), runs in self.groups.items():
+            if weight_decay:
+                torch._foreach_mul_(runs["weight"], 1 - lr * multiplier * weight_decay)
+            torch._foreach_add_(runs["weight"], runs["gradient"], alpha=-lr * multiplier)
+
+
+def orthogonalise_(matrices: Tensor) -> None:
+    """Moves the singular values of each of [count, rows, columns] near 1, in place and in their dtype."""
+    a, b, c = _QUINTIC
+    _, rows, columns = matrices.shape
+    for batch in matrices.split(max(1, elements_at_once(matrices, 8) // (rows * columns))):
+        norms = torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True, dtype=torch.float32)
+        x = batch.div_(norms.clamp_(min=_LEAST_NORM))
+        for _ in range(NEWTON_SCHULZ_STEPS):
+            gram = x @ x.mT if rows <= columns else x.mT @ x  # of the shorter side
+            polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            x = torch.baddbmm(x, *((polynomial, x) if rows <= columns else (x, polynomial)), beta=a)
+        batch.copy_(x)
