@@ -13,12 +13,10 @@ class Norm(ShardedModule):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(
-        self, name: str, config: ModelConfig, lr_group: str | None = None, width: int | None = None
-    ) -> None:
+    def __init__(self, name: str, config: ModelConfig, width: int | None = None) -> None:
         super().__init__()
         self.kind, self.eps = config.norm, config.eps
-        shape, parameter_group = (width or config.hidden,), ParameterGroup(lr_group=lr_group)
+        shape, parameter_group = (width or config.hidden,), ParameterGroup()
         self.declare("weight", shape, parameter_group, Shard.whole(f"{name}.weight", shape, mean=1.0))
         if config.norm_bias:
             self.declare("bias", shape, parameter_group, Shard.whole(f"{name}.bias", shape))
@@ -32,8 +30,8 @@ class Norm(ShardedModule):
 class HeadNorm(Norm):
     """QK-norm: a norm on each head of [tokens, this rank's heads × head width]. The heads share a weight."""
 
-    def __init__(self, name: str, config: ModelConfig, lr_group: str, group: TensorGroup) -> None:
-        super().__init__(name, config, lr_group, config.head_width)
+    def __init__(self, name: str, config: ModelConfig, group: TensorGroup) -> None:
+        super().__init__(name, config, config.head_width)
         # Each tensor rank sees only its own heads, so the gradient is the sum over the ranks. The optimizer
         # sums a replicated parameter's gradients under sequence parallelism, and otherwise averages them.
         self.gradient_factor = 1 if group.sequence else group.size

@@ -67,7 +67,7 @@ class OwnClass:
 class OwnLayer(ShardedModule):
     """The module's parameters become views of the flat buffers, and autograd adds to their gradients."""
 
-    def __init__(self, own: OwnClass, name: str, beta: float, lr_group: str, runtime: Runtime) -> None:
+    def __init__(self, own: OwnClass, name: str, beta: float, runtime: Runtime) -> None:
         super().__init__()
         self.own, self.name, self.beta, self.runtime = own, name, beta, runtime
         # Buffers are not saved, so a random one must come out the same wherever the model is built.
@@ -78,7 +78,7 @@ class OwnLayer(ShardedModule):
                 owner, _, attribute = path.rpartition(".")
                 shape = tuple(parameter.shape)
                 shard = Shard.whole(f"{name}.{path}", shape if len(shape) in (1, 2) else (parameter.numel(),))
-                group = ParameterGroup(decay=len(shape) > 1 and parameter.requires_grad, lr_group=lr_group)
+                group = ParameterGroup(decay=len(shape) > 1 and parameter.requires_grad)
                 self.slots.append(Slot(self.module.get_submodule(owner), attribute, shape, (shard,), group))
 
     def initial_values(self, seed: int) -> dict[str, Tensor]:

@@ -24,7 +24,6 @@ class Stream(NamedTuple):
 class Wiring(NamedTuple):
     stream_norm: StreamNorm | None
     alpha: float
-    norm_lr_group: str | None
     dropout_site: int
 
 
@@ -38,7 +37,7 @@ class Residual(nn.Module):
         self.sublayer, self.wiring, self.runtime = sublayer, wiring, runtime
         input_name = f"{name}_input_norm" if config.rule.stream_norm else f"{name}_norm"
         self.input_norm = Norm(input_name, config) if config.rule.input_norm else None
-        self.norm = Norm(f"{name}_norm", config, wiring.norm_lr_group) if wiring.stream_norm else None
+        self.norm = Norm(f"{name}_norm", config) if wiring.stream_norm else None
         self.settings = NormSettings(
             wiring.stream_norm == "skip", config.norm == "rmsnorm", wiring.alpha, config.eps
         )

@@ -32,17 +32,14 @@ class Block(nn.Module):
 
         def residual(role: str) -> Residual:
             name = f"{depth.stack}.layers.{number}.{role}"
-            lr_group, key = f"{depth.stack}.branches", _CLASS_KEYS.get(role)
+            key = _CLASS_KEYS.get(role)
             if key and getattr(config, key):
-                sublayer: nn.Module = OwnLayer(OwnClass(key, config), name, beta, lr_group, runtime)
+                sublayer: nn.Module = OwnLayer(OwnClass(key, config), name, beta, runtime)
             else:
-                sublayer = _SUBLAYERS[role](config, Projections(name, config, beta, lr_group, runtime))
-            # The norm that ends a stack sets the scale of its output, and its effect adds to no other's.
-            closes = role == "ffn" and number == depth.layers - 1 and not rule.final_norm
+                sublayer = _SUBLAYERS[role](config, Projections(name, config, beta, runtime))
             wiring = Wiring(
                 stream_norm=None if gentle and role == "attn" else rule.stream_norm,
                 alpha=1.0 if gentle else alpha,
-                norm_lr_group=None if closes else f"{depth.stack}.stream_norms",
                 dropout_site=1 + list(_SUBLAYERS).index(role),
             )
             return Residual(name, sublayer, wiring, config, runtime)

@@ -20,7 +20,6 @@ class Projections:
     prefix: str
     config: ModelConfig
     beta: float
-    lr_group: str
     runtime: Runtime
 
     @property
@@ -31,18 +30,16 @@ class Projections:
 
     def from_stream(self, fanned_out: bool = False, **outputs: int) -> ColumnParallelLinear:
         projections = [self._one(role, self.config.hidden, width) for role, width in outputs.items()]
-        return ColumnParallelLinear(
-            projections, self.lr_group, self.runtime.group, self.runtime.backend, fanned_out
-        )
+        return ColumnParallelLinear(projections, self.runtime.group, self.runtime.backend, fanned_out)
 
     def to_stream(self, role: str, inputs: int) -> RowParallelLinear:
         projection = self._one(role, inputs, self.config.hidden)
-        return RowParallelLinear(projection, self.lr_group, self.runtime.group, self.runtime.backend)
+        return RowParallelLinear(projection, self.runtime.group, self.runtime.backend)
 
     def head_norm(self, role: str) -> HeadNorm | None:
         if not self.config.qk_norm:
             return None
-        return HeadNorm(f"{self.prefix}.{role}_norm", self.config, self.lr_group, self.runtime.group)
+        return HeadNorm(f"{self.prefix}.{role}_norm", self.config, self.runtime.group)
 
     def _one(self, role: str, inputs: int, outputs: int) -> Matrix:
         gain = self.config.gain(role, self.beta)

@@ -14,9 +14,7 @@ from megadeep.parallel.accumulating import LinearOperands, column_parallel, row_
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
 
-
-def _split_group(lr_group: str) -> ParameterGroup:
-    return ParameterGroup(split=True, decay=True, low_precision=True, lr_group=lr_group)
+_SPLIT = ParameterGroup(split=True, decay=True, low_precision=True)
 
 
 class Matrix(NamedTuple):
@@ -50,7 +48,6 @@ class ColumnParallelLinear(ShardedModule):
     def __init__(
         self,
         projections: list[Matrix],
-        lr_group: str,
         group: TensorGroup,
         backend: Backend,
         fanned_out: bool = False,
@@ -61,10 +58,10 @@ class ColumnParallelLinear(ShardedModule):
         shares = [(projection, group.share(projection.outputs)) for projection in projections]
         width = sum(len(rows) for _, rows in shares)
         weights = [Shard.rows(f"{p.name}.weight", (p.outputs, p.inputs), rows, p.std) for p, rows in shares]
-        self.declare("weight", (width, projections[0].inputs), _split_group(lr_group), *weights)
+        self.declare("weight", (width, projections[0].inputs), _SPLIT, *weights)
         if projections[0].bias:
             biases = [Shard.rows(f"{p.name}.bias", (p.outputs,), rows) for p, rows in shares]
-            self.declare("bias", (width,), replace(_split_group(lr_group), decay=False), *biases)
+            self.declare("bias", (width,), replace(_SPLIT, decay=False), *biases)
         else:
             self.bias = None
 
@@ -87,15 +84,15 @@ class RowParallelLinear(ShardedModule):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, projection: Matrix, lr_group: str, group: TensorGroup, backend: Backend) -> None:
+    def __init__(self, projection: Matrix, group: TensorGroup, backend: Backend) -> None:
         super().__init__()
         name, inputs, outputs, _, has_bias = projection
         columns = group.share(inputs)
         weight = Shard.columns(f"{name}.weight", (outputs, inputs), columns, projection.std)
-        self.declare("weight", (outputs, len(columns)), _split_group(lr_group), weight)
+        self.declare("weight", (outputs, len(columns)), _SPLIT, weight)
         if has_bias:
             bias = Shard.whole(f"{name}.bias", (outputs,))
-            self.declare("bias", (outputs,), ParameterGroup(lr_group=lr_group), bias)
+            self.declare("bias", (outputs,), ParameterGroup(), bias)
         else:
             self.bias = None
         self.group, self.backend = group, backend

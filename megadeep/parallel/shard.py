@@ -72,7 +72,6 @@ class ParameterGroup:
 
     split: bool = False  # else every tensor rank holds a copy
     decay: bool = False
-    lr_group: str | None = None  # names its learning-rate multiplier
     low_precision: bool = False  # only GEMMs read it, so it takes their dtype
     shared_by_stages: bool = False
 
