@@ -13,6 +13,9 @@ from megadeep.schedules.orders import Pass
 from megadeep.schedules.schedule import Schedule
 from megadeep.schedules.timeline import StageTimes, neighbour, play
 
+# Whole numbers, so that ties are exact. A transfer that took no time would begin only when it is needed.
+_IMAGINED_TIMES, _IMAGINED_TRANSFER = StageTimes(forward=10, backward=12, weights=8), 1
+
 
 class Transfer(NamedTuple):
     """One pass's result, on its way to the pass that reads it. The two may be on the same pipeline rank."""
@@ -37,9 +40,7 @@ def evaluation_program(schedule: Schedule, rank: int, micro_batches: int) -> Pro
 
 def _program(schedule: Schedule, rank: int, orders: Sequence[Sequence[Pass]]) -> Program:
     """A send begins as its pass ends. Its receive begins before the pass that the receiver is then in."""
-    # Later stages are imagined a little slower. Under 1F1B, equal ones would receive only when they are idle.
-    times = [StageTimes(10_000 + stage, 12_000, 8_000) for stage in range(schedule.stages)]
-    timelines = play(schedule, orders, times)
+    timelines = play(schedule, orders, [_IMAGINED_TIMES] * schedule.stages, _IMAGINED_TRANSFER)
     events: list[tuple[float, int, Pass | Transfer]] = [(end, -1, what) for what, _, end in timelines[rank]]
     for sender in {rank, (rank - 1) % schedule.ranks, (rank + 1) % schedule.ranks}:
         stages = schedule.stages_of(sender)
