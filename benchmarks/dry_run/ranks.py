@@ -3,9 +3,8 @@
 import faulthandler
 import multiprocessing
 import os
-import traceback
 import warnings
-from multiprocessing.connection import wait
+from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ import torch.distributed as dist
 from megadeep.config.whole import Config
 from megadeep.data import Batch
 from megadeep.engine.engine import Engine
-from megadeep.errors import RunError
 from megadeep.model.spec import ModelSpec
 from megadeep.ops import KernelStatus
 from megadeep.parallel.layout import Layout
@@ -27,8 +25,6 @@ from megadeep.train.batches import Batches
 from megadeep.world import World
 from tests.standin import hollow
 from tests.standin.hollow.group import BACKEND
-
-_FORK = multiprocessing.get_context("fork")
 
 
 class Job(NamedTuple):
@@ -45,46 +41,21 @@ class RankTrace(NamedTuple):
 
 
 def trace_job(job: Job, warm_up: bool = True) -> list[RankTrace]:
-    """Of the first rank of each pipeline stage."""
-    ranks = [job.layout.rank_at(stage, 0, 0) for stage in range(job.layout.pipeline)]
-    inboxes, processes, traces = {rank: _FORK.Queue() for rank in ranks}, {}, []
-    try:
-        for rank in ranks:
-            reader, writer = _FORK.Pipe(duplex=False)
-            processes[reader] = _FORK.Process(target=_report, args=(writer, job, rank, inboxes, warm_up))
-            processes[reader].start()
-            writer.close()
-        unread = set(processes)
-        while unread:
-            unread.remove(reader := wait(list(unread))[0])
-            try:
-                traces.append(reader.recv())
-            except EOFError:
-                raise RunError("a rank of the dry run crashed") from None
-            if isinstance(traces[-1], str):
-                raise RunError(f"a rank of the dry run failed:\n{traces[-1]}")
-    finally:
-        for process in processes.values():
-            process.kill()
-            process.join()
-    return sorted(traces, key=lambda trace: trace.rank)
+    """Of the first rank of each pipeline stage. This process must have the stand-in."""
+    traces = []
+    for stage in range(job.layout.pipeline):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), faulthandler.enable) as process:
+            traces.append(process.submit(_play, job, job.layout.rank_at(stage, 0, 0), warm_up).result())
+    return traces
 
 
-def _report(writer, *arguments) -> None:
-    faulthandler.enable()
-    try:
-        writer.send(_play(*arguments))
-    except Exception:
-        writer.send(traceback.format_exc())
-
-
-def _play(job: Job, rank: int, inboxes: dict, warm_up: bool) -> RankTrace:
+def _play(job: Job, rank: int, warm_up: bool) -> RankTrace:
     config, spec, layout = job
     os.environ["LOCAL_RANK"] = "0"
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's
     torch.set_num_threads(1)
     torch.autograd.set_multithreading_enabled(False)
-    trace, ledger = hollow.install(inboxes)
+    trace, ledger = hollow.install()
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=layout.ranks)
     dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
     kernels = KernelStatus("torch" if config.run.kernels == "torch" else "native", "a dry run", "not run")

@@ -19,7 +19,7 @@ from tests.standin.hollow.trace import (
     Launch,
     Mark,
     Synchronise,
-    Transfers,
+    Transfer,
     Wait,
 )
 
@@ -38,6 +38,12 @@ def collective_seconds(name: str, sent: int, ranks: tuple[int, ...], per_node: i
     return seconds(sent, len(ranks), min(Counter(rank // per_node for rank in ranks).values()))
 
 
+def host_seconds(event: tuple) -> float:
+    if type(event) is Graph:
+        return hardware.graph_seconds(sum(type(node) not in (Mark, Wait) for node in event.events))
+    return hardware.HOST_SECONDS_PER_LAUNCH * (type(event) in (Launch, Collective, Transfer))
+
+
 def step_seconds(traces: list[RankTrace], per_node: int) -> float:
     """Of the last step. A rank that has no trace is always ready, and its transfers take no time."""
     return _Replay(traces, per_node).run()
@@ -48,8 +54,8 @@ class _Replay:
         self.ranks, self.per_node = {trace.rank for trace in traces}, per_node
         self.times: dict[tuple, float] = {}  # of marks, and of arrivals at transfers and collectives
         self.numbers: Counter[tuple] = Counter()
-        self.link_free: dict[tuple, float] = defaultdict(float)
         self.step_ends: dict[int, list[float]] = defaultdict(lambda: [0.0])
+        self.issued = 0
         self.running = [self._host(trace) for trace in traces]
 
     def run(self) -> float:
@@ -58,7 +64,7 @@ class _Replay:
             for runner in list(self.running):
                 if next(runner, True):
                     self.running.remove(runner)
-            before, progress = progress, (len(self.times), len(self.running))
+            before, progress = progress, (self.issued, len(self.times), len(self.running))
             if (stalled := stalled + 1 if progress == before else 0) > 2:
                 raise RunError("the ranks' traces wait for each other: this job would hang on NCCL")
         # All ranks meet at the end of a step, so the last to end it sets the pace.
@@ -66,6 +72,7 @@ class _Replay:
 
     def _host(self, trace: RankTrace) -> Iterator[None]:
         rank, now, queues = trace.rank, 0.0, {}
+        launched, ends = 0, []  # of the default stream's own kernels
         for events in trace.steps:
             for event in events:
                 kind = type(event)
@@ -76,17 +83,23 @@ class _Replay:
                     now = yield from self._meet(rank, ("gloo", event.group), event.ranks, now)
                     now += hardware.gloo_seconds(len(event.ranks))
                 else:
-                    now += hardware.HOST_SECONDS_PER_LAUNCH * (kind not in (Mark, Wait))
+                    if kind is Launch and event.stream == 0 and launched >= hardware.LAUNCHES_AHEAD:
+                        while len(ends) <= launched - hardware.LAUNCHES_AHEAD:
+                            yield
+                        now = max(now, ends[launched - hardware.LAUNCHES_AHEAD])
+                    now += host_seconds(event)
                     for queued in event.events if kind is Graph else (event,):
-                        if queued.stream not in queues:
-                            queues[queued.stream] = deque()
-                            self.running.append(self._stream(rank, queues[queued.stream]))
-                        queues[queued.stream].append((now, queued))
+                        if (stream := queued.stream) not in queues:
+                            queues[stream] = deque()
+                            self.running.append(self._stream(rank, queues[stream], [] if stream else ends))
+                        queues[stream].append((now, queued))
+                        launched += type(queued) is Launch and stream == 0
+                        self.issued += 1
             self.step_ends[rank].append(now)
         for queue in queues.values():
             queue.append((now, None))
 
-    def _stream(self, rank: int, queue: deque) -> Iterator[None]:
+    def _stream(self, rank: int, queue: deque, kernel_ends: list[float]) -> Iterator[None]:
         now = 0.0
         while True:
             while not queue:
@@ -94,7 +107,7 @@ class _Replay:
             issued, event = queue.popleft()
             now, kind = max(now, issued), type(event)
             if kind is Launch:
-                now += kernel_seconds(event.kernel)
+                kernel_ends.append(now := now + kernel_seconds(event.kernel))
             elif kind is Mark:
                 self.times[rank, event.mark] = now
             elif kind is Wait:
@@ -102,7 +115,7 @@ class _Replay:
             elif kind is Collective:
                 now = yield from self._meet(rank, event.group, event.ranks, now)
                 now += collective_seconds(event.name, event.sent, event.ranks, self.per_node)
-            elif kind is Transfers:
+            elif kind is Transfer:
                 now = yield from self._transfer(rank, event, now)
             else:
                 return
@@ -124,18 +137,13 @@ class _Replay:
             now = max(now, (yield from self._time_of((member, group, number))))
         return now
 
-    def _transfer(self, rank: int, event: Transfers, now: float):
-        """A transfer begins when both ends have posted it, and its link is free."""
-        links = [("send", (rank, peer), size) for peer, size in event.sends if peer in self.ranks]
-        links += [("receive", (peer, rank), size) for peer, size in event.receives if peer in self.ranks]
-        posted = [(self._numbered(end, link, event.group), size) for end, link, size in links]
-        self.times |= {key: now for key, _ in posted}
-        for (_, *transfer), size in posted:
-            link, begin = transfer[0], 0.0
-            for end in ("send", "receive"):
-                begin = max(begin, (yield from self._time_of((end, *transfer))))
-            if (done := ("done", *transfer)) not in self.times:
-                seconds = hardware.transfer_seconds(size, len({end // self.per_node for end in link}) == 1)
-                self.times[done] = self.link_free[link] = max(begin, self.link_free[link]) + seconds
-            now = max(now, self.times[done])
-        return now
+    def _transfer(self, rank: int, event: Transfer, now: float):
+        """It begins when both ends have posted it."""
+        if event.peer not in self.ranks:
+            return now
+        *_, number = key = self._numbered(rank, event.peer, event.group, event.sends)
+        self.times[key] = now
+        now = max(now, (yield from self._time_of((event.peer, rank, event.group, not event.sends, number))))
+        return now + hardware.transfer_seconds(
+            event.size, rank // self.per_node == event.peer // self.per_node
+        )

@@ -5,16 +5,17 @@ from typing import Any
 
 from benchmarks.dry_run import counts
 from benchmarks.dry_run.ranks import Job, RankTrace, trace_job
-from benchmarks.dry_run.replay import collective_seconds, kernel_seconds, step_seconds
+from benchmarks.dry_run.replay import collective_seconds, host_seconds, kernel_seconds, step_seconds
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
+from megadeep.garbage import without_collections
 from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.parallel.layout import Layout
 from megadeep.plan import hardware
 from megadeep.plan.vocabulary import vocabulary_size
-from tests.standin.hollow.trace import Collective, Graph, Launch, Transfers
+from tests.standin.hollow.trace import Collective, Launch, Transfer
 
 _LARGEST = 12
 
@@ -38,6 +39,7 @@ def summarise_layer(job: Job) -> dict[str, Any]:
     }
 
 
+@without_collections()  # They would search millions of events, again and again.
 def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
     config, spec, layout = job
     traces = trace_job(job)
@@ -45,7 +47,6 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
     alone = [step_seconds([trace], per_node) for trace in traces]
     busiest = traces[alone.index(max(alone))]
     waits = max(map(counts.host_waits, traces), key=lambda waits: waits.total())
-    launches = sum(type(event) in (Launch, Graph, Collective, Transfers) for event in busiest.steps[-1])
     return {
         "layout": str(layout),
         "bytes_per_logit": counts.bytes_per_logit(job, traces),
@@ -57,7 +58,7 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         "peak_memory_by_rank": [trace.peak_memory for trace in traces],
         "bubble": 1 - max(alone) / seconds,
         "estimated_step_seconds": seconds,
-        "estimated_host_seconds": launches * hardware.HOST_SECONDS_PER_LAUNCH,
+        "estimated_host_seconds": sum(map(host_seconds, busiest.steps[-1])),
         "estimated_optimizer_share": max(_optimizer_seconds(trace, per_node) for trace in traces) / seconds,
         "estimated_tokens_per_second": tokens / seconds,
         "estimated_mfu": 3 * model_flops(spec) * tokens / (seconds * layout.ranks * hardware.PEAK_FLOPS),
@@ -83,9 +84,10 @@ def _largest_items(trace: RankTrace, layout: Layout, per_node: int) -> list[dict
     for event in counts.last_step(trace, Collective):
         seconds = collective_seconds(event.name, event.sent, event.ranks, per_node)
         items[f"{event.name} ({counts.group_name(event.ranks, layout)})"].append((event.sent, seconds))
-    for peer, size in (send for event in counts.last_step(trace, Transfers) for send in event.sends):
-        same_node = peer // per_node == trace.rank // per_node
-        items["send"].append((size, hardware.transfer_seconds(size, same_node)))
+    for _, _, peer, sends, size in counts.last_step(trace, Transfer):
+        if sends:
+            same_node = peer // per_node == trace.rank // per_node
+            items["send"].append((size, hardware.transfer_seconds(size, same_node)))
     rows = [(name, len(calls), *map(sum, zip(*calls, strict=True))) for name, calls in items.items()]
     rows.sort(key=lambda row: -row[-1])
     return [

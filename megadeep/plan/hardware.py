@@ -5,6 +5,7 @@ Every figure is an assumption. None has been measured on a GPU.
 
 PEAK_FLOPS = 989e12  # dense bf16
 HOST_SECONDS_PER_LAUNCH = 25e-6  # Python, autograd and the driver, for a kernel or an NCCL call
+LAUNCHES_AHEAD = 1024  # of its GPU, before the host must wait
 
 _NARROW_GEMM_FLOPS, _WIDE_GEMM_FLOPS, _WIDE_FROM = 550e12, 650e12, 1024  # by the shortest side
 _NARROW_HEAD_FLOPS, _WIDE_HEAD_FLOPS, _WIDE_HEAD_FROM = 300e12, 480e12, 128
@@ -14,6 +15,7 @@ _VECTORISED, _STRIDED = 2.7e12, 1.7e12
 _NVLINK, _NODE_CARDS, _ONE_LINK = 350e9, 350e9, 35e9  # the cards of a full node, used by one ring
 _CARDS_PER_NODE = 8
 _SHORTEST_KERNEL, _NCCL_LATENCY, _GLOO_HOP = 2e-6, 15e-6, 75e-6
+_HOST_SECONDS_PER_GRAPH_NODE = 1e-6
 
 ATTENTION_BACKWARD = 2.5  # its FLOPs over the forward pass's, as it computes the scores again
 
@@ -31,6 +33,11 @@ def attention_seconds(flops: float, moved: float, head_width: int, bf16: bool) -
 def memory_seconds(moved: float, vectorised: bool = True) -> float:
     """Of a kernel that only moves bytes. PyTorch's are slower where they cast, broadcast, stride or sum."""
     return max(moved / (_VECTORISED if vectorised else _STRIDED), _SHORTEST_KERNEL)
+
+
+def graph_seconds(kernels: float) -> float:
+    """The host's time to replay a CUDA graph."""
+    return HOST_SECONDS_PER_LAUNCH + kernels * _HOST_SECONDS_PER_GRAPH_NODE
 
 
 def ring_seconds(sent: float, members: int, members_per_node: int) -> float:

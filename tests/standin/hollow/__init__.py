@@ -9,11 +9,8 @@ from tests.standin.hollow.trace import Kernel, Trace
 _trace = None
 
 
-def install(inboxes):
-    """For good, in a stand-in process that has no device tensor yet. Returns the trace and the ledger.
-
-    `inboxes` has a queue for each rank that is played by some process.
-    """
+def install():
+    """For good, in a stand-in process that has no device tensor yet. Returns the trace and the ledger."""
     from tests.standin.hollow import group, memory, operators, streams
 
     global _trace
@@ -21,7 +18,7 @@ def install(inboxes):
     ledger.install()
     operators.install(_trace)
     streams.install(_trace, ledger)
-    group.install(_trace, inboxes)
+    group.install(_trace)
     return _trace, ledger
 
 

@@ -38,14 +38,24 @@ def describe(op, args, options, result, place):
         return kernel._replace(kind="gemm", flops=flops, width=min(sides), bf16=left.element_size() == 2)
     if "attention" in name:
         query, key = given["query"], given["key"]
-        flops = 4 * query.numel() * key.shape[-2] / (2 if given.get("is_causal") else 1)
+        length = given.get("max_k") or key.shape[-2]  # Packed documents are all taken to be the longest.
+        flops = 4 * query.numel() * length / (2 if given.get("is_causal") else 1)
         flops *= ATTENTION_BACKWARD if "backward" in name else 1
         width, bf16 = query.shape[-1], query.element_size() == 2
         return kernel._replace(kind="attention", flops=flops, width=width, bf16=bf16)
     forms = {(tensor.numel(), tensor.dtype, tensor.is_contiguous()) for tensor in tensors if tensor.dim()}
-    vectorised = name.startswith("_fused") or forms == {(largest.numel(), largest.dtype, True)}
+    vectorised = name.startswith(("_fused", "_foreach")) or forms == {(largest.numel(), largest.dtype, True)}
     row = next((n for n, step in zip(largest.shape, largest.stride(), strict=True) if step == 1 < n), 1)
     return kernel._replace(vectorised=vectorised, row_length=row)
+
+
+def place_of(frame):
+    """The innermost line of megadeep or DeepSpeed, or autograd's node where there is none."""
+    while frame and not frame.f_globals.get("__name__", "").startswith(("megadeep.", "deepspeed.")):
+        if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
+            return node.name()
+        frame = frame.f_back
+    return f"{'/'.join(frame.f_code.co_filename.split('/')[-2:])}:{frame.f_lineno}" if frame else ""
 
 
 def _bytes(tensor: torch.Tensor):

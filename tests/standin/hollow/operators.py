@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from tests.standin.hollow.costs import describe
+from tests.standin.hollow.costs import describe, place_of
 from tests.standin.hollow.memory import is_hollow, replace_kernel
 from tests.standin.host_view import on_host
 from tests.standin.pending import tensors_in
@@ -20,7 +20,9 @@ _GPU = torch.device("cuda", 0)
 
 def install(trace):
     replace_kernel("resize_", _resize)
-    for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+    # A CPU takes a list tensor by tensor, where CUDA has one kernel for it.
+    lists = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::_foreach_")}
+    for full_name in lists.union(torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")):
         namespace, _, name = full_name.partition("::")
         packet, _, overload = name.partition(".")
         if namespace == "aten" and packet not in _NO_KERNELS:
@@ -37,7 +39,7 @@ def _resize(tensor, size, **options):
 
 
 def _read(trace, op, *args, **options):
-    trace.synchronise(f"{op._opname} at {_place(sys._getframe(1))}")
+    trace.synchronise(f"{op._opname} at {place_of(sys._getframe(1))}")
     if any(map(is_hollow, tensors_in(args))):
         answers = {"equal": True, "_local_scalar_dense": 0}
         if op._opname not in answers:
@@ -55,7 +57,7 @@ def _launch(trace, op, known, *args, **options):
         meta_args, meta_options = tree_map(_on_meta, (args, options))
         result = _call(op, meta_args, meta_options)
         outputs = {each.name: meta_options[each.name] for each in op._schema.arguments if each.is_out}
-        known[key] = describe(op, meta_args, meta_options, result, _place(caller)), result, outputs
+        known[key] = describe(op, meta_args, meta_options, result, place_of(caller)), result, outputs
     kernel, result, outputs = known[key]
     trace.launch(kernel)
     for name, output in outputs.items():
@@ -75,7 +77,7 @@ def _launch(trace, op, known, *args, **options):
 def _copy_across(trace, caller, to, source, non_blocking=False):
     """It stops the host unless it is asked not to, and the host's side is pinned."""
     if to.numel() and not (non_blocking and (source if to.is_cuda else to).is_pinned()):
-        trace.synchronise(f"copy to {to.device.type} at {_place(caller)}")
+        trace.synchronise(f"copy to {to.device.type} at {place_of(caller)}")
     if not is_hollow(to):
         _on_cpu(to).copy_(torch.zeros(()) if is_hollow(source) else _on_cpu(source))
     return to
@@ -135,12 +137,3 @@ def _on_cpu(value):
     if isinstance(value, Tensor) and value.is_cuda:
         return on_host(value)
     return torch.device("cpu") if isinstance(value, torch.device) else value
-
-
-def _place(frame):
-    """The innermost line of megadeep or DeepSpeed, or autograd's node where there is none."""
-    while frame and not any(f"/{name}/" in frame.f_code.co_filename for name in ("megadeep", "deepspeed")):
-        if frame.f_code.co_name == "_engine_run_backward" and (node := torch._C._current_autograd_node()):
-            return node.name()
-        frame = frame.f_back
-    return f"{'/'.join(frame.f_code.co_filename.split('/')[-2:])}:{frame.f_lineno}" if frame else ""

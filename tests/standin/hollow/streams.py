@@ -1,11 +1,13 @@
 """Streams, events, CUDA graphs and the profile's labels, as entries in the trace."""
 
+import sys
 from contextlib import contextmanager
 from itertools import count
 
 import torch
 from torch.profiler import record_function
 
+from tests.standin.hollow.costs import place_of
 from tests.standin.hollow.trace import Graph, Mark, Wait
 
 
@@ -19,7 +21,7 @@ def install(trace, ledger):
             return isinstance(other, Stream) and self.cuda_stream == other.cuda_stream
 
         def synchronize(self):
-            trace.synchronise("Stream.synchronize", [trace.mark(self.cuda_stream)])
+            wait_for("Stream.synchronize", [trace.mark(self.cuda_stream)])
 
         def record_event(self, event=None):
             (event := event or Event()).record(self)
@@ -44,7 +46,7 @@ def install(trace, ledger):
 
         def synchronize(self):
             if self.mark is not None:
-                trace.synchronise("Event.synchronize", [self.mark])
+                wait_for("Event.synchronize", [self.mark])
 
         def query(self):
             return True
@@ -102,10 +104,14 @@ def install(trace, ledger):
             graph.capture_end()
 
     def synchronize(device=None):
-        trace.synchronise("cuda.synchronize", [trace.mark(stream) for stream in range(trace.streams)])
+        wait_for("cuda.synchronize", [trace.mark(stream) for stream in range(trace.streams)])
+
+    def wait_for(name, marks):
+        trace.synchronise(f"{name} at {place_of(sys._getframe())}", marks)
 
     new_pool = count(1).__next__
     vars(torch.cuda).update(
+        _lazy_init=lambda: None,  # Every allocation calls it.
         Stream=Stream,
         Event=Event,
         CUDAGraph=CUDAGraph,

@@ -1,5 +1,6 @@
 """What a rank's host asks of its GPU, in order. Streams and marks are numbers; stream 0 is the default."""
 
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -28,16 +29,14 @@ class Collective(NamedTuple):
     group: str
     ranks: tuple[int, ...]
     sent: int  # bytes that leave this rank, with ring algorithms
-    label: str
 
 
-class Transfers(NamedTuple):
-    """Sends and receives that run together. Each is a peer's rank in the job, and bytes."""
-
+class Transfer(NamedTuple):
     stream: int
     group: str
-    sends: tuple[tuple[int, int], ...]
-    receives: tuple[tuple[int, int], ...]
+    peer: int  # its rank in the job
+    sends: bool
+    size: int
 
 
 class Mark(NamedTuple):
@@ -81,13 +80,14 @@ class Trace:
         self.stream, self.streams = 0, 1
         self.capturing, self.captures = False, 0
         self.new_mark = count().__next__
+        self._launch = cache(Launch)  # Of a million launches, only some hundreds differ.
 
     def new_stream(self):
         self.streams += 1
         return self.streams - 1
 
     def launch(self, kernel):
-        self.events.append(Launch(self.stream, kernel, self.labels[-1]))
+        self.events.append(self._launch(self.stream, kernel, self.labels[-1]))
 
     def mark(self, stream):
         self.events.append(Mark(stream, mark := self.new_mark()))
