@@ -26,6 +26,7 @@ X86_FLAGS = {
     "avx512": ["-DMEGADEEP_AVX512", "-mavx512f", "-mfma"],
 }
 X86_BF16_FLAGS = ["-DMEGADEEP_AVX512_BF16", "-mavx512f", "-mavx512bw", "-mavx512bf16", "-mfma"]
+CUDA_SOURCES = ["csrc/cuda/kernels.cu", "csrc/cuda/elementwise.cu"]
 DEFAULT_ARCHITECTURES = ["80", "90", "100"]
 
 
@@ -106,8 +107,10 @@ def compile_cuda(folder: Path) -> tuple[list[str | Path], list[str]]:
     if nvcc is None:
         raise BuildFailure("nvcc was not found at install time")
     targets = cuda_targets(nvcc)
-    run(nvcc, *NVCC_FLAGS, *gencode_flags(targets), "-c", "csrc/cuda/kernels.cu", "-o", folder / "cuda.o")
-    link_arguments: list[str | Path] = [folder / "cuda.o", *cuda_runtime_flags(nvcc)]
+    objects = {source: folder / f"{Path(source).name}.o" for source in CUDA_SOURCES}
+    for source, output in objects.items():
+        run(nvcc, *NVCC_FLAGS, *gencode_flags(targets), "-c", source, "-o", output)
+    link_arguments: list[str | Path] = [*objects.values(), *cuda_runtime_flags(nvcc)]
     # A trial link, so that a missing runtime library costs the CUDA kernels only.
     cxx("-shared", *link_arguments, "-o", folder / "cuda_trial.so")
     return link_arguments, targets
@@ -141,7 +144,8 @@ def compile_vector_code(folder: Path, variants: dict[str, list[str]]) -> list[Pa
         return output
 
     units = [(name, "branches") for name in variants]
-    units += [(name, "rows") for name in variants if name != "avx512_bf16"]  # Rows have no products.
+    without_products = [name for name in variants if name != "avx512_bf16"]
+    units += [(name, source) for name in without_products for source in ("rows", "elementwise")]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(lambda unit: compile_one(*unit), units))
 

@@ -1,10 +1,12 @@
-// Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py packs them.
+// Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py and
+// megadeep/ops/elementwise.py pack them.
 #pragma once
 
 #include <array>
 #include <stdexcept>
 #include <tuple>
 
+#include "elementwise.h"
 #include "problem.h"
 
 namespace megadeep {
@@ -60,5 +62,26 @@ inline Call<BackwardBuffers> backward_call(const ProblemTuple& fields, const Bac
   require_memory(problem, {buffers.grad_out, buffers.saved, buffers.stats, buffers.weight, buffers.grad_x});
   return {problem, buffers};
 }
+
+// A struct of elementwise.h is its numbers and then its buffers, in the order in which it declares them.
+template <class Struct, size_t kBuffers, class... Fields>
+struct Signature {
+  using Numbers = std::tuple<Fields...>;
+  using Addresses = std::array<uintptr_t, kBuffers>;
+
+  static Struct unpack(const Numbers& numbers, const Addresses& addresses) {
+    auto join = [&](auto... number) {
+      return std::apply([&](auto... address) { return Struct{number..., Address{address}...}; }, addresses);
+    };
+    return std::apply(join, numbers);
+  }
+};
+
+using Size = int64_t;
+using ActivationSignature = Signature<Activation, 6, Size, Size, bool, int, Size>;
+using RotarySignature = Signature<Rotary, 8, Size, Size, bool, Size, Size, Size, Size, bool,  //
+                                  Size, Size, Size, Size, Size, Size, Size, Size, Size>;
+using CrossEntropySignature =
+    Signature<CrossEntropy, 5, Size, bool, int, Size, Size, Size, Size, Size, float, float>;
 
 }  // namespace megadeep

@@ -19,7 +19,7 @@ Addresses addresses_of(const py::tuple& tensors) {
   static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
   Addresses addresses{};
   if (tensors.size() != addresses.size())
-    throw std::invalid_argument("the fused op got the wrong number of tensors");
+    throw std::invalid_argument("a kernel got the wrong number of tensors");
   for (size_t index = 0; index < addresses.size(); ++index) {
     PyObject* tensor = PyTuple_GET_ITEM(tensors.ptr(), index);
     if (tensor == Py_None) continue;
@@ -56,14 +56,6 @@ void cpu_attention(const cpu::Kernels& kernels, const AttentionTuple& fields, co
   kernels.attention(shape, buffers, threads);
 }
 
-void cpu_gelu(const cpu::Kernels& kernels, int64_t elements, bool bfloat16, const py::tuple& tensors,
-              int threads) {
-  const auto [x, out, grad] = addresses_of<std::array<uintptr_t, 3>>(tensors);
-  const cpu::Gelu call{Address{x}, Address{out}, Address{grad}, bfloat16};
-  const py::gil_scoped_release released;
-  kernels.gelu(call, elements, threads);
-}
-
 void cpu_product(const cpu::Kernels& kernels, const std::tuple<int, int64_t, int64_t, int64_t, bool>& fields,
                  const py::tuple& tensors, int threads) {
   const auto [form, rows, depth, columns, bfloat16] = fields;
@@ -79,6 +71,14 @@ void cpu_product(const cpu::Kernels& kernels, const std::tuple<int, int64_t, int
                           Address{c}};
   const py::gil_scoped_release released;
   kernels.product(call, threads);
+}
+
+template <class Signature>
+void cpu_run(const cpu::Kernels& kernels, const typename Signature::Numbers& numbers, const py::tuple& tensors,
+             int threads) {
+  const auto call = Signature::unpack(numbers, addresses_of<typename Signature::Addresses>(tensors));
+  const py::gil_scoped_release released;
+  kernels.run(call, threads);
 }
 
 // A capsule for torch.from_dlpack, which renames it as it takes the memory over.
@@ -107,6 +107,14 @@ void cuda_backward(const cuda::Kernels& kernels, const ProblemTuple& fields, con
   const py::gil_scoped_release released;
   kernels.backward(problem, buffers, Address{workspace}, Address{stream});
 }
+
+template <class Signature>
+void cuda_run(const cuda::Kernels& kernels, const typename Signature::Numbers& numbers,
+              const py::tuple& tensors, uintptr_t stream) {
+  const auto call = Signature::unpack(numbers, addresses_of<typename Signature::Addresses>(tensors));
+  const py::gil_scoped_release released;
+  kernels.run(call, Address{stream});
+}
 #endif
 
 }  // namespace
@@ -128,14 +136,19 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("forward", cpu_forward)
       .def("backward", cpu_backward)
       .def("attention", cpu_attention)
-      .def("gelu", cpu_gelu)
-      .def("product", cpu_product);
+      .def("product", cpu_product)
+      .def("activation", cpu_run<ActivationSignature>)
+      .def("rotary", cpu_run<RotarySignature>)
+      .def("cross_entropy", cpu_run<CrossEntropySignature>);
 
 #if MEGADEEP_WITH_CUDA
   py::class_<cuda::Kernels>(module, "CudaKernels")
       .def(py::init<int>())
       .def("forward", cuda_forward)
       .def("backward", cuda_backward)
+      .def("activation", cuda_run<ActivationSignature>)
+      .def("rotary", cuda_run<RotarySignature>)
+      .def("cross_entropy", cuda_run<CrossEntropySignature>)
       .def("workspace_floats", &cuda::Kernels::workspace_floats);
 #endif
 }

@@ -1,12 +1,11 @@
 #include "branches.h"
 
 #include "attention.h"
-#include "gelu.h"
 #include "linear.h"
 
 namespace megadeep::cpu {
 
-constexpr BranchKernels kThisBuild = {attention_scratch, attention, gelu, product_scratch, product};
+constexpr BranchKernels kThisBuild = {attention_scratch, attention, product_scratch, product};
 
 #if defined(MEGADEEP_AVX512_BF16)
 const BranchKernels kAvx512Bf16Branches = kThisBuild;

@@ -1,4 +1,4 @@
-// The parts of a layer's branches that PyTorch is slow at on a CPU: attention, GELU and some products.
+// The parts of a layer's branches that PyTorch is slow at on a CPU: attention and some products.
 #pragma once
 
 #include <cstdint>
@@ -19,13 +19,6 @@ struct AttentionBuffers {
   const void* mask;  // optional
   void* out;         // backward reads its gradient from here
   void *grad_q, *grad_kv;
-};
-
-struct Gelu {
-  const void* x;
-  void* out;
-  void* grad;  // optional: the gradient of `out`, which becomes that of `x`
-  bool bfloat16;
 };
 
 // c is [rows][columns]. The sizes of the weight's side are multiples of 16.
@@ -49,7 +42,6 @@ struct Tile {
 struct BranchKernels {
   int64_t (*attention_scratch)(const Attention&);
   void (*attention)(const Attention&, const AttentionBuffers&, int64_t task, float* scratch);
-  void (*gelu)(const Gelu&, int64_t begin, int64_t end);
   int64_t (*product_scratch)(const Product&, int64_t tile_rows);
   void (*product)(const Product&, Tile, float* scratch);
 };

@@ -24,6 +24,7 @@ struct InstructionSet {
   const char* name;
   const RowKernels* rows;
   const BranchKernels* branches;
+  const ElementwiseKernels* elementwise;
 };
 
 std::vector<InstructionSet> supported_sets() {
@@ -34,15 +35,15 @@ std::vector<InstructionSet> supported_sets() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #if MEGADEEP_WITH_AVX512_BF16
   if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
-    sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches});
+    sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches, &kAvx512Elementwise});
 #endif
-  if (avx512) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches});
-  if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches});
+  if (avx512) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise});
+  if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &kBaselineRows, &kBaselineBranches});
+  sets.push_back({"neon", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise});
 #else
-  sets.push_back({"plain", &kBaselineRows, &kBaselineBranches});
+  sets.push_back({"plain", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise});
 #endif
   return sets;
 }
@@ -106,6 +107,24 @@ void run_tasks(int64_t tasks, int threads, Work work) {
   });
 }
 
+// Calls kernel(call, rows, sums) for each group of rows, and then adds the groups' sums to the bias's gradient.
+template <class Call>
+void run_groups(void (*kernel)(const Call&, RowRange, float*), const Call& call, int64_t width, int threads) {
+  float *const total = call.bias.total, *const sums = total ? call.bias.partials : nullptr;
+  on_threads(useful_threads(call.rows * width, threads), [&](int thread, int team) {
+    const RowRange mine = share(call.groups, team, thread);
+    for (int64_t group = mine.begin; group < mine.end; ++group) {
+      if (sums) std::fill_n(sums + group * width, width, 0.0f);
+      kernel(call, share(call.rows, call.groups, group), sums ? sums + group * width : nullptr);
+    }
+  });
+  if (!total || call.groups == 0) return;
+  for (int64_t group = 1; group < call.groups; ++group) {
+    for (int64_t column = 0; column < width; ++column) sums[column] += sums[group * width + column];
+  }
+  for (int64_t column = 0; column < width; ++column) total[column] += sums[column];
+}
+
 // A narrow weight is packed by every thread, for its own tokens. A wide one is cut into panels.
 Tile first_tile(const Product& call, int threads) {
   auto each = [&](int64_t count) { return divide_up(count, threads * kCacheLineFloats) * kCacheLineFloats; };
@@ -134,7 +153,7 @@ bool has_openmp() {
 
 Kernels::Kernels(const std::string& instruction_set) {
   for (const InstructionSet& set : supported_sets()) {
-    if (instruction_set == set.name) rows_ = set.rows, branches_ = set.branches;
+    if (instruction_set == set.name) rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise;
   }
   if (!rows_) throw std::invalid_argument("this processor does not run " + instruction_set);
 }
@@ -186,13 +205,6 @@ void Kernels::attention(const Attention& shape, const AttentionBuffers& buffers,
             [&](int64_t task, int thread) { branches_->attention(shape, buffers, task, scratch[thread]); });
 }
 
-void Kernels::gelu(const Gelu& call, int64_t elements, int threads) const {
-  on_threads(useful_threads(elements, threads), [&](int thread, int team) {
-    const auto [begin, end] = share(divide_up(elements, kCacheLineFloats), team, thread);
-    branches_->gelu(call, begin * kCacheLineFloats, std::min(end * kCacheLineFloats, elements));
-  });
-}
-
 void Kernels::product(const Product& call, int threads) const {
   if (call.rows == 0) return;
   threads = useful_threads(call.rows * call.depth * call.columns / kCacheLineFloats, threads);
@@ -205,6 +217,20 @@ void Kernels::product(const Product& call, int threads) const {
                     std::min(size.columns, call.columns - column)};
     branches_->product(call, tile, scratch[thread]);
   });
+}
+
+void Kernels::run(const Activation& call, int threads) const {
+  run_groups(elementwise_->activation, call, (call.kind == Activation::kSwiglu ? 2 : 1) * call.width, threads);
+}
+
+void Kernels::run(const Rotary& call, int threads) const {
+  run_groups(elementwise_->rotary, call, (call.query_heads + 2 * call.key_heads) * call.width, threads);
+}
+
+void Kernels::run(const CrossEntropy& call, int threads) const {
+  const int64_t elements = call.step == CrossEntropy::kCombine ? call.rows : call.rows * call.columns;
+  on_threads(useful_threads(elements, threads),
+             [&](int thread, int team) { elementwise_->cross_entropy(call, share(call.rows, team, thread)); });
 }
 
 }  // namespace megadeep::cpu

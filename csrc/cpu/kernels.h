@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "branches.h"
+#include "elementwise.h"
 #include "rows.h"
 
 namespace megadeep::cpu {
@@ -21,12 +22,15 @@ class Kernels {
   void forward(const Problem& problem, const ForwardBuffers& buffers, int threads) const;
   void backward(const Problem& problem, const BackwardBuffers& buffers, int threads) const;
   void attention(const Attention& shape, const AttentionBuffers& buffers, int threads) const;
-  void gelu(const Gelu& call, int64_t elements, int threads) const;
   void product(const Product& call, int threads) const;
+  void run(const Activation& call, int threads) const;
+  void run(const Rotary& call, int threads) const;
+  void run(const CrossEntropy& call, int threads) const;
 
  private:
   const RowKernels* rows_ = nullptr;
   const BranchKernels* branches_ = nullptr;
+  const ElementwiseKernels* elementwise_ = nullptr;
 };
 
 }  // namespace megadeep::cpu

@@ -1,7 +1,7 @@
 // The parameters' gradients, summed over rows in two stages and in a fixed order, with no atomics.
 #pragma once
 
-#include "packs.cuh"
+#include "totals.cuh"
 
 namespace megadeep::cuda {
 
@@ -72,9 +72,7 @@ class ColumnSums {
   Values sums_[kParameters][Layout::kSlots] = {};
 };
 
-constexpr int kSummingWarps = 16;
-
-// The second stage. A block is kWarp columns x kSummingWarps; blockIdx.y is the parameter.
+// The second stage. blockIdx.y is the parameter.
 static __global__ void __launch_bounds__(kWarp* kSummingWarps)
     sum_partials(const float* partials, int64_t blocks, int64_t width, bool accumulate,
                  const BackwardBuffers buffers) {
@@ -82,20 +80,7 @@ static __global__ void __launch_bounds__(kWarp* kSummingWarps)
                   : blockIdx.y == kBias ? buffers.grad_bias
                                         : buffers.grad_branch_bias;
   if (!totals) return;
-  const int64_t column = int64_t{blockIdx.x} * kWarp + threadIdx.x;
-  float sum = 0.0f;
-  if (column < width) {
-    for (int64_t block = threadIdx.y; block < blocks; block += kSummingWarps) {
-      sum += partials[(block * kParameters + blockIdx.y) * width + column];
-    }
-  }
-  __shared__ float by_warp[kSummingWarps][kWarp];
-  by_warp[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();  // every warp's share is written
-  if (threadIdx.y == 0 && column < width) {
-    for (int warp = 1; warp < kSummingWarps; ++warp) sum += by_warp[warp][threadIdx.x];
-    totals[column] = accumulate ? totals[column] + sum : sum;
-  }
+  add_up_partials(partials + blockIdx.y * width, blocks, kParameters * width, width, accumulate, totals);
 }
 
 }  // namespace megadeep::cuda

@@ -1,41 +1,12 @@
-// Launches go through cudaLaunchKernelEx, not <<< >>>: it returns each launch's own status, and it keeps this
-// file plain C++, which the tests compile against an emulator.
+// Launches the fused op.
 #include "kernels.h"
-
-#include <initializer_list>
-#include <stdexcept>
-#include <string>
 
 #include "backward.cuh"
 #include "forward.cuh"
+#include "launch.cuh"
 
 namespace megadeep::cuda {
 namespace {
-
-void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
-}
-
-// This module has a CUDA runtime of its own, and autograd calls it from threads that it has not seen before.
-void use_device(int device) { check(cudaSetDevice(device), "selecting the CUDA device"); }
-
-template <class... Parameters, class... Arguments>
-void launch(const char* action, void (*kernel)(Parameters...), dim3 grid, dim3 block, void* stream,
-            const Arguments&... arguments) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = grid;
-  config.blockDim = block;
-  config.stream = static_cast<cudaStream_t>(stream);
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), action);
-}
-
-bool all_aligned(std::initializer_list<const void*> buffers) {
-  for (const void* buffer : buffers) {
-    if (reinterpret_cast<uintptr_t>(buffer) % sizeof(uint4) != 0) return false;
-  }
-  return true;
-}
 
 dim3 block_of(const Shape& shape) { return dim3(shape.threads_per_row, shape.rows_per_block); }
 

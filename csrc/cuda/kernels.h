@@ -1,6 +1,7 @@
-// The op on one CUDA device. Nothing here allocates or synchronises. Failures throw std::runtime_error.
+// Kernels on one CUDA device. Nothing here allocates or synchronises. Failures throw std::runtime_error.
 #pragma once
 
+#include "../elementwise.h"
 #include "../problem.h"
 
 namespace megadeep::cuda {
@@ -15,6 +16,10 @@ class Kernels {
   // `workspace` holds workspace_floats(rows, width) floats, aligned to 16 bytes, and need not be cleared.
   void backward(const Problem& problem, const BackwardBuffers& buffers, float* workspace, void* stream) const;
   int64_t workspace_floats(int64_t rows, int64_t width) const;
+
+  void run(const Activation& call, void* stream) const;
+  void run(const Rotary& call, void* stream) const;
+  void run(const CrossEntropy& call, void* stream) const;
 
  private:
   int device_;

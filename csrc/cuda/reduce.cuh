@@ -1,4 +1,4 @@
-// Sums over the threads that share a row.
+// Reductions over the threads that share a row.
 #pragma once
 
 #include "packs.cuh"
@@ -6,11 +6,11 @@
 namespace megadeep::cuda {
 
 // Every thread of the row must call this, and each gets the same totals.
-template <int kCount>
-MEGADEEP_INLINE Pack<kCount> sum_over_row(Pack<kCount> sums) {
+template <int kCount, class Join>
+MEGADEEP_INLINE Pack<kCount> reduce_over_row(Pack<kCount> sums, Join join) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    sums = map([distance](float sum) { return sum + __shfl_xor_sync(0xFFFFFFFFu, sum, distance); }, sums);
+    sums = map([=](float sum) { return join(sum, __shfl_xor_sync(0xFFFFFFFFu, sum, distance)); }, sums);
   }
   if (blockDim.x == kWarp) return sums;
 
@@ -19,8 +19,13 @@ MEGADEEP_INLINE Pack<kCount> sum_over_row(Pack<kCount> sums) {
   if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = sums;
   __syncthreads();  // every warp's sums are written
   Pack<kCount> totals = by_warp[0];
-  for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) totals = totals + by_warp[warp];
+  for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) totals = map(join, totals, by_warp[warp]);
   return totals;
+}
+
+template <int kCount>
+MEGADEEP_INLINE Pack<kCount> sum_over_row(Pack<kCount> sums) {
+  return reduce_over_row(sums, [](float a, float b) { return a + b; });
 }
 
 }  // namespace megadeep::cuda

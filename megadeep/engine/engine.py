@@ -18,6 +18,7 @@ from megadeep.engine.results import Fault, StepResult
 from megadeep.engine.stage_passes import StagePasses, describe_schedule
 from megadeep.engine.update import Update
 from megadeep.garbage import without_collections
+from megadeep.model.context import uses_offsets
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
@@ -59,6 +60,7 @@ class Engine:
         self.plans = plan_ranks(spec, parallel)
         self.stage = Stage(spec, self.plans[self.stage_number], runtime)
         self.reads_data = self.stage_number == 0 or self.stage.plans[-1].last
+        self.reads_data |= uses_offsets(spec.config, device, compute.dtype)  # to count the documents
         self.evaluator = Evaluator(self.stage, layout, (train.micro_batch, spec.seq_len), schedule)
         stages = embedding_group(layout, self.plans, spec.config.tie_embeddings)
         shares_matrices = optimizer.name == "muon" and layout.tensor > 1
@@ -118,7 +120,8 @@ class Engine:
         self.update.begin(lr)
         if monitored:
             self.signals.begin()
-        with without_collections():  # They would take an eighth of a step of 5,000 layers.
+        # Collections would take an eighth of a step of 5,000 layers.
+        with self.stage.expecting(batches), without_collections():
             self.overlap.begin_step(self.micro_batches)
             self.pipeline.run_step((messages.pack(inputs), targets) for inputs, targets in batches)
         loss, grad_norm, tokens, skipped = self.update.outcome

@@ -9,36 +9,16 @@ from torch import Tensor
 from megadeep import rng
 from megadeep.config.model import ModelConfig
 from megadeep.model.cache import Cache
+from megadeep.model.documents import document_numbers, document_offsets, document_slots
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
 from megadeep.ops import Dropout
-from megadeep.ops.attention import Heads, Pattern
+from megadeep.ops.attention import Pattern, takes_offsets
+from megadeep.ops.rotary import Rotation
 from megadeep.rules import StackName
 
 _SITES = 3  # of dropout in a layer, whether it has cross-attention or not
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """Rotary positions. Channel i of a head is paired with channel i + width / 2."""
-
-    cos: Tensor
-    sin: Tensor
-
-    @classmethod
-    def at(cls, places: Tensor, config: ModelConfig) -> "Rotation":
-        exponents = torch.arange(0, config.head_width, 2, dtype=torch.float64, device=places.device)
-        angles = places[:, None, None] * config.rope_base ** (-exponents / config.head_width)
-        return cls(angles.cos().float(), angles.sin().float())
-
-    def __call__(self, qkv: Tensor, heads: Heads) -> Tensor:
-        """Turns the queries and the keys in packed rows."""
-        by_head = qkv.view(-1, self.cos.shape[0], heads.queries + 2 * heads.keys, heads.width)
-        turning, values = by_head.split_with_sizes([heads.queries + heads.keys, heads.keys], dim=2)
-        first, second = turning.chunk(2, dim=-1)
-        turned = (first * self.cos - second * self.sin, second * self.cos + first * self.sin)
-        return torch.cat([torch.cat(turned, dim=-1).to(qkv.dtype), values], dim=2).view(qkv.shape)
 
 
 @dataclass(frozen=True)
@@ -95,20 +75,22 @@ class Context(NamedTuple):
         spec: ModelSpec,
         runtime: Runtime,
         cache: Cache | None = None,
+        slots: int | None = None,
     ) -> "Context":
-        """`sample_keys` holds one random key per sequence in training. Cached tokens get no rows."""
+        """`sample_keys` holds one random key per sequence in training. Cached tokens get no rows.
+
+        `slots` is `document_slots` of the tokens. Without it, the host waits for the device to count them.
+        """
         config, held, (batch, length) = spec.config, runtime.group.held, tokens.shape
         first = 0 if cache is None else cache.length
         places = torch.arange(first, length, device=tokens.device)
-        visible = _visible(stack, tokens, spec)
-        mask = _additive(visible if visible is None or not first else visible[:, :, first:], runtime.dtype)
         token_keys = None
         if config.dropout and sample_keys is not None:
             token_keys = held(rng.subkeys((sample_keys ^ rng.key(stack)).unsqueeze(1), places).flatten())
         return cls(
-            Pattern(batch, mask, causal=stack == "decoder" and mask is None and not first),
+            _pattern(stack, tokens, first, slots, spec, runtime.dtype),
             held(places.repeat(batch)),
-            Rotation.at(places, config) if config.positions == "rope" else None,
+            Rotation.at(places, config.head_width, config.rope_base) if config.positions == "rope" else None,
             encoded,
             config.dropout,
             token_keys,
@@ -128,20 +110,36 @@ class Context(NamedTuple):
         return None if self.token_keys is None else Dropout(self.dropout_rate, self.token_keys, site)
 
 
+def uses_offsets(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether packed documents get variable-length attention. A user's attention needs the mask."""
+    separate = not config.attend_across_documents and not config.attention_class
+    return separate and takes_offsets(device, dtype, config.head_width)
+
+
+def _pattern(
+    stack: StackName, tokens: Tensor, first: int, slots: int | None, spec: ModelSpec, dtype: torch.dtype
+) -> Pattern:
+    """For the queries from `first` on."""
+    batch, length = tokens.shape
+    if not first and length > 1 and uses_offsets(spec.config, tokens.device, dtype):
+        slots = document_slots([tokens], spec) if slots is None else slots
+        if slots:
+            return Pattern(batch, None, stack == "decoder", document_offsets(tokens, slots, spec))
+    visible = _visible(stack, tokens, spec)
+    mask = _additive(visible if visible is None or not first else visible[:, :, first:], dtype)
+    return Pattern(batch, mask, causal=stack == "decoder" and mask is None and not first)
+
+
 def _visible(stack: StackName, tokens: Tensor, spec: ModelSpec) -> Tensor | None:
     """[batch, 1, query, key], or None where the fused kernels' own causal or full pattern is right."""
     # A decoder's padding comes last, where the causal mask already hides it.
     unpadded = _unpadded(tokens, spec.vocabulary.pad_id) if stack == "encoder" else None
     if spec.config.attend_across_documents:
         return unpadded
-    assert spec.vocabulary.end_id is not None
-    ends = tokens == spec.vocabulary.end_id
-    if stack == "decoder":
-        # The end token opens the next document, because its output predicts that document's first token.
-        document = ends.cumsum(dim=1)
-        return (document[:, None, :, None] == document[:, None, None, :]).tril()
-    document = ends.cumsum(dim=1) - ends.long()
+    document = document_numbers(tokens, spec)
     same = document[:, None, :, None] == document[:, None, None, :]
+    if stack == "decoder":
+        return same.tril()
     itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device)
     return same if unpadded is None else (same & unpadded) | itself
 

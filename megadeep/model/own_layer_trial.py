@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megadeep.config.model import ModelConfig
 from megadeep.errors import UserError
 from megadeep.model.own_layers import OwnClass
-from megadeep.ops.self_check import graph_nodes
+from megadeep.ops.self_check.attention import graph_nodes
 
 _ROUNDING = 1e-3  # of a result's norm
 

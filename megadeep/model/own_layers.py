@@ -89,7 +89,7 @@ class OwnLayer(ShardedModule):
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         """Runs the module on [held tokens, hidden]. Each tensor rank computes all rows, and keeps its own."""
-        group, (batch, mask, causal) = self.runtime.group, context.pattern
+        group, (batch, mask, causal, _) = self.runtime.group, context.pattern
         rows = (group.fan_out(x) if group.sequence else x).unflatten(0, (batch, -1))
         in_16_bits = self.runtime.dtype != torch.float32
         with torch.autocast(x.device.type, self.runtime.dtype) if in_16_bits else nullcontext():

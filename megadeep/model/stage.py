@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megadeep.model.cache import Cache
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.cuts import StagePlan
+from megadeep.model.documents import document_slots
 from megadeep.model.own_layers import OwnLayer
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
@@ -45,6 +46,7 @@ class Stage(nn.Module):
         super().__init__()
         self.spec, self.plans, self.runtime = spec, plans, runtime
         self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
+        self.document_slots: int | None = None  # set during a step: the size of attention's offsets
         self.deferral = Deferral()  # of the weights' gradients
         config = spec.config
 
@@ -105,6 +107,16 @@ class Stage(nn.Module):
         for part in self.parts.values():
             assert isinstance(part, StackPart)
             part.watcher = watcher
+
+    @contextmanager
+    def expecting(self, batches: Sequence[MicroBatch]) -> Iterator[None]:
+        """Counts a step's documents while they are on the host, so that no pass waits for the device."""
+        if batches and not self.spec.config.attend_across_documents:
+            self.document_slots = document_slots((inputs.tokens for inputs, _ in batches), self.spec)
+        try:
+            yield
+        finally:
+            self.document_slots = None
 
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
         """By stack and global layer number."""
@@ -169,7 +181,8 @@ class Stage(nn.Module):
         if x is None:
             assert self.tokens is not None
             x = self.tokens.embed(tokens[:, 0 if cache is None else cache.length :].flatten())
-        context = Context.of(stack, tokens, inputs.sample_keys, memory, self.spec, self.runtime, cache)
+        keys, slots = inputs.sample_keys, self.document_slots
+        context = Context.of(stack, tokens, keys, memory, self.spec, self.runtime, cache, slots)
         if self.signal_sums is not None:
             pad_id = self.spec.vocabulary.pad_id
             real = self.runtime.group.held(tokens.flatten() != (-1 if pad_id is None else pad_id))

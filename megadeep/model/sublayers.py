@@ -28,9 +28,12 @@ class Projections:
         config, ranks = self.config, self.runtime.group.size
         return Heads(config.heads // ranks, config.key_heads // ranks, config.head_width)
 
-    def from_stream(self, fanned_out: bool = False, **outputs: int) -> ColumnParallelLinear:
+    def from_stream(
+        self, fanned_out: bool = False, adds_bias_gradient: bool = True, **outputs: int
+    ) -> ColumnParallelLinear:
         projections = [self._one(role, self.config.hidden, width) for role, width in outputs.items()]
-        return ColumnParallelLinear(projections, self.runtime.group, self.runtime.backend, fanned_out)
+        group, backend = self.runtime.group, self.runtime.backend
+        return ColumnParallelLinear(projections, group, backend, fanned_out, adds_bias_gradient)
 
     def to_stream(self, role: str, inputs: int) -> RowParallelLinear:
         projection = self._one(role, inputs, self.config.hidden)
@@ -50,24 +53,28 @@ class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, make: Projections) -> None:
         super().__init__()
         self.heads, key_width = make.heads, config.key_heads * config.head_width
-        self.qkv = make.from_stream(q=config.hidden, k=key_width, v=key_width)
+        # A norm between the projection and attention keeps the bias's gradient from attention's kernel.
+        self.hands_bias_on = make.runtime.backend.attention_adds_bias_gradient and not config.qk_norm
+        self.qkv = make.from_stream(
+            adds_bias_gradient=not self.hands_bias_on, q=config.hidden, k=key_width, v=key_width
+        )
         self.q_norm, self.k_norm = make.head_norm("q"), make.head_norm("k")
         self.out, self.backend = make.to_stream("out", config.hidden), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
-        q, kv = self.qkv(x), None
+        qkv, heads, rotation, backend = self.qkv(x), self.heads, context.rotation, self.backend
         if self.q_norm is not None and self.k_norm is not None:
-            query_heads, key_heads, width = self.heads
-            queries, keys, values = q.split(
-                [query_heads * width, key_heads * width, key_heads * width], dim=1
+            queries, keys, values = qkv.split(
+                [heads.queries * heads.width, *2 * [heads.keys * heads.width]], 1
             )
-            q = torch.cat([self.q_norm(queries), self.k_norm(keys), values], dim=1)
-        if context.rotation is not None:
-            q = context.rotation(q, self.heads)
-        if context.cache is not None:
-            q, kv = q.tensor_split([self.heads.queries * self.heads.width], dim=1)
-            q, kv = q.contiguous(), context.cache.extended(self, kv)
-        return self.out(self.backend.attention(q, kv, self.heads, context.pattern))
+            qkv = torch.cat([self.q_norm(queries), self.k_norm(keys), values], dim=1)
+        if context.cache is None:
+            bias = self.qkv.bias if self.hands_bias_on else None
+            return self.out(backend.self_attention(qkv, heads, context.pattern, rotation, bias))
+        qkv = qkv if rotation is None else backend.rotate(qkv, heads, rotation)
+        q, kv = qkv.tensor_split([heads.queries * heads.width], dim=1)
+        kv = context.cache.extended(self, kv)
+        return self.out(backend.attention(q.contiguous(), kv, heads, context.pattern))
 
 
 class CrossAttention(nn.Module):
@@ -100,9 +107,9 @@ class FeedForward(nn.Module):
         super().__init__()
         self.activation = make.runtime.backend.activation(config.activation)
         width = config.ffn_width
-        gated = config.activation == "swiglu"
-        self.up = make.from_stream(up=width, gate=width) if gated else make.from_stream(up=width)
+        widths = {"up": width, "gate": width} if config.activation == "swiglu" else {"up": width}
+        self.up = make.from_stream(fanned_out=False, adds_bias_gradient=False, **widths)
         self.down = make.to_stream("down", width)
 
     def forward(self, x: Tensor, context: Context) -> Branch:
-        return self.down(self.up(x), self.activation)
+        return self.down(self.up(x), self.activation, self.up.bias)

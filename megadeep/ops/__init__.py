@@ -11,7 +11,7 @@ from megadeep.ops.fused_norm.api import (
 )
 from megadeep.ops.native import backend, build_info
 from megadeep.ops.norm import plain_norm
-from megadeep.ops.self_check import KernelStatus, check_kernels
+from megadeep.ops.self_check.kernels import KernelStatus, check_kernels
 
 __all__ = [
     "Dropout",

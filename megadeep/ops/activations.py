@@ -10,8 +10,11 @@ from torch import Tensor
 
 class Activation(NamedTuple):
     formula: Callable[[Tensor], Tensor]
-    redo: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-    """From x and the output's gradient, which it may overwrite: the output, and x's gradient."""
+    redo: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+    """From x and the output's gradient, which it may overwrite: the output, and x's gradient.
+
+    It adds that gradient's column sums to the third argument, the fp32 gradient of a bias in x.
+    """
     kernel: Callable[[Tensor], Tensor]
     """The formula, outside autograd."""
 
@@ -37,8 +40,20 @@ def _redo_swiglu(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     return opening.mul_(up), grad_x
 
 
+def _plain(
+    formula: Callable[[Tensor], Tensor], redo: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> Activation:
+    def redo_with_bias(x: Tensor, grad: Tensor, of_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, grad_x = redo(x, grad)
+        if of_bias is not None:
+            of_bias.add_(grad_x.sum(dim=0, dtype=torch.float32))
+        return out, grad_x
+
+    return Activation(formula, redo_with_bias, formula)
+
+
 ACTIVATIONS = {
-    "gelu": Activation(F.gelu, _redo_gelu, F.gelu),
-    "relu": Activation(F.relu, _redo_relu, F.relu),
-    "swiglu": Activation(_swiglu, _redo_swiglu, _swiglu),
+    "gelu": _plain(F.gelu, _redo_gelu),
+    "relu": _plain(F.relu, _redo_relu),
+    "swiglu": _plain(_swiglu, _redo_swiglu),
 }

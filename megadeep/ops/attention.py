@@ -1,11 +1,14 @@
 """Attention on rows of tokens by PyTorch, with operands arranged so that it can choose a fused kernel."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megadeep.ops import compat
 
 _WIDEST_FLASH_HEAD = 192  # that every GPU with bf16 can train
 _HEAD_ALIGNMENT = 8
@@ -23,6 +26,17 @@ class Pattern(NamedTuple):
     batch: int
     mask: Tensor | None  # added to the scores: [batch, 1, 1 or queries, keys]
     causal: bool
+    offsets: Tensor | None = None  # in place of a mask: each document's first row, as `takes_offsets` allows
+
+
+@functools.cache
+def takes_offsets(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    """Whether PyTorch has variable-length attention for such heads."""
+    if device.type != "cuda" or head_width % _HEAD_ALIGNMENT or head_width > _WIDEST_FLASH_HEAD:
+        return False
+    x = torch.empty(1, 1, 2, head_width, dtype=dtype, device=device)
+    switches = torch.backends.cuda
+    return switches.can_use_flash_attention(switches.SDPAParams(x, x, x, None, 0.0, True, False))
 
 
 def attention(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
@@ -30,24 +44,34 @@ def attention(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> T
 
     A row of `kv` is a token's keys and then its values. Without `kv`, they follow the queries in `q`.
     """
-    batch, mask, causal = pattern
+    batch, mask = pattern.batch, pattern.mask
     dtype, counts = q.dtype, [heads.queries, heads.keys, heads.keys]
     if q.is_cpu and dtype == torch.bfloat16:  # PyTorch's CPU kernel is several times slower in bf16.
         q, kv, mask = q.float(), None if kv is None else kv.float(), None if mask is None else mask.float()
+        pattern = pattern._replace(mask=mask)
 
     def split(rows: Tensor, counts: list[int]) -> list[Tensor]:
         by_head = rows.view(batch, -1, sum(counts), heads.width)
         return [part.transpose(1, 2) for part in by_head.split_with_sizes(counts, dim=2)]
 
     queries, keys, values = split(q, counts) if kv is None else split(q, counts[:1]) + split(kv, counts[1:])
-    if q.is_cuda and (mask is not None or dtype.itemsize > 2 or heads.width > _WIDEST_FLASH_HEAD):
+    return attend(queries, keys, values, heads, pattern).to(dtype)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, pattern: Pattern) -> Tensor:
+    """The same, from operands of [batch, heads, length, width]."""
+    _, mask, causal, offsets = pattern
+    if offsets is not None:
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
+        return compat.variable_length_attention(q, k, v, offsets, queries.shape[2], causal).flatten(1)
+    if queries.is_cuda and (mask is not None or queries.itemsize > 2 or heads.width > _WIDEST_FLASH_HEAD):
         out = _beyond_flash(queries, keys, values, heads, pattern)
     else:
         grouped = heads.keys != heads.queries
         out = F.scaled_dot_product_attention(
             queries, keys, values, mask, is_causal=causal, enable_gqa=grouped
         )
-    return out.transpose(1, 2).reshape(q.shape[0], -1).to(dtype)
+    return out.transpose(1, 2).reshape(-1, heads.queries * heads.width)
 
 
 def _beyond_flash(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, pattern: Pattern) -> Tensor:
@@ -56,7 +80,7 @@ def _beyond_flash(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, p
     That kernel has no grouped queries and needs aligned heads. PyTorch would fall to its unfused formula,
     which keeps every score for the backward pass. Operands and result are [batch, heads, length, width].
     """
-    _, mask, causal = pattern
+    mask, causal = pattern.mask, pattern.causal
     if (copies := heads.queries // heads.keys) > 1:
         keys, values = keys.repeat_interleave(copies, dim=1), values.repeat_interleave(copies, dim=1)
     if padding := -heads.width % _HEAD_ALIGNMENT:

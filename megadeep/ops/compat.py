@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _from_dlpack as from_dlpack
 from torch._C._profiler import _RecordFunctionFast as profile_label  # at a twentieth of the usual cost
 from torch.autograd import forward_ad
@@ -46,6 +47,19 @@ def in_function_transform() -> bool:
 
 def in_jit_trace() -> bool:
     return bool(torch._C._get_tracing_state())
+
+
+def variable_length_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor, longest: int, causal: bool
+) -> Tensor:
+    """FlashAttention on [tokens, heads, width]. `varlen_attn` calls this too, but only in newer versions."""
+    attend = torch.ops.aten._flash_attention_forward.default
+    return attend(queries, keys, values, offsets, offsets, longest, longest, 0.0, causal, False)[0]
+
+
+def raw_stream(index: int) -> int:
+    """The handle of a GPU's current stream, without building a `Stream` for each launch."""
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def cpu_has_amx() -> bool:

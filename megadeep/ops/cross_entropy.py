@@ -1,6 +1,6 @@
-"""What a cross-entropy needs of each row of logits, without an fp32 copy of them all."""
+"""The cross-entropy of logits whose columns are split over ranks, in plain PyTorch and outside autograd."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,36 +9,62 @@ from megadeep.ops.chunks import elements_at_once
 from megadeep.ops.norm import widen
 
 
-def summarise_plain(logits: Tensor, width: int, picks: Tensor) -> Tensor:
-    """[3, rows]: the log-sum-exp of the first `width` columns, their sum, and the picked one."""
-    real = widen(logits[:, :width])
-    return torch.stack([real.logsumexp(dim=1), real.sum(dim=1), real.gather(1, picks[:, None])[:, 0]])
+class Objective(NamedTuple):
+    ids: range  # of this rank's columns; any further columns are padding
+    vocabulary: int
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
 
 
-class _InChunks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, width: int, picks: Tensor) -> Tensor:
-        rows = max(1, elements_at_once(logits, 4) // width)
-        chunks = zip(logits.split(rows), picks.split(rows), strict=True)
-        summary = torch.cat([summarise_plain(chunk, width, picked) for chunk, picked in chunks], dim=1)
-        ctx.save_for_backward(logits, picks, summary)
-        ctx.sizes = rows, width
-        return summary
+def find_ids(wanted: Tensor, ids: range) -> tuple[Tensor, Tensor]:
+    """Each id's place among a rank's `ids`, and whether it is there. Absent ones spread over all places."""
+    offsets = wanted - ids.start
+    places = offsets % len(ids)
+    return places, places == offsets
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (logits, picks, summary), (rows, width) = ctx.saved_tensors, ctx.sizes
-        logits = logits.detach()
-        by_row = [logits, *(values[:, None] for values in (picks, summary[0], *grad))]
-        for chunk, picked, log_sum, of_log_sum, of_sum, of_pick in zip(
-            *(x.split(rows) for x in by_row), strict=True
+
+class CrossEntropy:
+    """Its three steps. They take a few rows at a time, so that there is no fp32 copy of all the logits."""
+
+    def summarise(self, logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
+        """[1, 3, rows]: the log-sum-exp of this rank's logits, their sum, and the target's or else zero."""
+        parts = []
+        for real, columns, held in _chunks(logits, objective, *find_ids(targets, objective.ids)):
+            real = widen(real)
+            picked = real.gather(1, columns).where(held, 0.0)
+            parts.append(torch.stack([real.logsumexp(dim=1), real.sum(dim=1), picked[:, 0]]))
+        return torch.cat(parts, dim=1)[None]
+
+    def combine(self, summaries: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+        """From all ranks' summaries, each row's log-sum-exp, and its loss: 0 if its target is negative."""
+        log_sums, (total, target) = summaries[:, 0].logsumexp(dim=0), summaries[:, 1:].sum(dim=0)
+        if objective.label_smoothing:
+            target = torch.lerp(target, total / objective.vocabulary, objective.label_smoothing)
+        losses = log_sums - target + objective.z_loss * log_sums.square()
+        return log_sums, losses.where(targets >= 0, 0.0)
+
+    def differentiate(
+        self, logits: Tensor, targets: Tensor, log_sums: Tensor, grad: Tensor, objective: Objective
+    ) -> Tensor:
+        """Overwrites the logits with their gradient, given that of the losses."""
+        ids, vocabulary, smoothing, z_loss = objective
+        (columns, held), grad = find_ids(targets, ids), grad.where(targets >= 0, 0.0)
+        terms = (
+            grad * (1 + 2 * z_loss * log_sums),
+            grad * (-smoothing / vocabulary),
+            grad * held * (smoothing - 1),
+        )
+        for real, column, log_sum, of_share, everywhere, at_target in _chunks(
+            logits, objective, columns, log_sums, *terms
         ):
-            shares = (chunk[:, :width] - log_sum).exp_()
-            chunk[:, :width] = torch.addcmul(of_sum, shares, of_log_sum).scatter_add_(1, picked, of_pick)
-        logits[:, width:] = 0
-        return logits, None, None
+            shares = (real - log_sum).exp_()
+            real.copy_(torch.addcmul(everywhere, shares, of_share).scatter_add_(1, column, at_target))
+        logits[:, len(ids) :] = 0
+        return logits
 
 
-def summarise(logits: Tensor, width: int, picks: Tensor) -> Tensor:
-    """`summarise_plain`, a few rows at a time. Backward overwrites the logits with their gradient."""
-    return _InChunks.apply(logits, width, picks)
+def _chunks(logits: Tensor, objective: Objective, *by_row: Tensor) -> "zip[tuple[Tensor, ...]]":
+    """Of the logits without their padding, and of values for each row, as columns."""
+    width = len(objective.ids)
+    rows = max(1, elements_at_once(logits, 4) // width)
+    return zip(logits[:, :width].split(rows), *(x[:, None].split(rows) for x in by_row), strict=True)

@@ -51,8 +51,7 @@ class Gemms:
             of_bias.add_(grad.sum(dim=0, dtype=torch.float32))
 
     def _multiply(self, a: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        # A tied head's weight stays fp32.
-        left, right = self.operand(a), self.operand(weight if weight.dtype == dtype else weight.to(dtype))
+        left, right = self.operand(a), self.operand(weight)
         out = self.empty(right, (a.shape[0], weight.shape[1]))
         if bias is None:
             torch.mm(left, right, out=out)

@@ -25,25 +25,29 @@ class LinearOperands(NamedTuple):
     group: TensorGroup
     backend: Backend
     gemms: Gemms
+    adds_bias_gradient: bool = True  # else the kernel that reads the output does
 
 
 class _ColumnParallel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, operands: LinearOperands) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.operands = weight, bias, group, backend, gemms = operands
-        return gemms.output(group.gather(x, backend), weight, bias)
+        ctx.operands = weight, bias, group, backend, gemms, _ = operands
+        # A tied head's weight stays fp32, and one rounded copy serves both passes.
+        rounded = None if weight.dtype == x.dtype else weight.to(x.dtype)
+        ctx.save_for_backward(x, rounded)
+        return gemms.output(group.gather(x, backend), weight if rounded is None else rounded, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,), (weight, bias, group, backend, gemms) = ctx.saved_tensors, ctx.operands
+        (x, rounded), (weight, bias, group, backend, gemms, adds_bias) = ctx.saved_tensors, ctx.operands
         gathering: list[Any] = []
         reducing: list[Any] = []
         grad, all_rows = gemms.operand(grad), group.gather(x, backend, gathering)
-        grad_x = group.reduce(gemms.input_gradient(grad, weight, x.dtype), backend, reducing)
+        grad_x = gemms.input_gradient(grad, weight if rounded is None else rounded, x.dtype)
+        grad_x = group.reduce(grad_x, backend, reducing)
         for work in gathering:
             work.wait()
-        of_bias = None if bias is None else bias.main_grad
+        of_bias = bias.main_grad if adds_bias and bias is not None else None
         for_gradient_of(weight, gemms.add_gradients, grad, all_rows, weight.main_grad, of_bias)
         for work in reducing:
             work.wait()
@@ -52,21 +56,23 @@ class _ColumnParallel(torch.autograd.Function):
 
 class _RowParallel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, operands: LinearOperands, activation: Activation | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, operands: LinearOperands, activation: Activation | None, bias_in_x: tuple[Any]
+    ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.call = (weight, _, group, backend, gemms), _ = operands, activation
+        ctx.call, (weight, _, group, backend, gemms, _) = (operands, activation, *bias_in_x), operands
         x = x if activation is None else activation.kernel(x)
         return group.reduce(gemms.output(x, weight, None), backend)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (x,), ((weight, _, group, backend, gemms), activation) = ctx.saved_tensors, ctx.call
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (x,), ((weight, _, group, backend, gemms, _), activation, bias) = ctx.saved_tensors, ctx.call
         grad = gemms.operand(group.gather(grad, backend))
         grad_x = gemms.input_gradient(grad, weight, x.dtype)
         if activation is not None:
-            x, grad_x = activation.redo(x, grad_x)
+            x, grad_x = activation.redo(x, grad_x, None if bias is None else bias.main_grad)
         for_gradient_of(weight, gemms.add_gradients, grad, x, weight.main_grad, None)
-        return grad_x, None, None
+        return grad_x, None, None, None
 
 
 column_parallel = fast_apply(_ColumnParallel)

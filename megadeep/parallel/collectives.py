@@ -44,13 +44,9 @@ class TensorGroup:
         """All-reduce or, with `sequence`, reduce-scatter. It overwrites `partial`."""
         return partial if self.size == 1 else _Sum.apply(partial, self)
 
-    def max(self, x: Tensor) -> Tensor:
-        """The maximum over the ranks, with no gradient."""
-        result = x.detach()
-        if self.size > 1:
-            result = result.clone()
-            dist.all_reduce(result, dist.ReduceOp.MAX, self.process_group)
-        return result
+    def from_all(self, own: Tensor) -> Tensor:
+        """Every rank's tensor, joined along the first axis, outside autograd."""
+        return own if self.size == 1 else replace(self, sequence=True).gather(own)
 
     def gather(self, held: Tensor, backend: Backend = AUTOGRAD, pending: list[Any] | None = None) -> Tensor:
         """All rows, outside autograd. With `pending`, it only starts, and leaves there what to wait for."""

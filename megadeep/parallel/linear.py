@@ -51,9 +51,14 @@ class ColumnParallelLinear(ShardedModule):
         group: TensorGroup,
         backend: Backend,
         fanned_out: bool = False,
+        adds_bias_gradient: bool = True,
     ) -> None:
-        """`fanned_out`: the input has passed through `TensorGroup.fan_out` already."""
+        """`fanned_out`: the input has passed through `TensorGroup.fan_out` already.
+
+        Without `adds_bias_gradient`, fused accumulation leaves that to the kernel that reads the output.
+        """
         super().__init__()
+        self.adds_bias_gradient = adds_bias_gradient
         self.group, self.backend = TensorGroup() if fanned_out else group, backend
         shares = [(projection, group.share(projection.outputs)) for projection in projections]
         width = sum(len(rows) for _, rows in shares)
@@ -73,8 +78,9 @@ class ColumnParallelLinear(ShardedModule):
 
     @cached_property
     def _operands(self) -> LinearOperands:
+        gemms = self.backend.gemms(self.weight)
         return LinearOperands(
-            self.weight, self.bias, self.group, self.backend, self.backend.gemms(self.weight)
+            self.weight, self.bias, self.group, self.backend, gemms, self.adds_bias_gradient
         )
 
 
@@ -97,10 +103,15 @@ class RowParallelLinear(ShardedModule):
             self.bias = None
         self.group, self.backend = group, backend
 
-    def forward(self, x: Tensor, activation: Activation | None = None) -> Branch:
-        """[tokens, this rank's inputs], through the activation, to [held tokens, outputs]."""
+    def forward(
+        self, x: Tensor, activation: Activation | None = None, bias_in_x: Tensor | None = None
+    ) -> Branch:
+        """[tokens, this rank's inputs], through the activation, to [held tokens, outputs].
+
+        Where accumulation is fused, the activation adds the gradient of `bias_in_x`.
+        """
         if self.backend.fuses_accumulation():
-            return Branch(row_parallel(x, self._operands, activation), self.bias)
+            return Branch(row_parallel(x, self._operands, activation, (bias_in_x,)), self.bias)
         x = x if activation is None else activation.formula(x)
         return Branch(self.group.sum(F.linear(x, self.weight)), self.bias)
 

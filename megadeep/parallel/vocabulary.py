@@ -1,11 +1,13 @@
 """A token table split over tensor ranks by vocabulary, and the cross-entropy of its split logits."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.ops.backends import Backend
-from megadeep.ops.cross_entropy import summarise
+from megadeep.ops.cross_entropy import CrossEntropy, Objective, find_ids
 from megadeep.ops.norm import widen
 from megadeep.parallel.accumulating import LinearOperands, column_parallel
 from megadeep.parallel.collectives import TensorGroup
@@ -37,9 +39,9 @@ class VocabularyTable(ShardedModule):
     def embed(self, tokens: Tensor) -> Tensor:
         """[tokens] to [held tokens, hidden]."""
         if self.group.size == 1:
-            return F.embedding(tokens, self.weight)
-        rows, held = self._find(tokens)
-        return self.group.sum(F.embedding(rows, self.weight) * held.unsqueeze(-1))
+            return self._look_up(tokens)
+        rows, held = find_ids(tokens, self.ids)
+        return self.group.sum(self._look_up(rows) * held.unsqueeze(-1))
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's share of the logits, in fp32."""
@@ -49,17 +51,14 @@ class VocabularyTable(ShardedModule):
         self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> Tensor:
         """Each token's loss, or 0 where its target is negative. Three numbers a token cross the ranks."""
-        (rows, held), group = self._find(targets), self.group.with_all_rows
-        local_log_sum, total, picked = summarise(self._padded_logits(x), len(self.ids), rows)
-        shift, target_logit = group.max(local_log_sum), picked * held
-        if label_smoothing:
-            target_logit = torch.lerp(target_logit, total / self.size, label_smoothing)
-        exp_sum, target_logit = group.sum(torch.stack([(local_log_sum - shift).exp(), target_logit]))
-        log_sum = exp_sum.log() + shift
-        loss = log_sum - target_logit
-        if z_loss:
-            loss = loss + z_loss * log_sum.square()
-        return loss.where(targets >= 0, 0.0)
+        objective = Objective(self.ids, self.size, label_smoothing, z_loss)
+        logits, targets = self._padded_logits(x), targets.long().contiguous()
+        return _CrossEntropy.apply(logits, targets, objective, self.backend.cross_entropy, self.group)
+
+    def _look_up(self, rows: Tensor) -> Tensor:
+        if self.backend.fuses_accumulation():
+            return _LookUp.apply(self.weight, rows)
+        return F.embedding(rows, self.weight)
 
     def _padded_logits(self, x: Tensor) -> Tensor:
         if self.backend.fuses_accumulation():
@@ -68,7 +67,47 @@ class VocabularyTable(ShardedModule):
             )
         return F.linear(self.group.fan_out(x), self.weight.to(x.dtype))
 
-    def _find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's row on this rank (0 where another rank holds it), and whether it is held here."""
-        held = (ids >= self.ids.start) & (ids < self.ids.stop)
-        return (ids - self.ids.start) * held, held
+
+class _LookUp(torch.autograd.Function):
+    """Adds to the rows of `main_grad` that were read. Autograd would fill and add a whole table each time."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
+        ctx.table = table
+        ctx.save_for_backward(rows)
+        return F.embedding(rows, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.table.main_grad.index_add_(0, *ctx.saved_tensors, grad)
+        return None, None
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Backward overwrites the logits with their gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        targets: Tensor,
+        objective: Objective,
+        steps: CrossEntropy,
+        group: TensorGroup,
+    ) -> Tensor:
+        summaries = group.from_all(steps.summarise(logits, targets, objective))
+        log_sums, losses = steps.combine(summaries, targets, objective)
+        ctx.save_for_backward(logits, targets, log_sums)
+        ctx.call = steps, objective
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (logits, targets, log_sums), (steps, objective) = ctx.saved_tensors, ctx.call
+        return (
+            steps.differentiate(logits.detach(), targets, log_sums, grad, objective),
+            None,
+            None,
+            None,
+            None,
+        )

@@ -56,7 +56,8 @@ def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
 def saved_by_layer(setting: Setting, depth: Depth) -> int:
     """The bytes that one layer keeps of one micro-batch for the backward pass."""
     config, narrow = setting.spec.config, setting.gemm_bytes
-    split = _saved_by_attention(setting, config.is_masked(depth))
+    by_offsets = depth.stack == "decoder" and config.head_width in range(8, 193, 8)  # in bf16, without a mask
+    split = _saved_by_attention(setting, config.is_masked(depth) and not by_offsets)
     split += _saved_by_attention(setting, masked=True) * depth.has_cross_attention
     split += narrow * config.ffn_width * (2 if config.activation == "swiglu" else 1)
     on_stream = config.hidden * _saved_on_stream(setting) + 8  # with the norm's statistics

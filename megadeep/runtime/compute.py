@@ -10,10 +10,11 @@ from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
+from megadeep.model.context import uses_offsets
 from megadeep.model.own_layer_trial import try_own_layers
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for
-from megadeep.ops.self_check import check_attention
+from megadeep.ops.self_check.attention import check_attention, check_offset_attention
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.torch_settings import torch_settings
@@ -144,10 +145,15 @@ def _checked_attention(
     model: ModelConfig, seq_len: int, device: torch.device, dtype: torch.dtype, warn: Warn
 ) -> str:
     """Names the kernels that PyTorch chooses for this model, once they have matched the formula."""
-    heads, found = Heads(model.heads, model.key_heads, model.head_width), []
-    for masked in sorted({model.is_masked(depth) for depth in model.stacks}):
-        kernel, mismatch = check_attention(device, dtype, heads, seq_len, masked)
-        found.append(f"{kernel} ({'masked' if masked else 'causal'})")
+    heads, checked, found = Heads(model.heads, model.key_heads, model.head_width), {}, []
+    by_offsets, causal = seq_len > 1 and uses_offsets(model, device, dtype), model.arch == "decoder"
+    if by_offsets:
+        checked["variable-length"] = check_offset_attention(device, dtype, heads, seq_len, causal)
+    if not (by_offsets and causal):  # An encoder's padding needs a mask.
+        for masked in sorted({model.is_masked(depth) for depth in model.stacks}):
+            checked["masked" if masked else "causal"] = check_attention(device, dtype, heads, seq_len, masked)
+    for case, (kernel, mismatch) in checked.items():
+        found.append(f"{kernel} ({case})")
         if mismatch:
             raise RunError(f"PyTorch's attention, {found[-1]}, failed its self-check on {device}: {mismatch}")
         if kernel == "unfused":

@@ -231,7 +231,7 @@ def gpu_work(step):
 
 @pytest.mark.slow
 @standin_only
-@pytest.mark.parametrize(("block", "launches"), [({}, 26), (MODERN, 53)], ids=["default", "modern"])
+@pytest.mark.parametrize(("block", "launches"), [({}, 23), (MODERN, 24)], ids=["default", "modern"])
 def test_the_launches_of_a_layer_on_stand_in_gpus(tmp_path, block, launches):
     settings = block | {"run.device": "cuda", "model.dropout": 0.0}
     ((work, _, _),) = on_ranks(1, per_layer, tmp_path, settings, gpu_work, device="cuda")

@@ -35,11 +35,9 @@ def _record_back_ends(path, trainer):
         ("H100", "fp32", False, {"efficient"}),
     ],
 )
-def test_grouped_queries_never_take_unfused_attention(
-    tmp_path, monkeypatch, documents, gpu, precision, masked, fused
-):
+def test_grouped_queries_never_take_unfused_attention(tmp_path, monkeypatch, gpu, precision, masked, fused):
     monkeypatch.setenv("STANDIN_GPU", gpu)
-    settings = {"model.kv_heads": 2, "model.attend_across_documents": not masked, "data.train": documents}
+    settings = {"model.kv_heads": 2, "model.arch": "encoder" if masked else "decoder"}
     settings |= {"train.precision": precision, "train.steps": 1, "train.micro_batch": 12}
     run = train(tmp_path / "run", BRIEF, GPU, settings, before=partial(_record_back_ends, tmp_path / "used"))
     (used,) = set((tmp_path / "used").read_text().split())

@@ -1,4 +1,4 @@
-"""Attention, activations and GEMMs as the trainer runs them, against float64."""
+"""Attention and GEMMs as the trainer runs them, against float64."""
 
 import random
 
@@ -93,28 +93,6 @@ def test_attention_passes_a_nan_on_but_not_to_earlier_queries_scores(instruction
 def test_attention_refuses_rows_that_its_kernel_would_overrun(qkv):
     with pytest.raises(ValueError, match="attention needs contiguous"):
         cpu().attention(qkv, None, Heads(1, 1, 8), Pattern(2, None, causal=True))
-
-
-@pytest.mark.parametrize("dtype", [F32, BF16])
-@pytest.mark.parametrize(
-    ("name", "kernels"), [("gelu", "native"), ("gelu", "torch"), ("relu", "torch"), ("swiglu", "torch")]
-)
-def test_an_activation_is_redone_with_its_gradient(name, kernels, dtype, instruction_set):
-    torch.manual_seed(0)
-    x, activation = torch.randn(1001, 46).to(dtype), cpu(kernels).activation(name)
-    exact = x.double().requires_grad_()
-    want = activation.formula(exact)
-    upstream = torch.randn(want.shape).to(dtype)
-    out, grad = activation.redo(x, upstream.clone())
-    assert torch.equal(out, activation.kernel(x))
-    assert_near(out, want, dtype)
-    assert_near(grad, torch.autograd.grad(want, exact, upstream.double())[0], dtype)
-
-
-def test_gelu_holds_from_the_tails_to_zero(instruction_set):
-    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([0, 1e-30, -1e30, 1e30, torch.nan])])
-    found = cpu().activation("gelu").kernel(x)
-    torch.testing.assert_close(found.double(), F.gelu(x.double()), rtol=1e-6, atol=5e-7, equal_nan=True)
 
 
 def own_gemms(x, grad, weight, bias):

@@ -151,10 +151,12 @@ def test_no_cuda_kernel_spills_registers(monkeypatch, tmp_path):
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     targets = SETUP["cuda_targets"](nvcc)
     flags = [*SETUP["NVCC_FLAGS"], *SETUP["gencode_flags"](targets), "-Werror=all-warnings", "-Xptxas=-v"]
-    log = SETUP["run"](nvcc, *flags, "-c", ROOT / "csrc/cuda/kernels.cu", "-o", tmp_path / "kernels.o")
+    sources = [ROOT / source for source in SETUP["CUDA_SOURCES"]]
+    log = "".join(SETUP["run"](nvcc, *flags, "-c", source, "-o", tmp_path / "out.o") for source in sources)
 
     # A stack frame without spills is an array that did not stay in registers, which is as slow.
     usage = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     kernels_per_target = 5 * 5 * 2 + 1  # dtype pairs x layouts x directions, and the sum of partials
+    kernels_per_target += 2 * 2 * (3 * 2 + 1 + 2) + 2  # dtypes x loads x the other kernels, and two sums
     assert len(usage) == kernels_per_target * sum(target.startswith("sm_") for target in targets)
     assert [entry for entry in usage if entry[1:] != ("0", "0")] == []

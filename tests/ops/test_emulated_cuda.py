@@ -7,11 +7,14 @@ import pytest
 import torch
 
 from megadeep import ops
-from megadeep.ops import self_check
+from megadeep.ops.backends import native_backend
+from megadeep.ops.self_check import kernels as self_check
 from tests.ops.cases import CASES, Case, check_case
+from tests.ops.elementwise_cases import CHECKS, check_seeds
 from tests.ops.emulator.client import CSRC, EmulatedKernels, EmulatorStopped, build_server
 
 pytestmark = pytest.mark.slow
+CPU = torch.device("cpu")
 
 
 def without_barrier(file, comment):
@@ -25,12 +28,27 @@ BUGS = {
     "row-sum-overwritten": without_barrier("reduce.cuh", "the previous call's sums have been read"),
     "merge-read-early": without_barrier("column_sums.cuh", "every warp's row is written"),
     "merge-overwritten": without_barrier("column_sums.cuh", "the rows may be overwritten"),
-    "total-read-early": without_barrier("column_sums.cuh", "every warp's share is written"),
+    "total-read-early": without_barrier("totals.cuh", "every warp's share is written"),
     "column-overrun": ("packs.cuh", "column < int(width)", "column < int(width) + PLANTED"),
     "small-workspace": ("kernels.cu", "return blocks *", "return (blocks - PLANTED) *"),
-    "alignment-ignored": ("kernels.cu", "!= 0) return false;", "!= 0) return PLANTED;"),
+    "alignment-ignored": ("launch.cuh", "!= 0) return false;", "!= 0) return PLANTED;"),
     "block-barrier-per-warp": ("reduce.cuh", "(blockDim.x == kWarp)", "(blockDim.x == kWarp && !PLANTED)"),
     "empty-grid": ("kernels.cu", "if (blocks > 0)", "if (blocks > 0 || PLANTED)"),
+}
+ELEMENTWISE_BUGS = {
+    "tile-sums-read-early": without_barrier("tiles.cuh", "every warp's sums are written"),
+    "tile-sums-overwritten": without_barrier("tiles.cuh", "the previous columns' sums have been read"),
+    "tile-overrun": ("activation.cuh", "column < call.width;", "column < call.width + PLANTED;"),
+    "odd-head-overrun": (
+        "rotary.cuh",
+        "half + channel < call.width",
+        "half + channel < call.width + PLANTED",
+    ),
+    "padding-summed": (
+        "cross_entropy.cuh",
+        "column + kLanes <= call.ids",
+        "column + kLanes <= call.ids || PLANTED",
+    ),
 }
 NARROW, WIDE = Case(), Case(rows=(131,), width=1000)
 
@@ -44,7 +62,7 @@ def server(tmp_path_factory):
 def server_with_bugs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     csrc = shutil.copytree(CSRC, folder / "csrc")
-    for name, (file, text, replacement) in BUGS.items():
+    for name, (file, text, replacement) in (BUGS | ELEMENTWISE_BUGS).items():
         planted = f'(strcmp(getenv("BUG"), "{name}") == 0)'
         edit(csrc / "cuda" / file, text, replacement.replace("PLANTED", planted))
     # fp32 alone compiles in a fifth of the time.
@@ -53,6 +71,7 @@ def server_with_bugs(tmp_path_factory):
         "switch (dtypes) {",
         "visit(float{}, float{});\nif constexpr (false) switch (dtypes) {",
     )
+    edit(csrc / "elementwise.h", "bfloat16 ? visit(BFloat16{}) : visit(float{})", "visit(float{})")
     return build_server(csrc, folder)
 
 
@@ -78,9 +97,16 @@ def test_matches_float64(case, server, emulate):
         check_case(case, "native")
 
 
+@pytest.mark.parametrize("kernel", CHECKS)
+def test_an_elementwise_kernel_matches_float64(kernel, server, emulate):
+    with emulate(server):
+        check_seeds(kernel, native_backend(CPU))
+
+
 def test_passes_the_self_check(server, emulate):
     with emulate(server):
-        assert self_check.first_norm_mismatch(torch.device("cpu"), 64, torch.bfloat16, "layernorm") == ""
+        assert self_check.first_norm_mismatch(CPU, 64, torch.bfloat16, "layernorm") == ""
+        assert self_check.first_elementwise_mismatch(CPU, torch.bfloat16) == ""
 
 
 def test_forward_without_saving(server, emulate):
@@ -111,3 +137,27 @@ def test_catches_a_planted_bug(bug, case, failure, message, server_with_bugs, em
         check_case(case, "native")
     with emulate(server_with_bugs, BUG=bug), pytest.raises(failure, match=message):
         check_case(case, "native")
+
+
+@pytest.mark.parametrize(
+    ("bug", "kernel", "failure", "message"),
+    [
+        ("tile-sums-read-early", "activation", AssertionError, "bias's gradient is off"),
+        ("tile-sums-overwritten", "rotary", AssertionError, "bias's gradient is off"),
+        ("tile-overrun", "activation", EmulatorStopped, "heap-buffer-overflow"),
+        ("odd-head-overrun", "rotary", EmulatorStopped, "heap-buffer-overflow"),
+        ("padding-summed", "cross_entropy", AssertionError, "the loss is off"),
+    ],
+    ids=list(ELEMENTWISE_BUGS),
+)
+def test_catches_a_bug_planted_in_an_elementwise_kernel(
+    bug, kernel, failure, message, server_with_bugs, emulate
+):
+    def check_in_fp32():
+        for seed in range(0, 16, 2):
+            CHECKS[kernel](native_backend(CPU), seed)
+
+    with emulate(server_with_bugs, BUG="none"):
+        check_in_fp32()
+    with emulate(server_with_bugs, BUG=bug), pytest.raises(failure, match=message):
+        check_in_fp32()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from megadeep import ops
-from megadeep.ops.attention import Heads
-from megadeep.ops.self_check import check_attention
+from megadeep.ops.attention import Heads, takes_offsets
+from megadeep.ops.self_check.attention import check_attention, check_offset_attention
 from tests.ops.cases import BF16, F32, Case, check_case, make_inputs, run_op
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +25,14 @@ def test_attention_stays_fused_and_passes_its_self_check(cuda, dtype, masked):
     for heads, length in ((Heads(2, 2, 64), 256), (Heads(4, 1, 128), 64), (Heads(4, 2, 20), 37)):
         kernel, mismatch = check_attention(cuda, dtype, heads, length, masked)
         assert kernel != "unfused" and not mismatch, (heads, length, kernel, mismatch)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_variable_length_attention_passes_its_self_check(cuda, causal):
+    if not takes_offsets(cuda, BF16, 64):
+        pytest.skip("needs a GPU with FlashAttention")
+    for heads, length in ((Heads(2, 2, 64), 256), (Heads(4, 1, 128), 64), (Heads(4, 2, 24), 37)):
+        assert check_offset_attention(cuda, BF16, heads, length, causal) == ("FlashAttention", "")
 
 
 def test_a_cuda_graph_replays_it_bit_for_bit(cuda):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megadeep.config.model import ModelConfig
 from megadeep.errors import RunError
 from megadeep.ops.attention import Heads
-from megadeep.ops.self_check import check_attention
+from megadeep.ops.self_check.attention import check_attention
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
 from tests.ops.cases import BF16, F32

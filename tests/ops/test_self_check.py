@@ -5,7 +5,7 @@ import torch
 
 from megadeep import ops
 from megadeep.ops import native
-from megadeep.ops.self_check import first_norm_mismatch
+from megadeep.ops.self_check.kernels import first_norm_mismatch
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -15,7 +15,7 @@ class FaultyKernels:
 
     def __init__(self, direction, index, spoil):
         real = native.kernels_for(torch.device("cpu"))
-        for name in ("forward", "backward", "attention", "gelu", "product"):
+        for name in ("forward", "backward", "attention", "product", "activation", "rotary", "cross_entropy"):
             setattr(self, name, getattr(real, name))
 
         def faulty(*call):
@@ -56,7 +56,13 @@ def test_sound_kernels_pass(width, branch_dtype, norm):
         ("backward", 9, nudge, "the gradient of bias is off"),
         ("backward", 10, nudge, "the gradient of branch_bias is off"),
         ("attention", 4, nudge, "attention's gradient is off"),
-        ("gelu", 1, nudge, "GELU is off"),
+        ("activation", 1, nudge, "gelu at width 272 is off"),
+        ("activation", 3, nudge, "the gradient of gelu at width 272 is off"),
+        ("activation", 4, lambda element: element.zero_().add_(99), "the bias's gradient of gelu"),
+        ("rotary", 5, nudge, "the rotary positions at width 80 is off"),
+        ("rotary", 6, lambda element: element.zero_().add_(99), "the bias's gradient of the rotary"),
+        ("cross_entropy", 0, nudge, "the gradient of the cross-entropy"),
+        ("cross_entropy", 4, nudge, "the cross-entropy of 2101 ids is off"),
         ("forward", 6, refuse, "launch failed"),
     ],
 )

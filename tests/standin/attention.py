@@ -4,7 +4,7 @@ import torch
 from torch.backends import cuda as switches
 from torch.nn.attention import SDPBackend
 
-from tests.standin import machine
+from tests.standin import machine, varlen
 from tests.standin.library import count
 from tests.standin.operators import ATEN, require_one_gpu
 
@@ -135,6 +135,7 @@ def _attend(
 
 
 def install():
+    varlen.install()
     torch._C._can_use_flash_attention = can_use_flash
     torch._C._can_use_mem_efficient_attention = can_use_efficient
     torch._C._can_use_cudnn_attention = can_use_cudnn

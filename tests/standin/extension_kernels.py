@@ -6,6 +6,10 @@ from tests.standin import graphs, hollow, machine
 from tests.standin.operators import require_one_gpu
 
 
+def _bytes(*tensors):
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
 def install(extension):
     class CudaKernels:
         def __init__(self, index):
@@ -16,19 +20,41 @@ def install(extension):
             return width
 
         def forward(self, problem, tensors, stream):
-            self._launch("forward", problem, tensors, stream)
+            self._launch("forward", problem, tensors, stream, traced_as="norm_forward")
 
         def backward(self, problem, tensors, workspace, stream):
-            self._launch("backward", problem, tensors, stream)
+            self._launch("backward", problem, tensors, stream, traced_as="norm_backward")
 
-        def _launch(self, name, problem, tensors, stream):
-            require_one_gpu(f"the fused op's {name} kernel", *tensors)
+        def activation(self, numbers, tensors, stream):
+            self._launch("activation", numbers, tensors, stream, moved=_bytes(*tensors[:-2], tensors[-1]))
+            self._add_to_bias(*tensors[-2:], stream)
+
+        def rotary(self, numbers, tensors, stream):
+            """It writes as much of the packed rows as it reads of its sources."""
+            q, k, v, cos, sin, _, total, partials = tensors
+            self._launch(
+                "rotary", numbers, tensors, stream, moved=_bytes(q, k, v, q, k, v, cos, sin, partials)
+            )
+            self._add_to_bias(total, partials, stream)
+
+        def cross_entropy(self, numbers, tensors, stream):
+            """Its last step reads the logits and writes them. Every row is taken to count."""
+            rewritten = tensors[0] if numbers[2] == 2 else None
+            self._launch("cross_entropy", numbers, tensors, stream, moved=_bytes(*tensors, rewritten))
+
+        def _add_to_bias(self, total, partials, stream):
+            """A launch of its own on a GPU. The CPU's kernel has done its work already."""
+            name = "megadeep::add_to_bias_gradient"
+            if total is not None and not hollow.launched(name, (partials, total, total)):
+                graphs.launch(name, lambda: None, stream=stream)
+
+        def _launch(self, name, numbers, tensors, stream, moved=None, traced_as=None):
+            require_one_gpu(f"megadeep's {name} kernel", *tensors)
             if not tensors[1].device == self._device == torch.device("cuda", torch.cuda.current_device()):
                 raise RuntimeError(f"a kernel for {tensors[1].device} was launched on another device")
-            if hollow.launched(f"megadeep::norm_{name}", tensors):
-                return
-            kernel = getattr(self._kernels, name)
-            graphs.launch(f"megadeep::{name}", kernel, problem, tensors, 1, stream=stream)
+            if not hollow.launched(f"megadeep::{traced_as or name}", tensors, moved):
+                kernel = getattr(self._kernels, name)
+                graphs.launch(f"megadeep::{name}", kernel, numbers, tensors, 1, stream=stream)
 
     gpu = machine.gpu()
     extension.CudaKernels, extension.CUDA_MISSING = CudaKernels, ""

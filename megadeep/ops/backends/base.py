@@ -11,11 +11,16 @@ from torch.compiler import is_compiling
 from megadeep.ops import compat, gemm, native
 from megadeep.ops.activations import ACTIVATIONS, Activation
 from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.cross_entropy import CrossEntropy
 from megadeep.ops.dropout import Dropout
+from megadeep.ops.elementwise.activation import native_activation
+from megadeep.ops.elementwise.cross_entropy import NativeCrossEntropy
+from megadeep.ops.elementwise.rotary import rotated
 from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.autograd import apply_fused_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 from megadeep.ops.fused_norm.launch import Problem, Tensors
+from megadeep.ops.rotary import Rotation, rotate
 
 
 class Backend:
@@ -23,6 +28,8 @@ class Backend:
 
     empty = staticmethod(gemm.empty)
     pytorch_gemms = gemm.Gemms()
+    cross_entropy = CrossEntropy()
+    attention_adds_bias_gradient = False  # where accumulation is fused
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -43,6 +50,17 @@ class Backend:
 
     def attention(self, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
         return attention(q, kv, heads, pattern)
+
+    def rotate(self, qkv: Tensor, heads: Heads, rotation: Rotation) -> Tensor:
+        """Rotary positions. It may overwrite `qkv`."""
+        return rotate(qkv, heads, rotation)
+
+    def self_attention(
+        self, qkv: Tensor, heads: Heads, pattern: Pattern, rotation: Rotation | None, bias: Tensor | None
+    ) -> Tensor:
+        """It may overwrite `qkv`. The projection's `bias` is for `attention_adds_bias_gradient`."""
+        qkv = qkv if rotation is None else self.rotate(qkv, heads, rotation)
+        return self.attention(qkv, None, heads, pattern)
 
     def add_norm(
         self,
@@ -66,10 +84,17 @@ class Backend:
 
 
 class NativeBackend(Backend, ABC):
-    """Runs the fused op on the extension's kernels for one device."""
+    """Runs the extension's kernels for one device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.kernels = device, native.kernels_for(device)
+        self.cross_entropy = NativeCrossEntropy(self)
+
+    def activation(self, name: str) -> Activation:
+        return native_activation(self, name)
+
+    def rotate(self, qkv: Tensor, heads: Heads, rotation: Rotation) -> Tensor:
+        return rotate(qkv, heads, rotation) if is_compiling() else rotated(qkv, heads, rotation, self)
 
     def add_norm(
         self,
@@ -91,6 +116,9 @@ class NativeBackend(Backend, ABC):
 
     def norm_allocator(self, problem: Problem) -> Callable[..., Tensor]:
         return torch.empty_like
+
+    @abstractmethod
+    def launch(self, kernel: str, numbers: tuple[float, ...], tensors: Tensors) -> None: ...
 
     @abstractmethod
     def launch_norm(self, problem: Problem, tensors: Tensors) -> None: ...

@@ -27,9 +27,14 @@ def build_server(csrc, folder):
     scheduler, server = folder / "scheduler.o", folder / "server"
     subprocess.run([*compiler, "-O2", "-c", HERE / "scheduler.cpp", "-o", scheduler], check=True)
     # The kernels read floats through uint4, as CUDA allows.
-    sources = ["-fno-strict-aliasing", HERE / "server.cpp", "-x", "c++", csrc / "cuda/kernels.cu"]
+    sources = ["-fno-strict-aliasing", HERE / "server.cpp", "-x", "c++", *(csrc / "cuda").glob("*.cu")]
     subprocess.run([*compiler, "-D__CUDACC__", *SANITIZERS, scheduler, *sources, "-o", server], check=True)
     return server
+
+
+def _end_of(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 class EmulatedKernels:
@@ -57,9 +62,44 @@ class EmulatedKernels:
     def backward(self, problem, tensors, threads):
         self._request("backward", problem, tensors[:INPUT_COUNT], tensors[INPUT_COUNT:])
 
+    def activation(self, numbers, tensors, threads):
+        self._request_shared("activation", numbers, tensors, "ioioao")
+
+    def rotary(self, numbers, tensors, threads):
+        self._request_shared("rotary", numbers, tensors, "iiiiioao")
+
+    def cross_entropy(self, numbers, tensors, threads):
+        self._request_shared("cross_entropy", numbers, tensors, ["iio--", "-iioo", "ai-ii"][numbers[2]])
+
+    def _request_shared(self, kernel, numbers, tensors, uses):
+        """Each tensor is an input, an output or added to. Those in one storage share a buffer."""
+        sharing = {}
+        for tensor, use in zip(tensors, uses, strict=True):
+            if tensor is not None:
+                sharing.setdefault(tensor.untyped_storage().data_ptr(), []).append((tensor, use))
+        self._write(kernel, *numbers, len(sharing))
+        starts, written = {}, []
+        for storage, members in sharing.items():
+            start = starts[storage] = min(tensor.data_ptr() for tensor, _ in members)
+            size = max(_end_of(tensor) for tensor, _ in members) - start
+            role = {"i": "input", "o": "output"}.get("".join({use for _, use in members}), "both")
+            self._send_bytes(role, start, size)
+            written += [(start, size)] * (role != "input")
+        for tensor in tensors:
+            storage = tensor is not None and tensor.untyped_storage().data_ptr()
+            self._write(
+                *(list(starts).index(storage), tensor.data_ptr() - starts[storage]) if storage else (-1, 0)
+            )
+        self._server.stdin.flush()
+        for start, size in written:
+            ctypes.memmove(start, self._receive(size), size)
+
+    def _write(self, *words):
+        line = " ".join(str(int(word) if isinstance(word, bool) else word) for word in words)
+        self._server.stdin.write(f"{line}\n".encode())
+
     def _request(self, direction, problem, inputs, outputs):
-        fields = (int(field) if isinstance(field, bool) else field for field in problem)
-        self._server.stdin.write(f"{direction} {' '.join(map(str, fields))}\n".encode())
+        self._write(direction, *problem)
         added_to = 3 if direction == "backward" and problem[-1] else 0  # the parameters' gradients
         roles = ["input"] * len(inputs) + ["output"] * (len(outputs) - added_to) + ["both"] * added_to
         for role, tensor in zip(roles, (*inputs, *outputs), strict=True):
@@ -71,11 +111,14 @@ class EmulatedKernels:
 
     def _send(self, role, tensor):
         if tensor is None:
-            self._server.stdin.write(b"absent 0 0\n")
-            return
-        self._server.stdin.write(f"{role} {tensor.nbytes} {tensor.data_ptr() % 16}\n".encode())
+            self._write("absent", 0, 0)
+        else:
+            self._send_bytes(role, tensor.data_ptr(), tensor.nbytes)
+
+    def _send_bytes(self, role, start, size):
+        self._write(role, size, start % 16)
         if role != "output":
-            self._server.stdin.write(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+            self._server.stdin.write(ctypes.string_at(start, size))
 
     def _receive(self, size):
         answer = self._server.stdout.read(size)

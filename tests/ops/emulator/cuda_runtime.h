@@ -35,6 +35,8 @@ inline float __shfl_xor_sync(unsigned, float value, int lane_xor) {
   return emulator::exchange_in_warp(value, lane_xor);
 }
 inline float __fmul_rn(float left, float right) { return left * right; }
+inline float __fdividef(float left, float right) { return left / right; }
+#define __expf expf
 inline float rsqrtf(float value) noexcept { return 1.0f / std::sqrt(value); }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };

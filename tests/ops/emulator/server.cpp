@@ -1,7 +1,8 @@
 // Answers the requests of client.py with the CUDA kernels.
 //
-// A request is a line with the direction and the problem, then for each buffer a line "role bytes
-// misalignment" and, unless it is only an output, its bytes. The answer is the outputs' bytes.
+// A request is a line with the kernel and its numbers, then for each buffer a line "role bytes misalignment"
+// and, unless it is only an output, its bytes. The fused op's tensors are its buffers. Other kernels' may share
+// one, so a line "buffer offset" follows for each. The answer is the outputs' bytes.
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -33,19 +34,42 @@ class Buffer {
   void* allocation_;
 };
 
+uintptr_t read_buffer(std::deque<Buffer>& buffers) {
+  std::string role;
+  size_t bytes, misalignment;
+  (std::cin >> role >> bytes >> misalignment).ignore();
+  if (role == "absent") return 0;
+  const Buffer& buffer = buffers.emplace_back(bytes, misalignment, role != "input");
+  if (role != "output") std::cin.read(buffer.data, bytes);
+  return reinterpret_cast<uintptr_t>(buffer.data);
+}
+
 template <class Addresses>
 Addresses read_buffers(std::deque<Buffer>& buffers) {
   Addresses addresses{};
-  for (uintptr_t& address : addresses) {
-    std::string role;
-    size_t bytes, misalignment;
-    (std::cin >> role >> bytes >> misalignment).ignore();
-    if (role == "absent") continue;
-    const Buffer& buffer = buffers.emplace_back(bytes, misalignment, role != "input");
-    if (role != "output") std::cin.read(buffer.data, bytes);
-    address = reinterpret_cast<uintptr_t>(buffer.data);
-  }
+  for (uintptr_t& address : addresses) address = read_buffer(buffers);
   return addresses;
+}
+
+template <class Numbers>
+Numbers read_numbers() {
+  Numbers numbers;
+  std::apply([](auto&... number) { (std::cin >> ... >> number); }, numbers);
+  return numbers;
+}
+
+template <class Signature>
+auto read_call(std::deque<Buffer>& buffers) {
+  const auto numbers = read_numbers<typename Signature::Numbers>();
+  int count;
+  for (std::cin >> count; count > 0; --count) read_buffer(buffers);
+  typename Signature::Addresses addresses{};
+  for (uintptr_t& address : addresses) {
+    int64_t buffer, offset;
+    std::cin >> buffer >> offset;
+    if (buffer >= 0) address = reinterpret_cast<uintptr_t>(buffers[buffer].data + offset);
+  }
+  return Signature::unpack(numbers, addresses);
 }
 
 }  // namespace
@@ -53,11 +77,15 @@ Addresses read_buffers(std::deque<Buffer>& buffers) {
 int main() {
   std::ios::sync_with_stdio(false);
   const cuda::Kernels kernels(0);
-  for (std::string direction; std::cin >> direction;) {
-    ProblemTuple fields;
-    std::apply([](auto&... field) { (std::cin >> ... >> field); }, fields);
+  for (std::string kernel; std::cin >> kernel;) {
     std::deque<Buffer> memory;
-    if (direction == "forward") {
+    if (kernel == "activation") {
+      kernels.run(read_call<ActivationSignature>(memory), nullptr);
+    } else if (kernel == "rotary") {
+      kernels.run(read_call<RotarySignature>(memory), nullptr);
+    } else if (kernel == "cross_entropy") {
+      kernels.run(read_call<CrossEntropySignature>(memory), nullptr);
+    } else if (const auto fields = read_numbers<ProblemTuple>(); kernel == "forward") {
       const auto [problem, buffers] = forward_call(fields, read_buffers<ForwardAddresses>(memory));
       kernels.forward(problem, buffers, nullptr);
     } else {

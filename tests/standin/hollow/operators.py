@@ -96,6 +96,8 @@ def _signature(values):
 
 def _call(op, args, options):
     """On the CPU or the meta device, where no GEMM has a wider result than its operands."""
+    if op._overloadname == "Tensor" and not isinstance(args[-1], Tensor):  # A wrapped number came unwrapped.
+        return op.overloadpacket(*args, **options)
     if not (op._opname.endswith("mm") and op._overloadname.startswith("dtype")):
         return op(*args, **options)
     *operands, dtype = args

@@ -35,7 +35,8 @@ own_attention = fast_apply(_CpuAttention)
 
 def _shape(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> tuple[int, ...]:
     """The fields of `Attention` in csrc/cpu/branches.h. The kernel trusts them, so they are checked here."""
-    batch, mask, causal = pattern
+    batch, mask, causal, offsets = pattern
+    assert offsets is None
     q_width, kv_width = heads.queries * heads.width, 2 * heads.keys * heads.width
     kv, kv_column = (q, q_width) if kv is None else (kv, 0)
     queries, keys, mask_rows = q.shape[0] // batch, kv.shape[0] // batch, 1 if mask is None else mask.shape[2]

@@ -8,8 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from megadeep.ops import native
-from megadeep.ops.activations import ACTIVATIONS, Activation
 from megadeep.ops.attention import Heads, Pattern, attention
 from megadeep.ops.backends.base import NativeBackend
 from megadeep.ops.backends.cpu import gemm, memory
@@ -31,10 +29,6 @@ class CpuBackend(NativeBackend):
     def describe_gemms(self, dtype: torch.dtype) -> str:
         return f"own kernel for {gemm.describe_limits(dtype)}; else PyTorch: {super().describe_gemms(dtype)}"
 
-    def activation(self, name: str) -> Activation:
-        plain = ACTIVATIONS[name]
-        return plain._replace(redo=self._redo_gelu, kernel=self._gelu) if name == "gelu" else plain
-
     def attention(self, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
         if is_compiling():
             return attention(q, kv, heads, pattern)
@@ -53,19 +47,11 @@ class CpuBackend(NativeBackend):
             return _recycled_empty
         return memory.empty if problem.accumulate else torch.empty_like
 
+    def launch(self, kernel: str, numbers: tuple[float, ...], tensors: Tensors) -> None:
+        getattr(self.kernels, kernel)(numbers, tensors, torch.get_num_threads())
+
     def launch_norm(self, problem: Problem, tensors: Tensors) -> None:
         self.kernels.forward(problem, tensors, torch.get_num_threads())
 
     def launch_norm_backward(self, problem: Problem, tensors: Tensors) -> None:
         self.kernels.backward(problem, tensors, torch.get_num_threads())
-
-    def _gelu(self, x: Tensor, grad: Tensor | None = None) -> Tensor:
-        """With `grad`, it also turns that into x's gradient."""
-        x, out = x.contiguous(), memory.empty(x)
-        self.kernels.gelu(x.numel(), native.IS_BFLOAT16[x.dtype], (x, out, grad), torch.get_num_threads())
-        return out
-
-    def _redo_gelu(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        if grad.dtype != x.dtype or grad.shape != x.shape or not grad.is_contiguous():
-            return ACTIVATIONS["gelu"].redo(x, grad)
-        return self._gelu(x, grad), grad

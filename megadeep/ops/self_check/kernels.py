@@ -1,29 +1,28 @@
-"""Runs the kernels once against the plain formulas, before a run trusts them."""
+"""Checks the extension's kernels against the plain formulas."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from megadeep.ops import native
-from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.attention import Heads, Pattern
 from megadeep.ops.backends import Backend, native_backend
 from megadeep.ops.checks import is_rms
 from megadeep.ops.dropout import Dropout
 from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.api import checked_add_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
+from megadeep.ops.self_check.comparing import first_difference
+from megadeep.ops.self_check.elementwise import elementwise_results
 from megadeep.rng import subkeys
 
 _ROWS = 67  # several groups of rows, and a multiple of no block size
 _ALPHA = 3.0
 _EPS = 1e-2  # keeps rows of one or two columns well conditioned
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-_FUSED_ATTENTION = {"cudnn": "cuDNN", "flash": "FlashAttention", "efficient": "memory-efficient"}
 
 
 class KernelStatus(NamedTuple):
@@ -47,8 +46,10 @@ def check_kernels(
         return KernelStatus("torch", obstacle, "not run")
     try:
         mismatch = first_norm_mismatch(device, width, branch_dtype, norm)
-        if not mismatch and device.type == "cpu" and branch_dtype in native.IS_BFLOAT16:
-            mismatch = _first_branch_mismatch(device, branch_dtype)
+        if not mismatch and branch_dtype in native.IS_BFLOAT16:
+            mismatch = first_elementwise_mismatch(device, branch_dtype)
+            if not mismatch and device.type == "cpu":
+                mismatch = _first_branch_mismatch(device, branch_dtype)
     except RuntimeError as error:
         mismatch = str(error)
     if mismatch:
@@ -76,18 +77,16 @@ def first_norm_mismatch(device: torch.device, width: int, branch_dtype: torch.dt
         results = partial(_norm_results, drawn, settings, rate)
         expected, name = results(formulas.add_norm), "skip_norm" if skip_rule else "residual_norm"
         for run, least in runs.items():
-            if mismatch := _first_difference(results(run), expected, least):
+            if mismatch := first_difference(results(run), expected, least):
                 return f"{name} at width {width} with a {branch_dtype} branch and dropout {rate}: {mismatch}"
     return ""
 
 
-def _first_difference(found: dict[str, Tensor], expected: dict[str, Tensor], least: torch.dtype) -> str:
-    for name, want in expected.items():
-        error = (found[name].float() - want.float()).abs().max().item()
-        allowed = max(_TOLERANCES[want.dtype], _TOLERANCES[least]) * max(want.abs().max().item(), 1.0)
-        if not error <= allowed:  # NaN fails too
-            return f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
-    return ""
+@torch.inference_mode(False)
+@torch.enable_grad()
+def first_elementwise_mismatch(device: torch.device, dtype: torch.dtype) -> str:
+    found, expected = (elementwise_results(each, dtype) for each in (native_backend(device), Backend(device)))
+    return first_difference(found, expected, dtype)
 
 
 @torch.inference_mode(False)
@@ -99,7 +98,7 @@ def _first_branch_mismatch(device: torch.device, dtype: torch.dtype) -> str:
     weight, whole = x[:16] / 16, Pattern(2, None, causal=False)
 
     def results(backend: Backend) -> dict[str, Tensor]:
-        gelu, gemms, leaf = backend.activation("gelu"), backend.gemms(weight), x.detach().requires_grad_()
+        gemms, leaf = backend.gemms(weight), x.detach().requires_grad_()
         out = backend.attention(leaf, None, heads, Pattern(2, None, causal=True))
         of_weight, rows = torch.ones(weight.shape), gemms.output(x, weight, None)
         gemms.add_gradients(rows, x, of_weight, None)
@@ -110,11 +109,9 @@ def _first_branch_mismatch(device: torch.device, dtype: torch.dtype) -> str:
             "attention": out.detach(),
             "attention's gradient": torch.autograd.grad(out, leaf, upstream)[0],
             "a single query's attention": backend.attention(upstream[:2], x[:, :80].clone(), heads, whole),
-            "GELU": gelu.kernel(x),
-            "GELU's gradient": gelu.redo(x, x.flip(0))[1],
         }
 
-    return _first_difference(results(native_backend(device)), results(Backend(device)), dtype)
+    return first_difference(results(native_backend(device)), results(Backend(device)), dtype)
 
 
 def _rows_to_check(device: torch.device, width: int) -> int:
@@ -162,54 +159,3 @@ def _norm_results(
     torch.autograd.backward((out, copy), upstream)
     named_grads = {f"the gradient of {name}": cast(Tensor, leaf.grad) for name, leaf in inputs.items()}
     return {"the output": out.detach(), "the copy": copy.detach(), **named_grads}
-
-
-class AttentionStatus(NamedTuple):
-    kernel: str  # the one that PyTorch chose; "unfused" for its formula
-    mismatch: str  # empty if it passed
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def check_attention(
-    device: torch.device, dtype: torch.dtype, heads: Heads, length: int, masked: bool
-) -> AttentionStatus:
-    """Runs attention forward and backward against float64 on the CPU: causal, or with both shapes of mask."""
-    heads = Heads(heads.queries // heads.keys * min(heads.keys, 2), min(heads.keys, 2), heads.width)
-    length = min(length, 256 + length % 128)  # The choice of kernel depends on the remainder.
-    generator = torch.Generator().manual_seed(0)
-    widths = (heads.queries + 2 * heads.keys) * heads.width, heads.queries * heads.width
-    qkv, upstream = (torch.randn(2 * length, width, generator=generator).to(dtype) for width in widths)
-    documents = torch.full((2, 1, length, length), -torch.inf).triu(1)
-    padding = torch.zeros(2, 1, 1, length)
-    padding[1, :, :, length - length // 3 :] = -torch.inf
-    masks = (documents, padding) if masked else (None,)
-    kernels, mismatches = zip(*(_try_attention(device, qkv, upstream, heads, m) for m in masks), strict=True)
-    kernel = "unfused" if "unfused" in kernels else " or ".join(dict.fromkeys(kernels))
-    return AttentionStatus(kernel, next(filter(None, mismatches), ""))
-
-
-def _try_attention(
-    device: torch.device, qkv: Tensor, upstream: Tensor, heads: Heads, mask: Tensor | None
-) -> AttentionStatus:
-    def results(device: torch.device, dtype: torch.dtype) -> tuple[dict[str, Tensor], list[str]]:
-        leaf = qkv.to(device, dtype, copy=True).requires_grad_()
-        pattern = Pattern(2, None if mask is None else mask.to(device, dtype), causal=mask is None)
-        out = attention(leaf, None, heads, pattern)
-        nodes = [node.name().lower() for node in graph_nodes(out) if "attention" in node.name().lower()]
-        (grad,) = torch.autograd.grad(out, leaf, upstream.to(device, dtype))
-        return {"the output": out.detach().cpu().float(), "the gradient": grad.cpu().float()}, nodes
-
-    (found, nodes), (expected, _) = results(device, qkv.dtype), results(torch.device("cpu"), torch.float64)
-    chosen = (name for word, name in _FUSED_ATTENTION.items() if any(word in node for node in nodes))
-    return AttentionStatus(next(chosen, "unfused"), _first_difference(found, expected, qkv.dtype))
-
-
-def graph_nodes(output: Tensor) -> Iterator[Node]:
-    """Each node of the autograd graph that made `output`, once."""
-    waiting, seen = [output.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-            yield node

@@ -1,0 +1,43 @@
+"""Where the documents of packed sequences lie, for `model.attend_across_documents=false`.
+
+Variable-length attention takes offsets, and its time and scratch memory grow with their number, used or not.
+So the host counts the documents, and rounds up to one of a few sizes: the device never has to be asked, and
+compiled layers and CUDA graphs see few shapes.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from megadeep.model.spec import ModelSpec
+
+_FEWEST_SLOTS, _GROWTH = 16, 4
+
+
+def document_numbers(tokens: Tensor, spec: ModelSpec) -> Tensor:
+    """[batch, length]: each token's document, counted from 1 through the whole batch."""
+    assert spec.vocabulary.end_id is not None
+    ends = tokens == spec.vocabulary.end_id
+    # In a decoder the end token opens the next document, as its output predicts that one's first token.
+    starts = ends if spec.config.arch == "decoder" else ends.roll(1, dims=1)
+    starts[:, 0].fill_(True)
+    return starts.flatten().cumsum(dim=0).view(tokens.shape)
+
+
+def document_slots(micro_batches: Iterable[Tensor], spec: ModelSpec) -> int:
+    """Room for any one micro-batch's documents. It is 0 if there is padding to hide, which takes a mask."""
+    slots, pad_id = _FEWEST_SLOTS, spec.vocabulary.pad_id
+    for tokens in micro_batches:
+        if spec.config.arch == "encoder" and pad_id is not None and bool((tokens == pad_id).any()):
+            return 0
+        count = int(document_numbers(tokens, spec)[-1, -1])
+        while slots < count:
+            slots *= _GROWTH
+    return slots
+
+
+def document_offsets(tokens: Tensor, slots: int, spec: ModelSpec) -> Tensor:
+    """[slots + 1], int32: each document's first row, and then the number of rows again and again."""
+    wanted = torch.arange(1, slots + 2, device=tokens.device)
+    return torch.searchsorted(document_numbers(tokens, spec).flatten(), wanted, out_int32=True)

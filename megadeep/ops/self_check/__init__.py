@@ -1,0 +1,1 @@
+"""Runs kernels once against their formulas, before a run trusts them."""
