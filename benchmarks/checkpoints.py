@@ -15,6 +15,10 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
 
 from megadeep.checkpoint.manifest import Progress
 from megadeep.checkpoint.reader import Checkpoint
@@ -56,15 +60,35 @@ class Rig:
         Checkpoint(next(run.glob("checkpoints/step-*"))).fill(self.job.engine.optimizer_shards)
 
 
+def deepspeed_engine(rig: Rig) -> Any:
+    """A stock engine with ZeRO-1 and as much state as the rank has, in a few flat tensors."""
+    import deepspeed
+
+    ours = rig.job.engine
+    flats = nn.ParameterList(held.weights.bfloat16().clone() for held in ours.optimizer.memory)
+    settings = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": 1},
+    }
+    with redirect_stdout(io.StringIO()):
+        engine, *_ = deepspeed.initialize(
+            model=flats, optimizer=torch.optim.AdamW(flats), mpu=ours.pipeline.module.mpu(), config=settings
+        )
+        engine.backward(sum(flat.sum() for flat in flats))
+        engine.step()  # It makes the moments.
+    return engine
+
+
 def pauses(world: World, config: Config) -> tuple[list[float], list[float]]:
     rig, theirs_folder = Rig(world, config), Path(config.run.dir, "deepspeed")
-    ours, theirs = [], []
+    peer, ours, theirs = deepspeed_engine(rig), [], []
     rig.saver.prepare()  # As `train` does after its first step.
     rig.saver.wait()
     for _ in range(ROUNDS):
         ours.append(rig.seconds(rig.save))
         rig.saver.wait()
-        theirs.append(rig.seconds(partial(rig.job.engine.pipeline.save_checkpoint, str(theirs_folder))))
+        theirs.append(rig.seconds(partial(peer.save_checkpoint, str(theirs_folder))))
         world.on_leader(lambda: shutil.rmtree(theirs_folder))
     return ours, theirs
 

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megadeep.checkpoint.files import FLOAT_BYTES, safetensors_header, write_durably
+from megadeep.checkpoint.files import safetensors_header, write_durably
 from megadeep.checkpoint.manifest import stored_name
 from megadeep.optim.state import KINDS, OptimizerShard
 from megadeep.parallel.shard import Shard
 
 _FETCHED_AT_ONCE = 1 << 24  # elements brought from a device for one write
-State = list[dict[str, Tensor]]
+State = list[
+    dict[str, list[Tensor]]
+]  # for each optimizer shard, by kind: a flat tensor in consecutive blocks
 
 
 class Contribution(NamedTuple):
@@ -29,8 +31,12 @@ class RankFile:
     def __init__(self, rank: int, optimizer_shards: list[OptimizerShard]) -> None:
         self.name = f"rank-{rank:05d}.safetensors"
         self.optimizer_shards = [owned for owned in optimizer_shards if owned.primary and owned.shards]
-        self.live: State = [owned.state for owned in self.optimizer_shards]
-        self.state_bytes = FLOAT_BYTES * sum(len(flat) for state in self.live for flat in state.values())
+        self.live: State = [
+            {kind: [flat] for kind, flat in owned.state.items()} for owned in self.optimizer_shards
+        ]
+        self.state_bytes = sum(
+            flat.nbytes for owned in self.optimizer_shards for flat in owned.state.values()
+        )
         self._copy: State | None = None
 
     @property
@@ -39,16 +45,18 @@ class RankFile:
 
     def reserve_copy(self) -> None:
         """Touching fresh pages takes ten times as long as copying into them, so it is done once, ahead."""
-        self._copy = [
-            {kind: torch.from_numpy(np.full(len(flat), 0, np.float32)) for kind, flat in state.items()}
-            for state in self.live
-        ]
+        self._copy = [{kind: _host_blocks(flat) for kind, (flat,) in state.items()} for state in self.live]
 
     def snapshot(self) -> State:
         assert self._copy is not None
+        devices = set()
         for copy, state in zip(self._copy, self.live, strict=True):
-            for kind, flat in state.items():
-                copy[kind].copy_(flat)
+            for kind, (flat,) in state.items():
+                devices.add(flat.device)
+                for block, part in zip(copy[kind], flat.split(list(map(len, copy[kind]))), strict=True):
+                    block.copy_(part, non_blocking=True)
+        for device in devices - {torch.device("cpu")}:
+            torch.cuda.current_stream(device).synchronize()
         return self._copy
 
     def write(self, folder: Path, state: State) -> Contribution:
@@ -83,8 +91,24 @@ class RankFile:
         yield header
         for kind, index in self._order():
             for start, stop in _unbroken_runs(self.optimizer_shards[index]):
-                for part in state[index][kind][start:stop].split(_FETCHED_AT_ONCE):
+                for part in _within(state[index][kind], start, stop):
                     yield part.cpu().numpy().data
+
+
+def _host_blocks(flat: Tensor) -> list[Tensor]:
+    """Room for a copy. A GPU's is pinned, in powers of two, to which PyTorch would round each block up."""
+    if flat.is_cpu:
+        return [torch.from_numpy(np.full(len(flat), 0, np.float32))]
+    sizes = [1 << bit for bit in reversed(range(len(flat).bit_length())) if len(flat) >> bit & 1]
+    with torch.cuda.device(flat.device):  # This thread's is GPU 0.
+        return [torch.empty(size, dtype=flat.dtype, pin_memory=True) for size in sizes]
+
+
+def _within(blocks: list[Tensor], start: int, stop: int) -> Iterator[Tensor]:
+    for block in blocks:
+        if start < len(block) and stop > 0:
+            yield from block[max(start, 0) : stop].split(_FETCHED_AT_ONCE)
+        start, stop = start - len(block), stop - len(block)
 
 
 def _stored_shape(shard: Shard) -> tuple[int, ...]:

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="fp32",
         help="the weights' precision; default: %(default)s",
     )
-    parser.add_argument("--optimizer", action="store_true", help="safetensors: also write Adam's moments")
+    parser.add_argument(
+        "--optimizer", action="store_true", help="safetensors: also write the optimizer's state"
+    )
     parser.add_argument("--no-check", action="store_true", help="hf: do not load the model to compare logits")
     arguments.add_trust_code(parser)
 

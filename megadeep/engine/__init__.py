@@ -1,1 +1,1 @@
-"""The only importer of DeepSpeed, which schedules the pipeline and shards the optimizer."""
+"""The only importer of DeepSpeed, whose engine runs the pipeline."""

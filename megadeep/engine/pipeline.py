@@ -6,7 +6,6 @@ tests/engine/test_deepspeed.py holds each.
 
 import io
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -21,6 +20,7 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.pipe.schedule import OptimizerStep, ReduceGrads
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
 from torch.profiler import record_function
 
@@ -30,21 +30,6 @@ from megadeep.garbage import sparing_older_objects
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.parallel.layout import Layout
 
-
-def _import_muon_uncompiled() -> None:
-    """DeepSpeed's optimizer imports its Muon, whose unused @torch.compile would cost every rank seconds."""
-    before = os.environ.get("TORCHDYNAMO_DISABLE")
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    try:
-        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    finally:
-        if before is None:
-            del os.environ["TORCHDYNAMO_DISABLE"]
-        else:
-            os.environ["TORCHDYNAMO_DISABLE"] = before
-
-
-_import_muon_uncompiled()
 # Its own handler keeps the stdout that it was imported under, which a later run may have closed.
 deepspeed.utils.logger.handlers = [logging.lastResort]
 deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -106,6 +91,7 @@ class HookedEngine(PipelineEngine):
                 config=settings,
                 config_class=DeepSpeedConfig(settings, module.mpu()),
             )
+        self.timers = NoopTimer()  # Its timer of the step would wait for the GPU.
 
     def run_step(self, batches: Iterator[tuple[Tensor, Tensor]]) -> None:
         self.train_batch(batches)

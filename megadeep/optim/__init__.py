@@ -1,1 +1,1 @@
-"""Optimizer state: flat buffers, gradient reduction, AdamW and the learning-rate schedule."""
+"""The sharded optimizer: flat buffers, their transfers, AdamW and Muon, and the learning rates."""

@@ -34,13 +34,13 @@ class Muon:
             return Hyperparameters(multiplier * scale, 0.0, weight_decay / scale)
 
         self.groups, self.momentum, self.exchange = runs_alike(memory, with_shape), momentum, exchange
-        self.gradients = [held.own_gradients for held in memory]
-        self.momenta = [held.owned.state["momentum"] for held in memory]
+        self.flats = [(held.own_gradients, held.owned.state["momentum"]) for held in memory]
 
     def update(self, lr: float) -> None:
         """The gradients' memory holds the direction, and then the update."""
-        torch._foreach_lerp_(self.momenta, self.gradients, 1 - self.momentum)
-        torch._foreach_lerp_(self.gradients, self.momenta, self.momentum)
+        for gradient, average in self.flats:
+            average.lerp_(gradient, 1 - self.momentum)
+            gradient.lerp_(average, self.momentum)
         self.exchange.transform_gradients(orthogonalise_)
         for (multiplier, _, weight_decay), runs in self.groups.items():
             if weight_decay:

@@ -57,7 +57,8 @@ class ShardedOptimizer:
         self.updates = updates
         if updates == 0:
             for held in self.memory:
-                torch._foreach_zero_([flat for kind, flat in held.owned.state.items() if kind != "weight"])
+                for kind in held.owned.state.keys() - {"weight"}:
+                    held.owned.state[kind].zero_()
 
     def add_squared_norm(self, total: Tensor) -> None:
         """Adds this rank's term of the whole model's squared gradient norm to a float64 scalar."""
@@ -68,13 +69,15 @@ class ShardedOptimizer:
         """Updates the master weights from the reduced gradients, which it overwrites. It is collective."""
         self.updates += 1
         if gradient_scale != 1:
-            torch._foreach_mul_([held.own_gradients for held in self.memory], gradient_scale)
+            for held in self.memory:
+                held.own_gradients.mul_(gradient_scale)
         self.adam.update(lr, self.updates)
         for muon in self.muons:
             muon.update(lr)
 
     def clear_gradients(self) -> None:
-        torch._foreach_zero_([held.gradients for held in self.memory])
+        for held in self.memory:
+            held.gradients.zero_()
 
 
 def _plan_buffers(

@@ -1,12 +1,20 @@
+"""Both AdamWs against PyTorch's plain one, on a buffer whose tensors train differently."""
+
 import pytest
 import torch
 
-from megadeep.optim import adam
-from megadeep.optim.adam import adam_moments, build_adam, set_adam_step
-from tests.ops.apex_stand_in import NVIDIA_APEX, FusedAdam, installed
+from megadeep.optim import adam, runs
+from megadeep.optim.adam import ApexAdamW, PyTorchAdamW, build_adam, describe_adam
+from megadeep.optim.buffers import plan_buffers
+from megadeep.optim.memory import FlatMemory
+from megadeep.optim.runs import Hyperparameters, runs_alike
+from megadeep.parallel.shard import ParameterGroup, Shard, Slot
+from tests.ops.apex_stand_in import NVIDIA_APEX, installed
 
-SETTINGS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}
-DEVICES = {"pytorch": "cpu", "apex": "cuda"}  # the stand-in computes on the CPU whatever it is told
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")  # The stand-in computes on the CPU whatever it is told.
+BETAS, LR = (0.8, 0.9), 0.1
+SLOW, DECAYED = Hyperparameters(0.1, 1e-3, 0.0), Hyperparameters(1.0, 0.3, 0.5)
+OF_NAME = {"q": SLOW, "k": SLOW, "v": DECAYED, "out": DECAYED}
 
 
 @pytest.fixture(autouse=True)
@@ -15,71 +23,74 @@ def nvidia_apex(tmp_path, monkeypatch):
         yield
 
 
-def groups():
-    decayed, slow = (torch.linspace(-1, 1, 6).requires_grad_() for _ in range(2))
-    return [{"params": [decayed], "weight_decay": 0.5}, {"params": [slow], "lr": 0.01}]
+def allocated():
+    slots = [
+        Slot(
+            torch.nn.Module(),
+            "weight",
+            (6 * len(names),),
+            tuple(Shard.whole(n, (6,)) for n in names),
+            ParameterGroup(),
+        )
+        for names in (["q", "k", "v"], ["out"])
+    ]
+    held = FlatMemory.allocate(*plan_buffers(slots, 1), 0, True, torch.float32, CPU)
+    for _, weight in held.owned.views("weight"):
+        weight.copy_(torch.linspace(-1, 1, 6))
+    return held
 
 
-def params(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
+def groups_of(held):
+    return runs_alike([held], lambda shard, _: OF_NAME[shard.name])
 
 
-def train(optimizer, steps):
-    for step in steps:
-        for param in params(optimizer):
-            param.grad = torch.sin(param.detach() * 5 + step)
+def train(held, device, numbers):
+    optimizer = build_adam(groups_of(held), BETAS, device)
+    assert isinstance(optimizer, ApexAdamW if device == CUDA else PyTorchAdamW)
+    for number in numbers:
+        for (_, weight), (_, gradient) in zip(
+            held.owned.views("weight"), held.owned.views_of(held.gradients), strict=True
+        ):
+            gradient.copy_(torch.sin(weight * 5 + number))
+        optimizer.update(LR, number)
+    return [weight for _, weight in held.owned.views("weight")]
+
+
+def reference(numbers):
+    weights = [torch.linspace(-1, 1, 6) for _ in OF_NAME]
+    groups = [
+        {"params": [weight], "lr": LR * multiplier, "eps": eps, "weight_decay": decay}
+        for weight, (multiplier, eps, decay) in zip(weights, OF_NAME.values(), strict=True)
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=BETAS, foreach=False)
+    for number in numbers:
+        for weight in weights:
+            weight.grad = torch.sin(weight * 5 + number)
         optimizer.step()
-    return params(optimizer)
+    return weights
 
 
-def reference(steps):
-    return train(torch.optim.AdamW(groups(), weight_decay=0.0, foreach=False, **SETTINGS), range(steps))
+@pytest.mark.parametrize("first", [CPU, CUDA], ids=["pytorch", "apex"])
+@pytest.mark.parametrize("then", [CPU, CUDA], ids=["pytorch", "apex"])
+def test_each_tensor_gets_its_own_hyperparameters_and_the_state_moves_between_the_two(first, then):
+    train(held := allocated(), first, range(1, 4))
+    torch.testing.assert_close(train(held, then, range(4, 7)), reference(range(1, 7)))
+    assert not held.weights[18:64].any()
 
 
-def test_apex_is_chosen_on_a_gpu():
-    optimizer, description = build_adam(groups(), "cuda", **SETTINGS)
-    assert isinstance(optimizer, FusedAdam)
-    assert description.startswith("Apex FusedAdam")
+def test_neighbours_that_train_alike_are_one_run_across_the_padding():
+    lengths = {key: list(map(len, each["weight"])) for key, each in groups_of(allocated()).items()}
+    assert lengths == {SLOW: [12], DECAYED: [64 + 6 - 12]}
 
 
-def test_pytorch_is_chosen_on_a_cpu():
-    optimizer, description = build_adam(groups(), "cpu", **SETTINGS)
-    assert isinstance(optimizer, adam.FusedAdamW)
-    assert description == "PyTorch fused AdamW (NVIDIA Apex does not run on cpu)"
+def test_a_run_too_long_for_the_kernel_is_updated_in_pieces(monkeypatch):
+    monkeypatch.setattr(runs, "_LONGEST_RUN", 4)
+    assert len(groups_of(allocated())[SLOW]["weight"]) == 3
+    torch.testing.assert_close(train(allocated(), CPU, range(1, 5)), reference(range(1, 5)))
 
 
-def test_a_tensor_too_long_for_the_kernel_is_updated_in_pieces(monkeypatch):
-    monkeypatch.setattr(adam, "_ELEMENTS_PER_PIECE", 4)
-    torch.testing.assert_close(train(build_adam(groups(), "cpu", **SETTINGS)[0], range(4)), reference(4))
-
-
-def test_the_description_says_why_apex_is_not_used(monkeypatch):
+def test_the_description_says_which_runs_and_why(monkeypatch):
+    assert describe_adam(CUDA).startswith("Apex FusedAdam")
+    assert describe_adam(CPU) == "PyTorch fused AdamW (NVIDIA Apex does not run on cpu)"
     monkeypatch.setattr(adam, "apex_status", lambda: (False, "a reason"))
-    assert build_adam(groups(), "cpu", **SETTINGS)[1] == "PyTorch fused AdamW (a reason)"
-
-
-@pytest.mark.parametrize("kind", DEVICES)
-def test_moments_made_early_are_zero_and_leave_training_unchanged(kind):
-    optimizer, _ = build_adam(groups(), DEVICES[kind], **SETTINGS)
-    moments = [moment for param in params(optimizer) for moment in adam_moments(optimizer, param)]
-    assert not any(moment.any() for moment in moments)
-    torch.testing.assert_close(train(optimizer, range(4)), reference(4))
-    assert all(moment.all() for moment in moments)
-
-
-@pytest.mark.parametrize("saver", DEVICES)
-@pytest.mark.parametrize("loader", DEVICES)
-@pytest.mark.parametrize("step_first", [False, True])
-def test_state_moves_between_the_two_onto_replaced_parameters(saver, loader, step_first):
-    old, _ = build_adam(groups(), DEVICES[saver], **SETTINGS)
-    new, _ = build_adam(groups(), DEVICES[loader], **SETTINGS)
-    for group, trained in zip(new.param_groups, train(old, range(3)), strict=True):
-        group["params"] = [trained.detach().clone().requires_grad_()]  # as DeepSpeed puts in its partitions
-    if step_first:
-        set_adam_step(new, 3)
-    for source, target in zip(params(old), params(new), strict=True):
-        for saved, live in zip(adam_moments(old, source), adam_moments(new, target), strict=True):
-            live.copy_(saved)
-    if not step_first:
-        set_adam_step(new, 3)
-    torch.testing.assert_close(train(new, range(3, 6)), reference(6))
+    assert describe_adam(CPU) == "PyTorch fused AdamW (a reason)"

@@ -217,7 +217,7 @@ def test_a_layer_makes_4_collectives_and_reads_no_value_back(tmp_path):
     assert {name: count for name, count in calls.items() if count and "c10d" in name} == {
         "c10d::allreduce_": 4
     }
-    assert whole_step["aten::_local_scalar_dense"] and not calls["aten::_local_scalar_dense"]
+    assert not whole_step["aten::_local_scalar_dense"]
 
 
 def gpu_work(step):

@@ -11,20 +11,18 @@ from tests.runs import build_job, layout, small_config
 
 
 def _overrides_without_a_base(world):
-    from megadeep.engine.zero import FlatZero
-
     from megadeep.engine.pipeline import HookedEngine, StageModule
 
     return [
         f"{ours.__name__}.{name}"
-        for ours in (HookedEngine, StageModule, FlatZero)
+        for ours in (HookedEngine, StageModule)
         for name, member in vars(ours).items()
         if inspect.isfunction(member) and not hasattr(ours.__base__, name)
     ]
 
 
 def test_every_override_still_overrides_something():
-    added = ("flat_memory", "publish_masters", "run_step")
+    added = ("run_step",)
     assert on_ranks(1, _overrides_without_a_base) == [[f"HookedEngine.{name}" for name in added]]
 
 
@@ -34,9 +32,10 @@ def _internals(world, config):
     engine = build_job(world, config).engine
     assert deepspeed.comm.comm.cdb.shm_comm_op is None  # Nothing was compiled at start-up.
     assert "torch._inductor.compile_fx" not in sys.modules
-    assert len(list(engine.pipeline.module.parameters())) <= 6
-    for owned, memory in zip(engine.optimizer_shards, (held.weights for held in engine.memory), strict=True):
-        master = owned.state["weight"]
+    assert not list(engine.pipeline.module.parameters())
+    assert engine.pipeline.optimizer.step == engine.update.run  # It is not wrapped.
+    for held in engine.optimizer.memory:
+        master, memory = held.owned.state["weight"], held.weights
         assert len(master) * config.parallel.data == len(memory)
         shares_memory = master.untyped_storage().data_ptr() == memory.untyped_storage().data_ptr()
         assert shares_memory == (memory.dtype == torch.float32)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from megadeep.data import open_data
+from megadeep.optim.scaling import Scaling
 from megadeep.train.inputs import checked_inputs
 from tests.engine.comparison import assert_same_gradients
 from tests.engine.test_families import ENCODER, PAIRS
@@ -20,29 +21,20 @@ def loss_of(reference, batch, **options):
     return F.cross_entropy(logits.mT, torch.from_numpy(batch.targets), **options)
 
 
-@pytest.mark.parametrize(
-    ("change", "norm_rate", "branch_rate"),
-    [({}, 24 / 28, 1), ({"optimizer.norm_rate": 0.2, "optimizer.branch_rate": 0.5}, 0.2, 0.5)],
-)
 @pytest.mark.slow
-def test_steps_match_adamw_with_clipping_decay_and_multipliers(tmp_path, change, norm_rate, branch_rate):
+def test_steps_match_adamw_with_clipping_decay_and_each_tensors_multipliers(tmp_path):
+    change = {"optimizer.eps": 1e-4, "optimizer.base_hidden": 16}  # An eps that is large enough to show.
     settings = SETTINGS | change | {"train.label_smoothing": 0.1}
     run, config = train(tmp_path, settings, layout(2, 2), FEW_PASSES), small_config(tmp_path, settings)
     data = open_data(config.data, config.run.seed, None)
     reference = Reference(config.model, {name: run.first[name] for name in run.gradients})
-    groups = [
-        {
-            "params": [weight],
-            "weight_decay": 0.5 * (weight.dim() == 2),
-            "factor": 1
-            if ".layers." not in name or "13.ffn_norm" in name
-            else norm_rate
-            if "norm" in name
-            else branch_rate,
-        }
-        for name, weight in reference.weights.items()
-    ]
-    adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-8)
+    scaling, groups = Scaling.new(config.model, config.optimizer), []
+    for name, weight in reference.weights.items():
+        lr, eps, decay = scaling.of(name, weight.shape)
+        decay *= 0.5 * (weight.dim() == 2)
+        groups.append({"params": [weight], "factor": lr, "eps": 1e-4 * eps, "weight_decay": decay})
+    assert all(len({group[key] for group in groups}) > 2 for key in ("factor", "eps", "weight_decay"))
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.98))
 
     for step, logged in enumerate(lines(tmp_path / "metrics.jsonl")):
         adam.zero_grad()
@@ -61,10 +53,7 @@ def test_steps_match_adamw_with_clipping_decay_and_multipliers(tmp_path, change,
             assert (run.last[name] - weight).norm() <= 1e-2 * (weight - run.first[name]).norm(), name
     validation = loss_of(reference, data.valid.batch(range(len(data.valid))))
     assert logged["valid_loss"] == pytest.approx(validation.item(), rel=1e-5)
-    assert events(tmp_path, "start")[0]["rate_factors"] == {
-        "decoder.stream_norms": norm_rate,
-        "decoder.branches": branch_rate,
-    }
+    assert events(tmp_path, "start")[0]["rate_factors"] == scaling.lr_multipliers
 
 
 @pytest.mark.parametrize(

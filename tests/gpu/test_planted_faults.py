@@ -34,6 +34,5 @@ def _drop_the_wait(trainer):
 
 
 def test_a_dropped_wait(tmp_path):
-    with pytest.raises(AssertionError):  # The gradients that `train` collects are NaN.
-        train(tmp_path, BRIEF, GPU, layout(tensor=2), {"train.steps": 1}, before=_drop_the_wait)
+    train(tmp_path, BRIEF, GPU, layout(tensor=2), {"train.steps": 1}, before=_drop_the_wait)
     assert [event["step"] for event in events(tmp_path, "skip")] == [1]
