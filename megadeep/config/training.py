@@ -45,6 +45,9 @@ class TrainConfig(Section):
     compile: bool = Field(
         False, description="Compile one layer with `torch.compile`, and run all layers on it."
     )
+    cuda_graphs: bool = Field(
+        False, description="Replay the layers' passes as CUDA graphs, which saves the host's time on a GPU."
+    )
     deterministic: bool = Field(
         False, description="Use only deterministic GPU kernels, so that a resume is bit-equal. It is slower."
     )

@@ -1,7 +1,8 @@
 """One rank's stage, optimizer state and training step."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from megadeep.engine.results import Fault, StepResult
 from megadeep.engine.stage_passes import StagePasses, describe_schedule
 from megadeep.engine.update import Update
 from megadeep.garbage import without_collections
+from megadeep.graphs.stage_graphs import StageGraphs
 from megadeep.model.context import uses_offsets
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
@@ -92,6 +94,16 @@ class Engine:
         )
         if schedule.defers_weights:
             self.stage.allow_deferral()
+        self.schedule = schedule
+        self.graphs: StageGraphs | None = None
+
+    def use_graphs(self, world: World, report: Callable[[bool, str], None]) -> StageGraphs:
+        """Later steps replay CUDA graphs. `report` learns whether those passed their check, and how."""
+        in_flight = self.schedule.in_flight(self.stage_number, self.micro_batches)
+        self.graphs = StageGraphs(
+            self.stage, self.train.micro_batch, in_flight, self.schedule.defers_weights, world, report
+        )
+        return self.graphs
 
     @property
     def optimizer_shards(self) -> list[OptimizerShard]:
@@ -120,8 +132,11 @@ class Engine:
         self.update.begin(lr)
         if monitored:
             self.signals.begin()
+        graphs = (
+            self.graphs.replaying(monitored, self.overlap.await_weights) if self.graphs else nullcontext()
+        )
         # Collections would take an eighth of a step of 5,000 layers.
-        with self.stage.expecting(batches), without_collections():
+        with self.stage.expecting(batches), without_collections(), graphs:
             self.overlap.begin_step(self.micro_batches)
             self.pipeline.run_step((messages.pack(inputs), targets) for inputs, targets in batches)
         loss, grad_norm, tokens, skipped = self.update.outcome

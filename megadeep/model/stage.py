@@ -1,9 +1,9 @@
 """What one rank builds: its stage's layers, split over its tensor group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,10 @@ class Inputs(NamedTuple):
     source: Tensor | None = None  # the encoder's input in an encoder-decoder
     sample_keys: Tensor | None = None  # [batch]: dropout's keys; None switches it off
 
+    def of(self, stack: StackName) -> Tensor:
+        """The tokens that a stack reads."""
+        return self.source if stack == "encoder" and self.source is not None else self.tokens
+
     def to(self, device: torch.device) -> "Inputs":
         return Inputs(self.tokens.to(device), *(None if x is None else x.to(device) for x in self[1:]))
 
@@ -47,6 +51,7 @@ class Stage(nn.Module):
         self.spec, self.plans, self.runtime = spec, plans, runtime
         self.signal_sums: dict[StackName, Tensor] | None = None  # set during a monitored step
         self.document_slots: int | None = None  # set during a step: the size of attention's offsets
+        self.replay: Callable[..., Tensor] | None = None  # set in a step where CUDA graphs play `run_part`
         self.deferral = Deferral()  # of the weights' gradients
         config = spec.config
 
@@ -118,6 +123,9 @@ class Stage(nn.Module):
         finally:
             self.document_slots = None
 
+    def part(self, stack: StackName, chunk: int) -> StackPart:
+        return cast(StackPart, self.parts[_part_name(stack, chunk)])
+
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
         """By stack and global layer number."""
         return {
@@ -144,50 +152,63 @@ class Stage(nn.Module):
         plan = self.plans[chunk]
         if inputs.source is None:
             (depth,) = plan.layers
-            x = self._run(depth.stack, chunk, inputs.tokens, inputs, received, None, cache)
+            x = self._run(depth.stack, chunk, received, None, inputs, cache)
         else:
-            x = self._run_pair(inputs.source, inputs, received, chunk, cache)
+            x = self._run_pair(inputs, received, chunk, cache)
         return self.runtime.for_gemms(x) if plan.last else x
 
-    def _run_pair(
-        self, source: Tensor, inputs: Inputs, received: Tensor | None, chunk: int, cache: Cache | None
-    ) -> Tensor:
+    def _run_pair(self, inputs: Inputs, received: Tensor | None, chunk: int, cache: Cache | None) -> Tensor:
         """Between decoder stages, the encoder's output travels behind the stream in one tensor."""
         plan = self.plans[chunk]
         starts = {depth.stack: layers.start for depth, layers in plan.layers.items()}
         encoded, x = received, None
         if "encoder" in starts:
-            encode = partial(self._run, "encoder", chunk, source, inputs, received)
+            encode = partial(self._run, "encoder", chunk, received, None, inputs)
             encoded = encode() if cache is None else cache.once(self, encode)
         assert encoded is not None
         if "decoder" not in starts:
             return encoded
         if starts["decoder"]:
             x, encoded = encoded.tensor_split([len(self.runtime.group.held(inputs.tokens.flatten()))])
-        memory = EncoderOutput.of(encoded, source, self.spec, self.runtime)
-        x = self._run("decoder", chunk, inputs.tokens, inputs, x, memory, cache)
+        x = self._run("decoder", chunk, x, encoded, inputs, cache)
         return x if plan.last else torch.cat([x, encoded])
 
     def _run(
         self,
         stack: StackName,
         chunk: int,
-        tokens: Tensor,
-        inputs: Inputs,
         x: Tensor | None,
-        memory: EncoderOutput | None = None,
+        encoded: Tensor | None,
+        inputs: Inputs,
         cache: Cache | None = None,
     ) -> Tensor:
         if x is None:
             assert self.tokens is not None
-            x = self.tokens.embed(tokens[:, 0 if cache is None else cache.length :].flatten())
+            x = self.tokens.embed(inputs.of(stack)[:, 0 if cache is None else cache.length :].flatten())
+        if self.replay is not None:
+            return self.replay(stack, chunk, x, encoded, inputs)
+        return self.run_part(stack, chunk, x, encoded, inputs, cache)
+
+    def run_part(
+        self,
+        stack: StackName,
+        chunk: int,
+        x: Tensor,
+        encoded: Tensor | None,
+        inputs: Inputs,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """The stream, [held tokens, hidden], through a chunk's layers of one stack."""
+        tokens, memory = inputs.of(stack), None
+        if encoded is not None:
+            memory = EncoderOutput.of(encoded, inputs.of("encoder"), self.spec, self.runtime)
         keys, slots = inputs.sample_keys, self.document_slots
         context = Context.of(stack, tokens, keys, memory, self.spec, self.runtime, cache, slots)
         if self.signal_sums is not None:
             pad_id = self.spec.vocabulary.pad_id
             real = self.runtime.group.held(tokens.flatten() != (-1 if pad_id is None else pad_id))
             context = context._replace(recorder=Recorder(self.signal_sums[stack], real))
-        return self.parts[_part_name(stack, chunk)](x.contiguous(), context)
+        return self.part(stack, chunk)(x.contiguous(), context)
 
 
 def _part_name(stack: StackName, chunk: int) -> str:

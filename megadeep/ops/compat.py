@@ -1,6 +1,7 @@
 """Every private or version-dependent part of PyTorch that the ops and layers use. It covers 2.8 and newer."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +35,16 @@ def constant_to_compiler(function: F) -> F:
 def many_recompilations(function: F, limit: int) -> F:
     """Lets a compiled function keep up to `limit` graphs."""
     return torch._dynamo.config.patch(recompile_limit=limit)(function)
+
+
+_ABANDONED_GRAPHS: list[torch.cuda.CUDAGraph] = []
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """After `capture_end` has raised, older allocators go on waiting for it, and point at the graph."""
+    _ABANDONED_GRAPHS.append(graph)
+    with suppress(RuntimeError):  # Newer ones have stopped.
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
 def sees_operators_only() -> bool:

@@ -85,9 +85,10 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_bytes()
 
 
-def peak_memory(device: torch.device) -> int:
+def peak_memory(device: torch.device, reserved: bool = False) -> int:
+    """`reserved` adds what the allocator keeps beside the tensors, which is where CUDA graphs work."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return (torch.cuda.max_memory_reserved if reserved else torch.cuda.max_memory_allocated)(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

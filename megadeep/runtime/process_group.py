@@ -22,6 +22,9 @@ _SOCKETS_PER_RANK = 8
 _LEAVING_SECONDS = 60
 # Without these, each of N ranks reads N records of 8N bytes, one at a time, from rank 0's store.
 _GLOO_START_UP = {"GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER": "1", "GLOO_ENABLE_STORE_V2_API": "1"}
+# NCCL would register a captured collective's buffers with its peers. A capture could then hang when another
+# rank's has failed, and with expandable segments a replay reads freed memory.
+_DEFAULTS = _GLOO_START_UP | {"NCCL_GRAPH_REGISTER": "0"}
 _LAZY_FROM_RANKS = 512  # From here on, a rank connects only to those that it talks to.
 _VARIABLES = ("DS_ACCELERATOR", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCH_GLOO_LAZY_INIT")
 
@@ -33,7 +36,7 @@ def joined(launch: Launch, device: torch.device, run: RunConfig) -> Iterator[Wor
         raise UserError(f"megadeep needs torch 2.8 or newer, not {torch.__version__}")
     if dist.is_initialized():
         raise UserError("torch.distributed is initialised already; megadeep sets up its own process group")
-    variables = {name: os.environ.get(name) for name in (*_VARIABLES, *_GLOO_START_UP)}
+    variables = {name: os.environ.get(name) for name in (*_VARIABLES, *_DEFAULTS)}
     threads, policy, status = torch.get_num_threads(), os.sched_getscheduler(0), 1
     excepthook = sys.excepthook  # torch wraps it
     try:
@@ -56,7 +59,7 @@ def join_world(launch: Launch, device: torch.device, run: RunConfig | None = Non
     # DeepSpeed reads these two when it is imported.
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else launch.local_rank)
-    for name, value in _GLOO_START_UP.items():
+    for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     if launch.size >= _LAZY_FROM_RANKS:
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")

@@ -230,7 +230,7 @@ class Trainer:
         flags = [bool(reason), self._save_asked, saver.busy, saver.failed, self.folder.gone]
         figures = [time.monotonic() - self._began, *readings]
         (memory, *raised), (self.seconds, *figures) = self._agreement(
-            [peak_memory(self.session.device), *flags], figures
+            [peak_memory(self.session.device, self.config.train.cuda_graphs), *flags], figures
         )
         stopping, saving, writing, save_failed, gone = map(bool, raised)
         self._save_due, self._save_asked = self._save_due or saving, False

@@ -1,0 +1,1 @@
+"""CUDA graphs: a stage's passes, captured once and then replayed without Python."""
