@@ -94,6 +94,15 @@ def on_the_fast_link(each: Contender, steps: int) -> tuple[float, float]:
     return statistics.median(seconds), (bytes_sent() - before) / 2 / (steps + 1)
 
 
+def slow_the_link(peer: Contender, seconds: float, sent: float, steps: int) -> float:
+    """Until the peer's step of `seconds` takes half as long again. Returns the bytes a second."""
+    limit_link(sent / (seconds / 2))
+    # Some of the time on the wire passes while the CPU copies, which it did on the fast link too.
+    missing = 1.5 * seconds - statistics.median(peer.run(steps))
+    limit_link(rate := sent / max(seconds / 2 + missing, seconds / 4))
+    return rate
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
@@ -116,8 +125,7 @@ def main() -> None:
             )
         with warmed_up(contenders):
             fast = [on_the_fast_link(each, 2 * args.steps) for each in contenders]
-            peer_seconds, peer_bytes = fast[-1]
-            limit_link(rate := peer_bytes / (peer_seconds / 2))
+            rate = slow_the_link(contenders[-1], *fast[-1], args.steps)
             for _ in range(args.rounds):
                 for each in contenders:
                     each.seconds += each.run(args.steps)
