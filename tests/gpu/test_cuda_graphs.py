@@ -20,20 +20,24 @@ GRAPHS = {"train.cuda_graphs": True}
 EXACT = BRIEF | GPU | {"train.deterministic": True, "train.eval_every": 2, "data.valid_samples": 3}
 DEEPER = {"model.layers": 5, "train.global_batch": 24, "train.micro_batch": 2}
 FEW = {"train.global_batch": 10, "train.micro_batch": 2}
+THREE = {"train.global_batch": 6, "train.micro_batch": 2}
 SEQUENCE = {"parallel.sequence": True}
 SPLITS = {
     "1f1b and data ranks": layout(pipeline=2, data=2) | DEEPER | BF16,
     "zero-bubble": layout(pipeline=2, data=2) | DEEPER | {"parallel.schedule": "zero-bubble"},
-    "interleaved, tensor ranks": layout(2, 2) | {"model.layers": 4, "parallel.schedule": "interleaved"},
+    "interleaved, tensor ranks": layout(2, 2)
+    | THREE
+    | {"model.layers": 4, "parallel.schedule": "interleaved"},
     "dualpipev, recomputed": layout(pipeline=2)
     | FEW
     | {"model.layers": 4, "parallel.schedule": "dualpipev", "parallel.recompute": "full"},
-    "documents, sequence parallel": CASES["decoder modern"] | layout(tensor=2) | SEQUENCE | BF16,
+    "documents, sequence parallel": CASES["decoder modern"] | layout(tensor=2) | THREE | SEQUENCE | BF16,
     "encoder, plain PyTorch": CASES["encoder keel"] | {"run.kernels": "torch"},
     "pairs, zero-bubble": CASES["pairs skip"]
     | layout(2, 2)
     | SEQUENCE
-    | {"parallel.schedule": "zero-bubble", "train.global_batch": 6, "train.micro_batch": 2},
+    | THREE
+    | {"parallel.schedule": "zero-bubble"},
     "own layers": {"model.ffn_class": "tests.gpu.test_own_code:Gated", "model.residual": "pre-ln"} | BF16,
     "compiled": {"train.compile": True} | BF16,
 }
@@ -115,6 +119,7 @@ def _leave_no_room(trainer):
     stage_graphs._SPARE_FACTOR = 1e12
 
 
+@standin_only
 @pytest.mark.slow
 def test_they_make_way_for_a_monitored_step_and_come_back(tmp_path, eager):
     counting = {"train.callbacks": [f"{__name__}:Counting"]}
