@@ -62,6 +62,8 @@ def _play(job: Job, rank: int, warm_up: bool) -> RankTrace:
     compute = Compute(torch.device("cuda", 0), dtype, kernels)
     engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
     engine.adopt_optimizer_shards(updates=0)
+    if config.train.cuda_graphs:  # Without values, there is nothing to compare a replay with.
+        engine.use_graphs(World(), lambda *outcome: None).trusted = True
     data = SimpleNamespace(train=SimpleNamespace(batch=lambda samples: _batch(spec, len(samples))))
     batches = Batches(data, config.train, config.run.seed, 0, layout.data)
     agree = StepAgreement(World(rank, layout.ranks), compute.device)
