@@ -15,6 +15,9 @@ Recipe = Literal["derived", "fitted", "none"]
 
 _MUON_FULL_RATE_SUBLAYERS = 8
 _FITTED_FULL_RATE_NORMS = 24
+# The derivation gives powers of the depth. These constants are measured: a branch's last matrix is what
+# drowns a normalised stream in one vector for all tokens, and `up` must leave the activation's linear range.
+_ADAMW_SHARES = {"attn.out": 1 / 8, "cross.out": 1 / 8, "ffn.down": 1 / 8, "ffn.up": 2.0, "branches": 1 / 2}
 
 
 class Multipliers(NamedTuple):
@@ -78,9 +81,12 @@ def with_same_decay(lr: float, eps: float = 1.0) -> Multipliers:
 
 def _derived(stack: Stack, muon: bool) -> dict[str, Multipliers]:
     budget = _MUON_FULL_RATE_SUBLAYERS if muon else 1
-    sensitivities = _sensitivities(stack)
+    shares, sensitivities = _ADAMW_SHARES if stack.rule.stream_norm else {}, _sensitivities(stack)
     # AdamW's updates of all sublayers point the same way, so each may make 1/S of the change.
-    rates = {group: min(1.0, budget / (stack.sublayers * s)) for group, s in sensitivities.items()}
+    rates = {
+        group: min(1.0, budget * shares.get(group, 1.0) / (stack.sublayers * sensitivity))
+        for group, sensitivity in sensitivities.items()
+    }
     if muon:
         rates |= _muon_rates(stack)
     return {group: with_same_decay(rates[group], eps=s) for group, s in sensitivities.items()}

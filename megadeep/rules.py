@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 Arch = Literal["decoder", "encoder", "encoder-decoder"]
 RuleName = Literal["deepnorm", "deepnorm-skip", "post-ln", "pre-ln", "keel"]
+BetaPlacement = Literal["published", "output"]
 StackName = Literal["encoder", "decoder"]
 StreamNorm = Literal["sum", "skip"]
 
@@ -46,6 +47,13 @@ class Rule:
     @property
     def final_norm(self) -> bool:
         return self.stream_norm != "sum"
+
+    def gain(self, role: str, beta: float, placement: BetaPlacement = "published") -> float:
+        """The factor on a projection's initial weights. `role` is `q`, `up` and so on."""
+        if placement == "output" and role in ("up", "gate", "down"):
+            # The activation reads values near 1, and the branch has attention's size: β from v, β from out.
+            return beta**2 if role == "down" else 1.0
+        return beta if role in self.scaled_by_beta else 1.0
 
 
 def _single_stack(layers: int) -> Constants:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from megadeep.config.section import ClassName, NonNegative, Number, Positive, Section
-from megadeep.rules import RULES, Arch, Constants, Depth, Rule, RuleName, stack_depths
+from megadeep.rules import RULES, Arch, BetaPlacement, Constants, Depth, Rule, RuleName, stack_depths
 
 MAX_LAYERS = 1_000_000
 PositiveNumber = Annotated[Number, Field(gt=0)]
@@ -47,7 +47,7 @@ class ModelConfig(Section):
         None,
         description="β, the gain of the branches' initial weights; null: from the rule and the depth.",
     )
-    beta_placement: Literal["published", "output"] = Field(
+    beta_placement: BetaPlacement = Field(
         "published",
         description="The feed-forward's β: on each of its matrices, or as β² on `down` alone (`output`).",
     )
@@ -156,7 +156,4 @@ class ModelConfig(Section):
 
     def gain(self, role: str, beta: float) -> float:
         """The factor on a projection's Xavier-normal initial weights. `role` is `q`, `up` and so on."""
-        if self.beta_placement == "output" and role in ("up", "gate", "down"):
-            # The activation reads values near 1, and the branch has attention's size: β from v, β from out.
-            return beta**2 if role == "down" else 1.0
-        return beta if role in self.rule.scaled_by_beta else 1.0
+        return self.rule.gain(role, beta, self.beta_placement)

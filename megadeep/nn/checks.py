@@ -9,3 +9,8 @@ def check_positive(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a number, not a {type(value).__name__}")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value} must be positive and finite")
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not one of {', '.join(choices)}")

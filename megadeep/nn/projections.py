@@ -30,27 +30,55 @@ _ROLES_BY_STEM = {
     "kv": ("k", "v"),
     "qkv": _QKV,
     "c_attn": _QKV,
+    "v": ("v",),
+    "value": ("v",),
+    "values": ("v",),
+    "up": ("up",),
+    "gate": ("gate",),
+    "down": ("down",),
 }
-_ANY_OTHER = ("out",)  # No rule tells v, out and the feed-forward weights apart.
+_ANY_OTHER = ("out",)  # Told by identity from an "out" that the user has given.
 
 
 class Projection(NamedTuple):
     name: str
     weight: Tensor
     roles: Sequence[str]  # of equal blocks of rows, in order
+    bias: Tensor | None
 
 
-def projections_of(path: str, layer: nn.Module, roles: Mapping[str, Sequence[str]]) -> Iterator[Projection]:
+def branch_projections(
+    path: str, branch: nn.Module, roles: Mapping[str, Sequence[str]], width: int | None = None
+) -> list[Projection]:
+    """All projections in `branch`. With the stream's `width`, those of a feed-forward are told apart."""
+    found = [
+        projection
+        for name, layer in branch.named_modules(prefix=path)
+        for projection in _projections_of(name, layer, roles)
+    ]
+    if width is None or any(set(each.roles) & set(_QKV) for each in found):
+        return found
+    unknown = [each for each in found if each.roles is _ANY_OTHER and not nn.parameter.is_lazy(each.weight)]
+    to_stream = [each.name for each in found if "down" in each.roles]
+    to_stream = to_stream or [each.name for each in unknown if len(each.weight) == width][-1:]
+    guesses = {each.name: ("down",) if each.name in to_stream else ("up",) for each in unknown}
+    if not to_stream or len(found) < 2:
+        return found
+    return [each._replace(roles=guesses.get(each.name, each.roles)) for each in found]
+
+
+def _projections_of(path: str, layer: nn.Module, roles: Mapping[str, Sequence[str]]) -> Iterator[Projection]:
     """The projections that `layer` holds itself, without those of its children."""
     prefix = f"{path}." if path else ""
     if isinstance(layer, nn.MultiheadAttention):
         for attribute, packed in _ATTENTION_WEIGHTS.items():
             if (weight := getattr(layer, attribute)) is not None:
-                yield Projection(prefix + attribute, weight, packed)
+                yield Projection(prefix + attribute, weight, packed, layer.in_proj_bias)
     elif isinstance(layer, _LAYERS):
         given = [packed for ending, packed in roles.items() if _ends_with(path, ending)]
         weight = layer.weight
-        yield Projection(prefix + "weight", weight, given[0] if given else _roles_by_name(path, weight))
+        own = given[0] if given else _roles_by_name(path, weight)
+        yield Projection(prefix + "weight", weight, own, layer.bias)
 
 
 def check_roles(module: nn.Module, roles: Mapping[str, Sequence[str]]) -> None:

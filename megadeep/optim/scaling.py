@@ -54,9 +54,7 @@ class Scaling:
         for_depth = next(
             (self.groups[g] for g in self._groups(name, is_matrix) if g in self.groups), _UNSCALED
         )
-        return (
-            for_depth.times(self._for_width(name)) if is_matrix and self.optimizer.base_hidden else for_depth
-        )
+        return for_depth.times(self._for_width(name, is_matrix)) if self.optimizer.base_hidden else for_depth
 
     @property
     def lr_multipliers(self) -> dict[str, float]:
@@ -91,11 +89,15 @@ class Scaling:
         roles = [] if is_own else [f"{module}.{'.'.join(inner)}", f"{module}.{inner[0]}"]
         return [f"{stack}.{group}" for group in (*roles, *["branch_vectors"] * (not is_matrix), "branches")]
 
-    def _for_width(self, name: str) -> Multipliers:
-        model, base = self.model, self.optimizer.base_hidden or self.model.hidden
-        ratio = model.hidden / base
-        if ".layers." in name:
+    def _for_width(self, name: str, is_matrix: bool) -> Multipliers:
+        model, rule = self.model, self.model.rule
+        ratio = model.hidden / (self.optimizer.base_hidden or model.hidden)
+        if is_matrix and ".layers." in name:
             return by_width(ratio, self.optimizer.name == "muon")
+        # With no norm before it, the first branch's biases meet embeddings that shrink with the width.
+        is_bare = rule.stream_norm == "sum" and not rule.input_norm and not model.has_embed_norm
+        if not is_matrix and not (is_bare and ".layers.0.attn." in name and name.endswith(".bias")):
+            return _UNSCALED
         if model.tie_embeddings or name == "head.weight":
             return with_same_decay(1 / ratio)
         return with_same_decay(ratio**-0.5)  # A table that is only looked up follows its initial size.

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import megadeep
-from megadeep import rules
+from megadeep import multipliers, rules
 from megadeep.checkpoint import saver
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.errors import RunError, UserError
@@ -171,8 +171,8 @@ def _resume_under_other_formulas(config):
     rules.RULES["deepnorm"] = dataclasses.replace(
         rules.RULES["deepnorm"],
         constants=lambda depth: rules.Constants(3.0, 0.1),
-        lr_multipliers=lambda depth: rules.LrMultipliers(0.2, 0.3),
     )
+    multipliers._ADAMW_SHARES["attn.v"] = 0.01
     megadeep.Trainer(config).fit()
     return megadeep.load(config.run.dir).spec.constants
 

@@ -56,7 +56,7 @@ def _pinned_and_configured(world, plain, configured):
     job, results = build_job(world, configured), []
     spec = replace(job.engine.spec, config=plain.model, constants={"decoder": Constants(1.7, 0.3)})
     settings = plain.parallel, plain.train, plain.optimizer, job.engine.compute
-    pinned = Engine(spec, Layout(), *settings, {"decoder.branches": 0.1})
+    pinned = Engine(spec, Layout(), *settings, job.engine.scaling)
     pinned.initialise(plain.run.seed)
     for engine in (pinned, job.engine):
         results.append([engine.step(job.batches.for_step(step, 0), 1e-2).loss for step in (1, 2)])

@@ -56,27 +56,6 @@ def test_steps_match_adamw_with_clipping_decay_and_each_tensors_multipliers(tmp_
     assert events(tmp_path, "start")[0]["rate_factors"] == scaling.lr_multipliers
 
 
-@pytest.mark.parametrize(
-    ("rule", "layers", "scaling", "norms", "branches"),
-    [
-        ("deepnorm", 12, "auto", 1, 1),
-        ("deepnorm", 100, "auto", 0.12, 1),
-        ("deepnorm", 1000, "auto", 0.012, 0.158489),
-        ("deepnorm", 1000, "none", 1, 1),
-        ("deepnorm-skip", 12, "auto", 1, 1),
-        ("deepnorm-skip", 1000, "auto", 0.012, 0.109545),
-        ("pre-ln", 1000, "auto", 1, 1),
-    ],
-)
-def test_the_multipliers_follow_the_depth(tmp_path, rule, layers, scaling, norms, branches):
-    config = small_config(
-        tmp_path, {"model.residual": rule, "model.layers": layers, "optimizer.depth_scaling": scaling}
-    )
-    assert list(config.optimizer.lr_multipliers(config.model).values()) == pytest.approx(
-        [norms, branches], rel=1e-5
-    )
-
-
 @pytest.mark.parametrize("family", [ENCODER, PAIRS], ids=["encoder", "pairs"])
 @pytest.mark.slow
 def test_the_loss_and_its_gradient_are_means_over_the_whole_batchs_counted_tokens(tmp_path, family):

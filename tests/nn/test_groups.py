@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from megadeep.nn import DeepNorm, parameter_groups
-from megadeep.rules import RULES, Depth
+from megadeep.config.loading import load_config
+from megadeep.nn import DeepNorm, apply_beta, parameter_groups
+from megadeep.optim.scaling import Scaling
+from megadeep.rules import RULES
 
 
 def stack(rule, layers=110):
@@ -21,8 +23,8 @@ def settings(model, **options):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_rules_factors_apply_and_only_matrices_decay(rule):
-    model, (norms, branches) = stack(rule), RULES[rule].lr_multipliers(Depth("decoder", 110))
-    assert (norms < 1, branches < 1) == (rule.startswith("deepnorm"),) * 2
+    fitted = {"deepnorm": (24 / 220, (200 / 220) ** 0.8), "deepnorm-skip": (24 / 220, (24 / 220) ** 0.5)}
+    model, (norms, branches) = stack(rule), fitted.get(rule, (1, 1))
     matrices = ("sublayer.weight", "in_proj_weight", "out_proj.weight")
     assert settings(model) == {
         name: (
@@ -51,8 +53,70 @@ def test_frozen_parameters_are_left_out():
         ({"lr": 0}, "lr=0"),
         ({"weight_decay": -1}, "weight_decay=-1"),
         ({"sublayers": 0}, "sublayers=0"),
+        ({"base_hidden": 0}, "base_hidden=0"),
+        ({"depth_scaling": "auto"}, "depth_scaling='auto' is not one of derived"),
+        ({"optimizer": "sgd"}, "optimizer='sgd'"),
+        ({"beta_placement": "down"}, "beta_placement='down'"),
     ],
 )
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         parameter_groups(**{"model": stack("deepnorm", layers=1), "lr": 1.0, **change})
+
+
+def linears(**widths):
+    return nn.ModuleDict({name: nn.Linear(*shape) for name, shape in widths.items()})
+
+
+@pytest.mark.parametrize("rule", ["deepnorm", "deepnorm-skip", "pre-ln"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize(("activation", "placement"), [("gelu", "published"), ("swiglu", "output")])
+def test_derived_groups_are_the_trainers(rule, optimizer, activation, placement):
+    model_keys = {"residual": rule, "activation": activation, "beta_placement": placement, "hidden": 8}
+    words = [f"model.{key}={value}" for key, value in model_keys.items()]
+    config = load_config("tiny", [*words, f"optimizer.name={optimizer}", "optimizer.base_hidden=2"])
+    scaling, alpha = (
+        Scaling.new(config.model, config.optimizer),
+        config.model.constants(*config.model.stacks)[0],
+    )
+    gate = {"gate": (8, 32)} if activation == "swiglu" else {}
+    attn = DeepNorm(linears(q=(8, 8), k=(8, 8), v=(8, 8), out=(8, 8)), 8, alpha, rule)
+    model = nn.ModuleDict(
+        {"attn": attn, "ffn": DeepNorm(linears(up=(8, 32), down=(32, 8), **gate), 8, alpha, rule)}
+    )
+    options = {"optimizer": optimizer, "beta_placement": placement, "base_hidden": 2, "sublayers": 48}
+    groups = parameter_groups(model, 0.5, 0.1, depth_scaling="derived", eps=1e-6, **options)
+    group_of = {parameter: group for group in groups for parameter in group["params"]}
+    for name, parameter in model.named_parameters():
+        whole = name.replace(".sublayer", "").replace(".input_norm", ".norm").replace(".norm", "_norm")
+        lr, eps, decay = scaling.of(f"decoder.layers.1.{whole}", parameter.shape)
+        group, is_matrix = group_of[parameter], parameter.ndim == 2
+        assert (group["lr"], group["weight_decay"]) == pytest.approx((0.5 * lr, 0.1 * decay * is_matrix)), (
+            name
+        )
+        assert group.get("muon", False) == (optimizer == "muon" and is_matrix)
+        assert group.get("eps") == (None if group.get("muon") else pytest.approx(1e-6 * eps, abs=0))
+
+
+def unnamed_layer():
+    ffn = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+    return nn.Sequential(DeepNorm(nn.MultiheadAttention(8, 2), 8, 4.0), DeepNorm(ffn, 8, 4.0))
+
+
+def test_packed_rows_take_their_lowest_rate_and_a_feed_forward_is_known_by_its_shape():
+    model = nn.Sequential(unnamed_layer(), nn.Linear(8, 8))
+    found = settings(model, depth_scaling="derived", sublayers=256, beta=0.125)
+    v = 0.5 * 4 / (256 * 0.125)
+    rates = {"0.sublayer.in_proj_weight": v, "0.sublayer.out_proj.weight": v / 8}
+    rates |= {"1.sublayer.0.weight": 2 * v, "1.sublayer.2.weight": v / 8}
+    assert {name: found[f"0.{name}"][0] for name in rates} == pytest.approx(rates)
+
+
+def test_the_output_placement_puts_beta_squared_on_the_feed_forwards_last_layer():
+    model = unnamed_layer()
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    apply_beta(model, 0.5, beta_placement="output")
+    for name, gain in {"0.sublayer.out_proj": 0.5, "1.sublayer.0": 1, "1.sublayer.2": 0.25}.items():
+        assert torch.equal(model.get_parameter(f"{name}.weight"), gain * before[f"{name}.weight"])
+    with pytest.raises(ValueError, match="found no feed-forward"):
+        apply_beta(model[1].sublayer, 0.5, beta_placement="output")

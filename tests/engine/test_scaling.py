@@ -1,0 +1,149 @@
+"""The multipliers, against values worked out by hand, and what a stored run keeps of them."""
+
+import subprocess
+import sys
+
+import pytest
+
+import megadeep
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.config.loading import load_config
+from megadeep.optim.scaling import Scaling
+from tests.runs import column, events, in_a_process, small_config
+
+S = 256  # sublayers of 128 layers: α = 4 and β = 1 / (4·√2)
+ALPHA, BETA = 4, 32**-0.5
+PAIRS = {"arch": "encoder-decoder", "encoder_layers": 27, "layers": 27}
+
+
+def multipliers(name, model=None, /, **optimizer):
+    words = [f"model.{key}={value}" for key, value in ({"layers": 128} | (model or {})).items()]
+    config = load_config("tiny", words + [f"optimizer.{key}={value}" for key, value in optimizer.items()])
+    name = name if name.startswith(("embed", "head", "decoder", "encoder")) else f"decoder.layers.3.{name}"
+    is_matrix = name.endswith("weight") and "norm" not in name
+    return Scaling.new(config.model, config.optimizer).of(name, (64, 64) if is_matrix else (64,))
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "lr", "eps"),
+    [
+        ("attn.q.weight", {}, 2 * S**-0.25, BETA**2 / ALPHA),
+        ("attn.v.weight", {}, 2**0.5 * S**-0.5, BETA / ALPHA),
+        ("attn.out.weight", {}, 2**0.5 * S**-0.5 / 8, BETA / ALPHA),
+        ("ffn.up.weight", {}, 2**1.5 * S**-0.5, BETA / ALPHA),
+        ("ffn.up.bias", {}, 2**0.5 * S**-0.5, BETA / ALPHA),
+        ("ffn.down.bias", {}, S**-0.75, 1 / ALPHA),
+        ("ffn_norm.weight", {}, 1 / S, 1),
+        ("decoder.layers.127.ffn_norm.weight", {}, 1, 1),
+        ("embed.tokens.weight", {}, 1, 1),
+        ("ffn.gate.weight", {"activation": "swiglu"}, 2 * S**-0.25, BETA**2 / ALPHA),
+        ("ffn.up.weight", {"beta_placement": "output"}, 1, BETA**2 / ALPHA),
+        ("ffn.down.weight", {"beta_placement": "output"}, S**-0.75 / 8, 1 / ALPHA),
+        ("attn.k_norm.weight", {"qk_norm": True}, 2 * S**-0.25, BETA**2 / ALPHA),
+        ("attn.v.weight", {"alpha": 2, "beta": 0.5}, 4 / S, 1 / 4),
+        ("attn.v.weight", {"residual": "deepnorm-skip"}, 2**0.5 * S**-0.75, BETA),
+        ("decoder.layers.127.ffn_norm.bias", {"residual": "deepnorm-skip"}, 1 / S, 1),
+        ("decoder.final_norm.weight", {"residual": "deepnorm-skip"}, 1, 1),
+        ("attn.out.weight", {"residual": "pre-ln"}, S**-0.5, S**-0.5),
+        ("attn_norm.weight", {"residual": "pre-ln"}, S**-0.5, S**-0.5),
+        # CompleteP: a branch over S, as a factor on its last matrix.
+        ("ffn.down.weight", {"residual": "pre-ln", "beta": S**-0.5, "beta_placement": "output"}, 1 / S, 1),
+        ("ffn.up.weight", {"residual": "pre-ln", "beta": S**-0.5, "beta_placement": "output"}, 1, 1 / S),
+        ("cross.v.weight", PAIRS, 2**0.5 / 9, 2**-0.5 / 9),
+        ("encoder.layers.3.attn_norm.weight", PAIRS, 1 / 54, 1),
+        ("encoder.layers.26.ffn_norm.weight", PAIRS | {"layers": 9}, 1, 1),
+        ("attn.anything.weight", {"attention_class": "a:B"}, 2**-0.5 * S**-0.5, BETA / ALPHA),
+        ("attn.q.bias", {"attention_class": "a:B"}, S**-0.75, 1 / ALPHA),
+    ],
+)
+def test_adamws_follow_from_alpha_beta_and_the_depth(name, model, lr, eps):
+    assert multipliers(name, model) == pytest.approx((lr, eps, 1 / lr))
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "lr"),
+    [
+        ("attn.q.weight", {}, 1),
+        ("attn.out.weight", {}, (8 / S) ** 0.125),
+        ("attn_norm.weight", {}, 8 / S),
+        ("ffn.up.weight", {"beta_placement": "output"}, (8 / S) ** 0.125 / BETA),
+        ("ffn.down.weight", {"beta_placement": "output"}, (8 / S) ** 0.125 * BETA),
+        ("attn.q.weight", {"residual": "deepnorm-skip"}, 1 / ALPHA),
+        ("ffn.down.weight", {"residual": "pre-ln"}, 1),
+    ],
+)
+def test_muons_fall_far_less(name, model, lr):
+    assert multipliers(name, model, name="muon").lr == pytest.approx(lr)
+
+
+@pytest.mark.parametrize(
+    ("rule", "layers", "scaling", "norms", "branches"),
+    [
+        ("deepnorm", 12, "fitted", 1, 1),
+        ("deepnorm", 100, "fitted", 0.12, 1),
+        ("deepnorm", 1000, "fitted", 0.012, 0.158489),
+        ("deepnorm", 1000, "none", 1, 1),
+        ("deepnorm-skip", 12, "fitted", 1, 1),
+        ("deepnorm-skip", 1000, "fitted", 0.012, 0.109545),
+        ("pre-ln", 1000, "fitted", 1, 1),
+    ],
+)
+def test_fitted_and_none_leave_eps_and_decay_alone(rule, layers, scaling, norms, branches):
+    model = {"residual": rule, "layers": layers}
+    for name, lr in {"attn_norm.bias": norms, "attn.q.weight": branches, "ffn.down.bias": branches}.items():
+        assert multipliers(name, model, depth_scaling=scaling) == pytest.approx((lr, 1, 1), rel=1e-5)
+
+
+def test_a_users_own_rates_replace_the_derived_ones():
+    for name, lr in {"attn_norm.weight": 0.2, "attn.q.weight": 0.0, "ffn.down.bias": 0.0}.items():
+        assert multipliers(name, norm_rate=0.2, branch_rate=0) == (lr, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "tied", "name", "wanted"),
+    [
+        ("attn.q.weight", True, "adamw", (1 / 4, 1 / 4, 4)),
+        ("attn.q.weight", True, "muon", (1 / 2, 1 / 4, 2)),
+        ("attn.q.bias", True, "adamw", (1, 1, 1)),
+        ("decoder.layers.0.attn.out.bias", True, "adamw", (1 / 4, 1, 4)),
+        ("embed.tokens.weight", True, "muon", (1 / 4, 1, 4)),
+        ("embed.tokens.weight", False, "adamw", (1 / 2, 1, 2)),
+        ("head.weight", False, "adamw", (1 / 4, 1, 4)),
+    ],
+)
+def test_four_times_the_base_width(tensor, tied, name, wanted):
+    options = {"name": name, "base_hidden": 16, "depth_scaling": "none"}
+    assert multipliers(tensor, {"tie_embeddings": tied}, **options) == pytest.approx(wanted)
+
+
+@pytest.mark.slow
+def test_it_needs_no_torch():
+    code = "import sys, megadeep.optim.scaling; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def _train_in_turn(folder):
+    def fit(name, **keys):
+        settings = {"model.layers": 2, "train.steps": 4, "train.global_batch": 2, "monitor.layers_every": 0}
+        settings |= {key.replace("_", ".", 1): value for key, value in keys.items()}
+        return megadeep.Trainer(small_config(folder / name, settings)).fit().checkpoint
+
+    for recipe in ("fitted", "derived"):
+        fit(f"whole-{recipe}", optimizer_depth_scaling=recipe)
+        fit(recipe, optimizer_depth_scaling=recipe, train_stop_after=1)
+        fit(recipe)
+    fit("changed", optimizer_depth_scaling="fitted", train_stop_after=1)
+    fit("changed", optimizer_depth_scaling="derived", train_stop_after=2)
+    fit("changed")
+    fit("branched", train_branch_from=folder / "fitted", train_steps=5)
+    return Checkpoint(fit("initialised", train_init_from=folder / "fitted")).manifest.recipe
+
+
+@pytest.mark.slow
+def test_auto_is_what_a_stored_run_has_and_derived_for_a_new_one(tmp_path):
+    assert in_a_process(_train_in_turn, tmp_path) == "derived"
+    for recipe in ("fitted", "derived"):
+        assert column(tmp_path / recipe, "loss") == column(tmp_path / f"whole-{recipe}", "loss")
+    assert column(tmp_path / "fitted", "loss") != column(tmp_path / "derived", "loss")
+    for name, recipes in {"changed": ["fitted", "derived", "derived"], "branched": ["fitted"]}.items():
+        assert [start["depth_scaling"] for start in events(tmp_path / name, "start")] == recipes
