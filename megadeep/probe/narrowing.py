@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.model.cuts import model_flops, plan_ranks
@@ -11,6 +12,7 @@ from megadeep.plan.memory import rank_memory
 from megadeep.plan.summary import setting_of
 from megadeep.text import byte_size
 
+ALONE = {"tensor": 1, "pipeline": 1, "data": 1, "sequence": False, "schedule": "1f1b"}
 _FLOPS_PER_STEP = {"cpu": 5e10, "cuda": 1e14}
 _LEAST_BATCH, _LEAST_LENGTH, _LEAST_HIDDEN, _LEAST_HEAD_WIDTH = 8, 64, 32, 16
 _SHOWN = {"model": ("hidden", "heads", "kv_heads", "ffn_hidden"), "data": ("seq_len",)}
@@ -22,9 +24,9 @@ class Room(NamedTuple):
     memory: int
 
 
-def narrowed(config: Config, vocabulary: VocabularySpec, room: Room) -> Config:
+def narrowed(config: Config, vocabulary: VocabularySpec, room: Room, keep_width: bool = False) -> Config:
     """The first candidate that is quick and fits, or else the smallest."""
-    for candidate in _candidates(config):
+    for candidate in _candidates(config, keep_width):
         spec = ModelSpec(candidate.model, vocabulary, candidate.data.seq_len)
         setting = setting_of(candidate, spec, 1, room.device_type == "cuda")
         memory = rank_memory(setting, 0, plan_ranks(spec, candidate.parallel)[0]).peak
@@ -56,25 +58,28 @@ def changed(config: Config, **sections: dict[str, Any]) -> Config:
     return Config.model_validate({name: values[name] | sections.get(name, {}) for name in values})
 
 
-def _candidates(config: Config) -> Iterator[Config]:
+def _candidates(config: Config, keep_width: bool) -> Iterator[Config]:
     """The width goes last, because the stable learning rate depends on it most."""
     batch = config.train.global_batch
-    alone = {"tensor": 1, "pipeline": 1, "data": 1, "sequence": False, "schedule": "1f1b"}
-    yield (config := changed(config, parallel=alone, train={"micro_batch": batch, "compile": False}))
+    yield (config := changed(config, parallel=ALONE, train={"micro_batch": batch, "compile": False}))
     while batch > _LEAST_BATCH:
         batch = max(_LEAST_BATCH, batch // 2)
         yield (config := changed(config, train={"global_batch": batch, "micro_batch": batch}))
     # Pairs are never cut, so a shorter length could leave none.
     while config.data.seq_len > _LEAST_LENGTH and config.model.arch != "encoder-decoder":
         yield (config := changed(config, data={"seq_len": max(_LEAST_LENGTH, config.data.seq_len // 2)}))
-    while (model := config.model).hidden > _LEAST_HIDDEN:
+    while (model := config.model).hidden > _LEAST_HIDDEN and not keep_width:
         width = min(model.head_width, _LEAST_HEAD_WIDTH) if model.heads < 4 else model.head_width
         heads = max(_LEAST_HIDDEN, model.hidden // 2) // width or 1
-        groups = model.heads // model.key_heads
-        shape = {
-            "hidden": heads * width,
-            "heads": heads,
-            "kv_heads": model.kv_heads and (heads // groups if heads % groups == 0 else 1),
-            "ffn_hidden": model.ffn_hidden and max(1, model.ffn_hidden * heads * width // model.hidden),
-        }
-        yield (config := changed(config, model=shape))
+        yield (config := changed(config, model=with_heads(model, heads, width)))
+
+
+def with_heads(model: ModelConfig, heads: int, width: int) -> dict[str, Any]:
+    """The keys that give a model `heads` heads of this width, and keep its proportions."""
+    groups = model.heads // model.key_heads
+    return {
+        "hidden": heads * width,
+        "heads": heads,
+        "kv_heads": model.kv_heads and (heads // groups if heads % groups == 0 else 1),
+        "ffn_hidden": model.ffn_hidden and max(1, model.ffn_hidden * heads * width // model.hidden),
+    }

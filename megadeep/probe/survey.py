@@ -1,13 +1,16 @@
-"""The trials of one probe: each rule at each learning rate, on one narrowed config."""
+"""The trials of one probe: each rule at each size and learning rate, on one narrowed config."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch.distributed as dist
 
 from megadeep.config.whole import Config
-from megadeep.probe.narrowing import Room, changed, differences, narrowed
+from megadeep.errors import UserError
+from megadeep.probe.narrowing import ALONE, Room, changed, differences, narrowed, with_heads
 from megadeep.runtime.compute import choose_compute
 from megadeep.runtime.device import choose_device, free_memory
 from megadeep.runtime.launch import Launch
@@ -17,17 +20,28 @@ from megadeep.train.inputs import checked_data, vocabulary_of
 
 
 class Survey:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, depths: Sequence[int] = (), widths: Sequence[int] = ()) -> None:
+        """`depths` and `widths` replace the config's. All sizes get the batches that suit the largest."""
+        self.model, self.depths, self.widths = config.model, sorted(set(depths)), sorted(set(widths))
+        for hidden in widths:
+            if hidden % (head := config.model.head_width):
+                raise UserError(f"--hidden {hidden} must be a multiple of the config's head width, {head}")
+        config = self._sized(config, max(depths, default=0), max(widths, default=0))
         self.device = choose_device(config.run.device, Launch())
         self.data = checked_data(config)
         room = Room(self.device.type, free_memory(self.device))
-        self.config = narrowed(config, vocabulary_of(self.data), room)
+        self.config = narrowed(config, vocabulary_of(self.data), room, keep_width=bool(widths))
         self.narrowed = differences(config, self.config)
         if self.config.data != config.data:
             self.data = checked_data(self.config)
 
     def trials(
-        self, rules: Sequence[str], lrs: Sequence[float], steps: int, warn: Callable[[str], None]
+        self,
+        rules: Sequence[str],
+        lrs: Sequence[float],
+        steps: int,
+        warn: Callable[[str], None],
+        warmup: int = 0,
     ) -> Iterator[dict[str, Any]]:
         config, device = self.config, self.device
         world = join_world(Launch(), device)
@@ -36,7 +50,8 @@ class Survey:
 
             compute = choose_compute(config, Launch(), world, warn)
             batches = Batches(self.data, config.train, config.run.seed, 0, 1)
-            for variant in (self._variant(rule, lr) for rule in rules for lr in lrs):
+            for rule, layers, hidden, lr in product(rules, self.depths or [0], self.widths or [0], lrs):
+                variant = self._sized(self._variant(rule, lr, warmup), layers, hidden)
                 with compute.applied():
                     trial = run_trial(variant, vocabulary_of(self.data), batches, compute, steps)
                 gc.collect()  # An engine is full of cycles.
@@ -44,10 +59,22 @@ class Survey:
         finally:
             dist.destroy_process_group()
 
-    def _variant(self, rule: str, lr: float) -> Config:
+    def _sized(self, config: Config, layers: int, hidden: int) -> Config:
+        """With the proportions of the user's model, its two stacks' included. 0 leaves a size as it is."""
+        model, keys = self.model, {}
+        if layers:
+            keys = {
+                "layers": layers,
+                "encoder_layers": math.ceil(model.encoder_layers * layers / model.layers),
+            }
+        if hidden:
+            keys |= with_heads(model, hidden // model.head_width, model.head_width)
+        return changed(config, model=keys, parallel=ALONE)
+
+    def _variant(self, rule: str, lr: float, warmup: int) -> Config:
         """The user's constants and multipliers were chosen for their rule, so other rules go without."""
         model: dict[str, Any] = {"residual": rule}
-        optimizer: dict[str, Any] = {"lr": lr, "min_lr": 0}
+        optimizer: dict[str, Any] = {"lr": lr, "min_lr": 0, "warmup_steps": warmup, "schedule": "constant"}
         if rule != self.config.model.residual:
             model |= dict.fromkeys(("alpha", "beta", "norm_eps"))
             optimizer |= dict.fromkeys(("norm_rate", "branch_rate"))

@@ -11,6 +11,7 @@ from megadeep.config.whole import Config
 from megadeep.engine.engine import Engine
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
+from megadeep.optim.lr_schedule import learning_rate
 from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import Compute
 from megadeep.train.batches import Batches
@@ -18,6 +19,8 @@ from megadeep.train.batches import Batches
 _DEPTH_PARTS = 5
 # Healthy models also lose their spread for a while, as they learn how often tokens occur, but not at once.
 _COLLAPSED_BELOW = 0.02
+# After 12 steps, models that went on to learn had kept 7e-6 or more, and those that did not 2e-8 or less.
+_DROWNED_BELOW = 1e-6
 _STARVED_BELOW = 1e-5
 _STEPS_TO_LEARN, _LEARNED_BELOW = 150, 0.96  # of the unigram entropy
 
@@ -41,7 +44,8 @@ def run_trial(
 
     before, changes, spreads, trained = output(), [], [], []
     for step in range(1, steps + 1):
-        result = engine.step(batches.for_step(step, (step - 1) * size), config.optimizer.lr, step == steps)
+        lr = learning_rate(config.optimizer, step, steps)
+        result = engine.step(batches.for_step(step, (step - 1) * size), lr, step == steps)
         after = output()
         trained.append(result.loss)
         changes.append(float((after - before).norm() / before.norm()))
@@ -53,6 +57,8 @@ def run_trial(
     }
     return {
         "rule": config.model.residual,
+        "layers": config.model.layers,
+        "hidden": config.model.hidden,
         "lr": config.optimizer.lr,
         "rate_factors": engine.scaling.lr_multipliers,
         "loss": losses,
@@ -76,6 +82,8 @@ def _trouble(losses: list[float], spreads: list[float], gradients: dict[str, lis
         return "after one update, the output is the same for all tokens"
     if any(parts[0] < _STARVED_BELOW * parts[-1] for parts in gradients.values()):
         return "the gradient does not reach the first layers"
+    if spreads[-1] < _DROWNED_BELOW:
+        return "it collapses: the output has become the same for all tokens"
     if statistics.fmean(losses[len(losses) // 2 :]) > 1.02 * losses[0]:
         return "the loss rises"
     return None

@@ -7,8 +7,10 @@ from megadeep.errors import UserError
 from megadeep.model.spec import VocabularySpec
 from megadeep.probe.narrowing import Room, differences, narrowed
 from megadeep.probe.survey import Survey
+from megadeep.probe.transfer import transfer
 from tests.commands import MEGADEEP, call, run
 from tests.ranks import start
+from tests.runs import in_a_process
 
 DEEP = [
     "model.layers=100",
@@ -16,6 +18,7 @@ DEEP = [
     "data.seq_len=16",
     "train.global_batch=4",
     "parallel.pipeline=2",
+    "optimizer.depth_scaling=fitted",
 ]
 
 
@@ -78,7 +81,105 @@ def test_a_depth_that_cannot_fit_is_refused():
 
 
 @pytest.mark.parametrize(
-    "words", [["--lr", "0"], ["--lr", "1e-3,nan"], ["--rules", "deep"], ["--steps", "1"]]
+    "words",
+    [
+        ["--lr", "0"],
+        ["--lr", "1e-3,nan"],
+        ["--rules", "deep"],
+        ["--steps", "1"],
+        ["--layers", "4,0"],
+        ["--hidden", "24"],
+        ["--warmup", "12"],
+    ],
 )
 def test_bad_input_is_refused(capsys, words):
     assert call(capsys, "probe", "tiny", *words)[:2] == (2, "")
+
+
+SMALL = ["model.hidden=32", "model.heads=2", "data.seq_len=16", "train.global_batch=4"]
+
+
+def _sweep(overrides, depths, widths, lr, steps):
+    config = load_config("tiny", [*SMALL, *overrides])
+    return list(Survey(config, depths, widths).trials([config.model.residual], [lr], steps, pytest.fail))
+
+
+def _first_changes_by_depth(cases):
+    return [[trial["output_change"][0] for trial in _sweep(case, [4, 64], [], 1e-4, 2)] for case in cases]
+
+
+@pytest.mark.slow
+def test_derived_multipliers_keep_an_update_the_same_size_at_every_depth():
+    cases = [
+        ["optimizer.depth_scaling=none"],
+        [],
+        ["model.residual=deepnorm-skip"],
+        ["model.activation=swiglu", "model.beta_placement=output"],
+        ["model.arch=encoder"],
+        [
+            "model.arch=encoder-decoder",
+            "model.encoder_layers=24",
+            "data.train=builtin:python-docs-pairs",
+            "data.seq_len=32",
+        ],
+    ]
+    unscaled, *derived = (deep / shallow for shallow, deep in in_a_process(_first_changes_by_depth, cases))
+    assert unscaled > 4
+    assert all(0.5 < growth < 2 for growth in derived), derived
+
+
+def _verdicts_by_width(optimizer):
+    words = ["model.layers=2", f"optimizer.name={optimizer}"]
+    sweeps = (
+        _sweep([*words, f"optimizer.base_hidden={base}"], [], [32, 256], 1e-4, 2) for base in ("null", 32)
+    )
+    return [transfer(trials)[0] for trials in sweeps]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_base_hidden_keeps_an_update_the_same_size_at_every_width(optimizer):
+    without, carried = in_a_process(_verdicts_by_width, optimizer)
+    assert "an update moves a larger model" in without["trouble"]
+    assert (carried["trouble"], carried["change_growth"]) == (None, pytest.approx(1, abs=0.5))
+
+
+def _troubles_at_a_high_rate():
+    words = ["data.seq_len=64", "train.global_batch=8"]
+    recipes = ([*words, f"optimizer.depth_scaling={recipe}"] for recipe in ("fitted", "derived"))
+    return [_sweep(recipe, [4], [], 1e-2, 12)[0]["trouble"] for recipe in recipes]
+
+
+@pytest.mark.slow
+def test_it_warns_of_the_collapse_that_the_derived_multipliers_prevent():
+    fitted, derived = in_a_process(_troubles_at_a_high_rate)
+    assert ("collapses" in fitted, derived) == (True, None)
+
+
+@pytest.mark.slow
+def test_one_call_sweeps_depths_and_widths():
+    words = ["tiny", *SMALL, "--layers=2,1", "--hidden=16,128", "--steps=2", "--warmup=1"]
+    status, out, err = run(*MEGADEEP, "probe", *words)
+    assert status == 0, err
+    rows = [line.split()[1] for line in out.splitlines() if line.startswith("deepnorm")]
+    assert rows == ["1×16", "1×128", "2×16", "2×128"]
+    assert all(part in out for part in ("transfer under deepnorm: ", "optimizer.base_hidden=16 carries"))
+
+
+@pytest.mark.parametrize(
+    ("best", "troubled", "verdict"),
+    [(2, None, None), (4, None, "the best learning rate moves 4.0×"), (1, 4, "fails in a larger one")],
+)
+def test_the_verdict_on_transfer(best, troubled, verdict):
+    trials = [
+        {"rule": "keel", "layers": layers, "hidden": 8, "lr": lr, "output_change": [lr] * 100}
+        | {
+            "loss": [abs(lr - own_best)] * 101,
+            "trouble": "collapse" if (layers, lr) == (9, troubled) else None,
+        }
+        for layers, own_best in ((3, 1), (9, best))
+        for lr in (1, 2, 4)
+    ]
+    (found,) = transfer(trials)
+    assert [each["lr"] for each in found["best_lr"]] == [1, best]
+    assert verdict in found["trouble"] if verdict else found["trouble"] is None
