@@ -1,0 +1,1 @@
+"""Whether depth pays: validation losses by rule, optimizer, depth and width."""

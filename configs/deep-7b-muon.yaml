@@ -1,0 +1,15 @@
+# deep-7b with the recipe that measures best (docs/scaling.md), on a block that transformers' MiniMax class holds.
+# Give your own data: data.train=PREFIX data.tokenizer=PREFIX.tokenizer.json, from `megadeep prepare`.
+extends: deep-7b
+run:
+  dir: runs/deep-7b-muon
+model:
+  beta_placement: output
+  bias: false
+  embed_norm: true
+optimizer:
+  name: muon
+  lr: 5e-3  # half the best rate of the measured runs, which are far shorter
+  min_lr: 5e-4
+  base_hidden: 32
+  weight_decay: 0.01
