@@ -17,6 +17,8 @@ class Sizes(NamedTuple):
     large: Model
     narrow: Model
     profiled: Model
+    block: Model  # on which features are timed on and off
+    most_switches: int
     timed_steps: int
     op_arguments: list[str]  # of benchmarks.fused_op
     test_arguments: list[list[str]]  # of each pytest process; they run side by side
@@ -42,6 +44,8 @@ FULL = Sizes(
     large=Model("deep-1b", _batches(2)),
     narrow=Model("tiny", _shape(200, 256, 4, 512, 8)),
     profiled=Model("deep-1b", _batches(2) | {"model.layers": 16}),
+    block=Model("deep-7b", _batches(1) | {"model.layers": 16}),
+    most_switches=8,
     timed_steps=5,
     op_arguments=["--modes=training", "--samples=5", "--shapes", "4096x768", "4096x4096"],
     test_arguments=[
@@ -56,6 +60,8 @@ SMALL = Sizes(
     large=Model("deep-1b", _TOY),
     narrow=Model("tiny", _TOY),
     profiled=Model("deep-1b", _TOY),
+    block=Model("deep-7b", _TOY | {"model.kv_heads": 2, "model.ffn_hidden": 64}),
+    most_switches=2,
     timed_steps=2,
     op_arguments=["--modes=training", "--samples=1", "--shapes", "64x64"],
     test_arguments=[["tests/ops/test_gpu.py", "-k", "self_check"]],

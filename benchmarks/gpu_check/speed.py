@@ -43,17 +43,17 @@ def _measure(part: Part, model: Model) -> None:
     if estimate > 0.9 * part.options.host.gpu_memory:
         raise Skipped("by plan's estimate, the model does not fit this GPU")
 
-    ours = _timed_steps(part, part.train("megadeep", settings, model.config))
+    ours = timed_steps(part, part.train("megadeep", settings, model.config))
     figures |= _figures("megadeep", ours)
     if "mfu" in ours[0]:  # Only for GPUs whose peak megadeep knows.
         figures["megadeep: MFU, %"] = 100 * median(line["mfu"] for line in ours)
 
     arguments = "-m", "benchmarks.gpu_check.compiled", model.config, *part.overrides("compiled", settings)
-    figures |= _figures("compiled PyTorch", _timed_steps(part, part.start("compiled", *arguments)))
+    figures |= _figures("compiled PyTorch", timed_steps(part, part.start("compiled", *arguments)))
     figures["speed-up"] = figures["megadeep: tokens/s"] / figures["compiled PyTorch: tokens/s"]
 
 
-def _timed_steps(part: Part, job: Job) -> list[dict[str, Any]]:
+def timed_steps(part: Part, job: Job) -> list[dict[str, Any]]:
     steps = _WARM_UP_STEPS + part.options.sizes.timed_steps
     _end_after(part, job, steps)
     lines = logged(part.scratch / job.name)[_WARM_UP_STEPS:steps]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.gpu_check import __main__ as check
-from benchmarks.gpu_check import install, layouts
+from benchmarks.gpu_check import install, layouts, switches
 from benchmarks.gpu_check.host import Host
 from benchmarks.gpu_check.layouts import LAYOUTS, fitting
 from benchmarks.gpu_check.part import Options, Part
@@ -41,6 +41,7 @@ def test_every_part_passes_and_the_figures_are_labelled(tmp_path):
     parts = parts_in(tmp_path)
     assert {name: part["status"] for name, part in parts.items()} == dict.fromkeys(chosen, "passed")
     assert {"megadeep: MFU, %", "compiled PyTorch: tokens/s"} <= parts["deep-1b"]["figures"].keys()
+    assert parts["switches"]["figures"]["cuda-graphs: on / off"] > 0
     figures = parts["losses"]["figures"]
     assert (figures["kernels"], figures["attention"]) == ("native", "cuDNN (causal); self-check passed")
     assert STANDIN_LABEL in out and STANDIN_LABEL in (tmp_path / "summary.md").read_text()
@@ -57,9 +58,25 @@ def test_the_full_sizes_name_valid_runs_and_existing_tests(tmp_path):
     assert FULL.test_arguments[1:] == [[f"{family_test}[{name}]"] for name in test_layouts.FAMILIES]
 
 
+def test_each_switch_names_two_valid_runs_that_differ(tmp_path):
+    part = part_in(tmp_path)
+    chosen = switches.switches_of(FULL).values()
+    assert len(chosen) == FULL.most_switches
+    for switch in chosen:
+        runs = (switches.settings_of(switch, on) for on in (False, True))
+        off, on = (load_config(switch.model.config, part.overrides("run", run)) for run in runs)
+        assert off != on or switch.off_variables
+        assert [checked_inputs(config, None)[0].ranks for config in (off, on)] == [switch.gpus] * 2
+
+
 def part_in(folder, bundle=None, python=Path(sys.executable)):
     (folder / "scratch").mkdir()
-    return Part(Options(HOST, FULL, "", bundle, python), folder, folder / "scratch", time.monotonic() + 60)
+    return Part(
+        Options(HOST, FULL, "builtin:python-docs", bundle, python),
+        folder,
+        folder / "scratch",
+        time.monotonic() + 60,
+    )
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 4, 8])
