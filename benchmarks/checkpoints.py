@@ -40,6 +40,7 @@ class Rig:
     def __init__(self, world: World, config: Config) -> None:
         with redirect_stdout(io.StringIO()):
             self.job = job = build_job(world, config)
+        Path(config.run.dir).mkdir(parents=True, exist_ok=True)
         self.world, self.step = world, job.restored.progress.step
         self.saver = Saver(
             job.store, config.checkpoint, job.engine.optimizer_shards, job.record, None, world, lambda _: None

@@ -17,6 +17,7 @@ VERSION_2 = VERSION_1.with_name("v2")
 # Three steps on two tensor ranks are stored. The last three are what a resume must log.
 LOSSES = [6.304484, 5.805023, 5.821849, 6.02219, 5.947067, 5.863156]
 LOSSES_2 = [5.4238095, 5.452748, 5.3749953, 5.216015]
+MUON_LOSSES = [5.272441, 4.989349, 4.888566]
 DEEP_LOSSES = [5.5656896, 5.6126827, 5.171801, 5.6242176, 5.5036812]
 
 
@@ -55,6 +56,12 @@ def test_a_version_2_run_goes_on_from_its_changed_blend_with_its_callbacks_state
         result.metrics["counted"],
         Checkpoint(VERSION_2 / "run/checkpoints/step-00000004").manifest.version,
     ) == (8, 2)
+
+
+def test_a_version_2_muon_run_goes_on_with_the_momentum_of_its_two_data_ranks(tmp_path):
+    folder = shutil.copytree(VERSION_2 / "muon", tmp_path / "muon")
+    in_a_process(_resume, folder / "config.yaml", [f"data.train={VERSION_1 / 'squares'}", "parallel.data=1"])
+    assert column(folder, "loss")[3:] == pytest.approx(MUON_LOSSES, rel=1e-5)
 
 
 @pytest.mark.parametrize(("name", "key", "value"), [("run", "step", 3), ("squares", "documents", 60)])
