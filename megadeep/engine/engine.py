@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch.distributed as dist
+from torch.profiler import record_function
 
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
@@ -25,6 +26,7 @@ from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
+from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.optim.buckets import plan_buckets
 from megadeep.optim.overlap import Overlap
 from megadeep.optim.replicas import ReplicaGroups, embedding_group, stage_group
@@ -141,8 +143,10 @@ class Engine:
             self.pipeline.run_step((messages.pack(inputs), targets) for inputs, targets in batches)
         loss, grad_norm, tokens, skipped = self.update.outcome
         layers = self.signals.end() if self.signals.active else []
-        if not skipped:
-            self.overlap.publish_weights()
+        with record_function(OPTIMIZER):
+            if not skipped:
+                self.overlap.publish_weights()
+            self.optimizer.clear_gradients()  # beside the first all-gathers
         fault = self._find_fault(batches, loss, layers) if skipped else None
         return StepResult(loss, grad_norm, tokens, layers if monitored else [], fault)
 

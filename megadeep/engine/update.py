@@ -58,4 +58,3 @@ class Update:
         if not self.outcome.skipped:
             clipped = 0 < self.clip_norm < norm
             self.optimizer.update(self.lr, scale * (self.clip_norm / (norm + _CLIP_EPS) if clipped else 1))
-        self.optimizer.clear_gradients()

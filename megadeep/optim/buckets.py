@@ -5,8 +5,7 @@ from typing import NamedTuple
 from megadeep.model.cuts import StagePlan
 from megadeep.rules import StackName
 
-# Only the first bucket's transfers find no pass to hide behind, and each further bucket costs launches.
-BUCKETS_PER_RANK = 16
+_FULL_BUCKETS = 16  # that a rank's layers would fill; each bucket costs launches
 
 
 class Bucket(NamedTuple):
@@ -18,10 +17,13 @@ def plan_buckets(plans: list[StagePlan], data_ranks: int) -> list[Bucket]:
     """In the order of the forward pass. A lone data rank sends nothing, and gets none."""
     if data_ranks == 1:
         return []
-    size = -(-sum(len(layers) for plan in plans for layers in plan.layers.values()) // BUCKETS_PER_RANK)
-    return [
-        Bucket(depth.stack, layers[first : first + size])
-        for plan in plans
-        for depth, layers in plan.layers.items()
-        for first in range(0, len(layers), size)
-    ]
+    full = -(-sum(len(layers) for plan in plans for layers in plan.layers.values()) // _FULL_BUCKETS)
+    # The first bucket's transfers find no pass to hide behind, so it is one layer, and the next ones double.
+    buckets, size = [], 1
+    for plan in plans:
+        for depth, layers in plan.layers.items():
+            left = layers
+            while left:
+                buckets.append(Bucket(depth.stack, left[:size]))
+                left, size = left[size:], min(2 * size, full)
+    return buckets

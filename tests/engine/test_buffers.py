@@ -9,6 +9,7 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.spec import VocabularySpec
 from megadeep.model.stage import Stage
 from megadeep.model.transformer import Transformer
+from megadeep.optim.buckets import plan_buckets
 from megadeep.optim.buffers import plan_buffers
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import slots_of
@@ -49,3 +50,12 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
     assert {n: sorted(s) for n, s in spans.items()} == {
         n: list(range(math.prod(w.shape))) for n, w in whole.items()
     }
+
+
+def test_buckets_grow_from_one_layer_and_span_no_two_stages():
+    first, _, third, _ = plan_stages(spec_of(layers=160), 4)
+    buckets = plan_buckets([first, third], data_ranks=2)
+    held = [layer for plan in (first, third) for layers in plan.layers.values() for layer in layers]
+    assert [layer for bucket in buckets for layer in bucket.layers] == held
+    sizes, full = [len(bucket.layers) for bucket in buckets], math.ceil(len(held) / 16)
+    assert sizes[:4] == [1, 2, 4, full] and max(sizes) == full
