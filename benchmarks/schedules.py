@@ -41,7 +41,7 @@ def contender(name: str, folder: Path, changes: list[str]) -> Contender:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=4, help="timed in each round")
+    parser.add_argument("--steps", type=int, default=3, help="timed in each round")
     parser.add_argument("changes", nargs="*", metavar="key=value", help="settings for all runs")
     arguments = parser.parse_args()
     for stop in (signal.SIGTERM, signal.SIGHUP):  # Unwinding ends the runs, which never finish.
