@@ -1,5 +1,6 @@
 """Where this rank's threads and collectives are, as seen from another thread."""
 
+import linecache
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ import torch
 
 _SHOWN_FRAMES = 12
 _RECORDER_SECONDS = 5
-_TRANSFER_FILES = ("/torch/distributed/", "/deepspeed/comm/", "/deepspeed/runtime/pipe/p2p")
+_TRANSFER_FILES = ("/torch/distributed/", "/deepspeed/comm/")
 WAITING = "a transfer"
 
 
@@ -30,7 +31,9 @@ def whereabouts() -> str:
     """`WAITING`, or the main thread's line. A wait for NCCL shows only later, where a result is read."""
     frame = _main_frame()
     file = frame.f_code.co_filename
-    waits = any(part in file for part in _TRANSFER_FILES)
+    # A transfer that was begun earlier is waited for in C++, so the innermost frame is then our own.
+    line = linecache.getline(file, frame.f_lineno)
+    waits = "wait()" in line or any(part in file for part in _TRANSFER_FILES)
     return WAITING if waits else f"{os.path.basename(file)}:{frame.f_lineno}"
 
 
