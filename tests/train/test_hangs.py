@@ -98,9 +98,9 @@ def test_a_rank_that_never_comes_ends_the_wait(tmp_path):
 
 
 def stuck_in_a_step(folder):
-    from megadeep.engine.engine import Engine
+    from megadeep.engine.stage_passes import StagePasses
 
-    Engine._weigh_losses = lambda *args: time.sleep(1000)
+    StagePasses.forward = lambda *args: time.sleep(1000)
 
 
 @pytest.mark.slow
