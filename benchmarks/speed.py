@@ -1,8 +1,9 @@
 """`megadeep train` beside its peers, on the same model, batch, precision and optimizer.
 
-    python -m benchmarks.speed [--shapes deep wide] [--precisions fp32 bf16] [--ranks 1 2] [--baseline DIR]
+    python -m benchmarks.speed [--shapes deep 7b] [--precisions fp32 bf16] [--ranks 1 2] [--baseline DIR]
 
 With --baseline, another built checkout of megadeep takes the peers' place. tests/run.sh installs the peers.
+The shapes deep-modern, wide-modern and 7b have deep-7b's block. Only plain PyTorch is their peer.
 Times are medians, with the quartiles in brackets.
 """
 
@@ -24,12 +25,16 @@ from megadeep.ops.backends import backend_for
 from megadeep.runtime.launch import usable_cores
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PLAIN_PEERS = "plain", "compiled", "pipelining"
 ONE_GPU = torch.cuda.device_count() == 1
 
 
 def settings_of(shape_name: str, precision: str) -> Settings:
     shape = SHAPES[shape_name]
+    block: Settings = {"model.positions": "rope", "model.activation": "swiglu", "model.norm": "rmsnorm"}
+    block |= {"model.kv_heads": shape.key_heads, "model.ffn_hidden": shape.ffn_hidden}
     return {
+        **(block if shape.modern else {}),
         **{f"model.{key}": getattr(shape, key) for key in ("layers", "hidden", "heads")},
         "data.seq_len": shape.length,
         "train.global_batch": shape.batch,
@@ -69,16 +74,20 @@ def contests(
     found = {}
     for label, (split, peers) in splits.items():
         folder, settings = root / label, settings_of(shape, precision) | split
+        peers = [name for name in peers if name in PLAIN_PEERS or not SHAPES[shape].modern]
         rivals = [peer(name, folder / name, shape, precision, ranks) for name in peers]
         if baseline:
             rivals = [ours("baseline", folder / "baseline", settings, baseline.resolve())]
-        found[label] = [ours("megadeep", folder / "megadeep", settings), *rivals]
+        if rivals:
+            found[label] = [ours("megadeep", folder / "megadeep", settings), *rivals]
     return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["deep", "wide"])
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=["deep", "wide", "deep-modern", "wide-modern"]
+    )
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
     parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1] if ONE_GPU else [1, 2])
     parser.add_argument("--rounds", type=int, default=3)

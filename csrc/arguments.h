@@ -1,5 +1,5 @@
 // Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py and
-// megadeep/ops/elementwise.py pack them.
+// megadeep/ops/elementwise/ pack them.
 #pragma once
 
 #include <array>

@@ -74,8 +74,8 @@ void cpu_product(const cpu::Kernels& kernels, const std::tuple<int, int64_t, int
 }
 
 template <class Signature>
-void cpu_run(const cpu::Kernels& kernels, const typename Signature::Numbers& numbers, const py::tuple& tensors,
-             int threads) {
+void cpu_run(const cpu::Kernels& kernels, const typename Signature::Numbers& numbers,
+             const py::tuple& tensors, int threads) {
   const auto call = Signature::unpack(numbers, addresses_of<typename Signature::Addresses>(tensors));
   const py::gil_scoped_release released;
   kernels.run(call, threads);

@@ -1,7 +1,7 @@
-// One call of each kernel that runs between a layer's GEMMs, or after the head's, as every device receives it.
+// One call of each kernel that runs between a layer's GEMMs or after the head's, as every device receives it.
 //
-// Elements are fp32 or bf16, and the arithmetic is fp32. Buffers are contiguous unless they come with strides,
-// and aligned to their element only. megadeep/ops/elementwise.py has checked their shapes and dtypes.
+// Elements are fp32 or bf16, and the arithmetic is fp32. Buffers are contiguous unless they have strides, and
+// aligned to their element only. megadeep/ops/elementwise/ has checked their shapes and dtypes.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,8 @@
 
 namespace megadeep {
 
-// Rows are worked on in `groups` ranges. A bias's gradient is summed over each range, and then over the ranges
-// in a fixed order.
+// Rows are worked on in `groups` ranges. A bias's gradient is summed over each range, and then over the
+// ranges in a fixed order.
 struct BiasGradient {
   float* total;     // optional; it is added to
   float* partials;  // [groups][the bias's length], and need not be cleared
@@ -53,7 +53,7 @@ struct Rotary {
   BiasGradient bias;  // of the projection that made `packed`; it needs v
 };
 
-// The cross-entropy of logits whose columns are split over ranks. A negative target makes loss and gradient zero.
+// The cross-entropy of logits whose columns are split over ranks. A row with a negative target has none.
 struct CrossEntropy {
   enum Step : int {
     kSummarise,      // logits to this rank's `summaries`

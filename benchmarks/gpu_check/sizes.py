@@ -21,6 +21,7 @@ class Sizes(NamedTuple):
     most_switches: int
     timed_steps: int
     op_arguments: list[str]  # of benchmarks.fused_op
+    kernel_arguments: list[str]  # of benchmarks.elementwise
     test_arguments: list[list[str]]  # of each pytest process; they run side by side
 
 
@@ -48,6 +49,7 @@ FULL = Sizes(
     most_switches=8,
     timed_steps=5,
     op_arguments=["--modes=training", "--samples=5", "--shapes", "4096x768", "4096x4096"],
+    kernel_arguments=["--samples=5"],
     test_arguments=[
         ["-m", "gpu", "tests/ops"],
         *([f"{_FAMILY_TEST}[{family}]"] for family in ("decoder", "encoder", "pairs")),
@@ -64,5 +66,6 @@ SMALL = Sizes(
     most_switches=2,
     timed_steps=2,
     op_arguments=["--modes=training", "--samples=1", "--shapes", "64x64"],
+    kernel_arguments=["--samples=1", "--tokens=32", "--heads=2", "--ids=64"],
     test_arguments=[["tests/ops/test_gpu.py", "-k", "self_check"]],
 )

@@ -21,6 +21,10 @@ def fused_op(part: Part) -> None:
     for timing in json.loads(part.run("fused-op", "-m", "benchmarks.fused_op", *arguments))["timings"]:
         for contender, seconds in timing["seconds"].items():
             part.figures[f"{timing['rows']} × {timing['width']}, {contender}: µs"] = 1e6 * seconds
+    arguments = "--device=cuda", "--json", "--no-compile", *part.options.sizes.kernel_arguments
+    timings = json.loads(part.run("elementwise", "-m", "benchmarks.elementwise", *arguments))["seconds"]
+    for kernel, contenders in timings.items():
+        part.figures |= {f"{kernel}, {name}: µs": 1e6 * seconds for name, seconds in contenders.items()}
 
 
 def large_model(part: Part) -> None:

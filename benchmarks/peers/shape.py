@@ -11,10 +11,22 @@ class Shape(NamedTuple):
     heads: int
     batch: int
     length: int
+    modern: bool = False  # deep-7b's block: rotary positions, grouped queries, SwiGLU and RMSNorm
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads // 2 if self.modern else self.heads
+
+    @property
+    def ffn_hidden(self) -> int:
+        return self.hidden * 11 // 4 if self.modern else 4 * self.hidden
 
 
 SHAPES = {
     "deep": Shape(200, 64, 4, 4, 128),
     "wide": Shape(24, 512, 8, 2, 512),
     "1b": Shape(128, 768, 12, 2, 2048),
+    "deep-modern": Shape(200, 64, 4, 4, 128, modern=True),
+    "wide-modern": Shape(24, 512, 8, 2, 512, modern=True),
+    "7b": Shape(2, 2048, 16, 1, 2048, modern=True),  # two of deep-7b's layers
 }

@@ -47,6 +47,12 @@ void activation(const Activation& call, RowRange rows, float* sums) {
   });
 }
 
+// Half a head often fills half a vector. With its length known, it is loaded without a call to memcpy.
+struct HalfVector {
+  static constexpr int64_t column = 0;
+  static constexpr int count = kLanes / 2;
+};
+
 template <class Element>
 void rotate_rows(const Rotary call, RowRange rows, float* sums) {
   const int64_t turning = call.query_heads + call.key_heads, all = turning + call.key_heads;
@@ -65,12 +71,14 @@ void rotate_rows(const Rotary call, RowRange rows, float* sums) {
         });
         continue;
       }
-      for_each_span(0, half, [&](auto span) MEGADEEP_INLINE_LAMBDA {
-        const Floats cos = load(call.cos + token * half, span), sin = load(call.sin + token * half, span) * sign;
+      auto turn = [&](auto span) MEGADEEP_INLINE_LAMBDA {
+        const Floats cos = load(call.cos + token * half, span);
+        const Floats sin = load(call.sin + token * half, span) * sign;
         const Floats first = load(from, span), second = load(from + half, span);
         store_and_sum(packed, sums, column, span, first * cos - second * sin);
         store_and_sum(packed, sums, column + half, span, second * cos + first * sin);
-      });
+      };
+      half == HalfVector::count ? turn(HalfVector{}) : for_each_span(0, half, turn);
     }
   }
 }

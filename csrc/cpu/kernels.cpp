@@ -107,7 +107,7 @@ void run_tasks(int64_t tasks, int threads, Work work) {
   });
 }
 
-// Calls kernel(call, rows, sums) for each group of rows, and then adds the groups' sums to the bias's gradient.
+// Calls kernel(call, rows, sums) for each group of rows, then adds the sums to the bias's gradient.
 template <class Call>
 void run_groups(void (*kernel)(const Call&, RowRange, float*), const Call& call, int64_t width, int threads) {
   float *const total = call.bias.total, *const sums = total ? call.bias.partials : nullptr;
@@ -153,7 +153,8 @@ bool has_openmp() {
 
 Kernels::Kernels(const std::string& instruction_set) {
   for (const InstructionSet& set : supported_sets()) {
-    if (instruction_set == set.name) rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise;
+    if (instruction_set == set.name)
+      rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise;
   }
   if (!rows_) throw std::invalid_argument("this processor does not run " + instruction_set);
 }
@@ -220,7 +221,8 @@ void Kernels::product(const Product& call, int threads) const {
 }
 
 void Kernels::run(const Activation& call, int threads) const {
-  run_groups(elementwise_->activation, call, (call.kind == Activation::kSwiglu ? 2 : 1) * call.width, threads);
+  const int64_t x_width = call.kind == Activation::kSwiglu ? 2 * call.width : call.width;
+  run_groups(elementwise_->activation, call, x_width, threads);
 }
 
 void Kernels::run(const Rotary& call, int threads) const {
@@ -229,8 +231,9 @@ void Kernels::run(const Rotary& call, int threads) const {
 
 void Kernels::run(const CrossEntropy& call, int threads) const {
   const int64_t elements = call.step == CrossEntropy::kCombine ? call.rows : call.rows * call.columns;
-  on_threads(useful_threads(elements, threads),
-             [&](int thread, int team) { elementwise_->cross_entropy(call, share(call.rows, team, thread)); });
+  on_threads(useful_threads(elements, threads), [&](int thread, int team) {
+    elementwise_->cross_entropy(call, share(call.rows, team, thread));
+  });
 }
 
 }  // namespace megadeep::cpu

@@ -1,4 +1,4 @@
-// A row of logits belongs to a warp or to a block. Forward reads it once, and backward reads and writes it once.
+// A row of logits belongs to a warp or to a block. Forward reads it once, and backward rewrites it once.
 #pragma once
 
 #include "math.cuh"
@@ -30,7 +30,8 @@ static __global__ void __launch_bounds__(kMaxThreads) summarise_rows(const Cross
       const Pack<kLanes> shares = map([](float x) { return Math::exp(x); }, values - most);
       exp_sum = exp_sum * Math::exp(before - most) + sum_lanes(shares);
     });
-    const float row_most = reduce_over_row(Pack<1>{most}, [](float a, float b) { return fmaxf(a, b); }).lanes[0];
+    auto larger = [](float a, float b) { return fmaxf(a, b); };
+    const float row_most = reduce_over_row(Pack<1>{most}, larger).lanes[0];
     const Pack<2> totals = sum_over_row(Pack<2>{exp_sum * Math::exp(most - row_most), sum});
     if (threadIdx.x > 0) return;
     const int64_t target = target_column(call, row);

@@ -53,9 +53,10 @@ void Kernels::run(const Activation& call, void* stream) const {
 void Kernels::run(const Rotary& call, void* stream) const {
   if (call.rows == 0) return;
   use_device(device_);
-  const bool wide = call.width % (2 * kVectorLanes) == 0 && in_whole_packs(call.q_strides) &&
-                    in_whole_packs(call.k_strides) && in_whole_packs(call.v_strides) &&
-                    all_aligned({call.q, call.k, call.v, call.cos, call.sin, call.packed, call.bias.partials});
+  const bool wide =
+      call.width % (2 * kVectorLanes) == 0 && in_whole_packs(call.q_strides) &&
+      in_whole_packs(call.k_strides) && in_whole_packs(call.v_strides) &&
+      all_aligned({call.q, call.k, call.v, call.cos, call.sin, call.packed, call.bias.partials});
   const int64_t heads = call.query_heads + (call.v ? 2 : 1) * call.key_heads;
   const int64_t packs = heads * divide_up(call.width, wide ? 2 * kVectorLanes : 2);
   with_packs(call.bfloat16, wide, [&](auto element, auto lanes) {
@@ -69,14 +70,17 @@ void Kernels::run(const CrossEntropy& call, void* stream) const {
   use_device(device_);
   const char* action = "launching the cross-entropy";
   if (call.step == CrossEntropy::kCombine)
-    return launch(action, combine_rows, dim3(divide_up(call.rows, kMaxThreads)), dim3(kMaxThreads), stream, call);
-  const dim3 block = call.columns <= kMostLogitsForWarp ? dim3(kWarp, kNarrowRowsPerBlock) : dim3(kMaxThreads);
+    return launch(action, combine_rows, dim3(divide_up(call.rows, kMaxThreads)), kMaxThreads, stream, call);
+  const dim3 block =
+      call.columns <= kMostLogitsForWarp ? dim3(kWarp, kNarrowRowsPerBlock) : dim3(kMaxThreads);
   const dim3 grid(std::min(divide_up(call.rows, block.y), kMaxForwardBlocks));
   const bool wide = call.columns % kVectorLanes == 0 && all_aligned({call.logits});
   with_packs(call.bfloat16, wide, [&](auto element, auto lanes) {
-    auto summarise = summarise_rows<decltype(element), decltype(lanes)::value>;
-    auto differentiate = differentiate_rows<decltype(element), decltype(lanes)::value>;
-    launch(action, call.step == CrossEntropy::kSummarise ? summarise : differentiate, grid, block, stream, call);
+    using Element = decltype(element);
+    constexpr int kLanes = decltype(lanes)::value;
+    auto kernel = call.step == CrossEntropy::kSummarise ? summarise_rows<Element, kLanes>
+                                                        : differentiate_rows<Element, kLanes>;
+    launch(action, kernel, grid, block, stream, call);
   });
 }
 

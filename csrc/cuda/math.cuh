@@ -1,8 +1,9 @@
-// The Math of ../formulas.h, by the special function unit: exact functions would cost more than the memory does.
+// The Math of ../formulas.h, by the special function unit: exact functions would outlast the loads.
 #pragma once
 
+#include <cuda_runtime.h>
+
 #include "../formulas.h"
-#include "packs.cuh"
 
 namespace megadeep::cuda {
 

@@ -15,14 +15,16 @@ static __global__ void __launch_bounds__(kWarp* kTileWarps) rotate_tiles(const R
   const int channel = int(pack_of_thread()) % packs_per_head * kLanes;
   const int64_t turning = call.query_heads + call.key_heads, all = turning + call.key_heads;
   const int64_t column = head * call.width + channel, row_width = all * call.width;
-  const bool has_first = head < (call.v ? all : turning), has_second = has_first && half + channel < call.width;
+  const bool has_first = head < (call.v ? all : turning);
+  const bool has_second = has_first && half + channel < call.width;
   const bool turns = call.cos && head < turning;
   const HeadSource<Element> source = source_of<Element>(call, has_first ? head : 0);
 
   Values first_sums{}, second_sums{};
   for_each_row_of_group(has_first ? call.rows : 0, [&](int64_t row) {
     const int64_t sequence = uint32_t(row) / uint32_t(call.length), token = row - sequence * call.length;
-    const Element* from = source.start + sequence * source.batch_stride + token * source.token_stride + channel;
+    const Element* from =
+        source.start + sequence * source.batch_stride + token * source.token_stride + channel;
     Values first = load<kLanes>(from), second{};
     if (has_second) second = load<kLanes>(from + half);
     if (turns) {

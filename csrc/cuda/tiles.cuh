@@ -20,8 +20,8 @@ MEGADEEP_INLINE void for_each_row_of_group(int64_t rows, Body body) {
 
 // Writes the block's sums to its row of the partials. Every thread must call this, even one without columns.
 template <int kLanes>
-MEGADEEP_INLINE void write_partials(const BiasGradient& bias, int64_t length, int64_t column, bool has_columns,
-                                    Pack<kLanes> sums) {
+MEGADEEP_INLINE void write_partials(const BiasGradient& bias, int64_t length, int64_t column,
+                                    bool has_columns, Pack<kLanes> sums) {
   __shared__ Pack<kLanes> by_warp[kTileWarps][kWarp];
   __syncthreads();  // the previous columns' sums have been read
   by_warp[threadIdx.y][threadIdx.x] = sums;

@@ -49,7 +49,8 @@ def saved_bytes(step):
     storages = {}
 
     def keep(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        if not isinstance(tensor, torch.nn.Parameter):  # a view of a flat buffer, which is there anyway
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):

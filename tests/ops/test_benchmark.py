@@ -1,9 +1,16 @@
+import io
 import json
 import runpy
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
+
+from benchmarks import elementwise
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -33,3 +40,24 @@ def test_it_refuses_to_time_a_wrong_result(run, monkeypatch):
     monkeypatch.setitem(BENCHMARK["FUSED_OPS"], "residual", BENCHMARK["FUSED_OPS"]["skip"])
     with pytest.raises(SystemExit, match="fused is off"):
         run()
+
+
+def _time_the_other_kernels(world, device):
+    sys.argv = ["elementwise", f"--device={device}", "--tokens=16", "--heads=2", "--ids=40", "--samples=1"]
+    sys.argv += ["--no-compile", "--json"]
+    with redirect_stdout(io.StringIO()) as out:
+        elementwise.main()
+    return {kernel: list(seconds) for kernel, seconds in json.loads(out.getvalue())["seconds"].items()}
+
+
+def test_the_other_kernels_are_timed_on_and_off():
+    on_and_off = {kernel: ["fused", "torch"] for kernel in ["swiglu", "gelu", "rotary", "cross-entropy"]}
+    found = on_ranks(1, _time_the_other_kernels, "cuda", device="cuda")
+    assert found == [on_and_off | {"documents": ["fused", "mask"]}]
+
+
+def test_another_kernel_that_is_wrong_is_not_timed(monkeypatch):
+    monkeypatch.setattr(elementwise, "rotate", lambda qkv, heads, rotation: qkv)
+    sizes = Namespace(device=torch.device("cpu"), tokens=16, heads=2, no_compile=True)
+    with pytest.raises(SystemExit, match="rotary differs from torch"):
+        elementwise.checked_seconds("rotary", sizes)

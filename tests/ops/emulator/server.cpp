@@ -1,8 +1,8 @@
 // Answers the requests of client.py with the CUDA kernels.
 //
 // A request is a line with the kernel and its numbers, then for each buffer a line "role bytes misalignment"
-// and, unless it is only an output, its bytes. The fused op's tensors are its buffers. Other kernels' may share
-// one, so a line "buffer offset" follows for each. The answer is the outputs' bytes.
+// and, unless it is only an output, its bytes. The fused op's tensors are its buffers. Other kernels' may
+// share one, so a line "buffer offset" follows for each. The answer is the outputs' bytes.
 #include <cstdlib>
 #include <cstring>
 #include <deque>
