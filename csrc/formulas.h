@@ -1,6 +1,7 @@
 // The arithmetic that the CUDA kernels and their C++ twins share.
 //
-// A Number is a float or a vector of them. Math has magnitude(x), reciprocal(x), and exp(x) for x <= 0.
+// A Number is a float or a vector of them. Math has magnitude(x), reciprocal(x), and exp(x, factor = 1), which
+// is e to their product. That product must not be positive.
 #pragma once
 
 #include <cfloat>
@@ -20,7 +21,7 @@ struct WithSlope {
 template <int kKind, class Math, class Number>
 MEGADEEP_INLINE WithSlope<Number> activate(Number x) {
   if constexpr (kKind == Activation::kGelu) {
-    const Number bell = Math::exp(x * x * -0.5f);
+    const Number bell = Math::exp(x * x, -0.5f);
     // Abramowitz and Stegun 26.2.17, divided by sqrt(2 pi): the tail is within 7.5e-8.
     const Number t = Math::reciprocal(1.0f + 0.2316419f * Math::magnitude(x));
     const Number series =
@@ -33,7 +34,7 @@ MEGADEEP_INLINE WithSlope<Number> activate(Number x) {
     return {x <= 0.0f ? zero : x, x <= 0.0f ? zero : zero + 1.0f};  // NaN stays
   } else {
     // The sigmoids of |x| and of -|x|, neither of which overflows or cancels.
-    const Number decay = Math::exp(-Math::magnitude(x));
+    const Number decay = Math::exp(Math::magnitude(x), -1.0f);
     const Number larger = Math::reciprocal(1.0f + decay), smaller = decay * larger;
     const Number sigmoid = x < 0.0f ? smaller : larger;
     return {x * sigmoid, sigmoid + x * (smaller * larger)};

@@ -9,7 +9,7 @@ namespace {
 struct Math {
   MEGADEEP_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
   MEGADEEP_INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
-  MEGADEEP_INLINE Floats exp(Floats x) { return power_of_two(x * kLog2E); }
+  MEGADEEP_INLINE Floats exp(Floats x, float factor = 1.0f) { return power_of_two(x * (factor * kLog2E)); }
 };
 
 // Stores a gradient, and adds it to the bias's.

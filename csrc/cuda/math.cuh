@@ -10,7 +10,7 @@ namespace megadeep::cuda {
 struct Math {
   MEGADEEP_INLINE float magnitude(float x) { return fabsf(x); }
   MEGADEEP_INLINE float reciprocal(float x) { return __fdividef(1.0f, x); }
-  MEGADEEP_INLINE float exp(float x) { return __expf(x); }
+  MEGADEEP_INLINE float exp(float x, float factor = 1.0f) { return __expf(x * factor); }
 };
 
 }  // namespace megadeep::cuda
