@@ -30,6 +30,7 @@ from megadeep.text import byte_size
 
 ON_GPU = torch.cuda.is_available()
 MIDDLE_STAGE, MIDDLE = 5, {"model.vocab_size": 64_000, "train.micro_batch": 2}
+MIDDLE |= {"parallel.tensor": 2, "parallel.pipeline": 8, "parallel.recompute": "none"}
 SHORT = {"train.steps": 3, "data.valid_samples": 2, "checkpoint.mode": "stream", "optimizer.lr": 1e-4}
 SHORT |= {"optimizer.min_lr": 0, "optimizer.warmup_steps": 0}
 

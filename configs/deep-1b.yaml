@@ -10,12 +10,10 @@ data:
   train: data/corpus
   valid: 0.001
   seq_len: 2048
-parallel:
-  pipeline: 2
 train:
   steps: 40000
   global_batch: 256
-  micro_batch: 2
+  micro_batch: 4
   eval_every: 1000
 optimizer:
   lr: 5e-4

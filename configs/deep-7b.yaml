@@ -17,8 +17,9 @@ data:
   valid: 0.0001
   seq_len: 4096
 parallel:
-  tensor: 2
   pipeline: 4
+  schedule: zero-bubble
+  chunks: 4
 train:
   steps: 70000
   global_batch: 512

@@ -10,4 +10,6 @@ model:
   ffn_hidden: 2048
   heads: 8
 parallel:
-  tensor: 2
+  recompute: full
+train:
+  micro_batch: 64

@@ -14,13 +14,10 @@ data:
   train: data/pairs
   valid: 0.001
   seq_len: 128
-parallel:
-  tensor: 1
-  pipeline: 8
 train:
   steps: 100000
   global_batch: 4096
-  micro_batch: 16
+  micro_batch: 32
   label_smoothing: 0.1
   eval_every: 1000
 optimizer:

@@ -5,10 +5,18 @@ from collections import Counter
 from dataclasses import replace
 from itertools import product
 
-from benchmarks.dry_run.ranks import Job, RankTrace, trace_job
+from benchmarks.dry_run.ranks import Job, trace_job
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.parallel.layout import Layout, padded_rows
-from tests.standin.hollow.trace import Collective, HostCollective, Launch, Synchronise, flattened
+from tests.standin.hollow.trace import (
+    Collective,
+    HostCollective,
+    Launch,
+    RankTrace,
+    Synchronise,
+    Transfer,
+    flattened,
+)
 
 _REDUCTIONS = ("all-reduce", "reduce", "reduce-scatter")
 
@@ -53,6 +61,11 @@ def host_waits(trace: RankTrace) -> Counter[str]:
     """The host's waits for its GPU, and for other hosts."""
     names = [event.name for event in last_step(trace, Synchronise)]
     return Counter(names + [f"gloo {event.name}" for event in last_step(trace, HostCollective)])
+
+
+def bytes_sent(trace: RankTrace) -> int:
+    sends = (event.size for event in last_step(trace, Transfer) if event.sends)
+    return sum(sends) + sum(event.sent for event in last_step(trace, Collective))
 
 
 def group_name(ranks: tuple[int, ...], layout: Layout) -> str:

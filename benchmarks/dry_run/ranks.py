@@ -25,19 +25,13 @@ from megadeep.train.batches import Batches
 from megadeep.world import World
 from tests.standin import hollow
 from tests.standin.hollow.group import BACKEND
+from tests.standin.hollow.trace import RankTrace
 
 
 class Job(NamedTuple):
     config: Config
     spec: ModelSpec
     layout: Layout
-
-
-class RankTrace(NamedTuple):
-    rank: int
-    steps: list[list]  # of events; the last step is like all that would follow
-    peak_memory: int  # in that step, of tensors alone
-    parameters: int
 
 
 def trace_job(job: Job, warm_up: bool = True) -> list[RankTrace]:

@@ -8,7 +8,6 @@ import functools
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
-from benchmarks.dry_run.ranks import RankTrace
 from megadeep.errors import RunError
 from megadeep.plan import hardware
 from tests.standin.hollow.trace import (
@@ -18,6 +17,7 @@ from tests.standin.hollow.trace import (
     Kernel,
     Launch,
     Mark,
+    RankTrace,
     Synchronise,
     Transfer,
     Wait,

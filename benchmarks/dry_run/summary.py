@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from benchmarks.dry_run import counts
-from benchmarks.dry_run.ranks import Job, RankTrace, trace_job
+from benchmarks.dry_run.ranks import Job, trace_job
 from benchmarks.dry_run.replay import collective_seconds, host_seconds, kernel_seconds, step_seconds
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
@@ -15,7 +15,7 @@ from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.parallel.layout import Layout
 from megadeep.plan import hardware
 from megadeep.plan.vocabulary import vocabulary_size
-from tests.standin.hollow.trace import Collective, Launch, Transfer
+from tests.standin.hollow.trace import Collective, Launch, RankTrace, Transfer
 
 _LARGEST = 12
 
@@ -54,6 +54,7 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         "host_syncs": dict(waits),
         "data_parallel_bytes_per_parameter": counts.data_bytes_per_parameter(traces, layout),
         "overlapped_share": counts.overlapped_share(traces, layout),
+        "bytes_sent_by_rank": list(map(counts.bytes_sent, traces)),
         "peak_memory": max(trace.peak_memory for trace in traces),
         "peak_memory_by_rank": [trace.peak_memory for trace in traces],
         "bubble": 1 - max(alone) / seconds,

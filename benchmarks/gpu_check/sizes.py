@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 
 def _shape(layers: int, hidden: int, heads: int, length: int, micro_batch: int) -> Settings:
-    """Four micro-batches a step, as each pipeline of deep-1b has on 64 GPUs."""
+    """Four micro-batches a step."""
     model = {"model.layers": layers, "model.hidden": hidden, "model.heads": heads}
     return model | {"data.seq_len": length} | _batches(micro_batch)
 

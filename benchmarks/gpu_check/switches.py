@@ -38,7 +38,7 @@ def switches_of(sizes: Sizes) -> dict[str, Switch]:
 
 
 def settings_of(switch: Switch, on: bool) -> Settings:
-    plain = ONE_GPU | ENDLESS | {"parallel.schedule": "1f1b"}
+    plain = ONE_GPU | ENDLESS | {"parallel.schedule": "1f1b", "parallel.chunks": 2}
     return plain | switch.model.settings | (switch.on if on else {})
 
 

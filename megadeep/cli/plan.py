@@ -9,8 +9,6 @@ from megadeep.cli.output import print_json, print_rows, print_table
 from megadeep.errors import UserError
 from megadeep.text import byte_size
 
-_SHOWN_LAYOUTS = 8
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
@@ -48,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     if cluster:
         _print_ranking(plan)
     _print_stages(plan)
+    if on_gpu:
+        _print_speed(plan, config.train.steps)
 
 
 def _facts(plan: dict[str, Any]) -> dict[str, str]:
@@ -75,17 +75,19 @@ def _print_ranking(plan: dict[str, Any]) -> None:
         print(f"\nNo layout fits {devices}; {why}")
         return
     print(f"\nLayouts that fit {devices}, by estimate, best first:")
+    own = plan["own_layout"]
     rows = [
         [
             *(override.partition("=")[2] for override in layout["overrides"]),
             byte_size(layout["estimated_peak_memory"]),
             f"{layout['estimated_bubble']:.0%}",
-            f"{layout['estimated_relative_time']:.2f}",
+            f"{layout['estimated_mfu']:.1%}",
+            f"{layout['estimated_relative_time']:.2f}" + " (the config's own)" * (layout == own),
         ]
-        for layout in layouts[:_SHOWN_LAYOUTS]
+        for layout in layouts + [own] * (own is not None and own not in layouts)
     ]
     keys = [override.partition("=")[0].partition(".")[2] for override in layouts[0]["overrides"]]
-    print_table([*keys, "memory", "bubble", "time"], rows)
+    print_table([*keys, "memory", "bubble", "MFU", "time"], rows)
     if layouts[0]["estimated_bubble"] > 0.25:
         print("So large a bubble means that train.global_batch is too small to keep these devices busy.")
     print(f"\nOverrides for the best:\n  {' '.join(layouts[0]['overrides'])}")
@@ -111,6 +113,17 @@ def _print_stages(plan: dict[str, Any]) -> None:
     }
     print("\nEstimated traffic that a rank sends in a step, at most:")
     print("  " + ", ".join(f"{link} {byte_size(sent)}" for link, sent in most.items()))
+
+
+def _print_speed(plan: dict[str, Any], steps: int) -> None:
+    print("\nEstimated speed on H100s, from constants that no GPU has measured:")
+    seconds, tokens, mfu, days, hours = (
+        plan[f"estimated_{key}"] for key in ("step_seconds", "tokens_per_second", "mfu", "days", "gpu_hours")
+    )
+    print(f"  {seconds:.3g} s a step, {tokens:,.0f} tokens/s, MFU {mfu:.1%}")
+    print(f"  {steps:,} steps: {days:,.2f} days, {hours:,.1f} GPU-hours")
+    if plan["estimated_host_bound"]:
+        print("Python launches kernels more slowly than the GPUs run them; train.cuda_graphs may help.")
 
 
 def _layers(stage: dict[str, Any]) -> str:

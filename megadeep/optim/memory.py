@@ -1,5 +1,6 @@
 """What a rank allocates for one flat buffer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from megadeep.optim.buffers import FlatBuffer
 from megadeep.optim.state import KINDS, OptimizerShard
+
+LONGEST_PIECE = 1 << 30  # PyTorch's fused CUDA kernels have 32-bit offsets in 2.8.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,14 @@ class FlatMemory:
         owned = OptimizerShard(buffer.owned_by(data_rank), primary, state)
         return cls(buffer, weights, gradients, own_weights, own_gradients, owned)
 
-    def round_masters(self) -> None:
-        if self.own_weights.dtype != torch.float32:
-            self.own_weights.copy_(self.owned.state["weight"])
+
+def round_masters(memory: list[FlatMemory]) -> None:
+    """Into this rank's range of the weights. An fp32 buffer is its own master."""
+    if narrow := [held for held in memory if held.own_weights.dtype != torch.float32]:
+        masters = pieces(held.owned.state["weight"] for held in narrow)
+        torch._foreach_copy_(pieces(held.own_weights for held in narrow), masters)
+
+
+def pieces(flats: Iterable[Tensor]) -> list[Tensor]:
+    """For one `_foreach` launch: after the step's synchronisation, the GPU waits for each launch."""
+    return [piece for flat in flats for piece in flat.split(LONGEST_PIECE)]

@@ -14,7 +14,7 @@ from functools import partial
 
 from megadeep.model.watcher import Action
 from megadeep.optim.buckets import Bucket
-from megadeep.optim.memory import FlatMemory
+from megadeep.optim.memory import FlatMemory, round_masters
 from megadeep.optim.replicas import ReplicaGroups, Wait
 from megadeep.rules import StackName
 
@@ -43,9 +43,8 @@ class Overlap:
 
     def publish_weights(self) -> None:
         """Rounds the masters into the weights, and starts to all-gather those."""
+        round_masters([held for memory in self._memory.values() for held in memory])
         for bucket, memory in self._memory.items():
-            for held in memory:
-                held.round_masters()
             self._gathering[bucket] = [self.replicas.start_gather(held) for held in memory]
         if not self.enabled:
             self.await_weights()

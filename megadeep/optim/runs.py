@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megadeep.optim.memory import FlatMemory
+from megadeep.optim.memory import LONGEST_PIECE, FlatMemory
 from megadeep.parallel.shard import ParameterGroup, Shard
-
-_LONGEST_RUN = 1 << 30  # PyTorch's fused CUDA kernels have 32-bit offsets in 2.8.
 
 
 class Hyperparameters(NamedTuple):
@@ -34,5 +32,5 @@ def runs_alike(memory: Iterable[FlatMemory], of: HyperparametersOf) -> dict[Hype
         for hyperparameters, neighbours in groupby(spans, key=lambda span: span[0]):
             run = list(neighbours)
             for kind, flat in flats.items():
-                found[hyperparameters][kind] += flat[run[0][1] : run[-1][2]].split(_LONGEST_RUN)
+                found[hyperparameters][kind] += flat[run[0][1] : run[-1][2]].split(LONGEST_PIECE)
     return dict(found)

@@ -9,7 +9,7 @@ from megadeep.optim.adam import build_adam, describe_adam
 from megadeep.optim.buckets import Bucket
 from megadeep.optim.buffers import BufferKey, FlatBuffer, plan_buffers, row_norms
 from megadeep.optim.exchange import MatrixExchange
-from megadeep.optim.memory import FlatMemory
+from megadeep.optim.memory import FlatMemory, pieces
 from megadeep.optim.muon import Muon
 from megadeep.optim.replicas import ReplicaGroups
 from megadeep.optim.runs import Hyperparameters, HyperparametersOf, runs_alike
@@ -69,15 +69,13 @@ class ShardedOptimizer:
         """Updates the master weights from the reduced gradients, which it overwrites. It is collective."""
         self.updates += 1
         if gradient_scale != 1:
-            for held in self.memory:
-                held.own_gradients.mul_(gradient_scale)
+            torch._foreach_mul_(pieces(held.own_gradients for held in self.memory), gradient_scale)
         self.adam.update(lr, self.updates)
         for muon in self.muons:
             muon.update(lr)
 
     def clear_gradients(self) -> None:
-        for held in self.memory:
-            held.gradients.zero_()
+        torch._foreach_zero_(pieces(held.gradients for held in self.memory))
 
 
 def _plan_buffers(

@@ -1,11 +1,11 @@
-"""An estimate of one rank's peak memory. `benchmarks/memory.py` compares it with measurements."""
+"""An estimate of one rank's peak memory. `benchmarks.memory` and `benchmarks.dry_run` check it."""
 
 from typing import NamedTuple
 
 from megadeep.model.cuts import StagePlan
-from megadeep.parallel.layout import padded_rows
-from megadeep.plan.parameters import held_parameters, layer_matrices
+from megadeep.plan.parameters import held_parameters, layer_matrices, muon_parameters
 from megadeep.plan.setting import Setting
+from megadeep.plan.traffic import streams_crossing
 from megadeep.rules import Depth
 
 # Measured on a CPU: Python with PyTorch and DeepSpeed, and each layer's modules, records and autograd nodes.
@@ -15,6 +15,8 @@ _CPU_NODES_PER_LAYER = 15_000
 # Assumed for a GPU: the CUDA context and NCCL's buffers, and what the caching allocator cannot reuse.
 _GPU_PROCESS = 3_000_000_000
 _GPU_FRAGMENTED_SHARE = 0.05
+_STREAMS_IN_TRANSIT = 4
+_MUON_ROUND, _MUON_BYTES_IN_ROUND = 1 << 25, 12  # elements orthogonalised at a time, and their copies
 
 
 class Memory(NamedTuple):
@@ -26,6 +28,7 @@ class Memory(NamedTuple):
     activations: int
     buffers: int  # temporaries of a layer and of the head, messages between stages, and the process itself
     host_copy: int  # for a background save; without room for it, the save streams
+    overhead: int  # the part of `buffers` that no tensor holds
 
     @property
     def peak(self) -> int:
@@ -36,21 +39,24 @@ def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
     """Of pipeline rank `rank`, which holds `plans`."""
     spec, tensor = setting.spec, setting.parallel.tensor
     held = held_parameters(spec, plans, tensor)
+    with_muon = muon_parameters(spec, plans) // tensor if setting.muon else 0
     weights = setting.gemm_bytes * held.in_gemms + 4 * held.in_fp32
-    optimizer = (8 * held.total + 4 * held.in_gemms * setting.bf16) // setting.data
-    flying = list(zip(_in_flight(setting, rank), plans, strict=True))
-    activations = sum(count * _saved_by_stage(setting, plan) for count, plan in flying)
-    buffers = _temporaries(setting, plans)
+    moments = 8 * held.total - 4 * with_muon
+    optimizer = (moments + 4 * held.in_gemms * setting.bf16) // setting.data
+    activations, buffers = _activations(setting, rank, plans), _temporaries(setting, plans)
+    # The update's temporaries come once the activations are gone.
+    freed = buffers + activations * (not setting.cuda_graphs)
+    buffers += max(0, _MUON_BYTES_IN_ROUND * min(_MUON_ROUND, with_muon // setting.data) - freed)
     if setting.on_gpu:
-        # A monitored step copies the rank's own weights once the activations are gone.
-        buffers += max(0, 4 * held.total // setting.data - activations)
-        buffers += _GPU_PROCESS + round(_GPU_FRAGMENTED_SHARE * (activations + buffers))
+        overhead = max(0, 4 * held.total // setting.data - activations)  # a monitored step copies the masters
+        overhead += _GPU_PROCESS + round(_GPU_FRAGMENTED_SHARE * (activations + buffers + overhead))
     else:
-        for count, plan in flying:
-            layers = sum(map(len, plan.layers.values()))
-            buffers += layers * (_CPU_OBJECTS_PER_LAYER + count * _CPU_NODES_PER_LAYER)
-        buffers += _CPU_PROCESS + weights * (setting.data > 1)  # gloo gathers the weights through a copy
-    return Memory(weights, 4 * held.total, optimizer, activations, buffers, 12 * held.total // setting.data)
+        layers = [sum(map(len, plan.layers.values())) for plan in plans]
+        overhead = _CPU_PROCESS + _CPU_OBJECTS_PER_LAYER * sum(layers)
+        overhead += _CPU_NODES_PER_LAYER * setting.schedule.peak_held(rank, _telling_count(setting), layers)
+        overhead += weights * (setting.data > 1)  # gloo gathers the weights through a copy
+    host_copy = (4 * held.total + moments) // setting.data
+    return Memory(weights, 4 * held.total, optimizer, activations, buffers + overhead, host_copy, overhead)
 
 
 def saved_by_layer(setting: Setting, depth: Depth) -> int:
@@ -69,10 +75,11 @@ def _saved_by_attention(setting: Setting, masked: bool) -> int:
     """For each token: q, k, v and the output."""
     config, narrow = setting.spec.config, setting.gemm_bytes
     values = 2 * config.hidden + 2 * config.key_heads * config.head_width
+    normed = 4 * (config.hidden + config.key_heads * config.head_width) * config.qk_norm
     if not setting.on_gpu and not setting.native and setting.bf16:  # It runs on fp32 copies.
-        return 4 * values + narrow * config.hidden
+        return 4 * values + narrow * config.hidden + normed
     repeats_keys = setting.on_gpu and config.key_heads < config.heads and (masked or not setting.bf16)
-    return narrow * (values + 2 * config.hidden * repeats_keys)
+    return narrow * (values + 2 * config.hidden * repeats_keys) + normed
 
 
 def _saved_on_stream(setting: Setting) -> int:
@@ -90,19 +97,50 @@ def _saved_on_stream(setting: Setting) -> int:
     return saved
 
 
-def _in_flight(setting: Setting, rank: int) -> list[int]:
-    """For each stage of a rank, the micro-batches that await their backward pass at the fullest moment."""
-    return setting.parallel.pipeline_schedule.in_flight(rank, setting.micro_batches)
+def _activations(setting: Setting, rank: int, plans: list[StagePlan]) -> int:
+    """At the schedule's fullest moment. CUDA graphs keep each chunk's own fullest for good."""
+    schedule, count = setting.schedule, _telling_count(setting)
+    saved = [_saved_by_stage(setting, plan) for plan in plans]
+    deferred = [_deferred_by_stage(setting, plan) for plan in plans]
+    if not setting.cuda_graphs:
+        return schedule.peak_held(rank, count, saved, deferred)
+    working = saved_by_layer(setting, setting.spec.config.stacks[-1]) + 2 * _stream(setting)
+    slots = zip(schedule.in_flight(rank, count), saved, deferred, strict=True)
+    return sum(number * (max(before, after) + working) for number, before, after in slots)
+
+
+def _telling_count(setting: Setting) -> int:
+    """Fewer micro-batches, if they would fill the schedule as much."""
+    ranks = setting.parallel.pipeline
+    return min(setting.micro_batches, 3 * ranks + setting.micro_batches % ranks)
+
+
+def _stream(setting: Setting) -> int:
+    return 4 * setting.held_tokens * setting.spec.config.hidden
 
 
 def _saved_by_stage(setting: Setting, plan: StagePlan) -> int:
-    stream, saved = 4 * setting.held_tokens * setting.spec.config.hidden, 0
+    saved = _stream(setting) * sum(streams_crossing(plan))  # its input and its output
     for depth, layers in plan.layers.items():
         again = setting.recomputed(layers)
-        saved += again * stream + (len(layers) - again) * saved_by_layer(setting, depth)
+        saved += again * _stream(setting) + (len(layers) - again) * saved_by_layer(setting, depth)
         if depth.has_cross_attention:
-            saved += setting.tokens * setting.spec.config.hidden * (4 + 2 * setting.bf16) + 2 * stream
-    return saved + 3 * stream  # DeepSpeed keeps a stage's input twice, and its output.
+            saved += setting.tokens * setting.spec.config.hidden * (4 + 2 * setting.bf16)
+    return saved
+
+
+def _deferred_by_stage(setting: Setting, plan: StagePlan) -> int:
+    """Each linear layer's input and its output's gradient, for all tokens."""
+    if not setting.schedule.defers_weights:
+        return 0
+    config, values = setting.spec.config, 0
+    attention = 2 * config.hidden + 2 * config.key_heads * config.head_width
+    for depth, layers in plan.layers.items():
+        split = attention * (1 + depth.has_cross_attention)
+        split += config.ffn_width * (3 if config.activation == "swiglu" else 2)
+        on_stream = 2 * config.hidden * depth.sublayers // depth.layers
+        values += (len(layers) - setting.recomputed(layers)) * (split // setting.parallel.tensor + on_stream)
+    return setting.gemm_bytes * setting.tokens * values
 
 
 def _temporaries(setting: Setting, plans: list[StagePlan]) -> int:
@@ -111,7 +149,8 @@ def _temporaries(setting: Setting, plans: list[StagePlan]) -> int:
     working = saved_by_layer(setting, depth) * (2 if setting.parallel.recompute_every else 1)
     if setting.bf16 and not setting.on_gpu:  # The GEMMs' operands may be widened.
         working += working + 4 * layer_matrices(spec, depth, tensor) // 3
-    rows = padded_rows(-(-spec.vocabulary.size // tensor))
+    working += _STREAMS_IN_TRANSIT * _stream(setting) * (setting.parallel.pipeline > 1)
+    rows = setting.table_rows
     if plans[-1].last:
         widened = 4 * (setting.bf16 and not setting.on_gpu)
         working += setting.tokens * rows * (setting.gemm_bytes + widened)

@@ -1,5 +1,6 @@
 """Exact parameter counts, without building a model."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from megadeep.model.cuts import StagePlan
@@ -49,3 +50,19 @@ def layer_matrices(spec: ModelSpec, depth: Depth, tensor: int) -> int:
     attention = (qkv * (hidden + config.bias) + hidden * hidden) // tensor
     feed_forward = inner * ((hidden + config.bias) * (2 if config.activation == "swiglu" else 1) + hidden)
     return attention * (2 if depth.has_cross_attention else 1) + feed_forward
+
+
+def muon_parameters(spec: ModelSpec, plans: list[StagePlan]) -> int:
+    """Of a whole tensor group."""
+    return sum(count * short * long for (short, long), count in muon_matrices(spec, plans).items())
+
+
+def muon_matrices(spec: ModelSpec, plans: list[StagePlan]) -> Counter[tuple[int, int]]:
+    """The stages' whole logical matrices, counted by their shorter and their longer side."""
+    config, found = spec.config, Counter[tuple[int, int]]()
+    attention = [config.hidden, config.key_heads * config.head_width] * 2
+    feed_forward = [config.ffn_width] * (3 if config.activation == "swiglu" else 2)
+    for depth, layers in (part for plan in plans for part in plan.layers.items()):
+        for side in attention * (1 + depth.has_cross_attention) + feed_forward:
+            found[min(side, config.hidden), max(side, config.hidden)] += len(layers)
+    return found

@@ -1,9 +1,12 @@
 """One way to run a model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from megadeep.config.parallel import ParallelConfig
 from megadeep.model.spec import ModelSpec
+from megadeep.parallel.layout import padded_rows
+from megadeep.schedules.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,17 @@ class Setting:
     bf16: bool
     on_gpu: bool
     native: bool = True  # the kernels; else plain PyTorch's
+    muon: bool = False
+    cuda_graphs: bool = False
+    devices_per_node: int = 8
+
+    @property
+    def devices(self) -> int:
+        return self.parallel.tensor * self.parallel.pipeline * self.data
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self.parallel.pipeline_schedule
 
     @property
     def tokens(self) -> int:
@@ -28,18 +42,17 @@ class Setting:
         return self.tokens // (self.parallel.tensor if self.parallel.sequence else 1)
 
     @property
+    def table_rows(self) -> int:
+        """Of the token table, on one tensor rank."""
+        return padded_rows(-(-self.spec.vocabulary.size // self.parallel.tensor))
+
+    @property
     def micro_batches(self) -> int:
         return self.global_batch // (self.micro_batch * self.data)
 
     @property
     def gemm_bytes(self) -> int:
         return 2 if self.bf16 else 4
-
-    @property
-    def bubble(self) -> float:
-        """The share of a step that a rank waits for other stages, if they are equal."""
-        idle = (self.parallel.pipeline - 1) * self.parallel.pipeline / self.parallel.stages
-        return idle / (self.micro_batches + idle)
 
     def recomputed(self, layers: range) -> int:
         every = self.parallel.recompute_every

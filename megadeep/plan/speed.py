@@ -1,68 +1,89 @@
-"""The bytes that a rank sends in a step, and a rough time for the step, good only for ranking layouts."""
+"""An estimate of a step's time on the cluster that `hardware` models."""
 
 from typing import NamedTuple
 
-from megadeep.model.cuts import StagePlan, head_flops, layer_flops
-from megadeep.plan.parameters import held_parameters
+from megadeep.model.cuts import StagePlan, model_flops
+from megadeep.plan import hardware
+from megadeep.plan.kernels import Parts, Passes
 from megadeep.plan.setting import Setting
+from megadeep.plan.traffic import streams_crossing
+from megadeep.plan.update_time import DataTransfers, tied_table_seconds, update_seconds
+from megadeep.schedules.timeline import StageTimes, Timed, play
 
-# Assumed for a cluster of H100s with NVLink and 400 Gb/s for each GPU. None of it is measured.
-_FLOPS = 450e12
-_HOST_SECONDS_PER_SUBLAYER = 350e-6  # to launch its forward and backward passes
-_WITHIN_NODE, _BETWEEN_NODES = 300e9, 40e9  # bytes a second
-_SECONDS_PER_COLLECTIVE = 15e-6
-
-
-class Traffic(NamedTuple):
-    """Bytes sent in a step, with ring collectives."""
-
-    tensor: int
-    pipeline: int
-    data: int
+_PLAYED_PER_RANK = 3  # micro-batches; any more only lengthen the schedule's steady middle
 
 
-def rank_traffic(setting: Setting, plans: list[StagePlan]) -> Traffic:
-    config, parallel = setting.spec.config, setting.parallel
-    held = held_parameters(setting.spec, plans, parallel.tensor)
-    activation = setting.tokens * config.hidden * setting.gemm_bytes
-    tensor = _tensor_transfers(setting, plans) * activation * (parallel.tensor - 1) // parallel.tensor
-    streams = 0  # each way: activations forward, gradients back
-    for plan in plans:
-        (first, first_layers), *_ = parts = list(plan.layers.items())
-        if first_layers.start or first.has_cross_attention:
-            streams += 2 if first.has_cross_attention and first_layers.start else 1
-        if not plan.last:
-            streams += 2 if parts[-1][0].has_cross_attention else 1
-    pipeline = streams * 4 * setting.held_tokens * config.hidden
-    weights = setting.gemm_bytes * held.in_gemms + 4 * held.in_fp32
-    data = (2 * 4 * held.total + weights) * (setting.data - 1) // setting.data
-    return Traffic(setting.micro_batches * tensor, setting.micro_batches * pipeline, data)
+class Speed(NamedTuple):
+    seconds: float  # of a step
+    bubble: float  # the share of it in which the busiest rank waits for other stages
+    host_bound: bool  # whether that rank takes longer to launch its kernels than to run them
 
 
-def rank_seconds(setting: Setting, plans: list[StagePlan], devices_per_node: int) -> float:
-    spec, parallel, traffic = setting.spec, setting.parallel, rank_traffic(setting, plans)
-    per_flop = setting.tokens / parallel.tensor / _FLOPS * (1 if setting.bf16 else 8)
-    busy = 3 * head_flops(spec) * per_flop * plans[-1].last
-    for depth, layers in (part for plan in plans for part in plan.layers.items()):
-        launching = _HOST_SECONDS_PER_SUBLAYER * depth.sublayers / depth.layers
-        passes = len(layers) + setting.recomputed(layers) / 3
-        busy += passes * max(3 * layer_flops(spec, depth) * per_flop, launching)
-    busy += _tensor_transfers(setting, plans) * _SECONDS_PER_COLLECTIVE * (parallel.tensor > 1)
+def step_speed(setting: Setting, ranks: list[list[StagePlan]], parts: Parts | None = None) -> Speed:
+    """`ranks` is what each pipeline rank holds."""
+    schedule, parts = setting.schedule, parts or Parts(setting)
+    by_rank = [[parts.of_stage(setting, plan) for plan in plans] for plans in ranks]
+    paced = [_paced(passes) for passes in by_rank]
+    times = [paced[rank][0][chunk] for rank, chunk in map(schedule.place_of, range(schedule.stages))]
+    streams = max(streams_crossing(plan)[1] for plans in ranks for plan in plans)
+    size = streams * 4 * setting.tokens * setting.spec.config.hidden / setting.parallel.tensor
+    transfer = hardware.transfer_seconds(size, setting.devices <= setting.devices_per_node)
+    busy, host_bound = max((sum(map(sum, chunks)), bound) for chunks, bound in paced)  # for a micro-batch
+    timelines, middle = _timelines(setting, times, transfer, busy)
 
-    def speed(ranks: int, cards: int) -> float:
-        return _WITHIN_NODE if ranks <= devices_per_node else min(_WITHIN_NODE, cards * _BETWEEN_NODES)
-
-    # A ring leaves a node through the network cards of all its members there.
-    stage_ranks, ring_cards = parallel.tensor * setting.data, devices_per_node // parallel.tensor
-    passes_seconds = setting.micro_batches * busy + traffic.tensor / _WITHIN_NODE
-    passes_seconds += traffic.pipeline / speed(stage_ranks * parallel.pipeline, 1)
-    return passes_seconds / (1 - setting.bubble) + traffic.data / speed(stage_ranks, ring_cards)
+    data = [DataTransfers(setting, plans) for plans in ranks]
+    seconds = max(map(DataTransfers.start_delay, data, timelines)) + middle
+    seconds += max(map(DataTransfers.reduced_at, data, timelines)) + tied_table_seconds(setting, ranks)
+    seconds += max(update_seconds(setting, plans) for plans in ranks)
+    waiting = max(timeline[-1].end for timeline in timelines) + middle - setting.micro_batches * busy
+    return Speed(seconds, max(0.0, waiting / seconds) if schedule.ranks > 1 else 0.0, host_bound)
 
 
-def _tensor_transfers(setting: Setting, plans: list[StagePlan]) -> int:
-    """Gathers and scatters of a micro-batch's activation. An all-reduce is one of each."""
-    count = 0
-    for depth, layers in (part for plan in plans for part in plan.layers.items()):
-        per_sublayer = (5 if setting.parallel.sequence else 4) * len(layers) + 2 * setting.recomputed(layers)
-        count += per_sublayer * depth.sublayers // depth.layers
-    return count
+def least_seconds(setting: Setting, parts: Parts, ranks: list[list[StagePlan]] | None = None) -> float:
+    """A quick lower bound on a step, with free transfers and no update. Without `ranks`, stages are equal."""
+    schedule = setting.schedule
+    whole = [[StagePlan({depth: range(depth.layers) for depth in parts.layers}, last=True)]]
+    least = filling = 0.0
+    for plans in ranks or whole:
+        times, _ = _paced([parts.of_stage(setting, plan) for plan in plans])
+        busy = setting.micro_batches * sum(map(sum, times))
+        there_and_back = times[0].forward + times[0].backward * (not schedule.defers_weights)
+        if not ranks:
+            return busy / schedule.ranks + there_and_back * (schedule.ranks - 1) / schedule.stages
+        least, filling = max(least, filling + busy), filling + there_and_back
+    return least
+
+
+def mfu(setting: Setting, seconds: float) -> float:
+    """Model FLOPs over the GPUs' bf16 peak. Padding counts as work, and recomputation does not."""
+    flops = 3 * model_flops(setting.spec) * setting.global_batch * setting.spec.seq_len
+    return flops / (seconds * setting.devices * hardware.PEAK_FLOPS)
+
+
+def _paced(chunks: list[Passes]) -> tuple[list[StageTimes], bool]:
+    """A rank's times by chunk, and whether the host sets them. It runs ahead, so only its total counts."""
+    works = [(passes.forward, passes.backward, passes.weights) for passes in chunks]
+    device = [StageTimes(*(work.seconds for work in chunk)) for chunk in works]
+    host = [
+        StageTimes(*(work.launches * hardware.HOST_SECONDS_PER_LAUNCH for work in chunk)) for chunk in works
+    ]
+    host_bound = sum(map(sum, host)) > sum(map(sum, device))
+    return host if host_bound else device, host_bound
+
+
+def _timelines(
+    setting: Setting, times: list[StageTimes], transfer: float, busy: float
+) -> tuple[list[list[Timed]], float]:
+    """Each rank's passes in a step that may have been shortened, and the seconds left out of its middle."""
+    schedule, count = setting.schedule, setting.micro_batches
+
+    def played(count: int) -> list[list[Timed]]:
+        return play(
+            schedule, [schedule.order(rank, count) for rank in range(schedule.ranks)], times, transfer
+        )
+
+    if count <= (most := _PLAYED_PER_RANK * schedule.ranks):
+        return played(count), 0.0
+    longer, shorter = played(most), played(most - schedule.ranks)
+    growth = max(timeline[-1].end for timeline in longer) - max(timeline[-1].end for timeline in shorter)
+    return longer, (count - most) * max(busy, growth / schedule.ranks)

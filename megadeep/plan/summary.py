@@ -1,5 +1,7 @@
 """A config's plan as JSON values."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from megadeep.config.whole import Config
@@ -7,14 +9,17 @@ from megadeep.errors import UserError
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.exporting import hf_class, hf_obstacles
-from megadeep.plan.memory import Memory, rank_memory
-from megadeep.plan.parameters import parameter_count
-from megadeep.plan.search import Choice, Cluster, choices
+from megadeep.plan.memory import rank_memory
+from megadeep.plan.parameters import muon_parameters, parameter_count
+from megadeep.plan.search import Choice, Cluster, Search
 from megadeep.plan.setting import Setting
-from megadeep.plan.speed import rank_traffic
+from megadeep.plan.speed import Speed, mfu, step_speed
+from megadeep.plan.traffic import rank_traffic
 from megadeep.plan.vocabulary import vocabulary_size
+from megadeep.schedules.timeline import StageTimes, bubble
 
-CHECKPOINT_BYTES_PER_PARAMETER = 12
+_RANKED_LAYOUTS = 8
+_MEMORY_KEYS = ("weights", "gradients", "optimizer", "activations", "buffers", "peak", "host_copy")
 
 
 def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Setting:
@@ -28,7 +33,9 @@ def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Sett
         train.global_batch,
         bf16,
         on_gpu,
-        config.run.kernels != "torch",
+        native=config.run.kernels != "torch",
+        muon=config.optimizer.name == "muon",
+        cuda_graphs=on_gpu and train.cuda_graphs,
     )
 
 
@@ -43,18 +50,18 @@ def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[s
     spec = ModelSpec(config.model, VocabularySpec(size), config.data.seq_len)
     plan: dict[str, Any] = {"vocab_size_from": origin}
     plan["hf_export"] = {"class": hf_class(config.model), "obstacles": hf_obstacles(config.model)}
+    best = None
     if cluster:
-        best, ranking = _summarise_search(setting_of(config, spec, 1, on_gpu), cluster)
+        best, ranking = _summarise_search(config, Search(setting_of(config, spec, 1, on_gpu), cluster))
         plan |= ranking
-        if best:
-            return _summarise(best) | plan
-    return _summarise(setting_of(config, spec, config.data_degree(None), on_gpu)) | plan
+    return _summarise(best or setting_of(config, spec, config.data_degree(None), on_gpu), config) | plan
 
 
-def _summarise(setting: Setting) -> dict[str, Any]:
+def _summarise(setting: Setting, config: Config) -> dict[str, Any]:
     spec, parallel, parameters = setting.spec, setting.parallel, parameter_count(setting.spec)
+    ranks = plan_ranks(spec, parallel)
     stages = []
-    for rank, plans in enumerate(plan_ranks(spec, parallel)):
+    for rank, plans in enumerate(ranks):
         memory = rank_memory(setting, rank, plans)
         parts = [part for plan in plans for part in plan.layers.items()]
         stages.append(
@@ -63,11 +70,16 @@ def _summarise(setting: Setting) -> dict[str, Any]:
                 "layers": [
                     {"stack": depth.stack, "first": held[0], "last": held[-1]} for depth, held in parts
                 ],
-                "estimated_memory": dict(zip(Memory._fields[:-1], memory, strict=False))
-                | {"peak": memory.peak, "host_copy": memory.host_copy},
+                "estimated_memory": {key: getattr(memory, key) for key in _MEMORY_KEYS},
                 "estimated_traffic": rank_traffic(setting, plans)._asdict(),
             }
         )
+    if setting.on_gpu:
+        speed = _summarise_speed(setting, step_speed(setting, ranks), config.train.steps)
+    else:  # There is no model of a CPU, so its stages count as equal.
+        times = [StageTimes(1, 1, 1)] * parallel.stages
+        speed = {"estimated_bubble": bubble(setting.schedule, setting.micro_batches, times)}
+    with_muon = setting.muon * sum(muon_parameters(spec, plans) for plans in ranks)
     return {
         "parameters": parameters,
         "vocab_size": spec.vocabulary.size,
@@ -76,25 +88,42 @@ def _summarise(setting: Setting) -> dict[str, Any]:
         "precision": "bf16" if setting.bf16 else "fp32",
         "layout": parallel.model_dump() | {"data": setting.data, "micro_batch": setting.micro_batch},
         "micro_batches": setting.micro_batches,
-        "estimated_bubble": setting.bubble,
-        "checkpoint_bytes": CHECKPOINT_BYTES_PER_PARAMETER * parameters,
+        **speed,
+        "checkpoint_bytes": 12 * parameters - 4 * with_muon,  # Muon has one moment
         "stages": stages,
     }
 
 
-def _summarise_search(base: Setting, cluster: Cluster) -> tuple[Setting | None, dict[str, Any]]:
+def _summarise_speed(setting: Setting, speed: Speed, steps: int) -> dict[str, Any]:
+    hours = steps * speed.seconds / 3600
+    return {
+        "estimated_bubble": speed.bubble,
+        "estimated_step_seconds": speed.seconds,
+        "estimated_tokens_per_second": setting.global_batch * setting.spec.seq_len / speed.seconds,
+        "estimated_mfu": mfu(setting, speed.seconds),
+        "estimated_days": hours / 24,
+        "estimated_gpu_hours": hours * setting.devices,
+        "estimated_host_bound": speed.host_bound,
+    }
+
+
+def _summarise_search(config: Config, search: Search) -> tuple[Setting | None, dict[str, Any]]:
     """The best setting that fits, if any, and the ranking."""
-    fitting, leanest = choices(base, cluster)
+    fitting = search.fastest(_RANKED_LAYOUTS)
 
     def row(choice: Choice) -> dict[str, Any]:
         return {
             "overrides": choice.overrides,
             "estimated_peak_memory": choice.peak_memory,
-            "estimated_bubble": choice.setting.bubble,
-            "estimated_relative_time": choice.seconds / fitting[0].seconds if fitting else None,
+            "estimated_relative_time": choice.speed.seconds / fitting[0].speed.seconds if fitting else None,
+            **_summarise_speed(choice.setting, choice.speed, config.train.steps),
         }
 
-    ranking = {"cluster": cluster._asdict(), "layouts": [row(choice) for choice in fitting]}
+    ranking: dict[str, Any] = {"cluster": search.cluster._asdict(), "own_layout": None}
+    with suppress(UserError):  # It may not suit so many devices.
+        own = replace(search.base, data=config.data_degree(search.cluster.devices))
+        ranking["own_layout"] = row(search.judge(own))
+    ranking["layouts"] = [row(choice) for choice in fitting]
     if not fitting:
-        return None, ranking | {"leanest": leanest and row(leanest)}
+        return None, ranking | {"leanest": (leanest := search.leanest()) and row(leanest)}
     return fitting[0].setting, ranking

@@ -84,7 +84,7 @@ def test_neighbours_that_train_alike_are_one_run_across_the_padding():
 
 
 def test_a_run_too_long_for_the_kernel_is_updated_in_pieces(monkeypatch):
-    monkeypatch.setattr(runs, "_LONGEST_RUN", 4)
+    monkeypatch.setattr(runs, "LONGEST_PIECE", 4)
     assert len(groups_of(allocated())[SLOW]["weight"]) == 3
     torch.testing.assert_close(train(allocated(), CPU, range(1, 5)), reference(range(1, 5)))
 

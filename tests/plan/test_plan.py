@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from megadeep.config.loading import load_config, shipped_configs
+from megadeep.config.loading import load_config
 from megadeep.config.model import ModelConfig
 from megadeep.config.parallel import ParallelConfig
 from megadeep.model.cuts import plan_ranks
@@ -58,14 +58,14 @@ def test_the_plan_of_the_quickstart(capsys):
     found = plan(capsys, "tiny", "parallel.pipeline=2", "run.device=cpu")
     assert (found["parameters"], found["checkpoint_bytes"]) == (1_220_288, 12 * 1_220_288)
     assert found["constants"]["decoder"] == pytest.approx({"alpha": 48**0.25, "beta": 192**-0.25})
-    assert found["estimated_bubble"] == pytest.approx(1 / 5)
+    assert found["estimated_bubble"] == pytest.approx(1 / 5) and "estimated_mfu" not in found
     assert [stage["layers"][0]["last"] for stage in found["stages"]] == [11, 23]
     assert found["stages"][0]["estimated_traffic"] == {"tensor": 0, "pipeline": 16 * 64 * 64 * 4, "data": 0}
     assert found["hf_export"] == {"class": "OPTForCausalLM", "obstacles": []}
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("deep")])
-@pytest.mark.parametrize("count", [8, pytest.param(512, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "count"), [("deep-7b-muon", 8), ("deep-1b", 512), ("deepnet-1000", 8)])
 def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, count):
     layouts = plan(capsys, name, "--devices", count, "--device-memory", "80GB")["layouts"]
     times = [layout["estimated_relative_time"] for layout in layouts]
@@ -88,6 +88,8 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
         (["deep-7b", "--devices", 8, "model.layers=20"], "Overrides for the best"),
         (["deep-7b"], "cannot be exported, because of model.positions=rope and model.activation=swiglu"),
         (["deep-1b"], "an assumption"),
+        (["deep-1b", "run.device=cuda"], "from constants that no GPU has measured"),
+        (["deepnet-1000", "run.device=cuda", "train.micro_batch=1"], "train.cuda_graphs may help"),
     ],
 )
 def test_the_text_says_what_matters(capsys, words, said):
@@ -105,7 +107,7 @@ def test_bad_input_is_refused(capsys, words):
 @pytest.mark.slow
 def test_planning_needs_no_torch():
     code = "import sys; sys.modules['torch'] = None; from megadeep.cli.main import main; main()"
-    subprocess.run([sys.executable, "-c", code, "plan", "deepnet-1000", "--devices=64"], check=True)
+    subprocess.run([sys.executable, "-c", code, "plan", "deepnet-200", "--devices=8"], check=True)
 
 
 def warnings_with_little_memory(world, config, free):

@@ -23,8 +23,8 @@ def describe(op, args, options, result, place):
     if name.startswith("_fused_adam"):  # It writes the gradients only to unscale them.
         changed.remove("grads")
     written = tensors_in([given.get(key) for key in changed] if changed else result)
-    if name in _ONLY_WRITE or (name in _GEMMS and given.get("beta") == 0):
-        read = read[1:]
+    if name.removeprefix("_foreach_") in _ONLY_WRITE or (name in _GEMMS and given.get("beta") == 0):
+        read = read[len(written) :]
     elif name in _LOOKUPS:
         read = read[1:] + written
     elif name in _SCATTERS:

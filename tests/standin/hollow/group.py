@@ -77,7 +77,10 @@ class Group(dist.ProcessGroup):
         return self._collective("reduce-scatter", [whole, part], whole.nbytes)
 
     def alltoall_base(self, output, source, output_sizes, source_sizes, opts):
-        return self._collective("all-to-all", [source, output], max(source.nbytes, output.nbytes))
+        kept = source_sizes[self.rank()] * source.element_size()
+        return self._collective(
+            "all-to-all", [source, output], max(source.nbytes, output.nbytes) - kept, False
+        )
 
     # Their names since torch 2.13.
     all_gather_single, reduce_scatter_single = _allgather_base, _reduce_scatter_base
@@ -89,11 +92,12 @@ class Group(dist.ProcessGroup):
     def recv(self, tensors, peer, tag):
         return self._transfer(tensors[0], peer, sends=False)
 
-    def _collective(self, name, tensors, size):
+    def _collective(self, name, tensors, size, ring=True):
+        """A ring sends all of `size` but one rank's part."""
         if not tensors[0].is_cuda:
             self.trace.events.append(HostCollective(name, self._name, self.ranks))
             return Work(self.trace, tensors)
-        sent = size * (self.size() - 1) // self.size()
+        sent = size * (self.size() - 1) // self.size() if ring else size
         event = Collective(self._streams[None], name, self._name, self.ranks, sent)
         return Work(self.trace, tensors, self._begin(event))
 

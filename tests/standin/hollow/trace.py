@@ -74,6 +74,13 @@ class Graph(NamedTuple):
     events: list
 
 
+class RankTrace(NamedTuple):
+    rank: int
+    steps: list[list]  # of events; the last step is like all that would follow
+    peak_memory: int = 0  # in that step, of tensors alone
+    parameters: int = 0
+
+
 class Trace:
     def __init__(self):
         self.events, self.labels = [], [""]

@@ -1,0 +1,40 @@
+"""Says at start-up when another layout would save a run on GPUs much of its time."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from megadeep.config.whole import Config
+from megadeep.model.spec import ModelSpec
+from megadeep.plan.search import Cluster, Search
+from megadeep.plan.summary import setting_of
+from megadeep.train.callback import Callback
+
+if TYPE_CHECKING:
+    from megadeep.train.trainer import Trainer
+
+_MUCH_FASTER = 1.25  # beyond what the estimate is likely to get wrong
+_WORTH_A_RESTART = 3600  # seconds saved
+
+
+class LayoutAdvice(Callback):
+    def on_start(self, trainer: "Trainer") -> None:
+        config, device = trainer.config, trainer.session.device
+        if trainer.world.leads and device.type == "cuda" and not config.model.own_classes:
+            memory = torch.cuda.get_device_properties(device).total_memory
+            cluster = Cluster(trainer.world.size, memory, trainer.session.launch.local_size)
+            if advice := advise(config, trainer.engine.spec, cluster, config.train.steps - trainer.step):
+                trainer.console.warn(advice)
+
+
+def advise(config: Config, spec: ModelSpec, cluster: Cluster, steps: int) -> str | None:
+    search = Search(setting_of(config, spec, config.data_degree(cluster.devices), on_gpu=True), cluster)
+    seconds = search.judge(search.base).speed.seconds
+    within = min(seconds / _MUCH_FASTER, seconds - _WORTH_A_RESTART / max(steps, 1))
+    if within <= 0 or not (found := search.fastest(1, within)):
+        return None
+    return (
+        f"another layout is estimated to be {seconds / found[0].speed.seconds:.1f} times as fast on H100s: "
+        f"{' '.join(found[0].overrides)}. The run can be resumed on it; `megadeep plan --devices "
+        f"{cluster.devices}` lists more"
+    )

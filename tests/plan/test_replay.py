@@ -1,0 +1,55 @@
+"""The dry run's clock, on traces whose times can be worked out by hand."""
+
+import pytest
+
+from benchmarks.dry_run.replay import step_seconds
+from megadeep.errors import RunError
+from tests.standin.hollow.trace import (
+    Collective,
+    Graph,
+    Kernel,
+    Launch,
+    Mark,
+    RankTrace,
+    Synchronise,
+    Transfer,
+    Wait,
+)
+
+
+def kernel(milliseconds):
+    return Launch(0, Kernel("copy", "", "other", 2.7e9 * milliseconds), "")
+
+
+def milliseconds(*ranks):
+    end = [Mark(0, -1), Synchronise((-1,), "the end")]
+    return 1e3 * step_seconds([RankTrace(rank, [[*events, *end]]) for rank, events in ranks], 8)
+
+
+def test_the_slower_of_host_and_gpu_sets_the_pace():
+    assert milliseconds((0, [kernel(1)] * 100)) == pytest.approx(100.025)
+    assert milliseconds((0, [kernel(0.01)] * 100)) == pytest.approx(2.51)
+    assert milliseconds((0, [Graph([kernel(0.01)] * 100)])) == pytest.approx(0.125 + 1)
+
+
+def test_the_host_runs_only_so_far_ahead():
+    assert milliseconds((0, [kernel(100), *[kernel(0.002)] * 3024])) == pytest.approx(100 + 50, abs=0.1)
+
+
+def test_a_collective_hides_until_it_is_waited_for():
+    begin = [Collective(1, "all-reduce", "data", tuple(range(64)), 3.5e9), Mark(1, 0)]  # 10 ms
+    assert milliseconds((0, [*begin, kernel(8), Wait(0, 0)])) == pytest.approx(10, abs=0.1)
+    assert milliseconds((0, [*begin, Wait(0, 0), kernel(8)])) == pytest.approx(18, abs=0.1)
+
+
+@pytest.mark.parametrize(("peer", "link"), [(1, 1), (8, 10)])
+def test_a_receiver_waits_for_its_sender_and_the_link(peer, link):
+    sender = [kernel(5), Transfer(0, "world", peer, True, 350e6)]
+    receiver = [Transfer(0, "world", 0, False, 350e6), kernel(3)]
+    assert milliseconds((0, sender), (peer, receiver)) == pytest.approx(5 + link + 3, abs=0.1)
+
+
+def test_two_ranks_that_both_send_first_would_hang():
+    ranks = [(rank, [Transfer(0, "world", 1 - rank, sends, 8) for sends in (True, False)]) for rank in (0, 1)]
+    with pytest.raises(RunError, match="would hang"):
+        milliseconds(*ranks)

@@ -1,0 +1,116 @@
+"""plan's estimates of time, its search, and what the shipped configs and `train` make of them."""
+
+from dataclasses import replace
+
+import pytest
+
+from megadeep.config.loading import load_config, shipped_configs
+from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.plan.search import Cluster, Search
+from megadeep.plan.summary import plan_config, setting_of
+from megadeep.train.callbacks.layout_advice import advise
+from tests.gpu.support import standin_only
+from tests.ranks import on_ranks
+from tests.runs import build_job, small_config
+
+
+def inputs(name, devices, *overrides):
+    config = load_config(name, list(overrides))
+    spec = ModelSpec(config.model, VocabularySpec(50_304), config.data.seq_len)
+    return config, spec, Cluster(devices, 80 * 10**9, 8)
+
+
+def search_of(config, spec, cluster):
+    return Search(setting_of(config, spec, config.data_degree(cluster.devices), True), cluster)
+
+
+def test_the_figures_follow_from_the_step():
+    plan = plan_config(load_config("deep-1b", ["parallel.data=64"]), True, None)
+    seconds, tokens = plan["estimated_step_seconds"], 256 * 2048
+    flops = 6 * (128 * (12 * 768**2 + 2048 * 768) + 768 * 50_304)
+    assert plan["estimated_tokens_per_second"] == pytest.approx(tokens / seconds)
+    assert plan["estimated_mfu"] == pytest.approx(flops * tokens / seconds / (64 * 989e12))
+    assert plan["estimated_days"] == pytest.approx(40_000 * seconds / 86_400)
+    assert plan["estimated_gpu_hours"] == pytest.approx(24 * 64 * plan["estimated_days"])
+
+
+def test_muon_keeps_one_moment_of_the_layers_matrices():
+    adamw, muon = (
+        plan_config(load_config("deep-1b", [f"optimizer.name={name}", "parallel.data=2"]), True, None)
+        for name in ("adamw", "muon")
+    )
+    spared = 4 * 128 * 12 * 768**2
+    assert adamw["checkpoint_bytes"] - muon["checkpoint_bytes"] == spared
+    for part in ("optimizer", "host_copy"):
+        with_adamw, with_muon = (plan["stages"][0]["estimated_memory"][part] for plan in (adamw, muon))
+        assert with_adamw - with_muon == spared // 2
+
+
+@pytest.mark.slow
+def test_the_bounds_rule_out_no_better_layout():
+    small = ["model.layers=16", "train.global_batch=32", "parallel.pipeline=1"]
+    config, spec, cluster = inputs("deep-7b", 4, *small)
+    search = search_of(config, spec, cluster._replace(device_memory=16 * 10**9))
+    judged = [search.judge(setting) for setting, _ in search._candidates()]
+    fitting = [choice for choice in judged if choice.peak_memory <= search.cluster.usable_memory]
+    assert 0 < len(fitting) < len(judged)
+    for found in search.fastest(8):
+        degrees = found.setting.parallel.tensor, found.setting.data
+        rivals = [c.speed.seconds for c in fitting if (c.setting.parallel.tensor, c.setting.data) == degrees]
+        assert found.speed.seconds == pytest.approx(min(rivals), rel=0.006)
+    assert search.fastest(1)[0].speed.seconds == pytest.approx(
+        min(c.speed.seconds for c in fitting), rel=0.006
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("deep")])
+@pytest.mark.parametrize("devices", [8, 16, 32, 64])
+def test_a_shipped_layout_fits_and_is_near_the_best(name, devices):
+    config, spec, cluster = inputs(name, devices)
+    if (
+        name == "deepnet-1000" and devices < 64
+    ):  # It waits for Python, and 64 GPUs allow no larger micro-batch.
+        config = load_config(name, ["train.micro_batch=128"])
+    search = search_of(config, spec, cluster)
+    own = search.judge(search.base)
+    assert not config.train.cuda_graphs and own.peak_memory <= cluster.usable_memory
+    assert search.fastest(1, within=own.speed.seconds / 1.05) == []
+
+
+def test_graphs_help_only_where_the_host_sets_the_pace():
+    def gain(name):
+        search = search_of(*inputs(name, 64))
+        eager, replayed = (search.judge(replace(search.base, cuda_graphs=on)) for on in (False, True))
+        return eager.speed.seconds / replayed.speed.seconds
+
+    assert gain("deepnet-1000") > 1.2 and gain("deep-1b") == pytest.approx(1, abs=0.01)
+
+
+def test_advice_names_a_layout_that_needs_none():
+    slow = inputs("deep-1b", 8, "parallel.tensor=4", "train.micro_batch=1")
+    advice = advise(*slow, steps=40_000)
+    overrides = advice.partition("H100s: ")[2].partition(". ")[0].split()
+    assert "parallel.tensor=1" in overrides
+    assert advise(*inputs("deep-1b", 8, *overrides), steps=40_000) is None
+    assert advise(*slow, steps=100) is None
+
+
+def warnings_at_the_start(world, config):
+    from megadeep.runtime.console import Console
+    from megadeep.train.callbacks.layout_advice import LayoutAdvice
+
+    console, said = Console(True), []
+    console.warn = said.append
+    job = build_job(world, config, console)
+    next(each for each in job.hooks.named.values() if isinstance(each, LayoutAdvice)).on_start(job)
+    return said
+
+
+@standin_only
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "warnings"), [("cuda", 1), ("cpu", 0)])
+def test_train_gives_the_advice_once_and_only_on_gpus(tmp_path, device, warnings):
+    long = {"run.device": device, "train.steps": 10**7, "train.micro_batch": 1, "parallel.tensor": 2}
+    said = on_ranks(2, warnings_at_the_start, small_config(tmp_path, long), device=device)
+    assert [sum("another layout" in line for line in lines) for lines in said] == [warnings, 0]
