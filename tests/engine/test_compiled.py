@@ -28,6 +28,12 @@ def test_a_users_layer_compiles_with_the_rest_under_sequence_parallelism(tmp_pat
     assert_same_run(compiled, train(tmp_path / "eager", COMPILED, own, {"train.compile": False}))
 
 
+def test_qk_norm_compiles_with_its_gradients_summed_over_tensor_ranks(tmp_path):
+    block = {"model.qk_norm": True, "model.bias": False, "model.layers": 1, "train.steps": 3}
+    compiled = train(tmp_path / "compiled", COMPILED, block, layout(tensor=2))
+    assert_same_run(compiled, train(tmp_path / "eager", COMPILED, block, {"train.compile": False}))
+
+
 def graphs_by_depth(world, folder):
     counts, losses = [], []
     for layers, compiled in ((3, True), (30, True), (30, False)):

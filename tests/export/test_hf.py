@@ -28,10 +28,12 @@ CASES = {
     },
     "encoder, usual eps": ("encoder", USUAL | {"model.activation": "gelu"}),
     "encoder, post-ln": ("encoder", USUAL | {"model.residual": "post-ln"}),
+    "decoder, no biases": ("decoder", USUAL | {"model.bias": False, "model.beta_placement": "output"}),
+    "encoder, no biases": ("encoder", USUAL | {"model.bias": False}),
     "decoder, pre-ln": ("decoder", USUAL | {"model.residual": "pre-ln", "model.norm_eps": 1e-3}),
     "encoder-decoder, pre-ln": (
         "encoder-decoder",
-        USUAL | {"model.residual": "pre-ln", "model.norm_eps": 1e-3},
+        USUAL | {"model.residual": "pre-ln", "model.norm_eps": 1e-3, "model.bias": False},
     ),
 }
 
@@ -102,6 +104,7 @@ def test_a_model_that_does_not_fit_is_exported_unchecked_and_says_so(monkeypatch
 
 def test_what_no_stock_class_has_is_refused_by_name(capsys, tmp_path, tmp_path_factory):
     odd = {"model.positions": "rope", "model.activation": "swiglu", "model.residual": "deepnorm-skip"}
+    odd |= {"model.qk_norm": "true", "model.embed_norm": "true"}
     run = trained(tmp_path_factory, "decoder", USUAL | odd)
     status, _, err = call(capsys, "export", run, tmp_path / "out", "--format=hf")
     named = [f"{key}={value}" for key, value in odd.items()] + ["--format safetensors", "megadeep.load"]

@@ -32,6 +32,16 @@ def test_eval_on_another_layout_repeats_the_validation_loss(tmp_path, trained):
     assert result["loss"] == pytest.approx(lines(trained / "metrics.jsonl")[-1]["valid_loss"], rel=1e-4)
 
 
+def test_eval_measures_each_layer_as_it_does_on_a_cpu(tmp_path, capsys, trained):
+    words = "eval", trained, "--layers", "--json", "train.precision=fp32", "data.valid_samples=2"
+    statuses, out, err = command_on_gpus(tmp_path, 2, *words, "run.device=cuda")
+    assert statuses == [0, 0], err
+    expected = json.loads(call(capsys, *words, "run.device=cpu")[1])["layers"]
+    for found, want in zip(json.loads(out)["layers"], expected, strict=True):
+        assert found.pop("stack") == want.pop("stack")
+        assert found == pytest.approx(want, rel=1e-4)
+
+
 def test_generate_draws_the_tokens_that_it_draws_on_a_cpu(tmp_path, capsys, trained):
     words = "generate", trained, "--prompt=A clss", "--json", "--temperature=1", "--max-new-tokens=20"
     statuses, out, err = command_on_gpus(tmp_path, 1, *words, "--device=cuda")

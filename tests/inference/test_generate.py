@@ -15,6 +15,7 @@ from tests.runs import layout
 from tests.trained import trained
 
 MODERN = layout() | {"model.positions": "rope", "model.activation": "swiglu", "model.norm": "rmsnorm"}
+MODERN |= {"model.qk_norm": True, "model.bias": False}
 
 
 def generated(capsys, folder, prompt, *words):

@@ -45,6 +45,9 @@ def test_the_count_is_that_of_the_built_stages(seed):
         norm=pick(["layernorm", "rmsnorm"]),
         residual=pick(list(RULES)),
         tie_embeddings=pick([True, False]),
+        bias=pick([True, False]),
+        qk_norm=pick([True, False]),
+        embed_norm=pick([None, True, False]),
     )
     spec, tensor = ModelSpec(config, VocabularySpec(101), 9), pick([1, 2])
     parallel = ParallelConfig(**pick([{}, {"pipeline": 3}, {"pipeline": 2, "schedule": "dualpipev"}]))
