@@ -128,7 +128,7 @@ def test_four_times_the_depth_moves_no_logit_by_1e_4(tmp_path, capsys, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["adamw"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_optimizer_state_is_what_the_grown_models_gradients_would_have_left(tmp_path, capsys, optimizer):
     """At a rate of zero the weights stand still, so both models can gather moments from the same batch."""
     still = {"optimizer.name": optimizer, "optimizer.lr": 0, "optimizer.min_lr": 0, "optimizer.clip_norm": 0}
