@@ -112,5 +112,6 @@ def layer_use_figure(use: LayerUse) -> go.Figure:
         hover = {"customdata": rises, "hovertemplate": "layer %{x}: %{customdata:+.3g}"}
         figure.add_scatter(y=np.abs(rises), marker=symbols, showlegend=False, row=1, col=1, **hover, **style)
         figure.add_scatter(y=angles, marker=marker, showlegend=True, row=1, col=2, **style)
-    figure.update_xaxes(title="layer").update_yaxes(type="log", exponentformat="e", dtick=1)
+    figure.update_xaxes(title="layer").update_yaxes(type="log", exponentformat="e")
+    figure.update_yaxes(dtick=1, col=1).update_yaxes(dtick="D2", tickformat="~g", col=2)
     return figure.update_layout(template="plotly_white", height=400, margin_t=40)
