@@ -57,7 +57,7 @@ CONFIG = {
     "parallel": {"pipeline": 2},
     "train": {"steps": 500, "global_batch": 32, "micro_batch": 16, "label_smoothing": 0.1},
     # At Adam's usual eps, the encoder soon gives one output for every source. See docs/families.md.
-    "optimizer": {"lr": 3e-2, "min_lr": 3e-3, "warmup_steps": 20, "eps": 1e-2},
+    "optimizer": {"lr": 3e-2, "min_lr": 3e-3, "warmup_steps": 20, "eps": 1e-2, "depth_scaling": "fitted"},
 }
 
 Words = list[str]

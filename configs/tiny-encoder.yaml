@@ -18,3 +18,4 @@ optimizer:
   lr: 2e-3
   min_lr: 2e-4
   warmup_steps: 40
+  depth_scaling: fitted  # which this learning rate was tuned with

@@ -7,3 +7,4 @@ model:
 optimizer:
   lr: 2e-3
   min_lr: 2e-4
+  depth_scaling: fitted  # which this learning rate was tuned with

@@ -68,12 +68,13 @@ class Lab:
     text: Path
     dictionary: Path
     tokenizer: Path  # for the dictionary
-    root: Path
+    root: Path  # for the runs in progress
+    results: Path
     most_layers: int  # deeper runs are left out, unless they are done already
     seeds: int  # and so are further seeds
 
     def result(self, run: Run) -> Result | None:
-        for line in logged(self.root, "results"):
+        for line in logged(self.results.parent, self.results.stem):
             if line["key"] == run.key:
                 return Result(**line["result"])
         if run.settings.get("model.layers", 1) > self.most_layers or run.settings["run.seed"] >= self.seeds:
@@ -81,7 +82,7 @@ class Lab:
         self.root.mkdir(parents=True, exist_ok=True)
         with open(self.root / "log.txt", "a") as log, redirect_stdout(log):
             result = self._grow_and_train(run) if run.grown_from else self._train(run)
-        with open(self.root / "results.jsonl", "a") as file:
+        with open(self.results, "a") as file:
             print(json.dumps({"key": run.key, "result": result._asdict(), **run._asdict()}), file=file)
         shutil.rmtree(self.root / run.key)
         return result

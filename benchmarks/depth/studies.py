@@ -24,7 +24,7 @@ THREE_TIMES = {"optimizer.lr": 3e-2, "train.stop_after": 200}
 BRIEF = {"train.steps": 300, "optimizer.warmup_steps": 30}
 GCIDE = {"train.steps": 400, "train.precision": "bf16", "data.valid": 0.01, "data.valid_samples": 128}
 GCIDE |= {"optimizer.base_hidden": 32}
-GROWN = [(1300, 800, "insert"), (1300, 800, "stack")]  # steps in all, and before growing
+GROWN = [(1300, 800, "insert")]  # steps in all, and before growing
 
 
 def seed_losses(lab: Lab, recipe: Recipe, layers: int) -> list[float]:
@@ -38,8 +38,9 @@ def wide(run: Run, hidden: int) -> Run:
     return run.but({"model.hidden": hidden, "model.heads": hidden // 16})
 
 
-def on_gcide(recipe: Recipe, layers: int, hidden: int) -> Run:
-    return wide(recipe.run(layers), hidden).but(GCIDE)._replace(corpus="gcide")
+def on_gcide(lab: Lab, recipe: Recipe, layers: int, hidden: int) -> Result | None:
+    run = recipe.tuned(lab, layers)
+    return run and lab.result(wide(run, hidden).but(GCIDE)._replace(corpus="gcide"))
 
 
 def depths(lab: Lab) -> None:
@@ -50,8 +51,9 @@ def depths(lab: Lab) -> None:
 
     rows = []
     for recipe in RECIPES:
-        lr = f"{run.settings['optimizer.lr']:g}" if (run := recipe.tuned(lab, TUNED_AT)) else ""
-        rows.append([recipe.label, lr, *(cell(seed_losses(lab, recipe, layers)) for layers in DEPTHS)])
+        cells = [cell(seed_losses(lab, recipe, layers)) for layers in DEPTHS]
+        if any(cells) and (run := recipe.tuned(lab, TUNED_AT)):
+            rows.append([recipe.label, f"{run.settings['optimizer.lr']:g}", *cells])
     rows.append(["a table of byte pairs", "", *[f"{corpora.bigram_loss(lab.text):.3f}"] * len(DEPTHS)])
     print_table(["validation loss", "lr", *(f"{layers:,} layers" for layers in DEPTHS)], rows)
 
@@ -85,7 +87,7 @@ def widths(lab: Lab) -> None:
 def gcide(lab: Lab) -> None:
     shapes = [(recipe, layers, 128) for layers in (8, 64) for recipe in (DEEPNORM_MUON, PRE_LN_MUON)]
     rows = [
-        [f"{recipe.label}, {layers} × {hidden}", *_costs(lab.result(on_gcide(recipe, layers, hidden)))]
+        [f"{recipe.label}, {layers} × {hidden}", *_costs(on_gcide(lab, recipe, layers, hidden))]
         for recipe, layers, hidden in (*shapes, (DEEPNORM_MUON, 16, 256))
     ]
     print_table(["dict-gcide", "validation loss", "parameters", "TFLOP"], rows)
@@ -132,4 +134,4 @@ def _print_sweeps(lab: Lab, title: str, runs: dict[str, Run]) -> None:
     print_table([title, *(f"{lr:g}" for lr in lrs)], rows)
 
 
-STUDIES = {study.__name__: study for study in (depths, margin, rates, widths, compute, gcide, nanogpt)}
+STUDIES = {study.__name__: study for study in (nanogpt, widths, compute, margin, rates, gcide, depths)}
