@@ -130,7 +130,7 @@ def _print_sweeps(lab: Lab, title: str, runs: dict[str, Run]) -> None:
         text = f"{losses[lr]:.3f}" if lr in losses else ""
         return f"**{text}**" if lr == best(losses) else text
 
-    rows = [[name, *(cell(losses, lr) for lr in lrs)] for name, losses in sweeps.items() if losses]
+    rows = [[name, *(cell(losses, lr) for lr in lrs)] for name, losses in sweeps.items() if len(losses) > 1]
     print_table([title, *(f"{lr:g}" for lr in lrs)], rows)
 
 
