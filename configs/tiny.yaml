@@ -15,6 +15,6 @@ train:
   micro_batch: 4
   eval_every: 100
 optimizer:
-  lr: 1.2e-2
+  lr: 4e-3
   min_lr: 4e-4
   warmup_steps: 20

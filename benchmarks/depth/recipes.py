@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
         run = Run.of(layers, self.settings)
         if self.small_branches:
             run = run.but({"model.beta": round((2 * layers) ** -0.5, 4)})
-        return run.but({"parallel.pipeline": 2, "train.micro_batch": 4}) if layers > 256 else run
+        return run.but({"parallel.pipeline": 2}) if layers > 256 else run
 
     def tuned(self, lab: Lab, layers: int) -> Run | None:
         lr = self.lr or best(sweep(lab, self.run(TUNED_AT)))

@@ -15,6 +15,7 @@ _CPU_NODES_PER_LAYER = 15_000
 # Assumed for a GPU: the CUDA context and NCCL's buffers, and what the caching allocator cannot reuse.
 _GPU_PROCESS = 3_000_000_000
 _GPU_FRAGMENTED_SHARE = 0.05
+_GPU_ALL_TO_ALL_PEER, _PEERS_IN_NODE = 450_000_000, 7  # NCCL's buffers; other nodes' peers share theirs
 _STREAMS_IN_TRANSIT = 4
 _MUON_ROUND, _MUON_BYTES_IN_ROUND = 1 << 25, 12  # elements orthogonalised at a time, and their copies
 
@@ -50,6 +51,7 @@ def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
     if setting.on_gpu:
         overhead = max(0, 4 * held.total // setting.data - activations)  # a monitored step copies the masters
         overhead += _GPU_PROCESS + round(_GPU_FRAGMENTED_SHARE * (activations + buffers + overhead))
+        overhead += _GPU_ALL_TO_ALL_PEER * min(_PEERS_IN_NODE, setting.data * tensor - 1) * setting.muon
     else:
         layers = [sum(map(len, plan.layers.values())) for plan in plans]
         overhead = _CPU_PROCESS + _CPU_OBJECTS_PER_LAYER * sum(layers)

@@ -6,6 +6,7 @@ import resource
 import socket
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -18,6 +19,19 @@ _PEAK_BF16 = {"GB300": 2500, "GB200": 2500, "B300": 2250, "B200": 2250, "GH200":
 _PEAK_BF16 |= {"H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "A100": 312}
 _SLURM_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _LEAST_CORES_PER_GPU = 4  # for the launching thread, autograd's, NCCL's proxy and the data reader
+_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+@contextmanager
+def many_gpu_queues() -> Iterator[None]:
+    """To enter before CUDA starts. Streams that share one of its 8 default queues wait for each other."""
+    if ours := _QUEUES not in os.environ:
+        os.environ[_QUEUES] = "32"
+    try:
+        yield
+    finally:
+        if ours:
+            os.environ.pop(_QUEUES, None)
 
 
 def choose_device(requested: str, launch: Launch, setting: str = "run.device") -> torch.device:
@@ -77,6 +91,8 @@ def device_warnings(requested: str, device: torch.device, launch: Launch) -> Ite
             "Slurm shows each rank only its own GPU, so NCCL may fail, or use PCIe in place of NVLink; "
             "give srun --gpu-bind=none"
         )
+    if launch.size > 1 and os.environ.get(_QUEUES) == "1":
+        yield f"{_QUEUES}=1, which Megatron-LM needs, makes our passes wait for transfers; unset it"
     if "SLURM_JOB_ID" in os.environ and (cores := usable_cores()) < _LEAST_CORES_PER_GPU:
         yield f"a rank has {cores} core(s), too few to keep its GPU busy; raise Slurm's --cpus-per-task"
 

@@ -11,7 +11,7 @@ from megadeep.config.training import RunConfig
 from megadeep.errors import ReportedError, RunError
 from megadeep.runtime import agreement
 from megadeep.runtime.console import Console
-from megadeep.runtime.device import choose_device, device_warnings
+from megadeep.runtime.device import choose_device, device_warnings, many_gpu_queues
 from megadeep.runtime.failure import FailureReporter
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.process_group import joined
@@ -44,7 +44,7 @@ def session(
     """
     console = Console(leads=launch.rank == 0)
     failures, world = FailureReporter(console, launch, report or console.error, raises), None
-    with ExitStack() as resources:
+    with many_gpu_queues(), ExitStack() as resources:
         try:
             # The ranks meet in spite of a mistake, so that it is shown once, even if only one host sees it.
             run, device = RunConfig.by_default(), torch.device("cpu")

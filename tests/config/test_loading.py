@@ -146,7 +146,7 @@ def test_a_mistake_in_the_file_is_named(load, content, message):
         ("steps=5", r"did you mean train.steps\?"),
         ("optimizer.warmup=5", r"did you mean optimizer.warmup_steps\?"),
         ("stepz=5", r"did you mean train.steps\?"),
-        ("optimizer.lr_decay=1", "^unknown key optimizer.lr_decay; optimizer takes lr, min_lr, "),
+        ("optimizer.lr_decay=1", "^unknown key optimizer.lr_decay; optimizer takes name, lr, min_lr, "),
         ("banana=1", "^unknown key banana; a config takes extends, run, model, "),
         ("extend=tiny", r"did you mean extends\?"),
         ("extends=tiny", "only a file can extend another"),

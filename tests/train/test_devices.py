@@ -66,6 +66,18 @@ def test_slurms_binding_and_too_few_cores_are_named(binding):
     assert on_ranks(1, _choice_and_warnings, bound | {"STANDIN_GPUS": "8"}, 8, device="cuda") == [(3, "")]
 
 
+def test_cuda_starts_with_many_queues_unless_the_user_chose(monkeypatch):
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    monkeypatch.delenv(name, raising=False)
+    with devices.many_gpu_queues():
+        assert os.environ[name] == "32"
+    assert name not in os.environ
+    monkeypatch.setenv(name, "1")
+    with devices.many_gpu_queues():
+        assert f"{name}=1" in " ".join(devices.device_warnings("cuda", GPU, Launch(3, 8, 3, 8)))
+    assert os.environ[name] == "1"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "message"),
