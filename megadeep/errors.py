@@ -1,5 +1,8 @@
 """Failures that are reported as one message, without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ReportedError(Exception):
     exit_status = 1
@@ -14,3 +17,13 @@ class UserError(ReportedError):
 
 class RunError(ReportedError):
     """A run failed for a cause outside the program, such as a full disk."""
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Starts the message of a mistake inside it with the setting that it lies in."""
+    try:
+        yield
+    except UserError as error:
+        error.args = (f"{key}: {error}",)
+        raise

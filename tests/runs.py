@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,11 +88,11 @@ class Run:
         return column(self.folder, key)
 
 
-def train(folder, *settings, before=None, **arguments):
+def train(folder, *settings, before=None, environment=None, **arguments):
     """Train on as many ranks as the layout needs. `before(trainer)` runs on each, once it is built."""
     config = small_config(folder, *settings)
     ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
-    results = on_ranks(ranks, _train, config, before, arguments, device=config.run.device)
+    results = on_ranks(ranks, _train, config, before, environment or {}, arguments, device=config.run.device)
     wholes = [assemble(piece for result in results for piece in result[part]) for part in range(4)]
     return Run(Path(folder), *wholes, "".join(result[4] for result in results))
 
@@ -158,7 +159,8 @@ class _Recorded(Trainer):
             self.before(self)
 
 
-def _train(world, config, before, arguments):
+def _train(world, config, before, environment, arguments):
+    os.environ.update(environment)
     output = io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
         session = joined(world, config)

@@ -21,7 +21,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 @contextmanager
-def named_failure(verb: str, path: Path) -> Iterator[None]:
+def named_failure(verb: str, path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from megadeep.checkpoint.files import BLOCK_BYTES, FLOAT_BYTES, checksum, named_failure, write_durably
+from megadeep.checkpoint.url import Location
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig, OptimizerName
 from megadeep.errors import RunError, UserError
@@ -41,18 +42,18 @@ class DamagedCheckpoint(UserError):
     """A checkpoint's bytes are not those that were written."""
 
     @classmethod
-    def at(cls, file: Path, problem: str) -> Self:
+    def at(cls, file: Location, problem: str) -> Self:
         return cls(f"damaged checkpoint: {file} {problem}")
 
 
 @contextmanager
-def reading(file: Path) -> Iterator[None]:
+def reading(file: Location) -> Iterator[None]:
     """Names what goes wrong with a checkpoint's file. A live run may prune the whole folder meanwhile."""
     with named_failure("read", file):
         try:
             yield
         except (DamagedCheckpoint, OSError) as error:
-            if not os.path.lexists(file.parent):
+            if isinstance(file, Path) and not os.path.lexists(file.parent):
                 raise RunError(
                     f"{file.parent} was removed while it was being read, probably pruned by its run; "
                     "try again, or copy the checkpoint first"
@@ -105,7 +106,9 @@ class Progress(_Record):
     step: Count = 0
     updates: Count = 0  # steps that changed the weights; Adam's bias correction counts these
     samples: Count = 0  # the data position
-    tokens: Count = 0
+    tokens: Count = 0  # that counted in the loss
+    tokens_read: Count = 0  # sequences × their length, which `train.tokens` and `after_tokens` go by
+    tokens_in_warmup: Count = 0  # those read by the last step of the warm-up
     steps_given_up: Count = 0  # trained, and then undone by a rollback
     samples_given_up: Count = 0  # passed over after a rollback
 
@@ -119,6 +122,7 @@ class RunRecord(_Record):
 
     megadeep: str
     config: dict[str, dict[str, Any]]
+    phases: list[dict[str, Any]] = Field(default_factory=list)  # those after the one that `config` is of
     layout: dict[str, int]
     vocabulary: VocabularySpec
     tokenizer: dict[str, Any]
@@ -211,7 +215,13 @@ class Manifest(Progress, RunRecord):
 
     @property
     def progress(self) -> Progress:
-        return Progress(**{name: getattr(self, name) for name in Progress.model_fields})
+        fields = {name: getattr(self, name) for name in Progress.model_fields}
+        if self.step and not self.tokens_read:  # Format 1 has no such count.
+            per_step = self.config["train"]["global_batch"] * self.config["data"]["seq_len"]
+            read = self.tokens if self.spec.config.arch == "decoder" else self.step * per_step
+            warm_steps = min(self.step, max(1, self.config["optimizer"].get("warmup_steps", 0)))
+            fields |= {"tokens_read": read, "tokens_in_warmup": read * warm_steps // self.step}
+        return Progress(**fields)
 
 
 def _checksum_of(content: dict[str, Any]) -> str:
@@ -241,7 +251,7 @@ def write_manifest(
 
 
 @without_collections()
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     with reading(path):
         if not path.is_file():
@@ -284,7 +294,7 @@ def _place(error: Mapping[str, Any]) -> str:
 
 
 def _from_another_version(
-    path: Path, content: dict[str, Any], section: str, error: Mapping[str, Any]
+    path: Location, content: dict[str, Any], section: str, error: Mapping[str, Any]
 ) -> UserError:
     """Its checksum holds, so it is no damage, and must not be set aside."""
     problem = "is unknown here" if error["type"] in _UNKNOWN_KEY else f"is not accepted here: {error['msg']}"

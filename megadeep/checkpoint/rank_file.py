@@ -1,7 +1,7 @@
 """The file that one rank contributes to a checkpoint: the elements it owns, and no others."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,18 @@ class Contribution(NamedTuple):
 
     files: dict[str, dict[str, Any]]
     tensors: dict[str, dict[str, Any]]
+
+
+def merged(contributions: Iterable[Contribution]) -> Contribution:
+    files, tensors = whole = Contribution({}, {})
+    for contribution in contributions:
+        files |= contribution.files
+        for name, record in contribution.tensors.items():
+            if tensors.setdefault(name, record) is not record:
+                tensors[name]["pieces"] += record["pieces"]
+    for record in tensors.values():
+        record["pieces"].sort(key=lambda piece: piece[1])
+    return whole
 
 
 class RankFile:

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from megadeep.checkpoint.manifest import (
     read_manifest,
     reading,
 )
+from megadeep.checkpoint.url import Location
 from megadeep.data.tokenizer.core import Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.loading import restore_tokenizer
 from megadeep.errors import UserError
@@ -28,7 +28,7 @@ from megadeep.parallel.shard import Shard, shaped
 class Checkpoint:
     """Reads one checkpoint folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
         self.bytes_read = 0
@@ -38,12 +38,21 @@ class Checkpoint:
     def fill(self, optimizer_shards: list[OptimizerShard], weights_only: bool = False) -> None:
         """Before the first update the state is all zeros, whichever optimizer it is stored for."""
         weights_only = weights_only or self.manifest.updates == 0
-        self.read(
+        wanted = [
             (shard, kind, out)
             for held in optimizer_shards
             for kind in (["weight"] if weights_only else held.state)
             for shard, out in held.views(kind)
-        )
+        ]
+        self.read(request for request in wanted if not self._is_longer_table(request[0]))
+        for shard, kind, out in (request for request in wanted if self._is_longer_table(request[0])):
+            # Copies of the learned rows keep what neighbouring positions have in common.
+            flat = self.whole_tensor(shard.name, kind).flatten()
+            out.copy_(flat[torch.arange(shard.span.start, shard.span.stop) % len(flat)])
+
+    def _is_longer_table(self, shard: Shard) -> bool:
+        is_table = shard.name in ("encoder.positions.weight", "decoder.positions.weight")
+        return is_table and shard.shape[0] > self.manifest.spec.seq_len
 
     def read(self, requests: Iterable[tuple[Shard, str, Tensor]]) -> None:
         """Fill each flat fp32 tensor, on any device, with a shard's weight or optimizer state."""
@@ -76,8 +85,8 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         """None if the run's data came without one."""
         definition = self.tokenizer_definition()
-        fields: dict[str, Any] = self.manifest.tokenizer | {"definition": definition and definition.decode()}
-        return restore_tokenizer(TokenizerRecord(**fields))
+        text = None if definition is None else definition.decode()
+        return restore_tokenizer(TokenizerRecord.from_json(self.manifest.tokenizer, text))
 
     def check_sizes(self) -> None:
         for name in self.manifest.files:
@@ -137,7 +146,7 @@ class Checkpoint:
                 raise DamagedCheckpoint.at(path, "is missing")
             if (size := path.stat().st_size) != expected:
                 raise DamagedCheckpoint.at(path, f"has {size:,} bytes instead of {expected:,}")
-            with open(path, "rb") as file:
+            with path.open("rb") as file:
                 yield file
 
     def _blocks(self, name: str) -> Iterator[memoryview]:

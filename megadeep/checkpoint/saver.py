@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from megadeep.checkpoint import host_memory
 from megadeep.checkpoint.files import named_failure
 from megadeep.checkpoint.manifest import Progress, RunRecord, write_manifest
-from megadeep.checkpoint.rank_file import Contribution, RankFile, State
+from megadeep.checkpoint.rank_file import Contribution, RankFile, State, merged
 from megadeep.checkpoint.store import Store
 from megadeep.config.training import CheckpointConfig
 from megadeep.errors import RunError
@@ -143,15 +143,7 @@ class Saver:
         return self.file.write(scratch, state)
 
     def _commit(self, scratch: Path, content: dict[str, Any], contributions: list[Contribution]) -> None:
-        files: dict[str, dict[str, Any]] = {}
-        tensors: dict[str, dict[str, Any]] = {}
-        for contribution in contributions:
-            files |= contribution.files
-            for name, record in contribution.tensors.items():
-                if tensors.setdefault(name, record) is not record:
-                    tensors[name]["pieces"] += record["pieces"]
-        for record in tensors.values():
-            record["pieces"].sort(key=lambda piece: piece[1])
+        files, tensors = merged(contributions)
         self._check_visible(scratch, files)
         definition = None if self.tokenizer_definition is None else self.tokenizer_definition.encode()
         write_manifest(scratch, content, files, tensors, definition)

@@ -3,25 +3,25 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 from megadeep.checkpoint.files import flush_folder, named_failure
 from megadeep.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from megadeep.checkpoint.mirror import Mirror, folder_name
 from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.url import Location, Url
+from megadeep.config.section import is_url, resolve_url
 from megadeep.errors import UserError
+from megadeep.text import without_credentials
 from megadeep.world import World
 
 T = TypeVar("T")
 
 _WHOLE = re.compile(r"step-([0-9]{8,})")
 _LEFTOVERS = ".incomplete-*"
-
-
-def folder_name(step: int) -> str:
-    return f"step-{step:08d}"
 
 
 class Store:
@@ -92,8 +92,10 @@ def is_checkpoint_or_run(path: Path) -> bool:
     )
 
 
-def candidates(location: str | Path) -> list[Path]:
-    """A checkpoint folder itself, or a run folder's checkpoints, newest first."""
+def candidates(location: str | os.PathLike[str]) -> Sequence[Location]:
+    """A checkpoint folder itself, or the checkpoints of a run folder or a mirror, newest first."""
+    if is_url(os.fspath(location)):
+        return _at_url(os.fspath(location))
     path = Path(location).expanduser()
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; give a checkpoint folder or a run folder")
@@ -107,8 +109,21 @@ def candidates(location: str | Path) -> list[Path]:
     return [path]
 
 
+def _at_url(text: str) -> list[Url]:
+    try:
+        url = Url(resolve_url(text))
+    except ValueError as error:
+        raise UserError(f"{without_credentials(text)}: {error}") from None
+    url.check_protocol()
+    if (url / MANIFEST).is_file():
+        return [url]
+    if steps := Mirror(url).steps():
+        return [Mirror(url).path(step) for step in steps]
+    raise UserError(f"{url} is no whole checkpoint, and holds none")
+
+
 def use_newest_whole(
-    paths: list[Path], action: Callable[[Checkpoint], T], warn: Callable[[str], None], world: World
+    paths: Sequence[Location], action: Callable[[Checkpoint], T], warn: Callable[[str], None], world: World
 ) -> T:
     """Run `action` on the first of `paths` in which no rank meets damage."""
     problems = []

@@ -21,7 +21,11 @@ def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT", help="a checkpoint, or a run folder for its newest")
+    parser.add_argument(
+        "checkpoint",
+        metavar="CKPT",
+        help="a checkpoint, or a run folder for its newest; or the URL of either",
+    )
 
 
 def add_trust_code(parser: argparse.ArgumentParser) -> None:

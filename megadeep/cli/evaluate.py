@@ -81,6 +81,10 @@ def _rows(result: dict[str, Any]) -> dict[str, str]:
         "ran": f"on {result['device']} in {result['precision']}, with {result['kernels']} kernels",
         "tokens": f"{result['tokens']:,}, in {read:,} sequences{capped}",
         "loss": f"{result['loss']:.6f}",
+        **{
+            f"loss/{name}": f"{each['loss']:.6f}, on {each['tokens']:,} tokens"
+            for name, each in result["sets"].items()
+        },
         "perplexity": f"{result['perplexity']:.4f}",
         "bits per byte": "unknown: no tokenizer, or no text" if bits is None else f"{bits:.4f}",
     }

@@ -54,6 +54,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _rows(grown: "Grown", out: Path, method: str) -> dict[str, str]:
+    from megadeep.config.loading import load_config
+    from megadeep.config.programme import programme
+
     old, new = grown.source.manifest, grown.manifest
     rows = {"grew": f"{grown.source.folder} to {out}, by {method}"}
     for was, now in zip(old.spec.config.stacks, new.spec.config.stacks, strict=True):
@@ -65,7 +68,9 @@ def _rows(grown: "Grown", out: Path, method: str) -> dict[str, str]:
     rows["parameters"] = f"{old.parameters:,} -> {new.parameters:,}"
     if grown.change:
         rows["logits"] = f"changed by at most {grown.change.largest_change:.1e}, on random tokens"
-    command, steps = f"megadeep train {shlex.quote(str(out / 'config.yaml'))}", new.config["train"]["steps"]
-    if new.step < steps:
+    command = f"megadeep train {shlex.quote(str(out / 'config.yaml'))}"
+    config = load_config(out / "config.yaml")
+    if new.step < (steps := programme(config, new.step, new.progress.tokens_read)[-1].stop):
         return rows | {"go on": f"from step {new.step:,} of {steps:,}: {command}"}
-    return rows | {"go on": f"all {steps:,} steps are trained, so give a higher N: {command} train.steps=N"}
+    key = config.train.length_key
+    return rows | {"go on": f"all {steps:,} steps are trained, so give a higher N: {command} {key}=N"}

@@ -25,13 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from megadeep.config.section import is_url
+
     if args.batch:
         inspect_batch.run(args.path, args.batch, as_json=args.json)
         return
     if inspect_dataset.is_dataset(args.path):
         inspect_dataset.run(args.path, verify=args.verify, as_json=args.json)
         return
-    if not Path(args.path).expanduser().is_dir():
+    if not is_url(args.path) and not Path(args.path).expanduser().is_dir():
         raise UserError(f"{args.path} is not a checkpoint, a run folder or a .bin/.idx dataset")
     from megadeep.checkpoint.store import candidates, use_newest_whole
     from megadeep.checkpoint.summary import summarise

@@ -38,7 +38,7 @@ def _rows(summary: "Summary") -> dict[str, str]:
         in_sequences = (
             f" in {summary.sequences:,} sequences" if summary.sequences != summary.documents else ""
         )
-        count = {"documents": f"{summary.documents:,}{in_sequences}"}
+        count = {"examples" if summary.examples else "documents": f"{summary.documents:,}{in_sequences}"}
         lengths, samples = {"lengths": summary.lengths}, {"sample": summary.sample_text}
     rows = {
         "dataset": summary.path,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from megadeep.cli import (
+    average,
     doctor,
     evaluate,
     export,
@@ -35,6 +36,7 @@ _COMMANDS = {
     "eval": (evaluate, "measure a checkpoint's loss on data"),
     "generate": (generate, "continue or translate a prompt"),
     "grow": (grow, "make a deeper model from a checkpoint, and a run that goes on with it"),
+    "average": (average, "write the mean of several checkpoints' weights"),
     "export": (export, "write a checkpoint as whole tensors, or as a Hugging Face model"),
     "doctor": (doctor, "report versions, devices, kernels and optimizer"),
 }

@@ -1,13 +1,14 @@
 """`megadeep plan`."""
 
 import argparse
+from datetime import timedelta
 from itertools import groupby
 from typing import Any
 
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows, print_table
 from megadeep.errors import UserError
-from megadeep.text import byte_size
+from megadeep.text import byte_size, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +48,9 @@ def run(args: argparse.Namespace) -> None:
         _print_ranking(plan)
     _print_stages(plan)
     if on_gpu:
-        _print_speed(plan, config.train.steps)
+        _print_speed(plan)
+    if "phases" in plan:
+        _print_phases(plan["phases"])
 
 
 def _facts(plan: dict[str, Any]) -> dict[str, str]:
@@ -115,15 +118,39 @@ def _print_stages(plan: dict[str, Any]) -> None:
     print("  " + ", ".join(f"{link} {byte_size(sent)}" for link, sent in most.items()))
 
 
-def _print_speed(plan: dict[str, Any], steps: int) -> None:
+def _print_speed(plan: dict[str, Any]) -> None:
     print("\nEstimated speed on H100s, from constants that no GPU has measured:")
     seconds, tokens, mfu, days, hours = (
         plan[f"estimated_{key}"] for key in ("step_seconds", "tokens_per_second", "mfu", "days", "gpu_hours")
     )
     print(f"  {seconds:.3g} s a step, {tokens:,.0f} tokens/s, MFU {mfu:.1%}")
-    print(f"  {steps:,} steps: {days:,.2f} days, {hours:,.1f} GPU-hours")
+    print(f"  {plan['steps']:,} steps: {days:,.2f} days, {hours:,.1f} GPU-hours")
     if plan["estimated_host_bound"]:
         print("Python launches kernels more slowly than the GPUs run them; train.cuda_graphs may help.")
+
+
+def _print_phases(phases: list[dict[str, Any]]) -> None:
+    from megadeep.data.description import shown_epochs
+
+    def row(number: int, phase: dict[str, Any]) -> list[str]:
+        days, epochs = phase["estimated_days"], phase["epochs"] or {}
+        return [
+            str(number),
+            f"{phase['first_step']:,}-{phase['last_step']:,}",
+            f"{phase['global_batch']:,} × {phase['seq_len']:,}",
+            f"{phase['tokens']:,}",
+            byte_size(phase["estimated_peak_memory"]),
+            "" if days is None else str(timedelta(seconds=round(days * 86400))),
+            ", ".join(f"{name} {shown_epochs(count)}" for name, count in epochs.items()),
+        ]
+
+    print("\nAll that is of the first phase. On the same ranks, with memory and time by estimate:")
+    header = ["phase", "steps", "batch", "tokens", "memory", "time", "epochs"]
+    print_table(header, [row(number, phase) for number, phase in enumerate(phases, 1)])
+    if phases[0]["estimated_days"] is None:
+        print("Time is estimated for H100s only; give --devices or run.device=cuda.")
+    if reason := phases[-1].get("epochs_unknown"):
+        print(printable(f"The epochs need the data: {reason}"))
 
 
 def _layers(stage: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""`megadeep prepare`: documents or sentence pairs to Megatron's .bin and .idx."""
+"""`megadeep prepare`: documents, sentence pairs or fine-tuning examples to Megatron's .bin and .idx."""
 
 import argparse
 import os
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from megadeep.data.indexed.files import DatasetFiles
     from megadeep.data.prepare import Prepared
     from megadeep.data.text.files import InputFiles
+    from megadeep.data.text.reading import ReadOptions
     from megadeep.data.tokenizer.core import TokenizerRecord
 
 _MOST_WORKERS = 256
@@ -58,6 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--end-token", metavar="TOKEN", help="ends each document (default: the tokenizer's)")
     parser.add_argument(
+        "--chat-template", metavar="FILE", help="a Jinja file that renders chats (default: the tokenizer's)"
+    )
+    parser.add_argument(
         "--format", choices=["text", "jsonl", "parquet"], help="of every input (default: from its name)"
     )
     parser.add_argument("--encoding", help="of files with no byte-order mark (default: UTF-8)")
@@ -75,17 +79,22 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.config.data import resolve_tokenizer
     from megadeep.data.indexed.files import DatasetFiles
     from megadeep.data.prepare import prepare
-    from megadeep.data.text.reading import ReadOptions
-    from megadeep.data.tokenizer.loading import load_tokenizer
+    from megadeep.data.text.reading import ReadOptions, holds_examples
+    from megadeep.data.tokenizer.loading import load_tokenizer, use_chat_template
 
     try:
         tokenizer_name = resolve_tokenizer(args.tokenizer)
     except ValueError as error:
         raise UserError(f"--tokenizer {error}") from None
     inputs = _inputs(args)
-    options = ReadOptions(_keys(args, inputs), args.encoding, args.skip_bad, args.format, args.special_tokens)
+    examples = args.key is None and not args.pair_keys and holds_examples(inputs, args.encoding)
+    options = ReadOptions(
+        _keys(args, inputs), args.encoding, args.skip_bad, args.format, args.special_tokens, examples
+    )
     out = DatasetFiles.named_by(os.path.expanduser(args.out))
     tokenizer = load_tokenizer(tokenizer_name, args.end_token)
+    if args.chat_template:
+        use_chat_template(tokenizer, os.path.expanduser(args.chat_template))
 
     started = time.perf_counter()
     with unwinding_on_sigterm(), _progress(inputs.size) as on_position:
@@ -98,7 +107,7 @@ def run(args: argparse.Namespace) -> None:
             overwrite=args.overwrite,
             on_position=on_position,
         )
-    for line in _summary(inputs, out, tokenizer.record, prepared, time.perf_counter() - started):
+    for line in _summary(inputs, options, out, tokenizer.record, prepared, time.perf_counter() - started):
         print(printable(line))
 
 
@@ -165,6 +174,7 @@ def _plain_progress(total_bytes: int) -> Callable[[int], None]:
 
 def _summary(
     inputs: "InputFiles",
+    options: "ReadOptions",
     out: "DatasetFiles",
     tokenizer: "TokenizerRecord",
     prepared: "Prepared",
@@ -175,12 +185,12 @@ def _summary(
     formats = Counter(file.format for file in inputs.files)
     yield f"wrote {out.bin} and {out.idx} in {seconds:.1f} s"
     yield f"  input files  {', '.join(f'{count:,} {name}' for name, count in formats.items())}"
-    yield f"  {'pairs' if prepared.sentence_pairs else 'documents':13}{prepared.documents:,}"
+    kind = "pairs" if options.pairs else "examples" if options.examples else "documents"
+    yield f"  {kind:13}{prepared.documents:,}"
     yield f"  tokens       {prepared.tokens:,} ({prepared.dtype.name})"
     yield f"  tokenizer    {tokenizer.name} ({tokenizer.vocab_size:,} ids, end token {tokenizer.end_id})"
     if prepared.empty_documents:
-        dropped = "pairs dropped for an empty side" if prepared.sentence_pairs else "empty documents dropped"
-        yield f"  {dropped}: {prepared.empty_documents:,}"
+        yield f"  {options.dropped}: {prepared.empty_documents:,}"
     if prepared.special_tokens:
         yield f"  {special_tokens_note(prepared.special_tokens)}"
     if inputs.left_out:

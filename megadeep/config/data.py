@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter, model_validator
 
-from megadeep.config.section import Number, Positive, Section, Text, UserPath, as_spelt, resolve_path
+from megadeep.config.section import Decay, Number, Positive, Section, Text, UserPath, as_spelt, resolve_path
 
 BYTE_TOKENIZER = "bytes"
 BUILTIN_PREFIX = "builtin:"
@@ -60,10 +60,11 @@ def _validate_location(value: Any) -> Location:
     return resolve_source(str(value))
 
 
+AnyLocation = SerializeAsAny[Annotated[Location, PlainValidator(_validate_location)]]
+
+
 class Source(Section):
-    path: SerializeAsAny[Annotated[Location, PlainValidator(_validate_location)]] = Field(
-        description="Anything that `data.train` accepts as a single source."
-    )
+    path: AnyLocation = Field(description="Anything that `data.train` accepts as a single source.")
     weight: Annotated[Number, Field(gt=0)] | None = Field(
         default=None,
         description="This source's share of the sequences, relative to the other weights. "
@@ -96,7 +97,16 @@ def _validate_train(value: Any) -> Location | tuple[Source, ...]:
     return blend
 
 
-def _validate_valid(value: Any) -> float | Location:
+class NamedSets(Section):
+    sets: dict[Annotated[Text, Field(min_length=1)], AnyLocation] = Field(
+        min_length=1, description="Separate validation data, by name."
+    )
+    share: Decay = Field(0.0, description="The share to set aside of each training source as well.")
+
+
+def _validate_valid(value: Any) -> float | Location | NamedSets:
+    if isinstance(value, NamedSets) or (isinstance(value, dict) and "source" not in value):
+        return NamedSets.model_validate(value)
     if isinstance(value, str | dict | AlignedFiles):
         return _validate_location(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
@@ -111,10 +121,10 @@ class DataConfig(Section):
         "ids, a folder or glob of any one kind of these, two aligned text files as `{source, target}`, "
         "`builtin:python-docs`, `builtin:python-docs-pairs`, or a blend: `[{path, weight}, …]`."
     )
-    valid: SerializeAsAny[Annotated[float | Location, PlainValidator(_validate_valid)]] = Field(
+    valid: SerializeAsAny[Annotated[float | Location | NamedSets, PlainValidator(_validate_valid)]] = Field(
         default=0.01,
         description="The validation data: the share to set aside at the end of each training source or shard "
-        "(0: none), or the path of separate data.",
+        "(0: none), the path of separate data, or named sets: `{sets: {NAME: PATH, …}, share}`.",
     )
     valid_samples: Positive | None = Field(
         default=1024,
@@ -124,6 +134,10 @@ class DataConfig(Section):
         default=BYTE_TOKENIZER,
         description="`bytes` (ids 0-255, 256 end and start, 257 pad, 258 mask), a tokenizer.json, "
         "a vocab.json with its merges beside it, or a Hugging Face name or folder.",
+    )
+    chat_template: UserPath | None = Field(
+        default=None,
+        description="A Jinja file that renders [chats](fine-tuning.md). null: the tokenizer's own template.",
     )
     seq_len: Positive = Field(description="Tokens per sequence; for pairs, the most on either side.")
     mask_rate: Annotated[Number, Field(gt=0, le=1)] = Field(
@@ -162,3 +176,16 @@ class DataConfig(Section):
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.train if isinstance(self.train, tuple) else (Source(path=self.train),)
+
+    @property
+    def valid_share(self) -> float:
+        if isinstance(self.valid, NamedSets):
+            return self.valid.share
+        return self.valid if isinstance(self.valid, float) else 0.0
+
+    @property
+    def valid_sets(self) -> dict[str, Location]:
+        """The separate validation data, by name. A lone path has the empty name."""
+        if isinstance(self.valid, NamedSets):
+            return self.valid.sets
+        return {} if isinstance(self.valid, float) else {"": self.valid}

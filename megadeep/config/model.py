@@ -11,6 +11,18 @@ MAX_LAYERS = 1_000_000
 PositiveNumber = Annotated[Number, Field(gt=0)]
 
 
+class RopeScaling(Section):
+    type: Literal["linear", "yarn", "llama3"]
+    factor: Number = Field(ge=1)
+    original_length: Positive | None = None
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.type != "linear" and self.original_length is None:
+            raise ValueError(f"{self.type} needs original_length, the data.seq_len that the model trained at")
+        return self
+
+
 class ModelConfig(Section):
     arch: Arch = Field("decoder", description="The model family.")
     layers: Positive = Field(
@@ -28,6 +40,11 @@ class ModelConfig(Section):
         "learned", description="Position encoding: a learned table, or rotary (RoPE)."
     )
     rope_base: Number = Field(10_000.0, gt=1, description="Base of the rotary wavelengths.")
+    rope_scaling: RopeScaling | None = Field(
+        None,
+        description="Stretches them for a [longer context](phases.md#a-longer-context): "
+        "`{type, factor, original_length}`, with type linear, yarn or llama3.",
+    )
     norm: Literal["layernorm", "rmsnorm"] = Field(
         "layernorm", description="The kind of every norm in the model."
     )
@@ -89,6 +106,8 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.positions=rope needs an even model.hidden / model.heads, not {self.head_width}"
             )
+        if self.rope_scaling and self.positions != "rope":
+            raise ValueError("model.rope_scaling needs model.positions=rope")
         if self.alpha is not None and self.rule.stream_norm is None:
             raise ValueError(f"model.alpha cannot be set with model.residual={self.residual}, which has no α")
         if paired and not self.attend_across_documents:

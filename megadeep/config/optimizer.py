@@ -17,11 +17,14 @@ class OptimizerConfig(Section):
     lr: Number = Field(ge=0, description="The peak learning rate.")
     min_lr: Number = Field(0.0, ge=0, description="The learning rate at which the decay ends.")
     warmup_steps: NonNegative = Field(0, description="Steps of linear learning-rate warm-up.")
+    warmup_tokens: NonNegative | None = Field(
+        None, description="With `train.tokens`, a warm-up in tokens, which replaces `warmup_steps`."
+    )
     schedule: Literal["constant", "linear", "cosine", "inverse-sqrt", "wsd"] = Field(
         "cosine", description="The learning-rate schedule after the warm-up."
     )
     decay_share: Number = Field(
-        0.1, gt=0, le=1, description="Under the wsd schedule, the last share of the steps that decays."
+        0.1, gt=0, le=1, description="Under the wsd schedule, the last share of the run that decays."
     )
     betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
     momentum: Decay = Field(0.95, description="Decay of Muon's Nesterov momentum.")

@@ -6,11 +6,12 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megadeep.config.loading import sections
+from megadeep.config.phases import Phase
 
 
 def reference() -> str:
     tables = []
-    for name, section in sections().items():
+    for name, section in (sections() | {"phases": Phase}).items():
         rows = [
             f"| `{key}` | {_default(field)} | {_meaning(field)} |"
             for key, field in section.model_fields.items()

@@ -6,16 +6,31 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from megadeep.text import without_credentials
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def is_url(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", location) is not None
+
+
+def resolve_url(url: str) -> str:
+    """A URL is logged and saved, so it must hold no secret."""
+    if without_credentials(url) != url:
+        raise ValueError("a URL must hold no password and no query; give credentials in the environment")
+    if not (name := url.rstrip("/")).partition("://")[2]:
+        raise ValueError("names no bucket or folder")
+    return name
 
 
 def resolve_path(path: str) -> str:
     """`~` is the home folder; a relative path starts at the folder the command was run in."""
     if "\0" in path:
         raise ValueError("a path cannot hold a zero character")
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
+    if is_url(path):
         raise ValueError("is a URL; mount that storage, or copy it to a disk, and give the path")
     return os.path.abspath(os.path.expanduser(path))
 
@@ -45,3 +60,8 @@ NonNegative = Annotated[Integer, Field(ge=0)]
 Text = Annotated[str, BeforeValidator(as_spelt)]
 ClassName = Annotated[str, AfterValidator(_check_class_name)]
 UserPath = Annotated[Text, Field(min_length=1), AfterValidator(resolve_path)]
+PathOrUrl = Annotated[
+    Text,
+    Field(min_length=1),
+    AfterValidator(lambda name: (resolve_url if is_url(name) else resolve_path)(name)),
+]

@@ -4,7 +4,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megadeep.config.section import ClassName, Decay, NonNegative, Number, Positive, Section, UserPath
+from megadeep.config.section import (
+    ClassName,
+    Decay,
+    NonNegative,
+    Number,
+    PathOrUrl,
+    Positive,
+    Section,
+    UserPath,
+)
 
 Minutes = Annotated[Number, Field(gt=0)]
 Seconds = Annotated[Number, Field(ge=5, le=1e7)]
@@ -34,7 +43,14 @@ class RunConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: NonNegative = Field(description="Optimizer steps; 0 saves the initial weights.")
+    steps: NonNegative | None = Field(
+        None, description="Optimizer steps; 0 saves the initial weights. Give this or `tokens`."
+    )
+    tokens: Positive | None = Field(
+        None,
+        description="In place of `steps`: the run ends once its sequences × `data.seq_len` reach this, and "
+        "the learning-rate schedule counts tokens.",
+    )
     global_batch: Positive = Field(description="Sequences per step, whatever the layout.")
     micro_batch: Positive = Field(
         description="Sequences per forward pass on a rank; gradient accumulation makes up `global_batch`."
@@ -58,7 +74,7 @@ class TrainConfig(Section):
     z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")
     eval_every: NonNegative = Field(0, description="Steps between validation losses; 0: at the end only.")
     stop_after: NonNegative | None = Field(
-        None, description="Save and exit 0 once this step is done; the schedule still spans `steps`."
+        None, description="Save and exit 0 once this step is done; the schedule still spans the whole run."
     )
     stop_minutes: Minutes | None = Field(
         None, description="Save and exit 0 after this many minutes, counted from each start."
@@ -66,8 +82,8 @@ class TrainConfig(Section):
     callbacks: tuple[ClassName, ...] = Field(
         (), description="Your own `megadeep.Callback` classes, each as `package.module:Class`."
     )
-    init_from: UserPath | None = Field(None, description="A new run starts with this checkpoint's weights.")
-    branch_from: UserPath | None = Field(
+    init_from: PathOrUrl | None = Field(None, description="A new run starts with this checkpoint's weights.")
+    branch_from: PathOrUrl | None = Field(
         None,
         description="A new run starts with this checkpoint's weights, optimizer, step and data position.",
     )
@@ -77,6 +93,23 @@ class TrainConfig(Section):
         if self.init_from and self.branch_from:
             raise ValueError("train.init_from and train.branch_from cannot both be set")
         return self
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.steps is None and self.tokens is None:
+            raise ValueError("train.steps is required, or else train.tokens")
+        if self.steps is not None and self.tokens is not None:
+            raise ValueError("train.steps and train.tokens cannot both be set")
+        return self
+
+    @property
+    def length_key(self) -> str:
+        return "train.steps" if self.tokens is None else "train.tokens"
+
+    @property
+    def length(self) -> str:
+        """The setting that ends the run, for messages."""
+        return f"{self.length_key}={self.tokens or self.steps}"
 
 
 class CheckpointConfig(Section):
@@ -92,6 +125,12 @@ class CheckpointConfig(Section):
     )
     mode: Literal["auto", "background", "stream"] = Field(
         "auto", description="auto: write from a copy in the background where it fits in memory, else stream."
+    )
+    mirror: PathOrUrl | None = Field(
+        None, description="An fsspec URL, such as `s3://bucket/run`, that gets a copy of each checkpoint."
+    )
+    mirror_seconds: Seconds = Field(
+        60.0, description="How long a run's start and end keep trying a mirror that fails."
     )
 
 

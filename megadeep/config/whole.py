@@ -1,6 +1,6 @@
 """A whole run's settings, and the checks that span sections."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -8,6 +8,7 @@ from megadeep.config.data import DataConfig
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
+from megadeep.config.phases import Phase
 from megadeep.config.section import Section
 from megadeep.config.training import CheckpointConfig, MonitorConfig, RunConfig, TrainConfig
 from megadeep.errors import UserError
@@ -22,6 +23,22 @@ class Config(Section):
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig = CheckpointConfig.model_validate({})
     monitor: MonitorConfig = MonitorConfig.model_validate({})
+    phases: tuple[Phase, ...] = ()
+
+    @property
+    def tokens_per_step(self) -> int:
+        """With padding, and with those that the loss does not count."""
+        return self.train.global_batch * self.data.seq_len
+
+    def sections(self) -> dict[str, dict[str, Any]]:
+        """The settings as JSON values, without the phases."""
+        return self.model_dump(mode="json", exclude={"phases"})
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.optimizer.warmup_tokens is not None and self.train.tokens is None:
+            raise ValueError("optimizer.warmup_tokens needs train.tokens")
+        return self
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

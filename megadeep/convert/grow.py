@@ -1,29 +1,26 @@
 """`megadeep grow`: from a checkpoint to the run folder of a deeper model, at the same step."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megadeep.checkpoint.files import flush_folder, named_failure
-from megadeep.checkpoint.manifest import Manifest, RunRecord, write_manifest
+from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.checkpoint.store import Store
 from megadeep.config.loading import resolve_config
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.convert.check import LogitChange, logit_change
 from megadeep.convert.origins import Method, Origins
-from megadeep.convert.tensors import write_tensors
+from megadeep.convert.run_folder import moved_settings, new_run
+from megadeep.convert.tensors import grown_state
 from megadeep.errors import UserError
-from megadeep.export.folder import new_folder
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import Stage
 from megadeep.model.trust import require_trust
 from megadeep.optim.scaling import Scaling
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard, slots_of
-from megadeep.train.run_folder import RunFolder
 from megadeep.version import __version__
 
 
@@ -45,27 +42,21 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
     """Writes the new run folder `out`, which appears only when it is whole."""
     saved = checkpoint.manifest
     require_trust(saved.spec.config, trust_code, checkpoint.folder)
-    settings = _grown_settings(saved, out, growth)
+    settings = moved_settings(saved, out)
+    settings["model"] = settings["model"] | _new_depths(saved.spec.config, growth)
     config = resolve_config(settings, [])
     record = _grown_record(saved, settings, config)
     origins = Origins(saved.spec, record.spec, growth.method)
     checkpoint.check_sizes()
     if config.model.own_classes:
         checkpoint.check_own_layers(_whole_tensors(saved.spec))
-    # Spike recovery keeps only its skipped samples: its losses and gradient norms were another model's.
-    states = {"monitor": {"skipped": saved.monitor.get("skipped", [])}, "callbacks": saved.callbacks}
-    fields = saved.progress.model_dump() | record.model_dump(mode="json") | states
-    with new_folder(out) as scratch, closing(RunFolder(scratch)) as run:
-        folder = Store(scratch).path(saved.step)
-        with named_failure("create", folder):
-            folder.mkdir(parents=True)
-        written = write_tensors(checkpoint, _whole_tensors(record.spec), origins.of, config.run.seed, folder)
-        write_manifest(folder, fields, *written, checkpoint.tokenizer_definition())
-        for path in (folder, folder.parent):
-            flush_folder(path)
-        grown = Checkpoint(folder)
+
+    def state_of(shards: list[Shard]) -> list[OptimizerShard]:
+        return grown_state(checkpoint, {shard: origins.of(shard.name) for shard in shards}, config.run.seed)
+
+    shards = _whole_tensors(record.spec)
+    with new_run(out, checkpoint, record, shards, state_of, whole_tensors=True) as (run, grown):
         change = logit_change(checkpoint, grown) if growth.method == "insert" else None
-        run.write_config(config)
         run.event(
             "grow",
             saved.step,
@@ -75,19 +66,6 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
             logit_change=change and change.largest_change,
         )
     return Grown(checkpoint, grown.manifest, change)
-
-
-def _grown_settings(saved: Manifest, out: Path, growth: Growth) -> dict[str, dict[str, Any]]:
-    """The stored settings, with nothing filled in: an older version's are told by what they lack."""
-    train = {"init_from": None, "branch_from": None}
-    if (saved.config["train"].get("stop_after") or 0) <= saved.step:
-        train["stop_after"] = None
-    changes: dict[str, dict[str, Any]] = {
-        "run": {"dir": str(out)},
-        "model": _new_depths(saved.spec.config, growth),
-        "train": train,
-    }
-    return {section: keys | changes.get(section, {}) for section, keys in saved.config.items()}
 
 
 def _new_depths(model: ModelConfig, growth: Growth) -> dict[str, int]:

@@ -35,6 +35,7 @@ class Row(NamedTuple):
 
 class Batch(NamedTuple):
     inputs: NDArray[np.int64]
+    """In a row of fine-tuning examples, each one's first id is marked, as ~id."""
     targets: NDArray[np.int64]
     source: NDArray[np.int64] | None = None
     """The encoder's input in an encoder-decoder."""

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from glob import glob
+from itertools import accumulate
 from typing import Any
 
 from megadeep.config.data import BUILTIN_PREFIX, BYTE_TOKENIZER, DataConfig
 from megadeep.data.batch import Padding
 from megadeep.data.corpus import Corpus
-from megadeep.data.description import source_lines, validation_line
+from megadeep.data.description import epochs_by_source, source_lines, validation_line
 from megadeep.data.resuming.continuing import continued_schedule
 from megadeep.data.resuming.first_release import stored_schedule
 from megadeep.data.sampling.order import Ranges
 from megadeep.data.sampling.samples import TrainSamples, ValidationSamples
 from megadeep.data.sampling.schedule import DataSchedule, new_position, pool_shares
 from megadeep.data.shards import find_shards
-from megadeep.data.sources import blaming, check_separate, open_sources
+from megadeep.data.sources import check_separate, open_sources
+from megadeep.data.tasks.examples import ExamplePacking
 from megadeep.data.tasks.items import Items
 from megadeep.data.tasks.masking import Masking
 from megadeep.data.tasks.packing import Packing
@@ -26,8 +28,9 @@ from megadeep.data.tasks.span import Span, Task
 from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.loading import load_tokenizer
 from megadeep.data.user_dataset import NAME, Dataset, open_dataset
+from megadeep.data.validation import source_cap, source_names
 from megadeep.data.vocabulary import Vocabulary, choose_vocabulary, trained_vocabulary
-from megadeep.errors import UserError
+from megadeep.errors import UserError, blaming
 from megadeep.rules import Arch
 from megadeep.text import printable
 
@@ -41,7 +44,9 @@ class _Opened:
     """The name of each, and its number of shards."""
     tasks: list[Task]
     separate: list[Span]
-    """Those of a data.valid that is a path."""
+    """Those of the paths in data.valid."""
+    valid_parts: list[tuple[str, int, int | None]]
+    """For each separate set and then each source: its name, its number of shards, and its cap."""
     fresh: DataSchedule
     """That of a new run."""
     vocabulary: Vocabulary
@@ -55,8 +60,14 @@ class Data:
         padding = _padding(opened.config, opened.vocabulary, opened.tasks)
         self.train = TrainSamples(opened.tasks, schedule, padding)
         ends = [Span(span.task, span.stop, span.task.slots) for span in self.train.spans]
-        spans = opened.separate or (ends if opened.config.valid else [])
+        spans = opened.separate + (ends if opened.config.valid_share else [])
         self.valid = ValidationSamples(spans, padding, opened.config.valid_samples)
+        starts = accumulate((shards for _, shards, _ in opened.valid_parts), initial=0)
+        self.valid_by_name = {
+            name: part
+            for (name, shards, cap), start in zip(opened.valid_parts, starts, strict=False)
+            if name and len(part := self.valid.part(start, start + shards, cap))
+        }
         self.notices: list[str] = []
         """What to tell the user before training."""
         self.changed = False
@@ -69,6 +80,11 @@ class Data:
     @property
     def tokenizer(self) -> TokenizerRecord:
         return self.vocabulary.tokenizer
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether a model must keep fine-tuning examples apart, in training or in validation."""
+        return isinstance(self._opened.tasks[0], ExamplePacking) or self.valid.has_examples
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -113,12 +129,17 @@ class Data:
 
     def describe(self, samples: int, skipped: Ranges = ()) -> list[str]:
         """Lines for the log of a run whose count of samples ends at `samples`, `skipped` ones included."""
-        lines = list(
-            source_lines(self.train, self._opened.sources, self.train.order.slots_read(samples, skipped))
-        )
+        read = self.train.order.slots_read(samples, skipped)
+        lines, opened = list(source_lines(self.train, self._opened.sources, read)), self._opened
         if self.valid.spans:
-            lines.append(validation_line(self.valid, bool(self._opened.separate)))
+            lines.append(validation_line("validation", self.valid, "" in opened.config.valid_sets))
+        for name in filter(None, opened.config.valid_sets):
+            lines.append(validation_line(f"validation/{name}", self.valid_by_name[name], separate=True))
         return [printable(line) for line in (*lines, self.vocabulary.describe())]
+
+    def epochs(self, samples: int) -> dict[str, float]:
+        """Of each source, when the run's count of samples is `samples`."""
+        return epochs_by_source(self.train, self._opened.sources, self.train.order.slots_read(samples))
 
 
 def open_data(
@@ -140,10 +161,12 @@ def open_data(
     with blaming("data.tokenizer"):
         tokenizer = tokenizer or load_tokenizer(config.tokenizer)
     listed = config.sources if dataset is None else ()
-    share, valid = (config.valid, []) if isinstance(config.valid, float) else (0.0, [config.valid])
-    locations = [("data.train", source.path) for source in listed] + [("data.valid", path) for path in valid]
+    share, locations = config.valid_share, [("data.train", source.path) for source in listed]
+    for name, path in config.valid_sets.items():
+        locations.append((f"data.valid.sets.{name}" if name else "data.valid", path))
     sources = open_sources(locations, config, tokenizer, pairs=pairs)
-    separate = sources.pop() if valid else []
+    sources, sets = sources[: len(listed)], sources[len(listed) :]
+    separate = [corpus for each in sets for corpus in each]
     if dataset is not None:
         sources = [[open_dataset(dataset, config.seq_len)]]
     corpora = [corpus for source in sources for corpus in source]
@@ -152,6 +175,7 @@ def open_data(
 
     with blaming("data.train"):
         tasks = _tasks(corpora, config, vocabulary, arch)
+        _refuse_mixed(corpora)
         shards = tuple(new_position(task, task.cut(share), share) for task in tasks)
     with blaming("data.valid"):
         valid_spans = [_whole(task) for task in _tasks(separate, config, vocabulary, arch)]
@@ -159,9 +183,14 @@ def open_data(
     pools = pool_shares([source.weight for source in listed], counts)
     fresh = DataSchedule(0, seed, tasks[0].length, tasks[0].overlap, pools, shards)
     names = [str(source.path) for source in listed] or [NAME]
-    return Data(
-        _Opened(config, list(zip(names, counts, strict=True)), tasks, valid_spans, fresh, vocabulary), fresh
-    )
+    parts = [
+        (name, len(each), config.valid_samples) for name, each in zip(config.valid_sets, sets, strict=True)
+    ]
+    if listed:
+        cap = source_cap(config, listed)
+        parts += [(name, count, cap) for name, count in zip(source_names(config), counts, strict=True)]
+    sized = list(zip(names, counts, strict=True))
+    return Data(_Opened(config, sized, tasks, valid_spans, parts, fresh, vocabulary), fresh)
 
 
 def open_whole(
@@ -198,10 +227,25 @@ def _tasks(corpora: Sequence[Corpus], config: DataConfig, vocabulary: Vocabulary
     if arch == "encoder-decoder":
         return [Pairing(corpus, config.seq_len, ids) for corpus in corpora]
     masking = Masking(config.mask_rate, vocabulary) if arch == "encoder" else None
-    return [
-        Items(corpus, ids, masking) if corpus.item_length else Packing(corpus, config.seq_len, ids, masking)
-        for corpus in corpora
-    ]
+
+    def task(corpus: Corpus) -> Task:
+        if corpus.item_length:
+            return Items(corpus, ids, masking)
+        if corpus.example_lengths is None:
+            return Packing(corpus, config.seq_len, ids, masking)
+        if masking:
+            raise UserError(f"{corpus.name} holds fine-tuning examples, which only a decoder trains on")
+        return ExamplePacking(corpus, config.seq_len, ids)
+
+    return list(map(task, corpora))
+
+
+def _refuse_mixed(corpora: Sequence[Corpus]) -> None:
+    if len(kinds := {corpus.example_lengths is None: corpus.name for corpus in corpora}) > 1:
+        raise UserError(
+            f"{kinds[False]} holds fine-tuning examples, and {kinds[True]} running text; "
+            "they cannot be blended, so give each a phase"
+        )
 
 
 def _whole(task: Task) -> Span:

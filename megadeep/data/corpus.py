@@ -48,9 +48,13 @@ class Corpus:
     """Fingerprints of the files that it was read or prepared from."""
     item_length: int = 0
     """The tokens in each item of a dataset object. 0 for any other corpus."""
+    example_lengths: TokenArray | None = None
+    """The tokens in each fine-tuning example. Those that do not count in the loss are stored as ~id."""
 
     @property
     def unit(self) -> str:
+        if self.example_lengths is not None:
+            return "sequences"
         return "pairs" if self.pairs else "items" if self.item_length else "tokens"
 
     def read(self, start: int, stop: int, vocab_size: int) -> Tokens:
@@ -96,6 +100,8 @@ def from_pair(files: DatasetFiles, *, check_index: bool) -> Corpus:
         for table in (lengths, dataset.offsets):
             table.fingerprint = probed_fingerprint(table)
         pairs = PairIndex(lengths, dataset.offsets)
+    if meta.examples:
+        dataset.lengths.fingerprint = probed_fingerprint(dataset.lengths)
     return Corpus(
         name=files.prefix,
         tokens=tokens,
@@ -105,6 +111,7 @@ def from_pair(files: DatasetFiles, *, check_index: bool) -> Corpus:
         prepared=files,
         pairs=pairs,
         origins=frozenset(meta.origins),
+        example_lengths=dataset.lengths if meta.examples else None,
     )
 
 
@@ -132,4 +139,5 @@ def from_text(name: str, text: DirectText, tokenizer: TokenizerRecord, *, pairs:
         else None,
         notes=text.notes,
         origins=text.origins,
+        example_lengths=lengths if text.examples else None,
     )

@@ -13,7 +13,7 @@ import tokenizers
 
 from megadeep.data.indexed.files import DatasetFiles
 from megadeep.data.indexed.meta import Meta
-from megadeep.data.indexed.reader import IndexedDataset, token_type_for
+from megadeep.data.indexed.reader import IndexedDataset
 from megadeep.data.indexed.scanning import probed_fingerprint
 from megadeep.data.indexed.staging import check_destination, staged
 from megadeep.data.indexed.writer import IndexedWriter
@@ -55,9 +55,8 @@ def prepare(
     check_destination(out, [file.path for file in inputs.files], overwrite=overwrite)
     if tokenizer.record.end_id is None:
         raise UserError(f"the tokenizer {tokenizer.record.name} has no usual end token; give --end-token")
-    dtype = token_type_for(tokenizer.record.vocab_size)
     reader = DocumentReader(tokenizer, options, on_position)
-    jobs = reader.jobs(inputs)
+    jobs, dtype = reader.jobs(inputs), reader.dtype
     empty_documents, special_tokens = 0, Counter[str]()
 
     with staged(out, overwrite=overwrite) as drafts:
@@ -135,7 +134,9 @@ def _write_record(
     inputs: InputFiles,
 ) -> None:
     meta = Meta(
+        version=2 if options.examples else 1,
         tokenizer=tokenizer.record,
+        examples=options.examples,
         sentence_pairs=options.pairs,
         documents=writer.documents,
         tokens=writer.tokens,

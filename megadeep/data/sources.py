@@ -1,8 +1,7 @@
 """From the paths in the `data` section to corpora."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 
 from megadeep.config.data import DataConfig, Location
@@ -11,19 +10,12 @@ from megadeep.data.shards import ShardFiles, find_shards
 from megadeep.data.text.direct import read_direct, wrong_kind
 from megadeep.data.text.reading import ReadOptions
 from megadeep.data.tokenizer.core import Tokenizer
-from megadeep.errors import UserError
+from megadeep.data.tokenizer.loading import use_chat_template
+from megadeep.errors import UserError, blaming
 
 FEW_SHARDS = 64
 """More are checked less closely on opening, and opened in threads, since each read may wait for a server."""
 _THREADS = 16
-
-
-@contextmanager
-def blaming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
 
 
 def open_sources(
@@ -40,6 +32,7 @@ def open_sources(
     shards = [(key, shard) for (key, _), each in zip(locations, found, strict=True) for shard in each]
     stored = _open_shards(shards, config, pairs)
     _take_end_token(tokenizer, stored)
+    _take_chat_template(tokenizer, stored, config.chat_template)
 
     keys = config.pair_keys if pairs else (config.key,)
     options = ReadOptions(
@@ -86,6 +79,23 @@ def _take_end_token(tokenizer: Tokenizer, stored: Sequence[Corpus]) -> None:
         raise UserError(f"documents end with {found}; prepare them with the same --end-token")
     for end_id in ends:
         tokenizer.record = replace(tokenizer.record, end_id=end_id)
+
+
+def _take_chat_template(tokenizer: Tokenizer, stored: Sequence[Corpus], file: str | None) -> None:
+    """A model must keep the template that it learns, and prepared examples have theirs rendered already."""
+    templates = {}
+    if file is not None:
+        with blaming("data.chat_template"):
+            use_chat_template(tokenizer, file)
+        templates["data.chat_template"] = tokenizer.record.chat_template
+    for corpus in stored:
+        if corpus.example_lengths is not None and corpus.tokenizer and corpus.tokenizer.chat_template:
+            templates[corpus.name] = corpus.tokenizer.chat_template
+    for name, template in templates.items():
+        first, chosen = next(iter(templates.items()))
+        if template and chosen and template.source != chosen.source:
+            raise UserError(f"{first} and {name} have different chat templates; prepare them with the same")
+        tokenizer.record = replace(tokenizer.record, chat_template=chosen)
 
 
 def check_separate(train: Sequence[Corpus], valid: Sequence[Corpus]) -> None:

@@ -152,10 +152,14 @@ class Engine:
 
     def evaluate(self, batches: Iterable[MicroBatch], count: int) -> float:
         """The mean cross-entropy over `count` micro-batches on each data rank. No state changes."""
+        loss, tokens = self.summed_loss(batches, count)
+        return loss / tokens if tokens else math.nan
+
+    def summed_loss(self, batches: Iterable[MicroBatch], count: int) -> tuple[float, int]:
+        """The same as a sum, with the number of tokens that counted."""
         self.overlap.await_weights()
         with self.stage.evaluating():
-            loss, tokens = self.evaluator.summed_loss(batches, count)
-        return loss / tokens if tokens else math.nan
+            return self.evaluator.summed_loss(batches, count)
 
     def audit(self, world: World) -> None:
         """Raises on all ranks if the replicas of a parameter differ."""

@@ -46,7 +46,7 @@ def load(path: str | os.PathLike[str], trust_code: bool = False) -> LoadedTransf
     `trust_code` lets it import the classes that the checkpoint names in `model.attention_class` and
     `model.ffn_class`.
     """
-    paths = candidates(Path(path))
+    paths = candidates(path)
     return use_newest_whole(paths, lambda found: LoadedTransformer(found, trust_code), warnings.warn, World())
 
 

@@ -26,12 +26,13 @@ from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.groups import tensor_group
-from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.session import Session, session
 from megadeep.train.batches import spread
 from megadeep.world import World
+
+_Samples = tuple[ValidationSamples, dict[str, ValidationSamples]]  # all, and the parts by name
 
 
 def first_config(request: Request) -> Config:
@@ -61,19 +62,26 @@ class _Evaluation:
         compute = compute_for(wanted, config.model, config.data.seq_len, self.launch, world, warn)
         runtime = Runtime(tensor_group(layout, world.rank), compute.dtype, compute.backend)
 
-        def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, ValidationSamples, Stage]:
+        def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, _Samples, Stage]:
             manifest = checkpoint.manifest
             if manifest.vocabulary.size < layout.tensor:
                 raise UserError(f"parallel.tensor={layout.tensor} is more than the vocabulary's ids")
             tokenizer = checkpoint.tokenizer()
             samples = self._samples(request.config(manifest), manifest, tokenizer, warn)
             plan = plan_stages(manifest.spec, layout.pipeline)[layout.stage_of(world.rank)]
-            return checkpoint, tokenizer, samples, load_stage(checkpoint, plan, runtime)
+            return (
+                checkpoint,
+                tokenizer,
+                samples,
+                load_stage(checkpoint, plan, runtime, samples[0].has_examples),
+            )
 
         paths = world.on_leader(lambda: candidates(request.checkpoint))
-        checkpoint, tokenizer, samples, stage = use_newest_whole(paths, load, warn, world)
+        checkpoint, tokenizer, (samples, parts), stage = use_newest_whole(paths, load, warn, world)
         with compute.applied():
-            loss, targets = self._score(stage, samples, layout, shape)
+            evaluator = Evaluator(stage, layout, shape)
+            loss, targets = self._score(evaluator, samples)
+            sets = {name: _measures(*self._score(evaluator, part), tokenizer) for name, part in parts.items()}
             if not targets.any():
                 world.together(_nothing_counted)
             layers = (
@@ -83,6 +91,7 @@ class _Evaluation:
             "checkpoint": str(checkpoint.folder),
             "step": checkpoint.manifest.step,
             **_measures(loss, targets, tokenizer),
+            "sets": sets,
             "data": [span.corpus.name for span in samples.spans],
             "sequences": len(samples),
             "sequences_available": sum(samples.order.sizes),
@@ -94,10 +103,9 @@ class _Evaluation:
             **({"layers": layers} if layers else {}),
         }
 
-    def _score(
-        self, stage: Stage, samples: ValidationSamples, layout: Layout, shape: tuple[int, int]
-    ) -> tuple[float, Tensor]:
+    def _score(self, evaluator: Evaluator, samples: ValidationSamples) -> tuple[float, Tensor]:
         """The summed loss, and how often each id was a counted target."""
+        stage, layout, shape = evaluator.stage, evaluator.layout, evaluator.shape
         data_rank = layout.data_rank_of(self.met.world.rank)
         own, count = spread(samples.batch, len(samples), shape[0], data_rank, layout.data)
         seen = torch.zeros(stage.spec.vocabulary.size, dtype=torch.int64)
@@ -108,18 +116,16 @@ class _Evaluation:
                     seen.add_(targets[targets >= 0].bincount(minlength=len(seen)))
                 yield inputs, targets
 
-        loss, _ = Evaluator(stage, layout, shape).summed_loss(
-            batches(), count, on_progress=self.met.progressed
-        )
+        loss, _ = evaluator.summed_loss(batches(), count, on_progress=self.met.progressed)
         dist.all_reduce(seen)
         return loss, seen
 
     def _samples(
         self, config: Config, manifest: Manifest, tokenizer: Tokenizer | None, warn: Callable[[str], None]
-    ) -> ValidationSamples:
+    ) -> _Samples:
         size, arch = manifest.vocabulary.size, config.model.arch
         if self.request.data is not None:
-            return open_whole(config.data, tokenizer, size, arch)
+            return open_whole(config.data, tokenizer, size, arch), {}
         try:
             data = open_data(config.data, config.run.seed, size, arch, tokenizer or ByteTokenizer())
             data = data.continued(manifest.data, manifest.config, manifest.samples)
@@ -131,7 +137,7 @@ class _Evaluation:
             raise UserError("the run has no validation data; give --data")
         if data.identity["valid"] != manifest.data.get("valid"):
             warn("the validation data is not what it was in training")
-        return data.valid
+        return data.valid, data.valid_by_name
 
 
 def _nothing_counted() -> None:
@@ -144,7 +150,7 @@ def _measures(total: float, targets: Tensor, tokenizer: Tokenizer | None) -> dic
         text_bytes = sum(
             count * tokenizer.byte_length(token) for token, count in enumerate(targets.tolist()) if count
         )
-    loss = total / tokens
+    loss = total / tokens if tokens else math.nan
     return {
         "loss": loss,
         "perplexity": float(torch.tensor(loss, dtype=torch.float64).exp()),

@@ -11,9 +11,11 @@ from megadeep.parallel.shard import Slot, slots_of
 _ELEMENTS_AT_ONCE = 1 << 26
 
 
-def load_stage(checkpoint: Checkpoint, plan: StagePlan, runtime: Runtime) -> Stage:
+def load_stage(checkpoint: Checkpoint, plan: StagePlan, runtime: Runtime, examples: bool = False) -> Stage:
+    """`examples`: it is to run on packed fine-tuning examples."""
     checkpoint.check_sizes()
-    stage = Stage(checkpoint.manifest.spec, [plan], runtime)
+    spec = checkpoint.manifest.spec
+    stage = Stage(spec.for_examples() if examples else spec, [plan], runtime)
     checkpoint.check_own_layers(shard for slot in slots_of(stage) for shard in slot.shards)
     groups: list[list[Slot]] = [[]]
     filled = 0

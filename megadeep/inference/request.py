@@ -24,6 +24,7 @@ _SETTABLE = (
         "data.format",
         "data.encoding",
         "data.special_tokens",
+        "data.chat_template",
     ),
 )
 
@@ -47,6 +48,7 @@ class Request:
         # A run that asked for a GPU, or for native kernels, is evaluated on whatever is here.
         run = run | {"device": "cpu" if run.get("device") == "cpu" else "auto", "kernels": "auto"}
         settings: dict[str, Any] = manifest.config | {"run": run, "parallel": {}}
+        settings["data"] = settings["data"] | {"chat_template": None}  # The checkpoint has kept it.
         overrides = list(self.overrides)
         if self.data is not None:
             is_yaml = self.data.startswith(("[", "{")) and not os.path.exists(self.data)

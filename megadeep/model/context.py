@@ -9,7 +9,7 @@ from torch import Tensor
 from megadeep import rng
 from megadeep.config.model import ModelConfig
 from megadeep.model.cache import Cache
-from megadeep.model.documents import document_numbers, document_offsets, document_slots
+from megadeep.model.documents import document_numbers, document_offsets, document_slots, example_positions
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
@@ -87,10 +87,13 @@ class Context(NamedTuple):
         token_keys = None
         if config.dropout and sample_keys is not None:
             token_keys = held(rng.subkeys((sample_keys ^ rng.key(stack)).unsqueeze(1), places).flatten())
+        rotation = None
+        if config.positions == "rope":  # It sees only distances, so it need not restart with an example.
+            rotation = Rotation.at(places, config.head_width, config.rope_base, config.rope_scaling)
         return cls(
             _pattern(stack, tokens, first, slots, spec, runtime.dtype),
-            held(places.repeat(batch)),
-            Rotation.at(places, config.head_width, config.rope_base) if config.positions == "rope" else None,
+            held(example_positions(tokens).flatten() if spec.packs_examples else places.repeat(batch)),
+            rotation,
             encoded,
             config.dropout,
             token_keys,

@@ -3,6 +3,8 @@
 Variable-length attention takes offsets, and its time and scratch memory grow with their number, used or not.
 So the host counts the documents, and rounds up to one of a few sizes: the device never has to be asked, and
 compiled layers and CUDA graphs see few shapes.
+
+A chat may hold the end token, so in a row of fine-tuning examples each one's first id is marked, as ~id.
 """
 
 from collections.abc import Iterable
@@ -17,12 +19,30 @@ _FEWEST_SLOTS, _GROWTH = 16, 4
 
 def document_numbers(tokens: Tensor, spec: ModelSpec) -> Tensor:
     """[batch, length]: each token's document, counted from 1 through the whole batch."""
+    return _starts(tokens, spec).flatten().cumsum(dim=0).view(tokens.shape)
+
+
+def token_ids(tokens: Tensor, spec: ModelSpec) -> Tensor:
+    """Without the marks."""
+    return tokens.maximum(~tokens) if spec.packs_examples else tokens
+
+
+def example_positions(tokens: Tensor) -> Tensor:
+    """[batch, length]: each token's position in its example, or in its row if that is text."""
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    return places - (places * (tokens < 0)).cummax(dim=1).values
+
+
+def _starts(tokens: Tensor, spec: ModelSpec) -> Tensor:
     assert spec.vocabulary.end_id is not None
     ends = tokens == spec.vocabulary.end_id
     # In a decoder the end token opens the next document, as its output predicts that one's first token.
     starts = ends if spec.config.arch == "decoder" else ends.roll(1, dims=1)
+    if spec.packs_examples:
+        marks = tokens < 0
+        starts = marks if spec.joins_text else marks.where(marks[:, :1], starts)
     starts[:, 0].fill_(True)
-    return starts.flatten().cumsum(dim=0).view(tokens.shape)
+    return starts
 
 
 def document_slots(micro_batches: Iterable[Tensor], spec: ModelSpec) -> int:

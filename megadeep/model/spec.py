@@ -1,6 +1,6 @@
 """Everything that fixes a model's tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from megadeep.config.model import ModelConfig
 from megadeep.rules import Constants, Depth, StackName
@@ -24,6 +24,15 @@ class ModelSpec:
     vocabulary: VocabularySpec
     seq_len: int
     constants: dict[StackName, Constants] | None = field(default=None, hash=False)  # None: the config's
+    packs_examples: bool = False  # Rows may hold fine-tuning examples; see documents.py.
+    joins_text: bool = False  # Beside those, attention in a row of text crosses documents.
+
+    def for_examples(self) -> "ModelSpec":
+        """The same model, as it runs on packed examples."""
+        config = self.config.model_copy(update={"attend_across_documents": False})
+        return replace(
+            self, config=config, packs_examples=True, joins_text=self.config.attend_across_documents
+        )
 
     def constants_of(self, depth: Depth) -> Constants:
         """A stack's α and β: those pinned by a stored run, or else those that follow from the config."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megadeep.model.cache import Cache
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.cuts import StagePlan
-from megadeep.model.documents import document_slots
+from megadeep.model.documents import document_slots, token_ids
 from megadeep.model.own_layers import OwnLayer
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
@@ -184,7 +184,8 @@ class Stage(nn.Module):
     ) -> Tensor:
         if x is None:
             assert self.tokens is not None
-            x = self.tokens.embed(inputs.of(stack)[:, 0 if cache is None else cache.length :].flatten())
+            ids = token_ids(inputs.of(stack), self.spec)
+            x = self.tokens.embed(ids[:, 0 if cache is None else cache.length :].flatten())
         if self.replay is not None:
             return self.replay(stack, chunk, x, encoded, inputs)
         return self.run_part(stack, chunk, x, encoded, inputs, cache)
@@ -206,7 +207,8 @@ class Stage(nn.Module):
         context = Context.of(stack, tokens, keys, memory, self.spec, self.runtime, cache, slots)
         if self.signal_sums is not None:
             pad_id = self.spec.vocabulary.pad_id
-            real = self.runtime.group.held(tokens.flatten() != (-1 if pad_id is None else pad_id))
+            ids = token_ids(tokens, self.spec).flatten()
+            real = self.runtime.group.held(ids != (-1 if pad_id is None else pad_id))
             context = context._replace(recorder=Recorder(self.signal_sums[stack], real))
         return self.part(stack, chunk)(x.contiguous(), context)
 

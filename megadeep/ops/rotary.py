@@ -1,11 +1,16 @@
 """Rotary positions in plain PyTorch. Channel i of a head is paired with channel i + width / 2."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megadeep.config.model import RopeScaling
 from megadeep.ops.attention import Heads
+
+# Turns within the original length: below the first a frequency is slowed fully, above the second not at all.
+_YARN_TURNS, _LLAMA3_TURNS = (1, 32), (1, 4)
 
 
 class Rotation(NamedTuple):
@@ -13,10 +18,31 @@ class Rotation(NamedTuple):
     sin: Tensor
 
     @classmethod
-    def at(cls, places: Tensor, width: int, base: float) -> "Rotation":
+    def at(cls, places: Tensor, width: int, base: float, scaling: RopeScaling | None = None) -> "Rotation":
         exponents = torch.arange(0, width, 2, dtype=torch.float64, device=places.device)
-        angles = places[:, None, None] * base ** (-exponents / width)
-        return cls(angles.cos().float(), angles.sin().float())
+        frequencies = base ** (-exponents / width)
+        if scaling is not None:
+            frequencies = frequencies.lerp(frequencies / scaling.factor, _slowed(frequencies, base, scaling))
+        angles = places[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        if scaling is not None and scaling.type == "yarn":  # It sharpens attention over the longer context.
+            cos, sin = (each * (1 + 0.1 * math.log(scaling.factor)) for each in (cos, sin))
+        return cls(cos.float(), sin.float())
+
+
+def _slowed(frequencies: Tensor, base: float, scaling: RopeScaling) -> Tensor:
+    """How far each frequency is divided by the factor, from 0 to 1. Those that turn often enough are not."""
+    if scaling.type == "linear":
+        return torch.ones_like(frequencies)
+    assert scaling.original_length is not None
+    most_turns, pairs = scaling.original_length / (2 * math.pi), len(frequencies)
+    if scaling.type == "llama3":
+        few, many = _LLAMA3_TURNS
+        return ((many - most_turns * frequencies) / (many - few)).clamp(0, 1)
+    last, first = (pairs * math.log(most_turns / turns, base) for turns in _YARN_TURNS)
+    first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * pairs - 1)
+    numbers = torch.arange(pairs, dtype=frequencies.dtype, device=frequencies.device)
+    return ((numbers - first) / (last - first or 0.001)).clamp(0, 1)
 
 
 def rotate(qkv: Tensor, heads: Heads, rotation: Rotation) -> Tensor:

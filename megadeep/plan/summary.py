@@ -4,13 +4,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from megadeep.config.loading import resolve_config
+from megadeep.config.programme import Stretch, programme
 from megadeep.config.whole import Config
-from megadeep.errors import UserError
+from megadeep.errors import UserError, blaming
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.exporting import hf_class, hf_obstacles
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.parameters import muon_parameters, parameter_count
+from megadeep.plan.phases import epochs_by_phase
 from megadeep.plan.search import Choice, Cluster, Search
 from megadeep.plan.setting import Setting
 from megadeep.plan.speed import Speed, mfu, step_speed
@@ -40,7 +43,42 @@ def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Sett
 
 
 def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
-    """Of the config's own layout or, for a cluster, of the best one that fits."""
+    """Of the config's own layout or, for a cluster, of the best one that fits. Later phases inherit it."""
+    phases = programme(config)
+    plan = _plan_phase(phases[0], on_gpu, cluster)
+    if not config.phases:
+        return plan
+    layout = plan["layout"]
+    ranks = layout["tensor"] * layout["pipeline"] * layout["data"]
+    if cluster and plan["layouts"]:
+        whole = resolve_config(config.model_dump(mode="json"), plan["layouts"][0]["overrides"])
+        phases = programme(whole)
+    spec = ModelSpec(config.model, VocabularySpec(plan["vocab_size"]), config.data.seq_len)
+    rows = zip(phases, epochs_by_phase(phases), strict=True)
+    return plan | {
+        "phases": [_summarise_phase(phase, spec, ranks, on_gpu) | epochs for phase, epochs in rows]
+    }
+
+
+def _summarise_phase(phase: Stretch, first: ModelSpec, ranks: int, on_gpu: bool) -> dict[str, Any]:
+    config, spec = phase.config, replace(first, config=phase.config.model, seq_len=phase.config.data.seq_len)
+    with blaming(f"phases.{phase.number - 1}"):
+        own = _summarise(setting_of(config, spec, config.data_degree(ranks), on_gpu), phase.steps)
+    return {
+        "first_step": phase.start + 1,
+        "last_step": phase.stop,
+        "steps": phase.steps,
+        "tokens": phase.tokens,
+        "global_batch": config.train.global_batch,
+        "seq_len": config.data.seq_len,
+        "estimated_peak_memory": max(stage["estimated_memory"]["peak"] for stage in own["stages"]),
+        "estimated_days": own.get("estimated_days"),
+        "estimated_gpu_hours": own.get("estimated_gpu_hours"),
+    }
+
+
+def _plan_phase(phase: Stretch, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
+    config = phase.config
     if config.model.own_classes:
         raise UserError(
             f"plan cannot count the parameters and activations of {' and '.join(config.model.own_classes)}; "
@@ -48,16 +86,16 @@ def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[s
         )
     size, origin = vocabulary_size(config)
     spec = ModelSpec(config.model, VocabularySpec(size), config.data.seq_len)
-    plan: dict[str, Any] = {"vocab_size_from": origin}
+    plan: dict[str, Any] = {"vocab_size_from": origin, "steps": phase.steps, "tokens": phase.tokens}
     plan["hf_export"] = {"class": hf_class(config.model), "obstacles": hf_obstacles(config.model)}
     best = None
     if cluster:
-        best, ranking = _summarise_search(config, Search(setting_of(config, spec, 1, on_gpu), cluster))
+        best, ranking = _summarise_search(phase, Search(setting_of(config, spec, 1, on_gpu), cluster))
         plan |= ranking
-    return _summarise(best or setting_of(config, spec, config.data_degree(None), on_gpu), config) | plan
+    return _summarise(best or setting_of(config, spec, config.data_degree(None), on_gpu), phase.steps) | plan
 
 
-def _summarise(setting: Setting, config: Config) -> dict[str, Any]:
+def _summarise(setting: Setting, steps: int) -> dict[str, Any]:
     spec, parallel, parameters = setting.spec, setting.parallel, parameter_count(setting.spec)
     ranks = plan_ranks(spec, parallel)
     stages = []
@@ -75,7 +113,7 @@ def _summarise(setting: Setting, config: Config) -> dict[str, Any]:
             }
         )
     if setting.on_gpu:
-        speed = _summarise_speed(setting, step_speed(setting, ranks), config.train.steps)
+        speed = _summarise_speed(setting, step_speed(setting, ranks), steps)
     else:  # There is no model of a CPU, so its stages count as equal.
         times = [StageTimes(1, 1, 1)] * parallel.stages
         speed = {"estimated_bubble": bubble(setting.schedule, setting.micro_batches, times)}
@@ -107,7 +145,7 @@ def _summarise_speed(setting: Setting, speed: Speed, steps: int) -> dict[str, An
     }
 
 
-def _summarise_search(config: Config, search: Search) -> tuple[Setting | None, dict[str, Any]]:
+def _summarise_search(phase: Stretch, search: Search) -> tuple[Setting | None, dict[str, Any]]:
     """The best setting that fits, if any, and the ranking."""
     fitting = search.fastest(_RANKED_LAYOUTS)
 
@@ -116,12 +154,12 @@ def _summarise_search(config: Config, search: Search) -> tuple[Setting | None, d
             "overrides": choice.overrides,
             "estimated_peak_memory": choice.peak_memory,
             "estimated_relative_time": choice.speed.seconds / fitting[0].speed.seconds if fitting else None,
-            **_summarise_speed(choice.setting, choice.speed, config.train.steps),
+            **_summarise_speed(choice.setting, choice.speed, phase.steps),
         }
 
     ranking: dict[str, Any] = {"cluster": search.cluster._asdict(), "own_layout": None}
     with suppress(UserError):  # It may not suit so many devices.
-        own = replace(search.base, data=config.data_degree(search.cluster.devices))
+        own = replace(search.base, data=phase.config.data_degree(search.cluster.devices))
         ranking["own_layout"] = row(search.judge(own))
     ranking["layouts"] = [row(choice) for choice in fitting]
     if not fitting:

@@ -24,9 +24,12 @@ class Room(NamedTuple):
     memory: int
 
 
-def narrowed(config: Config, vocabulary: VocabularySpec, room: Room, keep_width: bool = False) -> Config:
+def narrowed(
+    config: Config, vocabulary: VocabularySpec, room: Room, keep_width: bool = False, examples: bool = False
+) -> Config:
     """The first candidate that is quick and fits, or else the smallest."""
-    for candidate in _candidates(config, keep_width):
+    # Pairs and examples are never cut, so a shorter length could leave none.
+    for candidate in _candidates(config, keep_width, examples or config.model.arch == "encoder-decoder"):
         spec = ModelSpec(candidate.model, vocabulary, candidate.data.seq_len)
         setting = setting_of(candidate, spec, 1, room.device_type == "cuda")
         memory = rank_memory(setting, 0, plan_ranks(spec, candidate.parallel)[0]).peak
@@ -54,19 +57,18 @@ def differences(config: Config, narrow: Config) -> dict[str, dict[str, Any]]:
 
 
 def changed(config: Config, **sections: dict[str, Any]) -> Config:
-    values = config.model_dump(mode="json")
+    values = config.sections()
     return Config.model_validate({name: values[name] | sections.get(name, {}) for name in values})
 
 
-def _candidates(config: Config, keep_width: bool) -> Iterator[Config]:
+def _candidates(config: Config, keep_width: bool, keep_length: bool) -> Iterator[Config]:
     """The width goes last, because the stable learning rate depends on it most."""
     batch = config.train.global_batch
     yield (config := changed(config, parallel=ALONE, train={"micro_batch": batch, "compile": False}))
     while batch > _LEAST_BATCH:
         batch = max(_LEAST_BATCH, batch // 2)
         yield (config := changed(config, train={"global_batch": batch, "micro_batch": batch}))
-    # Pairs are never cut, so a shorter length could leave none.
-    while config.data.seq_len > _LEAST_LENGTH and config.model.arch != "encoder-decoder":
+    while config.data.seq_len > _LEAST_LENGTH and not keep_length:
         yield (config := changed(config, data={"seq_len": max(_LEAST_LENGTH, config.data.seq_len // 2)}))
     while (model := config.model).hidden > _LEAST_HIDDEN and not keep_width:
         width = min(model.head_width, _LEAST_HEAD_WIDTH) if model.heads < 4 else model.head_width

@@ -30,7 +30,7 @@ class Survey:
         self.device = choose_device(config.run.device, Launch())
         self.data = checked_data(config)
         room = Room(self.device.type, free_memory(self.device))
-        self.config = narrowed(config, vocabulary_of(self.data), room, keep_width=bool(widths))
+        self.config = narrowed(config, vocabulary_of(self.data), room, bool(widths), self.data.has_examples)
         self.narrowed = differences(config, self.config)
         if self.config.data != config.data:
             self.data = checked_data(self.config)
@@ -75,6 +75,7 @@ class Survey:
         """The user's constants and multipliers were chosen for their rule, so other rules go without."""
         model: dict[str, Any] = {"residual": rule}
         optimizer: dict[str, Any] = {"lr": lr, "min_lr": 0, "warmup_steps": warmup, "schedule": "constant"}
+        optimizer["warmup_tokens"] = None
         if rule != self.config.model.residual:
             model |= dict.fromkeys(("alpha", "beta", "norm_eps"))
             optimizer |= dict.fromkeys(("norm_rate", "branch_rate"))

@@ -15,6 +15,7 @@ from megadeep.optim.lr_schedule import learning_rate
 from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import Compute
 from megadeep.train.batches import Batches
+from megadeep.train.inputs import spec_for
 
 _DEPTH_PARTS = 5
 # Healthy models also lose their spread for a while, as they learn how often tokens occur, but not at once.
@@ -28,7 +29,7 @@ _STEPS_TO_LEARN, _LEARNED_BELOW = 150, 0.96  # of the unigram entropy
 def run_trial(
     config: Config, vocabulary: VocabularySpec, batches: Batches, compute: Compute, steps: int
 ) -> dict[str, Any]:
-    spec = ModelSpec(config.model, vocabulary, config.data.seq_len)
+    spec = spec_for(batches.data, ModelSpec(config.model, vocabulary, config.data.seq_len))
     engine = Engine(spec, Layout(), config.parallel, config.train, config.optimizer, compute)
     engine.initialise(config.run.seed)
     size = config.train.global_batch

@@ -1,7 +1,6 @@
-"""The pictures. Plotly reads some markup in its labels, so all text from a run is escaped."""
+"""The pictures of the layers. Plotly reads some markup in its labels, so all text from a run is escaped."""
 
 import html
-from collections import defaultdict
 
 import numpy as np
 import plotly.graph_objects as go
@@ -9,75 +8,8 @@ from plotly.colors import qualitative
 from plotly.subplots import make_subplots
 
 from megadeep.report.layer_use import LayerUse
-from megadeep.report.logs import SIGNALS, Curve, LayerMap, Record, RunLogs
+from megadeep.report.logs import SIGNALS, LayerMap
 from megadeep.text import printable
-
-_PANELS = {
-    "loss": "loss (dots: validation)",
-    "grad_norm": "gradient norm",
-    "lr": "learning rate",
-    "tokens_per_second": "tokens per second",
-}
-_SYMBOLS = {
-    "spike": "triangle-up",
-    "rollback": "triangle-left",
-    "skip": "x",
-    "plateau": "square",
-    "resume": "triangle-right",
-    "stop": "octagon",
-    "grow": "star",
-    "damaged": "bowtie",
-    "save": "diamond-open",
-}
-_MOST_MARKS = 300  # of one kind in one run
-
-
-def curves_figure(runs: dict[str, RunLogs]) -> go.Figure:
-    figure = make_subplots(
-        2, 2, shared_xaxes="all", subplot_titles=[*_PANELS.values()], vertical_spacing=0.12
-    )
-    for number, (name, logs) in enumerate(runs.items()):
-        colour, label = qualitative.D3[number % len(qualitative.D3)], html.escape(name, quote=False)
-        style = {"name": label, "legendgroup": str(number), "marker_color": colour}
-        for panel, key in enumerate(_PANELS):
-            (steps, values), place = logs.curves[key], {"row": panel // 2 + 1, "col": panel % 2 + 1}
-            mode = "markers" if len(steps) == 1 else "lines"
-            figure.add_scatter(
-                x=steps, y=values, mode=mode, line_width=1, showlegend=not panel, **style, **place
-            )
-            for marks in _event_marks(logs.events, logs.curves[key], colour):
-                figure.add_trace(marks, **place)
-        steps, values = logs.curves["valid_loss"]
-        figure.add_scatter(x=steps, y=values, mode="markers", showlegend=False, row=1, col=1, **style)
-    happened = {event["event"] for logs in runs.values() for event in logs.events}
-    for kind in filter(happened.__contains__, _SYMBOLS):
-        marker = {"symbol": _SYMBOLS[kind], "color": "grey", "size": 10}
-        figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, **_kind_style(kind))
-    figure.update_yaxes(type="log", row=1, col=2).update_yaxes(rangemode="tozero", row=2)
-    figure.update_xaxes(showticklabels=True).update_xaxes(title="step", row=2)
-    return figure.update_layout(template="plotly_white", height=720, legend_orientation="h", margin_t=40)
-
-
-def _kind_style(kind: str) -> dict[str, object]:
-    return {"name": kind, "legendgroup": kind, "visible": "legendonly" if kind == "save" else True}
-
-
-def _event_marks(events: list[Record], curve: Curve, colour: str) -> list[go.Scatter]:
-    steps = defaultdict(list)
-    for event in events:
-        if event["event"] in _SYMBOLS and len(curve.steps):
-            steps[event["event"]].append(event["step"])
-    marks = []
-    for kind, found in steps.items():
-        shown = found[:: -(-len(found) // _MOST_MARKS)]
-        marker = {"symbol": _SYMBOLS[kind], "color": colour, "size": 10, "line_width": 1}
-        heights = np.interp(shown, *curve)
-        marks.append(
-            go.Scatter(
-                x=shown, y=heights, mode="markers", marker=marker, showlegend=False, **_kind_style(kind)
-            )
-        )
-    return marks
 
 
 def layers_figure(layers: LayerMap) -> go.Figure:

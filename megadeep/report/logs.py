@@ -3,7 +3,9 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from pathlib import Path
@@ -18,6 +20,10 @@ from megadeep.report.layer_use import LayerUse, read_layer_use
 
 CURVES = ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_second")
 SIGNALS = ("grad_norm", "activation_variance", "branch_ratio", "update_ratio")
+AXES = ("step", "tokens", "hours of training")
+WINDOWS = (1, 10, 100, 1000)  # of smoothing, in steps
+_NOISY = ("loss", "grad_norm", "tokens_per_second")
+_NAMED_LOSS = re.compile(rb'"valid_loss/(?:[^"\\]|\\.)*"')
 _CURVE_BINS = 2000
 _MOST_COLUMNS, _LEAST_COLUMNS, _MOST_CELLS = 400, 20, 150_000  # of a heat map
 Record = dict[str, Any]
@@ -40,6 +46,21 @@ class RunLogs:
     events: list[Record]
     last_step: int
     layer_use: LayerUse | None
+    smoothed: dict[str, dict[int, np.ndarray]]  # by curve and window, at the curve's steps
+    axes: dict[str, Curve]  # the tokens and the hours, by step
+
+    @property
+    def phases(self) -> dict[int, object]:
+        """The number of each but the first, by the steps before it."""
+        return {event["step"]: event.get("phase", "") for event in self.events if event["event"] == "phase"}
+
+    def places(self, steps: np.ndarray) -> dict[str, np.ndarray]:
+        """Where these steps lie on each of `AXES`."""
+        known = {
+            name: np.interp(steps, *axis) if len(axis.steps) else steps * 0
+            for name, axis in self.axes.items()
+        }
+        return {"step": steps} | known
 
 
 def read_run(folder: Path) -> RunLogs:
@@ -47,18 +68,24 @@ def read_run(folder: Path) -> RunLogs:
         raise UserError(f"{folder} is not a run folder: it has neither metrics.jsonl nor events.jsonl")
     try:
         columns = _read_metrics(folder / "metrics.jsonl")
-        curves = {name: thinned(columns["step"], columns[name]) for name in CURVES}
+        steps, drawn = columns["step"], [name for name in columns if name.partition("/")[0] in CURVES]
+        curves = {name: thinned(steps, columns[name]) for name in drawn}
+        smoothed = {name: _smoothed(_known(steps, columns[name]), curves[name].steps) for name in _NOISY}
+        tokens = np.where(np.isnan(columns["tokens_read"]), columns["tokens"], columns["tokens_read"])
+        hours = np.nancumsum(columns["step_seconds"]) / 3600
+        axes = {name: _known(steps, values) for name, values in zip(AXES[1:], (tokens, hours), strict=True)}
         last_step = int(np.nanmax(columns["step"], initial=0))
         layers = _read_layers(folder / "layers.jsonl")
-        return RunLogs(curves, layers, _read_events(folder), last_step, read_layer_use(folder))
+        return RunLogs(
+            curves, layers, _read_events(folder), last_step, read_layer_use(folder), smoothed, axes
+        )
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def thinned(steps: np.ndarray, values: np.ndarray) -> Curve:
     """The lowest and the highest point of each stretch, and both ends, so that no spike is lost."""
-    known = np.isfinite(values) & np.isfinite(steps)
-    steps, values = steps[known], values[known]
+    steps, values = _known(steps, values)
     if len(values) <= 2 * _CURVE_BINS:
         return Curve(steps, values)
     width = -(-len(values) // _CURVE_BINS)
@@ -68,9 +95,26 @@ def thinned(steps: np.ndarray, values: np.ndarray) -> Curve:
     return Curve(steps[kept], values[kept])
 
 
+def _known(steps: np.ndarray, values: np.ndarray) -> Curve:
+    known = np.isfinite(values) & np.isfinite(steps)
+    return Curve(steps[known], values[known])
+
+
+def _smoothed(whole: Curve, steps: np.ndarray) -> dict[int, np.ndarray]:
+    """The means of the last so many values, from before the thinning, which keeps only extremes."""
+    stops, sums = whole.steps.searchsorted(steps, side="right"), np.append(0, whole.values.cumsum())
+    counts = {window: np.clip(stops, 1, window) for window in WINDOWS[1:]}
+    means = {window: (sums[stops] - sums[stops - count]) / count for window, count in counts.items()}
+    return {1: whole.values[stops - 1]} | means
+
+
 def _read_metrics(path: Path) -> dict[str, np.ndarray]:
-    schema = pa.schema([(name, pa.float64()) for name in ("step", *CURVES)])
     content = path.read_bytes() if path.exists() else b""
+    names = ["step", "tokens", "tokens_read", "step_seconds", *CURVES]
+    for quoted in dict.fromkeys(_NAMED_LOSS.findall(content)):
+        with suppress(ValueError):
+            names.append(json.loads(quoted))
+    schema = pa.schema([(name, pa.float64()) for name in dict.fromkeys(names)])
     end = content.rfind(b"\n") + 1
     if _parsed(content[end:]) is not None:
         end = len(content)

@@ -1,7 +1,6 @@
 """The page around the pictures, and its file."""
 
 import html
-import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,17 +9,23 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from megadeep.errors import UserError
-from megadeep.report.figures import curves_figure, layer_use_figure, layers_figure
-from megadeep.report.logs import Curve, Record, RunLogs, read_run
+from megadeep.report.curves import CONTROLS, curves_figure
+from megadeep.report.figures import layer_use_figure, layers_figure
+from megadeep.report.logs import AXES, WINDOWS, Curve, Record, RunLogs, read_run
+from megadeep.report.settings import differing_settings
 from megadeep.text import printable
 
 _OPENING = '<!DOCTYPE html>\n<meta charset="utf-8">\n<meta name="generator" content="megadeep report">\n'
 _STYLE = """body { font: 15px system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse } h2, td:last-child { overflow-wrap: anywhere }
 td, th { text-align: left; padding: 3px 14px 3px 0; border-bottom: 1px solid #ddd; white-space: nowrap }
-td:first-child, td:last-child { white-space: normal }"""
+td:first-child, td:last-child { white-space: normal }
+td { vertical-align: top } .settings td + td { white-space: pre-line; overflow-wrap: anywhere }
+.settings td:first-child { white-space: nowrap } label { margin-right: 2em }"""
 _NO_OUTSIDE_LINKS = {"displaylogo": False, "showSendToCloud": False}
 _MOST_EVENTS = 200
+_NOT_SHOWN = ("step", "time", "event", "stages", "config", "data")
+_SHOWN_OF_A_START = ("version", "layout", "device", "precision", "kernels", "optimizer")
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
@@ -61,7 +66,13 @@ def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
     yield f"<script>{get_plotlyjs()}</script>\n<h1>megadeep report</h1>"
     header = ["run", "parameters", "ranks", "step", "loss", "validation loss", "given up", "last event"]
     yield _table(header, [[name, *_summary(logs)] for name, logs in runs.items()])
-    yield _embedded(curves_figure(runs))
+    windows = (f'<option value="{n}">{f"mean of {n:,} steps" if n > 1 else "none"}' for n in WINDOWS)
+    yield CONTROLS.format(axes="".join(f"<option>{axis}" for axis in AXES), windows="".join(windows))
+    yield _embedded(curves_figure(runs), "curves")
+    if any(logs.phases for logs in runs.values()):
+        yield "<p>A dotted line marks the start of the phase whose number it bears.</p>"
+    if settings := differing_settings(runs):
+        yield f'<h3>Settings that differ</h3><div class="settings">{_table(["key", *runs], settings)}</div>'
     for name, logs in runs.items():
         yield f"<h2>{html.escape(name)}</h2>"
         for stack, layers in logs.layers.items():
@@ -72,9 +83,9 @@ def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
             yield f"<h3>Use of the layers at step {use.step:,}</h3>"
             yield f"<p>The loss is {use.loss:.4f} on {use.tokens:,} tokens. A ring marks a fall in it.</p>"
             yield _embedded(layer_use_figure(use))
-        events = [event for event in logs.events if event["event"] != "save"]
+        events = [event for event in logs.events if event["event"] not in ("save", "upload")]
         cut = f", the last {_MOST_EVENTS} of {len(events):,}" if len(events) > _MOST_EVENTS else ""
-        yield f"<h3>Events other than saves{cut}</h3>"
+        yield f"<h3>Events other than saves and uploads{cut}</h3>"
         yield _table(["step", "time", "event", "details"], list(map(_event_row, events[-_MOST_EVENTS:])))
 
 
@@ -111,9 +122,19 @@ def _latest(curve: Curve, last_step: int) -> str:
 
 
 def _event_row(event: Record) -> list[object]:
-    left_out = ("step", "time", "event", "stages", "config", "data")
-    details = [f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in event.items() if k not in left_out]
-    return [event["step"], event.get("time", ""), event["event"], ", ".join(details)]
+    shown = {key: value for key, value in event.items() if key not in _NOT_SHOWN and value not in ({}, None)}
+    if event["event"] == "start":
+        shown = {key: value for key, value in shown.items() if key in _SHOWN_OF_A_START}
+    when = str(event.get("time", "")).replace("T", " ").replace("+00:00", " UTC")
+    return [f"{event['step']:,}", when, event["event"], "; ".join(map(_detail, shown, shown.values()))]
+
+
+def _detail(key: str, value: object) -> str:
+    if key == "changes" and isinstance(value, dict):
+        return f"changes {', '.join(value)}"
+    if isinstance(value, dict):
+        return f"{key}: " + ", ".join(f"{name} {each}" for name, each in value.items())
+    return f"{key.replace('_', ' ')}: {f'{value:.4g}' if isinstance(value, float) else value}"
 
 
 def _table(header: list[str], rows: list[list[object]]) -> str:
@@ -123,5 +144,5 @@ def _table(header: list[str], rows: list[list[object]]) -> str:
     return "\n".join(["<table>", row("th", header), *(row("td", cells) for cells in rows), "</table>"])
 
 
-def _embedded(figure: go.Figure) -> str:
-    return figure.to_html(full_html=False, include_plotlyjs=False, config=_NO_OUTSIDE_LINKS)
+def _embedded(figure: go.Figure, name: str | None = None) -> str:
+    return figure.to_html(div_id=name, full_html=False, include_plotlyjs=False, config=_NO_OUTSIDE_LINKS)

@@ -24,8 +24,8 @@ def versions() -> dict[str, Any]:
 
 
 def settings(config: Config) -> dict[str, Any]:
-    sections = config.model_dump(mode="json")
-    return {f"{section}.{key}": value for section in sections for key, value in sections[section].items()}
+    keys = {f"{name}.{key}": value for name, own in config.sections().items() for key, value in own.items()}
+    return keys | config.model_dump(mode="json", include={"phases"})
 
 
 def contents(data: Data) -> dict[str, Any]:

@@ -97,10 +97,21 @@ def _rendezvous(backend: str, launch: Launch, run: RunConfig) -> None:
     outlast_heartbeat(run)
 
 
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def destroy_groups_but(lasting: list[dist.ProcessGroup]) -> None:
+    """Each holds sockets and GPU memory. All ranks destroy theirs in the order in which they were made."""
+    for group in process_groups():
+        if group not in lasting:
+            dist.destroy_process_group(group)
+
+
 def outlast_heartbeat(run: RunConfig) -> None:
     """Lengthens the timeouts of all process groups so far: the heartbeat has more to say about a hang."""
     timeout = timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60)
-    for group in dist.distributed_c10d._world.pg_map:
+    for group in process_groups():
         if hasattr(group, "set_timeout"):
             group.set_timeout(timeout)
         else:  # torch 2.8

@@ -10,6 +10,7 @@ from megadeep import rng
 from megadeep.checkpoint.manifest import Progress
 from megadeep.config.training import TrainConfig
 from megadeep.data import IGNORE, Batch, Data, Prefetcher
+from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.model.stage import Inputs, MicroBatch
 from megadeep.monitor.plateau import unigram_entropy
 
@@ -47,15 +48,9 @@ class Batches:
         targets = self.data.train.batch(range(first, first + count)).targets
         return unigram_entropy(targets[targets >= 0])
 
-    def validation(self) -> tuple[Iterator[MicroBatch], int]:
+    def validation(self, samples: ValidationSamples) -> tuple[Iterator[MicroBatch], int]:
         """This rank's micro-batches, and how many they are."""
-        return spread(
-            self.data.valid.batch,
-            len(self.data.valid),
-            self.config.micro_batch,
-            self.data_rank,
-            self.data_ranks,
-        )
+        return spread(samples.batch, len(samples), self.config.micro_batch, self.data_rank, self.data_ranks)
 
     def fixed(self, first: int) -> tuple[Iterator[MicroBatch], int]:
         """The same for a few training samples from `first` on, whatever the layout."""
@@ -89,8 +84,13 @@ class Feed:
         self._batches: Batches | None = None
         self._ahead: Prefetcher[list[MicroBatch]] | None = None
 
-    def take(self, batches: Batches, done: Progress, skipped: Ranges) -> tuple[int, list[MicroBatch]]:
-        """The next step's first sample, and its micro-batches: none on a stage in the middle."""
+    def take(
+        self, batches: Batches, done: Progress, skipped: Ranges, last: int
+    ) -> tuple[int, list[MicroBatch]]:
+        """The next step's first sample, and its micro-batches: none on a stage in the middle.
+
+        It reads no further than step `last`.
+        """
         size = batches.config.global_batch
 
         def fetch(step: int) -> list[MicroBatch]:
@@ -98,7 +98,7 @@ class Feed:
 
         if self.reads_data and batches is not self._batches:
             self.close()
-            self._batches, self._ahead = batches, Prefetcher(fetch, done.step + 1, batches.config.steps + 1)
+            self._batches, self._ahead = batches, Prefetcher(fetch, done.step + 1, last + 1)
         return first_sample(skipped, done.samples, size), next(self._ahead) if self._ahead else []
 
     def close(self) -> None:

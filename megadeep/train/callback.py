@@ -27,7 +27,7 @@ class Callback:
     """Override the hooks that you need. Each runs on every rank, at the same point of the same step."""
 
     def on_start(self, trainer: "Trainer") -> None:
-        """Once the weights and this callback's state are loaded, before the first step."""
+        """Once the weights and this callback's state are loaded: before the first step, and each phase's."""
 
     def before_step(self, trainer: "Trainer") -> None:
         """`trainer.step` is still that of the step before."""
@@ -36,7 +36,7 @@ class Callback:
         """`metrics` is about to become the step's line of metrics.jsonl, with any number added to it."""
 
     def on_eval(self, trainer: "Trainer", metrics: Metrics) -> None:
-        """After a validation, before that step's `on_step`. `metrics` holds `valid_loss`."""
+        """After a validation, before that step's `on_step`. `metrics` holds the validation losses."""
 
     def before_save(self, trainer: "Trainer") -> None:
         """Just before `state_dict` is read for a checkpoint."""
@@ -121,7 +121,11 @@ class CallbackList:
 
     def load(self, saved: "Manifest | None") -> None:
         """A callback of which the checkpoint knows nothing goes back to the state that it came with."""
-        states = {} if saved is None else saved.callbacks | {_SPIKE_STATE: saved.monitor}
+        self.load_fields(None if saved is None else {"monitor": saved.monitor, "callbacks": saved.callbacks})
+
+    def load_fields(self, fields: dict[str, Any] | None) -> None:
+        """Takes what `manifest_fields` gave."""
+        states = {} if fields is None else fields["callbacks"] | {_SPIKE_STATE: fields["monitor"]}
         for name, callback in self._stateful.items():
             callback.load_state_dict(copy.deepcopy(states.get(name, self._first_states[name])))
         self._carried = {name: state for name, state in states.items() if name not in self.named}

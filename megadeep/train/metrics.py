@@ -33,6 +33,7 @@ def step_metrics(
         "grad_norm": readings.grad_norm,
         "lr": lr,
         "tokens": after.tokens,
+        "tokens_read": after.tokens_read,
         "first_sample": first_sample,
         "step_seconds": readings.step_seconds,
         "data_seconds": readings.data_seconds,

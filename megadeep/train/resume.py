@@ -9,15 +9,24 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from megadeep.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, RunRecord
+from megadeep.checkpoint.mirror import folder_name
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.checkpoint.store import Store, candidates, folder_name, use_newest_whole
+from megadeep.checkpoint.store import Store, candidates, use_newest_whole
+from megadeep.checkpoint.url import Location
 from megadeep.config.training import TrainConfig
 from megadeep.data import Data, TokenizerRecord
 from megadeep.errors import UserError
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import slots_of
 from megadeep.train.batches import Ranges
-from megadeep.train.changes import Changes, changed_settings, pinned, refuse_idle_change, refuse_incompatible
+from megadeep.train.changes import (
+    Changes,
+    changed_settings,
+    pinned,
+    refuse_idle_change,
+    refuse_incompatible,
+    refuse_other_optimizer,
+)
 from megadeep.world import World
 
 Kind = Literal["seed", "resume", "init_from", "branch_from"]
@@ -25,7 +34,7 @@ Kind = Literal["seed", "resume", "init_from", "branch_from"]
 
 class ResumeSource(NamedTuple):
     kind: Kind
-    checkpoints: Sequence[Path] = ()  # to try in this order
+    checkpoints: Sequence[Location] = ()  # to try in this order
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Restored:
 
     data: Data  # going on from there
     kind: Kind = "seed"
-    checkpoint: Path | None = None
+    checkpoint: Location | None = None
     progress: Progress = field(default_factory=Progress)
     saved: Manifest | None = None  # unless only the weights were taken
     damaged: Sequence[Path] = ()  # newer checkpoints that were passed over
@@ -51,9 +60,9 @@ class Restored:
         return self.saved is not None and "order" in self.saved.data and self.saved.data != self.data.identity
 
 
-def find_resume_source(store: Store, config: TrainConfig) -> ResumeSource:
-    if steps := store.steps():
-        return ResumeSource("resume", [store.path(step) for step in steps])
+def find_resume_source(store: Store, config: TrainConfig, mirrored: Sequence[Location] = ()) -> ResumeSource:
+    if own := [store.path(step) for step in store.steps()] or mirrored:
+        return ResumeSource("resume", own)
     if damaged := store.damaged():
         raise UserError(
             f"{store.folder} holds no whole checkpoint, only damaged ones such as {damaged[-1].name}; "
@@ -94,8 +103,10 @@ def continued_record(checkpoint: Checkpoint | None, kind: Kind, run: RunRecord, 
     if checkpoint is None:
         return run
     _check_fit(checkpoint, kind, run)
+    if template := checkpoint.manifest.tokenizer.get("chat_template"):
+        run = run.model_copy(update={"tokenizer": {"chat_template": template} | run.tokenizer})
     if kind != "init_from":
-        data_changed = _continued(data, checkpoint.manifest).changed
+        data_changed = continued_data(data, checkpoint.manifest).changed
         if kind == "resume":
             refuse_idle_change(checkpoint.manifest, run, data_changed, checkpoint.folder)
     return pinned(checkpoint.manifest, run, with_optimizer=kind != "init_from")
@@ -103,20 +114,20 @@ def continued_record(checkpoint: Checkpoint | None, kind: Kind, run: RunRecord, 
 
 def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
     saved, path = checkpoint.manifest, checkpoint.folder
-    refuse_incompatible(saved, run, path)
+    refuse_incompatible(saved, run, path, weights_only=kind == "init_from")
     if kind == "resume" and path.name != folder_name(saved.step):
         raise UserError(f"{path} holds step {saved.step}; give it its own name back")
-    was, now = (record.config.get("optimizer", {}).get("name", "adamw") for record in (saved, run))
-    if kind != "init_from" and saved.updates and was != now:
-        raise UserError(
-            f"optimizer.name cannot change: {path} holds the state of {was}, not of {now}. "
-            "Set it back, or take only the weights with train.init_from in another run.dir"
-        )
-    if kind != "init_from" and saved.step > (steps := run.config["train"]["steps"]):
-        raise UserError(f"train.steps={steps} is before the checkpoint {path}")
+    if kind == "init_from":
+        return
+    if saved.updates:
+        refuse_other_optimizer(saved, run, path)
+    train, read = TrainConfig.model_validate(run.config["train"]), saved.progress.tokens_read
+    last_step = saved.config["train"]["global_batch"] * saved.spec.seq_len  # It may pass `train.tokens`.
+    if saved.step > train.steps if train.steps is not None else read - last_step >= (train.tokens or 0):
+        raise UserError(f"{train.length} is before the checkpoint {path}")
 
 
-def _continued(data: Data, saved: Manifest) -> Data:
+def continued_data(data: Data, saved: Manifest) -> Data:
     return data.continued(saved.data, saved.config, saved.samples, saved.monitor.get("skipped", ()))
 
 
@@ -142,13 +153,14 @@ def restore(
             checkpoint.fill(shards, weights_only=True)
             return Restored(data, source.kind, path)
         checkpoint.fill(shards)
+        passed_over = source.checkpoints[: source.checkpoints.index(path)] if source.kind == "resume" else ()
         return Restored(
-            _continued(data, saved),
+            continued_data(data, saved),
             source.kind,
             path,
             saved.progress,
             saved,
-            damaged=source.checkpoints[: source.checkpoints.index(path)] if source.kind == "resume" else (),
+            damaged=[each for each in passed_over if isinstance(each, Path)],
             changes=changed_settings(saved, run),
         )
 

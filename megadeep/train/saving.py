@@ -71,7 +71,7 @@ class Saving:
             with named_failure(f"save, now that run.dir={lost} is gone, to", path):
                 path.mkdir(parents=True)
             with closing(RunFolder(path)) as rescued:
-                rescued.write_config(self.trainer.config)
+                rescued.write_config(self.trainer.programme)
                 rescued.event("rescue", self.trainer.step, run=str(lost))
             return path
 

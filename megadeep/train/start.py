@@ -62,7 +62,9 @@ def run_rank(
 def _on_own_ranks(trainer: "Trainer", stop: StopRequest) -> Result:
     """The ranks get copies of the trainer's arguments, through a folder that only this user can read."""
     config = trainer.config
-    ranks = checked_inputs(config, None, trainer.dataset)[0].ranks
+    ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
+    if not config.phases:  # A phase that is over needs no data.
+        checked_inputs(config, None, trainer.dataset)
     with tempfile.TemporaryDirectory(prefix="megadeep-") as scratch:
         folder = Path(scratch)
         _hand_over(trainer, ranks, folder / "arguments")

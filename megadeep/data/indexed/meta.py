@@ -17,11 +17,14 @@ _MAX_BYTES = 2**27
 
 
 class Meta(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """2 if it holds examples, which a reader of 1 must not take for text."""
     tokenizer: TokenizerRecord
     """Without its definition, which is in PREFIX.tokenizer.json."""
     sentence_pairs: bool = False
     """Each document is two sequences: a source and its target."""
+    examples: bool = False
+    """Each document is a fine-tuning example, and an id that does not count in the loss is stored as ~id."""
     documents: int
     tokens: int
     probed_fingerprint: str
@@ -33,7 +36,8 @@ class Meta(BaseModel):
     """A fingerprint of each input file, by which validation data is known to be separate."""
 
     def to_text(self) -> str:
-        return self.model_dump_json(indent=2, exclude={"tokenizer": {"definition"}}) + "\n"
+        content = self.model_dump(exclude=set() if self.examples else {"examples"})
+        return json.dumps(content | {"tokenizer": self.tokenizer.to_json()}, indent=2) + "\n"
 
 
 def read_meta(dataset: IndexedDataset) -> Meta | None:
@@ -46,7 +50,7 @@ def read_meta(dataset: IndexedDataset) -> Meta | None:
         content = json.loads(text)
         if not isinstance(content, dict) or (content and "probed_fingerprint" not in content):
             return None  # Other programs use this name too.
-        if isinstance(version := content.get("version"), int) and version > 1:
+        if isinstance(version := content.get("version"), int) and version > 2:
             raise UserError(f"{path} is in version {version} of its format, which needs a newer megadeep")
     try:
         meta = Meta.model_validate_json(text)

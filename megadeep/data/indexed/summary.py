@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from megadeep.data.batch import Tokens
@@ -58,6 +59,8 @@ class Summary:
     verified: bool
     largest_id: int | None
     """Known only when verified."""
+    examples: bool = False
+    """Each document is a fine-tuning example."""
 
 
 def summarise(path: str, *, verify: bool) -> Summary:
@@ -68,7 +71,7 @@ def summarise(path: str, *, verify: bool) -> Summary:
     largest_id = _verify_tokens(dataset, meta) if verify else None
     tokenizer = _stored_tokenizer(dataset.files, meta) if meta else None
     first_length = int(next(dataset.document_lengths())[0])
-    sample_ids = dataset.tokens[: min(first_length or _SAMPLE_TOKENS, _SAMPLE_TOKENS)].tolist()
+    sample_ids = _ids(dataset.tokens[: min(first_length or _SAMPLE_TOKENS, _SAMPLE_TOKENS)], meta).tolist()
     return Summary(
         path=dataset.files.prefix,
         documents=dataset.documents,
@@ -82,7 +85,12 @@ def summarise(path: str, *, verify: bool) -> Summary:
         sides=_sides(dataset, tokenizer) if meta and meta.sentence_pairs else None,
         verified=verify,
         largest_id=largest_id,
+        examples=bool(meta and meta.examples),
     )
+
+
+def _ids(stored: Tokens, meta: Meta | None) -> Tokens:
+    return np.maximum(stored, ~stored) if meta and meta.examples else stored
 
 
 def _sides(dataset: IndexedDataset, tokenizer: Tokenizer | None) -> dict[str, Side]:
@@ -119,11 +127,11 @@ def _verify_tokens(dataset: IndexedDataset, meta: Meta | None) -> int:
     digest = xxhash.xxh3_128()
     largest_id = 0
     for start, stop in blocks(len(dataset.tokens)):
-        ids = dataset.tokens[start:stop]
+        ids = _ids(stored := dataset.tokens[start:stop], meta)
         if ids.min() < 0:
             raise UserError(f"{dataset.files.bin}: token {start + ids.argmin():,} has a negative id")
         largest_id = max(largest_id, int(ids.max()))
-        digest.update(ids.data)
+        digest.update(stored.data)
     if meta and digest.hexdigest() != meta.checksum:
         raise UserError(
             f"{dataset.files.bin} is damaged: its checksum is not the one in {dataset.files.meta}"

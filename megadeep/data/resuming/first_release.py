@@ -22,7 +22,7 @@ def stored_schedule(
     if "order" in saved_data:
         return DataSchedule.from_json(saved_data["order"])
     config = DataConfig.model_validate(saved_config["data"])
-    share = config.valid if isinstance(config.valid, float) else 0.0
+    share = config.valid_share
     unit = "pairs" if "pairs" in saved_data["train"][0] else "tokens"
     by_content = {task.corpus.content.fingerprint: task for task in tasks}
     by_name = {task.corpus.name: task for task in tasks}

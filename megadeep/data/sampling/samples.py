@@ -25,14 +25,27 @@ class TrainSamples:
 
 
 class ValidationSamples:
-    def __init__(self, spans: Sequence[Span], padding: Padding, cap: int | None) -> None:
-        self.spans = spans
+    def __init__(self, spans: Sequence[Span], padding: Padding, cap: int | None, first: int = 0) -> None:
+        """`first`: the number of the first span in the whole, of which these may be a part."""
+        self.spans, self._first = spans, first
         fingerprints = [span.corpus.content.fingerprint for span in spans]
         self.order = ValidationOrder([span.rows for span in spans], fingerprints, cap)
         self._padding = padding
 
     def __len__(self) -> int:
         return len(self.order)
+
+    def part(self, start: int, stop: int, cap: int | None) -> "ValidationSamples":
+        """Those of some spans, under a cap of their own."""
+        return ValidationSamples(self.spans[start:stop], self._padding, cap, start)
+
+    @property
+    def is_capped(self) -> bool:
+        return len(self) < sum(self.order.sizes)
+
+    @property
+    def has_examples(self) -> bool:
+        return any(span.corpus.example_lengths is not None for span in self.spans)
 
     def batch(self, numbers: Sequence[int]) -> Batch:
         """The samples with these numbers. One past the end is a filler row with no counted target."""
@@ -44,4 +57,4 @@ class ValidationSamples:
         shard, row = self.order.locate(number)
         span = self.spans[shard]
         # With no seed in the key, all runs are scored on the same masks.
-        return span.row(row * span.task.length, rng.key("held out", shard, row))
+        return span.row(row * span.task.length, rng.key("held out", self._first + shard, row))

@@ -3,13 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from megadeep.config.data import PYTHON_DOCS, PYTHON_DOCS_PAIRS, AlignedFiles
 from megadeep.data.batch import Tokens
-from megadeep.data.indexed.reader import token_type_for
 from megadeep.data.text import builtin
 from megadeep.data.text.files import InputFiles, aligned_inputs, dataset_hint, find_inputs
 from megadeep.data.text.jobs import Job, WholeRecords
@@ -19,6 +18,7 @@ from megadeep.data.text.reading import (
     DocumentReader,
     ReadOptions,
     evident_keys,
+    holds_examples,
     special_tokens_note,
 )
 from megadeep.data.tokenizer.core import Tokenizer
@@ -40,6 +40,8 @@ class DirectText:
     """What was left out or deserves a look, for the log."""
     origins: frozenset[str]
     """A fingerprint of each file, as `prepare` records them."""
+    examples: bool
+    """Each document is a fine-tuning example."""
 
 
 def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadOptions) -> DirectText:
@@ -53,7 +55,7 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
             f"the tokenizer {tokenizer.record.name} names no end token to put after each document; "
             "tokenise the text with `megadeep prepare --end-token TOKEN`"
         )
-    reader, dtype = DocumentReader(tokenizer, options), token_type_for(tokenizer.record.vocab_size)
+    reader = DocumentReader(tokenizer, options)
     if name in (PYTHON_DOCS, PYTHON_DOCS_PAIRS):
         if (name == PYTHON_DOCS_PAIRS) != options.pairs:
             raise wrong_kind(name, options.pairs)
@@ -62,6 +64,8 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
         jobs: dict[str, Iterable[Job]] = {name: [job]}
     else:
         inputs = _inputs(source, options)
+        if options.keys == TEXT_KEYS and holds_examples(inputs, options.encoding):
+            reader = DocumentReader(tokenizer, options := replace(options, examples=True))
         groups = [inputs] if inputs.aligned else [InputFiles([file], []) for file in inputs.files]
         jobs = {
             " → ".join(os.path.realpath(file.path) for file in group.files): reader.jobs(group)
@@ -70,7 +74,7 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
     parts, ends, stretches, length, empty, special = [], [], {}, 0, 0, Counter[str]()
     for path in jobs:
         start = length
-        for encoded in (job.encode(reader.tokenizer, dtype) for job in jobs[path]):
+        for encoded in (job.encode(reader.tokenizer, reader.dtype) for job in jobs[path]):
             parts.append(encoded.tokens)
             ends.append(encoded.ends + length)
             empty, special = empty + encoded.empty_documents, special + encoded.special_tokens
@@ -83,15 +87,12 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
             f"{name} is empty: it holds no {'pair with text on both sides' if options.pairs else 'text'}"
         )
 
-    dropped = {
-        "pairs dropped for an empty side" if options.pairs else "empty documents dropped": empty,
-        "files that are not text": len(inputs.left_out),
-    }
+    dropped = {options.dropped: empty, "files that are not text": len(inputs.left_out)}
     notes = [f"{what}: {count:,}" for what, count in dropped.items() if count]
     notes += [special_tokens_note(special)] if special else []
     tokens = np.concatenate(parts)
     by_file = {path: tokens[stretch] for path, stretch in stretches.items()}
-    return DirectText(tokens, np.concatenate(ends), by_file, notes, inputs.origins)
+    return DirectText(tokens, np.concatenate(ends), by_file, notes, inputs.origins, options.examples)
 
 
 def wrong_kind(name: str, pairs_wanted: bool) -> UserError:

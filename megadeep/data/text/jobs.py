@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -30,6 +31,10 @@ class Encoded:
     """How often each one was spelt out in the text, and became its id."""
 
 
+class Job(Protocol):
+    def encode(self, tokenizer: Tokenizer, dtype: np.dtype) -> Encoded: ...
+
+
 @dataclass(frozen=True)
 class WholeRecords:
     """Documents or sentence pairs. Each text ends in the end token; a record with an empty one is dropped."""
@@ -40,7 +45,7 @@ class WholeRecords:
         end_id, width = tokenizer.record.end_id, len(self.records[0])
         texts = [text for record in self.records if not any(map(str.isspace, record)) for text in record]
         encoded = tokenizer.encode(texts)
-        sides = [_without_end_tokens(ids, end_id) for ids in encoded]
+        sides = [without_end_tokens(ids, end_id) for ids in encoded]
         records = zip(*(sides[side::width] for side in range(width)), strict=True)
         kept = [ids for record in records if all(map(len, record)) for ids in record]
         end = np.array([end_id], dtype)
@@ -69,11 +74,11 @@ class DocumentPart:
         if not self.is_last:
             return Encoded(ids.astype(dtype), NO_TOKENS, 0, special)
         end_id = tokenizer.record.end_id
-        tokens = np.append(_without_end_tokens(ids, end_id), np.array([end_id])).astype(dtype)
+        tokens = np.append(without_end_tokens(ids, end_id), np.array([end_id])).astype(dtype)
         return Encoded(tokens, np.array([len(tokens)]), 0, special)
 
 
-def gather(items: Iterable["tuple[str, ...] | Job"]) -> Iterator["Job"]:
+def gather(items: Iterable[tuple[str, ...] | Job]) -> Iterator[Job]:
     """Gathers runs of whole records into jobs, and passes other jobs on in their place."""
     records: list[tuple[str, ...]] = []
     characters = 0
@@ -90,9 +95,6 @@ def gather(items: Iterable["tuple[str, ...] | Job"]) -> Iterator["Job"]:
             yield item
     if records:
         yield WholeRecords(records)
-
-
-Job = WholeRecords | DocumentPart
 
 
 def in_parts(name: str, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str] | DocumentPart]:
@@ -119,7 +121,7 @@ def in_parts(name: str, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator
     yield DocumentPart(uncut, context_tokens, is_last=True) if has_cut else (uncut,)
 
 
-def _without_end_tokens(ids: Tokens, end_id: int | None) -> Tokens:
+def without_end_tokens(ids: Tokens, end_id: int | None) -> Tokens:
     """Text may already end with the end token, spelt out."""
     while len(ids) and ids.item(-1) == end_id:
         ids = ids[:-1]

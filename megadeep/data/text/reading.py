@@ -4,13 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
+import numpy as np
+
+from megadeep.data.indexed.reader import token_type_for
 from megadeep.data.text.aligned import aligned_records
 from megadeep.data.text.decoding import OnPosition, TextFile
+from megadeep.data.text.example_jobs import EXAMPLE_TYPE, gather_examples
+from megadeep.data.text.examples import CHAT_KEYS, COMPLETION_KEYS, Example, example_of
 from megadeep.data.text.files import Format, InputFiles
 from megadeep.data.text.jobs import Job, gather, in_parts
-from megadeep.data.text.records import BadRecord, first_keys, records, text_parts
+from megadeep.data.text.records import BadRecord, first_keys, records, text_parts, whole_records
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import UserError
 
@@ -31,6 +36,15 @@ class ReadOptions:
     """Of every file. None: by its name."""
     special_tokens: Literal["ids", "text"] = "ids"
     """What a special token that is spelt out in the text becomes."""
+    examples: bool = False
+    """The records are prompts with completions, or chats, and `keys` is not used."""
+
+    @property
+    def dropped(self) -> str:
+        """What the log calls the records that gave no tokens."""
+        if self.examples:
+            return "examples dropped as having nothing to learn"
+        return "pairs dropped for an empty side" if self.pairs else "empty documents dropped"
 
     @property
     def pairs(self) -> bool:
@@ -49,6 +63,14 @@ def evident_keys(inputs: InputFiles, encoding: str | None = None) -> tuple[str, 
     return present[0] if len(present) == 1 else None
 
 
+def holds_examples(inputs: InputFiles, encoding: str | None = None) -> bool:
+    """Judged by the first record. One that also has `text`, or a sentence pair, is read as that."""
+    structured = next((file for file in inputs.files if file.format != "text"), None)
+    found = first_keys(structured, encoding) if structured else set()
+    ours, others = (CHAT_KEYS, COMPLETION_KEYS), (TEXT_KEYS, PAIR_KEYS)
+    return any(map(found.issuperset, ours)) and not any(map(found.issuperset, others))
+
+
 def special_tokens_note(counts: Counter[str]) -> str:
     commonest = ", ".join(f"{token} {count:,}" for token, count in counts.most_common(5))
     return (
@@ -64,6 +86,9 @@ class DocumentReader:
         """`on_position` hears how many bytes of all the files are read."""
         self.tokenizer = tokenizer.with_special_as_text() if options.special_tokens == "text" else tokenizer
         """The one to encode the jobs with."""
+        self.dtype: np.dtype = (
+            EXAMPLE_TYPE if options.examples else token_type_for(tokenizer.record.vocab_size)
+        )
         self._options = options
         self._on_position = on_position
         self._bytes_before_file = 0
@@ -78,7 +103,27 @@ class DocumentReader:
             )
         if self._options.pairs and (plain := [file for file in inputs.files if file.format == "text"]):
             raise UserError(f"{plain[0].path} is plain text, not JSONL or Parquet with sentence pairs")
+        if self._options.examples:
+            return gather_examples(self._read_examples(inputs))
         return gather(self._read_files(inputs))
+
+    def _read_examples(self, inputs: InputFiles) -> Iterator[Example]:
+        for file in inputs.files:
+            if file.format == "text":
+                raise UserError(f"{file.path} is plain text among examples; choose the files with a glob")
+            yield from self._sound(
+                whole_records(file, self._options.encoding, self._report_position, self._example)
+            )
+            self._bytes_before_file += file.size
+
+    def _example(self, record: dict[str, Any]) -> Example:
+        example = example_of(record, self.tokenizer.record.chat_template)
+        if example.contents is not None and self._options.special_tokens == "text":
+            raise UserError(
+                "--special-tokens text (data.special_tokens in training) is not for chats: "
+                "their template's own markers would become text too"
+            )
+        return example
 
     def _read_files(self, inputs: InputFiles) -> Iterator[tuple[str, ...] | Job]:
         keys, encoding = self._options.keys, self._options.encoding

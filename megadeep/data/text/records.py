@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
@@ -25,6 +25,7 @@ BINARY = (
     f"{_ENCODING}, such as utf-16-le. If it is already tokenised, {READ_AS_TOKENS}"
 )
 
+_Read = TypeVar("_Read")
 _PARQUET_BATCH_BYTES = 2**22
 _LINES_SEARCHED_FOR_KEYS = 100
 _JSON_KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object", str: "a string"}
@@ -63,7 +64,28 @@ def records(
     """The texts under `keys` in each line of a JSONL file or each row of a Parquet file."""
     if file.format == "parquet":
         return _parquet_records(file.path, keys, on_position)
-    return _jsonl_records(TextFile(file.path, encoding, on_position), keys)
+    return _jsonl_records(TextFile(file.path, encoding, on_position), lambda line: _texts_in_line(line, keys))
+
+
+def whole_records(
+    file: InputFile, encoding: str | None, on_position: OnPosition, read: Callable[[dict[str, Any]], _Read]
+) -> Iterator[_Read | BadRecord]:
+    """What `read` makes of each line or row. It raises ValueError for a bad one."""
+
+    def tried(record: dict[str, Any] | str) -> _Read | str:
+        try:
+            return record if isinstance(record, str) else read(record)
+        except ValueError as error:
+            return str(error)
+
+    if file.format != "parquet":
+        text = TextFile(file.path, encoding, on_position)
+        yield from _jsonl_records(text, lambda line: tried(_object_in_line(line)[0]))
+        return
+    with _parquet_file(file.path) as table:
+        rows = (row for batch in _batches(table, file.path, None, on_position) for row in batch.to_pylist())
+        for number, found in enumerate(map(tried, rows), 1):
+            yield BadRecord(f"{file.path}, row {number}", found) if isinstance(found, str) else found
 
 
 def first_keys(file: InputFile, encoding: str | None) -> set[str]:
@@ -79,7 +101,8 @@ def first_keys(file: InputFile, encoding: str | None) -> set[str]:
     return set()
 
 
-def _jsonl_records(file: TextFile, keys: Sequence[str]) -> Iterator[Record]:
+def _jsonl_records(file: TextFile, read: Callable[[str], _Read | str]) -> Iterator[_Read | BadRecord]:
+    """`read` gives a line's record, or what is wrong with it."""
     if looks_binary(file.head()[1][:64]):
         raise UserError(f"{file.path} holds {BINARY}")
     at_start = True
@@ -93,14 +116,14 @@ def _jsonl_records(file: TextFile, keys: Sequence[str]) -> Iterator[Record]:
                     "`jq -c '.[]'` converts an array, and `jq -c .` indented objects"
                 )
             at_start = False
-            texts = _texts_in_line(line, keys)
-            yield BadRecord.at(file, texts) if isinstance(texts, str) else texts
+            record = read(line)
+            yield BadRecord.at(file, record) if isinstance(record, str) else record
 
 
-def _texts_in_line(line: str, keys: Sequence[str]) -> tuple[str, ...] | str:
-    """The texts, or what is wrong with the line."""
+def _object_in_line(line: str) -> tuple[dict[str, Any] | str, bool]:
+    """The object, or what is wrong with the line; and whether all its escapes are known to be sound."""
     if BAD_BYTES in line:
-        return UNDECODABLE
+        return UNDECODABLE, False
     try:
         record, escapes_are_sound = from_json(line.strip(), cache_strings="keys"), True
     except ValueError as error:
@@ -108,9 +131,17 @@ def _texts_in_line(line: str, keys: Sequence[str]) -> tuple[str, ...] | str:
             record, escapes_are_sound = json.loads(line), False
         except (ValueError, RecursionError):
             reason = str(error).replace("line 1 column", "column")
-            return f"the JSON is cut short ({reason})" if "EOF" in reason else f"not valid JSON ({reason})"
+            return f"{'the JSON is cut short' if 'EOF' in reason else 'not valid JSON'} ({reason})", False
     if not isinstance(record, dict):
-        return f"the line holds {_JSON_KINDS.get(type(record), 'a number')}, not a JSON object"
+        return f"the line holds {_JSON_KINDS.get(type(record), 'a number')}, not a JSON object", False
+    return record, escapes_are_sound
+
+
+def _texts_in_line(line: str, keys: Sequence[str]) -> tuple[str, ...] | str:
+    """The texts, or what is wrong with the line."""
+    record, escapes_are_sound = _object_in_line(line)
+    if isinstance(record, str):
+        return record
     for key in keys:
         if key not in record and key not in (record := dict(_fields(record)) | record):
             return f"there is no key {key!r}, only {_some(dict(_fields(record)))}; {_naming_hint(keys)}"
@@ -168,15 +199,20 @@ def _parquet_rows(path: str, keys: Sequence[str], on_position: OnPosition) -> It
     with _parquet_file(path) as table:
         for key in keys:
             _check_text_column(path, _flattened([], table.schema_arrow).schema, key, _naming_hint(keys))
-        size, rows_read = os.path.getsize(path), 0
-        for group in range(table.num_row_groups):
-            layout = table.metadata.row_group(group)
-            rows = layout.num_rows * _PARQUET_BATCH_BYTES // max(1, layout.total_byte_size)
-            for batch in table.iter_batches(min(max(rows, 1), 1024), [group], list(keys), use_threads=False):
-                rows_read += len(batch)
-                on_position(size * rows_read // max(1, table.metadata.num_rows))
-                columns = _flattened([batch], batch.schema)
-                yield from zip(*(columns[key].cast("large_binary").to_pylist() for key in keys), strict=True)
+        for batch in _batches(table, path, list(keys), on_position):
+            columns = _flattened([batch], batch.schema)
+            yield from zip(*(columns[key].cast("large_binary").to_pylist() for key in keys), strict=True)
+
+
+def _batches(table: Any, path: str, columns: list[str] | None, on_position: OnPosition) -> Iterator[Any]:
+    size, rows_read = os.path.getsize(path), 0
+    for group in range(table.num_row_groups):
+        layout = table.metadata.row_group(group)
+        rows = layout.num_rows * _PARQUET_BATCH_BYTES // max(1, layout.total_byte_size)
+        for batch in table.iter_batches(min(max(rows, 1), 1024), [group], columns, use_threads=False):
+            rows_read += len(batch)
+            on_position(size * rows_read // max(1, table.metadata.num_rows))
+            yield batch
 
 
 def _flattened(batches: list[Any], schema: Any) -> Any:

@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ import xxhash
 
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.batch import Tokens
+from megadeep.data.tokenizer.chat import ChatTemplate
 from megadeep.data.tokenizer.formats import in_first_format, without_special_pieces
 from megadeep.errors import UserError
 
@@ -39,6 +40,7 @@ class TokenizerRecord:
     """None if the tokenizer names no end token, or is unknown."""
     definition: str | None = field(default=None, repr=False)
     """The text of tokenizer.json. None for the byte tokenizer and an unknown one."""
+    chat_template: ChatTemplate | None = field(default=None, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -46,7 +48,12 @@ class TokenizerRecord:
             "fingerprint": self.fingerprint,
             "vocab_size": self.vocab_size,
             "end_id": self.end_id,
-        }
+        } | ({"chat_template": asdict(self.chat_template)} if self.chat_template else {})
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], definition: str | None = None) -> "TokenizerRecord":
+        template = ChatTemplate(**stored["chat_template"]) if stored.get("chat_template") else None
+        return replace(cls(**stored), definition=definition, chat_template=template)
 
     @classmethod
     def unknown(cls, vocab_size: int) -> "TokenizerRecord":
@@ -75,6 +82,10 @@ class Tokenizer(ABC):
     def byte_length(self, token_id: int) -> int:
         """The bytes of UTF-8 text that the token stands for; none for a special one."""
 
+    def encode_chats(self, texts: Sequence[str]) -> list[Tokens]:
+        """As `encode`, but the end token that a template spells out always becomes its id."""
+        return self.encode(texts)
+
     def with_special_as_text(self) -> "Tokenizer":
         """The same tokenizer, but one that encodes a spelt-out special token like any other text."""
         return self
@@ -96,6 +107,11 @@ class ByteTokenizer(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_chats(self, texts: Sequence[str]) -> list[Tokens]:
+        # UTF-8 never holds the byte 255.
+        marked = (text.encode().replace(self._PIECES[self.END_ID], b"\xff") for text in texts)
+        return [(ids := np.frombuffer(text, np.uint8).astype(np.int64)) + (ids == 255) for text in marked]
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self._PIECES[token_id] for token_id in ids).decode(errors="replace")

@@ -10,11 +10,13 @@ from typing import Any
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.text.decoding import TextFile, read_text
 from megadeep.data.text.foreign import TOKENIZERS, foreign_format
+from megadeep.data.tokenizer.chat import ChatTemplate
 from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.formats import END_TOKEN_KEY, gpt2_in_first_format
 from megadeep.errors import UserError
 
 MAX_TOKENIZER_BYTES = 256 * 2**20
+MAX_TEMPLATE_BYTES = 2**20
 
 # RoBERTa ends with </s>, but also has the <|endoftext|> of GPT-2, whose vocabulary it took.
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
@@ -30,23 +32,44 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     try:
         definition = _read(file)
         if end_token is None:
-            end_token = _configured_end_token(file) or definition["model"].get(END_TOKEN_KEY)
+            end_token = _named_tokens(_settings(file)).get("eos_token") or definition["model"].get(
+                END_TOKEN_KEY
+            )
         tokenizer = LibraryTokenizer(
             name, definition, _USUAL_END_TOKENS if end_token is None else [end_token]
         )
     except ValueError as error:
         raise UserError(f"{file} is not a usable tokenizer: {error}") from None
-    if end_token is None:
-        tokenizer.record = _with_recorded_end(file, tokenizer.record)
-    elif tokenizer.record.end_id is None:
+    record, recorded = tokenizer.record, _recorded(file, tokenizer.record)
+    if end_token is not None and record.end_id is None:
         raise UserError(f"the end token {end_token!r} is not in the vocabulary of {name}")
+    tokenizer.record = replace(
+        record,
+        end_id=recorded.end_id if end_token is None else record.end_id,
+        chat_template=_configured_template(file) or recorded.chat_template,
+    )
     return tokenizer
+
+
+def use_chat_template(tokenizer: Tokenizer, path: str) -> None:
+    """Replaces the tokenizer's own by that in a Jinja file."""
+    record = tokenizer.record
+    tokens = {} if record.end_id is None else {"eos_token": tokenizer.spelling(record.end_id)}
+    tokens |= record.chat_template.tokens if record.chat_template else {}
+    template = ChatTemplate(read_text(path, MAX_TEMPLATE_BYTES), tokens)
+    try:
+        template.check()
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from None
+    tokenizer.record = replace(record, chat_template=template)
 
 
 def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
     """The tokenizer that `record` describes, with no download. None if it holds no definition."""
     if record.fingerprint == ByteTokenizer.record.fingerprint:
-        return ByteTokenizer()
+        of_bytes = ByteTokenizer()
+        of_bytes.record = record
+        return of_bytes
     if record.definition is None:
         return None
     try:
@@ -96,6 +119,7 @@ def _download(name: str) -> Path:
         file = fetch("tokenizer.json") or (fetch("merges.txt") and fetch("vocab.json"))
         if file:
             fetch("tokenizer_config.json")
+            fetch("chat_template.jinja")
             return file
         reason = (
             "it has no tokenizer.json, or the Hub cannot be reached. A tokenizer in another format "
@@ -157,23 +181,36 @@ def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str
     return merges
 
 
-def _configured_end_token(file: Path) -> str | None:
-    """The end token that a Hugging Face folder names, if `file` is that folder's tokenizer."""
+def _settings(file: Path) -> dict[str, Any]:
+    """Those of a Hugging Face folder, if `file` is that folder's tokenizer."""
     config_file = file.with_name("tokenizer_config.json")
-    if file.name not in ("tokenizer.json", "vocab.json") or not config_file.exists():
-        return None
-    token = _read_object(config_file).get("eos_token")
-    if isinstance(token, dict):
-        token = token.get("content")
-    return token if isinstance(token, str) else None
+    is_own = file.name in ("tokenizer.json", "vocab.json") and config_file.exists()
+    return _read_object(config_file) if is_own else {}
 
 
-def _with_recorded_end(file: Path, record: TokenizerRecord) -> TokenizerRecord:
-    """A copy that lies in a prepared dataset or in a checkpoint ends documents as that does."""
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: token for key, token in spelt.items() if isinstance(token, str)}
+
+
+def _configured_template(file: Path) -> ChatTemplate | None:
+    settings, apart = _settings(file), file.with_name("chat_template.jinja")
+    source = settings.get("chat_template")
+    if settings and apart.exists():
+        source = read_text(str(apart), MAX_TEMPLATE_BYTES)
+    if isinstance(source, list):  # Several, by name.
+        by_name = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
+        source = by_name.get("default")
+    return ChatTemplate(source, _named_tokens(settings)) if isinstance(source, str) else None
+
+
+def _recorded(file: Path, record: TokenizerRecord) -> TokenizerRecord:
+    """A copy in a prepared dataset or a checkpoint has the end token and the chat template of that."""
     is_prefixed = file.name.endswith(".tokenizer.json")
     beside = file.name.removesuffix("tokenizer.json") + "meta.json" if is_prefixed else "manifest.json"
-    with suppress(UserError, KeyError, TypeError):  # There is no such file, or it is another program's.
-        stored = _read_object(file.with_name(beside))["tokenizer"]
-        if stored["fingerprint"] == record.fingerprint and stored["end_id"] in range(record.vocab_size):
-            return replace(record, end_id=stored["end_id"])
+    with suppress(UserError, KeyError, TypeError, AttributeError):  # There is none, or another program's.
+        stored = TokenizerRecord.from_json(_read_object(file.with_name(beside))["tokenizer"])
+        if stored.fingerprint == record.fingerprint and stored.end_id in range(record.vocab_size):
+            return stored
     return record

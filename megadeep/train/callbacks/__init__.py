@@ -14,7 +14,8 @@ from megadeep.train.callbacks.spike_recovery import SpikeRecovery
 from megadeep.train.callbacks.validation import Validation
 
 
-def with_built_in(users: Sequence[Callback]) -> list[Callback]:
+def with_built_in(users: Sequence[Callback], mirror: Callback | None) -> list[Callback]:
     """In the order of their calls: the logs follow all that adds to the metrics, and a rollback is last."""
-    first = [Checkpointer(), Banner(), LayoutAdvice(), CudaGraphs(), Profiler(), Validation()]
+    first = [mirror] if mirror else []
+    first += [Checkpointer(), Banner(), LayoutAdvice(), CudaGraphs(), Profiler(), Validation()]
     return [*first, *users, DriftAudit(), MetricsLog(), TrackerLog(), PlateauWarning(), SpikeRecovery()]

@@ -38,6 +38,9 @@ class Banner(Callback):
         model, compute, stages = config.model, engine.compute, _stage_summaries(engine.plans, engine.spec)
         depth = "+".join(str(stack.layers) for stack in model.stacks)
         shape = f"{depth} layers × {model.hidden}"
+        if count := len(trainer.programme.phases):
+            phase = trainer.phase
+            say(f"phase {phase.number + 1} of {count + 1}: steps {phase.start + 1:,} to {phase.stop:,}")
         say(f"model: {model.residual} {model.arch}, {shape}, {parameters:,} parameters")
         say(f"ranks: {layout.ranks} ({layout}) on {compute.device.type} in {compute.precision}")
         for line in (*map(_stage_line, stages), *compute.describe(config)):
@@ -46,7 +49,7 @@ class Banner(Callback):
             say(f"schedule: {engine.schedule_description}")
         say(f"optimizer: {engine.optimizer.description}")
         say(f"learning-rate multipliers: {engine.scaling.describe()}")
-        samples = trainer.progress.samples + (config.train.steps - trainer.step) * config.train.global_batch
+        samples = trainer.progress.samples + trainer.phase.samples
         for line in trainer.restored.data.describe(samples, trainer.restored.skipped):
             say(line)
         _record_resume(trainer)
@@ -71,7 +74,7 @@ class Banner(Callback):
 
     def _write_config(self, trainer: "Trainer") -> None:
         if self._config_is_stale:
-            trainer.folder.write_config(trainer.config)
+            trainer.folder.write_config(trainer.programme)
             self._config_is_stale = False
 
 
@@ -85,7 +88,8 @@ def _record_resume(trainer: "Trainer") -> None:
             )
         return
     repeats = f"; {repeated} step(s) will repeat" if repeated else ""
-    console.say(f"{_VERBS[restored.kind]} from {restored.checkpoint}{repeats}")
+    if not trainer.goes_on:
+        console.say(f"{_VERBS[restored.kind]} from {restored.checkpoint}{repeats}")
     for key, change in restored.changes.items():
         console.say(f"changed {key}: {json.dumps(change['from'])} -> {json.dumps(change['to'])}")
         if restored.kind == "resume" and key in ("train.init_from", "train.branch_from") and change["to"]:
@@ -93,7 +97,10 @@ def _record_resume(trainer: "Trainer") -> None:
     for notice in restored.data.notices:
         console.say(notice)
     details = {"changes": restored.changes, "data_changed": restored.data.changed}
-    trainer.folder.event(restored.kind, trainer.step, checkpoint=str(restored.checkpoint), **details)
+    if not trainer.goes_on:
+        trainer.folder.event(restored.kind, trainer.step, checkpoint=str(restored.checkpoint), **details)
+    if restored.saved and len(restored.saved.phases) > len(trainer.config.phases) and trainer.phase.number:
+        trainer.folder.event("phase", trainer.step, phase=trainer.phase.number + 1, **details)
 
 
 def _close(trainer: "Trainer") -> None:

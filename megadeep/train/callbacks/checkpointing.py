@@ -33,9 +33,7 @@ class Checkpointer(Callback):
         )
         if late or any(trainer.step % every == 0 for every in periods):
             trainer.save()
-        saves_on_the_way = config.every_minutes or any(
-            every < trainer.config.train.steps for every in periods
-        )
+        saves_on_the_way = config.every_minutes or any(every < trainer.steps for every in periods)
         if trainer.step == self._first_step and saves_on_the_way:
             trainer.saving.saver.prepare()
 
@@ -66,7 +64,7 @@ class Checkpointer(Callback):
         self.milestones |= {
             step for step in store.steps() for every in periods if every and step % every == 0
         }
-        if trainer.step < trainer.config.train.steps and not trainer.stop_reason:
+        if trainer.step < trainer.steps and not trainer.stop_reason:
             store.prune(config.keep, trainer.hooks.kept_checkpoints())
         for path in damaged:
             trainer.console.warn(f"the damaged checkpoint is kept as {path}")

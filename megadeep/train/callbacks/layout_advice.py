@@ -23,7 +23,7 @@ class LayoutAdvice(Callback):
         if trainer.world.leads and device.type == "cuda" and not config.model.own_classes:
             memory = torch.cuda.get_device_properties(device).total_memory
             cluster = Cluster(trainer.world.size, memory, trainer.session.launch.local_size)
-            if advice := advise(config, trainer.engine.spec, cluster, config.train.steps - trainer.step):
+            if advice := advise(config, trainer.engine.spec, cluster, trainer.phase.stop - trainer.step):
                 trainer.console.warn(advice)
 
 

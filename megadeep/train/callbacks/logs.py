@@ -32,11 +32,13 @@ class MetricsLog(Callback):
             return
         folder.layers.append(*({"step": step} | layer for layer in result.layers))
         folder.metrics.append(metrics)
-        seconds, steps = metrics["step_seconds"], trainer.config.train.steps
+        seconds, steps = metrics["step_seconds"], trainer.steps
         pace = self._pace = seconds + (1 - _PACE_SMOOTHING) * ((self._pace or seconds) - seconds)
         console.progress(step, steps, result.loss, result.tokens / pace, (steps - step) * pace)
         if "valid_loss" in metrics:
-            console.say(f"step {step}: validation loss {metrics['valid_loss']:.4f}")
+            named = (key.partition("/")[2] for key in metrics if key.startswith("valid_loss/"))
+            parts = ", ".join(f"{name} {metrics[f'valid_loss/{name}']:.4f}" for name in named)
+            console.say(f"step {step}: validation loss {metrics['valid_loss']:.4f}{parts and f' ({parts})'}")
         if result.fault is not None:
             console.warn(f"step {step} changed no weight: {result.fault}")
             folder.event("skip", step, **result.fault._asdict())

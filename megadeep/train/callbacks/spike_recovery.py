@@ -42,7 +42,7 @@ class SpikeRecovery(Callback):
     on_rollback = on_start
 
     def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
-        watch, last = self.watch, trainer.step == trainer.config.train.steps
+        watch, last = self.watch, trainer.step == trainer.steps
         suspected, figures = watch.suspect, (metrics["loss"], metrics["grad_norm"], trainer.progress.samples)
         if spike := watch.judge(trainer.step, *figures, lambda: self._fixed_loss(trainer), last):
             self._answer(trainer, spike)
@@ -106,7 +106,7 @@ class SpikeRecovery(Callback):
         if watch.attempts >= MAX_ATTEMPTS:
             tried = f"{MAX_ATTEMPTS} rollbacks did not get past step {watch.troubled_step}"
             self._fail(trainer, str(spike), f"{tried}, so single batches are not the cause. {_ADVICE}")
-        if healthy is not None and not any(step <= healthy for step in trainer.store.steps()):
+        if healthy is not None and not trainer.checkpoints_up_to(healthy):
             self._fail(trainer, str(spike), "there is nothing to roll back to")
 
     def _fail(self, trainer: "Trainer", trouble: str, diagnosis: str) -> None:

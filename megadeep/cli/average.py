@@ -1,0 +1,38 @@
+"""`megadeep average`."""
+
+import argparse
+from pathlib import Path
+
+from megadeep.cli.output import print_rows
+from megadeep.cli.signals import unwinding_on_sigterm
+from megadeep.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoints", metavar="CKPT", nargs="+", help="checkpoints, or run folders for their newest"
+    )
+    parser.add_argument("--out", required=True, help="a new or empty folder, which becomes the run folder")
+    parser.add_argument("--trust-code", action="store_true", help="accepted; average imports no user's code")
+
+
+def run(args: argparse.Namespace) -> None:
+    from megadeep.checkpoint.reader import Checkpoint
+    from megadeep.checkpoint.store import candidates
+    from megadeep.convert.average import average
+
+    if len(args.checkpoints) < 2:
+        raise UserError("give two or more checkpoints; for all of one run, give RUN/checkpoints/step-*")
+    # A damaged one is an error: an older checkpoint in its place would give another mean.
+    checkpoints = [Checkpoint(candidates(name)[0]) for name in args.checkpoints]
+    out = Path(args.out).expanduser().resolve()
+    with unwinding_on_sigterm():
+        latest = average(checkpoints, out)
+    steps = ", ".join(f"{each.manifest.step:,}" for each in checkpoints)
+    print_rows(
+        {
+            "wrote": str(out),
+            "weights": f"the mean of {len(checkpoints)} checkpoints, of steps {steps}",
+            "the rest": f"settings, optimizer state and data position of {latest.folder}",
+        }
+    )

@@ -1,0 +1,82 @@
+"""`megadeep average`: from checkpoints of one model to a run folder with the mean of their weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from megadeep.checkpoint.manifest import Manifest, RunRecord
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.convert.run_folder import moved_settings, new_run
+from megadeep.errors import UserError
+from megadeep.optim.state import OptimizerShard
+from megadeep.parallel.shard import Shard
+from megadeep.train.changes import fixed_settings
+from megadeep.version import __version__
+
+
+def average(checkpoints: Sequence[Checkpoint], out: Path) -> Checkpoint:
+    """All but the weights comes from the checkpoint of the latest step, which it returns."""
+    latest = max(reversed(checkpoints), key=lambda each: each.manifest.step)
+    saved = latest.manifest
+    for checkpoint in checkpoints:
+        _refuse_unlike(checkpoint, latest)
+        checkpoint.check_sizes()
+    fields = saved.model_dump(include=set(RunRecord.model_fields))
+    record = RunRecord.model_validate(
+        fields | {"megadeep": __version__, "config": moved_settings(saved, out)}
+    )
+    shards = [
+        Shard(name, tensor.shape, range(tensor.numel), tensor.order == "columns")
+        for name, tensor in saved.tensors.items()
+    ]
+    with new_run(out, latest, record, shards, lambda group: _averaged(checkpoints, latest, group)) as (
+        run,
+        _,
+    ):
+        run.event("average", saved.step, checkpoints=[str(each.folder.absolute()) for each in checkpoints])
+    return latest
+
+
+def _averaged(
+    checkpoints: Sequence[Checkpoint], latest: Checkpoint, shards: list[Shard]
+) -> list[OptimizerShard]:
+    states = {
+        shard: {kind: torch.empty(len(shard.span)) for kind in latest.record_of(shard).kinds}
+        for shard in shards
+    }
+    sums = {shard: torch.zeros(len(shard.span), dtype=torch.float64) for shard in shards}
+    for checkpoint in checkpoints:
+        checkpoint.read((shard, "weight", state["weight"]) for shard, state in states.items())
+        for shard, state in states.items():
+            sums[shard] += state["weight"]
+    latest.read(
+        (shard, kind, state[kind]) for shard, state in states.items() for kind in state if kind != "weight"
+    )
+    for shard, state in states.items():
+        state["weight"].copy_(sums[shard].div_(len(checkpoints)))
+    return [OptimizerShard([(shard, 0)], primary=True, state=state) for shard, state in states.items()]
+
+
+def _refuse_unlike(checkpoint: Checkpoint, latest: Checkpoint) -> None:
+    ours, theirs = _described(latest.manifest), _described(checkpoint.manifest)
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            raise UserError(
+                f"these are not checkpoints of one model: {key} is {theirs.get(key)} in {checkpoint.folder}, "
+                f"but {ours.get(key)} in {latest.folder}"
+            )
+
+
+def _described(saved: Manifest) -> dict[str, object]:
+    """All that the weights' meaning depends on."""
+    model = saved.spec.config
+    return {
+        "the tokenizer's fingerprint": saved.tokenizer["fingerprint"],
+        **fixed_settings(saved),
+        **{
+            f"model.{key}": value
+            for key, value in model.model_dump(include={"rope_base", "rope_scaling"}).items()
+        },
+        **{f"the shape of {name}": list(tensor.shape) for name, tensor in saved.tensors.items()},
+    }

@@ -1,0 +1,82 @@
+"""A new run folder with one checkpoint, which goes on from another run's step and data position."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megadeep.checkpoint.files import flush_folder, named_failure
+from megadeep.checkpoint.manifest import Manifest, RunRecord, write_manifest
+from megadeep.checkpoint.rank_file import Contribution, RankFile, merged
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.store import Store
+from megadeep.config.loading import resolve_config
+from megadeep.export.folder import new_folder
+from megadeep.optim.state import OptimizerShard
+from megadeep.parallel.shard import Shard
+from megadeep.train.run_folder import RunFolder
+
+ELEMENTS_PER_FILE = 1 << 24
+
+
+def moved_settings(saved: Manifest, out: Path) -> dict[str, dict[str, Any]]:
+    """The stored settings, with nothing filled in: an older version's are told by what they lack."""
+    train = {"init_from": None, "branch_from": None}
+    if (saved.config["train"].get("stop_after") or 0) <= saved.step:
+        train["stop_after"] = None
+    changes: dict[str, dict[str, Any]] = {
+        "run": {"dir": str(out)},
+        "train": train,
+        "checkpoint": {"mirror": None},
+    }
+    return {section: keys | changes.get(section, {}) for section, keys in saved.config.items()}
+
+
+@contextmanager
+def new_run(
+    out: Path,
+    source: Checkpoint,
+    record: RunRecord,
+    shards: list[Shard],
+    state_of: Callable[[list[Shard]], list[OptimizerShard]],
+    whole_tensors: bool = False,
+) -> Iterator[tuple[RunFolder, Checkpoint]]:
+    """The folder appears when the block ends. `state_of` gets a file's worth of `shards` at a time."""
+    saved, config = source.manifest, resolve_config(record.config | {"phases": record.phases}, [])
+    # Spike recovery keeps only its skipped samples: its losses and gradient norms were another model's.
+    states = {"monitor": {"skipped": saved.monitor.get("skipped", [])}, "callbacks": saved.callbacks}
+    fields = saved.progress.model_dump() | record.model_dump(mode="json") | states
+    with new_folder(out) as scratch, closing(RunFolder(scratch)) as run:
+        folder = Store(scratch).path(saved.step)
+        with named_failure("create", folder):
+            folder.mkdir(parents=True)
+
+        def written(number: int, group: list[Shard]) -> Contribution:
+            file = RankFile(number, state_of(group))
+            return file.write(folder, file.live)
+
+        groups = _groups(shards if whole_tensors else [part for shard in shards for part in _parts(shard)])
+        files, tensors = merged([written(number, group) for number, group in enumerate(groups)])
+        write_manifest(folder, fields, files, tensors, source.tokenizer_definition())
+        for path in (folder, folder.parent):
+            flush_folder(path)
+        run.write_config(config)
+        yield run, Checkpoint(folder)
+
+
+def _parts(shard: Shard) -> list[Shard]:
+    starts = shard.span[::ELEMENTS_PER_FILE]
+    return [replace(shard, span=shard.span[start : start + ELEMENTS_PER_FILE]) for start in starts]
+
+
+def _groups(shards: list[Shard]) -> Iterator[list[Shard]]:
+    group: list[Shard] = []
+    elements = 0
+    for shard in shards:
+        if group and elements + len(shard.span) > ELEMENTS_PER_FILE:
+            yield group
+            group, elements = [], 0
+        group.append(shard)
+        elements += len(shard.span)
+    yield group

@@ -1,0 +1,104 @@
+"""Fine-tuning records as text, with the stretches of it that count in the loss."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from megadeep.data.tokenizer.chat import CLOSES, OPENS, ChatTemplate
+from megadeep.errors import UserError
+
+CHAT_KEYS = ("messages",)
+COMPLETION_KEYS = ("prompt", "completion")
+
+Message = dict[str, Any]
+_MARKS = re.compile(f"[{OPENS}{CLOSES}]")
+
+
+class Example(NamedTuple):
+    text: str
+    counted: list[tuple[int, int]]
+    """Ascending stretches of characters."""
+    contents: list[str] | None = None
+    """Of a chat's messages, without the template's markers. None for a prompt and its completion."""
+
+
+def example_of(record: Mapping[str, Any], template: ChatTemplate | None) -> Example:
+    """It raises ValueError for a bad record."""
+    if record.get("messages") is not None:
+        return _chat(_messages(record, "messages"), 0, record.get("tools"), template)
+    prompt, completion = map(record.get, COMPLETION_KEYS)
+    if isinstance(prompt, list):
+        before = _messages(record, "prompt")
+        return _chat(before + _messages(record, "completion"), len(before), record.get("tools"), template)
+    if not isinstance(prompt, str) or not isinstance(completion, str):
+        raise ValueError("an example needs 'messages', or text under both 'prompt' and 'completion'")
+    return Example(_sound(prompt + completion), [(len(prompt), len(prompt + completion))])
+
+
+def _messages(record: Mapping[str, Any], key: str) -> list[Message]:
+    if not isinstance(listed := record.get(key), list) or not all(isinstance(each, dict) for each in listed):
+        raise ValueError(f"{key!r} is not a list of {{role, content}}")
+    messages = []
+    for number, message in enumerate(listed, 1):
+        # Parquet gives each message every field that any has.
+        message = {"content": ""} | {name: value for name, value in message.items() if value is not None}
+        content = message["content"]
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            texts = [part.get("text") for part in content]
+            message["content"] = "".join(texts) if all(isinstance(text, str) for text in texts) else None
+        if not isinstance(message.get("role"), str) or not isinstance(message["content"], str):
+            raise ValueError(f"message {number} of {key!r} needs a 'role', and text as its 'content'")
+        if _MARKS.search(message["content"]):
+            raise ValueError(f"message {number} of {key!r} holds U+FDD0 or U+FDD1, which are no characters")
+        messages.append(message)
+    return messages
+
+
+def _chat(messages: list[Message], first: int, tools: Any, template: ChatTemplate | None) -> Example:
+    """The assistant's turns from message `first` on count."""
+    if template is None:
+        raise UserError(
+            "the data holds chats, but the tokenizer has no chat template; give one as a Jinja file, "
+            "with --chat-template (data.chat_template in training)"
+        )
+    turns = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
+    if not turns or turns[-1] < first:
+        raise ValueError("no message has the role 'assistant', so there is nothing to learn")
+    tools = json.loads(tools or "null") if isinstance(tools, str) else tools
+    pieces = _MARKS.split(_sound(template.render(messages, tools)))
+    text, contents = "".join(pieces), [message["content"] for message in messages]
+    if len(pieces) == 2 * len(turns) + 1:  # The template marks them itself.
+        ends = [len("".join(pieces[: count + 1])) for count in range(len(pieces))]
+        marked = zip(turns, ends[0::2], ends[1::2], strict=False)
+        return Example(text, [(start, stop) for turn, start, stop in marked if turn >= first], contents)
+    counted = [_turn(text, messages[: turn + 1], tools, template) for turn in turns if turn >= max(first, 1)]
+    return Example(text, counted, contents)
+
+
+def _turn(text: str, messages: Sequence[Message], tools: Any, template: ChatTemplate) -> tuple[int, int]:
+    """Where the last of `messages` lies in the whole chat's text: without its header, with its close."""
+    before = _MARKS.sub("", template.render(messages[:-1], tools, prompting=True))
+    through = _MARKS.sub("", template.render(messages, tools))
+    start = _shared(text, before)
+    if text.startswith(through):
+        return start, len(through)
+    # Some templates write the last turn differently, for instance with its reasoning.
+    answer = messages[-1]["content"].rpartition("</think>")[2].strip()
+    if not answer or answer not in through or (found := text.find(answer, start)) < 0:
+        raise ValueError(
+            f"message {len(messages)} cannot be found in what the chat template makes of the chat"
+        )
+    stop = found + len(answer)
+    return start, stop + _shared(text[stop:], through.rpartition(answer)[2])
+
+
+def _shared(text: str, start: str) -> int:
+    return len(start) if text.startswith(start) else len(commonprefix([text, start]))  # noqa: RUF071
+
+
+def _sound(text: str) -> str:
+    if half := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"it holds the escape {half[0]!a}, which is half of a surrogate pair")
+    return text
