@@ -24,9 +24,8 @@ for width, base, kind, factor, length in json.load(sys.stdin):
     rope = {"rope_type": kind, "rope_theta": base, "factor": factor}
     rope |= {} if kind == "linear" else {"original_max_position_embeddings": length}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
-    config = transformers.LlamaConfig(
-        hidden_size=width, num_attention_heads=1, max_position_embeddings=int(factor * length), rope_parameters=rope
-    )
+    sizes = {"hidden_size": width, "num_attention_heads": 1, "max_position_embeddings": int(factor * length)}
+    config = transformers.LlamaConfig(**sizes, rope_parameters=rope)
     turned = LlamaRotaryEmbedding(config)(torch.zeros(1), torch.arange(0, 200, 7)[None])
     tables.append([each[0, :, : width // 2].tolist() for each in turned])
 print(json.dumps(tables))
