@@ -20,13 +20,14 @@ LAYOUTS = {
     | {"parallel.sequence": True, "parallel.recompute": 2},
     "dualpipev 3": layout(pipeline=3) | {"parallel.schedule": "dualpipev"},
 }
+BRISK = {"optimizer.lr": 9e-3}  # so that ten steps move the weights far
 ALSO_IN_BF16 = ["2x2x2", "sequence, recompute 2", "dualpipev 3"]  # Together they make every kind of transfer.
 
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
     return functools.cache(
-        lambda precision: train(tmp_path_factory.mktemp("one"), {"train.precision": precision})
+        lambda precision: train(tmp_path_factory.mktemp("one"), BRISK, {"train.precision": precision})
     )
 
 
@@ -36,7 +37,7 @@ def single(tmp_path_factory):
     + [pytest.param(name, "bf16", marks=pytest.mark.slow) for name in ALSO_IN_BF16],
 )
 def test_a_split_run_matches_one_process(tmp_path, single, name, precision):
-    split = train(tmp_path, LAYOUTS[name], {"train.precision": precision})
+    split = train(tmp_path, BRISK, LAYOUTS[name], {"train.precision": precision})
     assert_same_run(split, single(precision), precision)
 
 

@@ -72,10 +72,12 @@ def validation_loss(run):
     return lines(run.folder / "metrics.jsonl")[-1]["valid_loss"]
 
 
-def test_poison_that_harms_nothing_costs_no_step(tmp_path, corpus, clean):
-    run = train(tmp_path, corpus["poisoned"])
+def test_poison_that_harms_nothing_costs_no_step(tmp_path, corpus):
+    run, clean = (
+        train(tmp_path / name, corpus[name], {"optimizer.lr": 9e-3}) for name in ("poisoned", "clean")
+    )
     assert max(run.column("loss")[30:]) > 1 + statistics.median(run.column("loss"))
-    assert not events(tmp_path, "spike") + events(clean.folder, "spike")
+    assert not events(run.folder, "spike") + events(clean.folder, "spike")
     assert validation_loss(run) == pytest.approx(validation_loss(clean), rel=0.02)
 
 
