@@ -87,7 +87,7 @@ def test_dualpipev_evaluates_fewer_or_more_micro_batches_than_a_step_has(tmp_pat
 
 
 def test_activation_checkpointing_changes_no_bit(tmp_path, single):
-    assert_same_bits(train(tmp_path, {"parallel.recompute": "full"}).last, single("fp32").last)
+    assert_same_bits(train(tmp_path, BRISK, {"parallel.recompute": "full"}).last, single("fp32").last)
 
 
 def test_plain_pytorch_matches_the_native_op(tmp_path):
