@@ -19,7 +19,7 @@ struct BiasGradient {
 
 // Backward writes `out` again, so that it need not be saved.
 struct Activation {
-  enum Kind : int { kGelu, kRelu, kSwiglu };
+  enum Kind : int { kGelu, kRelu, kSwiglu, kGeluTanh };
 
   int64_t rows, groups;
   bool bfloat16;
@@ -91,6 +91,7 @@ static void with_variant(const Activation& call, Visit visit) {
     return call.grad_out ? visit(kind, Constant<true>{}) : visit(kind, Constant<false>{});
   };
   if (call.kind == Activation::kGelu) return in_direction(Constant<Activation::kGelu>{});
+  if (call.kind == Activation::kGeluTanh) return in_direction(Constant<Activation::kGeluTanh>{});
   if (call.kind == Activation::kRelu) return in_direction(Constant<Activation::kRelu>{});
   return in_direction(Constant<Activation::kSwiglu>{});
 }

@@ -17,7 +17,7 @@ struct WithSlope {
   Number value, slope;
 };
 
-// GELU, ReLU, or the SiLU of SwiGLU's gate. Value and slope share one exponential.
+// GELU, its tanh form, ReLU, or the SiLU of SwiGLU's gate. Value and slope share one exponential.
 template <int kKind, class Math, class Number>
 MEGADEEP_INLINE WithSlope<Number> activate(Number x) {
   if constexpr (kKind == Activation::kGelu) {
@@ -33,11 +33,18 @@ MEGADEEP_INLINE WithSlope<Number> activate(Number x) {
     const Number zero{};
     return {x <= 0.0f ? zero : x, x <= 0.0f ? zero : zero + 1.0f};  // NaN stays
   } else {
-    // The sigmoids of |x| and of -|x|, neither of which overflows or cancels.
-    const Number decay = Math::exp(Math::magnitude(x), -1.0f);
+    // Both are x times the sigmoid of some z: of x itself, or of a cubic, which saturates long before 30.
+    Number z = x, x_times_z_slope = x;
+    if constexpr (kKind == Activation::kGeluTanh) {
+      const Number limit = Number{} + 30.0f, held = x > limit ? limit : x < -limit ? -limit : x;
+      z = held * (1.5957691216f + 0.0713548163f * held * held);
+      x_times_z_slope = held * (1.5957691216f + 0.2140644488f * held * held);
+    }
+    // The sigmoids of |z| and of -|z|, neither of which overflows or cancels.
+    const Number decay = Math::exp(Math::magnitude(z), -1.0f);
     const Number larger = Math::reciprocal(1.0f + decay), smaller = decay * larger;
     const Number sigmoid = x < 0.0f ? smaller : larger;
-    return {x * sigmoid, sigmoid + x * (smaller * larger)};
+    return {x * sigmoid, sigmoid + x_times_z_slope * (smaller * larger)};
   }
 }
 

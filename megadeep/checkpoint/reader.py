@@ -44,15 +44,15 @@ class Checkpoint:
             for kind in (["weight"] if weights_only else held.state)
             for shard, out in held.views(kind)
         ]
-        self.read(request for request in wanted if not self._is_longer_table(request[0]))
-        for shard, kind, out in (request for request in wanted if self._is_longer_table(request[0])):
+        self.read(request for request in wanted if not self._is_resized_table(request[0]))
+        for shard, kind, out in (request for request in wanted if self._is_resized_table(request[0])):
             # Copies of the learned rows keep what neighbouring positions have in common.
             flat = self.whole_tensor(shard.name, kind).flatten()
             out.copy_(flat[torch.arange(shard.span.start, shard.span.stop) % len(flat)])
 
-    def _is_longer_table(self, shard: Shard) -> bool:
+    def _is_resized_table(self, shard: Shard) -> bool:
         is_table = shard.name in ("encoder.positions.weight", "decoder.positions.weight")
-        return is_table and shard.shape[0] > self.manifest.spec.seq_len
+        return is_table and shard.shape[0] != self.manifest.spec.seq_len
 
     def read(self, requests: Iterable[tuple[Shard, str, Tensor]]) -> None:
         """Fill each flat fp32 tensor, on any device, with a shard's weight or optimizer state."""
@@ -86,7 +86,7 @@ class Checkpoint:
         """None if the run's data came without one."""
         definition = self.tokenizer_definition()
         text = None if definition is None else definition.decode()
-        return restore_tokenizer(TokenizerRecord.from_json(self.manifest.tokenizer, text))
+        return restore_tokenizer(TokenizerRecord(**self.manifest.tokenizer, definition=text))
 
     def check_sizes(self) -> None:
         for name in self.manifest.files:

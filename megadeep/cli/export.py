@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--optimizer", action="store_true", help="safetensors: also write the optimizer's state"
     )
+    parser.add_argument(
+        "--custom-code", action="store_true", help="hf: where no stock class fits, add a modelling file"
+    )
     parser.add_argument("--no-check", action="store_true", help="hf: do not load the model to compare logits")
     arguments.add_trust_code(parser)
 
@@ -35,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.optimizer and args.format == "hf":
         raise UserError("--optimizer needs --format safetensors; a Hugging Face model holds no moments")
+    if args.custom_code and args.format != "hf":
+        raise UserError("--custom-code needs --format hf")
     import torch
 
     from megadeep.checkpoint.reader import Checkpoint
@@ -48,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
     def export(checkpoint: Checkpoint) -> str:
         if args.format == "hf":
-            written = export_hf(checkpoint, out, dtype, not args.no_check, warn)
+            written = export_hf(checkpoint, out, dtype, not args.no_check, warn, args.custom_code)
             return f"{checkpoint.folder} to {out} as {written}"
         export_safetensors(checkpoint, out, args.optimizer, dtype=dtype, trust_code=args.trust_code)
         return f"{checkpoint.folder} to {out}"

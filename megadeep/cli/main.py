@@ -14,6 +14,7 @@ from megadeep.cli import (
     export,
     generate,
     grow,
+    importing,
     inspect,
     plan,
     prepare,
@@ -38,6 +39,7 @@ _COMMANDS = {
     "grow": (grow, "make a deeper model from a checkpoint, and a run that goes on with it"),
     "average": (average, "write the mean of several checkpoints' weights"),
     "export": (export, "write a checkpoint as whole tensors, or as a Hugging Face model"),
+    "import": (importing, "make a run folder from a Hugging Face model, or from an export"),
     "doctor": (doctor, "report versions, devices, kernels and optimizer"),
 }
 

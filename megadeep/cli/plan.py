@@ -62,7 +62,7 @@ def _facts(plan: dict[str, Any]) -> dict[str, str]:
         "checkpoint": byte_size(plan["checkpoint_bytes"]),
         "Hugging Face": f"exports as {export['class']}"
         if export["class"]
-        else f"cannot be exported, because of {' and '.join(export['obstacles'])}",
+        else f"exports with --custom-code, because of {' and '.join(export['obstacles'])}",
     }
 
 

@@ -34,8 +34,13 @@ class ModelConfig(Section):
     kv_heads: Positive | None = Field(
         None, description="Key and value heads, for grouped-query attention; null: `model.heads`."
     )
+    head_dim: Positive | None = Field(
+        None, description="The width of a head; null: `model.hidden` / `model.heads`."
+    )
     ffn_hidden: Positive | None = Field(None, description="Feed-forward width; null: 4 × `model.hidden`.")
-    activation: Literal["gelu", "relu", "swiglu"] = Field("gelu", description="Feed-forward activation.")
+    activation: Literal["gelu", "gelu-tanh", "relu", "swiglu"] = Field(
+        "gelu", description="Feed-forward activation. gelu-tanh is GPT-2's approximation."
+    )
     positions: Literal["learned", "rope"] = Field(
         "learned", description="Position encoding: a learned table, or rotary (RoPE)."
     )
@@ -98,14 +103,13 @@ class ModelConfig(Section):
                 f"model.encoder_layers={self.encoder_layers} needs model.arch=encoder-decoder; "
                 "the depth of a single stack is model.layers"
             )
-        if self.hidden % self.heads:
+        if self.head_dim is None and self.hidden % self.heads:
             raise ValueError(f"model.hidden={self.hidden} must be a multiple of model.heads={self.heads}")
         if self.heads % self.key_heads:
             raise ValueError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}")
         if self.positions == "rope" and self.head_width % 2:
-            raise ValueError(
-                f"model.positions=rope needs an even model.hidden / model.heads, not {self.head_width}"
-            )
+            key = "model.head_dim" if self.head_dim else "model.hidden / model.heads"
+            raise ValueError(f"model.positions=rope needs an even {key}, not {self.head_width}")
         if self.rope_scaling and self.positions != "rope":
             raise ValueError("model.rope_scaling needs model.positions=rope")
         if self.alpha is not None and self.rule.stream_norm is None:
@@ -126,7 +130,12 @@ class ModelConfig(Section):
 
     @property
     def head_width(self) -> int:
-        return self.hidden // self.heads
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def attention_width(self) -> int:
+        """Of all heads' queries together."""
+        return self.heads * self.head_width
 
     @property
     def key_heads(self) -> int:

@@ -1,13 +1,14 @@
 """`megadeep average`: from checkpoints of one model to a run folder with the mean of their weights."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.convert.run_folder import moved_settings, new_run
+from megadeep.convert.run_folder import continuing, in_parts, moved_settings, new_run
 from megadeep.errors import UserError
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard
@@ -26,14 +27,13 @@ def average(checkpoints: Sequence[Checkpoint], out: Path) -> Checkpoint:
     record = RunRecord.model_validate(
         fields | {"megadeep": __version__, "config": moved_settings(saved, out)}
     )
-    shards = [
-        Shard(name, tensor.shape, range(tensor.numel), tensor.order == "columns")
+    parts = [
+        part
         for name, tensor in saved.tensors.items()
+        for part in in_parts(Shard(name, tensor.shape, range(tensor.numel), tensor.order == "columns"))
     ]
-    with new_run(out, latest, record, shards, lambda group: _averaged(checkpoints, latest, group)) as (
-        run,
-        _,
-    ):
+    state_of = partial(_averaged, checkpoints, latest)
+    with new_run(out, continuing(saved, record), latest.tokenizer_definition(), parts, state_of) as (run, _):
         run.event("average", saved.step, checkpoints=[str(each.folder.absolute()) for each in checkpoints])
     return latest
 

@@ -10,17 +10,13 @@ from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.convert.check import LogitChange, logit_change
 from megadeep.convert.origins import Method, Origins
-from megadeep.convert.run_folder import moved_settings, new_run
+from megadeep.convert.run_folder import continuing, moved_settings, new_run, whole_tensors
 from megadeep.convert.tensors import grown_state
 from megadeep.errors import UserError
-from megadeep.model.cuts import plan_stages
-from megadeep.model.runtime import Runtime
-from megadeep.model.spec import ModelSpec
-from megadeep.model.stage import Stage
 from megadeep.model.trust import require_trust
 from megadeep.optim.scaling import Scaling
 from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.shard import Shard, slots_of
+from megadeep.parallel.shard import Shard
 from megadeep.version import __version__
 
 
@@ -49,13 +45,13 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
     origins = Origins(saved.spec, record.spec, growth.method)
     checkpoint.check_sizes()
     if config.model.own_classes:
-        checkpoint.check_own_layers(_whole_tensors(saved.spec))
+        checkpoint.check_own_layers(whole_tensors(saved.spec))
 
     def state_of(shards: list[Shard]) -> list[OptimizerShard]:
         return grown_state(checkpoint, {shard: origins.of(shard.name) for shard in shards}, config.run.seed)
 
-    shards = _whole_tensors(record.spec)
-    with new_run(out, checkpoint, record, shards, state_of, whole_tensors=True) as (run, grown):
+    fields, shards = continuing(saved, record), whole_tensors(record.spec)
+    with new_run(out, fields, checkpoint.tokenizer_definition(), shards, state_of) as (run, grown):
         change = logit_change(checkpoint, grown) if growth.method == "insert" else None
         run.event(
             "grow",
@@ -90,8 +86,3 @@ def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: 
     fields |= {"megadeep": __version__, "config": settings, "constants": constants}
     record = RunRecord.model_validate(fields)
     return record.with_scaling(Scaling.new(config.model, config.optimizer, auto=saved.recipe))
-
-
-def _whole_tensors(spec: ModelSpec) -> list[Shard]:
-    stage = Stage(spec, plan_stages(spec, 1), Runtime())
-    return [shard for slot in slots_of(stage) for shard in slot.shards]

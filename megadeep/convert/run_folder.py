@@ -1,4 +1,4 @@
-"""A new run folder with one checkpoint, which goes on from another run's step and data position."""
+"""A new run folder with one checkpoint, written a few tensors at a time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -13,8 +13,12 @@ from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store
 from megadeep.config.loading import resolve_config
 from megadeep.export.folder import new_folder
+from megadeep.model.cuts import plan_stages
+from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec
+from megadeep.model.stage import Stage
 from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.shard import Shard
+from megadeep.parallel.shard import Shard, slots_of
 from megadeep.train.run_folder import RunFolder
 
 ELEMENTS_PER_FILE = 1 << 24
@@ -33,22 +37,25 @@ def moved_settings(saved: Manifest, out: Path) -> dict[str, dict[str, Any]]:
     return {section: keys | changes.get(section, {}) for section, keys in saved.config.items()}
 
 
+def continuing(saved: Manifest, record: RunRecord) -> dict[str, Any]:
+    """The manifest's fields for a run that goes on from `saved` with other weights."""
+    # Spike recovery keeps only its skipped samples: its losses and gradient norms were another model's.
+    states = {"monitor": {"skipped": saved.monitor.get("skipped", [])}, "callbacks": saved.callbacks}
+    return saved.progress.model_dump() | record.model_dump(mode="json") | states
+
+
 @contextmanager
 def new_run(
     out: Path,
-    source: Checkpoint,
-    record: RunRecord,
+    fields: dict[str, Any],
+    tokenizer_definition: bytes | None,
     shards: list[Shard],
     state_of: Callable[[list[Shard]], list[OptimizerShard]],
-    whole_tensors: bool = False,
 ) -> Iterator[tuple[RunFolder, Checkpoint]]:
     """The folder appears when the block ends. `state_of` gets a file's worth of `shards` at a time."""
-    saved, config = source.manifest, resolve_config(record.config | {"phases": record.phases}, [])
-    # Spike recovery keeps only its skipped samples: its losses and gradient norms were another model's.
-    states = {"monitor": {"skipped": saved.monitor.get("skipped", [])}, "callbacks": saved.callbacks}
-    fields = saved.progress.model_dump() | record.model_dump(mode="json") | states
+    config = resolve_config(fields["config"] | {"phases": fields["phases"]}, [])
     with new_folder(out) as scratch, closing(RunFolder(scratch)) as run:
-        folder = Store(scratch).path(saved.step)
+        folder = Store(scratch).path(fields["step"])
         with named_failure("create", folder):
             folder.mkdir(parents=True)
 
@@ -56,16 +63,21 @@ def new_run(
             file = RankFile(number, state_of(group))
             return file.write(folder, file.live)
 
-        groups = _groups(shards if whole_tensors else [part for shard in shards for part in _parts(shard)])
-        files, tensors = merged([written(number, group) for number, group in enumerate(groups)])
-        write_manifest(folder, fields, files, tensors, source.tokenizer_definition())
+        files, tensors = merged([written(number, group) for number, group in enumerate(_groups(shards))])
+        write_manifest(folder, fields, files, tensors, tokenizer_definition)
         for path in (folder, folder.parent):
             flush_folder(path)
         run.write_config(config)
         yield run, Checkpoint(folder)
 
 
-def _parts(shard: Shard) -> list[Shard]:
+def whole_tensors(spec: ModelSpec) -> list[Shard]:
+    stage = Stage(spec, plan_stages(spec, 1), Runtime())
+    return [shard for slot in slots_of(stage) for shard in slot.shards]
+
+
+def in_parts(shard: Shard) -> list[Shard]:
+    """A whole tensor, cut so that each part fits a file."""
     starts = shard.span[::ELEMENTS_PER_FILE]
     return [replace(shard, span=shard.span[start : start + ELEMENTS_PER_FILE]) for start in starts]
 

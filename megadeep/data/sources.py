@@ -83,19 +83,19 @@ def _take_end_token(tokenizer: Tokenizer, stored: Sequence[Corpus]) -> None:
 
 def _take_chat_template(tokenizer: Tokenizer, stored: Sequence[Corpus], file: str | None) -> None:
     """A model must keep the template that it learns, and prepared examples have theirs rendered already."""
-    templates = {}
+    records = {}
     if file is not None:
         with blaming("data.chat_template"):
             use_chat_template(tokenizer, file)
-        templates["data.chat_template"] = tokenizer.record.chat_template
+        records["data.chat_template"] = tokenizer.record
     for corpus in stored:
         if corpus.example_lengths is not None and corpus.tokenizer and corpus.tokenizer.chat_template:
-            templates[corpus.name] = corpus.tokenizer.chat_template
-    for name, template in templates.items():
-        first, chosen = next(iter(templates.items()))
-        if template and chosen and template.source != chosen.source:
+            records[corpus.name] = corpus.tokenizer
+    for name, record in records.items():
+        first, chosen = next(iter(records.items()))
+        if record.chat_template != chosen.chat_template:
             raise UserError(f"{first} and {name} have different chat templates; prepare them with the same")
-        tokenizer.record = replace(tokenizer.record, chat_template=chosen)
+        tokenizer.record = tokenizer.record.chatting_as(chosen)
 
 
 def check_separate(train: Sequence[Corpus], valid: Sequence[Corpus]) -> None:

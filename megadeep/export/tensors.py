@@ -53,7 +53,7 @@ def export_safetensors(
         write(folder, "model", slice(1), dtype)
         if optimizer:
             write(folder, "optimizer", slice(1, None), torch.float32)
-        write_json(folder / "megadeep.json", _description(checkpoint))
+        write_json(folder / "megadeep.json", description(checkpoint))
         if (definition := checkpoint.tokenizer_definition()) is not None:
             write_durably(folder / TOKENIZER, [definition])
 
@@ -71,7 +71,7 @@ def _shapes(checkpoint: Checkpoint, trust_code: bool) -> Shapes:
     return shapes
 
 
-def _description(checkpoint: Checkpoint) -> dict[str, Any]:
+def description(checkpoint: Checkpoint) -> dict[str, Any]:
     """What a reader needs besides the tensors to rebuild the model."""
     manifest, spec = checkpoint.manifest, checkpoint.manifest.spec
     return {

@@ -128,14 +128,14 @@ class _Evaluation:
             return open_whole(config.data, tokenizer, size, arch), {}
         try:
             data = open_data(config.data, config.run.seed, size, arch, tokenizer or ByteTokenizer())
-            data = data.continued(manifest.data, manifest.config, manifest.samples)
+            data = data.continued(manifest.data, manifest.config, manifest.samples) if manifest.data else data
         except UserError as error:
             raise UserError(f"the run's own data cannot be opened, so give --data: {error}") from None
         if data.tokenizer.fingerprint != manifest.tokenizer["fingerprint"]:
             raise UserError("the data does not use the tokenizer that the model was trained with")
         if not len(data.valid):
             raise UserError("the run has no validation data; give --data")
-        if data.identity["valid"] != manifest.data.get("valid"):
+        if manifest.data and data.identity["valid"] != manifest.data.get("valid"):
             warn("the validation data is not what it was in training")
         return data.valid, data.valid_by_name
 

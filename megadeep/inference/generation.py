@@ -1,13 +1,16 @@
-"""Continuing a prompt, or translating it, one token at a time."""
+"""Continuing prompts, or translating them, one token at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.data.tokenizer.core import Tokenizer
-from megadeep.errors import RunError, UserError
+from megadeep.errors import RunError, UserError, blaming
 from megadeep.inference.loading import load_stage
+from megadeep.inference.prompts import Prompt, Start, start_of
 from megadeep.inference.sampling import Sampling
 from megadeep.model.cache import Cache
 from megadeep.model.cuts import plan_stages
@@ -22,13 +25,13 @@ _CONTEXT_TOKENS = 4  # A token's text can depend on those before it.
 
 
 class TextGenerator:
-    """Writes a continuation or a translation of one prompt, which it checks before it loads a weight."""
+    """Writes continuations or translations of prompts, which it checks before it loads a weight."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        prompt: str,
-        device: str,
+        prompts: Sequence[Prompt],
+        request: ComputeRequest,
         warn: Callable[[str], None],
         trust_code: bool = False,
     ) -> None:
@@ -39,56 +42,70 @@ class TextGenerator:
         tokenizer = checkpoint.tokenizer()
         if tokenizer is None:
             raise UserError("the run's data came without a tokenizer; give ids to megadeep.load in Python")
-        self.tokenizer, self.translates = tokenizer, bool(spec.config.encoder_layers)
-        self.source, self.start = self._read(prompt, warn)
-        request = ComputeRequest(device, "fp32", device_setting="--device")
+        self.tokenizer, self.translates, self.starts = tokenizer, bool(spec.config.encoder_layers), []
+        for number, prompt in enumerate(prompts, 1):
+            with blaming(f"prompt {number}") if len(prompts) > 1 else nullcontext():
+                self.starts.append(start_of(prompt, tokenizer, spec, warn))
+        self.end_ids = {spec.vocabulary.end_id, tokenizer.turn_end_id()}
         self.compute = compute_for(request, spec.config, spec.seq_len, Launch(), World(), warn)
-        self.stage = load_stage(checkpoint, plan_stages(spec, 1)[0], Runtime(backend=self.compute.backend))
-
-    def _read(self, prompt: str, warn: Callable[[str], None]) -> tuple[list[int] | None, list[int]]:
-        """The encoder's input, and the decoder's first."""
-        end, most = self.spec.vocabulary.end_id, self.spec.seq_len
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise UserError("the prompt is not valid UTF-8") from None
-        ids = self.tokenizer.encode([prompt])[0].tolist()
-        if not ids and (self.translates or end is None):
-            raise UserError("the prompt is empty, and this model needs some text to start from")
-        if not self.translates:
-            if len(ids) > most:
-                warn(f"the prompt has {len(ids):,} tokens; the model reads only the last {most:,}")
-            return None, ids[-most:] or [end]
-        if len(ids) >= most:
-            raise UserError(
-                f"the prompt has {len(ids):,} tokens, and the model translates at most {most - 1:,}"
-            )
-        assert end is not None
-        return [*ids, end], [end]
+        runtime = Runtime(dtype=self.compute.dtype, backend=self.compute.backend)
+        self.stage = load_stage(checkpoint, plan_stages(spec, 1)[0], runtime)
 
     @torch.inference_mode()
-    def tokens(self, sampling: Sampling, seed: int, count: int, cached: bool = True) -> Iterator[int]:
-        """The last is the end token, if the model writes one. A full context drops its older half."""
-        spec, device, window, cache = self.spec, self.compute.device, list(self.start), None
-        generator = torch.Generator().manual_seed(seed)
-        source = torch.tensor([self.source], device=device) if self.source else None
+    def tokens(
+        self, starts: Sequence[Start], sampling: Sampling, seed: int, count: int, cached: bool = True
+    ) -> Iterator[tuple[int, int]]:
+        """Each new token, with the number of its start, which gets those that it would get alone.
+
+        A start's last one is an end token, if the model writes one. A full context drops its older half.
+        """
+        spec, windows, cache = self.spec, [list(start.ids) for start in starts], None
+        generators = {number: torch.Generator().manual_seed(seed) for number in range(len(starts))}
+        sources = [start.source for start in starts if start.source]
+        source = self._padded(sources, spec.vocabulary.pad_id) if sources else None
         textless = spec.vocabulary.without_text(self.tokenizer.record.vocab_size)
-        for _ in range(min(count, spec.seq_len) if self.translates else count):
-            if len(window) > spec.seq_len:
-                window, cache = window[-(spec.seq_len + 1) // 2 :], None
+        for left in range(min(count, spec.seq_len) if self.translates else count, 0, -1):
+            if max(map(len, windows)) > spec.seq_len:
+                half = (spec.seq_len + 1) // 2
+                windows, cache = [ids[-half:] if len(ids) > spec.seq_len else ids for ids in windows], None
             if cached and cache is None and not spec.config.own_classes:  # Those read whole sequences.
-                cache = Cache(min(spec.seq_len, len(window) + count))
-            stream = self.stage(Inputs(torch.tensor([window], device=device), source), cache=cache)
-            if cache is not None:
-                cache.length = len(window)
-            logits = self.stage.head.logits(stream[-1:])[0]
-            if not logits.isfinite().all():
-                raise RunError("the model's logits are not finite")
-            logits[textless] = -torch.inf
-            window.append(sampling.choose(logits, generator))
-            yield window[-1]
-            if window[-1] == spec.vocabulary.end_id:
+                cache = self._new_cache(windows, left)
+            logits = self._next_logits(windows, source, cache)
+            logits[:, textless] = -torch.inf
+            for number, ids in enumerate(windows):
+                ids.append(sampling.choose(logits[number], generators[number]) if number in generators else 0)
+                if number in generators:
+                    yield number, ids[-1]
+                    if ids[-1] in self.end_ids:
+                        del generators[number]
+            if not generators:
                 return
+
+    def _new_cache(self, windows: list[list[int]], tokens_left: int) -> Cache:
+        longest = max(map(len, windows))
+        padding = [[longest - len(ids)] for ids in windows]
+        uneven = torch.tensor(padding, device=self.compute.device) if any(map(any, padding)) else None
+        return Cache(min(self.spec.seq_len, longest + tokens_left), len(windows), uneven)
+
+    def _next_logits(self, windows: list[list[int]], source: Tensor | None, cache: Cache | None) -> Tensor:
+        """[sequences, vocabulary], on the CPU. Without a cache, padding comes last and needs no mask."""
+        tokens = self._padded(windows, 0, on_the_left=cache is not None)
+        stream = self.stage(Inputs(tokens, source), cache=cache).unflatten(0, (len(windows), -1))
+        if cache is None:
+            last = torch.stack([rows[len(ids) - 1] for rows, ids in zip(stream, windows, strict=True)])
+        else:
+            last, cache.length = stream[:, -1].contiguous(), tokens.shape[1]
+        if not (logits := self.stage.head.logits(last).cpu()).isfinite().all():
+            raise RunError("the model's logits are not finite")
+        return logits
+
+    def _padded(self, rows: list[list[int]], filler: int | None, on_the_left: bool = False) -> Tensor:
+        longest = max(map(len, rows))
+        fills = ([filler] * (longest - len(ids)) for ids in rows)
+        padded = [
+            [*fill, *ids] if on_the_left else [*ids, *fill] for ids, fill in zip(rows, fills, strict=True)
+        ]
+        return torch.tensor(padded, device=self.compute.device)
 
 
 def pieces_of_text(tokenizer: Tokenizer, before: list[int], tokens: Iterable[int]) -> Iterator[str]:

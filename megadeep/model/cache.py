@@ -1,4 +1,4 @@
-"""What a decoder keeps between the steps of generating one sequence."""
+"""What a decoder keeps between the steps of generating a batch of sequences."""
 
 from collections.abc import Callable, Hashable
 
@@ -6,10 +6,11 @@ from torch import Tensor
 
 
 class Cache:
-    """The first pass takes the whole prompt, and each later one a single new token."""
+    """The first pass takes the whole prompts, and each later one a single new token of each."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0  # in tokens
+    def __init__(self, capacity: int, batch: int = 1, padding: Tensor | None = None) -> None:
+        """`padding`, [batch, 1], counts the tokens that fill up each sequence on its left."""
+        self.capacity, self.length, self.batch, self.padding = capacity, 0, batch, padding
         self._kept: dict[Hashable, Tensor] = {}
 
     def once(self, owner: Hashable, compute: Callable[[], Tensor]) -> Tensor:
@@ -18,8 +19,9 @@ class Cache:
         return self._kept[owner]
 
     def extended(self, owner: Hashable, new_rows: Tensor) -> Tensor:
-        """The rows of all tokens so far."""
-        rows = self.once(owner, lambda: new_rows.new_empty(self.capacity, new_rows.shape[1]))
-        rows = rows[: self.length + len(new_rows)]
-        rows[self.length :] = new_rows
-        return rows
+        """The rows of all tokens so far, sequence by sequence."""
+        new = new_rows.unflatten(0, (self.batch, -1))
+        kept = self.once(owner, lambda: new.new_empty(self.batch, self.capacity, new.shape[2]))
+        kept = kept[:, : self.length + new.shape[1]]
+        kept[:, self.length :] = new
+        return kept.flatten(0, 1)

@@ -90,9 +90,15 @@ class Context(NamedTuple):
         rotation = None
         if config.positions == "rope":  # It sees only distances, so it need not restart with an example.
             rotation = Rotation.at(places, config.head_width, config.rope_base, config.rope_scaling)
+        if cache is not None and cache.padding is not None:
+            pattern = _left_padded(tokens, places, cache.padding, spec, runtime.dtype)
+            positions = (places - cache.padding).clamp(min=0).flatten()
+        else:
+            pattern = _pattern(stack, tokens, first, slots, spec, runtime.dtype)
+            positions = example_positions(tokens).flatten() if spec.packs_examples else places.repeat(batch)
         return cls(
-            _pattern(stack, tokens, first, slots, spec, runtime.dtype),
-            held(example_positions(tokens).flatten() if spec.packs_examples else places.repeat(batch)),
+            pattern,
+            held(positions),
             rotation,
             encoded,
             config.dropout,
@@ -131,6 +137,18 @@ def _pattern(
     visible = _visible(stack, tokens, spec)
     mask = _additive(visible if visible is None or not first else visible[:, :, first:], dtype)
     return Pattern(batch, mask, causal=stack == "decoder" and mask is None and not first)
+
+
+def _left_padded(
+    tokens: Tensor, places: Tensor, padding: Tensor, spec: ModelSpec, dtype: torch.dtype
+) -> Pattern:
+    """For a decoder's queries at `places`. Padding sees itself, as a softmax needs some key."""
+    keys, queries = torch.arange(tokens.shape[1], device=tokens.device), places[:, None]
+    visible = ((keys >= padding[:, None]) & (keys <= queries)) | (keys == queries)
+    if not spec.config.attend_across_documents:
+        document = document_numbers(tokens, spec)
+        visible &= document[:, places, None] == document[:, None]
+    return Pattern(len(tokens), _additive(visible[:, None], dtype), causal=False)
 
 
 def _visible(stack: StackName, tokens: Tensor, spec: ModelSpec) -> Tensor | None:

@@ -23,8 +23,8 @@ class StagePlan:
 def layer_flops(spec: ModelSpec, depth: Depth) -> int:
     """Forward floating-point operations per token in one layer's GEMMs and attention."""
     config = spec.config
-    projections = 2 * config.hidden * 2 * (config.hidden + config.key_heads * config.head_width)
-    scores = 4 * spec.seq_len * config.hidden
+    projections = 2 * config.hidden * 2 * (config.attention_width + config.key_heads * config.head_width)
+    scores = 4 * spec.seq_len * config.attention_width
     feed_forward = 2 * config.hidden * config.ffn_width * (3 if config.activation == "swiglu" else 2)
     self_attention = projections + (scores // 2 if depth.stack == "decoder" else scores)
     return self_attention + feed_forward + (projections + scores if depth.has_cross_attention else 0)

@@ -56,10 +56,10 @@ class SelfAttention(nn.Module):
         # A norm between the projection and attention keeps the bias's gradient from attention's kernel.
         self.hands_bias_on = make.runtime.backend.attention_adds_bias_gradient and not config.qk_norm
         self.qkv = make.from_stream(
-            adds_bias_gradient=not self.hands_bias_on, q=config.hidden, k=key_width, v=key_width
+            adds_bias_gradient=not self.hands_bias_on, q=config.attention_width, k=key_width, v=key_width
         )
         self.q_norm, self.k_norm = make.head_norm("q"), make.head_norm("k")
-        self.out, self.backend = make.to_stream("out", config.hidden), make.runtime.backend
+        self.out, self.backend = make.to_stream("out", config.attention_width), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         qkv, heads, rotation, backend = self.qkv(x), self.heads, context.rotation, self.backend
@@ -81,10 +81,10 @@ class CrossAttention(nn.Module):
     def __init__(self, config: ModelConfig, make: Projections) -> None:
         super().__init__()
         self.heads, key_width = make.heads, config.key_heads * config.head_width
-        self.q = make.from_stream(q=config.hidden)
+        self.q = make.from_stream(q=config.attention_width)
         self.kv = make.from_stream(fanned_out=True, k=key_width, v=key_width)
         self.q_norm, self.k_norm = make.head_norm("q"), make.head_norm("k")
-        self.out, self.backend = make.to_stream("out", config.hidden), make.runtime.backend
+        self.out, self.backend = make.to_stream("out", config.attention_width), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         encoded, cache = context.encoded, context.cache

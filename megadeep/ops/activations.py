@@ -23,6 +23,14 @@ def _redo_gelu(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     return F.gelu(x), torch.ops.aten.gelu_backward(grad, x)
 
 
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def _redo_gelu_tanh(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return _gelu_tanh(x), torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
+
+
 def _redo_relu(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     return F.relu(x), torch.ops.aten.threshold_backward(grad, x, 0)
 
@@ -54,6 +62,7 @@ def _plain(
 
 ACTIVATIONS = {
     "gelu": _plain(F.gelu, _redo_gelu),
+    "gelu-tanh": _plain(_gelu_tanh, _redo_gelu_tanh),
     "relu": _plain(F.relu, _redo_relu),
     "swiglu": _plain(_swiglu, _redo_swiglu),
 }

@@ -10,7 +10,7 @@ from megadeep.config.model import RopeScaling
 from megadeep.ops.attention import Heads
 
 # Turns within the original length: below the first a frequency is slowed fully, above the second not at all.
-_YARN_TURNS, _LLAMA3_TURNS = (1, 32), (1, 4)
+_YARN_TURNS, LLAMA3_TURNS = (1, 32), (1, 4)
 
 
 class Rotation(NamedTuple):
@@ -19,15 +19,20 @@ class Rotation(NamedTuple):
 
     @classmethod
     def at(cls, places: Tensor, width: int, base: float, scaling: RopeScaling | None = None) -> "Rotation":
-        exponents = torch.arange(0, width, 2, dtype=torch.float64, device=places.device)
-        frequencies = base ** (-exponents / width)
-        if scaling is not None:
-            frequencies = frequencies.lerp(frequencies / scaling.factor, _slowed(frequencies, base, scaling))
+        frequencies, scale = rotary_terms(width, base, scaling, places.device)
         angles = places[:, None, None] * frequencies
-        cos, sin = angles.cos(), angles.sin()
-        if scaling is not None and scaling.type == "yarn":  # It sharpens attention over the longer context.
-            cos, sin = (each * (1 + 0.1 * math.log(scaling.factor)) for each in (cos, sin))
-        return cls(cos.float(), sin.float())
+        return cls(*((each if scale == 1 else each * scale).float() for each in (angles.cos(), angles.sin())))
+
+
+def rotary_terms(
+    width: int, base: float, scaling: RopeScaling | None, device: torch.device | None = None
+) -> tuple[Tensor, float]:
+    """Each pair's angle for one position, in float64, and the factor on the queries and the keys."""
+    frequencies = base ** (-torch.arange(0, width, 2, dtype=torch.float64, device=device) / width)
+    if scaling is None:
+        return frequencies, 1.0
+    scale = 1 + 0.1 * math.log(scaling.factor) if scaling.type == "yarn" else 1.0
+    return frequencies.lerp(frequencies / scaling.factor, _slowed(frequencies, base, scaling)), scale
 
 
 def _slowed(frequencies: Tensor, base: float, scaling: RopeScaling) -> Tensor:
@@ -37,7 +42,7 @@ def _slowed(frequencies: Tensor, base: float, scaling: RopeScaling) -> Tensor:
     assert scaling.original_length is not None
     most_turns, pairs = scaling.original_length / (2 * math.pi), len(frequencies)
     if scaling.type == "llama3":
-        few, many = _LLAMA3_TURNS
+        few, many = LLAMA3_TURNS
         return ((many - most_turns * frequencies) / (many - few)).clamp(0, 1)
     last, first = (pairs * math.log(most_turns / turns, base) for turns in _YARN_TURNS)
     first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * pairs - 1)

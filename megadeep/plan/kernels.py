@@ -94,7 +94,7 @@ def _replayed(work: Work) -> Work:
 
 def _layer(setting: Setting, depth: Depth) -> Passes:
     config, tensor = setting.spec.config, setting.parallel.tensor
-    queries, keys = config.hidden // tensor, config.key_heads * config.head_width // tensor
+    queries, keys = config.attention_width // tensor, config.key_heads * config.head_width // tensor
     inner = config.ffn_width // tensor
     raised = inner * (2 if config.activation == "swiglu" else 1)
     # The activation's backward pass also computes its output again.

@@ -76,12 +76,12 @@ def saved_by_layer(setting: Setting, depth: Depth) -> int:
 def _saved_by_attention(setting: Setting, masked: bool) -> int:
     """For each token: q, k, v and the output."""
     config, narrow = setting.spec.config, setting.gemm_bytes
-    values = 2 * config.hidden + 2 * config.key_heads * config.head_width
-    normed = 4 * (config.hidden + config.key_heads * config.head_width) * config.qk_norm
+    values = 2 * config.attention_width + 2 * config.key_heads * config.head_width
+    normed = 4 * (config.attention_width + config.key_heads * config.head_width) * config.qk_norm
     if not setting.on_gpu and not setting.native and setting.bf16:  # It runs on fp32 copies.
-        return 4 * values + narrow * config.hidden + normed
+        return 4 * values + narrow * config.attention_width + normed
     repeats_keys = setting.on_gpu and config.key_heads < config.heads and (masked or not setting.bf16)
-    return narrow * (values + 2 * config.hidden * repeats_keys) + normed
+    return narrow * (values + 2 * config.attention_width * repeats_keys) + normed
 
 
 def _saved_on_stream(setting: Setting) -> int:
@@ -136,7 +136,7 @@ def _deferred_by_stage(setting: Setting, plan: StagePlan) -> int:
     if not setting.schedule.defers_weights:
         return 0
     config, values = setting.spec.config, 0
-    attention = 2 * config.hidden + 2 * config.key_heads * config.head_width
+    attention = 2 * config.attention_width + 2 * config.key_heads * config.head_width
     for depth, layers in plan.layers.items():
         split = attention * (1 + depth.has_cross_attention)
         split += config.ffn_width * (3 if config.activation == "swiglu" else 2)

@@ -46,8 +46,11 @@ def held_parameters(spec: ModelSpec, plans: list[StagePlan], tensor: int) -> Par
 def layer_matrices(spec: ModelSpec, depth: Depth, tensor: int) -> int:
     """With the biases of the projections that read the stream."""
     config, hidden = spec.config, spec.config.hidden
-    qkv, inner = hidden + 2 * config.key_heads * config.head_width, -(-config.ffn_width // tensor)
-    attention = (qkv * (hidden + config.bias) + hidden * hidden) // tensor
+    qkv, inner = (
+        config.attention_width + 2 * config.key_heads * config.head_width,
+        -(-config.ffn_width // tensor),
+    )
+    attention = (qkv * (hidden + config.bias) + hidden * config.attention_width) // tensor
     feed_forward = inner * ((hidden + config.bias) * (2 if config.activation == "swiglu" else 1) + hidden)
     return attention * (2 if depth.has_cross_attention else 1) + feed_forward
 
@@ -60,7 +63,7 @@ def muon_parameters(spec: ModelSpec, plans: list[StagePlan]) -> int:
 def muon_matrices(spec: ModelSpec, plans: list[StagePlan]) -> Counter[tuple[int, int]]:
     """The stages' whole logical matrices, counted by their shorter and their longer side."""
     config, found = spec.config, Counter[tuple[int, int]]()
-    attention = [config.hidden, config.key_heads * config.head_width] * 2
+    attention = [config.attention_width, config.key_heads * config.head_width] * 2
     feed_forward = [config.ffn_width] * (3 if config.activation == "swiglu" else 2)
     for depth, layers in (part for plan in plans for part in plan.layers.items()):
         for side in attention * (1 + depth.has_cross_attention) + feed_forward:

@@ -10,7 +10,7 @@ from megadeep.config.whole import Config
 from megadeep.errors import UserError, blaming
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, VocabularySpec
-from megadeep.plan.exporting import hf_class, hf_obstacles
+from megadeep.plan.exporting import hf_obstacles, stock_class
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.parameters import muon_parameters, parameter_count
 from megadeep.plan.phases import epochs_by_phase
@@ -87,7 +87,8 @@ def _plan_phase(phase: Stretch, on_gpu: bool, cluster: Cluster | None) -> dict[s
     size, origin = vocabulary_size(config)
     spec = ModelSpec(config.model, VocabularySpec(size), config.data.seq_len)
     plan: dict[str, Any] = {"vocab_size_from": origin, "steps": phase.steps, "tokens": phase.tokens}
-    plan["hf_export"] = {"class": hf_class(config.model), "obstacles": hf_obstacles(config.model)}
+    stock = stock_class(config.model)
+    plan["hf_export"] = {"class": stock and stock.name, "obstacles": hf_obstacles(config.model)}
     best = None
     if cluster:
         best, ranking = _summarise_search(phase, Search(setting_of(config, spec, 1, on_gpu), cluster))

@@ -82,6 +82,7 @@ def with_heads(model: ModelConfig, heads: int, width: int) -> dict[str, Any]:
     return {
         "hidden": heads * width,
         "heads": heads,
+        "head_dim": None,
         "kv_heads": model.kv_heads and (heads // groups if heads % groups == 0 else 1),
         "ffn_hidden": model.ffn_hidden and max(1, model.ffn_hidden * heads * width // model.hidden),
     }

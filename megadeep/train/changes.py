@@ -34,11 +34,11 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
         )
     was = fixed_settings(saved)
     for key, value in fixed_settings(pinned(saved, now, with_optimizer=False)).items():
-        if key == "data.seq_len" and value != was[key] and value > was[key]:
+        if key == "data.seq_len" and value != was[key]:
             if not weights_only:
                 raise UserError(
                     f"data.seq_len cannot change under model.positions=learned: {path} has {was[key]}, not "
-                    f"{value}. Set it back, or extend the table with train.init_from in another run.dir"
+                    f"{value}. Set it back, or resize the table with train.init_from in another run.dir"
                 )
         elif value != was[key]:
             raise UserError(
@@ -64,7 +64,7 @@ def fixed_settings(run: RunRecord) -> dict[str, Any]:
     constants = [spec.constants_of(depth) for depth in model.stacks]
     alphas, betas = zip(*constants, strict=True)
     values |= {"kv_heads": model.key_heads, "ffn_hidden": model.ffn_width, "vocab_size": spec.vocabulary.size}
-    values["embed_norm"] = model.has_embed_norm
+    values |= {"embed_norm": model.has_embed_norm, "head_dim": model.head_width}
     # Last, so that a changed rule or depth is named before the constants that follow from it.
     derived = {"norm_eps": model.eps, "alpha": alphas, "beta": betas}
     values = {key: value for key, value in values.items() if key not in derived} | derived

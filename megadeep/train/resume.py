@@ -103,8 +103,8 @@ def continued_record(checkpoint: Checkpoint | None, kind: Kind, run: RunRecord, 
     if checkpoint is None:
         return run
     _check_fit(checkpoint, kind, run)
-    if template := checkpoint.manifest.tokenizer.get("chat_template"):
-        run = run.model_copy(update={"tokenizer": {"chat_template": template} | run.tokenizer})
+    # Its chat template and special tokens' roles stay, unless this start has others.
+    run = run.model_copy(update={"tokenizer": checkpoint.manifest.tokenizer | run.tokenizer})
     if kind != "init_from":
         data_changed = continued_data(data, checkpoint.manifest).changed
         if kind == "resume":
@@ -128,6 +128,8 @@ def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
 
 
 def continued_data(data: Data, saved: Manifest) -> Data:
+    if not saved.data:  # An imported model has read none.
+        return data
     return data.continued(saved.data, saved.config, saved.samples, saved.monitor.get("skipped", ()))
 
 

@@ -94,7 +94,7 @@ def test_the_tokenizers_own_template_goes_through_prepare(capsys, tmp_path, plac
     stored = opened(tmp_path / "chats", seq_len=99, tokenizer=tmp_path / "chats.tokenizer.json")
     assert examples_in(stored, folder)[7] == "<user>the 7<|endoftext|><assistant>«in the end<|endoftext|>»"
     np.testing.assert_array_equal(direct.train.batch(range(20))[:2], stored.train.batch(range(20))[:2])
-    assert stored.tokenizer.chat_template.source == TEMPLATE
+    assert stored.tokenizer.chat_template == TEMPLATE
     capsys.readouterr()
     summary = json.loads(call(capsys, "inspect", tmp_path / "chats", "--verify", "--json")[1])
     assert (summary["examples"], summary["documents"], summary["sample_text"][:11]) == (

@@ -15,22 +15,64 @@ CLASSES = {
 
 
 @torch.no_grad()
-def answer(folder, texts, arch=None, inputs=None, prompt=None, new_tokens=None):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def answer(folder, texts, arch=None, inputs=None, prompts=None, new_tokens=None, chat=None, custom=False):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=custom)
     ids = tokenizer(texts)["input_ids"]
     found = {"ids": ids, "texts": tokenizer.batch_decode(ids), "cut": tokenizer.decode(ids[0][:3])}
     found["markers"] = {role: getattr(tokenizer, f"{role}_token_id") for role in ("eos", "pad", "mask")}
+    if chat:
+        found["chat"] = tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+        found["roles"] = tokenizer.special_tokens_map
     if arch is None:
         return found
-    model, loading = CLASSES[arch].from_pretrained(folder, output_loading_info=True, use_kernels=False)
+    options = {"output_loading_info": True, "use_kernels": False, "trust_remote_code": custom}
+    model, loading = CLASSES[arch].from_pretrained(folder, **options)
     found |= {"class": type(model).__name__, "complaints": [str(x) for x in loading.values() if x]}
-    found["logits"] = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.tolist()
+    inputs = {name: torch.tensor(value) for name, value in inputs.items()}
+    found["logits"] = model(**inputs).logits.tolist()
     if arch != "encoder":
-        given, options = tokenizer(prompt, return_tensors="pt"), {"max_new_tokens": new_tokens}
+        given, options = tokenizer(prompts, return_tensors="pt", padding=True), {"max_new_tokens": new_tokens}
         skipped = given["input_ids"].shape[1] if arch == "decoder" else 1
-        rows = [model.generate(**given, **options, use_cache=cached)[0, skipped:] for cached in (True, False)]
-        found["greedy"] = [row.tolist() for row in rows]
+        batches = (
+            model.generate(**given, **options, use_cache=cached)[:, skipped:] for cached in (True, False)
+        )
+        found["greedy"] = [[until(row, tokenizer.eos_token_id) for row in rows.tolist()] for rows in batches]
+    if custom:
+        model.set_attn_implementation("eager")
+        found["eager"] = model(**inputs).logits.tolist()
+        found["loss"] = model(
+            **inputs, labels=inputs.get("decoder_input_ids", inputs["input_ids"])
+        ).loss.item()
+        found["bf16"] = model.bfloat16()(**inputs).logits.float().tolist()
     return found
 
 
-print(json.dumps({name: answer(**question) for name, question in json.load(sys.stdin).items()}))
+def until(ids, end):
+    return ids[: ids.index(end) + 1] if end in ids else ids
+
+
+@torch.no_grad()
+def make(folder, kind, settings, tokens):
+    """Saves a small model with no weight at its initial value, and gives its logits."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="100KB")
+    return model.eval()(torch.tensor(tokens)).logits.tolist()
+
+
+@torch.no_grad()
+def score(name, text, length, rows, logits_file):
+    """A published model's ids of a text, and its mean loss on the first rows of them."""
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+    tokens = torch.tensor([ids[row * length : (row + 1) * length + 1] for row in range(rows)])
+    torch.save(model(tokens[:1, :-1]).logits, logits_file)
+    return {"ids": ids, "loss": model(tokens, labels=tokens).loss.item()}
+
+
+questions = json.load(sys.stdin).items()
+print(
+    json.dumps({name: globals()[question.pop("ask", "answer")](**question) for name, question in questions})
+)

@@ -91,7 +91,7 @@ def test_bf16_halves_the_file_and_passes_its_check(capsys, tmp_path, tmp_path_fa
 
 
 def test_a_wrong_fold_fails_the_check_and_leaves_nothing(monkeypatch, tmp_path, tmp_path_factory):
-    monkeypatch.setattr(folding._Scales, "_stream", lambda *args: 1.0)
+    monkeypatch.setattr(folding.Scales, "_stream", lambda *args: 1.0)
     with pytest.raises(RunError, match="logits are off"):
         export(trained(tmp_path_factory, "decoder"), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

@@ -102,7 +102,7 @@ class Reference:
         )
 
     def attention(self, name, x, attended, visible, rotary):
-        width = self.config.hidden // self.config.heads
+        width = self.config.head_dim or self.config.hidden // self.config.heads
         queries = self.linear(f"{name}.q", x).split(width, -1)
         keys, values = (self.linear(f"{name}.{role}", attended).split(width, -1) for role in "kv")
         if self.config.qk_norm:
@@ -131,5 +131,9 @@ class Reference:
         if self.config.activation == "swiglu":
             gate = self.linear(f"{name}.gate", x)
             return self.linear(f"{name}.down", up * gate / (1 + (-gate).exp()))
+        if self.config.activation == "gelu-tanh":
+            return self.linear(
+                f"{name}.down", up * (1 + (math.sqrt(2 / math.pi) * (up + 0.044715 * up**3)).tanh()) / 2
+            )
         kept = (up > 0) if self.config.activation == "relu" else (1 + torch.erf(up / math.sqrt(2))) / 2
         return self.linear(f"{name}.down", up * kept)

@@ -14,6 +14,7 @@ OPTIONS = [
     {"kv_heads": 1, "positions": "rope"},
     {"activation": "swiglu", "ffn_hidden": 29},
     {"activation": "relu"},
+    {"activation": "gelu-tanh", "head_dim": 6},
     {"norm": "rmsnorm"},
     {"norm": "rmsnorm", "residual": "deepnorm-skip", "norm_eps": 0.1},
     {"tie_embeddings": False},

@@ -60,7 +60,7 @@ def test_scaling_may_change_at_init_from_and_all_kernels_agree_on_it(tmp_path):
 def test_a_learned_table_is_extended_by_copies_at_init_from_only(tmp_path):
     shape = {"model.layers": 2, "train.steps": 2}
     short = train(tmp_path / "short", shape)
-    with pytest.raises(UserError, match=r"extend the table with train\.init_from"):
+    with pytest.raises(UserError, match=r"resize the table with train\.init_from"):
         train(tmp_path / "short", shape, {"data.seq_len": 40, "train.steps": 3})
     longer = {"train.init_from": short.folder, "data.seq_len": 40, "train.steps": 0}
     train(tmp_path / "long", shape, longer, layout(data=3))

@@ -73,7 +73,9 @@ def validation_loss(run):
 
 
 def test_poison_that_harms_nothing_costs_no_step(tmp_path, corpus):
-    fitted = {"optimizer.depth_scaling": "fitted"}  # It learns enough in 150 steps for the poison to stand out.
+    fitted = {
+        "optimizer.depth_scaling": "fitted"
+    }  # It learns enough in 150 steps for the poison to stand out.
     run, clean = (train(tmp_path / name, corpus[name], fitted) for name in ("poisoned", "clean"))
     assert max(run.column("loss")[30:]) > 1 + statistics.median(run.column("loss"))
     assert not events(run.folder, "spike") + events(clean.folder, "spike")

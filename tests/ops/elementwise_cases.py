@@ -14,6 +14,7 @@ from tests.ops.cases import BF16, F32, TOLERANCES
 
 DEFINITIONS = {
     "gelu": lambda x: x * (1 + (x / 2**0.5).erf()) / 2,
+    "gelu-tanh": lambda x: x * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
     "relu": lambda x: x.clamp(min=0),
     "swiglu": lambda x: (halves := x.chunk(2, dim=1))[0] * halves[1] / (1 + (-halves[1]).exp()),
 }

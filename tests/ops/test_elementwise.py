@@ -35,7 +35,10 @@ def test_a_gpu_matches_float64(kernel, cuda):
     check_seeds(kernel, native_backend(cuda))
 
 
-@pytest.mark.parametrize(("name", "formula"), [("gelu", F.gelu), ("relu", F.relu), ("swiglu", F.silu)])
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [("gelu", F.gelu), ("gelu-tanh", torch.nn.GELU("tanh")), ("relu", F.relu), ("swiglu", F.silu)],
+)
 def test_an_activation_holds_from_the_tails_to_zero(name, formula, instruction_set):
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([0, 1e-30, -1e30, 1e30, torch.nan])])[None]
     found = (

@@ -133,5 +133,5 @@ def test_a_resume_is_exact_and_checkpoints_keep_the_template(tmp_path, task):
     train(tmp_path / "parts", settings, {"train.stop_after": 3})
     assert_same_bits(train(tmp_path / "parts", settings).last, whole.last)
     train(tmp_path / "text", SHAPE, {"train.init_from": whole.folder})
-    kept = Checkpoint(Store(tmp_path / "text").path(1)).tokenizer().record.chat_template
+    kept = Checkpoint(Store(tmp_path / "text").path(1)).tokenizer().record.chat
     assert kept.render(turns("a"), prompting=True) == "<user>a<|end|><assistant>"

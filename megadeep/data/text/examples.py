@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from megadeep.data.tokenizer.chat import CLOSES, OPENS, ChatTemplate
+from megadeep.data.tokenizer.chat import CLOSES, OPENS, ChatTemplate, without_marks
 from megadeep.errors import UserError
 
 CHAT_KEYS = ("messages",)
@@ -27,17 +27,17 @@ class Example(NamedTuple):
 def example_of(record: Mapping[str, Any], template: ChatTemplate | None) -> Example:
     """It raises ValueError for a bad record."""
     if record.get("messages") is not None:
-        return _chat(_messages(record, "messages"), 0, record.get("tools"), template)
+        return _chat(messages_in(record, "messages"), 0, record.get("tools"), template)
     prompt, completion = map(record.get, COMPLETION_KEYS)
     if isinstance(prompt, list):
-        before = _messages(record, "prompt")
-        return _chat(before + _messages(record, "completion"), len(before), record.get("tools"), template)
+        before = messages_in(record, "prompt")
+        return _chat(before + messages_in(record, "completion"), len(before), record.get("tools"), template)
     if not isinstance(prompt, str) or not isinstance(completion, str):
         raise ValueError("an example needs 'messages', or text under both 'prompt' and 'completion'")
     return Example(_sound(prompt + completion), [(len(prompt), len(prompt + completion))])
 
 
-def _messages(record: Mapping[str, Any], key: str) -> list[Message]:
+def messages_in(record: Mapping[str, Any], key: str) -> list[Message]:
     if not isinstance(listed := record.get(key), list) or not all(isinstance(each, dict) for each in listed):
         raise ValueError(f"{key!r} is not a list of {{role, content}}")
     messages = []
@@ -79,8 +79,8 @@ def _chat(messages: list[Message], first: int, tools: Any, template: ChatTemplat
 
 def _turn(text: str, messages: Sequence[Message], tools: Any, template: ChatTemplate) -> tuple[int, int]:
     """Where the last of `messages` lies in the whole chat's text: without its header, with its close."""
-    before = _MARKS.sub("", template.render(messages[:-1], tools, prompting=True))
-    through = _MARKS.sub("", template.render(messages, tools))
+    before = without_marks(template.render(messages[:-1], tools, prompting=True))
+    through = without_marks(template.render(messages, tools))
     start = _shared(text, before)
     if text.startswith(through):
         return start, len(through)

@@ -117,7 +117,7 @@ class DocumentReader:
             self._bytes_before_file += file.size
 
     def _example(self, record: dict[str, Any]) -> Example:
-        example = example_of(record, self.tokenizer.record.chat_template)
+        example = example_of(record, self.tokenizer.record.chat)
         if example.contents is not None and self._options.special_tokens == "text":
             raise UserError(
                 "--special-tokens text (data.special_tokens in training) is not for chats: "

@@ -48,6 +48,10 @@ class ChatTemplate:
         return "".join(parts)
 
 
+def without_marks(rendered: str) -> str:
+    return rendered.replace(OPENS, "").replace(CLOSES, "")
+
+
 class _Generation(Extension):
     tags = {"generation"}  # noqa: RUF012
 

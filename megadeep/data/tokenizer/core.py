@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ import xxhash
 
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.batch import Tokens
-from megadeep.data.tokenizer.chat import ChatTemplate
+from megadeep.data.tokenizer.chat import ChatTemplate, without_marks
 from megadeep.data.tokenizer.formats import in_first_format, without_special_pieces
 from megadeep.errors import UserError
 
@@ -40,7 +40,18 @@ class TokenizerRecord:
     """None if the tokenizer names no end token, or is unknown."""
     definition: str | None = field(default=None, repr=False)
     """The text of tokenizer.json. None for the byte tokenizer and an unknown one."""
-    chat_template: ChatTemplate | None = field(default=None, repr=False, compare=False)
+    chat_template: str | None = field(default=None, repr=False, compare=False)
+    special_tokens: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """By role, such as `bos_token`, as a Hugging Face folder names them."""
+
+    @property
+    def chat(self) -> ChatTemplate | None:
+        return None if self.chat_template is None else ChatTemplate(self.chat_template, self.special_tokens)
+
+    def chatting_as(self, other: "TokenizerRecord") -> "TokenizerRecord":
+        """With that one's chat template, and the special tokens that it names."""
+        tokens = self.special_tokens | other.special_tokens
+        return replace(self, chat_template=other.chat_template, special_tokens=tokens)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -48,12 +59,7 @@ class TokenizerRecord:
             "fingerprint": self.fingerprint,
             "vocab_size": self.vocab_size,
             "end_id": self.end_id,
-        } | ({"chat_template": asdict(self.chat_template)} if self.chat_template else {})
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any], definition: str | None = None) -> "TokenizerRecord":
-        template = ChatTemplate(**stored["chat_template"]) if stored.get("chat_template") else None
-        return replace(cls(**stored), definition=definition, chat_template=template)
+        } | {name: value for name in ("chat_template", "special_tokens") if (value := getattr(self, name))}
 
     @classmethod
     def unknown(cls, vocab_size: int) -> "TokenizerRecord":
@@ -85,6 +91,16 @@ class Tokenizer(ABC):
     def encode_chats(self, texts: Sequence[str]) -> list[Tokens]:
         """As `encode`, but the end token that a template spells out always becomes its id."""
         return self.encode(texts)
+
+    def turn_end_id(self) -> int | None:
+        """The special token with which the chat template closes an assistant's turn, if there is one."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Answer"}]
+        try:
+            text = without_marks(self.record.chat.render(chat)) if self.record.chat else ""
+        except ValueError:
+            return None
+        closing = self.encode_chats([text.rpartition("Answer")[2].strip()])[0].tolist()
+        return next((token for token in closing if not self.byte_length(token)), None)
 
     def with_special_as_text(self) -> "Tokenizer":
         """The same tokenizer, but one that encodes a spelt-out special token like any other text."""

@@ -17,6 +17,7 @@ from megadeep.errors import UserError
 
 MAX_TOKENIZER_BYTES = 256 * 2**20
 MAX_TEMPLATE_BYTES = 2**20
+_IN_A_FOLDER = ("tokenizer.json", "vocab.json")
 
 # RoBERTa ends with </s>, but also has the <|endoftext|> of GPT-2, whose vocabulary it took.
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
@@ -32,9 +33,7 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     try:
         definition = _read(file)
         if end_token is None:
-            end_token = _named_tokens(_settings(file)).get("eos_token") or definition["model"].get(
-                END_TOKEN_KEY
-            )
+            end_token = _named_tokens(file).get("eos_token") or definition["model"].get(END_TOKEN_KEY)
         tokenizer = LibraryTokenizer(
             name, definition, _USUAL_END_TOKENS if end_token is None else [end_token]
         )
@@ -47,6 +46,7 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
         record,
         end_id=recorded.end_id if end_token is None else record.end_id,
         chat_template=_configured_template(file) or recorded.chat_template,
+        special_tokens=_named_tokens(file) or recorded.special_tokens,
     )
     return tokenizer
 
@@ -55,13 +55,12 @@ def use_chat_template(tokenizer: Tokenizer, path: str) -> None:
     """Replaces the tokenizer's own by that in a Jinja file."""
     record = tokenizer.record
     tokens = {} if record.end_id is None else {"eos_token": tokenizer.spelling(record.end_id)}
-    tokens |= record.chat_template.tokens if record.chat_template else {}
-    template = ChatTemplate(read_text(path, MAX_TEMPLATE_BYTES), tokens)
+    template = ChatTemplate(read_text(path, MAX_TEMPLATE_BYTES), tokens | record.special_tokens)
     try:
         template.check()
     except ValueError as error:
         raise UserError(f"{path}: {error}") from None
-    tokenizer.record = replace(record, chat_template=template)
+    tokenizer.record = replace(record, chat_template=template.source, special_tokens=template.tokens)
 
 
 def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
@@ -85,7 +84,7 @@ def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
 def _local_file(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
-    for name in ("tokenizer.json", "vocab.json"):
+    for name in _IN_A_FOLDER:
         if os.path.exists(path / name):
             return path / name
     for pattern in ("tekken*.json", "*.model*", "*.spm", "*.tiktoken", "vocab.txt", "*.gguf"):
@@ -184,25 +183,25 @@ def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str
 def _settings(file: Path) -> dict[str, Any]:
     """Those of a Hugging Face folder, if `file` is that folder's tokenizer."""
     config_file = file.with_name("tokenizer_config.json")
-    is_own = file.name in ("tokenizer.json", "vocab.json") and config_file.exists()
+    is_own = file.name in _IN_A_FOLDER and config_file.exists()
     return _read_object(config_file) if is_own else {}
 
 
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+def _named_tokens(file: Path) -> dict[str, str]:
+    named = {key: value for key, value in _settings(file).items() if key.endswith("_token")}
     spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     return {key: token for key, token in spelt.items() if isinstance(token, str)}
 
 
-def _configured_template(file: Path) -> ChatTemplate | None:
+def _configured_template(file: Path) -> str | None:
     settings, apart = _settings(file), file.with_name("chat_template.jinja")
     source = settings.get("chat_template")
-    if settings and apart.exists():
+    if file.name in _IN_A_FOLDER and apart.exists():
         source = read_text(str(apart), MAX_TEMPLATE_BYTES)
     if isinstance(source, list):  # Several, by name.
         by_name = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
         source = by_name.get("default")
-    return ChatTemplate(source, _named_tokens(settings)) if isinstance(source, str) else None
+    return source if isinstance(source, str) else None
 
 
 def _recorded(file: Path, record: TokenizerRecord) -> TokenizerRecord:
@@ -210,7 +209,7 @@ def _recorded(file: Path, record: TokenizerRecord) -> TokenizerRecord:
     is_prefixed = file.name.endswith(".tokenizer.json")
     beside = file.name.removesuffix("tokenizer.json") + "meta.json" if is_prefixed else "manifest.json"
     with suppress(UserError, KeyError, TypeError, AttributeError):  # There is none, or another program's.
-        stored = TokenizerRecord.from_json(_read_object(file.with_name(beside))["tokenizer"])
+        stored = TokenizerRecord(**_read_object(file.with_name(beside))["tokenizer"])
         if stored.fingerprint == record.fingerprint and stored.end_id in range(record.vocab_size):
             return stored
     return record

@@ -1,1 +1,1 @@
-"""Export to stock Hugging Face classes. docs/export.md explains how α folds into the weights."""
+"""Export to Hugging Face. docs/export.md explains how α folds into the weights."""

@@ -38,7 +38,8 @@ class _Exported:
         self.arch, self.heads, self.config = arch, heads, json.loads((folder / "config.json").read_bytes())
         self.tensors = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
         self.norms_first = self.config.get("do_layer_norm_before") or self.config["model_type"] == "mbart"
-        self.activation = getattr(F, self.config.get("activation_function") or self.config["hidden_act"])
+        activation = self.config.get("activation_function") or self.config["hidden_act"]
+        self.activation = torch.nn.GELU("tanh") if activation == "gelu_new" else getattr(F, activation)
 
     def logits(self, inputs: Tensor, stacks: list[Depth]) -> Tensor:
         x = None

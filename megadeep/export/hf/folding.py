@@ -31,9 +31,20 @@ def exported_eps(config: ModelConfig) -> float:
     return config.eps if config.arch == "encoder" else BUILT_IN_EPS
 
 
-def recipes(checkpoint: Checkpoint) -> dict[str, Recipe]:
+def renamed(checkpoint: Checkpoint, model_type: str) -> dict[str, Recipe]:
+    """For a class that has our own equations."""
+    config = checkpoint.manifest.spec.config
+    found = {
+        names.renamed(model_type, name, config.layers): _scaled(checkpoint, name, 1)
+        for name in checkpoint.manifest.tensors
+    }
+    routers = range(config.layers) if model_type == "minimax" else ()  # Each has one expert to choose.
+    return found | {names.ROUTER.format(layer): _filled((1, config.hidden), 0) for layer in routers}
+
+
+def folded(checkpoint: Checkpoint) -> dict[str, Recipe]:
     spec = checkpoint.manifest.spec
-    config, scales = spec.config, _Scales(spec)
+    config, scales = spec.config, Scales(spec)
     found = {}
     for name in checkpoint.manifest.tensors:
         module, _, kind = name.rpartition(".")
@@ -52,7 +63,9 @@ def recipes(checkpoint: Checkpoint) -> dict[str, Recipe]:
     return found
 
 
-class _Scales:
+class Scales:
+    """The factor on each of our tensors in an export."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self.config = spec, (config := spec.config)
         self.depths = {str(depth.stack): depth for depth in config.stacks}
@@ -84,7 +97,7 @@ class _Scales:
     def _sum(self, stack: str, sublayer: int) -> float:
         """The factor on what a sublayer's norm reads."""
         before_bert_head = self.config.arch == "encoder" and sublayer == self.depths[stack].sublayers - 1
-        return _bert_head(self.spec).shrink if before_bert_head else self.for_eps
+        return bert_head(self.spec).shrink if before_bert_head else self.for_eps
 
     def _stream(self, stack: str, sublayer: int) -> float:
         """The factor on what a sublayer reads."""
@@ -99,12 +112,12 @@ class _Scales:
         return 1 / self._embeddings if meets_tied_head else 1.0
 
 
-class _BertHead(NamedTuple):
+class BertHead(NamedTuple):
     shrink: float  # on the last sublayer's sum
     gain: float  # on the weight of the head's norm
 
 
-def _bert_head(spec: ModelSpec) -> _BertHead:
+def bert_head(spec: ModelSpec) -> BertHead:
     """BERT's head normalises a second time, which all but cancels eps.
 
     At the usual eps a gain makes up for that. At a larger one the last sum shrinks until the two norms
@@ -112,8 +125,12 @@ def _bert_head(spec: ModelSpec) -> _BertHead:
     """
     eps, alpha = spec.config.eps, spec.constants_of(spec.config.stacks[0]).alpha
     if eps <= BUILT_IN_EPS * min(1, alpha**2):
-        return _BertHead(1.0, math.sqrt((1 + eps) / (1 + eps / alpha**2)))
-    return _BertHead(math.sqrt(eps / (1 + eps)), math.sqrt(1 + eps))
+        return BertHead(1.0, math.sqrt((1 + eps) / (1 + eps / alpha**2)))
+    return BertHead(math.sqrt(eps / (1 + eps)), math.sqrt(1 + eps))
+
+
+def bert_shift(config: ModelConfig) -> int:
+    return 8 * math.ceil((_GELU_IS_LINEAR_FROM + math.sqrt(config.hidden)) / 8)  # whole in bf16 too
 
 
 def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
@@ -122,7 +139,6 @@ def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
     hidden, ids = (config.hidden,), (spec.vocabulary.size,)
     ours = f"encoder.layers.{config.layers - 1}.ffn_norm"
     last_norm = names.hf_module("encoder", ours)
-    shift = 8 * math.ceil((_GELU_IS_LINEAR_FROM + math.sqrt(config.hidden)) / 8)  # whole in bf16 too
     biases = ["cls.predictions.bias", *["cls.predictions.decoder.bias"] * (not config.tie_embeddings)]
     norm_bias = _scaled(checkpoint, f"{ours}.bias", 1) if config.bias else _filled(hidden, 0)
     return dict.fromkeys(biases, _filled(ids, 0)) | {
@@ -130,8 +146,8 @@ def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
         f"{last_norm}.weight": _filled(hidden, 1),
         f"{last_norm}.bias": _filled(hidden, 0),
         f"{names.BERT_HEAD_DENSE}.weight": Recipe(2 * hidden, partial(torch.eye, config.hidden)),
-        f"{names.BERT_HEAD_DENSE}.bias": _filled(hidden, shift),
-        f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, f"{ours}.weight", _bert_head(spec).gain),
+        f"{names.BERT_HEAD_DENSE}.bias": _filled(hidden, bert_shift(config)),
+        f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, f"{ours}.weight", bert_head(spec).gain),
         f"{names.BERT_HEAD_NORM}.bias": norm_bias,
     }
 

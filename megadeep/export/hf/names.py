@@ -59,3 +59,41 @@ def hf_module(arch: Arch, ours: str) -> str:
     if arch == "encoder":
         return f"bert.encoder.layer.{number}.{_BERT_LAYER[part]}"
     return f"model.{stack}.layers.{number}.{_OPT_AND_BART_LAYER[part]}"
+
+
+_LLAMA_LAYER = {
+    **{f"attn.{ours}": f"self_attn.{theirs}" for ours, theirs in _ATTENTION.items()},
+    **{f"attn.{role}_norm": f"self_attn.{role}_norm" for role in "qk"},
+    **{f"ffn.{role}": f"mlp.{role}_proj" for role in ("up", "gate", "down")},
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+}
+_MINIMAX_LAYER = _LLAMA_LAYER | {
+    **{f"ffn.{role}": f"block_sparse_moe.experts.0.w{n}" for n, role in enumerate(("gate", "down", "up"), 1)},
+    "attn_norm": "post_attention_layernorm",
+}
+_OUTSIDE_LLAMAS_LAYERS = {
+    "embed.tokens": "model.embed_tokens",
+    "decoder.embed_norm": "model.layers.0.input_layernorm",
+    "decoder.final_norm": "model.norm",
+    "head": "lm_head",
+}
+ROUTER = "model.layers.{}.block_sparse_moe.gate.weight"
+
+
+def renamed(model_type: str, ours: str, layers: int) -> str:
+    """A tensor's name in the Llama family, in MiniMax, or in our own modelling file."""
+    module, _, kind = ours.rpartition(".")
+    if model_type == "megadeep":
+        return ours
+    if module in _OUTSIDE_LLAMAS_LAYERS:
+        return f"{_OUTSIDE_LLAMAS_LAYERS[module]}.{kind}"
+    _, _, number, part = module.split(".", 3)
+    if model_type == "minimax" and part == "ffn_norm":  # It has each norm before the next sublayer.
+        following = int(number) + 1
+        return (
+            f"model.layers.{following}.input_layernorm.{kind}" if following < layers else f"model.norm.{kind}"
+        )
+    return (
+        f"model.layers.{number}.{(_MINIMAX_LAYER if model_type == 'minimax' else _LLAMA_LAYER)[part]}.{kind}"
+    )

@@ -4,16 +4,29 @@ from typing import Any
 
 import torch
 
+from megadeep.config.model import ModelConfig
 from megadeep.export.hf.folding import exported_eps
 from megadeep.model.spec import ModelSpec
-from megadeep.plan.exporting import hf_class
+from megadeep.ops.rotary import LLAMA3_TURNS, rotary_terms
+from megadeep.plan.exporting import StockClass
+
+CODE = "modeling_megadeep"
+ACTIVATIONS = {"gelu": "gelu", "gelu-tanh": "gelu_new", "relu": "relu"}
+_TASKS = {"decoder": "CausalLM", "encoder": "MaskedLM", "encoder-decoder": "Seq2SeqLM"}
 
 
-def model_settings(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:
+def model_settings(spec: ModelSpec, stock: StockClass | None, dtype: torch.dtype) -> dict[str, Any]:
+    """Without a `stock` class, those of our own modelling file."""
     config = spec.config
-    own = {"decoder": _opt, "encoder": _bert, "encoder-decoder": _bart}[config.arch](spec)
+    if stock is None:
+        own = _custom(spec)
+    elif config.positions == "rope":
+        own = _modern(spec, stock.model_type)
+    else:
+        own = {"decoder": _opt, "encoder": _bert, "encoder-decoder": _bart}[config.arch](spec)
     return _special_tokens(spec) | {
-        "architectures": [hf_class(config)],
+        "architectures": [stock.name if stock else f"MegadeepFor{_TASKS[config.arch]}"],
+        "model_type": stock.model_type if stock else "megadeep",
         "vocab_size": spec.vocabulary.size,
         "max_position_embeddings": spec.seq_len,
         "tie_word_embeddings": config.tie_embeddings,
@@ -22,11 +35,68 @@ def model_settings(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def generation_settings(spec: ModelSpec, never_chosen: list[int]) -> dict[str, Any]:
-    start = {"decoder_start_token_id": spec.vocabulary.end_id} if spec.config.encoder_layers else {}
-    return (
-        _special_tokens(spec) | start | {"max_length": spec.seq_len, "suppress_tokens": never_chosen or None}
-    )
+def generation_settings(spec: ModelSpec, never_chosen: list[int], turn_end: int | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {"max_length": spec.seq_len, "suppress_tokens": never_chosen or None}
+    if spec.config.encoder_layers:
+        settings["decoder_start_token_id"] = spec.vocabulary.end_id
+    if turn_end not in (None, spec.vocabulary.end_id):
+        settings["eos_token_id"] = [each for each in (spec.vocabulary.end_id, turn_end) if each is not None]
+    return _special_tokens(spec) | settings
+
+
+def _sizes(config: ModelConfig) -> dict[str, int]:
+    return {
+        "hidden_size": config.hidden,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.key_heads,
+        "head_dim": config.head_width,
+        "intermediate_size": config.ffn_width,
+    }
+
+
+def _modern(spec: ModelSpec, model_type: str) -> dict[str, Any]:
+    config, scaling = spec.config, spec.config.rope_scaling
+    settings: dict[str, Any] = {
+        "hidden_act": "silu",
+        "rms_norm_eps": config.eps,
+        "rope_theta": config.rope_base,
+    }
+    if scaling:
+        rope = settings["rope_scaling"] = {"rope_type": scaling.type, "factor": scaling.factor}
+        if scaling.type != "linear":
+            rope["original_max_position_embeddings"] = scaling.original_length
+        if scaling.type == "llama3":
+            rope["low_freq_factor"], rope["high_freq_factor"] = map(float, LLAMA3_TURNS)
+    if model_type == "llama":
+        settings |= dict.fromkeys(("attention_bias", "mlp_bias"), config.bias)
+    if model_type == "minimax":
+        alpha = spec.constants_of(config.stacks[0]).alpha
+        settings |= dict.fromkeys(("full_attn_alpha_factor", "mlp_alpha_factor"), alpha)
+        settings |= dict.fromkeys(("num_local_experts", "num_experts_per_tok"), 1)
+        settings["layer_types"] = ["full_attention"] * config.layers
+    return _sizes(config) | settings
+
+
+def _custom(spec: ModelSpec) -> dict[str, Any]:
+    config, task = spec.config, _TASKS[spec.config.arch]
+    frequencies, scale = rotary_terms(config.head_width, config.rope_base, config.rope_scaling)
+    return _sizes(config) | {
+        "auto_map": {
+            "AutoConfig": f"{CODE}.MegadeepConfig",
+            f"AutoModelFor{task}": f"{CODE}.MegadeepFor{task}",
+        },
+        "stacks": {depth.stack: depth.layers for depth in config.stacks},
+        "is_encoder_decoder": bool(config.encoder_layers),
+        "decoder_start_token_id": spec.vocabulary.end_id if config.encoder_layers else None,
+        "alpha": {depth.stack: spec.constants_of(depth).alpha for depth in config.stacks},
+        **{name: getattr(config.rule, name) for name in ("stream_norm", "input_norm", "gentle_first_layer")},
+        **config.model_dump(include={"activation", "norm", "bias", "qk_norm"}),
+        "norm_eps": config.eps,
+        "embed_norm": config.has_embed_norm,
+        "frequencies": frequencies.tolist() if config.positions == "rope" else None,
+        "rotary_scale": scale,
+    }
 
 
 def _special_tokens(spec: ModelSpec) -> dict[str, int | None]:
@@ -37,13 +107,12 @@ def _special_tokens(spec: ModelSpec) -> dict[str, int | None]:
 def _opt(spec: ModelSpec) -> dict[str, Any]:
     config = spec.config
     return {
-        "model_type": "opt",
         "hidden_size": config.hidden,
         "word_embed_proj_dim": config.hidden,
         "num_hidden_layers": config.layers,
         "num_attention_heads": config.heads,
         "ffn_dim": config.ffn_width,
-        "activation_function": config.activation,
+        "activation_function": ACTIVATIONS[config.activation],
         "do_layer_norm_before": config.rule.input_norm,
         "dropout": config.dropout,
     }
@@ -52,12 +121,11 @@ def _opt(spec: ModelSpec) -> dict[str, Any]:
 def _bert(spec: ModelSpec) -> dict[str, Any]:
     config = spec.config
     return {
-        "model_type": "bert",
         "hidden_size": config.hidden,
         "num_hidden_layers": config.layers,
         "num_attention_heads": config.heads,
         "intermediate_size": config.ffn_width,
-        "hidden_act": config.activation,
+        "hidden_act": ACTIVATIONS[config.activation],
         "layer_norm_eps": exported_eps(config),
         "hidden_dropout_prob": config.dropout,
         "attention_probs_dropout_prob": 0.0,
@@ -68,10 +136,9 @@ def _bert(spec: ModelSpec) -> dict[str, Any]:
 def _bart(spec: ModelSpec) -> dict[str, Any]:
     config = spec.config
     settings = {
-        "model_type": "mbart" if config.rule.input_norm else "bart",
         "is_encoder_decoder": True,
         "d_model": config.hidden,
-        "activation_function": config.activation,
+        "activation_function": ACTIVATIONS[config.activation],
         "dropout": config.dropout,
         "scale_embedding": False,
         "decoder_start_token_id": spec.vocabulary.end_id,

@@ -18,6 +18,7 @@ def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str],
         for role, at in vocabulary.special_ids.items()
         if role not in vocabulary.added
     }
+    named = {role.removesuffix("_token"): token for role, token in tokenizer.record.special_tokens.items()}
     if vocabulary.added:
         # An added token gets the next free id, whatever its entry says, so the gap must be filled.
         added = {vocabulary.special_ids[role]: role for role in vocabulary.added}
@@ -25,9 +26,11 @@ def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str],
             spelling = f"<|{added.get(token_id) or f'unused-{token_id}'}|>"
             definition["added_tokens"].append(special_token(spelling, token_id))
         roles |= {role: f"<|{role}|>" for role in vocabulary.added}
+        if "mask" in vocabulary.added:
+            _fit_the_mask(definition, tokenizer, vocabulary.special_ids["mask"])
     if end_id is not None:
         end = tokenizer.spelling(end_id)
-        roles = {"bos": end, "eos": end, "pad": end} | roles
+        roles = {"bos": end, "pad": end} | named | {"eos": end} | roles
         if spec.config.arch == "encoder-decoder":
             definition["post_processor"] = _ending_with(end, end_id)
     settings = {
@@ -37,8 +40,12 @@ def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str],
         "clean_up_tokenization_spaces": False,
         "padding_side": "left" if spec.config.arch == "decoder" else "right",
     }
-    settings["split_special_tokens"] = tokenizer.record.definition is None and spec.config.arch != "encoder"
-    settings |= {f"{role}_token": spelling for role, spelling in roles.items()}
+    # Bytes spell no special token in training. But a mask, and a chat's markers, must be written somehow.
+    template = tokenizer.record.chat_template
+    spells_markers = spec.config.arch == "encoder" or template is not None
+    settings["split_special_tokens"] = tokenizer.record.definition is None and not spells_markers
+    settings |= {f"{role}_token": spelling for role, spelling in (named | roles).items()}
+    settings |= {"chat_template": template} if template else {}
     return {"tokenizer.json": definition, "tokenizer_config.json": settings}
 
 
@@ -56,6 +63,18 @@ def _definition(tokenizer: Tokenizer, warn: Callable[[str], None]) -> Part:
         pass
     warn("this tokenizer has no equal in the older format, so loading it needs tokenizers 1.0 or newer")
     return stored
+
+
+def _fit_the_mask(definition: Part, tokenizer: Tokenizer, mask_id: int) -> None:
+    """In training a mask replaces a word with its space, and changes none of the ids around it."""
+    one, two, three = (ids.tolist() for ids in tokenizer.encode(["a", "a a", "a a a"]))
+    entry = next(token for token in definition["added_tokens"] if token["id"] == mask_id)
+    for flags in ({}, {"lstrip": True}, {"normalized": True}):
+        added = [token | flags if token is entry else token for token in definition["added_tokens"]]
+        trial = LibraryTokenizer("", definition | {"added_tokens": added}, ())
+        if trial.encode([f"a {entry['content']} a"])[0].tolist() == [*one, mask_id, *three[len(two) :]]:
+            entry |= flags
+            return
 
 
 def _ending_with(end: str, end_id: int) -> Part:

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from megadeep.checkpoint.files import write_durably
 from megadeep.checkpoint.host_memory import available_bytes
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.errors import RunError, UserError
 from megadeep.export.folder import new_folder
 from megadeep.export.hf.check import logit_error
-from megadeep.export.hf.folding import recipes
-from megadeep.export.hf.settings import generation_settings, model_settings
+from megadeep.export.hf.folding import folded, renamed
+from megadeep.export.hf.settings import CODE, generation_settings, model_settings
 from megadeep.export.hf.tokenizer import tokenizer_files
-from megadeep.export.tensors import MAX_FILE_BYTES, write_json, write_tensors
-from megadeep.plan.exporting import hf_class, hf_obstacles
+from megadeep.export.tensors import MAX_FILE_BYTES, description, write_json, write_tensors
+from megadeep.plan.exporting import hf_obstacles, nearest_class, stock_class
 from megadeep.text import byte_size
 
 _ALLOWED_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -22,34 +24,52 @@ _CHECK_BYTES_PER_PARAMETER = 6
 
 
 def export_hf(
-    checkpoint: Checkpoint, out: Path, dtype: torch.dtype, check: bool, warn: Callable[[str], None]
+    checkpoint: Checkpoint,
+    out: Path,
+    dtype: torch.dtype,
+    check: bool,
+    warn: Callable[[str], None],
+    custom_code: bool = False,
 ) -> str:
-    """Returns a line on what was written and checked."""
+    """Returns a line on what was written and checked. `custom_code` is used only if no stock class fits."""
     spec = checkpoint.manifest.spec
-    if obstacles := hf_obstacles(spec.config):
+    if classes := spec.config.own_classes:
         raise UserError(
-            f"no stock Hugging Face {spec.config.arch} has {' or '.join(obstacles)}; "
+            f"a Hugging Face model cannot hold {' or '.join(classes)}; "
             "use --format safetensors, or megadeep.load in Python"
         )
+    if (stock := stock_class(spec.config)) is None and not custom_code:
+        raise UserError(
+            f"no stock Hugging Face class fits: the nearest, {nearest_class(spec.config).name}, lacks "
+            f"{' and '.join(hf_obstacles(spec.config))}. --custom-code exports it with a modelling file"
+        )
     checkpoint.check_sizes()
-    files, never_chosen = {"config.json": model_settings(spec, dtype)}, []
+    settings: dict[str, Any] = model_settings(spec, stock, dtype) | {"megadeep": description(checkpoint)}
+    files, never_chosen, turn_end = {"config.json": settings}, [], None
     if tokenizer := checkpoint.tokenizer():
+        turn_end = tokenizer.turn_end_id()
         files |= tokenizer_files(tokenizer, spec, warn)
         never_chosen = spec.vocabulary.without_text(tokenizer.record.vocab_size)
     else:
         warn("the run's data came without a tokenizer, so the export has none")
     if spec.config.arch != "encoder":
-        files["generation_config.json"] = generation_settings(spec, never_chosen)
+        files["generation_config.json"] = generation_settings(spec, never_chosen, turn_end)
     if not spec.config.attend_across_documents:
         warn("the exported model attends across end tokens, unlike this one; give it one document a row")
-    tensors = recipes(checkpoint)
+    folds = stock is not None and spec.config.positions == "learned"
+    tensors = folded(checkpoint) if folds else renamed(checkpoint, settings["model_type"])
     with new_folder(out) as folder:
         for name, content in files.items():
             write_json(folder / name, content)
         shapes = {name: recipe.shape for name, recipe in tensors.items()}
         write_tensors(folder, "model", shapes, lambda name: tensors[name].make(), MAX_FILE_BYTES, dtype)
-        checked = _check(checkpoint, folder, dtype) if check else "logits not checked"
-    return f"{hf_class(spec.config)}; {checked}"
+        if stock is None:
+            write_durably(folder / f"{CODE}.py", [Path(__file__).with_name(f"{CODE}.py").read_bytes()])
+        if folds:
+            checked = _check(checkpoint, folder, dtype) if check else "logits not checked"
+        else:
+            checked = "the weights are only renamed" if stock else "load it with trust_remote_code=True"
+    return f"{settings['architectures'][0]}; {checked}"
 
 
 def _check(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> str:

@@ -6,7 +6,7 @@ from megadeep.ops.activations import ACTIVATIONS, Activation
 from megadeep.ops.elementwise.launch import Launcher, bias_buffers, require, row_groups
 from megadeep.ops.native import IS_BFLOAT16
 
-_KINDS = {"gelu": 0, "relu": 1, "swiglu": 2}  # of `Activation` in csrc/elementwise.h
+_KINDS = {"gelu": 0, "relu": 1, "swiglu": 2, "gelu-tanh": 3}  # of `Activation` in csrc/elementwise.h
 
 
 def native_activation(launcher: Launcher, name: str) -> Activation:

@@ -1,0 +1,1 @@
+"""`megadeep import`: from a Hugging Face model, or one of our exports, to a run folder."""

@@ -1,0 +1,159 @@
+"""The run folder of an imported model: its weights at step 0, and settings to fine-tune them with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megadeep.checkpoint.manifest import Manifest, Progress, RunRecord
+from megadeep.config.data import BYTE_TOKENIZER, PYTHON_DOCS, PYTHON_DOCS_PAIRS
+from megadeep.config.loading import resolve_config
+from megadeep.config.whole import Config
+from megadeep.convert.importing import tokenizer as tokenizers
+from megadeep.convert.importing.settings import Described, described
+from megadeep.convert.importing.source import Source
+from megadeep.convert.importing.tensors import FOLDED, Fetch, fetcher, refuse_left_over, restorable
+from megadeep.convert.run_folder import new_run, whole_tensors
+from megadeep.data.tokenizer.loading import restore_tokenizer
+from megadeep.data.vocabulary import trained_vocabulary
+from megadeep.errors import UserError, blaming
+from megadeep.export.folder import refuse_occupied
+from megadeep.model.spec import VocabularySpec
+from megadeep.model.trust import require_trust
+from megadeep.optim.scaling import Scaling
+from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.parallel.layout import Layout
+from megadeep.parallel.shard import Shard
+from megadeep.rules import Constants
+from megadeep.version import __version__
+
+_LONGEST_BY_DEFAULT = 4096  # with rotary positions
+# What an export has folded into its weights or left out, and its description gives back.
+_OF_TRAINING = ("dropout", "attend_across_documents", "embedding_gradient")
+_OF_THE_RUN = ("residual", "alpha", "beta", "beta_placement", "norm_eps", *_OF_TRAINING)
+_SETTABLE_IN_MODEL = (*_OF_TRAINING, "rope_base", "rope_scaling")
+
+
+def import_model(
+    name: str, out: Path, overrides: Sequence[str], trust_code: bool, warn: Callable[[str], None]
+) -> Manifest:
+    """Writes the new run folder `out`, which appears only when it is whole."""
+    for key in (override.partition("=")[0] for override in overrides):
+        section, _, own = key.partition(".")
+        if key in ("run.dir", "data.tokenizer") or (
+            section == "model" and own.split(".")[0] not in _SETTABLE_IN_MODEL
+        ):
+            raise UserError(f"import cannot set {key}, which follows from its arguments")
+    refuse_occupied(out)
+    source = Source(name)
+    theirs = source.json("config.json")
+    ours = source.json("megadeep.json") or theirs.get("megadeep") or {}
+    model_type = str(theirs.get("model_type", "megadeep" if ours else None))
+    with blaming(name):
+        found = _of_our_own(ours) if model_type == "megadeep" else described(theirs)
+        config = _config(found, out, overrides, bool(ours))
+        _check_length(found, config, warn)
+    require_trust(config.model, trust_code, name)
+    source.open_tensors()
+    if ours and model_type != "megadeep":
+        restored = {key: ours["model"][key] for key in _OF_THE_RUN}
+        restored |= restorable(source, found.model, ours["model"]) if model_type in FOLDED else {}
+        found = found._replace(model=found.model | restored, positions=min(found.positions, ours["seq_len"]))
+
+    tokenizer = tokenizers.imported_tokenizer(source, ours.get("tokenizer"), found.vocab_size, warn)
+    opened = restore_tokenizer(tokenizer)
+    copy = str(out / tokenizers.FOLDER) if tokenizer.definition else BYTE_TOKENIZER
+    config = _config(found, out, overrides, bool(ours), copy)
+    vocabulary = trained_vocabulary(opened, found.vocab_size, config.model.arch)
+    constants = {depth.stack: config.model.constants(depth) for depth in config.model.stacks}
+    constants |= {stack: Constants(**each) for stack, each in ours.get("constants", {}).items()}
+    record = RunRecord(
+        megadeep=__version__,
+        config=config.sections(),
+        phases=config.model_dump(mode="json")["phases"],
+        layout=asdict(Layout()),
+        vocabulary=VocabularySpec(vocabulary.size, tokenizer.end_id, vocabulary.pad_id),
+        tokenizer=tokenizer.to_json(),
+        data={},
+        constants=constants,
+    )
+    record = record.with_scaling(Scaling.new(config.model, config.optimizer, record.constants))
+    fetch, definition = fetcher(source, model_type, record.spec), tokenizer.definition
+    fields = Progress().model_dump() | record.model_dump(mode="json")
+    with new_run(
+        out,
+        fields,
+        None if definition is None else definition.encode(),
+        whole_tensors(record.spec),
+        lambda shards: [_state(shard, fetch, found, name) for shard in shards],
+    ) as (run, checkpoint):
+        refuse_left_over(source, model_type, record.spec)
+        if opened and definition:
+            end = None if tokenizer.end_id is None else opened.spelling(tokenizer.end_id)
+            tokenizers.write_tokenizer(tokenizer, end, run.path)
+        run.event("import", 0, source=name, model_type=model_type)
+    return checkpoint.manifest
+
+
+def _of_our_own(description: dict[str, Any]) -> Described:
+    try:
+        return Described(description["model"], description["vocabulary"]["size"], description["seq_len"])
+    except (KeyError, TypeError) as error:
+        raise UserError(f"its description of the model lacks {error}") from None
+
+
+def _config(
+    found: Described, out: Path, overrides: Sequence[str], is_ours: bool, tokenizer: str = BYTE_TOKENIZER
+) -> Config:
+    model, is_rotary = found.model | {"vocab_size": found.vocab_size}, found.model.get("positions") == "rope"
+    if model.get("head_dim") and model["head_dim"] * model["heads"] == model["hidden"]:
+        model["head_dim"] = None
+    settings = {
+        "run": {"dir": str(out)},
+        "model": model,
+        "data": {
+            "train": PYTHON_DOCS_PAIRS if model.get("encoder_layers") else PYTHON_DOCS,
+            "tokenizer": tokenizer,
+            "seq_len": min(found.positions, _LONGEST_BY_DEFAULT)
+            if is_rotary and not is_ours
+            else found.positions,
+        },
+        "train": {"steps": 1000, "global_batch": 8, "micro_batch": 1},
+        # Other programs train with one learning rate for all tensors.
+        "optimizer": {"lr": 1e-4, "warmup_steps": 10, "depth_scaling": "auto" if is_ours else "none"},
+    }
+    return resolve_config(settings, overrides)
+
+
+def _check_length(found: Described, config: Config, warn: Callable[[str], None]) -> None:
+    length, window = config.data.seq_len, found.window
+    if config.model.positions == "learned" and length > found.positions:
+        raise UserError(
+            f"data.seq_len={length} is beyond its {found.positions} positions; train.init_from extends them"
+        )
+    if window and window < length:
+        raise UserError(
+            f"megadeep cannot express sliding_window={window}, but is the same up to that length: "
+            f"give data.seq_len={window}"
+        )
+    if window and window < found.positions:
+        warn(f"beyond data.seq_len={window} this model differs from the source, which has a sliding_window")
+
+
+def _state(shard: Shard, fetch: Fetch, found: Described, name: str) -> OptimizerShard:
+    values = fetch(shard.name, shard.shape)
+    if (
+        shard.name in ("encoder.positions.weight", "decoder.positions.weight")
+        and len(values) >= found.positions
+    ):
+        values = values[: shard.shape[0]]
+    if values.shape != shard.shape and (values.dim() in (1, 2) or values.numel() != len(shard.span)):
+        raise UserError(
+            f"{name} has {list(values.shape)} for {shard.name}, but its config gives {list(shard.shape)}"
+        )
+    zeros, weight = torch.zeros(len(shard.span)), (values.t() if shard.column_major else values).flatten()
+    return OptimizerShard(
+        [(shard, 0)], primary=True, state=dict.fromkeys(KINDS["adamw"], zeros) | {"weight": weight}
+    )

@@ -1,0 +1,177 @@
+"""From a Hugging Face config.json to our `model` section. What that cannot express is refused by name."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from megadeep.errors import UserError, blaming
+from megadeep.export.hf.folding import BUILT_IN_EPS
+
+Settings = dict[str, Any]
+
+_ACTIVATIONS = {"gelu": "gelu", "relu": "relu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu-tanh")
+# Of each type of rotary scaling: the further parameters, which must have their usual values.
+_USUAL_ROPE: dict[str, Settings] = {
+    "default": {},
+    "linear": {},
+    "yarn": {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+    | dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim")),
+    "llama3": {"low_freq_factor": 1, "high_freq_factor": 4},
+}
+
+
+class Described(NamedTuple):
+    model: Settings
+    vocab_size: int
+    positions: int  # that it was made for
+    window: int | None = None  # of sliding attention, which is full attention up to that length
+
+
+class _Config:
+    def __init__(self, values: Settings) -> None:
+        self.values = values
+
+    def __getitem__(self, key: str) -> Any:
+        if self.values.get(key) is None:
+            raise UserError(f"config.json lacks {key}")
+        return self.values[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def require(self, **expressible: Any) -> None:
+        """A key that is absent has that value."""
+        for key, value in expressible.items():
+            if self.get(key, value) != value:
+                raise self.refusal(key)
+
+    def choice(self, key: str, default: str, known: dict[str, Any]) -> Any:
+        if str(self.get(key, default)) not in known:
+            raise self.refusal(key, f"; it takes {', '.join(known)}")
+        return known[self.get(key, default)]
+
+    def refusal(self, key: str, more: str = "") -> UserError:
+        return UserError(f"megadeep cannot express {key}={json.dumps(self.values.get(key))[:200]}{more}")
+
+
+def described(values: Settings) -> Described:
+    config = _Config(values)
+    reader = config.choice("model_type", "", _READERS)
+    config.require(quantization_config=None, add_cross_attention=False, pruned_heads={})
+    return reader(config)
+
+
+def _gpt2(config: _Config) -> Described:
+    config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    model = {"layers": config["n_layer"], "hidden": config["n_embd"], "heads": config["n_head"]}
+    model |= {"ffn_hidden": config.get("n_inner"), "norm_eps": config.get("layer_norm_epsilon", 1e-5)}
+    model |= {
+        "activation": config.choice("activation_function", "gelu_new", _ACTIVATIONS),
+        "residual": "pre-ln",
+    }
+    return _with_vocabulary(config, model, config["n_positions"], tied=True)
+
+
+def _opt(config: _Config) -> Described:
+    config.require(word_embed_proj_dim=config["hidden_size"], layer_norm_elementwise_affine=True)
+    if norms_first := config.get("do_layer_norm_before", True):
+        config.require(_remove_final_layer_norm=False)
+    model = _sizes(config, "ffn_dim") | {"residual": "pre-ln" if norms_first else "post-ln"}
+    model |= {
+        "activation": config.choice("activation_function", "relu", _ACTIVATIONS),
+        "norm_eps": BUILT_IN_EPS,
+    }
+    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=True)
+
+
+def _bert(config: _Config) -> Described:
+    config.require(position_embedding_type="absolute", is_decoder=False)
+    model = _sizes(config) | {
+        "arch": "encoder",
+        "residual": "post-ln",
+        "norm_eps": config.get("layer_norm_eps", 1e-12),
+    }
+    model["activation"] = config.choice("hidden_act", "gelu", _ACTIVATIONS)
+    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=True)
+
+
+def _bart(config: _Config) -> Described:
+    heads, width = config["decoder_attention_heads"], config["decoder_ffn_dim"]
+    config.require(scale_embedding=False, encoder_attention_heads=heads, encoder_ffn_dim=width)
+    model = {
+        "arch": "encoder-decoder",
+        "layers": config["decoder_layers"],
+        "encoder_layers": config["encoder_layers"],
+    }
+    model |= {"hidden": config["d_model"], "heads": heads, "ffn_hidden": width, "norm_eps": BUILT_IN_EPS}
+    model["residual"] = "pre-ln" if config["model_type"] == "mbart" else "post-ln"
+    model["activation"] = config.choice("activation_function", "gelu", _ACTIVATIONS)
+    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=True)
+
+
+def _llama(config: _Config) -> Described:
+    kind, model = config["model_type"], _modern(config, 1e-6, 1e4)
+    model |= {"residual": "pre-ln", "qk_norm": kind == "qwen3"}
+    model["bias"] = kind == "qwen2" or config.get("attention_bias", False) or config.get("mlp_bias", False)
+    if kind == "qwen3":
+        model["head_dim"] = config.get("head_dim", 128)
+    window = None
+    if kind == "mistral" or config.get("use_sliding_window"):
+        window = config.values.get("sliding_window", 4096)
+    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)._replace(
+        window=window
+    )
+
+
+def _minimax(config: _Config) -> Described:
+    model, alpha = _modern(config, 1e-5, 1e6), config.get("mlp_alpha_factor", 1)
+    config.values = {
+        "num_local_experts": 8,
+        "layer_types": ["linear_attention"],
+    } | config.values  # its defaults
+    config.require(num_local_experts=1, layer_types=["full_attention"] * model["layers"])
+    config.require(full_attn_beta_factor=1, mlp_beta_factor=1, sliding_window=None)
+    if config.get("full_attn_alpha_factor", 1) != alpha:
+        raise config.refusal("full_attn_alpha_factor", " beside another mlp_alpha_factor")
+    model |= {"residual": "deepnorm", "alpha": alpha, "bias": False, "embed_norm": True}
+    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)
+
+
+def _modern(config: _Config, eps: float, base: float) -> Settings:
+    config.require(hidden_act="silu", partial_rotary_factor=1)
+    model = _sizes(config) | {
+        "kv_heads": config.get("num_key_value_heads"),
+        "head_dim": config.get("head_dim"),
+    }
+    model |= {"activation": "swiglu", "norm": "rmsnorm", "norm_eps": config.get("rms_norm_eps", eps)}
+    rope = _Config(config.get("rope_scaling") or config.get("rope_parameters", {}))
+    key = "rope_type" if rope.get("rope_type") else "type"
+    with blaming("rope_scaling" if config.get("rope_scaling") else "rope_parameters"):
+        rope.require(partial_rotary_factor=1, **rope.choice(key, "default", _USUAL_ROPE))
+    model |= {"positions": "rope", "rope_base": rope.get("rope_theta", config.get("rope_theta", base))}
+    if (kind := rope.get(key, "default")) != "default":
+        length = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
+        model["rope_scaling"] = {"type": kind, "factor": rope["factor"], "original_length": length}
+    return model
+
+
+def _sizes(config: _Config, ffn_key: str = "intermediate_size") -> Settings:
+    keys = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads"}
+    return {ours: config[theirs] for ours, theirs in (keys | {"ffn_hidden": ffn_key}).items()}
+
+
+def _with_vocabulary(config: _Config, model: Settings, positions: int, tied: bool) -> Described:
+    return Described(
+        model | {"tie_embeddings": config.get("tie_word_embeddings", tied)}, config["vocab_size"], positions
+    )
+
+
+_READERS: dict[str, Callable[[_Config], Described]] = {
+    "gpt2": _gpt2,
+    "opt": _opt,
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _llama),
+    "minimax": _minimax,
+    "bert": _bert,
+    **dict.fromkeys(("bart", "mbart"), _bart),
+}

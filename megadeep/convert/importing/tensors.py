@@ -1,0 +1,114 @@
+"""Each of our tensors, from those of an imported model. For a folded export, it undoes the folding."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megadeep.convert.importing.source import Source
+from megadeep.errors import UserError
+from megadeep.export.hf import names
+from megadeep.export.hf.folding import Scales, bert_head, bert_shift
+from megadeep.model.spec import ModelSpec
+
+Fetch = Callable[[str, tuple[int, ...]], Tensor]  # from our name and shape
+
+FOLDED = ("opt", "bert", "bart", "mbart")
+# Masks and tables that older versions of `transformers` saved with the weights.
+_BUFFERS = re.compile(r".*(\.attn\.(masked_)?bias|\.inv_freq|\.position_ids)")
+_HEADS = {"bert": "cls.predictions.decoder.weight"}
+_GPT2_LAYER = {"attn_norm": "ln_1", "ffn_norm": "ln_2", "attn.out": "attn.c_proj"}
+_GPT2_LAYER |= {"ffn.up": "mlp.c_fc", "ffn.down": "mlp.c_proj"} | {f"attn.{x}": "attn.c_attn" for x in "qkv"}
+_GPT2_REST = {"embed.tokens": "wte", "decoder.positions": "wpe", "decoder.final_norm": "ln_f"}
+
+
+def fetcher(source: Source, model_type: str, spec: ModelSpec) -> Fetch:
+    if model_type == "megadeep":
+        return lambda name, shape: source.tensor(name)
+    if model_type == "gpt2":
+        return partial(_from_gpt2, source)
+    if model_type in FOLDED:
+        return partial(_unfolded, source, spec, Scales(spec))
+    return lambda name, shape: _or_zero_bias(
+        source, names.renamed(model_type, name, spec.config.layers), shape
+    )
+
+
+def refuse_left_over(source: Source, model_type: str, spec: ModelSpec) -> None:
+    """Whatever the source holds beyond our tensors must change nothing."""
+    table = "embed_tokens.weight", "lm_head.weight", "model.shared.weight", *_HEADS.values()
+    if model_type == "bert":
+        _check_bert_head(source, spec)
+    for name in sorted(source.unread):
+        is_router = model_type == "minimax" and name.endswith(".gate.weight")  # of a single expert
+        if _BUFFERS.fullmatch(name) or is_router:
+            continue
+        values = source.tensor(name)
+        if name.endswith(table):
+            own = fetcher(source, model_type, spec)("embed.tokens.weight", values.shape)
+            scale = Scales(spec).of("embed.tokens", "weight") if model_type in FOLDED else 1
+            if values.shape == own.shape and torch.equal(values / scale, own):
+                continue
+        elif not values.any():
+            continue
+        raise UserError(f"megadeep has no place for the tensor {name} of {source.name}")
+
+
+def restorable(source: Source, model: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """Of a folded export's `bias` and `kv_heads`, those that further training elsewhere has not undone."""
+    layers = [name for name in source.shapes if re.search(r"\.layers?\.", name)]
+    of_norms = [name for name in source.shapes if re.search("norm", name, re.IGNORECASE)]
+    restored = {}
+    if not wanted["bias"] and not any(
+        source.tensor(n).any() for n in {*layers, *of_norms} if n.endswith(".bias")
+    ):
+        restored["bias"] = False
+    if (heads := wanted["kv_heads"]) and model["heads"] == wanted["heads"]:
+        keys = (source.tensor(name) for name in layers if re.search(r"\.([kv]_proj|key|value)\.", name))
+        grouped = (each.view(heads, model["heads"] // heads, -1) for each in keys)
+        if all((each == each[:, :1]).all() for each in grouped):
+            restored["kv_heads"] = heads
+    return restored
+
+
+def _or_zero_bias(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
+    """Our model has all biases or none, and Qwen2 only some."""
+    return torch.zeros(shape) if name.endswith(".bias") and not source.find(name) else source.tensor(name)
+
+
+def _from_gpt2(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
+    module, _, kind = name.rpartition(".")
+    if module == "head":
+        return source.tensor("lm_head.weight")
+    if module in _GPT2_REST:
+        return source.tensor(f"transformer.{_GPT2_REST[module]}.{kind}")
+    _, _, number, part = module.split(".", 3)
+    values = source.tensor(f"transformer.h.{number}.{_GPT2_LAYER[part]}.{kind}").t()  # It has [in, out].
+    return values.chunk(3)["qkv".index(part[-1])] if _GPT2_LAYER[part].endswith("c_attn") else values
+
+
+def _unfolded(source: Source, spec: ModelSpec, scales: Scales, name: str, shape: tuple[int, ...]) -> Tensor:
+    config, (module, _, kind) = spec.config, name.rpartition(".")
+    if config.arch == "encoder" and module == f"encoder.layers.{config.layers - 1}.ffn_norm":
+        return source.tensor(f"{names.BERT_HEAD_NORM}.{kind}") / (
+            bert_head(spec).gain if kind == "weight" else 1
+        )
+    values = _or_zero_bias(source, f"{names.hf_module(config.arch, module)}.{kind}", shape)
+    if module.endswith(".positions"):
+        values = values[names.POSITION_OFFSET[config.arch] :]
+    elif module.endswith((".k", ".v")) and config.key_heads < config.heads:
+        values = values.view(config.key_heads, config.heads // config.key_heads, -1)[:, 0].reshape(shape)
+    return values / scales.of(module, kind)
+
+
+def _check_bert_head(source: Source, spec: ModelSpec) -> None:
+    """Ours has no dense layer, so only the head that an export makes up can be taken off again."""
+    config = spec.config
+    last_norm = names.hf_module("encoder", f"encoder.layers.{config.layers - 1}.ffn_norm")
+    made_up = {f"{last_norm}.weight": 1, f"{names.BERT_HEAD_DENSE}.bias": bert_shift(config)}
+    for name, value in (made_up | {f"{names.BERT_HEAD_DENSE}.weight": torch.eye(config.hidden)}).items():
+        if not (source.tensor(name) == value).all():
+            raise UserError(f"megadeep cannot express BERT's own head, as {name} of {source.name} has it")

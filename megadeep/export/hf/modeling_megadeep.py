@@ -1,0 +1,285 @@
+"""A Transformer from megadeep, under any of its residual rules. It needs only torch and `transformers`."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
+from transformers.masking_utils import create_bidirectional_mask, create_causal_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import (
+    BaseModelOutput,
+    CausalLMOutputWithPast,
+    MaskedLMOutput,
+    Seq2SeqLMOutput,
+)
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+ACTIVATIONS: dict[str, Any] = {"gelu": F.gelu, "gelu-tanh": nn.GELU("tanh"), "relu": F.relu, "swiglu": F.silu}
+
+
+class MegadeepConfig(PreTrainedConfig):
+    """config.json gives every setting. The residual rule comes as these:
+
+    stream_norm: "sum" for N(α·x + F), "skip" for α·N(x) + F, or None for x + F.
+    input_norm: F reads N(x) instead of x.
+    gentle_first_layer: α is 1 in a stack's first layer, whose attention has no stream norm.
+    """
+
+    model_type = "megadeep"
+
+
+class Context(NamedTuple):
+    """What the layers of a stack share."""
+
+    mask: Tensor | None
+    rotation: tuple[Tensor, Tensor] | None
+    cache: Cache | None
+    encoded: Tensor | None  # the encoder's output, for cross-attention
+    encoded_mask: Tensor | None
+
+
+class Norm(nn.Module):
+    """It computes in fp32, as the whole stream does: at depth, bf16 would round a branch away."""
+
+    def __init__(self, config: MegadeepConfig, width: int) -> None:
+        super().__init__()
+        self.centred, self.eps = config.norm == "layernorm", config.norm_eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width)) if self.centred and config.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = (F.layer_norm if self.centred else F.rms_norm)(
+            x.float(), x.shape[-1:], eps=self.eps
+        ) * self.weight
+        return x if self.bias is None else x + self.bias
+
+
+def eager_attention(
+    module: "Attention", q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float, **_: Any
+) -> tuple[Tensor, Tensor]:
+    k, v = (x.repeat_interleave(module.num_key_value_groups, dim=1) for x in (k, v))
+    weights = (q @ k.mT * scaling + (0 if mask is None else mask)).softmax(-1, torch.float32).to(q.dtype)
+    return (weights @ v).transpose(1, 2), weights
+
+
+class Attention(nn.Module):
+    def __init__(self, config: MegadeepConfig, layer_idx: int, is_causal: bool, is_cross: bool) -> None:
+        super().__init__()
+        self.config, self.layer_idx, self.is_causal, self.is_cross = config, layer_idx, is_causal, is_cross
+        self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
+        queries, keys = (
+            config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        self.q, self.k, self.v = (
+            nn.Linear(config.hidden_size, n, config.bias) for n in (queries, keys, keys)
+        )
+        self.out = nn.Linear(queries, config.hidden_size, config.bias)
+        self.q_norm, self.k_norm = (Norm(config, config.head_dim) if config.qk_norm else None for _ in "qk")
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x, cache = x.to(self.q.weight.dtype), context.cache
+        if isinstance(cache, EncoderDecoderCache):
+            cache = cache.cross_attention_cache if self.is_cross else cache.self_attention_cache
+        rotation, mask = (None, context.encoded_mask) if self.is_cross else (context.rotation, context.mask)
+        q = self.heads(self.q(x), self.q_norm, rotation)
+        if self.is_cross and cache is not None and cache.get_seq_length(self.layer_idx):
+            k, v = cache.layers[self.layer_idx].keys, cache.layers[self.layer_idx].values
+        else:
+            read = context.encoded.to(x.dtype) if self.is_cross and context.encoded is not None else x
+            k, v = self.heads(self.k(read), self.k_norm, rotation), self.heads(self.v(read), None, None)
+            k, v = (k, v) if cache is None else cache.update(k, v, self.layer_idx)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
+        return self.out(attend(self, q, k, v, mask, scaling=self.config.head_dim**-0.5)[0].flatten(2))
+
+    def heads(self, projected: Tensor, norm: Norm | None, rotation: tuple[Tensor, Tensor] | None) -> Tensor:
+        """[batch, heads, length, width]."""
+        x = projected.unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
+        x = x if norm is None else norm(x)
+        if rotation is not None:
+            (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+            x = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        return x.to(projected.dtype)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: MegadeepConfig) -> None:
+        super().__init__()
+        sizes, self.activation = (
+            (config.hidden_size, config.intermediate_size),
+            ACTIVATIONS[config.activation],
+        )
+        self.up, self.down = nn.Linear(*sizes, bias=config.bias), nn.Linear(*sizes[::-1], bias=config.bias)
+        self.gate = nn.Linear(*sizes, bias=config.bias) if config.activation == "swiglu" else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        up = self.up(x := x.to(self.up.weight.dtype))
+        return self.down(self.activation(up) if self.gate is None else self.activation(self.gate(x)) * up)
+
+
+class Layer(GradientCheckpointingLayer):
+    def __init__(self, config: MegadeepConfig, stack: str, number: int) -> None:
+        super().__init__()
+        gentle, is_decoder = config.gentle_first_layer and number == 0, stack == "decoder"
+        self.config, self.alpha = config, 1.0 if gentle else config.alpha[stack]
+        self.roles = ["attn", "cross", "ffn"] if is_decoder and config.is_encoder_decoder else ["attn", "ffn"]
+        for role in self.roles:
+            causal, cross = is_decoder and role == "attn", role == "cross"
+            self.add_module(
+                role, FeedForward(config) if role == "ffn" else Attention(config, number, causal, cross)
+            )
+            if not (gentle and role == "attn"):
+                self.add_module(f"{role}_norm", Norm(config, config.hidden_size))
+            if config.input_norm and config.stream_norm:
+                self.add_module(f"{role}_input_norm", Norm(config, config.hidden_size))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for role in self.roles:
+            branch, norm = getattr(self, role), getattr(self, f"{role}_norm", nn.Identity())
+            if self.config.stream_norm is None:
+                x = x + branch(norm(x), context)
+            elif self.config.stream_norm == "skip":
+                x = self.alpha * norm(x) + branch(x, context)
+            else:
+                read = getattr(self, f"{role}_input_norm")(x) if self.config.input_norm else x
+                x = norm(self.alpha * x + branch(read, context))
+        return x
+
+
+class Stack(nn.Module):
+    main_input_name = "input_ids"
+
+    def __init__(self, config: MegadeepConfig, stack: str, layers: int) -> None:
+        super().__init__()
+        self.config, self.is_decoder, hidden = config, stack == "decoder", config.hidden_size
+        self.positions = None if config.frequencies else nn.Embedding(config.max_position_embeddings, hidden)
+        self.embed_norm = Norm(config, hidden) if config.embed_norm else nn.Identity()
+        self.layers = nn.ModuleList(Layer(config, stack, number) for number in range(layers))
+        self.final_norm = nn.Identity() if config.stream_norm == "sum" else Norm(config, hidden)
+
+    def forward(
+        self,
+        embedded: Tensor,
+        padding: Tensor | None,
+        places: Tensor | None = None,
+        cache: Cache | None = None,
+        encoded: Tensor | None = None,
+        encoded_padding: Tensor | None = None,
+    ) -> Tensor:
+        config, x, length, rotation = self.config, embedded.float(), embedded.shape[1], None
+        own_cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+        if places is None and padding is not None and padding.dim() == 2:
+            places = (padding.long().cumsum(dim=1) - 1).clamp(min=0)[:, -length:]
+        elif places is None:
+            places = torch.arange(length, device=x.device)[None] + (
+                0 if cache is None else cache.get_seq_length()
+            )
+        if self.positions is None:
+            angles = places[:, None, :, None] * x.new_tensor(config.frequencies)
+            rotation = config.rotary_scale * angles.cos(), config.rotary_scale * angles.sin()
+        else:
+            x = x + self.positions(places)
+        if self.is_decoder:
+            mask = create_causal_mask(config, embedded, padding, own_cache)
+        else:
+            mask = create_bidirectional_mask(config, embedded, padding)
+        cross = (
+            None if encoded is None else create_bidirectional_mask(config, embedded, encoded_padding, encoded)
+        )
+        x = self.embed_norm(x)
+        for layer in self.layers:
+            x = layer(x, Context(mask, rotation, cache, encoded, cross))
+        return self.final_norm(x)
+
+
+class MegadeepModel(PreTrainedModel):
+    config_class = MegadeepConfig
+    supports_gradient_checkpointing = _supports_sdpa = _supports_attention_backend = True
+    _no_split_modules = ("Layer",)
+
+    def __init__(self, config: MegadeepConfig) -> None:
+        super().__init__(config)
+        self.embed = nn.ModuleDict({"tokens": nn.Embedding(config.vocab_size, config.hidden_size)})
+        self.head = (
+            None if config.tie_word_embeddings else nn.Linear(config.hidden_size, config.vocab_size, False)
+        )
+        for stack, layers in config.stacks.items():
+            self.add_module(stack, Stack(config, stack, layers))
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embed["tokens"]
+
+    def scored(self, x: Tensor, labels: Tensor | None) -> dict[str, Tensor | None]:
+        table: Any = (self.head or self.embed["tokens"]).weight
+        logits = F.linear(x.to(table.dtype), table)
+        loss = None if labels is None else F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+        return {"logits": logits, "loss": loss}
+
+
+class MegadeepForCausalLM(MegadeepModel, GenerationMixin):
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool = False,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        cache = kwargs.get("past_key_values", cache)
+        cache = DynamicCache() if use_cache and cache is None else cache
+        x = self.decoder(self.embed["tokens"](input_ids), attention_mask, position_ids, cache)
+        following = None if labels is None else F.pad(labels[:, 1:], (0, 1), value=-100)
+        return CausalLMOutputWithPast(cache=cache, **self.scored(x, following))
+
+
+class MegadeepForMaskedLM(MegadeepModel):
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: Any
+    ) -> MaskedLMOutput:
+        return MaskedLMOutput(
+            **self.scored(self.encoder(self.embed["tokens"](input_ids), attention_mask), labels)
+        )
+
+
+class Encoder(nn.Module):
+    """The embeddings and the encoder, as `generate` calls them."""
+
+    def __init__(self, model: MegadeepModel) -> None:
+        super().__init__()
+        self.tokens, self.stack = model.embed["tokens"], model.encoder
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> BaseModelOutput:
+        return BaseModelOutput(last_hidden_state=self.stack(self.tokens(input_ids), attention_mask))
+
+
+class MegadeepForSeq2SeqLM(MegadeepModel, GenerationMixin):
+    def get_encoder(self, modality: str | None = None) -> Encoder:
+        return Encoder(self)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        encoder_outputs: BaseModelOutput | None = None,
+        cache: Cache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool = False,
+        **kwargs: Any,
+    ) -> Seq2SeqLMOutput:
+        cache = kwargs.get("past_key_values", cache)
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if use_cache and cache is None else cache
+        encoded = (encoder_outputs or self.get_encoder()(input_ids, attention_mask))[0]
+        if decoder_input_ids is None and labels is not None:
+            decoder_input_ids = F.pad(
+                labels[:, :-1].clamp(min=0), (1, 0), value=self.config.decoder_start_token_id
+            )
+        embedded = self.embed["tokens"](decoder_input_ids)
+        x = self.decoder(embedded, decoder_attention_mask, None, cache, encoded, attention_mask)
+        return Seq2SeqLMOutput(cache=cache, encoder_last_hidden_state=encoded, **self.scored(x, labels))
