@@ -49,6 +49,11 @@ install_once peers pip install --quiet --no-deps torchscale==0.3.0 fairscale==0.
 # Apart, because it would replace tokenizers 1 with an older version. The tests need both.
 install_once transformers pip install --quiet --no-deps --upgrade --target "$prefix/transformers" \
     transformers==5.27.1 tokenizers==0.23.3 regex typer annotated-doc shellingham
+if ((${#tier[@]} == 0)) && [[ -z $torch ]]; then
+    # Apart too, with its own numpy and hub client. accelerate would bring another torch.
+    install_once lm_eval pip install --quiet --upgrade --target "$prefix/lm_eval" lm_eval==0.4.13
+    install_once accelerate pip install --quiet --no-deps --upgrade --target "$prefix/lm_eval" accelerate
+fi
 # Many tests wait for ranks to start or to time out, so two run at once. A worker takes neighbouring tests, which
 # share fixtures, and then helps the other.
 OMP_WAIT_POLICY=passive exec pytest --numprocesses=2 --dist=worksteal "${tier[@]}" "${words[@]}" "${folders[@]}"

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from megadeep.config.reference import reference
+from megadeep.plan.exporting import table
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(ROOT.glob("docs/*.md"))
@@ -12,6 +13,10 @@ PAGES = sorted(ROOT.glob("docs/*.md"))
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs/configuration.md").read_text().endswith(reference())
+
+
+def test_the_table_of_stock_classes_is_current():
+    assert table() in (ROOT / "docs/export.md").read_text()
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)

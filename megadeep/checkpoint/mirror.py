@@ -61,7 +61,7 @@ class Mirror:
                 _write(self.url / name, (run_folder / name).read_bytes())  # The run may be appending to it.
 
     def download_logs(self, run_folder: Path) -> None:
-        for name in (name for name in _LOGS[1:] if not (run_folder / name).exists()):
+        for name in _LOGS[1:]:
             with suppress(FileNotFoundError):
                 (run_folder / name).write_bytes((self.url / name).read_bytes())
 

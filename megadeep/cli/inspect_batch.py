@@ -8,7 +8,7 @@ from typing import Any
 
 from megadeep.cli.output import print_json
 from megadeep.errors import UserError
-from megadeep.text import printable
+from megadeep.text import printable, without_credentials
 
 Record = dict[str, Any]
 _ORDER_KEYS = ("data.", "run.seed", "train.global_batch")
@@ -19,7 +19,7 @@ def run(path: str, step: int, *, as_json: bool) -> None:
 
     folder = Path(path).expanduser()
     if not (folder / "metrics.jsonl").is_file():
-        raise UserError(f"--batch needs a run folder, and {path} has no metrics.jsonl")
+        raise UserError(f"--batch needs a run folder on a disk, and {without_credentials(path)} is none")
     line = next((line for line in _records(folder / "metrics.jsonl") if line.get("step") == step), None)
     if line is None:
         raise UserError(f"{folder / 'metrics.jsonl'} has no step {step}")

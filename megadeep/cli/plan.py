@@ -79,18 +79,23 @@ def _print_ranking(plan: dict[str, Any]) -> None:
         return
     print(f"\nLayouts that fit {devices}, by estimate, best first:")
     own = plan["own_layout"]
+    too_large = ", which does not fit" * bool(
+        own and own["estimated_peak_memory"] > 0.9 * cluster["device_memory"]
+    )
     rows = [
         [
             *(override.partition("=")[2] for override in layout["overrides"]),
             byte_size(layout["estimated_peak_memory"]),
             f"{layout['estimated_bubble']:.0%}",
             f"{layout['estimated_mfu']:.1%}",
-            f"{layout['estimated_relative_time']:.2f}" + " (the config's own)" * (layout == own),
+            f"{layout['estimated_relative_time']:.2f}" + f" (the config's own{too_large})" * (layout == own),
         ]
         for layout in layouts + [own] * (own is not None and own not in layouts)
     ]
     keys = [override.partition("=")[0].partition(".")[2] for override in layouts[0]["overrides"]]
     print_table([*keys, "memory", "bubble", "MFU", "time"], rows)
+    if own is None:
+        print("The config's own layout and batch do not divide among so many devices.")
     if layouts[0]["estimated_bubble"] > 0.25:
         print("So large a bubble means that train.global_batch is too small to keep these devices busy.")
     print(f"\nOverrides for the best:\n  {' '.join(layouts[0]['overrides'])}")

@@ -20,6 +20,12 @@ def run(args: argparse.Namespace) -> None:
     except ModuleNotFoundError as error:
         raise UserError(f"report needs {error.name}, which is missing: pip install plotly pyarrow") from None
 
+    from megadeep.config.section import is_url
+
+    if any(map(is_url, args.runs)):
+        raise UserError(
+            "report reads folders on a disk; download the mirror's metrics.jsonl and events.jsonl"
+        )
     out = Path(args.out).expanduser()
     write_report([Path(run).expanduser() for run in args.runs], out)
     print(printable(f"wrote {out}"))

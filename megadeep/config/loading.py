@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -98,6 +99,15 @@ def _resolved(phase: Phase, config: Config) -> Phase:
 
 def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     """A run's length in steps displaces an earlier one in tokens, and the other way round."""
+    if found := re.fullmatch(r"phases\.(\d+)\.set\.(.+)", key):  # Its keys hold dots, and apply in order.
+        phases, (number, own) = settings.get("phases"), (int(found[1]), found[2])
+        if isinstance(phases, list) and number < len(phases) and isinstance(phases[number], dict):
+            keys = phases[number].get("set")
+            kept = (
+                {name: each for name, each in keys.items() if name != own} if isinstance(keys, dict) else {}
+            )
+            phase = phases[number] | {"set": kept | {own: value}}
+            return settings | {"phases": [*phases[:number], phase, *phases[number + 1 :]]}
     given = value if key == "train" and isinstance(value, dict) else {key.removeprefix("train."): value}
     train = settings.get("train")
     if isinstance(train, dict) and any(given.get(name) is not None for name in _LENGTHS):

@@ -8,6 +8,8 @@ from megadeep.config.section import ClassName, NonNegative, Number, Positive, Se
 from megadeep.rules import RULES, Arch, BetaPlacement, Constants, Depth, Rule, RuleName, stack_depths
 
 MAX_LAYERS = 1_000_000
+# Settings that the same weights can go on under.
+FREE_KEYS = {"dropout", "embedding_gradient", "attend_across_documents", "rope_base", "rope_scaling"}
 PositiveNumber = Annotated[Number, Field(gt=0)]
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from megadeep.config.loading import phase_configs
+from megadeep.config.model import FREE_KEYS
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 
@@ -32,6 +33,11 @@ def programme(config: Config, step: int = 0, tokens_read: int = 0) -> list[Stret
     """The present phase and those after it. Only a run that is done has a stretch with no step."""
     stretches: list[Stretch] = []
     for number, own in enumerate(phase_configs(config)):
+        for key, value in _fixed(own).items():
+            if value != (was := _fixed(config)[key]):
+                raise UserError(
+                    f"phases.{number - 1}: {key} cannot change within a run, from {was} to {value}"
+                )
         stop = end = _step_at(own.train.steps, own.train.tokens, own, step, tokens_read)
         if own.phases:
             following = own.phases[0]
@@ -51,6 +57,12 @@ def programme(config: Config, step: int = 0, tokens_read: int = 0) -> list[Stret
         stretches.append(Stretch(number, own, step, stop))
         step, tokens_read = stop, tokens_read + stretches[-1].tokens
     return stretches
+
+
+def _fixed(config: Config) -> dict[str, object]:
+    model = {f"model.{key}": value for key, value in config.model.model_dump(exclude=FREE_KEYS).items()}
+    table = config.data.seq_len if config.model.positions == "learned" else None
+    return model | {"optimizer.name": config.optimizer.name, "data.seq_len of learned positions": table}
 
 
 def _step_at(steps: int | None, tokens: int | None, config: Config, step: int, tokens_read: int) -> int:

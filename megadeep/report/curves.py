@@ -80,7 +80,7 @@ def curves_figure(runs: dict[str, RunLogs]) -> go.Figure:
     for panel, key in enumerate(keys):
         place = {"row": panel // 2 + 1, "col": panel % 2 + 1}
         if key == "grad_norm":
-            figure.update_yaxes(type="log", tickformat="~g", minorloglabels="complete", **place)
+            figure.update_yaxes(type="log", tickformat="~g", dtick="D2", **place)
         elif key == "lr":
             figure.update_yaxes(rangemode="tozero", tickformat="~e", **place)
         elif key == "tokens_per_second":

@@ -74,11 +74,10 @@ def read_run(folder: Path) -> RunLogs:
         tokens = np.where(np.isnan(columns["tokens_read"]), columns["tokens"], columns["tokens_read"])
         hours = np.nancumsum(columns["step_seconds"]) / 3600
         axes = {name: _known(steps, values) for name, values in zip(AXES[1:], (tokens, hours), strict=True)}
-        last_step = int(np.nanmax(columns["step"], initial=0))
+        events = _read_events(folder)
+        last_step = int(np.nanmax(steps, initial=0) or max((event["step"] for event in events), default=0))
         layers = _read_layers(folder / "layers.jsonl")
-        return RunLogs(
-            curves, layers, _read_events(folder), last_step, read_layer_use(folder), smoothed, axes
-        )
+        return RunLogs(curves, layers, events, last_step, read_layer_use(folder), smoothed, axes)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
 

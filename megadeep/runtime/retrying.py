@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_BETWEEN_WARNINGS = 1, 15, 300
+_FIRST_PAUSE, _LONGEST_PAUSE, SECONDS_BETWEEN_WARNINGS = 1, 15, 300
 
 
 class Retrying:
@@ -37,7 +37,7 @@ class Retrying:
             except Exception as error:
                 self.error, now = error, time.monotonic()
                 self.failing_since = self.failing_since or now
-                if now - told >= _SECONDS_BETWEEN_WARNINGS:
+                if now - told >= SECONDS_BETWEEN_WARNINGS:
                     self.has_news, told = True, now
             self._abandoned.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
+from megadeep.config.model import FREE_KEYS
 from megadeep.config.training import TrainConfig
 from megadeep.errors import UserError
 from megadeep.optim.scaling import Scaling
 
-# Model settings that the same weights can go on under.
-_FREE_MODEL_KEYS = {"dropout", "embedding_gradient", "attend_across_documents", "rope_base", "rope_scaling"}
-_LOSS_KEYS = {f"model.{key}" for key in _FREE_MODEL_KEYS} | {"data.seq_len", "data.mask_rate"}
+_LOSS_KEYS = {f"model.{key}" for key in FREE_KEYS} | {"data.seq_len", "data.mask_rate"}
 _LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss"}
 # Besides the data and the optimizer: what a run's config.yaml would claim of steps trained without it.
 _TRAINING_KEYS = _LOSS_KEYS | {"run.seed"}
@@ -60,7 +59,7 @@ def fixed_settings(run: RunRecord) -> dict[str, Any]:
     """With defaults worked out, so that `null` equals the value it stands for."""
     spec = run.spec
     model = spec.config
-    values = model.model_dump(exclude=_FREE_MODEL_KEYS)
+    values = model.model_dump(exclude=FREE_KEYS)
     constants = [spec.constants_of(depth) for depth in model.stacks]
     alphas, betas = zip(*constants, strict=True)
     values |= {"kv_heads": model.key_heads, "ffn_hidden": model.ffn_width, "vocab_size": spec.vocabulary.size}

@@ -11,7 +11,7 @@ from megadeep.errors import blaming
 from megadeep.runtime.compute import ComputeRequest, choose_compute
 from megadeep.runtime.session import Session
 from megadeep.train.callback import import_callback
-from megadeep.train.changes import refuse_incompatible, refuse_other_optimizer
+from megadeep.train.changes import refuse_incompatible
 from megadeep.train.resume import continued_data
 from megadeep.train.setup import Opened, open_inputs
 
@@ -55,5 +55,4 @@ def _open(
 
 def _continued(earlier: Opened, opened: Opened, data: Data, samples: int, leads: bool) -> Data:
     refuse_incompatible(earlier.record, opened.record, _BEFORE)
-    refuse_other_optimizer(earlier.record, opened.record, _BEFORE)
     return opened.data.continued(data.identity, earlier.record.config, samples) if leads else data

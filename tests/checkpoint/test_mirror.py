@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from functools import partial
 
 import pytest
@@ -19,6 +20,8 @@ from tests.checkpoint.s3 import SECRET, Server
 from tests.commands import MEGADEEP, call, run, started, wait_until
 from tests.gpu.support import GPU
 from tests.runs import column, events, layout, overrides
+
+pytestmark = pytest.mark.slow
 
 SHAPE = {"model.layers": 2, "train.global_batch": 4, "checkpoint.every": 2, "checkpoint.keep": 2}
 SHAPE |= {"checkpoint.mirror_seconds": 5}
@@ -77,7 +80,6 @@ def test_it_is_pruned_like_the_run_folder_and_gets_each_manifest_last(tmp_path, 
         assert (Mirror(Url(url)).path(10) / file.name).read_bytes() == file.read_bytes()
 
 
-@pytest.mark.slow
 def test_a_run_killed_in_an_upload_goes_on_from_the_mirror_on_another_layout(tmp_path, server, train, bucket):
     (url, gate), folder = bucket, tmp_path / "run"
     settings = SHAPE | {"train.steps": 40, "checkpoint.every": 0}
@@ -137,10 +139,11 @@ def test_a_slow_store_holds_up_no_step_and_no_pruning_takes_its_checkpoint(tmp_p
         if method == "PUT" and "rank-" in path and not gate.holding.is_set():
             gate.holding.set()
             wait_until((tmp_path / "trained").exists)
+            time.sleep(12)
 
     gate.holds = holds
     settings = {"checkpoint.mirror": url, "checkpoint.keep": 1, "train.steps": 200, "checkpoint.every": 10}
-    train(tmp_path, SHAPE, settings, callbacks=[Releases()])
+    assert "checkpoint.mirror is slow" in train(tmp_path, SHAPE, settings, callbacks=[Releases()]).output
     uploaded = [event["step"] for event in events(tmp_path, "upload")]
     assert (len(uploaded), uploaded[0] < 150, steps_at(url), Store(tmp_path).steps()) == (
         2,
@@ -162,6 +165,32 @@ def test_another_runs_mirror_is_left_alone(tmp_path, train, bucket):
     with pytest.raises(RunError, match="holds the checkpoints of another run"):
         train(tmp_path / "third", settings, {"checkpoint.mirror_seconds": 8})
     assert len(gate.writes) == writes
+
+
+def test_a_mirror_is_taken_over_only_on_purpose_and_then_shuts_out_the_old_folder(tmp_path, train):
+    settings = SHAPE | {"checkpoint.mirror": tmp_path / "mirror", "train.stop_after": 2}
+    first = train(tmp_path / "first", settings)
+    with pytest.raises(UserError, match="init_from starts a new run"):
+        train(tmp_path / "second", settings, {"train.init_from": first.folder})
+    with pytest.raises(UserError, match="is no mirror"):
+        train(
+            tmp_path / "second", {"checkpoint.mirror": train(tmp_path / "plain", {"train.steps": 0}).folder}
+        )
+    (tmp_path / "second").mkdir()
+    (tmp_path / "second/metrics.jsonl").write_text('{"step": 1}\n')  # of a start that found the store down
+    assert train(tmp_path / "second", settings, {"train.stop_after": 3}).column("step") == [1, 2, 3]
+    with pytest.raises(UserError, match="holds the checkpoints of another run"):
+        train(first.folder, settings)
+
+
+def test_a_step_that_was_trained_again_is_uploaded_again(tmp_path, train):
+    mirror, settings = tmp_path / "mirror", SHAPE | {"train.steps": 4}
+    train(tmp_path / "run", settings, {"checkpoint.mirror": mirror})
+    shutil.rmtree(Store(tmp_path / "run").path(4))
+    train(tmp_path / "run", settings, {"optimizer.lr": 0.01})
+    train(tmp_path / "run", settings, {"optimizer.lr": 0.01, "checkpoint.mirror": mirror})
+    there, here = (Store(each).path(4) / "rank-00000.safetensors" for each in (mirror, tmp_path / "run"))
+    assert there.read_bytes() == here.read_bytes()
 
 
 class GoesBack(InStep):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import megadeep
 from megadeep.config.loading import load_config
+from megadeep.data.tokenizer.loading import load_tokenizer
 from tests.commands import MEGADEEP, call, run
 from tests.data.support import SHARED, bpe_files, needs_shared
 from tests.data.test_examples import TEMPLATE, turns
@@ -185,10 +186,7 @@ def test_a_published_model_gives_the_logits_and_the_loss_of_transformers(capsys,
     logits = megadeep.load(tmp_path / "run")(torch.tensor([theirs["ids"][:128]]))
     torch.testing.assert_close(logits, torch.load(tmp_path / "logits"), atol=1e-3, rtol=0)
     data = load_config(tmp_path / "run/config.yaml", ["data.valid=0"]).data
-    assert (
-        megadeep.data.tokenizer.loading.load_tokenizer(data.tokenizer).encode([text])[0].tolist()
-        == theirs["ids"]
-    )
+    assert load_tokenizer(data.tokenizer).encode([text])[0].tolist() == theirs["ids"]
     torch.tensor(theirs["ids"][: 4 * 128 + 1]).numpy().astype("uint16").tofile(tmp_path / "ids.bin")
     words = "eval", tmp_path / "run", "data.token_dtype=uint16", "--data", tmp_path / "ids.bin", "--json"
     assert json.loads(run(*MEGADEEP, *words)[1])["loss"] == pytest.approx(theirs["loss"], rel=1e-5)

@@ -64,6 +64,10 @@ def test_only_the_completion_and_its_end_count(tmp_path):
     [
         (TEMPLATE, "<user>a<|end|><assistant>«a<|end|>»<user>c<|end|><assistant>«d<|end|>»"),
         (MARKING, "<user>a<|end|><assistant>«a»<|end|><user>c<|end|><assistant>«d»"),
+        (
+            TEMPLATE.replace(OPENING, ""),
+            "<user>a<|end|><assistant>«a<|end|>»<user>c<|end|><assistant>«d<|end|>»",
+        ),
         (THINKING, "<user>a<|end|><assistant>«a<|end|>»<user>c<|end|><assistant>«<think></think>d<|end|>»"),
     ],
 )
@@ -71,6 +75,20 @@ def test_only_the_assistants_turns_count(tmp_path, template, expected):
     file = records(tmp_path / "a.jsonl", {"messages": turns("a", "a", "c", "d")})
     data = opened(file, seq_len=99, valid=0, chat_template=write(tmp_path / "t.jinja", template))
     assert examples_in(data) == [expected]
+
+
+def test_a_template_that_moves_the_systems_text_and_a_first_turn_of_the_assistant(tmp_path):
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
+        "{{ m.content }}]{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    chat = [{"role": "system", "content": "S"}, *turns("", "hello", "a", "b", "c", "d")[1:]]
+    file = records(tmp_path / "a.jsonl", {"messages": chat})
+    data = opened(file, seq_len=99, valid=0, chat_template=write(tmp_path / "t.jinja", template))
+    assert examples_in(data) == ["h«ello<|end|>»[a]«b<|end|>»[c]«d<|end|>»"]
+    file = records(tmp_path / "a.jsonl", {"messages": chat[1:4]})
+    data = opened(file, seq_len=99, valid=0, chat_template=write(tmp_path / "t.jinja", TEMPLATE))
+    assert examples_in(data) == ["<assistant>«hello<|end|>»<user>a<|end|><assistant>«b<|end|>»"]
 
 
 def test_a_prompt_of_messages_counts_only_in_its_completion(tmp_path):
@@ -144,6 +162,9 @@ def test_an_epoch_packs_each_example_that_fits_once(tmp_path, seed):
         ({"messages": [{"from": "human", "value": "a"}]}, "message 1 of 'messages' needs a 'role'"),
         ({"messages": turns([{"type": "image"}], "b")}, "text as its 'content'"),
         ({"messages": turns("a")}, "no message has the role 'assistant'"),
+        ({"messages": [{"role": "assistant", "text": "a"}]}, "text as its 'content'"),
+        ({"messages": [{"role": "Assistant", "content": "a"}]}, "write 'assistant'"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "leaves out the tool_calls"),
         ({"prompt": "a", "completion": 4}, "text under both"),
         ({"prompt": "\ud800", "completion": "a"}, "half of a surrogate pair"),
     ],
@@ -161,6 +182,7 @@ def test_a_bad_record_is_named_or_skipped(capsys, tmp_path, record, message):
     ("template", "message"),
     [
         (None, "has no chat template"),
+        (TEMPLATE.replace("m.content", "m.text"), "leaves out the content of message 2"),
         ("{% for %}", "line 1 of the chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ raise_exception.__globals__.items() }}", "unsafe"),

@@ -70,8 +70,11 @@ def test_each_kind_gives_our_ids_and_our_markers(tmp_path, files):
         for file, content in tokenizer_files(tokenizer, spec, pytest.fail).items():
             (tmp_path / name / file).write_text(json.dumps(content))
         ids = [row.tolist() for row in tokenizer.encode(TEXTS)]
+        # As in training, the mask stands for a word with its space.
+        one, two, three = (row.tolist() for row in tokenizer.encode(["b", "b a", "b a the"]))
+        ids.append([*one, vocabulary.mask_id, *three[len(two) :]])
         expected[name] = ids, {"eos": end, **vocabulary.special_ids}
-        questions[name] = {"folder": tmp_path / name, "texts": TEXTS}
+        questions[name] = {"folder": tmp_path / name, "texts": [*TEXTS, "b <|mask|> the"]}
     found = ask_transformers(questions)
     assert {name: (answer["ids"], answer["markers"]) for name, answer in found.items()} == expected
 

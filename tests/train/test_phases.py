@@ -201,6 +201,17 @@ def test_a_mistake_in_a_phase_is_named(phase, message):
         programme(load_config("tiny", [f"phases=[{phase}]"]))
 
 
+def test_an_override_reaches_into_a_phase():
+    scaling = "model.rope_scaling: {type: linear, factor: 2}"
+    words = [
+        "model.positions=rope",
+        f"phases=[{{after_step: 1, set: {{{scaling}, optimizer.betas.0: 0.5}}}}]",
+    ]
+    words += ["phases.0.set.model.rope_scaling.factor=4", "phases.0.set.optimizer.betas.0=0.25"]
+    later = programme(load_config("tiny", words))[1].config
+    assert (later.model.rope_scaling.factor, later.optimizer.betas[0]) == (4, 0.25)
+
+
 def test_a_phases_paths_hold_in_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config("tiny", ["phases=[{after_step: 1, set: {data: {train: next.txt}}}]"])

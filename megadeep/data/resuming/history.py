@@ -22,7 +22,7 @@ class PastSample:
     stop: int
     """The sample's inputs are its source's tokens from `start` to here. For a pair, they are both sides.
 
-    For packed examples, they include any that were left out as too long.
+    For packed examples, they also span each one's last token, and any that were left out as too long.
     """
     ids: list[int] | None = None
     """None for a dataset object, which only its own script can open."""
@@ -55,7 +55,9 @@ def past_samples(
                 if stretch.slot <= slot <= stretch.slot + stretch.slots - length:
                     first = tasks[now].slots_before(stretch.new_token) + slot - stretch.slot
                     corpus, (start, stop) = tasks[now].corpus, tasks[now].tokens(first, first + length)
-                    ids = [max(stored, ~stored) for stored in corpus.tokens[start:stop].tolist()]
+                    packed = corpus.example_lengths is not None
+                    read = tasks[now].row(first, first + 1, 0).inputs if packed else corpus.tokens[start:stop]
+                    ids = [max(marked, ~marked) for marked in read.tolist()]
                     text = tokenizer.decode(ids) if data.tokenizer == tokenizer.record else None
                     return PastSample(number, corpus.name, start, stop, ids, text)
         raise UserError(f"the text of sample {number:,} has since been changed or taken out of data.train")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ COMPLETION_KEYS = ("prompt", "completion")
 
 Message = dict[str, Any]
 _MARKS = re.compile(f"[{OPENS}{CLOSES}]")
+_PROBE = "\ufdd2"  # no character either
 
 
 class Example(NamedTuple):
@@ -43,13 +44,17 @@ def messages_in(record: Mapping[str, Any], key: str) -> list[Message]:
     messages = []
     for number, message in enumerate(listed, 1):
         # Parquet gives each message every field that any has.
-        message = {"content": ""} | {name: value for name, value in message.items() if value is not None}
-        content = message["content"]
+        message = {name: value for name, value in message.items() if value is not None}
+        content = message.setdefault("content", "" if message.get("tool_calls") else None)
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             texts = [part.get("text") for part in content]
             message["content"] = "".join(texts) if all(isinstance(text, str) for text in texts) else None
         if not isinstance(message.get("role"), str) or not isinstance(message["content"], str):
             raise ValueError(f"message {number} of {key!r} needs a 'role', and text as its 'content'")
+        if message["role"] != "assistant" == message["role"].strip().lower():
+            raise ValueError(
+                f"message {number} of {key!r} has the role {message['role']!r}; write 'assistant'"
+            )
         if _MARKS.search(message["content"]):
             raise ValueError(f"message {number} of {key!r} holds U+FDD0 or U+FDD1, which are no characters")
         messages.append(message)
@@ -73,25 +78,39 @@ def _chat(messages: list[Message], first: int, tools: Any, template: ChatTemplat
         ends = [len("".join(pieces[: count + 1])) for count in range(len(pieces))]
         marked = zip(turns, ends[0::2], ends[1::2], strict=False)
         return Example(text, [(start, stop) for turn, start, stop in marked if turn >= first], contents)
-    counted = [_turn(text, messages[: turn + 1], tools, template) for turn in turns if turn >= max(first, 1)]
-    return Example(text, counted, contents)
+
+    def render(listed: list[Message], prompting: bool = False) -> str:
+        return without_marks(template.render(listed, tools, prompting))
+
+    return Example(text, [_turn(text, messages, turn, render) for turn in turns if turn >= first], contents)
 
 
-def _turn(text: str, messages: Sequence[Message], tools: Any, template: ChatTemplate) -> tuple[int, int]:
-    """Where the last of `messages` lies in the whole chat's text: without its header, with its close."""
-    before = without_marks(template.render(messages[:-1], tools, prompting=True))
-    through = without_marks(template.render(messages, tools))
-    start = _shared(text, before)
+def _turn(text: str, messages: list[Message], turn: int, render: Callable[..., str]) -> tuple[int, int]:
+    """Where a turn lies in the whole chat's text: without its header, and with its close.
+
+    A template may write a turn differently when it is the last, or move the system's text about. So the
+    content is found as what changes when another takes its place.
+    """
+    earlier, message, later = messages[:turn], messages[turn], messages[turn + 1 :]
+    other = message | {"content": _PROBE}
+    probed = render([*earlier, other, *later])
+    if (
+        message.get("tool_calls")
+        and render([*earlier, {"role": "assistant", "content": message["content"]}, *later]) == text
+    ):
+        raise ValueError(f"the chat template leaves out the tool_calls of message {turn + 1}")
+    if _PROBE not in probed and not message.get("tool_calls"):
+        raise ValueError(f"the chat template leaves out the content of message {turn + 1}")
+    start, stop = _shared(text, probed), len(text) - _shared(text[::-1], probed[::-1])
+    # What the model would write after the opening of its turn counts too, such as an empty reasoning.
+    opened, through = render(earlier, prompting=True) if earlier else "", render([*earlier, message])
+    if earlier and text.startswith(opened) and (_PROBE not in probed or opened != render(earlier)):
+        start = min(start, len(opened))
     if text.startswith(through):
         return start, len(through)
-    # Some templates write the last turn differently, for instance with its reasoning.
-    answer = messages[-1]["content"].rpartition("</think>")[2].strip()
-    if not answer or answer not in through or (found := text.find(answer, start)) < 0:
-        raise ValueError(
-            f"message {len(messages)} cannot be found in what the chat template makes of the chat"
-        )
-    stop = found + len(answer)
-    return start, stop + _shared(text[stop:], through.rpartition(answer)[2])
+    if _PROBE not in probed:
+        raise ValueError(f"message {turn + 1} cannot be found in what the chat template makes of the chat")
+    return start, stop + _shared(text[stop:], render([*earlier, other]).rpartition(_PROBE)[2])
 
 
 def _shared(text: str, start: str) -> int:

@@ -144,7 +144,10 @@ def _texts_in_line(line: str, keys: Sequence[str]) -> tuple[str, ...] | str:
         return record
     for key in keys:
         if key not in record and key not in (record := dict(_fields(record)) | record):
-            return f"there is no key {key!r}, only {_some(dict(_fields(record)))}; {_naming_hint(keys)}"
+            hint = _naming_hint(keys) + ", and fine-tuning takes 'prompt' with 'completion'" * (
+                "prompt" in record
+            )
+            return f"there is no key {key!r}, only {_some(dict(_fields(record)))}; {hint}"
         if not isinstance(text := record[key], str):
             return f"{key!r} is {_JSON_KINDS.get(type(text), 'a number')}, not text"
         if not escapes_are_sound and (half := re.search("[\ud800-\udfff]", text)):

@@ -53,6 +53,8 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
 
 def use_chat_template(tokenizer: Tokenizer, path: str) -> None:
     """Replaces the tokenizer's own by that in a Jinja file."""
+    if path.lower().endswith(".json"):
+        raise UserError(f"{path} is JSON; save the text of its chat_template as a .jinja file")
     record = tokenizer.record
     tokens = {} if record.end_id is None else {"eos_token": tokenizer.spelling(record.end_id)}
     template = ChatTemplate(read_text(path, MAX_TEMPLATE_BYTES), tokens | record.special_tokens)

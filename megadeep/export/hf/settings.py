@@ -74,6 +74,8 @@ def _modern(spec: ModelSpec, model_type: str) -> dict[str, Any]:
         alpha = spec.constants_of(config.stacks[0]).alpha
         settings |= dict.fromkeys(("full_attn_alpha_factor", "mlp_alpha_factor"), alpha)
         settings |= dict.fromkeys(("num_local_experts", "num_experts_per_tok"), 1)
+        if config.hidden % 8 or config.ffn_width % 8:  # The grouped GEMM takes only aligned rows.
+            settings["experts_implementation"] = "eager"
         settings["layer_types"] = ["full_attention"] * config.layers
     return _sizes(config) | settings
 

@@ -1,5 +1,6 @@
 """`checkpoint.mirror`: uploads beside the training, and the way back from them."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Generator, Iterator
@@ -13,14 +14,14 @@ from megadeep.checkpoint.manifest import MANIFEST, DamagedCheckpoint, read_manif
 from megadeep.checkpoint.mirror import RUN_ID, Mirror
 from megadeep.checkpoint.url import Url
 from megadeep.errors import RunError, UserError
-from megadeep.runtime.retrying import Retrying
+from megadeep.runtime.retrying import SECONDS_BETWEEN_WARNINGS, Retrying
 from megadeep.train.callback import Callback
 
 if TYPE_CHECKING:
     from megadeep.train.trainer import Trainer
 
 _POLL_SECONDS = 0.05
-_GLANCE_SECONDS = 10  # that a start with checkpoints of its own waits for the store
+_GLANCE_SECONDS = 10  # A store that takes longer may be called slow, and holds up no start that can go on.
 
 
 class Status(IntEnum):
@@ -51,6 +52,7 @@ class Mirroring(Callback):
         self._start = -1  # the last step that the run has in common with what the mirror held
         self._uploading: int | None = None
         self._must_prune = self._may_begin = self._is_idle = self._has_saved = False
+        self._job_began, self._warned = time.monotonic(), -math.inf
         self._refusal: str | None = None
         self._work: Iterator[None] | None = None
         self._job = Retrying(self._look) if self.world.leads else None
@@ -65,9 +67,17 @@ class Mirroring(Callback):
             time.sleep(_POLL_SECONDS)
         if (found := self._job.result) is None:
             return []
-        if has_own and self._is_anothers(found):
+        if has_own and found.steps and self._is_anothers(found.run_id):
             raise UserError(self._another_run())
-        return [] if has_own else list(map(self.mirror.path, found.steps))
+        if has_own or not found.steps:
+            return []
+        if found.run_id is None:
+            raise UserError(
+                f"checkpoint.mirror={self.mirror.url} holds checkpoints, but is no mirror, and would be pruned. "
+                "To start from it, give it as train.branch_from"
+            )
+        self._refuse_another_origin(found.steps[0])
+        return list(map(self.mirror.path, found.steps))
 
     def up_to(self, last: int) -> list[Url]:
         return [self.mirror.path(step) for step in sorted(self.held, reverse=True) if step <= last]
@@ -83,7 +93,7 @@ class Mirroring(Callback):
         if status == Status.HAS_NEWS:
             self.trainer.console.warn(f"checkpoint.mirror fails, and is tried again: {self._trouble()}")
         elif status == Status.IDLE and self._work is not None:
-            self._may_begin = not saving
+            self._may_begin, self._job_began = not saving, time.monotonic()
             next(self._work, None)
 
     def close(self) -> None:
@@ -105,6 +115,10 @@ class Mirroring(Callback):
         assert trainer.saved_step is not None
         self._waiting.add(trainer.saved_step)
         self._has_saved = True
+        if self._uploading is not None and trainer.step < trainer.steps and not trainer.stop_reason:
+            self._warn_if_slow(
+                f"step {self._uploading} is still on its way, and step {trainer.saved_step} waits"
+            )
         self._advance_now()
 
     def on_rollback(self, trainer: "Trainer") -> None:
@@ -124,6 +138,8 @@ class Mirroring(Callback):
             if given_up:
                 break
             self.advance(status, saving=False)
+            if now - began > _GLANCE_SECONDS:
+                self._warn_if_slow(f"the run's end waits for it, for up to {config.run.stall_seconds:,.0f} s")
             trainer.session.progressed()
             time.sleep(_POLL_SECONDS)
         trouble = self._refusal or self._trouble()
@@ -137,9 +153,8 @@ class Mirroring(Callback):
     def _all_work(self) -> Iterator[None]:
         found, start = self.world.on_leader(lambda: self._job and self._job.result), self._start
         assert found
-        if self.world.on_leader(lambda: self._is_anothers(found)):
-            self._refusal = self._another_run()
-            self.trainer.stop("checkpoint.mirror")
+        if self.world.on_leader(lambda: found.steps and self._is_anothers(found.run_id)):
+            self._give_way()
             return
         self.held = {step for step in found.steps if step <= start and step not in found.stale}
         self._later = set(found.steps) - self.held
@@ -149,7 +164,7 @@ class Mirroring(Callback):
                 "passes it; to go on from it instead, start with an empty run.dir"
             )
         yield from self._on_leader(lambda: self.mirror.upload_logs(self._id_file.parent))
-        while True:
+        while not self._refusal:
             self._waiting -= self.held
             self._is_idle = not (self._must_prune or self._waiting)
             if self._must_prune:
@@ -179,7 +194,15 @@ class Mirroring(Callback):
             mirror.commit(folder, step, manifest)
             return True
 
-        yield from self._on_leader(lambda: mirror.withdraw(step))
+        def make_room() -> bool:
+            """Whether another job has taken the mirror over meanwhile."""
+            if not (taken := (run_id := mirror.run_id()) is not None and self._is_anothers(run_id)):
+                mirror.withdraw(step)
+            return taken
+
+        if (yield from self._on_leader(make_room)):
+            self._give_way()
+            return
         if self._uploading is not None:
             self._job = Retrying(upload_own)
             yield
@@ -209,6 +232,16 @@ class Mirroring(Callback):
         yield
         return self.world.on_leader(lambda: job and job.result)
 
+    def _warn_if_slow(self, consequence: str) -> None:
+        now = time.monotonic()
+        if now - self._job_began > _GLANCE_SECONDS and now - self._warned > SECONDS_BETWEEN_WARNINGS:
+            self._warned = now
+            self.trainer.console.warn(f"checkpoint.mirror is slow: {consequence}")
+
+    def _give_way(self) -> None:
+        self._refusal, self._uploading = self._another_run(), None
+        self.trainer.stop("checkpoint.mirror")
+
     def _advance_now(self) -> None:
         self.advance(self.world.max([self.status])[0], saving=False)
 
@@ -224,9 +257,9 @@ class Mirroring(Callback):
         steps, own, stale = self.mirror.steps(), self.store.steps()[:1], []
         for step in set(steps) & set(own):  # A kill may have come between a rollback and its removals.
             with suppress(DamagedCheckpoint):
-                if (
-                    read_manifest(self.mirror.path(step)).progress
-                    == read_manifest(self.store.path(step)).progress
+                there, here = read_manifest(self.mirror.path(step)), read_manifest(self.store.path(step))
+                if there.progress == here.progress and (
+                    there.files == here.files or there.layout != here.layout
                 ):
                     continue
             stale.append(step)
@@ -235,14 +268,14 @@ class Mirroring(Callback):
     def _enter(self) -> list[int]:
         """Gives the run folder its id, and its logs if it goes on from the mirror. Returns its steps."""
         assert self._job is not None
-        found, run_id = self._job.result, None
+        found, new_id = self._job.result, f"{uuid.uuid4().hex}\n".encode()
         with named_failure("write", self._id_file):
             if self.trainer.restored.kind == "resume" and isinstance(self.trainer.restored.checkpoint, Url):
-                self.mirror.download_logs(self._id_file.parent)
-                run_id = found.run_id or uuid.uuid4().hex.encode()
-                self._job.result = found._replace(run_id=run_id)
-            if run_id or not self._id_file.exists():
-                self._id_file.write_bytes(run_id or uuid.uuid4().hex.encode())
+                if self._is_anothers(found.run_id):
+                    self.mirror.download_logs(self._id_file.parent)
+                self._id_file.write_bytes(found.run_id + new_id)
+            elif not self._id_file.exists():
+                self._id_file.write_bytes(new_id)
         if found is None and self.trainer.restored.kind != "resume":
             self.trainer.console.warn(
                 f"{self.mirror.url} has not answered, so the run starts anew. If it turns out to hold "
@@ -250,10 +283,20 @@ class Mirroring(Callback):
             )
         return self.store.steps()
 
-    def _is_anothers(self, found: _Found) -> bool:
-        return bool(found.steps) and not (
-            self._id_file.exists() and self._id_file.read_bytes() == found.run_id
-        )
+    def _is_anothers(self, run_id: bytes | None) -> bool:
+        """A folder that goes on from the mirror lengthens the id, which shuts out the folder before it."""
+        return not (run_id and self._id_file.exists() and self._id_file.read_bytes().startswith(run_id))
+
+    def _refuse_another_origin(self, step: int) -> None:
+        """A new run that was given another's config must not become that run."""
+        with suppress(DamagedCheckpoint):
+            theirs = read_manifest(self.mirror.path(step)).config["train"]
+            for key in ("init_from", "branch_from"):
+                if (own := getattr(self.trainer.config.train, key)) and own != theirs.get(key):
+                    raise UserError(
+                        f"train.{key} starts a new run, but checkpoint.mirror={self.mirror.url} holds the "
+                        "checkpoints of another; name another mirror"
+                    )
 
     def _another_run(self) -> str:
         return (
