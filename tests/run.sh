@@ -47,8 +47,7 @@ fi
 # Oracles for the tests only. Their own pins would replace torch.
 install_once peers pip install --quiet --no-deps torchscale==0.3.0 fairscale==0.4.13 megatron-core==0.16.1
 # Apart, because it would replace tokenizers 1 with an older version. The tests need both.
-install_once transformers pip install --quiet --no-deps --upgrade --target "$prefix/transformers" \
-    transformers==5.27.1 tokenizers==0.23.3 regex typer annotated-doc shellingham
+install_once transformers pip install --quiet --upgrade --target "$prefix/transformers" transformers==5.27.1
 if ((${#tier[@]} == 0)) && [[ -z $torch ]]; then
     # Apart too, with its own numpy and hub client. accelerate would bring another torch.
     install_once lm_eval pip install --quiet --upgrade --target "$prefix/lm_eval" lm_eval==0.4.13

@@ -24,4 +24,4 @@ class Cache:
         kept = self.once(owner, lambda: new.new_empty(self.batch, self.capacity, new.shape[2]))
         kept = kept[:, : self.length + new.shape[1]]
         kept[:, self.length :] = new
-        return kept.flatten(0, 1)
+        return kept.contiguous().flatten(0, 1)

@@ -62,7 +62,7 @@ def hf_module(arch: Arch, ours: str) -> str:
 
 
 _LLAMA_LAYER = {
-    **{f"attn.{ours}": f"self_attn.{theirs}" for ours, theirs in _ATTENTION.items()},
+    **{f"attn.{role}": f"self_attn.{role[0]}_proj" for role in _ATTENTION},
     **{f"attn.{role}_norm": f"self_attn.{role}_norm" for role in "qk"},
     **{f"ffn.{role}": f"mlp.{role}_proj" for role in ("up", "gate", "down")},
     "attn_norm": "input_layernorm",

@@ -73,7 +73,7 @@ class Mirroring(Callback):
             return []
         if found.run_id is None:
             raise UserError(
-                f"checkpoint.mirror={self.mirror.url} holds checkpoints, but is no mirror, and would be pruned. "
+                f"checkpoint.mirror={self.mirror.url} holds checkpoints, but is no mirror. "
                 "To start from it, give it as train.branch_from"
             )
         self._refuse_another_origin(found.steps[0])
