@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-# Reasons that name a GPU, the kind or version of torch, Apex, or the data beside the checkout.
-UNAVOIDABLE = re.compile(r"(?<!stand-in )\bGPUs?\b|CUDA (device|build)|torch \d|\bApex\b|shared/data")
+# Reasons that name a GPU, the kind or version of torch, Apex, the data beside the checkout, or the Hub.
+UNAVOIDABLE = re.compile(r"(?<!stand-in )\bGPUs?\b|CUDA (device|build)|torch \d|\bApex\b|shared/data|\bHub\b")
 
 
 def _refuse_avoidable_skip(report):

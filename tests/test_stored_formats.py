@@ -10,6 +10,8 @@ import megadeep
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.config.loading import load_config
 from tests.commands import MEGADEEP, call, run
+from tests.data.support import opened
+from tests.data.test_examples import examples_in
 from tests.runs import column, in_a_process
 
 VERSION_1 = Path(__file__).parent / "fixtures/v1"
@@ -68,3 +70,9 @@ def test_a_version_2_muon_run_goes_on_with_the_momentum_of_its_two_data_ranks(tm
 def test_version_1_files_verify(capsys, name, key, value):
     status, out, _ = call(capsys, "inspect", VERSION_1 / name, "--verify", "--json")
     assert (status, json.loads(out)[key]) == (0, value)
+
+
+def test_a_version_2_dataset_keeps_its_examples_and_their_template():
+    data = opened(VERSION_2 / "examples", seq_len=32, valid=0)
+    assert examples_in(data) == ["2+2=«4<|end|>»", "<user>a<|end|><assistant>«b<|end|>»"]
+    assert data.tokenizer.chat.render([{"role": "user", "content": "a"}]) == "<user>a<|end|>"

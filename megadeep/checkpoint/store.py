@@ -100,7 +100,9 @@ def candidates(location: str | os.PathLike[str]) -> Sequence[Location]:
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; give a checkpoint folder or a run folder")
     if not is_checkpoint_or_run(path):
-        raise UserError(f"{path} is neither a checkpoint nor a run folder")
+        is_export = (path / "config.json").exists() or (path / "megadeep.json").exists()
+        advice = "; `megadeep import` makes one of it" * is_export
+        raise UserError(f"{path} is neither a checkpoint nor a run folder{advice}")
     store = Store(path)
     if steps := store.steps():
         return [store.path(step) for step in steps]

@@ -107,6 +107,8 @@ def _prompts(args: argparse.Namespace) -> tuple[list["Prompt"], list["Prompt"]]:
 
     if args.system is not None and not args.chat:
         raise UserError("--system needs --chat")
+    if args.chat and not (args.prompt or args.prompts):
+        raise UserError("--chat needs --prompt or --prompts")
     in_files = (prompt for path in args.prompts for prompt in read_prompts(os.path.expanduser(path)))
     given = [*args.prompt, *in_files] or [""]
     system = [] if args.system is None else [{"role": "system", "content": args.system}]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from megadeep.data.text.decoding import read_text
 from megadeep.data.text.examples import messages_in
-from megadeep.data.text.files import InputFile
+from megadeep.data.text.files import InputFile, plain_suffix
 from megadeep.data.text.records import BadRecord, whole_records
 from megadeep.data.tokenizer.chat import without_marks
 from megadeep.data.tokenizer.core import Tokenizer
@@ -26,7 +26,7 @@ class Start(NamedTuple):
 
 def read_prompts(path: str) -> list[Prompt]:
     """A text file has one on each line that is not blank. JSONL has `prompt` or `messages` in each record."""
-    if not path.lower().endswith((".jsonl", ".ndjson", ".json")):
+    if plain_suffix(path) not in (".jsonl", ".ndjson", ".json"):
         prompts: list[Prompt] = [line for line in read_text(path, MAX_FILE_BYTES).split("\n") if line.strip()]
     else:
         prompts = []
@@ -59,7 +59,7 @@ def start_of(prompt: Prompt, tokenizer: Tokenizer, spec: ModelSpec, warn: Callab
         raise UserError("the prompt is empty, and this model needs some text to start from")
     if not translates:
         if len(ids) > most:
-            warn(f"the prompt has {len(ids):,} tokens; the model reads only the last {most:,}")
+            warn(f"the prompt {text[:20]!r}… has {len(ids):,} tokens; the model reads only the last {most:,}")
         return Start(ids[-most:] or [end])
     if len(ids) >= most:
         raise UserError(f"the prompt has {len(ids):,} tokens, and the model translates at most {most - 1:,}")

@@ -142,6 +142,11 @@ def test_the_tokenizer_goes_in_and_out_whole(capsys, tmp_path, saved):
         ("llama", {"intermediate_size": 44}, "but its config gives [44, 32]"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),
         ("qwen2", {"tie_word_embeddings": True}, "no place for the tensor lm_head.weight"),
+        ("llama", {"is_causal": False}, "is_causal=false"),
+        ("llama", {"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
+        ("llama", {"vocab_size": "270"}, 'vocab_size in config.json is "270", not a number'),
+        ("llama", {"rope_scaling": "linear"}, 'rope_scaling: "linear" is not a JSON object'),
+        ("llama", {"megadeep": {"seq_len": 1}}, "not valid at megadeep.model"),
         ("mistral", {"sliding_window": 8}, "sliding_window=8"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=true"),
         ("opt", {"word_embed_proj_dim": 16}, "word_embed_proj_dim=16"),
@@ -173,6 +178,8 @@ def test_it_reads_only_safetensors_and_runs_no_code(capsys, tmp_path, saved):
 def test_a_published_model_gives_the_logits_and_the_loss_of_transformers(capsys, tmp_path, name):
     text = (SHARED / "tinyshakespeare.txt").read_text()[:3000]
     status, _, err = call(capsys, "import", name, tmp_path / "run", "data.seq_len=128")
+    if "did not come from Hugging Face" in err:
+        pytest.skip("the Hub does not serve it here")
     assert status == 0, err
     question = {
         "ask": "score",

@@ -43,8 +43,27 @@ def answer(folder, texts, arch=None, inputs=None, prompts=None, new_tokens=None,
         found["loss"] = model(
             **inputs, labels=inputs.get("decoder_input_ids", inputs["input_ids"])
         ).loss.item()
+        if arch == "decoder":
+            found["differences"] = [
+                (a - b).abs().max().item() for a, b in equal_logits(model, inputs["input_ids"])
+            ]
         found["bf16"] = model.bfloat16()(**inputs).logits.float().tolist()
     return found
+
+
+def equal_logits(model, ids):
+    """With the cache passed by hand, with two rows packed into one, and with room for a new token."""
+    whole = model(ids).logits
+    yield model(ids[:, 3:], cache=model(ids[:, :3]).cache).logits, whole[:, 3:]
+    places = torch.arange(ids.shape[1]).repeat(1, 2)
+    yield (
+        model(ids.view(1, -1), position_ids=places, use_cache=False, return_dict=False)[0],
+        whole.flatten(0, 1),
+    )
+    size = whole.shape[-1]
+    model.resize_token_embeddings(size + 1)
+    yield model(inputs_embeds=model.get_input_embeddings()(ids)).logits[..., :size], whole
+    model.resize_token_embeddings(size)
 
 
 def until(ids, end):

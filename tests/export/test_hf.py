@@ -134,6 +134,7 @@ def test_transformers_gives_our_logits_and_our_greedy_text(capsys, tmp_path_fact
         if arch == "decoder":
             loss = F.cross_entropy(ours[:, :-1].flatten(0, 1), inputs["input_ids"][:, 1:].flatten())
             assert answer["loss"] == pytest.approx(loss.item(), rel=1e-5)
+            assert max(answer["differences"]) < 1e-4
 
     ended = arch == "encoder-decoder"
     assert answer["ids"] == [[*TEXTS[0].encode(), *[256] * ended]]
@@ -170,6 +171,24 @@ def test_import_gives_the_model_back(capsys, tmp_path, tmp_path_factory, exports
         torch.testing.assert_close(
             megadeep.load(tmp_path / "plain")(*tokens), original(*tokens), atol=1e-4, rtol=0
         )
+
+
+def test_changes_to_an_exports_folder_are_taken_or_refused(capsys, tmp_path, exports):
+    for name, change in (("MiniMax", {"rms_norm_eps": 0.5}), ("Megadeep, keel", {"alpha": {"decoder": 9}})):
+        config = shutil.copytree(exports / name, tmp_path / name) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    (tmp_path / "MiniMax/chat_template.jinja").write_text("{{ messages }}")
+    assert call(capsys, "import", tmp_path / "MiniMax", tmp_path / "run")[0] == 0
+    saved = Checkpoint(candidates(tmp_path / "run")[0]).manifest
+    assert (saved.spec.config.eps, saved.tokenizer["name"], saved.tokenizer["chat_template"]) == (
+        0.5,
+        "bytes",
+        "{{ messages }}",
+    )
+    assert (
+        "alpha in config.json has been changed"
+        in call(capsys, "import", config.parent, tmp_path / "other")[2]
+    )
 
 
 def test_an_export_that_was_trained_elsewhere_keeps_what_it_learned(capsys, tmp_path, exports):

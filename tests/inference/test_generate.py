@@ -157,5 +157,5 @@ def test_a_chat_is_its_template_around_the_prompt(capsys, tmp_path):
     )
     assert generated(capsys, folder, "a", "--prompts", file)[1]["ids"] == expected
     plain = train(tmp_path / "plain", shape).folder
-    assert "has no chat template" in call(capsys, "generate", plain, "--chat")[2]
+    assert "has no chat template" in call(capsys, "generate", plain, "--chat", "--prompt=a")[2]
     assert "a.jsonl, line 1" in call(capsys, "generate", plain, "--prompts", records(file, {"text": "a"}))[2]

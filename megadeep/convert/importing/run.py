@@ -12,6 +12,7 @@ from megadeep.config.data import BYTE_TOKENIZER, PYTHON_DOCS, PYTHON_DOCS_PAIRS
 from megadeep.config.loading import resolve_config
 from megadeep.config.whole import Config
 from megadeep.convert.importing import tokenizer as tokenizers
+from megadeep.convert.importing.description import Description, read_description
 from megadeep.convert.importing.settings import Described, described
 from megadeep.convert.importing.source import Source
 from megadeep.convert.importing.tensors import FOLDED, Fetch, fetcher, refuse_left_over, restorable
@@ -26,7 +27,6 @@ from megadeep.optim.scaling import Scaling
 from megadeep.optim.state import KINDS, OptimizerShard
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import Shard
-from megadeep.rules import Constants
 from megadeep.version import __version__
 
 _LONGEST_BY_DEFAULT = 4096  # with rotary positions
@@ -49,26 +49,32 @@ def import_model(
     refuse_occupied(out)
     source = Source(name)
     theirs = source.json("config.json")
-    ours = source.json("megadeep.json") or theirs.get("megadeep") or {}
-    model_type = str(theirs.get("model_type", "megadeep" if ours else None))
     with blaming(name):
-        found = _of_our_own(ours) if model_type == "megadeep" else described(theirs)
+        ours = read_description(source)
+        model_type = str(theirs.get("model_type", "megadeep" if ours else None))
+        found = _of_our_own(ours, theirs) if ours and model_type == "megadeep" else described(theirs)
         config = _config(found, out, overrides, bool(ours))
         _check_length(found, config, warn)
     require_trust(config.model, trust_code, name)
+    if "auto_map" in theirs and model_type != "megadeep":
+        warn(f"{name} names code of its own, which is not run: it is read as a stock {model_type}")
     source.open_tensors()
-    if ours and model_type != "megadeep":
-        restored = {key: ours["model"][key] for key in _OF_THE_RUN}
-        restored |= restorable(source, found.model, ours["model"]) if model_type in FOLDED else {}
-        found = found._replace(model=found.model | restored, positions=min(found.positions, ours["seq_len"]))
+    # An export whose settings were changed since is what they now say.
+    exported = ours if ours and not ours.edited(theirs) else None
+    if exported and model_type != "megadeep":
+        wanted = exported.model.model_dump()
+        restored = restorable(source, found.model, wanted) if model_type in FOLDED else {}
+        found = found._replace(model=found.model | restored | {key: wanted[key] for key in _OF_THE_RUN})
 
-    tokenizer = tokenizers.imported_tokenizer(source, ours.get("tokenizer"), found.vocab_size, warn)
+    tokenizer = tokenizers.imported_tokenizer(
+        source, ours.tokenizer if ours else None, found.vocab_size, warn
+    )
     opened = restore_tokenizer(tokenizer)
     copy = str(out / tokenizers.FOLDER) if tokenizer.definition else BYTE_TOKENIZER
     config = _config(found, out, overrides, bool(ours), copy)
     vocabulary = trained_vocabulary(opened, found.vocab_size, config.model.arch)
     constants = {depth.stack: config.model.constants(depth) for depth in config.model.stacks}
-    constants |= {stack: Constants(**each) for stack, each in ours.get("constants", {}).items()}
+    constants |= exported.constants if exported else {}
     record = RunRecord(
         megadeep=__version__,
         config=config.sections(),
@@ -97,18 +103,17 @@ def import_model(
     return checkpoint.manifest
 
 
-def _of_our_own(description: dict[str, Any]) -> Described:
-    try:
-        return Described(description["model"], description["vocabulary"]["size"], description["seq_len"])
-    except (KeyError, TypeError) as error:
-        raise UserError(f"its description of the model lacks {error}") from None
+def _of_our_own(ours: Description, theirs: dict[str, Any]) -> Described:
+    if edited := ours.edited(theirs):
+        raise UserError(f"{edited[0]} in config.json has been changed since the export; set it back")
+    return Described(ours.model.model_dump(), theirs.get("vocab_size", ours.vocabulary.size), ours.seq_len)
 
 
 def _config(
     found: Described, out: Path, overrides: Sequence[str], is_ours: bool, tokenizer: str = BYTE_TOKENIZER
 ) -> Config:
     model, is_rotary = found.model | {"vocab_size": found.vocab_size}, found.model.get("positions") == "rope"
-    if model.get("head_dim") and model["head_dim"] * model["heads"] == model["hidden"]:
+    if model["heads"] and model.get("head_dim") == model["hidden"] / model["heads"]:
         model["head_dim"] = None
     settings = {
         "run": {"dir": str(out)},
@@ -143,7 +148,8 @@ def _check_length(found: Described, config: Config, warn: Callable[[str], None])
 
 
 def _state(shard: Shard, fetch: Fetch, found: Described, name: str) -> OptimizerShard:
-    values = fetch(shard.name, shard.shape)
+    has_none = shard.name.endswith(tuple(f".{role}.bias" for role in found.absent_biases))
+    values = torch.zeros(shard.shape) if has_none else fetch(shard.name, shard.shape)
     if (
         shard.name in ("encoder.positions.weight", "decoder.positions.weight")
         and len(values) >= found.positions

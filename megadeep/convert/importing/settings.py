@@ -26,16 +26,22 @@ class Described(NamedTuple):
     vocab_size: int
     positions: int  # that it was made for
     window: int | None = None  # of sliding attention, which is full attention up to that length
+    absent_biases: tuple[str, ...] = ()  # the projections that have none, though others do
 
 
 class _Config:
-    def __init__(self, values: Settings) -> None:
+    def __init__(self, values: Any) -> None:
+        if not isinstance(values, dict):
+            raise UserError(f"{json.dumps(values)[:200]} is not a JSON object")
         self.values = values
 
     def __getitem__(self, key: str) -> Any:
-        if self.values.get(key) is None:
+        """A number that must be there."""
+        if (value := self.values.get(key)) is None:
             raise UserError(f"config.json lacks {key}")
-        return self.values[key]
+        if type(value) not in (int, float):
+            raise UserError(f"{key} in config.json is {json.dumps(value)[:200]}, not a number")
+        return int(value) if float(value).is_integer() else value
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
@@ -59,6 +65,8 @@ def described(values: Settings) -> Described:
     config = _Config(values)
     reader = config.choice("model_type", "", _READERS)
     config.require(quantization_config=None, add_cross_attention=False, pruned_heads={})
+    if values["model_type"] not in ("bert", "bart", "mbart"):
+        config.require(is_causal=True)
     return reader(config)
 
 
@@ -82,7 +90,10 @@ def _opt(config: _Config) -> Described:
         "activation": config.choice("activation_function", "relu", _ACTIVATIONS),
         "norm_eps": BUILT_IN_EPS,
     }
-    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=True)
+    absent = () if config.get("enable_bias", True) else ("q", "k", "v", "out", "up", "down")
+    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=True)._replace(
+        absent_biases=absent
+    )
 
 
 def _bert(config: _Config) -> Described:
@@ -105,22 +116,33 @@ def _bart(config: _Config) -> Described:
         "encoder_layers": config["encoder_layers"],
     }
     model |= {"hidden": config["d_model"], "heads": heads, "ffn_hidden": width, "norm_eps": BUILT_IN_EPS}
-    model["residual"] = "pre-ln" if config["model_type"] == "mbart" else "post-ln"
+    model["residual"] = "pre-ln" if config.get("model_type") == "mbart" else "post-ln"
     model["activation"] = config.choice("activation_function", "gelu", _ACTIVATIONS)
     return _with_vocabulary(config, model, config["max_position_embeddings"], tied=True)
 
 
 def _llama(config: _Config) -> Described:
-    kind, model = config["model_type"], _modern(config, 1e-6, 1e4)
+    kind, model = config.get("model_type"), _modern(config, 1e-6, 1e4)
     model |= {"residual": "pre-ln", "qk_norm": kind == "qwen3"}
-    model["bias"] = kind == "qwen2" or config.get("attention_bias", False) or config.get("mlp_bias", False)
+    biased = {"qkv": kind == "qwen2" or config.get("attention_bias", False)}
+    biased |= {
+        "out": kind != "qwen2" and biased["qkv"],
+        "ffn": kind == "llama" and config.get("mlp_bias", False),
+    }
+    roles = {"qkv": ("q", "k", "v"), "out": ("out",), "ffn": ("up", "gate", "down")}
+    absent = tuple(role for part, has_one in biased.items() if not has_one for role in roles[part])
+    model["bias"] = any(biased.values())
     if kind == "qwen3":
         model["head_dim"] = config.get("head_dim", 128)
     window = None
     if kind == "mistral" or config.get("use_sliding_window"):
-        window = config.values.get("sliding_window", 4096)
+        window = (
+            config["sliding_window"]
+            if config.get("sliding_window")
+            else config.values.get("sliding_window", 4096)
+        )
     return _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)._replace(
-        window=window
+        window=window, absent_biases=absent
     )
 
 
@@ -145,13 +167,14 @@ def _modern(config: _Config, eps: float, base: float) -> Settings:
         "head_dim": config.get("head_dim"),
     }
     model |= {"activation": "swiglu", "norm": "rmsnorm", "norm_eps": config.get("rms_norm_eps", eps)}
-    rope = _Config(config.get("rope_scaling") or config.get("rope_parameters", {}))
-    key = "rope_type" if rope.get("rope_type") else "type"
-    with blaming("rope_scaling" if config.get("rope_scaling") else "rope_parameters"):
+    with blaming(place := "rope_scaling" if config.get("rope_scaling") else "rope_parameters"):
+        rope = _Config(config.get(place, {}))
+        key = "rope_type" if rope.get("rope_type") else "type"
         rope.require(partial_rotary_factor=1, **rope.choice(key, "default", _USUAL_ROPE))
     model |= {"positions": "rope", "rope_base": rope.get("rope_theta", config.get("rope_theta", base))}
     if (kind := rope.get(key, "default")) != "default":
         length = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
+        length = config.get("original_max_position_embeddings", length)
         model["rope_scaling"] = {"type": kind, "factor": rope["factor"], "original_length": length}
     return model
 

@@ -59,7 +59,9 @@ class Source:
 
     def open_tensors(self) -> None:
         self.folder = self._download(_SETTINGS + _THE_REST) if self._on_hub else self.folder
-        names = set(map(str, self.json(_INDEX).get("weight_map", {}).values())) or {"model.safetensors"}
+        if not isinstance(places := self.json(_INDEX).get("weight_map", {}), dict):
+            raise UserError(f"{self.folder / _INDEX} is damaged: its weight_map is not a JSON object")
+        names = set(map(str, places.values())) or {"model.safetensors"}
         for name in sorted(names):
             if os.path.basename(name) != name or not (self.folder / name).is_file():
                 raise UserError(
@@ -84,6 +86,8 @@ class Source:
             values: Tensor = file.get_tensor(found)
         if values.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             raise UserError(f"{found} of {self.name} is {values.dtype}; a quantised model cannot be imported")
+        if not values.isfinite().all():
+            raise UserError(f"{found} of {self.name} holds values that are not finite")
         return values.float()
 
     def _download(self, patterns: list[str]) -> Path:

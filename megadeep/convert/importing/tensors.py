@@ -26,15 +26,11 @@ _GPT2_REST = {"embed.tokens": "wte", "decoder.positions": "wpe", "decoder.final_
 
 
 def fetcher(source: Source, model_type: str, spec: ModelSpec) -> Fetch:
-    if model_type == "megadeep":
-        return lambda name, shape: source.tensor(name)
     if model_type == "gpt2":
         return partial(_from_gpt2, source)
     if model_type in FOLDED:
         return partial(_unfolded, source, spec, Scales(spec))
-    return lambda name, shape: _or_zero_bias(
-        source, names.renamed(model_type, name, spec.config.layers), shape
-    )
+    return lambda name, shape: source.tensor(names.renamed(model_type, name, spec.config.layers))
 
 
 def refuse_left_over(source: Source, model_type: str, spec: ModelSpec) -> None:
@@ -52,7 +48,11 @@ def refuse_left_over(source: Source, model_type: str, spec: ModelSpec) -> None:
             scale = Scales(spec).of("embed.tokens", "weight") if model_type in FOLDED else 1
             if values.shape == own.shape and torch.equal(values / scale, own):
                 continue
-        elif not values.any():
+            raise UserError(
+                f"megadeep has no place for the tensor {name} of {source.name}, "
+                "as it differs from the token embedding"
+            )
+        if not values.any():
             continue
         raise UserError(f"megadeep has no place for the tensor {name} of {source.name}")
 
@@ -74,11 +74,6 @@ def restorable(source: Source, model: dict[str, Any], wanted: dict[str, Any]) ->
     return restored
 
 
-def _or_zero_bias(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
-    """Our model has all biases or none, and Qwen2 only some."""
-    return torch.zeros(shape) if name.endswith(".bias") and not source.find(name) else source.tensor(name)
-
-
 def _from_gpt2(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
     module, _, kind = name.rpartition(".")
     if module == "head":
@@ -96,7 +91,7 @@ def _unfolded(source: Source, spec: ModelSpec, scales: Scales, name: str, shape:
         return source.tensor(f"{names.BERT_HEAD_NORM}.{kind}") / (
             bert_head(spec).gain if kind == "weight" else 1
         )
-    values = _or_zero_bias(source, f"{names.hf_module(config.arch, module)}.{kind}", shape)
+    values = source.tensor(f"{names.hf_module(config.arch, module)}.{kind}")
     if module.endswith(".positions"):
         values = values[names.POSITION_OFFSET[config.arch] :]
     elif module.endswith((".k", ".v")) and config.key_heads < config.heads:

@@ -103,9 +103,11 @@ def _input_file(path: str, format: Format | None, encoding: str | None) -> Input
         raise UserError(message)
     if format is None:
         format = (
-            "parquet" if content.startswith(_PARQUET_START) else _FORMAT_OF_SUFFIX.get(_suffix(path), "text")
+            "parquet"
+            if content.startswith(_PARQUET_START)
+            else _FORMAT_OF_SUFFIX.get(plain_suffix(path), "text")
         )
-        if format == "text" and (message := records_in_text(path, _suffix(path), text)):
+        if format == "text" and (message := records_in_text(path, plain_suffix(path), text)):
             raise UserError(message)
     return InputFile(path, format, os.path.getsize(path))
 
@@ -113,7 +115,7 @@ def _input_file(path: str, format: Format | None, encoding: str | None) -> Input
 def _holds_documents(path: str, encoding: str | None) -> bool:
     if path.endswith(DATASET_SUFFIXES):
         return False
-    if _suffix(path) in _FORMAT_OF_SUFFIX:
+    if plain_suffix(path) in _FORMAT_OF_SUFFIX:
         return True
     if not os.path.isfile(path):
         return False
@@ -154,7 +156,7 @@ def walk(folder: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
 
 
-def _suffix(path: str) -> str:
+def plain_suffix(path: str) -> str:
     """In lower case, and without that of the compression."""
     stem, suffix = os.path.splitext(path.lower())
     return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix

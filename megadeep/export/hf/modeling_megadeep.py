@@ -16,6 +16,7 @@ from transformers.modeling_outputs import (
     Seq2SeqLMOutput,
 )
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import can_return_tuple
 
 ACTIVATIONS: dict[str, Any] = {"gelu": F.gelu, "gelu-tanh": nn.GELU("tanh"), "relu": F.relu, "swiglu": F.silu}
 
@@ -182,7 +183,7 @@ class Stack(nn.Module):
         else:
             x = x + self.positions(places)
         if self.is_decoder:
-            mask = create_causal_mask(config, embedded, padding, own_cache)
+            mask = create_causal_mask(config, embedded, padding, own_cache, places)
         else:
             mask = create_bidirectional_mask(config, embedded, padding)
         cross = (
@@ -198,6 +199,7 @@ class MegadeepModel(PreTrainedModel):
     config_class = MegadeepConfig
     supports_gradient_checkpointing = _supports_sdpa = _supports_attention_backend = True
     _no_split_modules = ("Layer",)
+    accepts_loss_kwargs = False  # The loss is a micro-batch's mean.
 
     def __init__(self, config: MegadeepConfig) -> None:
         super().__init__(config)
@@ -212,6 +214,18 @@ class MegadeepModel(PreTrainedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.embed["tokens"]
 
+    def set_input_embeddings(self, tokens: nn.Module) -> None:
+        self.embed["tokens"] = tokens
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        return self.head
+
+    def set_output_embeddings(self, head: nn.Linear) -> None:
+        self.head = head
+
+    def starts_a_cache(self, use_cache: bool | None) -> bool:
+        return use_cache is not False and not self.training
+
     def scored(self, x: Tensor, labels: Tensor | None) -> dict[str, Tensor | None]:
         table: Any = (self.head or self.embed["tokens"]).weight
         logits = F.linear(x.to(table.dtype), table)
@@ -220,24 +234,28 @@ class MegadeepModel(PreTrainedModel):
 
 
 class MegadeepForCausalLM(MegadeepModel, GenerationMixin):
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        use_cache: bool = False,
+        use_cache: bool | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         cache = kwargs.get("past_key_values", cache)
-        cache = DynamicCache() if use_cache and cache is None else cache
-        x = self.decoder(self.embed["tokens"](input_ids), attention_mask, position_ids, cache)
+        cache = DynamicCache() if cache is None and self.starts_a_cache(use_cache) else cache
+        embedded = self.embed["tokens"](input_ids) if inputs_embeds is None else inputs_embeds
+        x = self.decoder(embedded, attention_mask, position_ids, cache)
         following = None if labels is None else F.pad(labels[:, 1:], (0, 1), value=-100)
         return CausalLMOutputWithPast(cache=cache, **self.scored(x, following))
 
 
 class MegadeepForMaskedLM(MegadeepModel):
+    @can_return_tuple
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: Any
     ) -> MaskedLMOutput:
@@ -261,6 +279,7 @@ class MegadeepForSeq2SeqLM(MegadeepModel, GenerationMixin):
     def get_encoder(self, modality: str | None = None) -> Encoder:
         return Encoder(self)
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -270,11 +289,15 @@ class MegadeepForSeq2SeqLM(MegadeepModel, GenerationMixin):
         encoder_outputs: BaseModelOutput | None = None,
         cache: Cache | None = None,
         labels: Tensor | None = None,
-        use_cache: bool = False,
+        use_cache: bool | None = None,
         **kwargs: Any,
     ) -> Seq2SeqLMOutput:
         cache = kwargs.get("past_key_values", cache)
-        cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if use_cache and cache is None else cache
+        cache = (
+            EncoderDecoderCache(DynamicCache(), DynamicCache())
+            if cache is None and self.starts_a_cache(use_cache)
+            else cache
+        )
         encoded = (encoder_outputs or self.get_encoder()(input_ids, attention_mask))[0]
         if decoder_input_ids is None and labels is not None:
             decoder_input_ids = F.pad(
