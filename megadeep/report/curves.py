@@ -55,7 +55,12 @@ def curves_figure(runs: dict[str, RunLogs]) -> go.Figure:
     keys = _panels(runs)
     rows = -(-len(keys) // 2)
     titles = [_TITLES.get(key) or f"validation loss: {_label(key.partition('/')[2])}" for key in keys]
-    figure = make_subplots(rows, 2, shared_xaxes="all", subplot_titles=titles, vertical_spacing=0.33 / rows)
+    cells: list[list[Any]] = [
+        [{}, {} if 2 * row + 1 < len(keys) else None] for row in range(rows)
+    ]  # An unused axis breaks Plotly.
+    figure = make_subplots(
+        rows, 2, specs=cells, shared_xaxes="all", subplot_titles=titles, vertical_spacing=0.33 / rows
+    )
     for number, (name, logs) in enumerate(runs.items()):
         colour = qualitative.D3[number % len(qualitative.D3)]
         style = {"name": _label(name), "legendgroup": str(number), "marker_color": colour}

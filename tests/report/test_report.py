@@ -1,6 +1,7 @@
 import html
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -77,19 +78,23 @@ def test_it_replaces_only_a_report(capsys, tmp_path):
     assert (folder / "metrics.jsonl").read_bytes() == before
 
 
-@pytest.mark.slow
-def test_a_browser_draws_it_offline_and_shows_names_as_text(capsys, tmp_path):
+def drawn(tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("needs chromium")
-    name = "<b>bold & <script>document.title=1"
-    train(tmp_path / "real")
-    folders = tmp_path / "real", write_run(tmp_path / name)
-    assert call(capsys, "report", *folders, "--out", tmp_path / "page.html")[0] == 0
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
     flags += [f"--user-data-dir={tmp_path}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
     command = [browser, *flags, "--virtual-time-budget=5000", (tmp_path / "page.html").as_uri()]
-    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout.partition("<h1>")[2]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120).stdout.partition("<h1>")[2]
+
+
+@pytest.mark.slow
+def test_a_browser_draws_it_offline_and_shows_names_as_text(capsys, tmp_path):
+    name = "<b>bold & <script>document.title=1"
+    train(tmp_path / "real")
+    folders = tmp_path / "real", write_run(tmp_path / name)
+    assert call(capsys, "report", *folders, "--out", tmp_path / "page.html")[0] == 0
+    shown = drawn(tmp_path)
     text = html.escape(name, quote=False)
     assert (shown.count('<g class="hm">'), f"<h2>{text}</h2>" in shown, f">{text}</text>" in shown) == (
         8,
@@ -97,3 +102,33 @@ def test_a_browser_draws_it_offline_and_shows_names_as_text(capsys, tmp_path):
         1,
     )
     assert "<i>loss" not in shown
+
+
+CHOOSING = """<script>addEventListener("load", async () => {
+  document.querySelectorAll("#controls select").forEach(select => select.selectedIndex = 1);
+  document.getElementById("controls").onchange();
+  const drawn = document.getElementById("curves").data.map(({x, y, mode}) => ({x, y, mode}));
+  document.body.append("DRAWN" + JSON.stringify(drawn) + "DRAWN".toLowerCase());
+})</script>"""
+
+
+@pytest.mark.slow
+def test_the_controls_change_the_axis_and_smooth_and_phases_and_settings_show(capsys, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name * 900)
+    shape = {"model.layers": 1, "data.train": [tmp_path / "a.txt", tmp_path / "b.txt"], "train.steps": 12}
+    ramped = train(
+        tmp_path / "ramp", shape, {"phases": [{"after_step": 4, "set": {"train.global_batch": 24}}]}
+    )
+    plain = train(tmp_path / "plain", shape, {"optimizer.lr": 0.001})
+    call(capsys, "report", ramped.folder, plain.folder, "--out", page := tmp_path / "page.html")
+    page.write_text(page.read_text() + CHOOSING)
+    shown = drawn(tmp_path)
+    traces, losses = json.loads(shown.rpartition("DRAWN")[2].partition("drawn")[0]), ramped.column("loss")
+    assert traces[0]["x"] == ramped.column("tokens")
+    assert traces[0]["y"] == pytest.approx([np.mean(losses[max(0, n - 9) : n + 1]) for n in range(12)])
+    assert [each["x"][0] for each in traces if each["mode"] == "lines+text"] == [4 * 12 * 16] * 7
+    assert (shown.count(">tokens</text>"), ">validation loss: b</text>" in shown) == (7, True)
+    settings = shown.partition("Settings that differ")[2].partition("</table>")[0]
+    assert re.findall("<tr><td>(.*?)<", settings) == ["train.global_batch", "optimizer.lr"]
+    assert "12\nafter step 4: 24" in settings
