@@ -59,7 +59,7 @@ def depths(lab: Lab) -> None:
 
 
 def margin(lab: Lab) -> None:
-    """A collapse is over by the end of the warm-up, so these runs stop early."""
+    """The first release collapsed within the warm-up, so these runs stop early. `rates` has whole ones."""
     rows = [
         [recipe.label, *(_loss(lab.result(recipe.run(layers).but(THREE_TIMES))) for layers in recipe.depths)]
         for recipe in (DEEPNORM, SKIP)

@@ -146,14 +146,17 @@ def _mark_phases(figure: go.Figure, logs: RunLogs, curve: Curve, panel: int, col
         "visible": False,
         "fixedrange": True,
     }
-    names = [text for number in logs.phases.values() for text in ("", _label(f" {number}"), "")]
     style = {
-        "line": {"color": colour, "width": 1, "dash": "dot"},
-        "textfont_color": colour,
+        "xaxis": f"x{own}",
+        "yaxis": f"y{hidden}",
+        "legendgroup": group,
+        "showlegend": False,
         "hoverinfo": "skip",
     }
-    style |= {"xaxis": f"x{own}", "yaxis": f"y{hidden}", "legendgroup": group, "textposition": "bottom right"}
-    steps, heights = np.repeat(list(logs.phases), 3), [0, 1, None] * len(logs.phases)
+    line = {"color": colour, "width": 1, "dash": "dot"}
+    steps, names = np.array(list(logs.phases)), [_label(f" {number}") for number in logs.phases.values()]
+    labels = {"text": names, "textfont_color": colour, "textposition": "bottom right"}
     figure.add_trace(
-        _trace(logs, steps, heights, {}, mode="lines+text", text=names, showlegend=False, **style)
+        _trace(logs, steps.repeat(3), [0, 1, None] * len(steps), {}, mode="lines", line=line, **style)
     )
+    figure.add_trace(_trace(logs, steps, [0.99] * len(steps), {}, mode="text", **labels, **style))

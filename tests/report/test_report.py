@@ -127,7 +127,7 @@ def test_the_controls_change_the_axis_and_smooth_and_phases_and_settings_show(ca
     traces, losses = json.loads(shown.rpartition("DRAWN")[2].partition("drawn")[0]), ramped.column("loss")
     assert traces[0]["x"] == ramped.column("tokens")
     assert traces[0]["y"] == pytest.approx([np.mean(losses[max(0, n - 9) : n + 1]) for n in range(12)])
-    assert [each["x"][0] for each in traces if each["mode"] == "lines+text"] == [4 * 12 * 16] * 7
+    assert [each["x"][0] for each in traces if each["mode"] == "text"] == [4 * 12 * 16] * 7
     assert (shown.count(">tokens</text>"), ">validation loss: b</text>" in shown) == (7, True)
     settings = shown.partition("Settings that differ")[2].partition("</table>")[0]
     assert re.findall("<tr><td>(.*?)<", settings) == ["train.global_batch", "optimizer.lr"]
