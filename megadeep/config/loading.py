@@ -45,7 +45,7 @@ def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     for file in read_chain(os.fspath(name)):
         for section, keys in file.settings.items():
             if keys is not None or section not in settings:  # An empty section changes nothing.
-                settings = _changed(settings, section, keys)
+                settings = _overridden(_displaced(settings, section, keys), [section], keys, section)
         places = _without(places, *(key for key in file.lines if "." in key))
         places |= {key: f"{file.path}, line {line}: " for key, line in file.lines.items()}
     return resolve_config(settings, overrides, places)
@@ -98,7 +98,7 @@ def _resolved(phase: Phase, config: Config) -> Phase:
 
 
 def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """A run's length in steps displaces an earlier one in tokens, and the other way round."""
+    """With one override applied."""
     if found := re.fullmatch(r"phases\.(\d+)\.set\.(.+)", key):  # Its keys hold dots, and apply in order.
         phases, (number, own) = settings.get("phases"), (int(found[1]), found[2])
         if isinstance(phases, list) and number < len(phases) and isinstance(phases[number], dict):
@@ -108,12 +108,17 @@ def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
             )
             phase = phases[number] | {"set": kept | {own: value}}
             return settings | {"phases": [*phases[:number], phase, *phases[number + 1 :]]}
+    changed: dict[str, Any] = _overridden(_displaced(settings, key, value), key.split("."), value, key)
+    return changed
+
+
+def _displaced(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A run's length in steps displaces an earlier one in tokens, and the other way round."""
     given = value if key == "train" and isinstance(value, dict) else {key.removeprefix("train."): value}
     train = settings.get("train")
     if isinstance(train, dict) and any(given.get(name) is not None for name in _LENGTHS):
         settings = settings | {"train": {name: each for name, each in train.items() if name not in _LENGTHS}}
-    changed: dict[str, Any] = _overridden(settings, key.split("."), value, key)
-    return changed
+    return settings
 
 
 def _validated(settings: dict[str, Any], places: Mapping[str, str]) -> Config:

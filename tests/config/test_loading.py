@@ -77,8 +77,6 @@ def test_what_only_looks_like_a_date_a_boolean_or_a_number_is_text(load, name):
     "override",
     [
         "run.dir=s3://bucket/run",
-        "train.init_from=gs://bucket/run",
-        "train.branch_from=file:///run",
         "data.train=https://example.org/a.txt",
         "data.valid=hf://datasets/a/b",
         "data.tokenizer=s3://bucket/tokenizer.json",

@@ -8,7 +8,7 @@ import torch
 import megadeep
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates
-from megadeep.convert import check, tensors
+from megadeep.convert import check, run_folder
 from megadeep.convert.origins import Origins
 from megadeep.model.transformer import Transformer
 from megadeep.optim.scaling import Scaling
@@ -110,7 +110,7 @@ def newest(folder):
 
 @pytest.mark.slow
 def test_four_times_the_depth_moves_no_logit_by_1e_4(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(tensors, "_ELEMENTS_PER_FILE", 100_000)
+    monkeypatch.setattr(run_folder, "ELEMENTS_PER_FILE", 100_000)
     monkeypatch.setattr(check, "_PARAMETERS_AT_ONCE", 100_000)
     done = {"model.layers": 16, "train.stop_after": None, "optimizer.lr": 1e-2}
     run = train(tmp_path / "16", SOURCE, done)

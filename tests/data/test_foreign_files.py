@@ -171,7 +171,7 @@ def test_another_tools_meta_json_is_passed_over_but_a_cut_one_of_ours_is_not(tmp
     assert summarise(str(prefix), verify=True).documents == 1
     prepare(write(tmp_path / "a.txt", "text"), "--out", tmp_path / "ours")
     meta = (tmp_path / "ours.meta.json").read_text()
-    for content, message in [(meta[:50], "damaged"), (meta.replace('"version": 1', '"version": 2'), "newer")]:
+    for content, message in [(meta[:50], "damaged"), (meta.replace('"version": 1', '"version": 3'), "newer")]:
         write(tmp_path / "ours.meta.json", content)
         with pytest.raises(UserError, match=message):
             summarise(str(tmp_path / "ours"), verify=False)

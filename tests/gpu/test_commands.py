@@ -44,7 +44,7 @@ def test_eval_measures_each_layer_as_it_does_on_a_cpu(tmp_path, capsys, trained)
 
 def test_generate_draws_the_tokens_that_it_draws_on_a_cpu(tmp_path, capsys, trained):
     words = "generate", trained, "--prompt=A clss", "--json", "--temperature=1", "--max-new-tokens=20"
-    statuses, out, err = command_on_gpus(tmp_path, 1, *words, "--device=cuda")
+    statuses, out, err = command_on_gpus(tmp_path, 1, *words, "--device=cuda", "--precision=fp32")
     assert statuses == [0], err
     ids = json.loads(out)["ids"]
     assert len(set(ids)) > 5

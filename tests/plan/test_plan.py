@@ -89,7 +89,7 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
             "No layout fits 1 × 25.8 GB",
         ),
         (["deep-7b", "--devices", 8, "model.layers=20"], "Overrides for the best"),
-        (["deep-7b"], "cannot be exported, because of model.positions=rope and model.activation=swiglu"),
+        (["deep-7b"], "exports with --custom-code, because of model.residual=deepnorm"),
         (["deep-1b"], "an assumption"),
         (["deep-1b", "run.device=cuda"], "from constants that no GPU has measured"),
         (["deepnet-1000", "run.device=cuda", "train.micro_batch=1"], "train.cuda_graphs may help"),
