@@ -154,12 +154,15 @@ def copy_steps(workload: Workload, device: torch.device) -> dict[str, Step]:
 
 def seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    synchronize(device)
-    return (time.perf_counter() - start) / calls
+    # Autograd's thread for a GPU frees a pass's tensors after the call returns, and aborts the process if
+    # Python is exiting by then. Training also pays the hand-over to it once a pass, not once an op.
+    with torch.autograd.set_multithreading_enabled(False):
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        synchronize(device)
+        return (time.perf_counter() - start) / calls
 
 
 def median_seconds(steps: dict[str, Step], samples: int, device: torch.device) -> dict[str, float]:

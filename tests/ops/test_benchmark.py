@@ -2,6 +2,7 @@ import io
 import json
 import runpy
 import sys
+import threading
 from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -54,6 +55,17 @@ def test_the_other_kernels_are_timed_on_and_off():
     on_and_off = {kernel: ["fused", "torch"] for kernel in ["swiglu", "gelu", "rotary", "cross-entropy"]}
     found = on_ranks(1, _time_the_other_kernels, "cuda", device="cuda")
     assert found == [on_and_off | {"documents": ["fused", "mask"]}]
+
+
+def _runs_backward_itself(world):
+    x, threads = torch.ones(1, device="cuda", requires_grad=True), set()
+    x.register_hook(lambda grad: threads.add(threading.current_thread()))
+    BENCHMARK["seconds_per_call"](lambda: torch.autograd.grad(2 * x, x), 1, x.device)
+    return threads == {threading.current_thread()}
+
+
+def test_a_timed_pass_leaves_no_work_to_a_thread_that_could_abort_the_exit():
+    assert on_ranks(1, _runs_backward_itself, device="cuda") == [True]
 
 
 def test_another_kernel_that_is_wrong_is_not_timed(monkeypatch):
