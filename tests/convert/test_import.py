@@ -190,8 +190,11 @@ def test_a_published_model_gives_the_logits_and_the_loss_of_transformers(capsys,
         "logits_file": tmp_path / "logits",
     }
     theirs = ask_transformers({"": question}, offline=False)[""]
-    logits = megadeep.load(tmp_path / "run")(torch.tensor([theirs["ids"][:128]]))
-    torch.testing.assert_close(logits, torch.load(tmp_path / "logits"), atol=1e-3, rtol=0)
+    model, ids = megadeep.load(tmp_path / "run"), torch.tensor([theirs["ids"][:128]])
+    logits = torch.load(tmp_path / "logits")
+    # In fp32, rounding shifts all of a position's GPT-2 logits by up to 3e-3, in transformers too.
+    torch.testing.assert_close(model(ids).double().log_softmax(-1), logits.log_softmax(-1), atol=1e-3, rtol=0)
+    torch.testing.assert_close(model.double()(ids), logits, atol=1e-3, rtol=0)
     data = load_config(tmp_path / "run/config.yaml", ["data.valid=0"]).data
     assert load_tokenizer(data.tokenizer).encode([text])[0].tolist() == theirs["ids"]
     torch.tensor(theirs["ids"][: 4 * 128 + 1]).numpy().astype("uint16").tofile(tmp_path / "ids.bin")

@@ -83,9 +83,9 @@ def make(folder, kind, settings, tokens):
 
 @torch.no_grad()
 def score(name, text, length, rows, logits_file):
-    """A published model's ids of a text, and its mean loss on the first rows of them."""
+    """A published model's ids of a text, and in float64 its mean loss on the first rows of them."""
     ids = transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64, use_kernels=False)
     tokens = torch.tensor([ids[row * length : (row + 1) * length + 1] for row in range(rows)])
     torch.save(model(tokens[:1, :-1]).logits, logits_file)
     return {"ids": ids, "loss": model(tokens, labels=tokens).loss.item()}
