@@ -23,15 +23,17 @@ from torch import nn
 from megadeep.checkpoint.manifest import Progress
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.saver import Saver
+from megadeep.checkpoint.store import Store
 from megadeep.config.whole import Config
 from megadeep.world import World
 from tests.ranks import on_ranks
-from tests.runs import build_job, layout, small_config
+from tests.runs import build_phase, layout, small_config
 
 WIDE = {"model.layers": 16, "model.hidden": 1024, "model.heads": 16}
 WIDE |= {"train.precision": "bf16", "checkpoint.keep": 1}
 LAYOUTS = {"pipeline 2": layout(pipeline=2), "tensor 2": layout(tensor=2), "data 2": layout(data=2)}
 ROUNDS = 3
+_RUN_ID = "benchmark"
 
 
 class Rig:
@@ -39,12 +41,11 @@ class Rig:
 
     def __init__(self, world: World, config: Config) -> None:
         with redirect_stdout(io.StringIO()):
-            self.job = job = build_job(world, config)
+            self.job = job = build_phase(world, config)
         Path(config.run.dir).mkdir(parents=True, exist_ok=True)
-        self.world, self.step = world, job.restored.progress.step
-        self.saver = Saver(
-            job.store, config.checkpoint, job.engine.optimizer_shards, job.record, None, world, lambda _: None
-        )
+        self.world, self.step = world, job.plan.progress.step
+        store, shards = Store(Path(config.run.dir), [_RUN_ID]), job.engine.optimizer_shards
+        self.saver = Saver(store, config.checkpoint, shards, None, world, lambda _: store.prune(1, ()))
 
     def seconds(self, action: Callable[[], object]) -> float:
         """Until the slowest rank is done."""
@@ -55,7 +56,10 @@ class Rig:
 
     def save(self, final: bool = False) -> None:
         self.step += 1
-        self.saver.save(Progress(step=self.step), {}, final)
+        ids = {"run_id": _RUN_ID, "checkpoint_id": str(self.step)}
+        self.saver.save(
+            Progress(step=self.step).model_dump() | self.job.record.model_dump(mode="json") | ids, final
+        )
 
     def load(self, run: Path) -> None:
         Checkpoint(next(run.glob("checkpoints/step-*"))).fill(self.job.engine.optimizer_shards)

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchmarks.runs import in_new_process
+from benchmarks.runs import PUBLISHED, in_new_process
 
 if TYPE_CHECKING:
     from megadeep.data import Data
@@ -84,7 +84,7 @@ def waiting_share(prefix: str, steps: int) -> tuple[float, float]:
         "data.valid=0",
         f"run.dir={prefix}-run",
     ]
-    command = [sys.executable, "-m", "megadeep", "train", "tiny", *settings, f"train.steps={steps}"]
+    command = [sys.executable, "-m", "megadeep", "train", PUBLISHED, *settings, f"train.steps={steps}"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     metrics = [json.loads(line) for line in Path(f"{prefix}-run/metrics.jsonl").read_text().splitlines()]
     waited, total = (sum(line[key] for line in metrics) for key in ("data_seconds", "step_seconds"))

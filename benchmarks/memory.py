@@ -20,8 +20,18 @@ from typing import Any
 
 import torch
 
-from benchmarks.runs import MEGADEEP, Settings, events, in_new_process, logged, print_table, train, words
-from megadeep.config.loading import load_config
+from benchmarks.runs import (
+    MEGADEEP,
+    PUBLISHED,
+    Settings,
+    events,
+    in_new_process,
+    logged,
+    print_table,
+    train,
+    words,
+)
+from megadeep import load_config
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
 from megadeep.parallel.layout import Layout
@@ -71,7 +81,7 @@ SAVERS = {
 }
 
 
-def plan(settings: Settings, config: str = "tiny") -> dict[str, Any]:
+def plan(settings: Settings, config: str = PUBLISHED) -> dict[str, Any]:
     return json.loads(subprocess.check_output([*MEGADEEP, "plan", config, *words(settings), "--json"]))
 
 

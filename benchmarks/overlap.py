@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks.runs import MEGADEEP, Settings, events, print_table, words
+from benchmarks.runs import MEGADEEP, PUBLISHED, Settings, events, print_table, words
 from benchmarks.turns import Contender, warmed_up
 
 SETTINGS: Settings = {
@@ -76,7 +76,7 @@ def bytes_sent() -> int:
 def contender(
     name: str, folder: Path, port: int, overrides: list[str], checkout: Path | None = None
 ) -> Contender:
-    command = [*MEGADEEP, "train", "tiny", *words(SETTINGS | {"run.dir": folder}), *overrides]
+    command = [*MEGADEEP, "train", PUBLISHED, *words(SETTINGS | {"run.dir": folder}), *overrides]
     shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": str(port)}
     shared |= {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
     shared |= {"PYTHONPATH": str(checkout.resolve()), "PYTHONSAFEPATH": "1"} if checkout else {}

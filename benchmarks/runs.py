@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 MEGADEEP = [sys.executable, "-m", "megadeep"]
+PUBLISHED = str(Path(__file__).with_name("published.yaml"))
 Settings = dict[str, Any]
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ def words(settings: Settings) -> list[str]:
     return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
 
 
-def train(folder: Path, settings: Settings, config: str = "tiny", threads: int | None = None) -> None:
+def train(folder: Path, settings: Settings, config: str = PUBLISHED, threads: int | None = None) -> None:
     """Goes on from the folder's checkpoint, if it has one."""
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     command = [*MEGADEEP, "train", config, *words(settings | {"run.dir": folder})]

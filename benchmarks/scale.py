@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import MEGADEEP, Settings, events, logged, print_table, train, words
+from benchmarks.runs import MEGADEEP, PUBLISHED, Settings, events, logged, print_table, train, words
 from megadeep.report.logs import SIGNALS
 
 DEEP = {"model.hidden": 32, "model.heads": 2, "data.seq_len": 16, "data.valid": 0, "parallel.pipeline": 2}
@@ -22,7 +22,7 @@ DEEP |= {"train.global_batch": 4, "train.micro_batch": 2, "train.steps": 5}
 def start_up_seconds(folder: Path, settings: Settings) -> float:
     """Trains, and returns the time from the command to the beginning of its first step."""
     began, done = time.perf_counter(), len(logged(folder))
-    command = [*MEGADEEP, "train", "tiny", *words(settings | {"run.dir": folder})]
+    command = [*MEGADEEP, "train", PUBLISHED, *words(settings | {"run.dir": folder})]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as job:
         while len(logged(folder)) == done and job.poll() is None:
             time.sleep(0.05)
@@ -58,10 +58,11 @@ def monitoring(root: Path) -> None:
     seconds = [line["step_seconds"] for line in logged(root)[2:]]
     plain, monitored = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
     rows, watch = logged(root, "layers")[:1000], SpikeWatch()
+    watch.begin(0, 3.0)
     began = time.perf_counter()
     JsonLines(root / "again.jsonl").append(*rows)
     for step in range(100):
-        watch.observe(step, 3 + random.random() / 10, 1 + random.random())
+        watch.judge(step, 3 + random.random() / 10, 1 + random.random(), step, lambda: 3.0)
     extra = monitored - plain + time.perf_counter() - began
     row = ["1,000 layers", f"{plain:.2f}", f"{monitored:.2f}", f"{extra / (100 * plain):.2%}"]
     print_table(["", "a step, s", "a monitored step, s", "cost at the defaults"], [row])

@@ -8,7 +8,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
+from benchmarks.runs import MEGADEEP, PUBLISHED, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
 
 # 2 pipeline ranks and 4 micro-batches. The layers divide evenly over 2, 4 and 8 stages.
@@ -35,7 +35,7 @@ SCHEDULES: dict[str, Settings] = {
 
 def contender(name: str, folder: Path, changes: list[str]) -> Contender:
     settings = words(MODEL | SCHEDULES[name] | {"run.dir": folder})
-    return Contender(name, folder, [([*MEGADEEP, "train", "tiny", *settings, *changes], {})])
+    return Contender(name, folder, [([*MEGADEEP, "train", PUBLISHED, *settings, *changes], {})])
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.peers.shape import RATE, SHAPES
 from benchmarks.ports import free_port
-from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
+from benchmarks.runs import MEGADEEP, PUBLISHED, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
 from megadeep import ops
 from megadeep.ops.backends import backend_for
@@ -49,7 +49,7 @@ def settings_of(shape_name: str, precision: str) -> Settings:
 
 
 def ours(name: str, folder: Path, settings: Settings, checkout: Path | None = None) -> Contender:
-    command = [*MEGADEEP, "train", "tiny", *words(settings | {"run.dir": folder})]
+    command = [*MEGADEEP, "train", PUBLISHED, *words(settings | {"run.dir": folder})]
     variables = {"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"} if checkout else {}
     return Contender(name, folder, [(command, variables)])
 

@@ -26,7 +26,7 @@ import yaml
 from torch import Tensor
 
 import megadeep
-from megadeep.config.loading import load_config
+from megadeep import load_config
 from megadeep.data import open_data
 
 ENGLISH, SPANISH = "engWEB2015eb", "spaRV1909eb"
@@ -57,7 +57,7 @@ CONFIG = {
     "parallel": {"pipeline": 2},
     "train": {"steps": 500, "global_batch": 32, "micro_batch": 16, "label_smoothing": 0.1},
     # At Adam's usual eps, the encoder soon gives one output for every source. See docs/families.md.
-    "optimizer": {"lr": 3e-2, "min_lr": 3e-3, "warmup_steps": 20, "eps": 1e-2, "depth_scaling": "fitted"},
+    "optimizer": {"lr": 3e-2, "min_lr": 3e-3, "warmup_steps": 20, "eps": 1e-2, "depth_scaling": "none"},
 }
 
 Words = list[str]

@@ -1,19 +1,20 @@
-# deep-1b with the recipe that measures best (docs/scaling.md), on a block that transformers' MiniMax class holds.
+# deep-1b's size and batch with the recommended recipe, on a block that transformers' MiniMax class holds.
 # Give your own data: data.train=PREFIX data.tokenizer=PREFIX.tokenizer.json, from `megadeep prepare`.
-extends: deep-1b
-run:
-  dir: runs/deep-1b-muon
+extends: recommended
 model:
+  layers: 128
+  hidden: 768
+  heads: 12
   ffn_hidden: 2048
-  activation: swiglu
-  positions: rope
-  norm: rmsnorm
-  beta_placement: output
-  bias: false
-  embed_norm: true
+  tie_embeddings: true
+data:
+  train: data/corpus
+  valid: 0.001
+  seq_len: 2048
+train:
+  steps: 40000
+  global_batch: 256
+  micro_batch: 4
+  eval_every: 1000
 optimizer:
-  name: muon
-  lr: 5e-3  # half the best rate of the measured runs, which are far shorter
-  min_lr: 5e-4
-  base_hidden: 32
-  weight_decay: 0.01
+  betas: [0.9, 0.95]

@@ -22,7 +22,7 @@ class Best(megadeep.Callback):
 
     loss = 100.0
 
-    def on_step(self, trainer: megadeep.Trainer, metrics: dict[str, Any]) -> None:
+    def on_step(self, trainer: megadeep.TrainerView, metrics: dict[str, Any]) -> None:
         metrics["best"] = self.loss = min(self.loss, metrics["loss"])
 
     def state_dict(self) -> dict[str, Any]:

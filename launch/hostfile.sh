@@ -32,7 +32,7 @@ shift
 
 run_folder=
 if [[ $1 == train ]]; then  # This also shows a mistake in the config before any host is called.
-    run_folder=$("$python" -m megadeep.config.run_dir "${@:2}")
+    run_folder=$("$python" -m megadeep.cli.run_dir "${@:2}")
 fi
 
 flags=(--hostfile "$scratch/hostfile" --master_port "${MASTER_PORT:-29500}" --log_level warning)

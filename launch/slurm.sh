@@ -64,23 +64,46 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
 fi
 read -ra extra <<<"${SRUN_OPTIONS:-}"
 
-out_of_time=false cancelled=false step=
-trap 'out_of_time=true; [[ -z $step ]] || kill -USR1 "$step"' USR1
-trap 'cancelled=true' TERM  # Slurm signals the ranks itself, and they need this script to wait.
+# A save, a validation or a mirror may outlast the warning. Slurm's own end of the job would not requeue it.
+requeue_at_the_last_minute() {
+    local end
+    end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e 2>/dev/null)
+    [[ $end =~ ^[0-9]+$ ]] || end=${SLURM_JOB_END_TIME:-$(($(date +%s) + 540))}
+    while (($(date +%s) < end - 60)); do sleep 1; done
+    echo "still running a minute before the time limit; requeueing"
+    scontrol requeue "$SLURM_JOB_ID"
+}
+
+out_of_time=false cancelled=false step= last_minute=
+on_warning() {
+    out_of_time=true
+    [[ -z $step ]] || kill -USR1 "$step"
+    if [[ -z $last_minute ]]; then
+        requeue_at_the_last_minute &
+        last_minute=$!
+    fi
+}
+trap on_warning USR1
+# Slurm signals the ranks itself, and they need this script to wait.
+trap 'cancelled=true; [[ -z $last_minute ]] || kill "$last_minute" 2>/dev/null' TERM
 
 srun "${options[@]}" "${extra[@]}" "${command[@]}" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
+[[ -z $last_minute ]] || kill "$last_minute" 2>/dev/null
 
 failures=slurm-$SLURM_JOB_ID.failures
-if $cancelled; then
+if $cancelled || ((status == 2)); then
     exit "$status"
-elif ((status == 0)) && $out_of_time; then
-    echo "saved before the time limit; requeueing"
+elif ((status == 75)); then
+    echo "the mirror is slow or down, and nothing is lost; requeueing"
+    scontrol requeue "$SLURM_JOB_ID"
+elif $out_of_time; then
+    echo "ended with status $status before the time limit; requeueing"
     scontrol requeue "$SLURM_JOB_ID" || exit 1
-elif ((status != 0 && status != 2 && ${RESTARTS:-0} > 0)); then
+elif ((status != 0 && ${RESTARTS:-0} > 0)); then
     echo "$(date -Is) status $status on $SLURM_JOB_NODELIST" >>"$failures"
     if (($(wc -l <"$failures") <= RESTARTS)); then
         echo "failed with status $status; requeueing"

@@ -8,16 +8,18 @@ from megadeep.version import __version__
 
 if TYPE_CHECKING:
     from megadeep import nn, ops
-    from megadeep.config.loading import load_config
+    from megadeep.checkpoint.run_config import load_config
     from megadeep.errors import RunError, UserError
     from megadeep.export.module import load, save
     from megadeep.train.callback import Callback
     from megadeep.train.trainer import Trainer
+    from megadeep.train.view import TrainerView
 
 __all__ = [
     "Callback",
     "RunError",
     "Trainer",
+    "TrainerView",
     "UserError",
     "__version__",
     "deepnorm_constants",
@@ -28,8 +30,9 @@ __all__ = [
     "save",
 ]
 
-_HOMES = {"Callback": "train.callback", "Trainer": "train.trainer", "load_config": "config.loading"}
+_HOMES = {"Callback": "train.callback", "Trainer": "train.trainer", "load_config": "checkpoint.run_config"}
 _HOMES |= {"load": "export.module", "save": "export.module", "RunError": "errors", "UserError": "errors"}
+_HOMES |= {"TrainerView": "train.view"}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,12 @@ class RunError(ReportedError):
     """A run failed for a cause outside the program, such as a full disk."""
 
 
+class MirrorUnavailable(RunError):
+    """The mirror's store is slow or down. Nothing is lost, and the same command is worth another try."""
+
+    exit_status = 75  # EX_TEMPFAIL, on which launch/slurm.sh requeues
+
+
 @contextmanager
 def blaming(key: str) -> Iterator[None]:
     """Starts the message of a mistake inside it with the setting that it lies in."""

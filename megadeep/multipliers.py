@@ -11,10 +11,9 @@ from typing import Literal, NamedTuple
 
 from megadeep.rules import Rule
 
-Recipe = Literal["derived", "fitted", "none"]
+Recipe = Literal["derived", "none"]
 
 _MUON_FULL_RATE_SUBLAYERS = 8
-_FITTED_FULL_RATE_NORMS = 24
 # The derivation gives powers of the depth. These constants are measured: a branch's last matrix is what
 # drowns a normalised stream in one vector for all tokens, and `up` must leave the activation's linear range.
 _ADAMW_SHARES = {"attn.out": 1 / 8, "cross.out": 1 / 8, "ffn.down": 1 / 8, "ffn.up": 2.0, "branches": 1 / 2}
@@ -57,13 +56,7 @@ def by_depth(stack: Stack, recipe: Recipe, muon: bool) -> dict[str, Multipliers]
     """For each group of a stack."""
     if recipe == "derived":
         return _derived(stack, muon)
-    if recipe == "none" or stack.rule.fitted_branches is None:
-        return {"stream_norms": Multipliers(), "branches": Multipliers()}
-    full_rate, exponent = stack.rule.fitted_branches
-    return {
-        "stream_norms": Multipliers(min(1.0, _FITTED_FULL_RATE_NORMS / stack.sublayers)),
-        "branches": Multipliers(min(1.0, (full_rate / stack.sublayers) ** exponent)),
-    }
+    return {"stream_norms": Multipliers(), "branches": Multipliers()}
 
 
 def by_width(ratio: float, muon: bool) -> Multipliers:

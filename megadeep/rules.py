@@ -40,8 +40,6 @@ class Rule:
     input_norm: bool = False  # F reads N(x) instead of x
     scaled_by_beta: tuple[str, ...] = ()
     eps: float = 1e-5
-    # `depth_scaling=fitted`: the sublayers up to which branches keep the full rate, and the power after that
-    fitted_branches: tuple[int, float] | None = None
     gentle_first_layer: bool = False  # α is 1 in the first layer, whose attention has no stream norm
 
     @property
@@ -86,14 +84,8 @@ def _keel(depth: Depth) -> Constants:
 _VALUE_PATH = ("v", "out", "up", "gate", "down")
 
 RULES: dict[str, Rule] = {
-    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH, fitted_branches=(200, 0.8)),
-    "deepnorm-skip": Rule(
-        _deepnorm_skip,
-        "skip",
-        scaled_by_beta=("q", "k", *_VALUE_PATH),
-        eps=1e-6,
-        fitted_branches=(24, 0.5),
-    ),
+    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH),
+    "deepnorm-skip": Rule(_deepnorm_skip, "skip", scaled_by_beta=("q", "k", *_VALUE_PATH), eps=1e-6),
     # These rules' own β is 1. They name the weights that `model.beta` would scale.
     "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),
     "pre-ln": Rule(_unscaled, None, input_norm=True, scaled_by_beta=_VALUE_PATH),

@@ -6,10 +6,12 @@ import os
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from megadeep.config.loading import load_config
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from megadeep.parallel.shard import shaped, slots_of
 from megadeep.runtime.console import Console
 from megadeep.runtime.device import choose_device
@@ -17,6 +19,9 @@ from megadeep.runtime.failure import FailureReporter
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.session import Session
 from megadeep.runtime.stopping import StopRequest
+from megadeep.train.loop import Loop
+from megadeep.train.phase import PhaseBuilder
+from megadeep.train.resume import plan_resume
 from megadeep.train.trainer import Trainer
 from tests.ranks import on_ranks
 
@@ -60,7 +65,7 @@ def overrides(folder, *settings):
 
 
 def small_config(folder, *settings):
-    return load_config("tiny", overrides(folder, *settings))
+    return load_config(PUBLISHED, overrides(folder, *settings))
 
 
 def lines(path):
@@ -88,9 +93,9 @@ class Run:
         return column(self.folder, key)
 
 
-def train(folder, *settings, before=None, environment=None, **arguments):
+def train(folder, *settings, base=PUBLISHED, before=None, environment=None, **arguments):
     """Train on as many ranks as the layout needs. `before(trainer)` runs on each, once it is built."""
-    config = small_config(folder, *settings)
+    config = load_config(base, overrides(folder, *settings))
     ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
     results = on_ranks(ranks, _train, config, before, environment or {}, arguments, device=config.run.device)
     wholes = [assemble(piece for result in results for piece in result[part]) for part in range(4)]
@@ -136,17 +141,22 @@ def joined(world, config, console=None):
     return Session(world, ["here"] * world.size, console, failures, lambda: None, launch, device, ExitStack())
 
 
-def build_job(world, config, console=None):
-    """A trainer that holds the state to train from, and has touched no file."""
-    trainer = Trainer(config)
-    trainer.check(joined(world, config, console))
-    trainer.build()
-    return trainer
+def build_phase(world, config, console=None):
+    """The state to train from. No file is touched."""
+    plan = world.on_leader(lambda: plan_resume(config))
+    return PhaseBuilder(plan, None, joined(world, config, console)).build(plan)
 
 
-class _Recorded(Trainer):
-    def build(self):
-        super().build()
+class Recorded(Trainer):
+    """It shows tests what callbacks are not given."""
+
+    engine = property(lambda self: self._state.phase.engine)
+    world = property(lambda self: self._state.session.world)
+
+    def record(self, loop):
+        self.job = loop.job
+        if not loop.phase.is_new:
+            return
         engine, self.gradients = self.engine, []
         self.first, update = _state(engine), engine.optimizer.update
 
@@ -164,9 +174,12 @@ def _train(world, config, before, environment, arguments):
     output = io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
         session = joined(world, config)
-    trainer = _Recorded(config, **arguments)
+    trainer = Recorded(config, **arguments)
     trainer.before = before
-    trainer.fit_in(session, StopRequest())
+    with mock.patch.object(
+        Loop, "_begin", lambda loop, begin=Loop._begin: (trainer.record(loop), begin(loop))
+    ):
+        trainer.fit_in(session, StopRequest())
     session.resources.close()
     last, parameters = _state(trainer.engine), _parameters(trainer.engine)
     return trainer.first, trainer.gradients, last, parameters, output.getvalue()

@@ -1,5 +1,4 @@
 import re
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,9 @@ def test_the_table_of_stock_classes_is_current():
     assert table() in (ROOT / "docs/export.md").read_text()
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text()):
         file, _, anchor = target.partition("#")
@@ -34,18 +35,3 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert not [page for page in PAGES if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()]
-
-
-RELEASED = {
-    "megadeep": "__version__ deepnorm_constants load nn ops",
-    "megadeep.nn": "DeepNorm DeepNormBlock apply_beta parameter_groups",
-    "megadeep.ops": "Dropout KernelStatus add_branch apex_status apply_dropout backend build_info "
-    "check_kernels plain_norm residual_norm residual_norm_with_copy skip_norm skip_norm_with_copy",
-    "megadeep.data": "IGNORE Batch Data Prefetcher TokenizerRecord open_data",
-    "megadeep.rules": "RULES",
-}
-
-
-@pytest.mark.parametrize("module", RELEASED)
-def test_released_names_still_import(module):
-    assert not [name for name in RELEASED[module].split() if not hasattr(import_module(module), name)]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import megadeep
+from megadeep import load_config
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.config.loading import load_config
 from tests.commands import MEGADEEP, call, run
 from tests.data.support import opened
 from tests.data.test_examples import examples_in

@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 from benchmarks import dry_run
+from megadeep import load_config
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows, print_table
-from megadeep.config.loading import load_config
 from megadeep.errors import ReportedError, UserError
 from megadeep.text import byte_size
 from tests import standin

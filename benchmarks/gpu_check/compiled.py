@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from benchmarks.peers.plain import Decoder
 from benchmarks.peers.shape import RATE, VOCABULARY, Shape
-from megadeep.config.loading import load_config
+from megadeep import load_config
 
 
 def main(name: str, *overrides: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.gpu_check.host import Host
 from benchmarks.gpu_check.sizes import Sizes
-from benchmarks.runs import Settings, events, words
+from benchmarks.runs import PUBLISHED, Settings, events, words
 
 CHECKOUT = Path(__file__).parents[2]
 _POLL_SECONDS = 0.1
@@ -94,7 +94,7 @@ class Part:
         return words(shared | {"run.kernels": "native", "data.valid": 0, "train.eval_every": 0} | settings)
 
     def train(
-        self, run: str, settings: Settings, config: str = "tiny", name: str = "", **options: Any
+        self, run: str, settings: Settings, config: str = PUBLISHED, name: str = "", **options: Any
     ) -> Job:
         """Starts `megadeep train` in the run folder `scratch / run`."""
         arguments = "-m", "megadeep", "train", config, *self.overrides(run, settings)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.runs import Settings
+from benchmarks.runs import PUBLISHED, Settings
 
 
 class Model(NamedTuple):
@@ -43,7 +43,7 @@ FULL = Sizes(
     split={"train.steps": 6, "model.layers": 4, "train.micro_batch": 2},
     most_layouts=4,
     large=Model("deep-1b", _batches(2)),
-    narrow=Model("tiny", _shape(200, 256, 4, 512, 8)),
+    narrow=Model(PUBLISHED, _shape(200, 256, 4, 512, 8)),
     profiled=Model("deep-1b", _batches(2) | {"model.layers": 16}),
     block=Model("deep-7b", _batches(1) | {"model.layers": 16}),
     most_switches=8,
@@ -60,7 +60,7 @@ SMALL = Sizes(
     split={"model.layers": 4, "train.micro_batch": 1},
     most_layouts=1,
     large=Model("deep-1b", _TOY),
-    narrow=Model("tiny", _TOY),
+    narrow=Model(PUBLISHED, _TOY),
     profiled=Model("deep-1b", _TOY),
     block=Model("deep-7b", _TOY | {"model.kv_heads": 2, "model.ffn_hidden": 64}),
     most_switches=2,

@@ -5,20 +5,21 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from megadeep.checkpoint import upgrade
 from megadeep.checkpoint.files import BLOCK_BYTES, FLOAT_BYTES, checksum, named_failure, write_durably
-from megadeep.checkpoint.url import Location
+from megadeep.checkpoint.url import Location, read_or_empty
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig, OptimizerName
 from megadeep.errors import RunError, UserError
 from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, VocabularySpec
-from megadeep.multipliers import Multipliers, Recipe
+from megadeep.multipliers import Multipliers
 from megadeep.optim.scaling import Scaling
 from megadeep.optim.state import KINDS
 from megadeep.rules import Constants, StackName
@@ -27,7 +28,7 @@ from megadeep.version import __version__
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 FORMAT = "megadeep-checkpoint"
-VERSION = 2
+VERSION = 3
 MAX_MANIFEST_BYTES = 1 << 30
 
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # as pydantic names it
@@ -117,6 +118,23 @@ class Progress(_Record):
         return self.model_dump(include={"steps_given_up", "samples_given_up"})
 
 
+class Override(_Record):
+    """A `key=value` of the command line, with how far the run had come when it first got that value."""
+
+    typed: Any
+    step: Count
+    tokens_read: Count
+
+
+class History(_Record):
+    """What a run has been told so far, from which a later start tells what is new."""
+
+    given: dict[str, Any] = Field(default_factory=dict)  # the latest start's config, with all its phases
+    overrides: dict[str, Override] = Field(default_factory=dict)
+    defaults: dict[str, Any] = Field(default_factory=dict)  # what keys that nobody set came to at first
+    origin: list[str] = Field(default_factory=list)  # each way in which the starting weights were named
+
+
 class RunRecord(_Record):
     """What a checkpoint says about the run that wrote it."""
 
@@ -128,38 +146,27 @@ class RunRecord(_Record):
     tokenizer: dict[str, Any]
     data: dict[str, Any]
     # What the run derived from its depth, so that a later version's formulas cannot change it.
-    constants: dict[StackName, Constants] | None = None
-    depth_scaling: Recipe | None = None
-    lr_multipliers: dict[str, float] | None = None
+    constants: dict[StackName, Constants]
+    lr_multipliers: dict[str, float] = Field(default_factory=dict)
     eps_multipliers: dict[str, float] = Field(default_factory=dict)
     decay_multipliers: dict[str, float] = Field(default_factory=dict)
 
     @property
-    def recipe(self) -> Recipe:
-        """What `optimizer.depth_scaling` came to. In a record that does not say, `auto` meant `fitted`."""
-        unscaled = self.config.get("optimizer", {}).get("depth_scaling") == "none"
-        return self.depth_scaling or ("none" if unscaled else "fitted")
-
-    @property
     def scaling(self) -> Scaling:
         """The multipliers that the run trains with."""
-        optimizer = OptimizerConfig.model_validate(self.config["optimizer"])
-        scaling = Scaling.new(self.spec.config, optimizer, self.constants, auto=self.recipe)
-        if self.lr_multipliers is None:
-            return scaling
         eps, decay = self.eps_multipliers, self.decay_multipliers
         groups = {
             group: Multipliers(lr, eps.get(group, 1.0), decay.get(group, 1.0))
             for group, lr in self.lr_multipliers.items()
         }
-        return replace(scaling, groups=groups)
+        return Scaling(self.spec.config, OptimizerConfig.model_validate(self.config["optimizer"]), groups)
 
     def with_scaling(self, scaling: Scaling) -> Self:
         tables = {
             f"{kind}_multipliers": {group: getattr(each, kind) for group, each in scaling.groups.items()}
             for kind in Multipliers._fields
         }
-        return self.model_copy(update={"depth_scaling": scaling.recipe, **tables})
+        return self.model_copy(update=tables)
 
     @property
     def spec(self) -> ModelSpec:
@@ -171,7 +178,7 @@ class RunRecord(_Record):
         seq_len = self.config.get("data", {}).get("seq_len")
         if not isinstance(seq_len, int) or min(seq_len, self.vocabulary.size) < 1:
             raise ValueError("the sequence length and the vocabulary size must be positive")
-        if self.constants and self.constants.keys() != {depth.stack for depth in self.spec.config.stacks}:
+        if self.constants.keys() != {depth.stack for depth in self.spec.config.stacks}:
             raise ValueError("the constants are not those of the model's stacks")
         return self
 
@@ -180,8 +187,12 @@ class Manifest(Progress, RunRecord):
     """All that a checkpoint holds besides the tensors' values."""
 
     version: int = VERSION
-    monitor: dict[str, Any] = Field(default_factory=dict)  # the state of spike recovery
-    callbacks: dict[str, dict[str, Any]] = Field(default_factory=dict)  # that of the others, by name
+    run_id: str
+    checkpoint_id: str  # names this state of the run; a step that is trained again gets another
+    history: History = History()
+    milestones: list[Count] = Field(default_factory=list)  # the steps that are never pruned
+    skipped: list[tuple[Count, Count]] = Field(default_factory=list)  # samples that rollbacks gave up
+    callbacks: dict[str, dict[str, Any]] = Field(default_factory=dict)  # their state, by name
     block_bytes: int = Field(ge=1, le=1 << 26)
     files: dict[FileName, FileRecord]
     tensors: dict[str, TensorRecord]
@@ -215,13 +226,33 @@ class Manifest(Progress, RunRecord):
 
     @property
     def progress(self) -> Progress:
-        fields = {name: getattr(self, name) for name in Progress.model_fields}
-        if self.step and not self.tokens_read:  # Format 1 has no such count.
-            per_step = self.config["train"]["global_batch"] * self.config["data"]["seq_len"]
-            read = self.tokens if self.spec.config.arch == "decoder" else self.step * per_step
-            warm_steps = min(self.step, max(1, self.config["optimizer"].get("warmup_steps", 0)))
-            fields |= {"tokens_read": read, "tokens_in_warmup": read * warm_steps // self.step}
-        return Progress(**fields)
+        return Progress(**{name: getattr(self, name) for name in Progress.model_fields})
+
+
+class Inventory(_Record):
+    """Whose a checkpoint is, and which files make it up."""
+
+    run_id: str
+    checkpoint_id: str
+    checksum: str  # of its manifest
+    files: dict[FileName, Count]  # their sizes, the manifest's included
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def inventory(folder: Location) -> Inventory | None:
+    """None if the folder has no manifest that says so much. It is far quicker than `read_manifest`."""
+    try:
+        content = json.loads(raw := (folder / MANIFEST).read_bytes())
+        run_id, checkpoint_id = upgrade.ids_of(content)
+        files = {name: file["size"] for name, file in content["files"].items()} | {MANIFEST: len(raw)}
+        return Inventory(
+            run_id=run_id, checkpoint_id=checkpoint_id, checksum=content["checksum"], files=files
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
 
 
 def _checksum_of(content: dict[str, Any]) -> str:
@@ -271,7 +302,7 @@ def read_manifest(folder: Location) -> Manifest:
             f"{path} has format version {version}, which is newer than this megadeep reads ({VERSION}); "
             "upgrade megadeep, or move that checkpoint away if it is only damaged"
         )
-    if content.pop("checksum", None) != _checksum_of(content):
+    if (stored := content.pop("checksum", None)) != _checksum_of(content):
         raise DamagedCheckpoint.at(path, "does not match its checksum")
     del content["format"]
     try:
@@ -281,12 +312,22 @@ def read_manifest(folder: Location) -> Manifest:
     except (KeyError, TypeError):
         raise DamagedCheckpoint.at(path, "has no model settings") from None
     try:
+        content = upgrade.manifest(content, stored, partial(_beside, folder))
+    except (KeyError, TypeError) as error:
+        raise DamagedCheckpoint.at(path, f"is not valid at {error}") from None
+    try:
         return Manifest.model_validate(content)
     except ValidationError as error:
         if unknown := [found for found in error.errors() if found["type"] in _UNKNOWN_KEY]:
             raise _from_another_version(path, content, "", unknown[0]) from None
         first = error.errors()[0]
         raise DamagedCheckpoint.at(path, f"is not valid at {_place(first)!r}: {first['msg']}") from None
+
+
+def _beside(checkpoint: Location, name: str) -> bytes:
+    """A file of the run folder or mirror that holds the checkpoint, if one does."""
+    is_held = checkpoint.absolute().parent.name == "checkpoints"
+    return read_or_empty(checkpoint.absolute().parent.parent, name) if is_held else b""
 
 
 def _place(error: Mapping[str, Any]) -> str:

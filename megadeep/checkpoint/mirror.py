@@ -1,22 +1,49 @@
-"""A run folder's copy in another store. A checkpoint there is whole once it has its manifest."""
+"""A run's copies in another store. `mirror.json` there says whose they are, and lists each file by name."""
 
-import json
 import re
-import tempfile
 from collections.abc import Collection
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from megadeep.checkpoint.manifest import MANIFEST
-from megadeep.checkpoint.url import Url
+from pydantic import BaseModel, ValidationError
 
-RUN_ID = "mirror-id"
-_LOGS = ("config.yaml", "metrics.jsonl", "events.jsonl")
-_IN_CHECKPOINT = re.compile(r"step-([0-9]{8,})/([^/]+)")
+from megadeep.checkpoint import upgrade
+from megadeep.checkpoint.identity import MIRROR_FILE, RUN_FILE, Identity
+from megadeep.checkpoint.manifest import MANIFEST, Inventory, folder_name, inventory
+from megadeep.checkpoint.url import StoreError, Url, read_or_empty
+from megadeep.errors import UserError
+
+LOGS = ("metrics.jsonl", "events.jsonl")
+_CONFIG = "config.yaml"
+_IN_CHECKPOINT = re.compile(r"step-([0-9]{8,})/(.+)")
+
+Listing = dict[int, dict[str, int]]  # the sizes of the files in each step's folder
 
 
-def folder_name(step: int) -> str:
-    return f"step-{step:08d}"
+class MirrorRecord(BaseModel):
+    """The content of `mirror.json`."""
+
+    identity: Identity
+    job: str = ""
+    """The start that writes there. An earlier one that still runs sees this change, and stops."""
+    run_dir: str
+    """As that start spelt it."""
+    settings: dict[str, Any]
+    """That start's."""
+    checkpoints: dict[int, Inventory] = {}
+    """Each is listed before its first file is written, and until its last one is removed."""
+    undone: set[int] = set()
+    """Those of them that a rollback has undone. They never count, even if the store will not remove them."""
+
+    def whole(self, listing: Listing) -> list[int]:
+        """The steps that can be gone on from, newest first."""
+        complete = (
+            step
+            for step, copy in self.checkpoints.items()
+            if copy.files.items() <= listing.get(step, {}).items()
+        )
+        return sorted(set(complete) - self.undone, reverse=True)
 
 
 class Mirror:
@@ -28,50 +55,71 @@ class Mirror:
     def path(self, step: int) -> Url:
         return self.url / "checkpoints" / folder_name(step)
 
-    def steps(self) -> list[int]:
-        """Those that are whole, newest first."""
-        return sorted((step for step, name in self._files() if name == MANIFEST), reverse=True)
+    def listing(self) -> Listing:
+        found: Listing = {}
+        for name, size in (self.url / "checkpoints").sizes().items():
+            if match := _IN_CHECKPOINT.fullmatch(name):
+                found.setdefault(int(match[1]), {})[match[2]] = size
+        return found
 
-    def run_id(self) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return (self.url / RUN_ID).read_bytes()
+    def steps(self) -> list[int]:
+        """Those that have a manifest and are not undone, newest first."""
+        record = self._stored_record()
+        steps = {step for step, files in self.listing().items() if MANIFEST in files}
+        return sorted(steps - (record.undone if record else set()), reverse=True)
+
+    def record(self) -> MirrorRecord | None:
+        """None if it is free. It refuses a place in which a mirror would overwrite something."""
+        if held := next((name for name in (RUN_FILE, ".lock") if (self.url / name).is_file()), None):
+            raise UserError(f"checkpoint.mirror={self.url} is a run folder, as it holds {held}; name another")
+        if record := self._stored_record():
+            return record
+        if upgraded := upgrade.mirror_record(partial(read_or_empty, self.url), self._inventories):
+            return MirrorRecord.model_validate(upgraded)
+        in_the_way = [name for name in (_CONFIG, *LOGS) if (self.url / name).is_file()]
+        if in_the_way := in_the_way or [f"checkpoints/{folder_name(step)}" for step in self.listing()]:
+            raise UserError(
+                f"checkpoint.mirror={self.url} is no mirror, and holds {in_the_way[0]}; name an empty place. "
+                "To start from checkpoints that lie there, give it as train.branch_from"
+            )
         return None
 
-    def withdraw(self, step: int) -> None:
-        """The manifest goes first, so that a kill leaves nothing that looks whole."""
-        (self.path(step) / MANIFEST).remove()
-        self.path(step).remove()
+    def job(self) -> str | None:
+        """The start that has written there last. None if the mirror has been emptied."""
+        return record.job if (record := self._stored_record()) else None
 
-    def commit(self, folder: Path, step: int, manifest: bytes) -> None:
-        """Uploads whichever files of the checkpoint in `folder` are not there yet, and then its manifest."""
-        sizes = self.path(step).sizes()
-        for name, record in json.loads(manifest)["files"].items():
-            if sizes.get(name) != record["size"]:
+    def write_record(self, record: MirrorRecord) -> None:
+        (self.url / MIRROR_FILE).write_bytes(record.model_dump_json().encode())
+
+    def upload(self, folder: Path, step: int, files: dict[str, int]) -> None:
+        """Those of a checkpoint's `files` that are not there yet in their full size."""
+        there = self.path(step).sizes()
+        for name, size in files.items():
+            if there.get(name) != size:
                 (self.path(step) / name).upload(folder / name)
-        _write(self.path(step) / MANIFEST, manifest)
 
-    def prune(self, wanted: Collection[int]) -> None:
-        """Removes all other checkpoints, and what is left of unfinished ones."""
-        for step in sorted({step for step, _ in self._files()} - set(wanted)):
-            self.withdraw(step)
+    def remove(self, step: int, names: Collection[str]) -> None:
+        """The manifest goes first, so that a kill leaves nothing that looks whole."""
+        for name in sorted(names, key=lambda name: name != MANIFEST):
+            (self.path(step) / name).remove()
+        if left := self.path(step).sizes().keys() & names:  # Some stores refuse without saying so.
+            raise StoreError(f"cannot remove {self.path(step) / min(left)}: it is still there")
+        self.path(step).remove_if_empty()
 
     def upload_logs(self, run_folder: Path) -> None:
-        for name in (RUN_ID, *_LOGS):
-            with suppress(FileNotFoundError):
-                _write(self.url / name, (run_folder / name).read_bytes())  # The run may be appending to it.
+        for name in (_CONFIG, *LOGS):
+            if content := read_or_empty(run_folder, name):  # Read at once, as the run may be appending.
+                (self.url / name).write_bytes(content)
 
-    def download_logs(self, run_folder: Path) -> None:
-        for name in _LOGS[1:]:
-            with suppress(FileNotFoundError):
-                (run_folder / name).write_bytes((self.url / name).read_bytes())
+    def _stored_record(self) -> MirrorRecord | None:
+        content = read_or_empty(self.url, MIRROR_FILE)
+        try:
+            return MirrorRecord.model_validate_json(content) if content else None
+        except ValidationError:
+            raise UserError(f"{self.url / MIRROR_FILE} is damaged, or is not megadeep's") from None
 
-    def _files(self) -> list[tuple[int, str]]:
-        matches = map(_IN_CHECKPOINT.fullmatch, (self.url / "checkpoints").sizes())
-        return [(int(match[1]), match[2]) for match in matches if match]
-
-
-def _write(url: Url, content: bytes) -> None:
-    with tempfile.NamedTemporaryFile(prefix="megadeep-") as file:
-        file.write(content)
-        file.flush()
-        url.upload(Path(file.name))
+    def _inventories(self) -> dict[int, Any]:
+        found = {
+            step: inventory(self.path(step)) for step, files in self.listing().items() if MANIFEST in files
+        }
+        return {step: each for step, each in found.items() if each}

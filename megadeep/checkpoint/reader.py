@@ -58,6 +58,7 @@ class Checkpoint:
         """Fill each flat fp32 tensor, on any device, with a shard's weight or optimizer state."""
         by_file: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
         for shard, kind, out in requests:
+            assert out.dtype == torch.float32, "the bytes are copied as they are"
             for name, offset, part in self._places(shard, kind, out):
                 by_file[name].append((offset, part))
         block, block_bytes = torch.frombuffer(self._block, dtype=torch.uint8), len(self._block)
@@ -75,7 +76,10 @@ class Checkpoint:
 
     def whole_tensor(self, name: str, kind: str = "weight") -> Tensor:
         record = self.manifest.tensors[name]
-        flat, column_major = torch.empty(record.numel), record.order == "columns"
+        flat, column_major = (
+            torch.empty(record.numel, dtype=torch.float32, device="cpu"),
+            record.order == "columns",
+        )
         self.read([(Shard(name, record.shape, range(record.numel), column_major), kind, flat)])
         return shaped(flat, record.shape, column_major).contiguous()
 

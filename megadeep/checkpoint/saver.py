@@ -6,7 +6,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from megadeep.checkpoint import host_memory
 from megadeep.checkpoint.files import named_failure
-from megadeep.checkpoint.manifest import Progress, RunRecord, write_manifest
+from megadeep.checkpoint.manifest import write_manifest
 from megadeep.checkpoint.rank_file import Contribution, RankFile, State, merged
 from megadeep.checkpoint.store import Store
 from megadeep.config.training import CheckpointConfig
@@ -43,12 +43,11 @@ class Saver:
         store: Store,
         config: CheckpointConfig,
         optimizer_shards: list[OptimizerShard],
-        run: RunRecord,
         tokenizer_definition: str | None,
         world: World,
         on_saved: Callable[[Saved], None],
     ) -> None:
-        self.store, self.config, self.run, self.on_saved = store, config, run, on_saved
+        self.store, self.config, self.on_saved = store, config, on_saved
         self.tokenizer_definition = tokenizer_definition
         self.file = RankFile(world.rank, optimizer_shards)
         self.world = world.side_channel(_SLOWEST_WRITE)
@@ -76,25 +75,22 @@ class Saver:
         if pending is not None:
             pending.result()
 
-    def save(
-        self, progress: Progress, states: dict[str, Any], final: bool = False, spared: Collection[int] = ()
-    ) -> None:
+    def save(self, content: dict[str, Any], final: bool = False) -> None:
         """Returns once training may go on. A `final` save makes no copy, as nothing overlaps it.
 
-        `states` are further fields of the manifest. The pruning after the save leaves the `spared` steps.
+        `content` has the manifest's fields, but for those that describe the files.
         """
-        content = progress.model_dump() | self.run.model_dump(mode="json") | states
         started = time.monotonic()
         self.wait()
         if not final:
             self.prepare()
             self.wait()
         if final or not self.file.has_copy:
-            self._write(content, spared, self.file.live, started, None)
+            self._write(content, self.file.live, started, None)
         else:
             snapshot = self.file.snapshot()
             pause = time.monotonic() - started
-            self._pending = self._thread.submit(self._write, content, spared, snapshot, started, pause)
+            self._pending = self._thread.submit(self._write, content, snapshot, started, pause)
 
     def prepare(self) -> None:
         """Take the memory for background saves, if it is free. Call it once training has taken its own."""
@@ -112,7 +108,6 @@ class Saver:
     def _write(
         self,
         content: dict[str, Any],
-        spared: Collection[int],
         state: State,
         started: float,
         pause: float | None,
@@ -134,7 +129,7 @@ class Saver:
         seconds = time.monotonic() - started
         mode = "stream" if pause is None else "background"
         saved = Saved(step, self.store.path(step), mode, pause or seconds, seconds)
-        self.world.on_leader(lambda: self._finish(saved, spared))
+        self.world.on_leader(lambda: self.on_saved(saved))
 
     def _write_own(self, scratch: Path, state: State) -> Contribution:
         with named_failure("create", scratch):
@@ -156,7 +151,3 @@ class Saver:
             missing = files.keys() - {path.name for path in scratch.iterdir()}
         if missing:
             raise RunError(f"rank 0 does not see {scratch / min(missing)}; all hosts must share run.dir")
-
-    def _finish(self, saved: Saved, spared: Collection[int]) -> None:
-        self.on_saved(saved)
-        self.store.prune(self.config.keep, spared)

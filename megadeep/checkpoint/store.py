@@ -3,32 +3,38 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 from megadeep.checkpoint.files import flush_folder, named_failure
-from megadeep.checkpoint.manifest import MANIFEST, DamagedCheckpoint
-from megadeep.checkpoint.mirror import Mirror, folder_name
+from megadeep.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Inventory, folder_name, inventory
+from megadeep.checkpoint.mirror import Mirror
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.url import Location, Url
 from megadeep.config.section import is_url, resolve_url
-from megadeep.errors import UserError
+from megadeep.errors import RunError, UserError
 from megadeep.text import without_credentials
 from megadeep.world import World
 
 T = TypeVar("T")
 
 _WHOLE = re.compile(r"step-([0-9]{8,})")
-_LEFTOVERS = ".incomplete-*"
+_SCRATCH = re.compile(r"\.incomplete-[0-9]{8,}-([0-9a-f]{8}|pruned)")
+_RANK_FILE = re.compile(r"rank-[0-9]{5,}\.safetensors")
 
 
 class Store:
-    """The checkpoints of one run folder."""
+    """The checkpoints of one run folder. It deletes only what a manifest with one of `run_ids` lists."""
 
-    def __init__(self, run_folder: Path) -> None:
-        self.folder = run_folder / "checkpoints"
+    def __init__(self, run_folder: Path, run_ids: Collection[str] = ()) -> None:
+        self.folder, self.run_ids = run_folder / "checkpoints", run_ids
+        self._inventories: dict[int, tuple[tuple[int, ...], Inventory | None]] = {}
+        self._held: int | None = None
+        self._pruning = threading.Lock()
 
     def path(self, step: int) -> Path:
         return self.folder / folder_name(step)
@@ -38,49 +44,105 @@ class Store:
         return self.folder / f".incomplete-{step:08d}-{token}"
 
     def steps(self) -> list[int]:
-        """Newest first."""
+        """Newest first. A step's folder that holds only someone else's files is none of them."""
         if os.path.lexists(self.folder) and not os.path.isdir(self.folder):
             raise UserError(f"{self.folder} is not a folder; if it is a link, is its disk mounted?")
         with named_failure("list", self.folder):
-            names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
-        return sorted((int(match[1]) for name in names if (match := _WHOLE.fullmatch(name))), reverse=True)
+            paths = list(self.folder.iterdir()) if self.folder.is_dir() else []
+            named = (
+                match for path in paths if (match := _WHOLE.fullmatch(path.name)) and _is_checkpoint(path)
+            )
+            return sorted((int(match[1]) for match in named), reverse=True)
 
     def damaged(self) -> list[Path]:
         return sorted(self.folder.glob("step-*.damaged"))
 
+    def inventory(self, step: int) -> Inventory | None:
+        """Each manifest is read once, as that of a very deep model is large."""
+        try:
+            status = (self.path(step) / MANIFEST).stat()
+        except OSError:
+            return None
+        version, known = (status.st_ino, status.st_ctime_ns, status.st_size), self._inventories.get(step)
+        if known is None or known[0] != version:
+            known = self._inventories[step] = version, inventory(self.path(step))
+        return known[1]
+
     def commit(self, scratch: Path, step: int) -> None:
         flush_folder(scratch)
-        with named_failure("create", self.path(step)):
-            scratch.rename(self.path(step))
+        with named_failure("create", target := self.path(step)):
+            if not os.path.lexists(target):
+                scratch.rename(target)
+            else:  # It holds a user's files, which stay. The manifest comes last.
+                names = sorted(os.listdir(scratch), key=lambda name: name == MANIFEST)
+                if taken := set(names) & set(os.listdir(target)):
+                    raise RunError(f"{target / min(taken)} exists already, and this run did not write it")
+                for name in names:
+                    (scratch / name).rename(target / name)
+                scratch.rmdir()
+                flush_folder(target)
         flush_folder(self.folder)
 
     def prune(self, keep: int, spared: Collection[int]) -> None:
-        """Leaves the `keep` newest checkpoints, and those of the `spared` steps."""
-        for step in self.steps()[keep:]:
-            if step not in spared:
-                self.remove(step)
+        """Leaves the `keep` newest of the run's own checkpoints, and those of the `spared` steps."""
+        with self._pruning:
+            for step in self.steps():
+                if keep:
+                    keep -= self._is_own(step)
+                elif step not in spared and step != self._held and self._is_own(step):
+                    self._remove(step)
 
-    def remove(self, step: int) -> None:
-        # It loses its name first, so that a kill here leaves no half checkpoint.
-        with named_failure("remove", self.path(step)):
-            _remove(self.path(step).rename(self.scratch(step, "pruned")))
+    @contextmanager
+    def holding(self, step: int) -> Iterator[None]:
+        """Pruning leaves this checkpoint meanwhile."""
+        with self._pruning:
+            self._held = step
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def undo(self, step: int) -> None:
+        """Frees a step's name after a rollback. A checkpoint that the run did not write is only renamed."""
+        with self._pruning:
+            if self._is_own(step):
+                self._remove(step)
+            else:
+                self.set_aside(self.path(step), "undone")
 
     def remove_leftovers(self) -> None:
-        for path in self.folder.glob(_LEFTOVERS):
-            _remove(path)
+        for path in self.folder.glob(".incomplete-*"):
+            if _SCRATCH.fullmatch(path.name):
+                shutil.rmtree(path, ignore_errors=True)
 
-    def set_aside(self, path: Path) -> Path:
-        names = (f"{path.name}{f'.{n}' if n else ''}.damaged" for n in count())
+    def set_aside(self, path: Path, reason: str = "damaged") -> Path:
+        names = (f"{path.name}{f'.{n}' if n else ''}.{reason}" for n in count())
         target = next(self.folder / name for name in names if not (self.folder / name).exists())
         with named_failure("rename", path):
             return path.rename(target)
 
+    def _is_own(self, step: int) -> bool:
+        found = self.inventory(step)
+        return found is not None and found.run_id in self.run_ids and not self.path(step).is_symlink()
 
-def _remove(path: Path) -> None:
-    if path.is_symlink():  # A checkpoint that the user linked in belongs to another run.
-        path.unlink()
-    else:
-        shutil.rmtree(path, ignore_errors=True)
+    def _remove(self, step: int) -> None:
+        folder, listed = self.path(step), self.inventory(step)
+        assert listed is not None
+        with named_failure("remove", folder):
+            if set(os.listdir(folder)) <= listed.files.keys():
+                # It loses its name first, so that a kill here leaves no half checkpoint.
+                shutil.rmtree(folder.rename(self.scratch(step, "pruned")), ignore_errors=True)
+            else:  # The manifest goes last, so that after a kill it still says which files are ours.
+                for name in sorted(listed.files, key=lambda name: name == MANIFEST):
+                    (folder / name).unlink(missing_ok=True)
+        self._inventories.pop(step, None)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        return os.path.lexists(path / MANIFEST) or any(map(_RANK_FILE.fullmatch, os.listdir(path)))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def is_checkpoint_or_run(path: Path) -> bool:

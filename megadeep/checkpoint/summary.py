@@ -25,5 +25,5 @@ def summarise(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
         "files": len(manifest.files),
         "bytes": sum(file.size for file in manifest.files.values()),
         "verified": verify,
-        **manifest.model_dump(include={"megadeep", "layout", "tokenizer", "config"}),
+        **manifest.model_dump(include={"megadeep", "run_id", "layout", "tokenizer", "config"}),
     }

@@ -4,7 +4,10 @@ import io
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
@@ -15,6 +18,7 @@ from megadeep.text import without_credentials
 T = TypeVar("T")
 
 _READ_BYTES = 8 << 20
+_MOST_READS_AHEAD = 8
 _PAUSES_BETWEEN_READS = (1, 4)  # seconds
 _SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING")
 _SHORTEST_SECRET = 6
@@ -44,6 +48,14 @@ class Url:
     def name(self) -> str:
         return self.text.rpartition("/")[2]
 
+    @property
+    def parent(self) -> "Url":
+        return Url(self.text.rpartition("/")[0])
+
+    @property
+    def on_disk(self) -> bool:
+        return "://" not in self.text or self.text.startswith(("file://", "local://"))
+
     def absolute(self) -> "Url":
         return self
 
@@ -69,7 +81,7 @@ class Url:
 
     def open(self, mode: str) -> BinaryIO:
         assert mode == "rb"
-        return cast(BinaryIO, io.BufferedReader(_Ranges(self), _READ_BYTES))
+        return cast(BinaryIO, io.BufferedReader(_Ranges(self)))
 
     def sizes(self) -> dict[str, int]:
         """Of all the files below it, by their paths from here."""
@@ -84,14 +96,35 @@ class Url:
             return {}
 
     def upload(self, file: Path) -> None:
-        try:
-            self._call("write", lambda store, path: store.put_file(str(file), path))
-        except FileNotFoundError as error:  # Such as the bucket.
-            raise StoreError(f"cannot write {self}: {_without_secrets(str(error))}") from None
+        self._write(lambda store, path: store.put_file(str(file), path))
+
+    def write_bytes(self, content: bytes) -> None:
+        """A reader sees all of it or none, on a disk as in an object store."""
+
+        def write(store: Any, path: str) -> None:
+            scratch = f"{path}.incomplete" if self.on_disk else path
+            store.pipe_file(scratch, content)
+            if self.on_disk:
+                os.replace(scratch, path)
+
+        self._write(write)
 
     def remove(self) -> None:
-        """With all that is below it."""
-        self._call("remove", lambda store, path: store.exists(path) and store.rm(path, recursive=True))
+        """One file. s3fs's `rm` would drop the store's refusal, which `rm_file` raises."""
+        with suppress(FileNotFoundError):
+            self._call("remove", lambda store, path: store.rm_file(path))
+
+    def remove_if_empty(self) -> None:
+        """Only a disk has folders."""
+        if self.on_disk:
+            with suppress(FileNotFoundError, StoreError):
+                self._call("remove", lambda store, path: os.rmdir(path))
+
+    def _write(self, action: Callable[[Any, str], object]) -> None:
+        try:
+            self._call("write", action)
+        except FileNotFoundError as error:  # Such as the bucket.
+            raise StoreError(f"cannot write {self}: {_without_secrets(str(error))}") from None
 
     def _read(self, action: Callable[[Any, str], T]) -> T:
         for pause in _PAUSES_BETWEEN_READS:
@@ -104,8 +137,7 @@ class Url:
     def _call(self, verb: str, action: Callable[[Any, str], T]) -> T:
         import fsspec
 
-        on_disk = fsspec.core.split_protocol(self.text)[0] in (None, "file", "local")
-        options = {"auto_mkdir": True} if on_disk else {"use_listings_cache": False}
+        options = {"auto_mkdir": True} if self.on_disk else {"use_listings_cache": False}
         try:
             return action(*fsspec.core.url_to_fs(self.text, **options))
         except FileNotFoundError:
@@ -118,9 +150,21 @@ class Url:
 Location = Path | Url
 
 
+def read_or_empty(folder: Location, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
 class _Ranges(io.RawIOBase):
+    """Reads in large ranges. The longer a reader goes straight on, the more are fetched ahead at once."""
+
     def __init__(self, url: Url) -> None:
         self._url, self._size, self._position = url, url.stat().st_size, 0
+        self._threads = ThreadPoolExecutor(_MOST_READS_AHEAD, "megadeep-read")
+        self._ranges: deque[tuple[int, Future[bytes]]] = deque()  # consecutive, each with its start
+        self._in_a_row = 0
 
     def readable(self) -> bool:
         return True
@@ -133,11 +177,30 @@ class _Ranges(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        stop = min(self._position + len(buffer), self._size)
-        content = self._url.read_bytes(self._position, stop) if stop > self._position else b""
+        if self._position >= self._size:
+            return 0
+        start, fetched = self._range_here()
+        content = memoryview(fetched.result())[self._position - start :][: len(buffer)]
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        super().close()
+
+    def _range_here(self) -> tuple[int, Future[bytes]]:
+        ranges = self._ranges
+        while ranges and not 0 <= self._position - ranges[0][0] < _READ_BYTES:
+            start, passed = ranges.popleft()
+            passed.cancel()
+            self._in_a_row = self._in_a_row + 1 if self._position == start + _READ_BYTES else 0
+        start = ranges[-1][0] + _READ_BYTES if ranges else self._position
+        while len(ranges) <= min(self._in_a_row, _MOST_READS_AHEAD) and start < self._size:
+            stop = min(start + _READ_BYTES, self._size)
+            ranges.append((start, self._threads.submit(self._url.read_bytes, start, stop)))
+            start = stop
+        return ranges[0]
 
 
 def _without_secrets(text: str) -> str:

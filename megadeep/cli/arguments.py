@@ -29,7 +29,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 
 def add_trust_code(parser: argparse.ArgumentParser) -> None:
-    what = "import the classes that the checkpoint names in model.attention_class and model.ffn_class"
+    what = "allow the layers and callbacks that the checkpoint names to be imported"
     parser.add_argument("--trust-code", action="store_true", help=f"{what}, which runs their code")
 
 

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from megadeep.cli import arguments
 from megadeep.cli.output import print_rows
 from megadeep.cli.signals import unwinding_on_sigterm
 from megadeep.errors import UserError
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "checkpoints", metavar="CKPT", nargs="+", help="checkpoints, or run folders for their newest"
     )
     parser.add_argument("--out", required=True, help="a new or empty folder, which becomes the run folder")
-    parser.add_argument("--trust-code", action="store_true", help="accepted; average imports no user's code")
+    arguments.add_trust_code(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     checkpoints = [Checkpoint(candidates(name)[0]) for name in args.checkpoints]
     out = Path(args.out).expanduser().resolve()
     with unwinding_on_sigterm():
-        latest = average(checkpoints, out)
+        latest = average(checkpoints, out, args.trust_code)
     steps = ", ".join(f"{each.manifest.step:,}" for each in checkpoints)
     print_rows(
         {

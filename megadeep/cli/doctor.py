@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from megadeep.config.loading import load_config
+    from megadeep.checkpoint.run_config import load_config
     from megadeep.doctor.diagnosis import diagnose, diagnose_job
     from megadeep.runtime.watchdog import end_with_the_job
 

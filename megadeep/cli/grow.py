@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _rows(grown: "Grown", out: Path, method: str) -> dict[str, str]:
-    from megadeep.config.loading import load_config
+    from megadeep.checkpoint.run_config import load_config
     from megadeep.config.programme import programme
 
     old, new = grown.source.manifest, grown.manifest

@@ -4,18 +4,21 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megadeep.cli.output import print_json
 from megadeep.errors import UserError
 from megadeep.text import printable, without_credentials
 
+if TYPE_CHECKING:
+    from megadeep.checkpoint.reader import Checkpoint
+    from megadeep.data.resuming.history import PastSample
+
 Record = dict[str, Any]
-_ORDER_KEYS = ("data.", "run.seed", "train.global_batch")
 
 
 def run(path: str, step: int, *, as_json: bool) -> None:
-    from megadeep.data.resuming.history import past_samples
+    from megadeep.checkpoint.upgrade import first_sample
 
     folder = Path(path).expanduser()
     if not (folder / "metrics.jsonl").is_file():
@@ -29,16 +32,17 @@ def run(path: str, step: int, *, as_json: bool) -> None:
         before = [event for event in events if (event.get("to_step", event.get("step")) or 0) < step]
         data, config = _last("data", before, folder), _last("config", before, folder)
     else:
-        data, config = _unchanged_run(folder, events)
-        first = (step - 1) * config["train"]["global_batch"]
+        saved = _newest(folder).manifest
+        data, config = saved.data, saved.config
+        first = first_sample(step, events, saved.step, saved.samples, config["train"]["global_batch"])
     numbers = range(first, first + config["train"]["global_batch"])
     try:
-        samples = past_samples(data, config, numbers, config["data"]["train"])
+        samples = _samples(folder, data, config, numbers, config["data"]["train"])
     except UserError:  # The files may have moved, and a later start says where to.
         paths = _last("config", [{"config": config}, *events], folder)["data"]["train"]
         if paths == config["data"]["train"]:
             raise
-        samples = past_samples(data, config, numbers, paths)
+        samples = _samples(folder, data, config, numbers, paths)
 
     if as_json:
         print_json({"step": step, "samples": [dataclasses.asdict(sample) for sample in samples]})
@@ -76,21 +80,32 @@ def _last(field: str, events: list[Record], folder: Path) -> Record:
     raise UserError(f"{folder / 'events.jsonl'} has lost the start that trained this step")
 
 
-def _unchanged_run(folder: Path, events: list[Record]) -> tuple[Record, Record]:
-    """The first release logged no sample numbers. They follow from the step, if nothing ever moved them."""
-    from megadeep.checkpoint.manifest import read_manifest
+def _newest(folder: Path) -> "Checkpoint":
+    from megadeep.checkpoint.reader import Checkpoint
     from megadeep.checkpoint.store import candidates
 
-    saved = read_manifest(candidates(str(folder))[0])
-    moved = any(
-        event.get("event") == "rollback"
-        or event.get("data_changed")
-        or any(key.startswith(_ORDER_KEYS) for key in event.get("changes", ()))
-        for event in events
+    return Checkpoint(candidates(folder)[0])
+
+
+def _samples(folder: Path, saved: Record, config: Record, numbers: range, paths: Any) -> list["PastSample"]:
+    """`paths` is a data.train that holds their text today."""
+    from megadeep.checkpoint.upgrade import data_position
+    from megadeep.config.data import DataConfig
+    from megadeep.data.build import open_data
+    from megadeep.data.resuming.history import past_items, past_samples
+    from megadeep.data.tokenizer.loading import load_tokenizer
+
+    settings, model = (
+        DataConfig.model_validate(config["data"] | {"train": paths, "valid": 0}),
+        config["model"],
     )
-    if moved or saved.samples != saved.step * saved.config["train"]["global_batch"]:
-        raise UserError(
-            "this step was trained by megadeep 0.1, which logged no sample numbers, and they cannot be "
-            "worked out: the run has rolled back, or changed its data, seed or batch size"
-        )
-    return saved.data, saved.config
+    if "items" in saved["train"][0]:
+        return past_items(saved, settings.seq_len, numbers)
+    try:
+        tokenizer = load_tokenizer(settings.tokenizer)
+    except UserError:  # Its file may have moved with the run folder.
+        if (stored := _newest(folder).tokenizer()) is None:
+            raise
+        tokenizer = stored
+    data = open_data(settings, 0, model["vocab_size"], model["arch"], tokenizer)
+    return past_samples(data_position(saved, config, data.tasks), numbers, data, tokenizer)

@@ -31,7 +31,7 @@ _COMMANDS = {
     "train": (train, "train, or go on from the run folder's newest whole checkpoint"),
     "prepare": (prepare, "tokenise text into Megatron's .bin and .idx"),
     "plan": (plan, "work out a config's size and memory, and the layouts that fit"),
-    "probe": (probe, "try a few steps at the config's depth, under each rule"),
+    "probe": (probe, "try the config's first steps, and say whether the model collapses"),
     "report": (report, "draw runs in one HTML page"),
     "inspect": (inspect, "describe a checkpoint or a dataset"),
     "eval": (evaluate, "measure a checkpoint's loss on data"),

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from megadeep.config.loading import load_config
+    from megadeep.checkpoint.run_config import load_config
     from megadeep.plan.search import Cluster
     from megadeep.plan.summary import plan_config
     from megadeep.runtime.launch import has_gpu_driver

@@ -18,8 +18,7 @@ size: layers × hidden.
 loss: on a fixed batch, before and after.
 change: how far one update moves the model's output, relative to its size; the first, and the largest.
 spread: the share of the output that differs between tokens, after one update. At 0, the input is ignored.
-gradient: a layer's mean gradient norm in each fifth of a stack, from input to output, at the last step.
-A few steps show only early instability, which a warm-up can tame. --steps 200 shows if a model learns."""
+gradient: a layer's mean gradient norm in each fifth of a stack, from input to output, at the last step."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rules",
         type=arguments.listed(_rule),
-        help="such as deepnorm,pre-ln; default: all, or with several sizes the config's",
+        help="such as deepnorm,pre-ln; default: the config's",
     )
     sizes = arguments.listed(arguments.whole_number(1))
     parser.add_argument("--layers", type=sizes, default=[], help="depths to try, such as 4,16,64")
@@ -41,11 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         type=arguments.whole_number(2),
-        default=12,
-        help="steps of each trial; default: %(default)s",
+        help="steps of each trial; default: 200, which a collapse can take to show",
     )
     parser.add_argument(
-        "--warmup", type=arguments.whole_number(0), default=0, help="steps of warm-up; default: none"
+        "--warmup", type=arguments.whole_number(0), help="steps of warm-up; default: the config's"
     )
     arguments.add_json(parser)
 
@@ -57,19 +55,20 @@ def _rule(name: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from megadeep.config.loading import load_config
+    from megadeep.checkpoint.run_config import load_config
 
     if (launch := launch_from(os.environ)) and launch.size > 1:
         raise UserError("probe runs in one process; start it without a launcher")
     config = load_config(args.config, args.overrides)
-    if args.warmup >= args.steps:
-        raise UserError(f"--warmup {args.warmup} must be below --steps {args.steps}")
     from megadeep.probe.survey import Survey
     from megadeep.probe.transfer import transfer
 
-    survey, sweeps = Survey(config, args.layers, args.hidden), bool(args.layers or args.hidden)
+    survey = Survey(config, args.layers, args.hidden)
+    args.steps = args.steps or survey.steps_to_see()
+    if (args.warmup or 0) >= args.steps:
+        raise UserError(f"--warmup {args.warmup} must be below --steps {args.steps}")
     model = survey.config.model
-    rules = list(dict.fromkeys(args.rules or [model.residual, *(() if sweeps else RULES)]))
+    rules = list(dict.fromkeys(args.rules or [model.residual]))
     if not args.json:
         _print_heading(survey, args)
     trials = []
@@ -98,7 +97,8 @@ def run(args: argparse.Namespace) -> None:
 def _print_heading(survey: "Survey", args: argparse.Namespace) -> None:
     model, optimizer = survey.config.model, survey.config.optimizer
     depth = "" if args.layers else "+".join(str(depth.layers) for depth in model.stacks) + "-layer "
-    warmup = f"{args.warmup} steps of" if args.warmup else "no"
+    steps = survey.warmup_of(args.steps) if args.warmup is None else args.warmup
+    warmup = f"{steps} steps of" if steps else "no"
     print(f"{args.steps} steps of a {depth}{model.arch} on {survey.device.type}, with {warmup} warm-up")
     changes = [f"{key} {change['from']} -> {change['to']}" for key, change in survey.narrowed.items()]
     print(f"narrowed: {', '.join(changes) or 'nothing'}")
@@ -123,7 +123,8 @@ def _lines(trial: dict[str, Any]) -> str:
     loss = f"{trial['loss'][0]:.2f} -> {trial['loss'][-1]:.2f}"
     change = f"{trial['output_change'][0]:.3f}, {max(trial['output_change']):.3f}"
     figures = f"{trial['lr']:<7g} {loss:<14} {change:<15} {trial['token_spread'][0]:<8.3f}"
-    lines = [f"{trial['rule']:<15}{_size(trial):<11} {figures}{trial['trouble'] or 'none seen'}"]
+    calm = f"unknown; not tried: {'; '.join(trial['unseen'])}" if trial["unseen"] else "none seen"
+    lines = [f"{trial['rule']:<15}{_size(trial):<11} {figures}{trial['trouble'] or calm}"]
     for stack, parts in trial["gradient_by_depth"].items():
         lines.append(f"  {stack} gradient  " + "  ".join(f"{part:.1e}" for part in parts))
     return "\n".join(lines)

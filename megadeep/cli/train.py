@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     stop = StopRequest().listen()  # Before the slow imports, so that an early signal is a request too.
 
-    from megadeep.config.loading import load_config
+    from megadeep.checkpoint.run_config import load_config
 
     config = functools.cache(lambda: load_config(args.config, args.overrides))
     if launch_from(os.environ) is None:  # Under a launcher the ranks meet first, to show a mistake once.

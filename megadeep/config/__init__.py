@@ -1,1 +1,1 @@
-"""Typed settings, one section per owner. `loading.load_config` reads them."""
+"""Typed settings, one section per owner. `loading` reads them from files and overrides."""

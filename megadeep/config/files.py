@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megadeep.config import run_file, yaml_text
+from megadeep.config import yaml_text
 from megadeep.config.section import as_spelt
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
@@ -14,8 +14,13 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 class ConfigFile(NamedTuple):
     path: str
+    text: str
     settings: dict[str, Any]
     lines: dict[str, int]  # of each dotted key
+
+    @property
+    def is_shipped(self) -> bool:
+        return Path(self.path).resolve() in shipped_configs().values()
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -26,7 +31,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def read_chain(name: str) -> list[ConfigFile]:
     """The file or shipped config `name`, after the files that it extends."""
-    chain = [_read(_locate(name), is_base=False)]
+    chain = [_read(_locate(name))]
     while (base := as_spelt((file := chain[-1]).settings.pop("extends", None))) is not None:
         where = f"{file.path}, line {file.lines.get('extends', 1)}: extends"
         if not isinstance(base, str) or not base:
@@ -35,7 +40,7 @@ def read_chain(name: str) -> list[ConfigFile]:
         if any(os.path.samefile(path, earlier.path) for earlier in chain):
             cycle = " → ".join([*(earlier.path for earlier in chain), path])
             raise UserError(f"{where} makes a cycle: {cycle}")
-        chain.append(_read(path, is_base=True))
+        chain.append(_read(path))
     return chain[::-1]
 
 
@@ -52,18 +57,12 @@ def _locate(name: str, folder: str = "", where: str = "") -> str:
     raise UserError(f"{where}no config file {path}; the shipped configs are {', '.join(shipped)}")
 
 
-def _read(path: str, is_base: bool) -> ConfigFile:
+def _read(path: str) -> ConfigFile:
     text = _text(path)
     settings, lines = yaml_text.parse(text, path)
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold the sections {', '.join(Config.model_fields)}")
-    # A run folder that was copied or moved goes on where it now lies. Another route to it is no move.
-    folder = None if is_base else run_file.own_folder(path, text)
-    if folder and isinstance(run := settings.get("run"), dict):
-        written = str(run.get("dir"))
-        if not (os.path.isdir(written) and os.path.samefile(written, folder)):
-            settings["run"] = run | {"dir": folder}
-    return ConfigFile(path, settings, lines)
+    return ConfigFile(path, text, settings, lines)
 
 
 def _text(path: str) -> str:

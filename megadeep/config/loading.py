@@ -1,32 +1,35 @@
 """From a YAML file and `key=value` overrides to a checked `Config`, or to one error that names the key."""
 
 import difflib
+import json
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from megadeep.config import yaml_text
 from megadeep.config.data import AlignedFiles, NamedSets, Source
-from megadeep.config.files import read_chain
-from megadeep.config.files import shipped_configs as shipped_configs
+from megadeep.config.derived import DERIVED_KEYS, with_derived
+from megadeep.config.effects import refuse_without_effect
+from megadeep.config.files import ConfigFile
 from megadeep.config.model import RopeScaling
-from megadeep.config.phases import Phase
-from megadeep.config.section import Section
-from megadeep.config.whole import Config
+from megadeep.config.phases import PhaseConfig
+from megadeep.config.section import Section, as_spelt
+from megadeep.config.whole import Config, Provenance
 from megadeep.errors import UserError, blaming
 from megadeep.text import without_credentials
 
 _NEAR = 0.65  # difflib's ratio: `warmup` is near `warmup_steps`, and `lr_decay` is not near `weight_decay`
-_LENGTHS = ("steps", "tokens")
+_ALTERNATIVES = (("steps", "tokens"), ("init_from", "branch_from"))  # keys of `train`
 _NESTED: dict[str, type[Section]] = {
     "model.rope_scaling": RopeScaling,
     "data.valid": NamedSets,
-    "phases.": Phase,
+    "phases.": PhaseConfig,
 }
 
 
@@ -36,39 +39,100 @@ def sections() -> dict[str, type[Section]]:
     return types
 
 
-def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Reads a YAML file or a shipped config, applies `section.key=value` overrides, and checks the result."""
-    if isinstance(overrides, str):
-        raise TypeError(f"overrides must be a list, such as [{overrides!r}]")
-    settings: dict[str, Any] = {}
+def config_of(files: Sequence[ConfigFile], overrides: Sequence[str]) -> Config:
+    """Lays each file over the one that it extends, applies the overrides, and checks the result."""
+    settings: dict[str, Any] = {"run": {"dir": f"runs/{Path(files[-1].path).stem}"}}
     places: dict[str, str] = {}
-    for file in read_chain(os.fspath(name)):
+    stated: set[str] = set()
+    for file in files:
         for section, keys in file.settings.items():
             if keys is not None or section not in settings:  # An empty section changes nothing.
                 settings = _overridden(_displaced(settings, section, keys), [section], keys, section)
+            if isinstance(keys, dict) and not file.is_shipped:
+                stated |= {f"{section}.{key}" for key in keys}
         places = _without(places, *(key for key in file.lines if "." in key))
         places |= {key: f"{file.path}, line {line}: " for key, line in file.lines.items()}
-    return resolve_config(settings, overrides, places)
+    return resolve_config(settings, overrides, places, stated)
 
 
 def resolve_config(
-    settings: dict[str, Any], overrides: Sequence[str], places: Mapping[str, str] | None = None
+    settings: dict[str, Any],
+    overrides: Sequence[str],
+    places: Mapping[str, str] | None = None,
+    stated: Collection[str] | None = None,
 ) -> Config:
-    """Applies the overrides and checks the result. `places` starts an error about each dotted key."""
+    """Applies the overrides and checks the result.
+
+    `places` starts an error about each dotted key. `stated` are the keys that the user's own files set; by
+    default, all.
+    """
     places = places or {}
+    typed: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UserError(f"the override {override!r} must look like section.key=value")
         value = yaml_text.parse_value(text, f"override {key}")
         settings = _changed(settings, key, value)
-        changed = [f"{key}.{part}" for part in value] if isinstance(value, dict) and "." not in key else [key]
+        is_section = isinstance(value, dict) and "." not in key
+        changed = {f"{key}.{part}": each for part, each in value.items()} if is_section else {key: value}
         places = _without(places, *changed)
-    # An absent or empty section is reported by its first missing key.
+        typed = {key: each for key, each in typed.items() if key not in changed} | changed
     settings |= {section: {} for section in sections() if settings.get(section) is None}
-    config = _validated(settings | {"phases": settings.get("phases") or ()}, places)
-    later = phase_configs(config)[1:]
-    return config.model_copy(update={"phases": tuple(map(_resolved, config.phases, later))})
+    config = _with_resolved_phases(_validated(settings | {"phases": settings.get("phases") or ()}, places))
+    typed = {key: value for key, value in typed.items() if key.partition(".")[0] in sections()}
+    _refuse_idle_settings(config, typed)
+
+    derived = frozenset(key for key in DERIVED_KEYS if value_at(settings, key) is None)
+    values = dotted(config.sections())
+    chosen = {*(values if stated is None else stated), *map(setting_of, typed)} - derived
+    for pair in ({f"train.{name}" for name in names} for names in _ALTERNATIVES):
+        chosen |= pair if chosen & pair else set()
+    provenance = Provenance(
+        overrides=json.loads(json.dumps(typed, default=str)),
+        unstated={key: value for key, value in values.items() if key not in chosen},
+        derived=derived,
+        run_dir=os.path.normpath(str(as_spelt(settings["run"]["dir"]))),
+    )
+    return config.with_provenance(provenance)
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy with these dotted keys changed, and the other derived ones derived again."""
+    settings: dict[str, Any] = config.model_dump(mode="json")
+    for key, value in (
+        dict.fromkeys(config.provenance.derived & unstated_keys(config)) | dict(values)
+    ).items():
+        settings = _changed(settings, key, value)
+    changed = _with_resolved_phases(_validated(settings, {}))
+    unstated = {key: value_at(changed.sections(), key) for key in unstated_keys(config)}
+    return changed.with_provenance(replace(config.provenance, unstated=unstated))
+
+
+def unstated_keys(config: Config) -> set[str]:
+    """The keys that the user has left to a default or a shipped config, and has not changed since."""
+    values = dotted(config.sections())
+    return {key for key, value in config.provenance.unstated.items() if values[key] == value}
+
+
+def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The sections' values by keys such as `optimizer.lr`. The phases are left out."""
+    return {f"{name}.{key}": value for name in sections() for key, value in settings.get(name, {}).items()}
+
+
+def setting_of(key: str) -> str:
+    """`data.train` for `data.train.0.weight`."""
+    return ".".join(key.split(".")[:2])
+
+
+def value_at(settings: Any, key: str, absent: Any = None) -> Any:
+    """The value of a dotted key of any depth."""
+    try:
+        for part in key.split("."):
+            settings = settings[int(part) if isinstance(settings, list) else part]
+    except (LookupError, TypeError, ValueError):
+        return absent
+    return settings
 
 
 def phase_configs(config: Config) -> list[Config]:
@@ -83,18 +147,25 @@ def phase_configs(config: Config) -> list[Config]:
     return configs
 
 
-def _resolved(phase: Phase, config: Config) -> Phase:
-    """With its values as its `config` holds them: paths are absolute, so they hold in any folder."""
+def _with_resolved_phases(config: Config) -> Config:
+    """With each phase's values as its config holds them: paths are absolute, so they hold in any folder."""
+    phases = []
+    for phase, own in zip(config.phases, phase_configs(config)[1:], strict=True):
+        settings = own.sections()
+        # A key is absent if a later one has replaced its parent.
+        held = {key: value_at(settings, key, absent=value) for key, value in phase.set.items()}
+        phases.append(phase.model_copy(update={"set": held}))
+    return config.model_copy(update={"phases": tuple(phases)})
 
-    def held(key: str) -> Any:
-        value: Any = config.sections()
-        with suppress(LookupError, TypeError, ValueError):  # A later key may have replaced its parent.
-            for part in key.split("."):
-                value = value[int(part) if isinstance(value, list) else part]
-            return value
-        return phase.set[key]
 
-    return phase.model_copy(update={"set": {key: held(key) for key in phase.set}})
+def _refuse_idle_settings(config: Config, overridden: Collection[str]) -> None:
+    configs = phase_configs(config)
+    for key in overridden:
+        refuse_without_effect(key, configs)
+    for number, phase in enumerate(config.phases):
+        with blaming(f"phases.{number}"):
+            for key in phase.set:
+                refuse_without_effect(key, configs[number + 1 :])
 
 
 def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
@@ -113,23 +184,29 @@ def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
 
 
 def _displaced(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """A run's length in steps displaces an earlier one in tokens, and the other way round."""
+    """Setting one of two alternatives, such as a length in steps or in tokens, clears the other."""
     given = value if key == "train" and isinstance(value, dict) else {key.removeprefix("train."): value}
-    train = settings.get("train")
-    if isinstance(train, dict) and any(given.get(name) is not None for name in _LENGTHS):
-        settings = settings | {"train": {name: each for name, each in train.items() if name not in _LENGTHS}}
+    for names in _ALTERNATIVES:
+        train = settings.get("train")
+        if isinstance(train, dict) and any(given.get(name) is not None for name in names):
+            settings = settings | {"train": {name: each for name, each in train.items() if name not in names}}
     return settings
 
 
 def _validated(settings: dict[str, Any], places: Mapping[str, str]) -> Config:
     try:
-        return Config.model_validate(settings)
+        return Config.model_validate(with_derived(settings))
     except ValidationError as error:
-        # A misspelt key also makes the right one missing, and the spelling is the cause.
-        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        key = ".".join(str(part) for part in first["loc"])
-        where = "" if key in sections() else places.get(key, "")
-        raise UserError(where + _explain(key, first)) from None
+        errors = [(".".join(map(str, found["loc"])), found) for found in error.errors()]
+    # A misspelt key also makes the right one missing, and the spelling is the cause.
+    key, first = min(errors, key=lambda each: each[1]["type"] != "extra_forbidden")
+    missing = [key for key, found in errors if found["type"] == "missing"]
+    if isinstance(train := settings["train"], dict) and train.get("steps") is train.get("tokens") is None:
+        missing.append("train.steps (or train.tokens)")
+    if missing and first["type"] != "extra_forbidden":
+        *others, last = missing
+        raise UserError(f"{', '.join(others)} and {last} are required" if others else f"{last} is required")
+    raise UserError(("" if key in sections() else places.get(key, "")) + _explain(key, first))
 
 
 def _without(places: Mapping[str, str], *keys: str) -> dict[str, str]:
@@ -158,8 +235,6 @@ def _overridden(settings: Any, parts: list[str], value: Any, key: str) -> Any:
 def _explain(key: str, error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden":
         return f"unknown key {key}; {_advice(key, error['input'])}"
-    if error["type"] == "missing":
-        return f"{key} is required"
     if error["type"] == "model_type":
         return f"{key} must hold keys and values, not {reprlib.repr(error['input'])}"
     message = str(error["msg"]).removeprefix("Value error, ").replace("Input should", "must")

@@ -1,8 +1,9 @@
 """The `model` section."""
 
-from typing import Annotated, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from megadeep.config.section import ClassName, NonNegative, Number, Positive, Section
 from megadeep.rules import RULES, Arch, BetaPlacement, Constants, Depth, Rule, RuleName, stack_depths
@@ -11,6 +12,8 @@ MAX_LAYERS = 1_000_000
 # Settings that the same weights can go on under.
 FREE_KEYS = {"dropout", "embedding_gradient", "attend_across_documents", "rope_base", "rope_scaling"}
 PositiveNumber = Annotated[Number, Field(gt=0)]
+_HEAD_WIDTHS = {128: 16, 64: 4, 32: 4, 16: 1}  # each with the least number of heads that it is chosen for
+_SIZES: TypeAdapter[tuple[int, int | None]] = TypeAdapter(tuple[Positive, Positive | None])
 
 
 class RopeScaling(Section):
@@ -39,7 +42,8 @@ class ModelConfig(Section):
     head_dim: Positive | None = Field(
         None, description="The width of a head; null: `model.hidden` / `model.heads`."
     )
-    ffn_hidden: Positive | None = Field(None, description="Feed-forward width; null: 4 × `model.hidden`.")
+    ffn_hidden: Positive | None = Field(None, description="Feed-forward width; null: from `model.ffn_ratio`.")
+    ffn_ratio: Number = Field(4.0, gt=0, le=1024, description="The feed-forward width over `model.hidden`.")
     activation: Literal["gelu", "gelu-tanh", "relu", "swiglu"] = Field(
         "gelu", description="Feed-forward activation. gelu-tanh is GPT-2's approximation."
     )
@@ -73,7 +77,7 @@ class ModelConfig(Section):
     )
     beta_placement: BetaPlacement = Field(
         "published",
-        description="The feed-forward's β: on each of its matrices, or as β² on `down` alone (`output`).",
+        description="The built-in feed-forward's β: on each matrix, or as β² on `down` alone (`output`).",
     )
     dropout: Number = Field(
         0.0, ge=0, lt=1, description="Dropout probability, on the embeddings and on every branch's output."
@@ -94,6 +98,23 @@ class ModelConfig(Section):
     ffn_class: ClassName | None = Field(
         None, description="Your own feed-forward module, as `package.module:Class`; null: the built-in one."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _derive_heads(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("heads") is not None:
+            return keys
+        hidden, width = keys.get("hidden"), keys.get("head_dim")
+        try:
+            hidden, width = _SIZES.validate_python((hidden, width))
+        except ValidationError:
+            return keys | {"heads": 1}  # The mistake is reported under its own key.
+        fitting = (
+            each for each, least in _HEAD_WIDTHS.items() if hidden % each == 0 and hidden >= each * least
+        )
+        if not (width := width or next(fitting, None)):
+            raise ValueError(f"model.heads is required, as model.hidden={hidden} is no multiple of 16")
+        return keys | {"heads": max(1, hidden // width)}
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -120,10 +141,6 @@ class ModelConfig(Section):
             raise ValueError(
                 "model.attend_across_documents=false is for packed text; an encoder-decoder reads pairs"
             )
-        if self.beta_placement == "output" and self.ffn_class:
-            raise ValueError(
-                "model.beta_placement=output is for the built-in feed-forward, not model.ffn_class"
-            )
         return self
 
     @property
@@ -145,7 +162,7 @@ class ModelConfig(Section):
 
     @property
     def ffn_width(self) -> int:
-        return self.ffn_hidden or 4 * self.hidden
+        return self.ffn_hidden or math.ceil(self.ffn_ratio * self.hidden)
 
     @property
     def eps(self) -> float:

@@ -15,7 +15,9 @@ class OptimizerConfig(Section):
         "adamw", description="muon trains the layers' matrices with Muon, and the rest with AdamW."
     )
     lr: Number = Field(ge=0, description="The peak learning rate.")
-    min_lr: Number = Field(0.0, ge=0, description="The learning rate at which the decay ends.")
+    min_lr: Factor | None = Field(
+        None, description="The learning rate at which the decay ends; null: a hundredth of `lr`."
+    )
     warmup_steps: NonNegative = Field(0, description="Steps of linear learning-rate warm-up.")
     warmup_tokens: NonNegative | None = Field(
         None, description="With `train.tokens`, a warm-up in tokens, which replaces `warmup_steps`."
@@ -35,10 +37,10 @@ class OptimizerConfig(Section):
     clip_norm: Number = Field(
         1.0, ge=0, description="Gradient clipping: the limit on the global norm; 0: none."
     )
-    depth_scaling: Literal["auto", "derived", "fitted", "none"] = Field(
-        "auto",
-        description="Multipliers for depth. derived: for each role, from α and β; fitted: those of 0.1; "
-        "none: as published; auto: derived, or what a stored run has.",
+    depth_scaling: Literal["derived", "none", "stored"] = Field(
+        "derived",
+        description="Learning-rate multipliers for depth. derived: for each role, from α and β; none: one "
+        "rate, as published; stored: those in the checkpoint that the run goes on from.",
     )
     base_hidden: Positive | None = Field(
         None, description="The `model.hidden` at which `lr` was tuned; null: this model's."
@@ -52,12 +54,16 @@ class OptimizerConfig(Section):
         description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
     )
 
+    @property
+    def final_lr(self) -> float:
+        return self.lr / 100 if self.min_lr is None else self.min_lr
+
     def optimizer_of(self, name: str, shape: tuple[int, ...]) -> OptimizerName:
         """Which optimizer trains a whole tensor, named as in a checkpoint."""
         return self.name if len(shape) == 2 and ".layers." in name else "adamw"
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:
-        if self.min_lr > self.lr:
+        if self.final_lr > self.lr:
             raise ValueError(f"optimizer.min_lr={self.min_lr} is above optimizer.lr={self.lr}")
         return self

@@ -13,7 +13,7 @@ _SETTLED = {
 }
 
 
-class Phase(Section):
+class PhaseConfig(Section):
     after_step: NonNegative | None = Field(None, description="The phase begins once this step is done.")
     after_tokens: NonNegative | None = Field(
         None, description="In place of `after_step`: it begins once so many tokens are read."

@@ -8,8 +8,8 @@ from megadeep.config.whole import Config
 from megadeep.errors import UserError
 
 
-class Stretch(NamedTuple):
-    """What is left of one phase."""
+class PhasePlan(NamedTuple):
+    """The steps that one phase has still to train, and its settings."""
 
     number: int  # 0: before the first of `phases`
     config: Config  # with this phase's settings, and only the later `phases`
@@ -29,9 +29,9 @@ class Stretch(NamedTuple):
         return self.steps * self.config.tokens_per_step
 
 
-def programme(config: Config, step: int = 0, tokens_read: int = 0) -> list[Stretch]:
-    """The present phase and those after it. Only a run that is done has a stretch with no step."""
-    stretches: list[Stretch] = []
+def programme(config: Config, step: int = 0, tokens_read: int = 0) -> list[PhasePlan]:
+    """The present phase and those after it. Only a run that is done has a phase with no step."""
+    plans: list[PhasePlan] = []
     for number, own in enumerate(phase_configs(config)):
         for key, value in _fixed(own).items():
             if value != (was := _fixed(config)[key]):
@@ -42,21 +42,29 @@ def programme(config: Config, step: int = 0, tokens_read: int = 0) -> list[Stret
         if own.phases:
             following = own.phases[0]
             stop = _step_at(following.after_step, following.after_tokens, own, step, tokens_read)
-            if stop == step and not stretches:
+            if stop == step and not plans:
                 continue
             if stop > end:
                 raise UserError(
                     f"phases.{number} ({following.start}) would never begin: the run ends at step {end:,}, "
                     f"by {own.train.length}. For a short trial, use train.stop_after"
                 )
-        if stop == step and (stretches or (number and not step)):
+        if stop == step and (plans or (number and not step)):
             limit = f"phases.{number} has {own.phases[0].start}" if own.phases else own.train.length
             raise UserError(
                 f"phases.{number - 1} would train no step: it begins after step {step:,}, but {limit}"
             )
-        stretches.append(Stretch(number, own, step, stop))
-        step, tokens_read = stop, tokens_read + stretches[-1].tokens
-    return stretches
+        plans.append(PhasePlan(number, own, step, stop))
+        step, tokens_read = stop, tokens_read + plans[-1].tokens
+    return plans
+
+
+def phases_begun(config: Config, step: int, tokens_read: int) -> int:
+    """How many of `config.phases` have begun once a run has come this far."""
+    for number, phase in enumerate(config.phases):
+        if step < (phase.after_step or 0) or tokens_read < (phase.after_tokens or 0):
+            return number
+    return len(config.phases)
 
 
 def _fixed(config: Config) -> dict[str, object]:

@@ -5,15 +5,16 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from megadeep.config.derived import DERIVED_KEYS
 from megadeep.config.loading import sections
-from megadeep.config.phases import Phase
+from megadeep.config.phases import PhaseConfig
 
 
 def reference() -> str:
     tables = []
-    for name, section in (sections() | {"phases": Phase}).items():
+    for name, section in (sections() | {"phases": PhaseConfig}).items():
         rows = [
-            f"| `{key}` | {_default(field)} | {_meaning(field)} |"
+            f"| `{key}` | {_default(f'{name}.{key}', field)} | {_meaning(field)} |"
             for key, field in section.model_fields.items()
         ]
         tables.append(
@@ -22,7 +23,11 @@ def reference() -> str:
     return "\n".join(tables)
 
 
-def _default(field: FieldInfo) -> str:
+def _default(key: str, field: FieldInfo) -> str:
+    if key in DERIVED_KEYS:
+        return "[derived](#derived-defaults)"
+    if key == "run.dir":
+        return "`runs/NAME`, for a config `NAME.yaml`"
     if field.is_required():
         return "required"
     return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"

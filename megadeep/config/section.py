@@ -14,13 +14,16 @@ class Section(BaseModel):
 
 
 def is_url(location: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", location) is not None
+    """fsspec's chains, such as `simplecache::s3://bucket`, count too."""
+    return re.match(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://", location) is not None
 
 
 def resolve_url(url: str) -> str:
     """A URL is logged and saved, so it must hold no secret."""
     if without_credentials(url) != url:
         raise ValueError("a URL must hold no password and no query; give credentials in the environment")
+    if "::" in url.partition("://")[0] or re.search(r"::\w+://", url):
+        raise ValueError("a chain of fsspec URLs is not supported; give the store's own URL")
     if not (name := url.rstrip("/")).partition("://")[2]:
         raise ValueError("names no bucket or folder")
     return name

@@ -20,7 +20,7 @@ Seconds = Annotated[Number, Field(ge=5, le=1e7)]
 
 
 class RunConfig(Section):
-    dir: UserPath = Field(description="The run folder. Every rank must see it.")
+    dir: UserPath = Field(description="The run folder, which every rank must see.")
     seed: NonNegative = Field(0, description="Fixes the initial weights, the data order and dropout.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA where torch finds it.")
     kernels: Literal["auto", "native", "torch"] = Field(
@@ -118,7 +118,7 @@ class CheckpointConfig(Section):
         None, description="Also save when this many minutes have passed since the last save."
     )
     keep: Positive = Field(
-        3, description="Pruning leaves this many of the newest checkpoints, and the last healthy one."
+        3, description="Pruning leaves this many of the newest checkpoints, besides the milestones."
     )
     keep_every: Positive | None = Field(
         None, description="Multiples of this step are saved as milestones, which are never pruned."
@@ -130,7 +130,7 @@ class CheckpointConfig(Section):
         None, description="An fsspec URL, such as `s3://bucket/run`, that gets a copy of each checkpoint."
     )
     mirror_seconds: Seconds = Field(
-        60.0, description="How long a run's start and end keep trying a mirror that fails."
+        60.0, description="How long a start, or a stop by a signal, waits for the mirror."
     )
 
 

@@ -1,17 +1,32 @@
 """A whole run's settings, and the checks that span sections."""
 
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import PrivateAttr, model_validator
 
 from megadeep.config.data import DataConfig
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
-from megadeep.config.phases import Phase
+from megadeep.config.phases import PhaseConfig
 from megadeep.config.section import Section
 from megadeep.config.training import CheckpointConfig, MonitorConfig, RunConfig, TrainConfig
 from megadeep.errors import UserError
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Who chose a config's values, which a resume needs to know. It is no part of two configs' equality."""
+
+    overrides: dict[str, Any] = field(default_factory=dict, compare=False)
+    """By dotted key, with their values as they were typed."""
+    unstated: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The keys that the user has left to a default or to a shipped config, with the values that they got."""
+    derived: frozenset[str] = field(default=frozenset(), compare=False)
+    """Those of them that follow from the model's size."""
+    run_dir: str = field(default="", compare=False)
+    """As it was spelt, which stays the same when a command is run in another folder."""
 
 
 class Config(Section):
@@ -23,7 +38,17 @@ class Config(Section):
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig = CheckpointConfig.model_validate({})
     monitor: MonitorConfig = MonitorConfig.model_validate({})
-    phases: tuple[Phase, ...] = ()
+    phases: tuple[PhaseConfig, ...] = ()
+    _provenance: Provenance = PrivateAttr(default_factory=Provenance)
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    def with_provenance(self, provenance: Provenance) -> Self:
+        copy = self.model_copy()
+        copy._provenance = provenance
+        return copy
 
     @property
     def tokens_per_step(self) -> int:

@@ -8,7 +8,13 @@ import torch
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.convert.run_folder import continuing, in_parts, moved_settings, new_run
+from megadeep.convert.run_folder import (
+    continuing,
+    in_parts,
+    moved_settings,
+    new_run,
+    require_trust_in_settings,
+)
 from megadeep.errors import UserError
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard
@@ -16,10 +22,11 @@ from megadeep.train.changes import fixed_settings
 from megadeep.version import __version__
 
 
-def average(checkpoints: Sequence[Checkpoint], out: Path) -> Checkpoint:
+def average(checkpoints: Sequence[Checkpoint], out: Path, trust_code: bool = False) -> Checkpoint:
     """All but the weights comes from the checkpoint of the latest step, which it returns."""
     latest = max(reversed(checkpoints), key=lambda each: each.manifest.step)
     saved = latest.manifest
+    require_trust_in_settings(latest, trust_code)
     for checkpoint in checkpoints:
         _refuse_unlike(checkpoint, latest)
         checkpoint.check_sizes()

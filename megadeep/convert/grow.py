@@ -10,10 +10,15 @@ from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.convert.check import LogitChange, logit_change
 from megadeep.convert.origins import Method, Origins
-from megadeep.convert.run_folder import continuing, moved_settings, new_run, whole_tensors
+from megadeep.convert.run_folder import (
+    continuing,
+    moved_settings,
+    new_run,
+    require_trust_in_settings,
+    whole_tensors,
+)
 from megadeep.convert.tensors import grown_state
 from megadeep.errors import UserError
-from megadeep.model.trust import require_trust
 from megadeep.optim.scaling import Scaling
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard
@@ -37,9 +42,11 @@ class Grown(NamedTuple):
 def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = False) -> Grown:
     """Writes the new run folder `out`, which appears only when it is whole."""
     saved = checkpoint.manifest
-    require_trust(saved.spec.config, trust_code, checkpoint.folder)
+    require_trust_in_settings(checkpoint, trust_code)
     settings = moved_settings(saved, out)
     settings["model"] = settings["model"] | _new_depths(saved.spec.config, growth)
+    if settings["optimizer"]["depth_scaling"] == "stored":  # Those multipliers are another depth's.
+        settings["optimizer"] = settings["optimizer"] | {"depth_scaling": "derived"}
     config = resolve_config(settings, [])
     record = _grown_record(saved, settings, config)
     origins = Origins(saved.spec, record.spec, growth.method)
@@ -80,9 +87,9 @@ def _new_depths(model: ModelConfig, growth: Growth) -> dict[str, int]:
 
 
 def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: Config) -> RunRecord:
-    """α, β and the multipliers are those of the new depth, by the recipe that the run began with."""
+    """α, β and the multipliers are those of the new depth."""
     fields = saved.model_dump(include=set(RunRecord.model_fields))
     constants = {depth.stack: config.model.constants(depth) for depth in config.model.stacks}
     fields |= {"megadeep": __version__, "config": settings, "constants": constants}
     record = RunRecord.model_validate(fields)
-    return record.with_scaling(Scaling.new(config.model, config.optimizer, auto=saved.recipe))
+    return record.with_scaling(Scaling.new(config.model, config.optimizer))

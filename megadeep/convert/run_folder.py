@@ -7,28 +7,32 @@ from pathlib import Path
 from typing import Any
 
 from megadeep.checkpoint.files import flush_folder, named_failure
+from megadeep.checkpoint.identity import Identity, new_id
 from megadeep.checkpoint.manifest import Manifest, RunRecord, write_manifest
 from megadeep.checkpoint.rank_file import Contribution, RankFile, merged
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store
-from megadeep.config.loading import resolve_config
+from megadeep.config.loading import phase_configs, resolve_config
 from megadeep.export.folder import new_folder
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import Stage
+from megadeep.model.trust import require_trust
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard, slots_of
+from megadeep.train.history import settle
 from megadeep.train.run_folder import RunFolder
 
 ELEMENTS_PER_FILE = 1 << 24
 
 
 def moved_settings(saved: Manifest, out: Path) -> dict[str, dict[str, Any]]:
-    """The stored settings, with nothing filled in: an older version's are told by what they lack."""
-    train = {"init_from": None, "branch_from": None}
-    if (saved.config["train"].get("stop_after") or 0) <= saved.step:
+    """The stored settings, for a new run in `out`."""
+    train: dict[str, Any] = {"init_from": None, "branch_from": None}
+    if (saved.config["train"]["stop_after"] or 0) <= saved.step:
         train["stop_after"] = None
+    train["profile"] = [step for step in saved.config["train"]["profile"] if step > saved.step]
     changes: dict[str, dict[str, Any]] = {
         "run": {"dir": str(out)},
         "train": train,
@@ -37,10 +41,24 @@ def moved_settings(saved: Manifest, out: Path) -> dict[str, dict[str, Any]]:
     return {section: keys | changes.get(section, {}) for section, keys in saved.config.items()}
 
 
+def require_trust_in_settings(checkpoint: Checkpoint, trust_code: bool) -> None:
+    """The new folder's config takes over each class that the checkpoint names, and training imports them."""
+    saved = checkpoint.manifest
+    configs = phase_configs(resolve_config(saved.config | {"phases": saved.phases}, []))
+    callbacks = dict.fromkeys(name for config in configs for name in config.train.callbacks)
+    for config in configs:
+        require_trust(config.model, trust_code, checkpoint.folder, callbacks)
+
+
 def continuing(saved: Manifest, record: RunRecord) -> dict[str, Any]:
     """The manifest's fields for a run that goes on from `saved` with other weights."""
-    # Spike recovery keeps only its skipped samples: its losses and gradient norms were another model's.
-    states = {"monitor": {"skipped": saved.monitor.get("skipped", [])}, "callbacks": saved.callbacks}
+    # The losses and gradient norms that spike recovery knows were another model's.
+    callbacks = {name: state for name, state in saved.callbacks.items() if name != "megadeep.SpikeRecovery"}
+    states = {
+        "skipped": saved.skipped,
+        "callbacks": callbacks,
+        "history": {"defaults": saved.history.defaults},
+    }
     return saved.progress.model_dump() | record.model_dump(mode="json") | states
 
 
@@ -52,10 +70,24 @@ def new_run(
     shards: list[Shard],
     state_of: Callable[[list[Shard]], list[OptimizerShard]],
 ) -> Iterator[tuple[RunFolder, Checkpoint]]:
-    """The folder appears when the block ends. `state_of` gets a file's worth of `shards` at a time."""
-    config = resolve_config(fields["config"] | {"phases": fields["phases"]}, [])
+    """The folder appears when the block ends. `state_of` gets a file's worth of `shards` at a time.
+
+    Its config names its checkpoint in `train.init_from`, so a run from that config in another folder starts
+    from these weights too. The checkpoint is a milestone, so nothing prunes it.
+    """
+    step, identity = fields["step"], Identity.new(out)
+    train = fields["config"]["train"] | {"init_from": str(Store(out).path(step))}
+    config = resolve_config(fields["config"] | {"train": train, "phases": fields["phases"]}, [])
+    history = settle(config, None, weights_only=False, resumes=False).history
+    fields = fields | {
+        "config": config.sections(),
+        "run_id": identity.id,
+        "checkpoint_id": new_id(),
+        "history": history.model_dump(mode="json") | fields.get("history", {}),
+        "milestones": [step],
+    }
     with new_folder(out) as scratch, closing(RunFolder(scratch)) as run:
-        folder = Store(scratch).path(fields["step"])
+        folder = Store(scratch).path(step)
         with named_failure("create", folder):
             folder.mkdir(parents=True)
 
@@ -67,6 +99,7 @@ def new_run(
         write_manifest(folder, fields, files, tensors, tokenizer_definition)
         for path in (folder, folder.parent):
             flush_folder(path)
+        run.write_identity(identity)
         run.write_config(config)
         yield run, Checkpoint(folder)
 

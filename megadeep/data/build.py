@@ -13,7 +13,6 @@ from megadeep.data.batch import Padding
 from megadeep.data.corpus import Corpus
 from megadeep.data.description import epochs_by_source, source_lines, validation_line
 from megadeep.data.resuming.continuing import continued_schedule
-from megadeep.data.resuming.first_release import stored_schedule
 from megadeep.data.sampling.order import Ranges
 from megadeep.data.sampling.samples import TrainSamples, ValidationSamples
 from megadeep.data.sampling.schedule import DataSchedule, new_position, pool_shares
@@ -82,6 +81,11 @@ class Data:
         return self.vocabulary.tokenizer
 
     @property
+    def tasks(self) -> list[Task]:
+        """One for each training shard."""
+        return self._opened.tasks
+
+    @property
     def has_examples(self) -> bool:
         """Whether a model must keep fine-tuning examples apart, in training or in validation."""
         return isinstance(self._opened.tasks[0], ExamplePacking) or self.valid.has_examples
@@ -100,10 +104,8 @@ class Data:
             "order": self.train.order.schedule.to_json(),
         }
 
-    def continued(
-        self, saved_data: dict[str, Any], saved_config: dict[str, Any], position: int, skipped: Ranges = ()
-    ) -> "Data":
-        """This data, going on from a checkpoint with that `identity`, config and count of samples.
+    def continued(self, saved_data: dict[str, Any], position: int, skipped: Ranges = ()) -> "Data":
+        """This data, going on from a checkpoint with that `identity` and count of samples.
 
         `skipped` are the sample numbers that the run gave up, which its epochs do not count.
         """
@@ -113,7 +115,7 @@ class Data:
                 "the run trained on a dataset object, and this start has none: go on with "
                 "megadeep.Trainer(config, dataset=...), or take only its weights with train.init_from"
             )
-        saved = stored_schedule(saved_data, saved_config, opened.tasks)
+        saved = DataSchedule.from_json(saved_data["order"])
         described = zip(opened.separate, self.identity["valid"], strict=False)
         separate = [span.task for span, shard in described if shard not in saved_data["valid"]]
         schedule, notices = continued_schedule(saved, position, skipped, opened.fresh, opened.tasks, separate)
@@ -170,7 +172,7 @@ def open_data(
     if dataset is not None:
         sources = [[open_dataset(dataset, config.seq_len)]]
     corpora = [corpus for source in sources for corpus in source]
-    check_separate(corpora, separate)
+    check_separate(corpora, separate, share)
     vocabulary = choose_vocabulary(corpora + separate, tokenizer, vocab_size, arch)
 
     with blaming("data.train"):

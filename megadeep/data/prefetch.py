@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Generic, Self, TypeVar
 
@@ -22,6 +22,7 @@ class Prefetcher(Generic[T]):
         self._numbers = iter(range(first, stop))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="megadeep-prefetch")
         self._ahead: deque[Future[T]] = deque()
+        self._dropped: list[Future[T]] = []
         self._request(depth)
 
     def __iter__(self) -> Self:
@@ -38,8 +39,17 @@ class Prefetcher(Generic[T]):
         self._request(1)
         return result
 
+    def settle(self) -> None:
+        """Waits until no fetch is in progress, also after `close`."""
+        wait([future for future in (*self._ahead, *self._dropped) if not future.cancelled()])
+
+    def failure_ahead(self) -> BaseException | None:
+        """What the next result's fetch has raised, if it has ended."""
+        return self._ahead[0].exception() if self._ahead and self._ahead[0].done() else None
+
     def close(self) -> None:
         """Drops what was fetched ahead. It does not wait for a fetch in progress, which may be stuck."""
+        self._dropped += [future for future in self._ahead if not future.cancel() and not future.done()]
         self._ahead.clear()
         self._thread.shutdown(wait=False, cancel_futures=True)
 

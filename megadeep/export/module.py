@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from megadeep.checkpoint.identity import new_id
 from megadeep.checkpoint.manifest import Progress, RunRecord, write_manifest
 from megadeep.checkpoint.rank_file import RankFile
 from megadeep.checkpoint.reader import Checkpoint
@@ -13,6 +14,7 @@ from megadeep.checkpoint.store import candidates, use_newest_whole
 from megadeep.export.folder import new_folder
 from megadeep.model.transformer import Transformer
 from megadeep.model.trust import require_trust
+from megadeep.ops.compat import torch_defaults
 from megadeep.optim.state import KINDS, OptimizerShard
 from megadeep.parallel.shard import Shard, slots_of
 from megadeep.version import __version__
@@ -35,11 +37,13 @@ class LoadedTransformer(Transformer):
         super().__init__(manifest.spec, vet)
         checkpoint.read((shard, "weight", flat) for shard, flat in self.flat_weights())
         self.run_record = manifest.model_dump(mode="json", include=set(RunRecord.model_fields))
+        self.defaults = manifest.history.defaults
         self.tokenizer_definition = checkpoint.tokenizer_definition()
         self.loaded_parameters = manifest.parameters
         self.eval()
 
 
+@torch_defaults()
 def load(path: str | os.PathLike[str], trust_code: bool = False) -> LoadedTransformer:
     """The unsplit fp32 model, in eval mode, of a checkpoint or of a run's newest whole checkpoint.
 
@@ -50,6 +54,7 @@ def load(path: str | os.PathLike[str], trust_code: bool = False) -> LoadedTransf
     return use_newest_whole(paths, lambda found: LoadedTransformer(found, trust_code), warnings.warn, World())
 
 
+@torch_defaults()
 def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
     """Writes a model from `load` into a new folder, as a checkpoint at step 0 with Adam's moments at zero."""
     if not isinstance(model, LoadedTransformer):
@@ -65,6 +70,7 @@ def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
     with new_folder(out) as folder:
         files, tensors = file.write(folder, file.live)
         fields = Progress().model_dump() | model.run_record | {"megadeep": __version__}
+        fields |= {"run_id": new_id(), "checkpoint_id": new_id(), "history": {"defaults": model.defaults}}
         write_manifest(folder, fields, files, tensors, model.tokenizer_definition)
     return out
 

@@ -30,6 +30,7 @@ from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.session import Session, session
 from megadeep.train.batches import spread
+from megadeep.train.phase import continued_data
 from megadeep.world import World
 
 _Samples = tuple[ValidationSamples, dict[str, ValidationSamples]]  # all, and the parts by name
@@ -128,7 +129,7 @@ class _Evaluation:
             return open_whole(config.data, tokenizer, size, arch), {}
         try:
             data = open_data(config.data, config.run.seed, size, arch, tokenizer or ByteTokenizer())
-            data = data.continued(manifest.data, manifest.config, manifest.samples) if manifest.data else data
+            data = continued_data(data, manifest)
         except UserError as error:
             raise UserError(f"the run's own data cannot be opened, so give --data: {error}") from None
         if data.tokenizer.fingerprint != manifest.tokenizer["fingerprint"]:

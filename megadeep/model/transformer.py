@@ -25,7 +25,7 @@ class Transformer(nn.Module):
         slots = slots_of(self.stage)
         vet([shard for slot in slots for shard in slot.shards])
         for slot in slots:
-            slot.bind(torch.zeros(slot.numel))
+            slot.bind(torch.zeros(slot.numel, dtype=torch.float32, device="cpu"))
 
     def forward(self, tokens: Tensor, target: Tensor | None = None) -> Tensor:
         """Logits [batch, length, vocabulary] from `model(tokens)`, or from `model(source, target)`."""

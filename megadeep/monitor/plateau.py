@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+_TOKENS_FOR_ENTROPY = 1 << 18
 _STRETCH_STEPS = 50
 _FLAT = 0.02  # relative change from one stretch to the next
 _NEAR = 0.04  # relative distance from the entropy
@@ -16,6 +17,13 @@ def unigram_entropy(tokens: np.ndarray) -> float:
     counts = np.unique(tokens, return_counts=True)[1]
     shares = counts / len(tokens)
     return float(-(shares * np.log(shares)).sum() + (len(counts) - 1) / (2 * len(tokens)))
+
+
+def entropy_of_samples(targets_of: Callable[[range], np.ndarray], first: int = 0) -> float:
+    """The unigram entropy, estimated from the targets of the training samples from `first` on."""
+    count = -(-_TOKENS_FOR_ENTROPY // targets_of(range(first, first + 1)).size)
+    targets = targets_of(range(first, first + count))
+    return unigram_entropy(targets[targets >= 0])
 
 
 @dataclass

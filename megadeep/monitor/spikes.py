@@ -22,6 +22,7 @@ _LEAST_LOSS_JUMP = 0.25  # nats
 _LEAST_GRADIENT_JUMPS = {1: math.log(100), 2: math.log(10)}
 _CHECK_EVERY, _RECHECK_EVERY = 25, 5  # steps between losses on the fixed batch; the same under suspicion
 _STEPS_TO_HEAL = 10
+_WRECKED_RISE = 1.0  # nats
 _LEVEL_STEPS = 100  # Harm is a rise over the best level of this many steps.
 
 
@@ -54,12 +55,12 @@ class SpikeWatch:
     """Judges each step. All of it goes into checkpoints, so a resumed run decides as an unbroken one."""
 
     window: list[tuple[float, float]] = field(default_factory=list)  # loss and gradient norm
-    skipped: list[tuple[int, int]] = field(default_factory=list)  # ranges of sample numbers, ascending
     non_finite: int = 0  # steps in a row
     attempts: int = 0  # to get past `troubled_step`
     troubled_step: int = 0
     fixed_batch: int = 0  # its first sample
     levels: list[Level] = field(default_factory=list)
+    lowest: Level | None = None  # of all levels since they were last taken anew
     suspect: Spike | None = None
     harmed: bool = False  # The verdict is in, and the run has gone on in spite of it.
     saved_high: bool = False  # The fixed loss was high at the last save.
@@ -72,9 +73,12 @@ class SpikeWatch:
         grad_norm: float,
         position: int,
         fixed_loss: Callable[[], float],
-        last: bool,
+        next_loss: Callable[[], float] | None = None,
     ) -> Spike | None:
-        """The spike that has harmed the model, once that is certain or the run is at its `last` step."""
+        """The spike that has harmed the model, once that is certain or the run is at its last step.
+
+        Only that step is given `next_loss`, the loss on the batch after it, which shows its update.
+        """
         if not math.isfinite(loss + grad_norm):
             self.non_finite += 1
             stuck = self.non_finite % NON_FINITE_IN_A_ROW == 0
@@ -84,26 +88,31 @@ class SpikeWatch:
         if not self.suspect and not self.harmed and (outlier := _outlier(earlier, loss, grad_norm)):
             self.suspect = Spike(step, *outlier, position)
         if self.suspect:
-            due = last or (step > self.suspect.step and (step - self.suspect.step) % _RECHECK_EVERY == 0)
+            due = step > self.suspect.step and (step - self.suspect.step) % _RECHECK_EVERY == 0
         else:
             due = step % _CHECK_EVERY == 0
-        return self._check(step, position, fixed_loss(), last) if due else None
+        return self._check(step, position, fixed_loss(), next_loss) if due or next_loss else None
 
-    def _check(self, step: int, position: int, fixed: float, last: bool) -> Spike | None:
+    def _check(
+        self, step: int, position: int, fixed: float, next_loss: Callable[[], float] | None
+    ) -> Spike | None:
         best, training = self._best, statistics.median(loss for loss, _ in self.window[-_RECHECK_EVERY:])
+        if next_loss and self.is_high(fixed):
+            training = max(training, next_loss())
         # Both must be high: a model that is forgetting the fixed batch, as it learns others, is not harmed.
         if not self.is_high(fixed) or (
             math.isfinite(fixed) and training < best.training + _LEAST_LOSS_JUMP / 2
         ):
             recent = [level for level in self.levels if level.step > step - _LEVEL_STEPS]
             self.levels, self.suspect, self.harmed = [*recent, Level(step, fixed, training)], None, False
+            self.lowest = min(self.lowest or best, self.levels[-1], key=lambda level: level.fixed)
             if step > self.troubled_step:
                 self.attempts = 0
             return None
         if self.harmed:
             return None
         spike = self.suspect = self.suspect or Spike(step, "fixed_loss", fixed, best.fixed, position)
-        if step - spike.step < _STEPS_TO_HEAL and not last:
+        if step - spike.step < _STEPS_TO_HEAL and not next_loss:
             return None
         self.suspect, self.harmed = None, True
         return spike
@@ -115,36 +124,29 @@ class SpikeWatch:
     def is_high(self, fixed: float) -> bool:
         return not fixed <= self._best.fixed + _LEAST_LOSS_JUMP
 
+    @property
+    def lowest_fixed(self) -> float:
+        return (self.lowest or self._best).fixed
+
+    def is_wrecked(self, fixed: float, next_loss: Callable[[], float]) -> bool:
+        """For the end of a run. A rise that was too slow for a spike counts too, if it is large."""
+        lowest = self.lowest or self._best
+        is_far_above = fixed > lowest.fixed + _WRECKED_RISE
+        return self.harmed or (is_far_above and next_loss() > lowest.training + _WRECKED_RISE)
+
     def begin(self, step: int, fixed: float) -> None:
         """Takes the model as it is for the healthy level."""
         self.levels, self.suspect, self.harmed = [Level(step, fixed, fixed)], None, False
+        self.lowest = self.levels[0]
 
-    def skip_around(self, spike: Spike, step: int, batch: int) -> None:
-        """Skips the batches around a spike, four times as many at each attempt. `step` is the verdict's.
+    def next_attempt(self, spike: Spike, step: int, batch: int) -> range:
+        """The samples to skip around a spike, four times as many at each attempt. `step` is the verdict's.
 
         The batch before goes too: a loss shows the harm of the previous update.
         """
         back, ahead = 2 * 4**self.attempts, 4**self.attempts - 1
         self.attempts, self.troubled_step = self.attempts + 1, max(self.troubled_step, step)
-        around = (max(0, spike.position - back * batch), spike.position + ahead * batch)
-        ranges = sorted([*self.skipped, around])
-        self.skipped = ranges[:1]
-        for start, stop in ranges[1:]:
-            if start <= self.skipped[-1][1]:
-                self.skipped[-1] = (self.skipped[-1][0], max(stop, self.skipped[-1][1]))
-            else:
-                self.skipped.append((start, stop))
-
-    def learn_from(self, later: "SpikeWatch", position: int) -> None:
-        """After a rollback to this state: keeps what the spikes since then have taught.
-
-        What lies before the data `position` stays as it was, trained or skipped.
-        """
-        past = [(start, min(stop, position)) for start, stop in self.skipped if start < position]
-        self.skipped = past + [
-            (max(start, position), stop) for start, stop in later.skipped if stop > position
-        ]
-        self.attempts, self.troubled_step = later.attempts, later.troubled_step
+        return range(max(0, spike.position - back * batch), spike.position + ahead * batch)
 
 
 def _outlier(

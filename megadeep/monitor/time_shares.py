@@ -12,7 +12,7 @@ PIPELINE_WAIT, DATA_WAIT = "megadeep: pipeline wait", "megadeep: data wait"
 # By the names of operators, and of GPU kernels. Where two parts overlap, the earlier one gets the time.
 _PARTS = {
     "attention": r"Attention|scaled_dot_product|flash|fmha",
-    "products": r"^aten::(mm|addmm_?|bmm)$|gemm|nvjet",
+    "GEMMs": r"^aten::(mm|addmm_?|bmm)$|gemm|nvjet",
     "fused op": r"^FusedNorm|^megadeep::|^void megadeep::",
     "optimizer": rf"{OPTIMIZER}|multi_tensor_apply",
     "data wait": DATA_WAIT,

@@ -21,7 +21,7 @@ def parameter_groups(
     weight_decay: float = 0.01,
     *,
     sublayers: int | None = None,
-    depth_scaling: Recipe = "fitted",
+    depth_scaling: Recipe = "derived",
     optimizer: Literal["adamw", "muon"] = "adamw",
     eps: float = 1e-8,
     base_hidden: int | None = None,

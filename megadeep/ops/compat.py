@@ -1,7 +1,7 @@
 """Every private or version-dependent part of PyTorch that the ops and layers use. It covers 2.8 and newer."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch._C import _from_dlpack as from_dlpack
 from torch._C._profiler import _RecordFunctionFast as profile_label  # at a twentieth of the usual cost
 from torch.autograd import forward_ad
+from torch.overrides import _len_torch_function_stack, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
 
 __all__ = ["from_dlpack", "profile_label"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,6 +21,28 @@ all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_te
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 # Its public wrapper walks the lists in Python, and wants a step count of its own for each tensor.
 fused_adamw: Callable[..., None] = torch._fused_adamw_
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Inside it, torch has the defaults that it starts with, whatever the caller has set.
+
+    Those are fp32, the CPU, gradients on, and no autocast.
+    """
+    modes = [_pop_mode() for _ in range(_len_torch_function_stack())][::-1]
+    kept, dtype = [mode for mode in modes if not isinstance(mode, DeviceContext)], torch.get_default_dtype()
+    with ExitStack() as undo:
+        undo.callback(lambda: list(map(_push_mode, modes)))
+        for mode in kept:
+            _push_mode(mode)
+            undo.callback(_pop_mode)
+        undo.callback(torch.set_default_dtype, dtype)
+        torch.set_default_dtype(torch.float32)
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            undo.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

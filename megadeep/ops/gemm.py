@@ -80,7 +80,7 @@ def _cpu_multiplies_bf16() -> bool:
 def _adds_into_fp32(device: torch.device) -> bool:
     """Tried rather than assumed: it depends on the device and on PyTorch's version."""
     ones = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
-    total = torch.full((8, 8), 1e3, device=device)
+    total = torch.full((8, 8), 1e3, dtype=torch.float32, device=device)
     try:
         torch.addmm(total, ones.t(), ones, out_dtype=torch.float32, out=total)
     except (RuntimeError, TypeError):

@@ -27,8 +27,8 @@ def _rate(config: OptimizerConfig, now: int, peak: int, end: int) -> float:
     if config.schedule == "constant":
         return config.lr
     if config.schedule == "inverse-sqrt":
-        return max(config.lr * math.sqrt(peak / now), config.min_lr)
+        return max(config.lr * math.sqrt(peak / now), config.final_lr)
     decay_start = max(peak, end * (1 - config.decay_share)) if config.schedule == "wsd" else peak
     done = max(now - decay_start, 0) / (end - decay_start)
     left = (1 + math.cos(math.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
-    return config.min_lr + (config.lr - config.min_lr) * left
+    return config.final_lr + (config.lr - config.final_lr) * left

@@ -8,7 +8,8 @@ from typing import Self
 
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig
-from megadeep.multipliers import Multipliers, Recipe, Stack, by_depth, by_width, with_same_decay
+from megadeep.errors import UserError
+from megadeep.multipliers import Multipliers, Stack, by_depth, by_width, with_same_decay
 from megadeep.rules import Constants, StackName
 
 _NOT_BRANCHES = ("stream_norms", "input_norms")
@@ -21,7 +22,6 @@ class Scaling:
 
     model: ModelConfig
     optimizer: OptimizerConfig
-    recipe: Recipe
     groups: dict[str, Multipliers]  # for depth, by names such as "decoder.attn.q"
 
     @classmethod
@@ -30,23 +30,31 @@ class Scaling:
         model: ModelConfig,
         optimizer: OptimizerConfig,
         constants: Mapping[StackName, Constants] | None = None,
-        auto: Recipe = "derived",
+        stored: Mapping[str, Multipliers] | None = None,
     ) -> Self:
-        """`constants` replace the config's α and β, and `auto` is what `depth_scaling=auto` stands for."""
-        recipe = auto if optimizer.depth_scaling == "auto" else optimizer.depth_scaling
+        """`constants` replace the config's α and β, and `stored` are the groups of `depth_scaling=stored`."""
         groups: dict[str, Multipliers] = {}
         for depth in model.stacks:
             alpha, beta = constants[depth.stack] if constants else model.constants(depth)
             block = model.activation == "swiglu", model.qk_norm, depth.has_cross_attention
             stack = Stack(model.rule, depth.sublayers, alpha, beta, partial(model.gain, beta=beta), *block)
-            own = by_depth(stack, recipe, optimizer.name == "muon")
+            if optimizer.depth_scaling != "stored":
+                own = by_depth(stack, optimizer.depth_scaling, optimizer.name == "muon")
+            elif stored:
+                named = (name.partition(".") for name in stored)
+                own = {group: stored[f"{of}.{group}"] for of, _, group in named if of == depth.stack}
+            else:
+                raise UserError(
+                    "optimizer.depth_scaling=stored is for a run that goes on from a checkpoint; "
+                    "set it to derived for a new one"
+                )
             if optimizer.branch_rate is not None:
                 own = {group: own[group] for group in _NOT_BRANCHES if group in own}
                 own["branches"] = Multipliers(optimizer.branch_rate)
             if optimizer.norm_rate is not None:
                 own["stream_norms"] = Multipliers(optimizer.norm_rate)
             groups |= {f"{depth.stack}.{group}": multipliers for group, multipliers in own.items()}
-        return cls(model, optimizer, recipe, groups)
+        return cls(model, optimizer, groups)
 
     def of(self, name: str, shape: tuple[int, ...]) -> Multipliers:
         """The multipliers of a whole tensor, named as in a checkpoint."""
@@ -70,7 +78,7 @@ class Scaling:
         parts = [f"{stack} {', '.join(groups)} {lr}" for (stack, lr), groups in alike.items()]
         if base := self.optimizer.base_hidden:
             parts.append(f"and for hidden {base} -> {self.model.hidden}")
-        return "; ".join([self.recipe, *parts])
+        return "; ".join([self.optimizer.depth_scaling, *parts])
 
     def _groups(self, name: str, is_matrix: bool) -> list[str]:
         """The groups that may hold a tensor, the narrowest first."""

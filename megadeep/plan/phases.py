@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from megadeep.config.programme import Stretch
+from megadeep.config.programme import PhasePlan
 from megadeep.errors import UserError
 
 
-def epochs_by_phase(phases: Sequence[Stretch]) -> Iterator[dict[str, Any]]:
+def epochs_by_phase(phases: Sequence[PhasePlan]) -> Iterator[dict[str, Any]]:
     """The epochs of each source that each phase reads; or, from the first whose data fails on, the reason."""
     from megadeep.data.build import open_data
 
@@ -17,7 +17,7 @@ def epochs_by_phase(phases: Sequence[Stretch]) -> Iterator[dict[str, Any]]:
         try:
             if problem is None and (data is None or (before.data, before.run) != (config.data, config.run)):
                 opened = open_data(config.data, config.run.seed, config.model.vocab_size, config.model.arch)
-                data = opened.continued(data.identity, before.sections(), samples) if data else opened
+                data = opened.continued(data.identity, samples) if data else opened
         except UserError as error:
             problem = str(error)
         if data is None or problem:

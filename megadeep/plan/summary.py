@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from megadeep.config.loading import resolve_config
-from megadeep.config.programme import Stretch, programme
+from megadeep.config.programme import PhasePlan, programme
 from megadeep.config.whole import Config
 from megadeep.errors import UserError, blaming
 from megadeep.model.cuts import plan_ranks
@@ -60,7 +60,7 @@ def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[s
     }
 
 
-def _summarise_phase(phase: Stretch, first: ModelSpec, ranks: int, on_gpu: bool) -> dict[str, Any]:
+def _summarise_phase(phase: PhasePlan, first: ModelSpec, ranks: int, on_gpu: bool) -> dict[str, Any]:
     config, spec = phase.config, replace(first, config=phase.config.model, seq_len=phase.config.data.seq_len)
     with blaming(f"phases.{phase.number - 1}"):
         own = _summarise(setting_of(config, spec, config.data_degree(ranks), on_gpu), phase.steps)
@@ -77,7 +77,7 @@ def _summarise_phase(phase: Stretch, first: ModelSpec, ranks: int, on_gpu: bool)
     }
 
 
-def _plan_phase(phase: Stretch, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
+def _plan_phase(phase: PhasePlan, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
     config = phase.config
     if config.model.own_classes:
         raise UserError(
@@ -146,7 +146,7 @@ def _summarise_speed(setting: Setting, speed: Speed, steps: int) -> dict[str, An
     }
 
 
-def _summarise_search(phase: Stretch, search: Search) -> tuple[Setting | None, dict[str, Any]]:
+def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None, dict[str, Any]]:
     """The best setting that fits, if any, and the ranking."""
     fitting = search.fastest(_RANKED_LAYOUTS)
 

@@ -1,1 +1,1 @@
-"""A few steps at a config's real depth, in one process."""
+"""The first steps at a config's real depth, in one process."""

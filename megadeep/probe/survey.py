@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megadeep.config.programme import programme
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.probe.narrowing import ALONE, Room, changed, differences, narrowed, with_heads
@@ -18,10 +19,13 @@ from megadeep.runtime.process_group import join_world
 from megadeep.train.batches import Batches
 from megadeep.train.inputs import checked_data, vocabulary_of
 
+STEPS_TO_SEE = 200
+
 
 class Survey:
     def __init__(self, config: Config, depths: Sequence[int] = (), widths: Sequence[int] = ()) -> None:
         """`depths` and `widths` replace the config's. All sizes get the batches that suit the largest."""
+        self.phases = programme(config)
         self.model, self.depths, self.widths = config.model, sorted(set(depths)), sorted(set(widths))
         for hidden in widths:
             if hidden % (head := config.model.head_width):
@@ -41,7 +45,7 @@ class Survey:
         lrs: Sequence[float],
         steps: int,
         warn: Callable[[str], None],
-        warmup: int = 0,
+        warmup: int | None = None,
     ) -> Iterator[dict[str, Any]]:
         config, device = self.config, self.device
         world = join_world(Launch(), device)
@@ -51,13 +55,39 @@ class Survey:
             compute = choose_compute(config, Launch(), world, warn)
             batches = Batches(self.data, config.train, config.run.seed, 0, 1)
             for rule, layers, hidden, lr in product(rules, self.depths or [0], self.widths or [0], lrs):
-                variant = self._sized(self._variant(rule, lr, warmup), layers, hidden)
+                variant = self._sized(self._variant(rule, lr, steps, warmup), layers, hidden)
                 with compute.applied():
                     trial = run_trial(variant, vocabulary_of(self.data), batches, compute, steps)
                 gc.collect()  # An engine is full of cycles.
-                yield trial
+                yield trial | {"unseen": self.unseen(steps, warmup)}
         finally:
             dist.destroy_process_group()
+
+    def steps_to_see(self) -> int:
+        """Enough for a collapse to show, unless the run itself is shorter."""
+        return max(2, min(STEPS_TO_SEE, self.phases[-1].stop))
+
+    def warmup_of(self, steps: int) -> int:
+        """The config's own, unless a trial of so many steps would then hardly try the peak rate."""
+        return own if (own := self._own_warmup) <= steps // 2 else steps // 10
+
+    def unseen(self, steps: int, warmup: int | None) -> list[str]:
+        """How such a trial differs from the first steps of the run itself, which may yet collapse."""
+        tried = self.warmup_of(steps) if warmup is None else warmup
+        gaps = {
+            f"steps after the first {steps}": steps < self.steps_to_see(),
+            f"the config's own {', '.join(self.narrowed)}": bool(self.narrowed),
+            f"its warm-up of {self._own_warmup:,} steps": tried != self._own_warmup,
+            "its later phases": self.phases[0].stop < self.steps_to_see() and len(self.phases) > 1,
+            "its starting weights": bool(self.config.train.init_from or self.config.train.branch_from),
+        }
+        return [gap for gap, exists in gaps.items() if exists]
+
+    @property
+    def _own_warmup(self) -> int:
+        config = self.phases[0].config
+        tokens = config.optimizer.warmup_tokens
+        return config.optimizer.warmup_steps if tokens is None else -(-tokens // config.tokens_per_step)
 
     def _sized(self, config: Config, layers: int, hidden: int) -> Config:
         """With the proportions of the user's model, its two stacks' included. 0 leaves a size as it is."""
@@ -71,12 +101,15 @@ class Survey:
             keys |= with_heads(model, hidden // model.head_width, model.head_width)
         return changed(config, model=keys, parallel=ALONE)
 
-    def _variant(self, rule: str, lr: float, warmup: int) -> Config:
+    def _variant(self, rule: str, lr: float, steps: int, warmup: int | None) -> Config:
         """The user's constants and multipliers were chosen for their rule, so other rules go without."""
         model: dict[str, Any] = {"residual": rule}
-        optimizer: dict[str, Any] = {"lr": lr, "min_lr": 0, "warmup_steps": warmup, "schedule": "constant"}
-        optimizer["warmup_tokens"] = None
+        own = self.config.optimizer
+        optimizer: dict[str, Any] = {"lr": lr, "min_lr": min(own.final_lr, lr), "warmup_tokens": None}
+        optimizer["warmup_steps"] = self.warmup_of(steps) if warmup is None else warmup
+        optimizer["depth_scaling"] = "derived" if own.depth_scaling == "stored" else own.depth_scaling
+        train = {"steps": max(steps, self.phases[-1].stop), "tokens": None}
         if rule != self.config.model.residual:
             model |= dict.fromkeys(("alpha", "beta", "norm_eps"))
             optimizer |= dict.fromkeys(("norm_rate", "branch_rate"))
-        return changed(self.config, model=model, optimizer=optimizer)
+        return changed(self.config, model=model, optimizer=optimizer, train=train)

@@ -11,6 +11,7 @@ from megadeep.config.whole import Config
 from megadeep.engine.engine import Engine
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
+from megadeep.monitor.plateau import PlateauWatch, entropy_of_samples
 from megadeep.optim.lr_schedule import learning_rate
 from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import Compute
@@ -23,6 +24,7 @@ _COLLAPSED_BELOW = 0.02
 # After 12 steps, models that went on to learn had kept 7e-6 or more, and those that did not 2e-8 or less.
 _DROWNED_BELOW = 1e-6
 _STARVED_BELOW = 1e-5
+_HARMFUL_RISE = 0.5  # nats
 _STEPS_TO_LEARN, _LEARNED_BELOW = 150, 0.96  # of the unigram entropy
 
 
@@ -45,7 +47,7 @@ def run_trial(
 
     before, changes, spreads, trained = output(), [], [], []
     for step in range(1, steps + 1):
-        lr = learning_rate(config.optimizer, step, steps)
+        lr = learning_rate(config.optimizer, step, config.train.steps or steps)
         result = engine.step(batches.for_step(step, (step - 1) * size), lr, step == steps)
         after = output()
         trained.append(result.loss)
@@ -61,7 +63,7 @@ def run_trial(
         "layers": config.model.layers,
         "hidden": config.model.hidden,
         "lr": config.optimizer.lr,
-        "rate_factors": engine.scaling.lr_multipliers,
+        "lr_multipliers": engine.scaling.lr_multipliers,
         "loss": losses,
         "output_change": changes,
         "token_spread": spreads,
@@ -87,11 +89,20 @@ def _trouble(losses: list[float], spreads: list[float], gradients: dict[str, lis
         return "it collapses: the output has become the same for all tokens"
     if statistics.fmean(losses[len(losses) // 2 :]) > 1.02 * losses[0]:
         return "the loss rises"
+    if losses[-1] > min(losses) + _HARMFUL_RISE:
+        return "it collapses: the loss has gone back up"
     return None
 
 
 def _stuck(losses: list[float], batches: Batches) -> str | None:
     if len(losses) < _STEPS_TO_LEARN:
         return None
-    learned = statistics.fmean(losses[-20:]) < _LEARNED_BELOW * batches.unigram_entropy()
-    return None if learned else "it has learned no more than how often tokens occur"
+    entropy, watch = (
+        entropy_of_samples(lambda numbers: batches.data.train.batch(numbers).targets),
+        PlateauWatch(),
+    )
+    if statistics.fmean(losses[-20:]) >= _LEARNED_BELOW * entropy:
+        return "it has learned no more than how often tokens occur"
+    if any(watch.observe(loss, lambda: entropy) for loss in losses):
+        return "for a long while it learns no more than how often tokens occur"
+    return None

@@ -8,6 +8,7 @@ from pathlib import Path
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from megadeep.checkpoint import upgrade
 from megadeep.errors import UserError
 from megadeep.report.curves import CONTROLS, curves_figure
 from megadeep.report.figures import layer_use_figure, layers_figure
@@ -101,13 +102,12 @@ def _summary(logs: RunLogs) -> list[object]:
 
 
 def _given_up(events: list[Record]) -> str:
-    """To rollbacks. The first release's events give only the ranges that were skipped."""
+    """To rollbacks."""
     rollbacks = [event for event in events if event["event"] == "rollback"]
-    counted = [event for event in events if "samples_given_up" in event]
+    counted = [event for event in map(upgrade.event, events) if "samples_given_up" in event]
     try:
         steps = sum(event["step"] - event["to_step"] for event in rollbacks)
-        skipped = sum(stop - start for event in rollbacks[-1:] for start, stop in event["skipped"])
-        samples = counted[-1]["samples_given_up"] if counted else skipped
+        samples = counted[-1]["samples_given_up"] if counted else 0
         return f"{steps:,} steps, {samples:,} sequences" if steps or samples else "nothing"
     except (KeyError, TypeError, ValueError):  # Someone else's line.
         return ""

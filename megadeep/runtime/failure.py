@@ -41,7 +41,7 @@ class FailureReporter:
     def guarding(self, config: RunConfig, world: World, hosts: Sequence[str]) -> Iterator[Heartbeat]:
         """Inside it, a silent rank, a stalled job and another rank's failure end this process."""
         self._heartbeat = Heartbeat(config, self.launch, hosts, world.on_leader(lambda: uuid.uuid4().hex))
-        with self._heartbeat.beating(self._on_trouble, self._follow):
+        with self._heartbeat.beating(self.end_job, self._follow):
             yield self._heartbeat
 
     def fail(self, error: BaseException, world: World | None) -> NoReturn:
@@ -64,7 +64,7 @@ class FailureReporter:
             raise error
         self._exit(status)
 
-    def _on_trouble(self, trouble: str) -> NoReturn:
+    def end_job(self, trouble: str) -> NoReturn:
         """Reports a hang and ends the process: nothing can be raised in a thread that is stuck."""
         if not self._failing.acquire(timeout=20):
             self._exit(1)

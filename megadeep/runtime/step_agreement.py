@@ -1,6 +1,7 @@
 """The one small collective by which all ranks act alike after a step."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ class StepAgreement:
     """Between GPUs it travels by NCCL: gloo's ring would take two TCP hops a rank, one after another."""
 
     def __init__(self, world: World, device: torch.device) -> None:
-        self.world, self.device = world, device
+        """Collective. On CPUs it gets connections of its own, so that it never meets a user's collective."""
+        self.world = world.side_channel(timedelta(minutes=30)) if device.type == "cpu" else world
+        self.device = device
         # On a stream of its own, the host need not wait for the update that it has just launched.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and world.size > 1 else None
 

@@ -18,6 +18,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        self.was_signalled = False
         self._interrupted = False
         self._owns_process = False
 
@@ -56,6 +57,7 @@ class StopRequest:
                     os._exit(INTERRUPTED_STATUS)
                 raise KeyboardInterrupt
             self._interrupted = True
+        self.was_signalled = True
         self.ask(signal.Signals(number).name)
 
 

@@ -12,10 +12,6 @@ from megadeep.config.training import TrainConfig
 from megadeep.data import IGNORE, Batch, Data, Prefetcher
 from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.model.stage import Inputs, MicroBatch
-from megadeep.monitor.plateau import unigram_entropy
-
-_TOKENS_FOR_ENTROPY = 1 << 18
-_LEAST_FIXED, _MOST_FIXED = 8, 32  # sequences
 
 Ranges = Sequence[tuple[int, int]]  # of sample numbers, ascending
 
@@ -42,26 +38,19 @@ class Batches:
             for start in starts
         ]
 
-    def unigram_entropy(self, first: int = 0) -> float:
-        """Estimated from the samples from `first` on."""
-        count = -(-_TOKENS_FOR_ENTROPY // self.data.train.batch([first]).targets.size)
-        targets = self.data.train.batch(range(first, first + count)).targets
-        return unigram_entropy(targets[targets >= 0])
-
     def validation(self, samples: ValidationSamples) -> tuple[Iterator[MicroBatch], int]:
         """This rank's micro-batches, and how many they are."""
         return spread(samples.batch, len(samples), self.config.micro_batch, self.data_rank, self.data_ranks)
 
-    def fixed(self, first: int) -> tuple[Iterator[MicroBatch], int]:
-        """The same for a few training samples from `first` on, whatever the layout."""
-        size = min(_MOST_FIXED, max(_LEAST_FIXED, self.config.global_batch))
+    def numbered(self, samples: Sequence[int]) -> tuple[Iterator[MicroBatch], int]:
+        """The same for these training samples."""
 
-        def fetch(numbers: range) -> Batch:
-            batch = self.data.train.batch([first + min(number, size - 1) for number in numbers])
-            batch.targets[max(0, size - numbers.start) :] = IGNORE
+        def fetch(places: range) -> Batch:
+            batch = self.data.train.batch([samples[min(place, len(samples) - 1)] for place in places])
+            batch.targets[max(0, len(samples) - places.start) :] = IGNORE
             return batch
 
-        return spread(fetch, size, self.config.micro_batch, self.data_rank, self.data_ranks)
+        return spread(fetch, len(samples), self.config.micro_batch, self.data_rank, self.data_ranks)
 
 
 def spread(
@@ -77,33 +66,57 @@ def spread(
 
 
 class Feed:
-    """Reads the next steps' micro-batches in a thread, and starts anew after a rollback."""
+    """Reads the micro-batches of the steps after `start`, up to step `last`, ahead in a thread."""
 
-    def __init__(self, reads_data: bool) -> None:
-        self.reads_data = reads_data
-        self._batches: Batches | None = None
+    def __init__(
+        self, batches: Batches, start: Progress, skipped: Ranges, last: int, reads_data: bool
+    ) -> None:
+        self._batches, self._start, self._skipped = batches, start, skipped
+        self._last, self._reads_data = last, reads_data
         self._ahead: Prefetcher[list[MicroBatch]] | None = None
 
-    def take(
-        self, batches: Batches, done: Progress, skipped: Ranges, last: int
-    ) -> tuple[int, list[MicroBatch]]:
-        """The next step's first sample, and its micro-batches: none on a stage in the middle.
+    def take(self, done: Progress) -> tuple[int, list[MicroBatch]]:
+        """The next step's first sample, and its micro-batches: none on a stage in the middle."""
+        if self._reads_data and self._ahead is None:
+            self._ahead = Prefetcher(self._fetch, self._start.step + 1, self._last + 1)
+        return self._first_sample(done.step + 1), next(self._ahead) if self._ahead else []
 
-        It reads no further than step `last`.
-        """
-        size = batches.config.global_batch
+    def settle(self) -> None:
+        """Until the thread has nothing left to read. It then rests until the next `take`."""
+        if self._ahead is not None:
+            self._ahead.settle()
 
-        def fetch(step: int) -> list[MicroBatch]:
-            return batches.for_step(step, first_sample(skipped, done.samples, size, step - done.step - 1))
-
-        if self.reads_data and batches is not self._batches:
-            self.close()
-            self._batches, self._ahead = batches, Prefetcher(fetch, done.step + 1, last + 1)
-        return first_sample(skipped, done.samples, size), next(self._ahead) if self._ahead else []
+    def failure_ahead(self) -> BaseException | None:
+        """What the next `take` would raise, if that is known already."""
+        return self._ahead.failure_ahead() if self._ahead else None
 
     def close(self) -> None:
         if self._ahead is not None:
             self._ahead.close()
+
+    def _first_sample(self, step: int) -> int:
+        size, start = self._batches.config.global_batch, self._start
+        return first_sample(self._skipped, start.samples, size, step - start.step - 1)
+
+    def _fetch(self, step: int) -> list[MicroBatch]:
+        return self._batches.for_step(step, self._first_sample(step))
+
+
+def merged(ranges: Ranges) -> list[tuple[int, int]]:
+    """Ascending, with none that is empty or touches another."""
+    result: list[tuple[int, int]] = []
+    for start, stop in sorted((start, stop) for start, stop in ranges if start < stop):
+        if result and start <= result[-1][1]:
+            result[-1] = result[-1][0], max(stop, result[-1][1])
+        else:
+            result.append((start, stop))
+    return result
+
+
+def skipped_after_rollback(saved: Ranges, later: Ranges, position: int) -> list[tuple[int, int]]:
+    """What lies before the checkpoint's `position` stays as it was, trained or skipped."""
+    past = [(start, min(stop, position)) for start, stop in saved if start < position]
+    return past + [(max(start, position), stop) for start, stop in later if stop > position]
 
 
 def first_sample(skipped: Ranges, position: int, batch: int, later: int = 0) -> int:

@@ -1,54 +1,48 @@
-"""The hooks through which a run is watched and steered, and the saving of their state."""
+"""The hooks through which a run is watched and steered."""
 
-import copy
 import inspect
 import json
 import pkgutil
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
-from itertools import count
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megadeep.errors import UserError
-from megadeep.runtime.console import Console
-
-if TYPE_CHECKING:
-    from megadeep.checkpoint.manifest import Manifest
-    from megadeep.train.trainer import Trainer
+from megadeep.train.view import TrainerView
 
 Metrics = dict[str, Any]
-States = dict[str, dict[str, Any]]
-
-_SPIKE_STATE = "megadeep.SpikeRecovery"  # The manifest has a field of its own for it.
+States = dict[str, dict[str, Any]]  # of callbacks, by their names
 
 
 class Callback:
     """Override the hooks that you need. Each runs on every rank, at the same point of the same step."""
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         """Once the weights and this callback's state are loaded: before the first step, and each phase's."""
 
-    def before_step(self, trainer: "Trainer") -> None:
+    def before_step(self, trainer: TrainerView) -> None:
         """`trainer.step` is still that of the step before."""
 
-    def on_step(self, trainer: "Trainer", metrics: Metrics) -> None:
+    def on_step(self, trainer: TrainerView, metrics: Metrics) -> None:
         """`metrics` is about to become the step's line of metrics.jsonl, with any number added to it."""
 
-    def on_eval(self, trainer: "Trainer", metrics: Metrics) -> None:
+    def on_eval(self, trainer: TrainerView, metrics: Metrics) -> None:
         """After a validation, before that step's `on_step`. `metrics` holds the validation losses."""
 
-    def before_save(self, trainer: "Trainer") -> None:
+    def before_save(self, trainer: TrainerView) -> None:
         """Just before `state_dict` is read for a checkpoint."""
 
-    def on_save(self, trainer: "Trainer", checkpoint: Path) -> None:
+    def on_save(self, trainer: TrainerView, checkpoint: Path) -> None:
         """Once a checkpoint is whole on disk. After a save in the background, that is some steps later."""
 
-    def on_rollback(self, trainer: "Trainer") -> None:
+    def on_rollback(self, trainer: TrainerView) -> None:
         """The run has gone back to `trainer.step`, and this callback's state with it."""
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         """After the last save of a run that is done or stopped, but not after a failure."""
+
+    def on_exit(self, trainer: TrainerView) -> None:
+        """Last of all, also after a failure: the place to close files. It must not wait for other ranks."""
 
     def kept_checkpoints(self) -> Collection[int]:
         """The steps whose checkpoints pruning must leave."""
@@ -75,65 +69,6 @@ def import_callback(name: str) -> Callback:
     except TypeError as error:
         raise UserError(f"train.callbacks: {name} must take no arguments: {error}") from None
     return kind()
-
-
-class CallbackList:
-    """A run's callbacks, ours and the user's, in the order in which they are called."""
-
-    def __init__(
-        self, callbacks: Sequence[Callback], users: Sequence[Callback], first_states: States, console: Console
-    ) -> None:
-        """`first_states` keeps, from one `fit` to the next, the state that each callback came with."""
-        self.users, self.console = users, console
-        self.named: dict[str, Callback] = {}  # by class, and numbered from a class's second instance on
-        for callback in callbacks:
-            name = f"{'' if self._is_users(callback) else 'megadeep.'}{type(callback).__name__}"
-            names = (name if number == 1 else f"{name} {number}" for number in count(1))
-            self.named[next(free for free in names if free not in self.named)] = callback
-        self._stateful = {
-            name: each
-            for name, each in self.named.items()
-            if type(each).state_dict is not Callback.state_dict
-        }
-        for name, callback in self._stateful.items():
-            first_states.setdefault(name, state_of(callback))
-        self._first_states = first_states
-        self._carried: States = {}
-
-    def notify(self, hook: Callable[[Callback], None], reverse: bool = False) -> None:
-        """Calls a hook of each. What the user's own print reaches the screen."""
-        for callback in list(self.named.values())[:: -1 if reverse else 1]:
-            with self.console.on_screen() if self._is_users(callback) else nullcontext():
-                hook(callback)
-
-    def kept_checkpoints(self) -> set[int]:
-        return {step for callback in self.named.values() for step in callback.kept_checkpoints()}
-
-    def manifest_fields(self) -> dict[str, Any]:
-        """The callbacks' state, for a checkpoint. One that cannot be saved must not cost the weights."""
-        states = dict(self._carried)
-        for name, callback in self._stateful.items():
-            try:
-                states[name] = state_of(callback)
-            except UserError as error:
-                self.console.warn(f"{error}; this checkpoint is saved without that state")
-        return {"monitor": states.pop(_SPIKE_STATE), "callbacks": states}
-
-    def load(self, saved: "Manifest | None") -> None:
-        """A callback of which the checkpoint knows nothing goes back to the state that it came with."""
-        self.load_fields(None if saved is None else {"monitor": saved.monitor, "callbacks": saved.callbacks})
-
-    def load_fields(self, fields: dict[str, Any] | None) -> None:
-        """Takes what `manifest_fields` gave."""
-        states = {} if fields is None else fields["callbacks"] | {_SPIKE_STATE: fields["monitor"]}
-        for name, callback in self._stateful.items():
-            callback.load_state_dict(copy.deepcopy(states.get(name, self._first_states[name])))
-        self._carried = {name: state for name, state in states.items() if name not in self.named}
-        for name in self._carried:
-            self.console.warn(f"the run had a callback {name}, and this start has none; its state is kept")
-
-    def _is_users(self, callback: Callback) -> bool:
-        return any(callback is own for own in self.users)
 
 
 def state_of(callback: Callback) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """What may differ between a checkpoint's run and the run that loads it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.config.model import FREE_KEYS
+from megadeep.config.programme import PhasePlan
 from megadeep.config.training import TrainConfig
 from megadeep.errors import UserError
 from megadeep.optim.scaling import Scaling
@@ -14,8 +16,7 @@ _LOSS_KEYS = {f"model.{key}" for key in FREE_KEYS} | {"data.seq_len", "data.mask
 _LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss"}
 # Besides the data and the optimizer: what a run's config.yaml would claim of steps trained without it.
 _TRAINING_KEYS = _LOSS_KEYS | {"run.seed"}
-_MULTIPLIER_KEYS = {"optimizer.name", "optimizer.norm_rate", "optimizer.branch_rate"}
-_ONCE_ABSENT = {"rope_scaling", "tokens", "warmup_tokens"}  # A record without one of these had it at null.
+_MULTIPLIER_KEYS = {f"optimizer.{key}" for key in ("name", "depth_scaling", "norm_rate", "branch_rate")}
 
 Changes = dict[str, dict[str, Any]]
 
@@ -46,20 +47,29 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
             )
 
 
-def refuse_other_optimizer(saved: RunRecord, now: RunRecord, path: object) -> None:
-    was, name = (record.config.get("optimizer", {}).get("name", "adamw") for record in (saved, now))
-    if was != name:
+def refuse_unfit(saved: Manifest, now: RunRecord, path: object, weights_only: bool) -> None:
+    """Refuses a checkpoint that a run with these settings cannot go on from."""
+    refuse_incompatible(saved, now, path, weights_only)
+    if weights_only:
+        return
+    weights_alone = "take only the weights with train.init_from in another run.dir"
+    was, name = (record.config["optimizer"]["name"] for record in (saved, now))
+    if saved.updates and was != name:
         raise UserError(
             f"optimizer.name cannot change: {path} holds the state of {was}, not of {name}. "
-            "Set it back, or take only the weights with train.init_from in another run.dir"
+            f"Set it back, or {weights_alone}"
         )
+    train, read = TrainConfig.model_validate(now.config["train"]), saved.tokens_read
+    last_step = saved.config["train"]["global_batch"] * saved.spec.seq_len  # It may pass `train.tokens`.
+    if saved.step > train.steps if train.steps is not None else read - last_step >= (train.tokens or 0):
+        raise UserError(f"{train.length} is before the checkpoint {path}. Raise it, or {weights_alone}")
 
 
 def fixed_settings(run: RunRecord) -> dict[str, Any]:
     """With defaults worked out, so that `null` equals the value it stands for."""
     spec = run.spec
     model = spec.config
-    values = model.model_dump(exclude=FREE_KEYS)
+    values = model.model_dump(exclude=FREE_KEYS | {"ffn_ratio"})
     constants = [spec.constants_of(depth) for depth in model.stacks]
     alphas, betas = zip(*constants, strict=True)
     values |= {"kv_heads": model.key_heads, "ffn_hidden": model.ffn_width, "vocab_size": spec.vocabulary.size}
@@ -79,9 +89,8 @@ def pinned(saved: RunRecord, now: RunRecord, with_optimizer: bool) -> RunRecord:
         now = now.model_copy(update={"constants": constants})
     if not with_optimizer:
         return now
-    optimizer = now.scaling.optimizer
-    scaling = Scaling.new(now.spec.config, optimizer, now.constants, auto=saved.recipe)
-    if scaling.recipe == saved.recipe and not changed & _MULTIPLIER_KEYS:
+    scaling = Scaling.new(now.spec.config, now.scaling.optimizer, now.constants, saved.scaling.groups)
+    if not changed & _MULTIPLIER_KEYS:
         scaling = replace(scaling, groups=saved.scaling.groups)
     return now.with_scaling(scaling)
 
@@ -108,16 +117,33 @@ def refuse_idle_change(saved: Manifest, now: RunRecord, data_changed: bool, path
         )
 
 
+def refuse_idle_profile(phases: Sequence[PhasePlan]) -> None:
+    """Each step of `train.profile` must be one that is still to be trained."""
+    asked = {step for phase in phases for step in phase.config.train.profile}
+    traced = {n for phase in phases for n in phase.config.train.profile if phase.start < n <= phase.stop}
+    if asked - traced:
+        raise UserError(
+            f"train.profile lists step {min(asked - traced):,}, which would not be traced: "
+            f"this start trains steps {phases[0].start + 1:,} to {phases[-1].stop:,}"
+        )
+
+
 def changed_settings(saved: RunRecord, now: RunRecord) -> Changes:
     changes = {
         f"{section}.{key}": {"from": was, "to": value}
         for section, settings in now.config.items()
         for key, value in settings.items()
-        if (was := saved.config.get(section, {}).get(key, None if key in _ONCE_ABSENT else value)) != value
+        if (was := saved.config[section][key]) != value
     }
     if saved.layout != now.layout:
         changes["layout"] = {"from": saved.layout, "to": now.layout}
     return changes
+
+
+def shapes_the_run(key: str) -> bool:
+    """Whether two commands that differ in this setting are two experiments."""
+    of_data = key.startswith("data.") and key != "data.valid_samples"
+    return key in _TRAINING_KEYS or of_data or key.startswith(("model.", "optimizer."))
 
 
 def moves_the_loss(key: str) -> bool:

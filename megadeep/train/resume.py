@@ -1,174 +1,230 @@
-"""Where a start gets its state: the run's own newest whole checkpoint, another run's, or the seed."""
+"""The one decision at a start: new weights, the run's own checkpoint, or a checkpoint that the user names.
 
+`plan_resume` only reads. Rank 0 calls it, and the other ranks get its result.
+"""
+
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from concurrent import futures
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from torch import nn
-
-from megadeep.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, RunRecord
-from megadeep.checkpoint.mirror import folder_name
+from megadeep.checkpoint.identity import Identity
+from megadeep.checkpoint.manifest import DamagedCheckpoint, History, Manifest, Progress, folder_name
+from megadeep.checkpoint.mirror import Mirror, MirrorRecord
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.checkpoint.store import Store, candidates, use_newest_whole
-from megadeep.checkpoint.url import Location
-from megadeep.config.training import TrainConfig
-from megadeep.data import Data, TokenizerRecord
-from megadeep.errors import UserError
-from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.shard import slots_of
-from megadeep.train.batches import Ranges
-from megadeep.train.changes import (
-    Changes,
-    changed_settings,
-    pinned,
-    refuse_idle_change,
-    refuse_incompatible,
-    refuse_other_optimizer,
-)
-from megadeep.world import World
+from megadeep.checkpoint.store import Store, candidates
+from megadeep.checkpoint.uploader import in_a_thread
+from megadeep.checkpoint.url import Location, StoreError, Url
+from megadeep.config.programme import PhasePlan, programme
+from megadeep.config.whole import Config
+from megadeep.data import TokenizerRecord
+from megadeep.errors import MirrorUnavailable, UserError, blaming
+from megadeep.train import ownership
+from megadeep.train.batches import Ranges, skipped_after_rollback
+from megadeep.train.history import settle
 
-Kind = Literal["seed", "resume", "init_from", "branch_from"]
+Kind = Literal["new", "resume", "init_from", "branch_from"]
 
-
-class ResumeSource(NamedTuple):
-    kind: Kind
-    checkpoints: Sequence[Location] = ()  # to try in this order
+_GLANCE_SECONDS = 10  # that a start waits for the mirror if it can go on without it
+_PAUSE_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Restored:
-    """What came with the weights that a start or a rollback has loaded."""
+class Source:
+    """Where a load gets its state: the first of `checkpoints`, or else the seed."""
 
-    data: Data  # going on from there
-    kind: Kind = "seed"
-    checkpoint: Location | None = None
-    progress: Progress = field(default_factory=Progress)
-    saved: Manifest | None = None  # unless only the weights were taken
-    damaged: Sequence[Path] = ()  # newer checkpoints that were passed over
-    changes: Changes = field(default_factory=dict)
+    kind: Kind = "new"
+    checkpoints: Sequence[Location] = ()  # The others are to fall back on.
+    saved: Manifest | None = None  # of the first, without its list of tensors
+    tokenizer: TokenizerRecord | None = None
+    damaged: Sequence[tuple[Location, str]] = ()  # those before it that were passed over, and why
+    silent_mirror: str | None = None  # why the mirror's checkpoints are not among them
+
+    @property
+    def checkpoint(self) -> Location | None:
+        return self.checkpoints[0] if self.checkpoints else None
+
+    @property
+    def continued(self) -> Manifest | None:
+        """The checkpoint's manifest, unless only its weights are taken."""
+        return None if self.kind == "init_from" else self.saved
+
+    def first_readable(self) -> "Source":
+        """Reads the first checkpoint that is not plainly damaged. A flipped bit shows only in the load."""
+        source = self
+        while source.checkpoint is not None:
+            try:
+                checkpoint = Checkpoint(source.checkpoint)
+                checkpoint.check_sizes()
+                definition = checkpoint.tokenizer_definition()
+            except DamagedCheckpoint as damage:
+                source = source._without_first(damage)
+                continue
+            saved, text = checkpoint.manifest, None if definition is None else definition.decode()
+            tokenizer = TokenizerRecord(**saved.tokenizer, definition=text)
+            return replace(source, saved=saved.model_copy(update={"tensors": {}}), tokenizer=tokenizer)
+        return source
+
+    def fallback(self, damage: DamagedCheckpoint) -> "Source":
+        return self._without_first(damage).first_readable()
+
+    def _without_first(self, damage: DamagedCheckpoint) -> "Source":
+        damaged = (*self.damaged, (self.checkpoints[0], str(damage)))
+        if len(self.checkpoints) > 1:
+            return replace(self, checkpoints=self.checkpoints[1:], damaged=damaged)
+        none = f"; none of the {len(damaged)} checkpoints is whole" if len(damaged) > 1 else ""
+        if self.silent_mirror:
+            raise MirrorUnavailable(f"{damage}{none}, and {self.silent_mirror}")
+        advice = "Nothing was changed; restore it from a backup, or start in another run.dir"
+        raise DamagedCheckpoint(f"{damage}{none}. {advice}")
+
+
+class Undone(NamedTuple):
+    """What a rollback leaves behind."""
+
+    progress: Progress
+    skipped: Ranges  # with the samples that it gives up
+
+
+@dataclass(frozen=True)
+class ResumePlan:
+    """Who the run is, what it trains with, and where its state comes from."""
+
+    config: Config  # with all its phases
+    identity: Identity
+    history: History
+    source: Source
+    notes: Sequence[str] = ()  # for the log
+    mirrored: Sequence[int] | None = None  # the mirror's steps, if it has answered
+    undone: Undone | None = None  # if the load is a rollback
+
+    @property
+    def progress(self) -> Progress:
+        progress = saved.progress if (saved := self.source.continued) else Progress()
+        if self.undone is None:
+            return progress
+        given_up = self.undone.progress.steps_given_up + self.undone.progress.step - progress.step
+        return progress.model_copy(update={"steps_given_up": given_up})
 
     @property
     def skipped(self) -> Ranges:
-        """The samples that rollbacks have given up."""
-        return self.saved.monitor.get("skipped", ()) if self.saved else ()
+        """The samples that training passes over."""
+        skipped = saved.skipped if (saved := self.source.continued) else ()
+        if self.undone is None:
+            return skipped
+        return skipped_after_rollback(skipped, self.undone.skipped, self.progress.samples)
 
-    @property
-    def order_changed(self) -> bool:
-        """Whether a sample's number now stands for other text than it did in the checkpoint's run."""
-        return self.saved is not None and "order" in self.saved.data and self.saved.data != self.data.identity
+    @cached_property
+    def phases(self) -> list[PhasePlan]:
+        """The one that trains next, and those after it."""
+        return programme(self.config, self.progress.step, self.progress.tokens_read)
+
+    def describe(self) -> str:
+        kind, checkpoint = self.source.kind, self.source.checkpoint
+        return {
+            "new": f"starting a new run with new weights, from run.seed={self.config.run.seed}",
+            "resume": f"resuming from {checkpoint}",
+            "init_from": f"starting a new run at step 0, taking the weights from {checkpoint}",
+            "branch_from": f"starting a new run at step {self.progress.step}, branching from {checkpoint}",
+        }[kind]
 
 
-def find_resume_source(store: Store, config: TrainConfig, mirrored: Sequence[Location] = ()) -> ResumeSource:
-    if own := [store.path(step) for step in store.steps()] or mirrored:
-        return ResumeSource("resume", own)
+def plan_resume(config: Config, progressed: Callable[[], None] = lambda: None) -> ResumePlan:
+    """Decides how a start goes on, or refuses it. `progressed` is called while it waits for a mirror."""
+    folder, url = Path(config.run.dir), config.checkpoint.mirror
+    identity, store = ownership.identity_of(folder), Store(folder)
+    steps = _own_steps(store, identity)
+    record, mirrored, silence = None, None, None
+    if url is not None:
+        ownership.check_mirror_place(config)
+        is_needed = not steps or identity.mirror != url
+        patience = config.checkpoint.mirror_seconds
+        try:
+            record, mirrored = _look(Mirror(Url(url)), patience if is_needed else None, progressed)
+        except MirrorUnavailable as error:
+            if is_needed:
+                raise
+            silence = str(error)
+        if record is not None and mirrored is not None:
+            newest = max(steps, default=None)
+            identity = ownership.owner_of_mirror(config, identity, newest, record, max(mirrored, default=-1))
+    identity = identity.model_copy(update={"mirror": url or identity.mirror})
+
+    try:
+        source = _source(config, store, own_checkpoints(config, steps, mirrored or ()), silence)
+    except StoreError as error:
+        raise MirrorUnavailable(str(error)) if mirrored else error from None
+    saved, resumes = source.saved, source.kind == "resume"
+    if resumes and saved is not None and isinstance(source.checkpoint, Path):
+        ownership.refuse_shared_checkpoints(folder, saved.config["run"]["dir"])
+        if source.checkpoint.name != folder_name(saved.step):
+            raise UserError(f"{source.checkpoint} holds step {saved.step}; give it its own name back")
+    config, history, notes = settle(config, saved, source.kind == "init_from", resumes)
+    if record is not None and saved is not None and resumes and not ownership.is_known(folder, identity):
+        ownership.refuse_another_command(config, [record.settings, saved.history.given])
+    return ResumePlan(config, identity, history, source, notes, mirrored)
+
+
+def own_checkpoints(config: Config, here: Sequence[int], mirrored: Sequence[int]) -> list[Location]:
+    """The run folder's and the mirror's, newest first. Of one step, the run folder's comes first."""
+    store, mirror = Store(Path(config.run.dir)), Mirror(Url(config.checkpoint.mirror or ""))
+    found: list[tuple[int, Location]] = [(step, store.path(step)) for step in here]
+    found += [(step, mirror.path(step)) for step in mirrored]
+    return [path for _, path in sorted(found, key=lambda each: -each[0])]
+
+
+def _own_steps(store: Store, identity: Identity) -> list[int]:
+    """Without older checkpoints of other runs. A newer one is refused, as the run would reach its name."""
+    steps: list[int] = []
+    for step in store.steps():
+        if (found := store.inventory(step)) is None or identity.descends_from(found.run_id):
+            steps.append(step)
+        elif not steps:
+            raise UserError(
+                f"{store.path(step)} was saved by another run than this folder's. Move it away, or start "
+                "from it with train.branch_from in another run.dir"
+            )
+    return steps
+
+
+def _source(config: Config, store: Store, own: Sequence[Location], silent_mirror: str | None) -> Source:
+    if own:
+        return Source("resume", own, silent_mirror=silent_mirror).first_readable()
     if damaged := store.damaged():
         raise UserError(
             f"{store.folder} holds no whole checkpoint, only damaged ones such as {damaged[-1].name}; "
             "restore one from a backup, or start again in another run.dir"
         )
-    kind: Kind = "init_from" if config.init_from else "branch_from"
-    if (source := config.init_from or config.branch_from) is None:
-        return ResumeSource("seed")
-    try:
-        return ResumeSource(kind, candidates(source))
-    except UserError as error:
-        raise UserError(f"train.{kind}: {error}") from None
+    kind: Kind = "init_from" if config.train.init_from else "branch_from"
+    if (named := config.train.init_from or config.train.branch_from) is None:
+        return Source()
+    with blaming(f"train.{kind}"):
+        return Source(kind, candidates(named)).first_readable()
 
 
-def first_readable(source: ResumeSource) -> Checkpoint | None:
-    """The checkpoint to check the settings against. Damage is left for `restore` to report."""
-    for path in source.checkpoints:
-        with suppress(DamagedCheckpoint):
-            return Checkpoint(path)
-    return None
+def _look(
+    mirror: Mirror, patience: float | None, progressed: Callable[[], None]
+) -> tuple[MirrorRecord | None, list[int]]:
+    """The mirror's record and its whole steps. With no `patience`, it is asked once, and briefly."""
 
+    def look() -> tuple[MirrorRecord | None, list[int]]:
+        listing = mirror.listing()
+        return (record, record.whole(listing)) if (record := mirror.record()) else (None, [])
 
-def tokenizer_with_another_end(checkpoint: Checkpoint | None, run: RunRecord) -> TokenizerRecord | None:
-    """The checkpoint's, if it is `run`'s but for the end token: the weights have learned that one."""
-    saved = checkpoint.manifest.tokenizer if checkpoint else run.tokenizer
-    if (
-        checkpoint
-        and saved["fingerprint"] == run.tokenizer["fingerprint"]
-        and saved["end_id"] != run.tokenizer["end_id"]
-    ):
-        with suppress(DamagedCheckpoint):
-            return tokenizer.record if (tokenizer := checkpoint.tokenizer()) else None
-    return None
-
-
-def continued_record(checkpoint: Checkpoint | None, kind: Kind, run: RunRecord, data: Data) -> RunRecord:
-    """`run`, with the constants of the checkpoint that it goes on from. It refuses what `restore` would."""
-    if checkpoint is None:
-        return run
-    _check_fit(checkpoint, kind, run)
-    # Its chat template and special tokens' roles stay, unless this start has others.
-    run = run.model_copy(update={"tokenizer": checkpoint.manifest.tokenizer | run.tokenizer})
-    if kind != "init_from":
-        data_changed = continued_data(data, checkpoint.manifest).changed
-        if kind == "resume":
-            refuse_idle_change(checkpoint.manifest, run, data_changed, checkpoint.folder)
-    return pinned(checkpoint.manifest, run, with_optimizer=kind != "init_from")
-
-
-def _check_fit(checkpoint: Checkpoint, kind: Kind, run: RunRecord) -> None:
-    saved, path = checkpoint.manifest, checkpoint.folder
-    refuse_incompatible(saved, run, path, weights_only=kind == "init_from")
-    if kind == "resume" and path.name != folder_name(saved.step):
-        raise UserError(f"{path} holds step {saved.step}; give it its own name back")
-    if kind == "init_from":
-        return
-    if saved.updates:
-        refuse_other_optimizer(saved, run, path)
-    train, read = TrainConfig.model_validate(run.config["train"]), saved.progress.tokens_read
-    last_step = saved.config["train"]["global_batch"] * saved.spec.seq_len  # It may pass `train.tokens`.
-    if saved.step > train.steps if train.steps is not None else read - last_step >= (train.tokens or 0):
-        raise UserError(f"{train.length} is before the checkpoint {path}")
-
-
-def continued_data(data: Data, saved: Manifest) -> Data:
-    if not saved.data:  # An imported model has read none.
-        return data
-    return data.continued(saved.data, saved.config, saved.samples, saved.monitor.get("skipped", ()))
-
-
-def restore(
-    source: ResumeSource,
-    run: RunRecord,
-    data: Data,
-    shards: list[OptimizerShard],
-    stage: nn.Module,
-    world: World,
-    warn: Callable[[str], None],
-) -> Restored:
-    """Fills this rank's optimizer shards from the first of the source's checkpoints that is whole."""
-
-    def load(checkpoint: Checkpoint) -> Restored:
-        saved, path = checkpoint.manifest, checkpoint.folder
-        _check_fit(checkpoint, source.kind, run)
-        checkpoint.check_own_layers(shard for slot in slots_of(stage) for shard in slot.shards)
-        if world.leads:
-            checkpoint.check_sizes()
-            checkpoint.tokenizer_definition()
-        if source.kind == "init_from":
-            checkpoint.fill(shards, weights_only=True)
-            return Restored(data, source.kind, path)
-        checkpoint.fill(shards)
-        passed_over = source.checkpoints[: source.checkpoints.index(path)] if source.kind == "resume" else ()
-        return Restored(
-            continued_data(data, saved),
-            source.kind,
-            path,
-            saved.progress,
-            saved,
-            damaged=[each for each in passed_over if isinstance(each, Path)],
-            changes=changed_settings(saved, run),
-        )
-
-    try:
-        return use_newest_whole(list(source.checkpoints), load, warn, world)
-    except DamagedCheckpoint as damage:
-        advice = "Nothing was changed; restore it from a backup, or start in another run.dir"
-        damage.args = (f"{damage}. {advice}",)
-        raise
+    deadline, answer, trouble = time.monotonic() + (patience or _GLANCE_SECONDS), in_a_thread(look), None
+    while time.monotonic() < deadline:
+        progressed()
+        if futures.wait([answer], _PAUSE_SECONDS).done:
+            if not isinstance(trouble := answer.exception(), StoreError):
+                return answer.result()
+            if patience is None:
+                break
+            time.sleep(_PAUSE_SECONDS)
+            answer = in_a_thread(look)
+    raise MirrorUnavailable(
+        f"checkpoint.mirror={mirror.url} has not answered, so it is unknown what it holds"
+        f"{f' ({trouble})' if trouble else ''}. Nothing was changed; the same command tries again"
+    )

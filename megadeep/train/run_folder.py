@@ -1,4 +1,4 @@
-"""The run folder's lock, config and logs. Only the leader writes them."""
+"""The run folder's lock, identity, config and logs. Only the leader writes them."""
 
 import errno
 import fcntl
@@ -17,9 +17,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from megadeep.checkpoint.files import named_failure
-from megadeep.config import yaml_text
-from megadeep.config.run_file import HEADER
+from megadeep.checkpoint.files import flush_folder, named_failure, write_durably
+from megadeep.checkpoint.identity import RUN_FILE, Identity
+from megadeep.checkpoint.run_config import HEADER, config_text
+from megadeep.checkpoint.store import Store
+from megadeep.checkpoint.url import read_or_empty
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
 from megadeep.runtime.agreement import check_shared
@@ -116,10 +118,18 @@ class RunFolder:
         self.backlog = Backlog("run-folder")  # A slow disk must not hold the leader, and with it all ranks.
         self.gone = self.has_stop_file = False  # at the last `look`
 
-    def enter(self, session: Session) -> None:
-        """Makes it this job's folder, for its lock, its ranks' logs and its failure. It is collective."""
+    def checkpoint(self, step: int) -> Path:
+        return Store(self.path).path(step)
+
+    def lock_if_present(self, session: Session) -> None:
+        """Keeps other jobs out of an existing run while this one decides how to go on. It is collective."""
+        warn = session.console.warn
+        session.world.on_leader(lambda: self._take_lock(warn) if self._lock_file.is_file() else None)
+
+    def enter(self, session: Session, identity: Identity) -> None:
+        """Makes it this run's folder, for its lock, its ranks' logs and its failure. It is collective."""
         world, console, hosts = session.world, session.console, session.hosts
-        world.on_leader(lambda: self._claim(console.warn))
+        world.on_leader(lambda: self._claim(identity, console.warn))
         check_shared(self.path, world)
         remote = next((rank for rank, host in enumerate(hosts) if host != hosts[0]), None)
         if world.max([world.rank == remote and self._lock_is_free()])[0]:
@@ -132,7 +142,19 @@ class RunFolder:
         name = f"failure-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.log"
         session.failures.notice = world.on_leader(lambda: self.logs / name)
 
-    def _claim(self, warn: Callable[[str], None]) -> None:
+    def _claim(self, identity: Identity, warn: Callable[[str], None]) -> None:
+        if self._lock is None:
+            is_overtaken = self._lock_file.exists()
+            self._take_lock(warn)
+            if is_overtaken:
+                raise UserError(f"another job has begun in run.dir={self.path} while this one was starting")
+        assert self._lock is not None
+        with suppress(OSError):  # On a full disk, the run must get as far as pruning.
+            os.ftruncate(self._lock, 0)
+            os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        self.write_identity(identity)
+
+    def _take_lock(self, warn: Callable[[str], None]) -> None:
         """The kernel holds the lock for this process, so it ends with the process, however that ends."""
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
@@ -155,9 +177,6 @@ class RunFolder:
                 warn(f"{problem}; waiting up to {_REMOTE_LOCK_PATIENCE_SECONDS} s, in case it has crashed")
                 told = True
             time.sleep(0.1)
-        with suppress(OSError):  # On a full disk, the run must get as far as pruning.
-            os.ftruncate(self._lock, 0)
-            os.write(self._lock, f"process {os.getpid()} on {host}\n".encode())
 
     def _lock_is_free(self) -> bool:
         """For a rank on another host, while rank 0 holds the lock: some mounts lock for one host only."""
@@ -196,13 +215,34 @@ class RunFolder:
             warn(f"{self.path} cannot be locked ({error.strerror}); make sure that no other job trains in it")
         return True
 
+    def write_identity(self, identity: Identity) -> None:
+        self._replace(RUN_FILE, identity.model_dump_json(indent=2).encode() + b"\n")
+
     def write_config(self, config: Config) -> None:
-        path, scratch = self.path / "config.yaml", self.path / ".config.yaml.incomplete"
+        path = self.path / "config.yaml"
         with named_failure("write", path):
-            scratch.write_text(HEADER + yaml_text.dump(config.model_dump(mode="json")), encoding="utf-8")
-            if path.exists() and not path.read_bytes().startswith(HEADER.encode()):
+            if path.exists() and not path.read_bytes().startswith(HEADER.rstrip().encode()):
                 path.rename(self.path / f"config.{time.strftime('%Y%m%d-%H%M%S')}.yaml")  # The user's own.
-            scratch.rename(path)
+        self._replace(path.name, config_text(config).encode())
+
+    def take_logs(self, read: Callable[[str], bytes]) -> None:
+        """Completes the logs from a copy that has more of them. `read` gives that copy's files by name."""
+        metrics, events = read(self.metrics.path.name), read(self.events.path.name).splitlines(keepends=True)
+        own = read_or_empty(self.path, self.events.path.name).splitlines(keepends=True)
+        whole_lines = dict.fromkeys(line for line in (*events, *own) if line.endswith(b"\n"))
+        self._replace(self.events.path.name, b"".join(whole_lines))
+        if len(metrics) > len(read_or_empty(self.path, self.metrics.path.name)):
+            self._replace(self.metrics.path.name, metrics)
+
+    def _replace(self, name: str, content: bytes) -> None:
+        """In one move, and only if the content is new."""
+        path, scratch = self.path / name, self.path / f".{name}.incomplete"
+        with named_failure("write", path):
+            if read_or_empty(self.path, name) != content:
+                scratch.unlink(missing_ok=True)
+                write_durably(scratch, [content])
+                scratch.rename(path)
+                flush_folder(self.path)
 
     def rewind(self, step: int) -> int:
         """Drop the logged steps that will be trained again, and say how many."""

@@ -8,32 +8,34 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
-from megadeep.errors import RunError, UserError
+from megadeep.config.whole import Config
+from megadeep.data.user_dataset import Dataset
+from megadeep.errors import MirrorUnavailable, RunError, UserError
 from megadeep.runtime.launch import Launch, launch_from
-from megadeep.runtime.session import session
+from megadeep.runtime.session import Session, session
 from megadeep.runtime.stopping import StopRequest
 from megadeep.runtime.streams import open_closed_streams
 from megadeep.runtime.supervisor import supervise
 from megadeep.runtime.watchdog import watching_launchers
-from megadeep.train.callback import Metrics, import_callback, state_of
-from megadeep.train.inputs import checked_inputs
-
-if TYPE_CHECKING:
-    from megadeep.train.trainer import Trainer
+from megadeep.train.callback import Callback, import_callback, state_of
+from megadeep.train.loop import Result
 
 
-class Result(NamedTuple):
-    """How a run stands when `fit` returns."""
+class Startable(Protocol):
+    """A trainer, as far as starting it goes."""
 
-    step: int
-    checkpoint: Path  # of that step
-    metrics: Metrics  # the last line of metrics.jsonl
-    stop_reason: str | None  # None: all steps are trained
+    callbacks: list[Callback]
+    dataset: Dataset | None
+
+    @property
+    def config(self) -> Config: ...
+
+    def fit_in(self, session: Session, stop: StopRequest) -> Result: ...
 
 
-def start(make_trainer: Callable[[], "Trainer"], stop: StopRequest, raises: bool = False) -> Result:
+def start(make_trainer: Callable[[], Startable], stop: StopRequest, raises: bool = False) -> Result:
     """Trains here, or on ranks that it starts. Unless it `raises`, a rank's failure ends the process."""
     open_closed_streams()
     if (launch := launch_from(os.environ)) is not None:
@@ -47,7 +49,7 @@ def start(make_trainer: Callable[[], "Trainer"], stop: StopRequest, raises: bool
 
 
 def run_rank(
-    make_trainer: Callable[[], "Trainer"],
+    make_trainer: Callable[[], Startable],
     launch: Launch,
     stop: StopRequest,
     raises: bool = False,
@@ -59,12 +61,10 @@ def run_rank(
         return make_trainer().fit_in(joined, stop)
 
 
-def _on_own_ranks(trainer: "Trainer", stop: StopRequest) -> Result:
+def _on_own_ranks(trainer: Startable, stop: StopRequest) -> Result:
     """The ranks get copies of the trainer's arguments, through a folder that only this user can read."""
     config = trainer.config
     ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
-    if not config.phases:  # A phase that is over needs no data.
-        checked_inputs(config, None, trainer.dataset)
     with tempfile.TemporaryDirectory(prefix="megadeep-") as scratch:
         folder = Path(scratch)
         _hand_over(trainer, ranks, folder / "arguments")
@@ -72,7 +72,8 @@ def _on_own_ranks(trainer: "Trainer", stop: StopRequest) -> Result:
         if status or not (folder / "result").exists():
             failure = folder / "failure"
             message = failure.read_text() if failure.exists() else f"a rank exited with status {status}"
-            raise (UserError if status == UserError.exit_status else RunError)(message)
+            kinds = {kind.exit_status: kind for kind in (UserError, MirrorUnavailable)}
+            raise kinds.get(status, RunError)(message)
         result, states = pickle.loads((folder / "result").read_bytes())
     for callback, state in zip(trainer.callbacks, states, strict=True):
         if state:
@@ -87,7 +88,7 @@ class _ImportablePickler(pickle.Pickler):
         return NotImplemented
 
 
-def _hand_over(trainer: "Trainer", ranks: int, path: Path) -> None:
+def _hand_over(trainer: Startable, ranks: int, path: Path) -> None:
     config = trainer.config
     try:
         for name in (*config.train.callbacks, *map(str, config.model.model_dump().values())):

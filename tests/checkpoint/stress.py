@@ -19,6 +19,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+from benchmarks.runs import PUBLISHED
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store
 from megadeep.runtime.stopping import StopRequest
@@ -81,7 +82,7 @@ def _kill_forked(folder, settings, pick):
 
 
 def _kill_command(folder, settings, pick):
-    starts_before, command = _starts(folder), [*MEGADEEP, "train", "tiny", *overrides(folder, settings)]
+    starts_before, command = _starts(folder), [*MEGADEEP, "train", PUBLISHED, *overrides(folder, settings)]
     with started(*command, stderr=subprocess.STDOUT) as job:
         _await_a_moment(folder, starts_before, pick)
         ranks = ranks_of(job) if pick.random() < 0.5 and _starts(folder) > starts_before else []

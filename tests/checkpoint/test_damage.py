@@ -107,8 +107,8 @@ def test_checkpoints_on_a_disk_that_is_gone_do_not_restart_the_run(folder, whole
 
 def test_a_newer_format_is_refused_and_not_set_aside(folder):
     manifest = folder / NEWEST / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version":2', '"version":3'))
-    with pytest.raises(UserError, match=r"format version 3.*upgrade"):
+    manifest.write_text(manifest.read_text().replace('"version":3', '"version":4'))
+    with pytest.raises(UserError, match=r"format version 4.*upgrade"):
         train(folder, SETTINGS)
     assert manifest.exists()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import megadeep
+from benchmarks.runs import PUBLISHED
 from megadeep import multipliers, rules
 from megadeep.checkpoint import saver
 from megadeep.checkpoint.reader import Checkpoint
@@ -91,20 +92,20 @@ def test_a_copied_run_goes_on_in_the_copy(folder, halfway, finished):
 
 
 def _delete(trainer):
-    shutil.rmtree(trainer.folder.path)
+    shutil.rmtree(Path(trainer.config.run.dir))
 
 
 def _delete_the_checkpoints(trainer):
-    shutil.rmtree(trainer.store.folder)
+    shutil.rmtree(trainer.checkpoint(0).parent)
 
 
 def _move(trainer):
-    trainer.folder.path.rename(trainer.folder.path.with_name("moved"))
+    Path(trainer.config.run.dir).rename(Path(trainer.config.run.dir).with_name("moved"))
 
 
 def _replace(trainer):
     _move(trainer)
-    shutil.copytree(trainer.folder.path.with_name("moved"), trainer.folder.path)
+    shutil.copytree(Path(trainer.config.run.dir).with_name("moved"), Path(trainer.config.run.dir))
 
 
 @pytest.mark.parametrize("action", [_delete, _move, _replace, _delete_the_checkpoints])
@@ -215,7 +216,7 @@ def test_closed_standard_streams_do_not_stop_a_run(tmp_path, finished):
         "-",
         *MEGADEEP,
         "train",
-        "tiny",
+        PUBLISHED,
         *overrides(tmp_path, SHORT),
     ]
     assert subprocess.run(command, env=ENVIRONMENT).returncode == 0

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import megadeep
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from megadeep.checkpoint.mirror import Mirror
 from megadeep.checkpoint.store import Store
 from megadeep.checkpoint.url import Url
-from megadeep.config.loading import load_config
 from megadeep.errors import RunError, UserError
 from tests import runs
 from tests.checkpoint.s3 import SECRET, Server
@@ -56,8 +57,8 @@ class InStep(megadeep.Callback):
     """Lets each upload end before the next step, as it would between real saves."""
 
     def before_step(self, trainer):
-        trainer.saving.wait()
-        trainer.mirror.on_end(trainer) if trainer.saved_step == trainer.step else None
+        trainer.job.checkpoints.wait()
+        assert trainer.job.checkpoints.finish(trainer._state) is None
 
 
 def steps_at(url):
@@ -89,7 +90,7 @@ def test_a_run_killed_in_an_upload_goes_on_from_the_mirror_on_another_layout(tmp
         method == "PUT" and path.endswith("rank-00001.safetensors")
     )
     words = overrides(folder, settings, layout(2), {"checkpoint.mirror": url, "train.stop_after": 30})
-    with started(*MEGADEEP, "train", "tiny", *words, env=server.environment) as job:
+    with started(*MEGADEEP, "train", PUBLISHED, *words, env=server.environment) as job:
         wait_until(
             lambda: gate.holding.is_set() and any("30/rank-00000" in path for path in gate.writes), job
         )
@@ -107,7 +108,9 @@ def test_a_store_that_is_down_stops_no_step_and_fails_the_end(tmp_path, server, 
     settings = SHAPE | {"checkpoint.mirror": url, "checkpoint.keep": 1}
     train(tmp_path, settings, {"train.stop_after": 2})
     gate.refuses = lambda method, path: method == "PUT"
-    status, out, err = run(*MEGADEEP, "train", "tiny", *overrides(tmp_path, settings), env=server.environment)
+    status, out, err = run(
+        *MEGADEEP, "train", PUBLISHED, *overrides(tmp_path, settings), env=server.environment
+    )
     assert (status, "is tried again" in err, "step-00000010 is saved, but not uploaded" in err) == (
         1,
         True,
@@ -129,7 +132,7 @@ class Releases(megadeep.Callback):
     """Opens the gate only when all steps are trained, by making a file that the test waits for."""
 
     def on_end(self, trainer):
-        (trainer.folder.path / "trained").touch()
+        (trainer.job.folder.path / "trained").touch()
 
 
 def test_a_slow_store_holds_up_no_step_and_no_pruning_takes_its_checkpoint(tmp_path, train, bucket):
@@ -237,7 +240,7 @@ def test_commands_take_a_url(capsys, tmp_path, train, bucket):
     "url", [f"s3://id:{SECRET}@bucket/run", f"az://box/run?sig={SECRET}", f"s3://a:b/{SECRET}@c"]
 )
 def test_a_url_with_credentials_is_refused_without_showing_them(capsys, url):
-    for words in (("plan", "tiny", f"checkpoint.mirror={url}"), ("inspect", url)):
+    for words in (("plan", PUBLISHED, f"checkpoint.mirror={url}"), ("inspect", url)):
         status, _, err = call(capsys, *words)
         assert (status, "in the environment" in err, SECRET[-8:] in err) == (2, True, False), err
 

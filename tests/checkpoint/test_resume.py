@@ -8,7 +8,7 @@ import torch
 
 from megadeep.errors import UserError
 from tests.ranks import on_ranks
-from tests.runs import FEW_PASSES, assert_same_bits, build_job, column, events, layout, small_config, train
+from tests.runs import FEW_PASSES, assert_same_bits, build_phase, column, events, layout, small_config, train
 
 TWENTY = {"train.steps": 20}
 
@@ -139,7 +139,7 @@ def test_a_change_is_refused_by_name_and_touches_nothing(folder, change):
 
 def _start_without_an_engine(world, config):
     with mock.patch("megadeep.engine.engine.Engine", side_effect=AssertionError("the model was built")):
-        build_job(world, config)
+        build_phase(world, config)
 
 
 def test_a_change_is_refused_before_the_model_is_built(folder):

@@ -9,7 +9,8 @@ import psutil
 import pytest
 import torch
 
-from megadeep.config.loading import load_config
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from tests.cluster.hosts import SCRIPT, cluster_in, require
 from tests.commands import logged_steps, run, started, wait_until
 from tests.runs import FEW_PASSES, column, events, layout, overrides, train
@@ -26,7 +27,7 @@ def cluster(tmp_path_factory):
 
 
 def training(cluster, slots, folder, *settings, machine="login", **variables):
-    command = cluster.launch(slots, "train", "tiny", *overrides(folder, *settings), machine=machine)
+    command = cluster.launch(slots, "train", PUBLISHED, *overrides(folder, *settings), machine=machine)
     return started(*command, env=cluster.environment | variables, stderr=subprocess.STDOUT)
 
 
@@ -94,7 +95,7 @@ def test_a_run_folder_that_one_host_cannot_see_names_it(cluster):
 
 
 def test_doctor_measures_every_link(cluster):
-    words = ["doctor", "tiny", "parallel.pipeline=2", "--json"]
+    words = ["doctor", PUBLISHED, "parallel.pipeline=2", "--json"]
     status, out, err = run(*cluster.launch({"alpha": 2, "beta": 2}, *words), env=cluster.environment)
     assert status == 0, err
     printed = [line.removeprefix("alpha: ") for line in out.splitlines() if line.startswith("alpha: ")]
@@ -123,5 +124,5 @@ def test_the_script_refuses_before_it_calls_a_host(tmp_path_factory, hosts, fold
     require("pdsh")
     (place := tmp_path_factory.mktemp("plain") / folder).mkdir()
     (place / "hostfile").write_text(hosts)
-    status, out, err = run("unshare", "--net", SCRIPT, "hostfile", "train", "tiny", word, cwd=place)
+    status, out, err = run("unshare", "--net", SCRIPT, "hostfile", "train", PUBLISHED, word, cwd=place)
     assert (status, out, err.count("\n"), message in err) == (2, "", 1, True)

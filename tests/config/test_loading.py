@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from megadeep.config import run_file, yaml_text
-from megadeep.config.loading import load_config, shipped_configs
+from megadeep import load_config
+from megadeep.checkpoint import run_config
+from megadeep.config import yaml_text
+from megadeep.config.files import shipped_configs
 from megadeep.errors import UserError
 
 CLEAN = """\
@@ -112,7 +114,15 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9
         (CLEAN.replace("optimizer", "optimiser"), r"unknown key optimiser; did you mean optimizer\?"),
         (CLEAN + "  lr: 2\n", "line 10: duplicate key optimizer.lr, first set on line 9"),
         (CLEAN + "model.dropout: 0.1\n", "indented under its section"),
-        (CLEAN.replace("  heads: 4\n", ""), "^model.heads is required"),
+        (CLEAN.replace("  layers: 4\n", ""), "^model.layers is required"),
+        (
+            CLEAN.replace("hidden: 32", "hidden: 36").replace("  heads: 4\n", ""),
+            "^model.heads is required, as",
+        ),
+        (
+            "extends: recommended",
+            r"^model.layers, model.hidden, data.train and train.steps \(or train.tokens\) are",
+        ),
         (CLEAN.replace("  heads", "\theads"), "line 5: .*tabs"),
         (CLEAN.replace("hidden: 32", "hidden: wide"), "line 4: model.hidden='wide'"),
         (CLEAN.replace("hidden: 32", "hidden: true"), "model.hidden=True: must be a number"),
@@ -181,7 +191,7 @@ def test_the_data_degree_follows_the_launcher(load):
         load(CLEAN, "parallel.data=2").data_degree(4)
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"recommended"}))
 def test_shipped_configs_load_and_survive_being_written(load, name):
     config = load_config(name)
     config.data_degree(None)
@@ -261,7 +271,7 @@ def test_a_mistake_is_named_in_the_file_that_has_it(files, top, base, message):
 
 
 def test_a_moved_run_folder_goes_on_where_it_lies(files, tmp_path):
-    own = run_file.HEADER + CLEAN
+    own = run_config.HEADER + CLEAN
     files({"moved/config.yaml": own, "moved/events.jsonl": "", "moved/copy.yaml": own})
     files({"plain/config.yaml": own, "child.yaml": "extends: moved/config.yaml"})
     files({"by-hand/config.yaml": CLEAN, "by-hand/events.jsonl": ""})
@@ -275,4 +285,6 @@ def test_a_moved_run_folder_goes_on_where_it_lies(files, tmp_path):
 
 
 def test_the_header_is_the_first_releases():
-    assert (Path(__file__).parents[1] / "fixtures/v1/run/config.yaml").read_text().startswith(run_file.HEADER)
+    assert (
+        (Path(__file__).parents[1] / "fixtures/v1/run/config.yaml").read_text().startswith(run_config.HEADER)
+    )

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import megadeep
+from megadeep import load_config
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store
-from megadeep.config.loading import load_config
 from megadeep.convert import run_folder
 from tests.commands import call
 from tests.gpu.support import GPU

@@ -169,14 +169,14 @@ def test_training_goes_on_at_the_same_samples_on_any_layout(tmp_path, capsys, so
 
 
 @pytest.mark.slow
-def test_a_first_release_run_keeps_its_recipe_and_goes_on(tmp_path, capsys):
+def test_a_format_1_run_grows_and_gets_the_derived_multipliers(tmp_path, capsys):
     grow(capsys, VERSION_1 / "run", tmp_path, "--layers", 20)
     here = [f"data.train={VERSION_1 / 'squares'}", "parallel.tensor=1"]
     in_a_process(resume, tmp_path / "config.yaml", here)
     assert column(tmp_path, "step") == [4, 5, 6]
     assert column(tmp_path, "loss")[0] == pytest.approx(LOSSES[3], rel=1e-5)
     manifest = newest(tmp_path).manifest
-    assert (manifest.recipe, manifest.lr_multipliers["decoder.stream_norms"]) == ("fitted", 24 / 40)
+    assert manifest.lr_multipliers["decoder.stream_norms"] == 1 / 40
 
 
 def resume(config_file, overrides):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import megadeep
-from megadeep.config.loading import load_config
+from megadeep import load_config
 from megadeep.data.tokenizer.loading import load_tokenizer
 from tests.commands import MEGADEEP, call, run
 from tests.data.support import SHARED, bpe_files, needs_shared

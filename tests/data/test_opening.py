@@ -115,7 +115,7 @@ def test_text_trains_the_same_prepared_or_not_and_opening_writes_nothing(tmp_pat
     before = sorted(tmp_path.rglob("*"))
     direct, prepared = (opened(tmp_path / name, tokenizer=vocab) for name in ("in", "out"))
     assert (direct.train.batch(range(99)).inputs == prepared.train.batch(range(99)).inputs).all()
-    assert prepared.continued(direct.identity, {}, 7).notices == []
+    assert prepared.continued(direct.identity, 7).notices == []
     assert "empty documents dropped: 1" in direct.describe(1)[0]
     assert sorted(tmp_path.rglob("*")) == before
 

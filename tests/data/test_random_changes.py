@@ -126,7 +126,7 @@ def test_no_token_repeats_in_an_epoch_unannounced_or_is_left_out_or_validates(
         config = DataConfig(train=blend, seq_len=seq_len, valid=settings["valid"], valid_samples=None)
         data = open_data(config, settings["seed"], None, arch, tokenizer)
         try:
-            data = data.continued(saved, {}, position) if saved else data
+            data = data.continued(saved, position) if saved else data
         except UserError as error:
             assert "trained on" in str(error)
             settings["valid"] = 0.05 if settings["valid"] > 0.05 else 0.0

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from megadeep.checkpoint import upgrade
 from megadeep.cli import inspect
 from megadeep.config.data import DataConfig
 from megadeep.data import IGNORE, open_data
@@ -32,7 +33,11 @@ def read(data, start, stop):
 
 
 def after(earlier, position, train, skipped=(), **keys):
-    return opened(train, **keys).continued(json.loads(json.dumps(earlier.identity)), {}, position, skipped)
+    return opened(train, **keys).continued(json.loads(json.dumps(earlier.identity)), position, skipped)
+
+
+def upgraded(data, saved, position):
+    return data.continued(upgrade.data_position(*saved, data.tasks), position)
 
 
 def as_first_release(data, train, arch="decoder", **keys):
@@ -188,13 +193,13 @@ def test_a_checkpoint_of_the_first_release_keeps_its_order_and_its_positions(a, 
     train = blend((a, 3), (b, 1))
     first = opened(train, valid=0.1)
     saved = as_first_release(first, train, seq_len=4, valid=0.1)
-    same = opened(train, valid=0.1).continued(*saved, 100)
+    same = upgraded(opened(train, valid=0.1), saved, 100)
     assert (same.changed, same.notices, same.identity) == (False, [], first.identity)
-    without = opened(b, valid=0.1).continued(*saved, 100)
+    without = upgraded(opened(b, valid=0.1), saved, 100)
     back = after(without, 100, a, valid=0.1)
     assert sorted(n for n in read(first, 0, 100) + read(back, 100, 204) if n < 1000) == list(range(716))
     with pytest.raises(UserError, match="trained on"):
-        opened(train, valid=0.2).continued(*saved, 100)
+        upgraded(opened(train, valid=0.2), saved, 100)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a"])
@@ -209,7 +214,7 @@ def test_a_checkpoint_of_the_first_release_knows_its_text_after_more_is_appended
 
     first = opened(save(40), valid=0)
     before, saved = read(first, 0, 6), as_first_release(first, save(40), seq_len=4, valid=0)
-    ids = before + read(opened(save(80), valid=0).continued(*saved, 6), 6, 20)
+    ids = before + read(upgraded(opened(save(80), valid=0), saved, 6), 6, 20)
     assert len(set(ids)) == len(ids) == 80
 
 
@@ -218,18 +223,18 @@ def test_pairs_of_the_first_release_keep_their_positions(tmp_path):
     path = str(write(tmp_path / "a.jsonl", pairs_jsonl(pairs)))
     first = opened_pairs(path, valid=0.1)
     saved = as_first_release(first, path, "encoder-decoder", seq_len=32, valid=0.1)
-    second = opened_pairs(path, valid=0.1, seed=1).continued(*saved, 20)
+    second = upgraded(opened_pairs(path, valid=0.1, seed=1), saved, 20)
     assert sorted(pairs_in(first.train, range(20)) + pairs_in(second.train, range(20, 36))) == sorted(
         pairs[:36]
     )
     with pytest.raises(UserError, match="trained on"):
-        opened_pairs(path, valid=0.2).continued(*saved, 20)
+        upgraded(opened_pairs(path, valid=0.2), saved, 20)
 
 
 def test_items_that_are_appended_to_a_dataset_object_join_the_epoch():
     config, items = DataConfig(train="not-read", seq_len=1, valid=0), np.arange(200).reshape(-1, 2)
     first = open_data(config, 0, None, dataset=items[:60])
-    second = open_data(config, 0, None, dataset=items).continued(first.identity, {}, 25)
+    second = open_data(config, 0, None, dataset=items).continued(first.identity, 25)
     assert sorted(read(first, 0, 25) + read(second, 25, 100)) == items[:, 0].tolist()
 
 

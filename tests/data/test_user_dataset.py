@@ -71,7 +71,7 @@ def test_an_unfit_dataset_is_refused(dataset, arch, message):
 
 def test_a_run_on_a_dataset_object_does_not_go_on_without_one():
     config = DataConfig(train="builtin:python-docs", seq_len=4)
-    saved = with_dataset(ITEMS).identity, {"data": config.model_dump(mode="json"), "run": {"seed": 0}}
-    assert not with_dataset(ITEMS).continued(*saved, 7).changed
+    saved = with_dataset(ITEMS).identity
+    assert not with_dataset(ITEMS).continued(saved, 7).changed
     with pytest.raises(UserError, match="trained on a dataset object"):
-        open_data(config, 0, None).continued(*saved, 7)
+        open_data(config, 0, None).continued(saved, 7)

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 from tests.engine.comparison import assert_same_run
 from tests.ranks import on_ranks
-from tests.runs import FEW_PASSES, assert_same_bits, build_job, layout, small_config, train
+from tests.runs import FEW_PASSES, assert_same_bits, build_phase, layout, small_config, train
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def graphs_by_depth(world, folder):
     counts, losses = [], []
     for layers, compiled in ((3, True), (30, True), (30, False)):
         settings = {"model.layers": layers, "train.precision": "bf16", "train.compile": compiled}
-        job = build_job(world, small_config(folder, COMPILED, settings))
+        job = build_phase(world, small_config(folder, COMPILED, settings))
         results = [job.engine.step(job.batches.for_step(step, 0), 1e-3) for step in (1, 2)]
         counts.append(counters["stats"]["unique_graphs"])
         losses.append([(result.loss, result.grad_norm) for result in results])

@@ -19,7 +19,7 @@ from megadeep.plan.summary import setting_of
 from tests import standin
 from tests.gpu.support import standin_only
 from tests.ranks import on_ranks
-from tests.runs import build_job, small_config
+from tests.runs import build_phase, small_config
 
 HIDDEN, TOKENS = 64, 2 * 16
 MODERN = {
@@ -34,7 +34,7 @@ ONE_PASS = {"model.hidden": HIDDEN, "train.global_batch": 2, "train.precision": 
 def per_layer(world, folder, settings, measure):
     found = []
     for layers in (2, 4):
-        job = build_job(world, small_config(folder, ONE_PASS, settings, {"model.layers": layers}))
+        job = build_phase(world, small_config(folder, ONE_PASS, settings, {"model.layers": layers}))
         batches = job.batches.for_step(1, 0)
         job.engine.step(batches, 0.0)
         found.append(Counter(measure(lambda job=job, batches=batches: job.engine.step(batches, 0.0))))
@@ -129,7 +129,7 @@ def alive_after_forward(world, folder, all_settings):
     """The bytes of all that a layer's forward pass has made and that its backward pass still holds."""
     found = []
     for settings, layers in product(all_settings, (2, 4)):
-        job = build_job(world, small_config(folder, ONE_PASS, settings, {"model.layers": layers}))
+        job = build_phase(world, small_config(folder, ONE_PASS, settings, {"model.layers": layers}))
         ((inputs, _),) = job.batches.for_step(1, 0)
         with Outputs() as made:
             stream = job.engine.stage(inputs)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.ranks import on_ranks
-from tests.runs import build_job, layout, small_config
+from tests.runs import build_phase, layout, small_config
 
 
 def _overrides_without_a_base(world):
@@ -29,7 +29,7 @@ def test_every_override_still_overrides_something():
 def _internals(world, config):
     import deepspeed
 
-    engine = build_job(world, config).engine
+    engine = build_phase(world, config).engine
     assert deepspeed.comm.comm.cdb.shm_comm_op is None  # Nothing was compiled at start-up.
     assert "torch._inductor.compile_fx" not in sys.modules
     assert not list(engine.pipeline.module.parameters())
@@ -55,7 +55,7 @@ def test_the_grid_and_the_partitions_are_as_assumed(tmp_path):
 
 
 def _dtypes_between_stages(world, config):
-    job, seen = build_job(world, config), set()
+    job, seen = build_phase(world, config), set()
     for part in job.engine.stage.parts.values():
         part.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
     for module in job.engine.stage.modules():

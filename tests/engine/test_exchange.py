@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megadeep.config.loading import load_config
+from megadeep import load_config
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec, VocabularySpec

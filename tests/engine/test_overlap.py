@@ -11,7 +11,7 @@ from tests.engine.test_families import PAIRS
 from tests.engine.test_own_layers import OWN
 from tests.gpu.support import BF16, GPU, standin_only
 from tests.ranks import on_ranks
-from tests.runs import assert_same_bits, build_job, layout, small_config, train
+from tests.runs import assert_same_bits, build_phase, layout, small_config, train
 
 BRIEF = {"train.steps": 2, "train.micro_batch": 3, "model.layers": 4, "data.valid_samples": 6}
 PIPELINE = layout(pipeline=2, data=2)
@@ -55,7 +55,7 @@ def test_a_bucket_is_final_when_it_is_sent_and_the_overlap_changes_no_bit(tmp_pa
 
 def _events_of_a_step(world, config):
     """With the bytes of each transfer that starts or is waited for."""
-    job, events = build_job(world, config), []
+    job, events = build_phase(world, config), []
     engine = job.engine
 
     def noting(name, start):
@@ -101,7 +101,7 @@ def test_most_bytes_leave_during_the_last_backward_pass_and_arrive_during_the_ne
 
 
 def _counts_of_a_step(world, config):
-    job = build_job(world, config)
+    job = build_phase(world, config)
     job.engine.step(job.batches.for_step(1, 0), 1e-3)
     with standin.counted() as counts:
         job.engine.step(job.batches.for_step(2, 12), 1e-3)

@@ -13,7 +13,7 @@ from megadeep.parallel.layout import Layout
 from megadeep.rules import Constants
 from megadeep.runtime.torch_settings import torch_settings
 from tests.ranks import on_ranks
-from tests.runs import build_job, layout, small_config
+from tests.runs import build_phase, layout, small_config
 
 SHORT = {"model.layers": 2, "train.micro_batch": 3}
 
@@ -22,7 +22,7 @@ def _losses_in_two_process_groups(world, config, store):
     losses = []
     for number in range(2):
         with redirect_stdout(io.StringIO()) as stdout, stdout:
-            job = build_job(world, config)
+            job = build_phase(world, config)
             losses.append([job.engine.step(job.batches.for_step(step, 0), 1e-2).loss for step in (1, 2)])
         dist.destroy_process_group()
         dist.init_process_group("gloo", f"file://{store}{number}", rank=world.rank, world_size=world.size)
@@ -37,7 +37,7 @@ def test_it_can_be_built_again_in_a_new_process_group(tmp_path):
 
 
 def _losses(world, config, evaluates):
-    job, losses = build_job(world, config), []
+    job, losses = build_phase(world, config), []
     for step in (1, 2, 3):
         losses.append(job.engine.step(job.batches.for_step(step, 0), 1e-2)[:3])
         if evaluates:
@@ -53,7 +53,7 @@ def test_an_evaluation_leaves_training_as_it_was(tmp_path):
 def _pinned_and_configured(world, plain, configured):
     from megadeep.engine.engine import Engine
 
-    job, results = build_job(world, configured), []
+    job, results = build_phase(world, configured), []
     spec = replace(job.engine.spec, config=plain.model, constants={"decoder": Constants(1.7, 0.3)})
     settings = plain.parallel, plain.train, plain.optimizer, job.engine.compute
     pinned = Engine(spec, Layout(), *settings, job.engine.scaling)

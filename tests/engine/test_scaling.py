@@ -5,11 +5,9 @@ import sys
 
 import pytest
 
-import megadeep
-from megadeep.checkpoint.reader import Checkpoint
-from megadeep.config.loading import load_config
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from megadeep.optim.scaling import Scaling
-from tests.runs import column, events, in_a_process, small_config
 
 S = 256  # sublayers of 128 layers: α = 4 and β = 1 / (4·√2)
 ALPHA, BETA = 4, 32**-0.5
@@ -18,7 +16,7 @@ PAIRS = {"arch": "encoder-decoder", "encoder_layers": 27, "layers": 27}
 
 def multipliers(name, model=None, /, **optimizer):
     words = [f"model.{key}={value}" for key, value in ({"layers": 128} | (model or {})).items()]
-    config = load_config("tiny", words + [f"optimizer.{key}={value}" for key, value in optimizer.items()])
+    config = load_config(PUBLISHED, words + [f"optimizer.{key}={value}" for key, value in optimizer.items()])
     name = name if name.startswith(("embed", "head", "decoder", "encoder")) else f"decoder.layers.3.{name}"
     is_matrix = name.endswith("weight") and "norm" not in name
     return Scaling.new(config.model, config.optimizer).of(name, (64, 64) if is_matrix else (64,))
@@ -76,22 +74,9 @@ def test_muons_fall_far_less(name, model, lr):
     assert multipliers(name, model, name="muon").lr == pytest.approx(lr)
 
 
-@pytest.mark.parametrize(
-    ("rule", "layers", "scaling", "norms", "branches"),
-    [
-        ("deepnorm", 12, "fitted", 1, 1),
-        ("deepnorm", 100, "fitted", 0.12, 1),
-        ("deepnorm", 1000, "fitted", 0.012, 0.158489),
-        ("deepnorm", 1000, "none", 1, 1),
-        ("deepnorm-skip", 12, "fitted", 1, 1),
-        ("deepnorm-skip", 1000, "fitted", 0.012, 0.109545),
-        ("pre-ln", 1000, "fitted", 1, 1),
-    ],
-)
-def test_fitted_and_none_leave_eps_and_decay_alone(rule, layers, scaling, norms, branches):
-    model = {"residual": rule, "layers": layers}
-    for name, lr in {"attn_norm.bias": norms, "attn.q.weight": branches, "ffn.down.bias": branches}.items():
-        assert multipliers(name, model, depth_scaling=scaling) == pytest.approx((lr, 1, 1), rel=1e-5)
+def test_none_leaves_the_rate_eps_and_decay_alone():
+    for name in ("attn_norm.bias", "attn.q.weight", "ffn.down.bias"):
+        assert multipliers(name, {"layers": 1000}, depth_scaling="none") == (1, 1, 1)
 
 
 def test_a_users_own_rates_replace_the_derived_ones():
@@ -120,30 +105,3 @@ def test_four_times_the_base_width(tensor, tied, name, wanted):
 def test_it_needs_no_torch():
     code = "import sys, megadeep.optim.scaling; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def _train_in_turn(folder):
-    def fit(name, **keys):
-        settings = {"model.layers": 2, "train.steps": 4, "train.global_batch": 2, "monitor.layers_every": 0}
-        settings |= {key.replace("_", ".", 1): value for key, value in keys.items()}
-        return megadeep.Trainer(small_config(folder / name, settings)).fit().checkpoint
-
-    for recipe in ("fitted", "derived"):
-        fit(f"whole-{recipe}", optimizer_depth_scaling=recipe)
-        fit(recipe, optimizer_depth_scaling=recipe, train_stop_after=1)
-        fit(recipe)
-    fit("changed", optimizer_depth_scaling="fitted", train_stop_after=1)
-    fit("changed", optimizer_depth_scaling="derived", train_stop_after=2)
-    fit("changed")
-    fit("branched", train_branch_from=folder / "fitted", train_steps=5)
-    return Checkpoint(fit("initialised", train_init_from=folder / "fitted")).manifest.recipe
-
-
-@pytest.mark.slow
-def test_auto_is_what_a_stored_run_has_and_derived_for_a_new_one(tmp_path):
-    assert in_a_process(_train_in_turn, tmp_path) == "derived"
-    for recipe in ("fitted", "derived"):
-        assert column(tmp_path / recipe, "loss") == column(tmp_path / f"whole-{recipe}", "loss")
-    assert column(tmp_path / "fitted", "loss") != column(tmp_path / "derived", "loss")
-    for name, recipes in {"changed": ["fitted", "derived", "derived"], "branched": ["fitted"]}.items():
-        assert [start["depth_scaling"] for start in events(tmp_path / name, "start")] == recipes

@@ -12,7 +12,7 @@ from tests.engine.test_families import CASES
 from tests.engine.test_own_layers import OWN
 from tests.gpu.support import BF16, GPU, standin_only
 from tests.ranks import on_ranks
-from tests.runs import assert_same_bits, build_job, layout, small_config, train
+from tests.runs import assert_same_bits, build_phase, layout, small_config, train
 
 BRIEF = {"train.steps": 3, "data.valid_samples": 6}
 SEQUENCE = {"parallel.sequence": True}
@@ -110,7 +110,7 @@ def test_compiled_layers_match_and_the_log_says_that_they_defer_nothing(tmp_path
 
 def _layers_with_deferred_gradients(world, config):
     """For each layer: how many of its matrices get their gradients in the weights' passes."""
-    job, changed = build_job(world, config), set()
+    job, changed = build_phase(world, config), set()
     passes, run_weights = job.engine.passes, job.engine.passes.weights
     matrices = {
         (number, name): parameter.main_grad
@@ -138,7 +138,7 @@ def test_the_weights_passes_take_all_matrices_but_those_of_recomputed_layers(tmp
 def _counts_of_a_step(world, configs):
     found = []
     for config in configs:
-        job = build_job(world, config)
+        job = build_phase(world, config)
         job.engine.step(job.batches.for_step(1, 0), 1e-3)
         with standin.counted() as counts:
             job.engine.step(job.batches.for_step(2, 0), 1e-3)

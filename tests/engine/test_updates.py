@@ -53,7 +53,7 @@ def test_steps_match_adamw_with_clipping_decay_and_each_tensors_multipliers(tmp_
             assert (run.last[name] - weight).norm() <= 1e-2 * (weight - run.first[name]).norm(), name
     validation = loss_of(reference, data.valid.batch(range(len(data.valid))))
     assert logged["valid_loss"] == pytest.approx(validation.item(), rel=1e-5)
-    assert events(tmp_path, "start")[0]["rate_factors"] == scaling.lr_multipliers
+    assert events(tmp_path, "start")[0]["lr_multipliers"] == scaling.lr_multipliers
 
 
 @pytest.mark.parametrize("family", [ENCODER, PAIRS], ids=["encoder", "pairs"])

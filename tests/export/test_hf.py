@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import megadeep
+from megadeep import load_config
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates
-from megadeep.config.loading import load_config, shipped_configs
+from megadeep.config.files import shipped_configs
 from megadeep.errors import RunError
 from megadeep.export.hf import folding, writing
 from megadeep.export.hf.check import logit_error
@@ -80,7 +81,11 @@ def shrunk(name):
 
 SHIPPED = {"tiny-skip": "Megadeep", "tiny-encoder": "Megadeep", "tiny-encoder-decoder": "Megadeep"}
 SHIPPED |= {"deep-7b": "Megadeep", "deep-1b-muon": "MiniMax", "deep-7b-muon": "MiniMax"}
-CASES |= {f"{SHIPPED.get(name, 'stock')}, {name}": shrunk(name) for name in shipped_configs()}
+CASES |= {
+    f"{SHIPPED.get(name, 'stock')}, {name}": shrunk(name)
+    for name in shipped_configs()
+    if name != "recommended"
+}
 
 
 def inputs_for(arch):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.ports import free_port
+from benchmarks.runs import PUBLISHED
 from tests.commands import MEGADEEP, call, run
 from tests.engine.test_families import PAIRS
 from tests.gpu.support import BF16, BRIEF, GPU, command_on_gpus, standin_only
@@ -57,7 +58,7 @@ def test_one_rank_without_cuda_ends_the_job_and_is_named(tmp_path, monkeypatch, 
     """A hang would outlast the patience of `command_on_gpus`, and give the status of a killed rank."""
     monkeypatch.setenv("STANDIN_BROKEN_RANK", "1")
     settings = overrides(tmp_path / "run", BRIEF, layout(data=2), {"run.device": device})
-    statuses, _, err = command_on_gpus(tmp_path, 2, "train", "tiny", *settings)
+    statuses, _, err = command_on_gpus(tmp_path, 2, "train", PUBLISHED, *settings)
     assert statuses == [1, 1], err
     assert f"rank 1 on {socket.gethostname()}" in err
     assert err.count("Error 802") == 1
@@ -68,7 +69,7 @@ def test_one_rank_without_cuda_ends_the_job_and_is_named(tmp_path, monkeypatch, 
 def test_a_driver_that_torch_cannot_use_does_not_lead_to_training_on_cpus(tmp_path, monkeypatch):
     monkeypatch.setenv("STANDIN_BROKEN_RANK", "all")
     settings = overrides(tmp_path / "run", BRIEF, {"run.device": "auto"})
-    statuses, _, err = command_on_gpus(tmp_path, 1, "train", "tiny", *settings)
+    statuses, _, err = command_on_gpus(tmp_path, 1, "train", PUBLISHED, *settings)
     assert (statuses, "Error 802" in err, "run.device=cpu" in err) == ([1], True, True), err
 
 
@@ -86,7 +87,9 @@ def test_doctor_reports_gpus_that_do_not_start(tmp_path, monkeypatch):
 def test_launched_ranks_find_their_gpus(tmp_path, launcher):
     deepspeed = ["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--module", "megadeep"]
     settings = overrides(tmp_path / "gpu", BRIEF, layout(pipeline=2), {"run.device": "auto"})
-    status, _, err = run(STANDIN, *(MEGADEEP if launcher == "own" else deepspeed), "train", "tiny", *settings)
+    status, _, err = run(
+        STANDIN, *(MEGADEEP if launcher == "own" else deepspeed), "train", PUBLISHED, *settings
+    )
     assert status == 0, err
     assert events(tmp_path / "gpu", "start")[0]["device"] == "cuda"
     expected = train(tmp_path / "cpu", BRIEF).column("loss")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import megadeep
+from benchmarks.runs import PUBLISHED
 from megadeep.graphs import stage_graphs
 from tests import standin
 from tests.engine.test_families import CASES
@@ -88,7 +89,7 @@ class Counting(megadeep.Callback):
             self.order.clear()
             with standin.counted() as counts:
                 result = step(*args)
-            with open(trainer.folder.path / f"counts-{trainer.rank}", "a") as file:
+            with open(trainer.job.folder.path / f"counts-{trainer.rank}", "a") as file:
                 print(json.dumps(counts | {"order": self.order}), file=file)
             return result
 
@@ -267,7 +268,7 @@ def test_the_comparison_notices_a_fault_of_our_own(tmp_path, fault, named):
 def test_the_command_ends_cleanly_with_collectives_in_its_graphs(tmp_path, monkeypatch):
     monkeypatch.setenv("STANDIN_NONDETERMINISTIC", "1")  # Last bits may then differ in the comparison.
     words = overrides(tmp_path / "run", BRIEF, GPU, GRAPHS, BF16, layout(tensor=2), {"train.steps": 1})
-    statuses, out, err = command_on_gpus(tmp_path, 2, "train", "tiny", *words)
+    statuses, out, err = command_on_gpus(tmp_path, 2, "train", PUBLISHED, *words)
     assert statuses == [0, 0] and "WARNING" not in err, err
     assert "CUDA graphs: a replay matches" in out
 

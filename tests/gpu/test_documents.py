@@ -17,7 +17,7 @@ from tests.engine.comparison import assert_same_run
 from tests.gpu.support import BF16, BRIEF, GPU, standin_only
 from tests.model.models import random_model
 from tests.ranks import on_ranks
-from tests.runs import build_job, layout, small_config, train
+from tests.runs import build_phase, layout, small_config, train
 
 SEPARATE = {"model.attend_across_documents": False, "model.kv_heads": 2, "model.positions": "rope"}
 
@@ -43,7 +43,7 @@ def test_the_offsets_hold_every_document_in_a_size_that_few_batches_change(arch)
 
 def _routes_and_errors(world, folder, arch):
     """For a batch without and with padding: the kernels, and how far the result is from the mask's."""
-    job = build_job(world, small_config(folder, GPU, BF16, SEPARATE, {"model.arch": arch}))
+    job = build_phase(world, small_config(folder, GPU, BF16, SEPARATE, {"model.arch": arch}))
     stage, vocabulary, found = job.engine.stage, job.engine.spec.vocabulary, []
     tokens = torch.randint(200, (3, 16), generator=torch.Generator().manual_seed(0))
     tokens[0, 4:6] = tokens[1, 0] = tokens[1, 15] = tokens[2, 9] = vocabulary.end_id

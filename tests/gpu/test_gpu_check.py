@@ -16,7 +16,8 @@ from benchmarks.gpu_check.part import Options, Part
 from benchmarks.gpu_check.sizes import FULL
 from benchmarks.gpu_check.speed import ENDLESS, ONE_GPU
 from benchmarks.gpu_check.summary import STANDIN_LABEL
-from megadeep.config.loading import load_config
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from megadeep.train.inputs import checked_inputs
 from tests.commands import run
 from tests.gpu import test_layouts
@@ -51,7 +52,7 @@ def test_the_full_sizes_name_valid_runs_and_existing_tests(tmp_path):
     """The rehearsal runs only the shrunk ones."""
     part = Part(Options(HOST, FULL, "builtin:python-docs", None, Path(sys.executable)), tmp_path, tmp_path, 0)
     runs = [(config, shape | ONE_GPU | ENDLESS) for config, shape in (FULL.large, FULL.narrow, FULL.profiled)]
-    runs += [("tiny", FULL.compared | FULL.split | layout) for layout in LAYOUTS.values()]
+    runs += [(PUBLISHED, FULL.compared | FULL.split | layout) for layout in LAYOUTS.values()]
     checked = [checked_inputs(load_config(name, part.overrides("run", run)), None)[0] for name, run in runs]
     assert [layout.ranks for layout in checked] == [1, 1, 1, 2, 2, 2, 8, 4, 2]
     family_test = f"tests/gpu/test_layouts.py::{test_layouts.test_one_gpu_matches_the_cpu.__name__}"

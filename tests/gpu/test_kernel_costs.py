@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gpu.support import BF16, standin_only
 from tests.ranks import on_ranks
-from tests.runs import build_job, small_config
+from tests.runs import build_phase, small_config
 
 
 @standin_only
@@ -51,7 +51,7 @@ class NewTensors(TorchDispatchMode):
 
 
 def _tables_made_in_a_pass(world, folder):
-    job = build_job(world, small_config(folder, BF16, {"run.device": "cuda", "model.tie_embeddings": True}))
+    job = build_phase(world, small_config(folder, BF16, {"run.device": "cuda", "model.tie_embeddings": True}))
     stage, (inputs, targets) = job.engine.stage, job.batches.for_step(1, 0)[0]
     with NewTensors(stage.head.weight.shape) as made:
         stage.head.cross_entropy(stage(inputs.to("cuda")), targets.flatten().cuda()).sum().backward()

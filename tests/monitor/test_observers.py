@@ -6,7 +6,7 @@ import pytest
 
 from megadeep.monitor.plateau import PlateauWatch, unigram_entropy
 from megadeep.monitor.spikes import Spike, SpikeWatch
-from megadeep.train.batches import first_sample
+from megadeep.train.batches import first_sample, merged, skipped_after_rollback
 
 
 def healthy(steps, seed=0, noise=0.1):
@@ -14,13 +14,14 @@ def healthy(steps, seed=0, noise=0.1):
     return [(2 + 4 * 0.98**step + pick.gauss(0, noise), pick.lognormvariate(0, 0.4)) for step in range(steps)]
 
 
-def spikes_in(series, fixed=None, watch=None):
+def spikes_in(series, fixed=None, watch=None, after=None):
     """Each verdict's step, with its spike's step and signal. `fixed` gives a step's loss on fixed data."""
     watch, found = watch or SpikeWatch(), []
     fixed = fixed or (lambda step: 2 + 4 * 0.98**step)
     watch.begin(0, fixed(0))
     for step, values in enumerate(series, 1):
-        if spike := watch.judge(step, *values, 10 * step, lambda step=step: fixed(step), step == len(series)):
+        next_loss = (lambda values=values: after or values[0]) if step == len(series) else None
+        if spike := watch.judge(step, *values, 10 * step, lambda step=step: fixed(step), next_loss):
             found.append((step, *spike[:2]))
     return found
 
@@ -59,6 +60,23 @@ def test_harm_shows_on_the_fixed_batch_where_no_step_stands_out():
     assert spikes_in(*harmed(100, range(10, 999), by=9))[0] == (35, 25, "fixed_loss")
 
 
+def test_the_last_step_is_judged_even_if_the_run_is_too_short_for_a_suspicion():
+    assert spikes_in(*harmed(18, range(5, 99), by=9)) == [(18, 18, "fixed_loss")]
+
+
+def test_so_is_the_last_update_which_no_training_loss_shows():
+    _, fixed = harmed(310, [310], by=9)
+    assert spikes_in(healthy(310, noise=0.02), fixed, after=11) == [(310, 310, "fixed_loss")]
+    assert not spikes_in(healthy(310, noise=0.02), fixed)
+
+
+def test_a_rise_that_is_too_slow_for_a_spike_still_wrecks_the_end():
+    watch, rising = SpikeWatch(), [(2 + step / 1000, 1) for step in range(2000)]
+    assert not spikes_in(rising, lambda step: 2 + step / 1000, watch)
+    assert watch.is_wrecked(4.0, lambda: 4.0)
+    assert not watch.is_wrecked(2.9, lambda: 2.9) and not watch.is_wrecked(4.0, lambda: 2.0)
+
+
 def test_forgetting_the_fixed_batch_is_no_harm():
     assert not spikes_in(healthy(1000, noise=0.02), lambda step: 6 + step / 50)
 
@@ -70,33 +88,31 @@ def test_only_a_row_of_steps_that_are_not_finite_is_a_spike():
 
 def test_attempts_widen_until_the_run_has_got_past_the_spike():
     watch = SpikeWatch()
-    watch.skip_around(Spike(90, "loss", position=1000), 100, 10)
-    assert watch.skipped == [(980, 1000)]
+    assert watch.next_attempt(Spike(90, "loss", position=1000), 100, 10) == range(980, 1000)
     spikes_in(healthy(100), watch=watch)
-    watch.skip_around(Spike(91, "loss", position=1030), 101, 10)
-    assert (watch.skipped, watch.attempts) == ([(950, 1060)], 2)
+    assert watch.next_attempt(Spike(91, "loss", position=1030), 101, 10) == range(950, 1060)
+    assert watch.attempts == 2
     spikes_in(healthy(125), watch=watch)
     assert watch.attempts == 0
 
 
 def test_what_was_trained_before_a_rollbacks_checkpoint_is_not_called_skipped():
-    restored = SpikeWatch(skipped=[(10, 20), (90, 110)])
-    restored.learn_from(SpikeWatch(skipped=[(0, 200), (300, 310)], attempts=3), position=80)
-    assert (restored.skipped, restored.attempts) == ([(10, 20), (80, 200), (300, 310)], 3)
+    skipped = skipped_after_rollback([(10, 20), (90, 110)], [(0, 200), (300, 310)], position=80)
+    assert skipped == [(10, 20), (80, 200), (300, 310)]
 
 
 def test_batches_ahead_are_found_as_if_by_stepping_and_avoid_what_is_skipped():
     pick = random.Random(0)
     for _ in range(300):
-        watch, batch, start = SpikeWatch(), pick.randint(1, 7), pick.randrange(50)
-        for _ in range(pick.randint(0, 4)):
-            watch.attempts = pick.randint(0, 1)
-            watch.skip_around(Spike(9, "loss", position=pick.randint(1, 200)), 9, pick.randint(1, 5))
-        skipped, position = {n for bounds in watch.skipped for n in range(*bounds)}, start
+        batch, start = pick.randint(1, 7), pick.randrange(50)
+        ranges = [
+            (first := pick.randrange(200), first + pick.randrange(40)) for _ in range(pick.randint(0, 4))
+        ]
+        skipped, position = {n for bounds in ranges for n in range(*bounds)}, start
         for later in range(40):
             while skipped & set(range(position, position + batch)):
                 position += 1
-            assert first_sample(watch.skipped, start, batch, later) == position
+            assert first_sample(merged(ranges), start, batch, later) == position
             position += batch
 
 

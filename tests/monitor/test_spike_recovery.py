@@ -11,7 +11,7 @@ import pytest
 import megadeep
 from megadeep.errors import RunError
 from megadeep.report.page import write_report
-from tests.runs import assert_same_bits, events, layout, lines, train
+from tests.runs import assert_same_bits, column, events, layout, lines, train
 from tests.train.parts import Counter
 
 TEXT = " ".join(" ".join(sorted(topics.values())).split()).encode("ascii", "ignore").decode()
@@ -39,7 +39,7 @@ class Harm(megadeep.Callback):
     """Makes the noise wreck the weights. By itself, one batch cannot harm so small a model."""
 
     def on_step(self, trainer, metrics):
-        batch = trainer.batches.data.train.batch(range(metrics["first_sample"], trainer.progress.samples))
+        batch = trainer.samples(range(metrics["first_sample"], trainer.progress.samples))
         if (batch.inputs > 127).sum() > 32:
             for owned in trainer.engine.optimizer_shards:
                 owned.state["weight"].mul_(3)
@@ -73,10 +73,8 @@ def validation_loss(run):
 
 
 def test_poison_that_harms_nothing_costs_no_step(tmp_path, corpus):
-    fitted = {
-        "optimizer.depth_scaling": "fitted"
-    }  # It learns enough in 150 steps for the poison to stand out.
-    run, clean = (train(tmp_path / name, corpus[name], fitted) for name in ("poisoned", "clean"))
+    fast = {"optimizer.depth_scaling": "none"}  # It learns enough in 150 steps for the poison to stand out.
+    run, clean = (train(tmp_path / name, corpus[name], fast) for name in ("poisoned", "clean"))
     assert max(run.column("loss")[30:]) > 1 + statistics.median(run.column("loss"))
     assert not events(run.folder, "spike") + events(clean.folder, "spike")
     assert validation_loss(run) == pytest.approx(validation_loss(clean), rel=0.02)
@@ -130,10 +128,19 @@ def test_a_spike_can_stop_the_run_or_be_ignored(tmp_path, corpus, recovered):
     spike, good = first_spike(recovered), f"step-{decisions(recovered)[0][1]:08d}"
     with pytest.raises(RunError, match=f"loss jumped .* at step {spike}.*last good checkpoint .*{good}"):
         harmed(tmp_path, corpus, {"monitor.on_spike": "stop"})
-    ignored = harmed(tmp_path, corpus, {"monitor.on_spike": "ignore", "checkpoint.keep": 1})
+    ignoring = {"monitor.on_spike": "ignore", "checkpoint.keep": 1}
+    assert (
+        "has not recovered from a spike"
+        in harmed(tmp_path, corpus, ignoring, {"train.stop_after": 149}).output
+    )
+    for _ in range(2):
+        with pytest.raises(RunError, match=f"wrecked at the end.*last good checkpoint .*{good}"):
+            harmed(tmp_path, corpus, ignoring)
     assert [event["step"] for event in events(tmp_path, "spike")] == [spike, spike]
-    assert (decisions(ignored), len(ignored.column("step"))) == ([], 150)
-    assert "has not recovered from a spike" in ignored.output
+    assert (events(tmp_path, "rollback") + events(tmp_path, "end"), len(column(tmp_path, "step"))) == (
+        [],
+        150,
+    )
     assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == [good, "step-00000150"]
 
 
@@ -145,9 +152,7 @@ def test_a_run_that_cannot_recover_stops_with_a_diagnosis_and_keeps_its_checkpoi
         shutil.copytree(recovered.folder / name, tmp_path / name)
     with pytest.raises(RunError, match=rf"4 rollbacks did not get past.*optimizer\.lr.*{good}"):
         train(tmp_path, corpus["poisoned"], {"optimizer.lr": 10, "optimizer.schedule": "constant"})
-    assert [(event["attempt"], event["to_step"]) for event in events(tmp_path, "rollback")] == [
-        (attempt, 120) for attempt in (1, 2, 3, 4)
-    ]
+    assert [event["to_step"] for event in events(tmp_path, "rollback")] == [120] * 4
     for name in (f"{older}/manifest.json", f"{good}/manifest.json"):
         assert (tmp_path / name).read_bytes() == (recovered.folder / name).read_bytes()
 

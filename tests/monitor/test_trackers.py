@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from benchmarks.runs import PUBLISHED
 from megadeep.config.training import MonitorConfig
 from megadeep.errors import UserError
 from megadeep.monitor import trackers
@@ -17,7 +18,7 @@ def test_both_trackers_get_the_logs_and_follow_a_resume(tmp_path):
     folder, settings = tmp_path / "run", {"monitor.tensorboard": True, "monitor.wandb": "depth"}
     for stop in (4, None):
         words = overrides(folder, settings, {"train.stop_after": stop})
-        status, _, err = run(*MEGADEEP, "train", "tiny", *words, env=offline)
+        status, _, err = run(*MEGADEEP, "train", PUBLISHED, *words, env=offline)
         assert (status, err) == (0, "")
 
     board = reader.EventAccumulator(str(folder / "tensorboard")).Reload()

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from megadeep.config.loading import load_config
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from megadeep.nn import DeepNorm, apply_beta, parameter_groups
 from megadeep.optim.scaling import Scaling
 from megadeep.rules import RULES
@@ -22,13 +23,12 @@ def settings(model, **options):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_the_rules_factors_apply_and_only_matrices_decay(rule):
-    fitted = {"deepnorm": (24 / 220, (200 / 220) ** 0.8), "deepnorm-skip": (24 / 220, (24 / 220) ** 0.5)}
-    model, (norms, branches) = stack(rule), fitted.get(rule, (1, 1))
+def test_without_multipliers_only_matrices_decay(rule):
+    model = stack(rule)
     matrices = ("sublayer.weight", "in_proj_weight", "out_proj.weight")
-    assert settings(model) == {
+    assert settings(model, depth_scaling="none") == {
         name: (
-            0.5 * (norms if ".norm." in name else branches if ".sublayer." in name else 1),
+            0.5,
             0.1 if name.endswith(matrices) else 0.0,
         )
         for name, _ in model.named_parameters()
@@ -74,7 +74,7 @@ def linears(**widths):
 def test_derived_groups_are_the_trainers(rule, optimizer, activation, placement):
     model_keys = {"residual": rule, "activation": activation, "beta_placement": placement, "hidden": 8}
     words = [f"model.{key}={value}" for key, value in model_keys.items()]
-    config = load_config("tiny", [*words, f"optimizer.name={optimizer}", "optimizer.base_hidden=2"])
+    config = load_config(PUBLISHED, [*words, f"optimizer.name={optimizer}", "optimizer.base_hidden=2"])
     scaling, alpha = (
         Scaling.new(config.model, config.optimizer),
         config.model.constants(*config.model.stacks)[0],

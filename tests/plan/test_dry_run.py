@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from megadeep.config.loading import load_config
+from megadeep import load_config
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.memory import rank_memory
@@ -19,7 +19,7 @@ from megadeep.plan.traffic import rank_traffic
 from tests import standin
 from tests.gpu.support import standin_only
 from tests.ranks import on_ranks, start
-from tests.runs import build_job, small_config
+from tests.runs import build_phase, small_config
 
 pytestmark = [standin_only, pytest.mark.slow]
 
@@ -110,7 +110,7 @@ def test_plan_agrees_on_other_settings(dry_run, name, overrides):
 def counted_with_values(world, config):
     from megadeep.runtime.step_agreement import StepAgreement
 
-    job = build_job(world, config)
+    job = build_phase(world, config)
     for step in (1, 2):
         with standin.counted() as counts:
             job.engine.step(job.batches.for_step(step, 0) if job.engine.reads_data else [], 1e-4)

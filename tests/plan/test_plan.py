@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from megadeep.config.loading import load_config
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from megadeep.config.model import ModelConfig
 from megadeep.config.parallel import ParallelConfig
 from megadeep.model.cuts import plan_ranks
@@ -19,7 +20,7 @@ from megadeep.rules import RULES
 from megadeep.train import memory_check
 from tests.commands import call
 from tests.ranks import on_ranks
-from tests.runs import build_job, small_config
+from tests.runs import build_phase, small_config
 
 
 def plan(capsys, *words):
@@ -58,7 +59,7 @@ def test_the_count_is_that_of_the_built_stages(seed):
 
 
 def test_the_plan_of_the_quickstart(capsys):
-    found = plan(capsys, "tiny", "parallel.pipeline=2", "run.device=cpu")
+    found = plan(capsys, PUBLISHED, "parallel.pipeline=2", "run.device=cpu")
     assert (found["parameters"], found["checkpoint_bytes"]) == (1_220_288, 12 * 1_220_288)
     assert found["constants"]["decoder"] == pytest.approx({"alpha": 48**0.25, "beta": 192**-0.25})
     assert found["estimated_bubble"] == pytest.approx(1 / 5) and "estimated_mfu" not in found
@@ -104,7 +105,7 @@ def test_the_text_says_what_matters(capsys, words, said):
     "words", [["--devices", "0"], ["--devices", "8", "--device-memory", "80"], ["x.y=1"]]
 )
 def test_bad_input_is_refused(capsys, words):
-    assert call(capsys, "plan", "tiny", *words)[:2] == (2, "")
+    assert call(capsys, "plan", PUBLISHED, *words)[:2] == (2, "")
 
 
 @pytest.mark.slow
@@ -118,7 +119,7 @@ def warnings_with_little_memory(world, config, free):
 
     memory_check.free_memory, console, said = lambda device: free, Console(True), []
     console.warn = said.append
-    build_job(world, config, console)
+    build_phase(world, config, console)
     return said
 
 

@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from megadeep.config.loading import load_config, shipped_configs
+from megadeep import load_config
+from megadeep.config.files import shipped_configs
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.search import Cluster, Search
 from megadeep.plan.summary import plan_config, setting_of
-from megadeep.train.callbacks.layout_advice import advise
+from megadeep.runtime.console import Console
+from megadeep.train.layout_advice import advise, give_advice
 from tests.gpu.support import standin_only
 from tests.ranks import on_ranks
-from tests.runs import build_job, small_config
+from tests.runs import build_phase, joined, small_config
 
 
 def inputs(name, devices, *overrides):
@@ -97,13 +99,10 @@ def test_advice_names_a_layout_that_needs_none():
 
 
 def warnings_at_the_start(world, config):
-    from megadeep.runtime.console import Console
-    from megadeep.train.callbacks.layout_advice import LayoutAdvice
 
     console, said = Console(True), []
     console.warn = said.append
-    job = build_job(world, config, console)
-    next(each for each in job.hooks.named.values() if isinstance(each, LayoutAdvice)).on_start(job)
+    give_advice(build_phase(world, config, console), joined(world, config, console))
     return said
 
 

@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from megadeep.config.loading import load_config, shipped_configs
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
+from megadeep.config.files import shipped_configs
 from megadeep.errors import UserError
 from megadeep.model.spec import VocabularySpec
 from megadeep.probe.narrowing import Room, differences, narrowed
@@ -18,13 +20,26 @@ DEEP = [
     "data.seq_len=16",
     "train.global_batch=4",
     "parallel.pipeline=2",
-    "optimizer.depth_scaling=fitted",
+    "optimizer.depth_scaling=none",
+    "optimizer.norm_rate=0.12",
 ]
 
 
 @pytest.mark.slow
 def test_it_tells_a_rule_that_trains_from_one_that_does_not(tmp_path):
-    words = ["tiny", *DEEP, "--rules", "deepnorm,post-ln", "--lr", "1e-5,1e-4,1e-3", "--steps", "6", "--json"]
+    words = [
+        PUBLISHED,
+        *DEEP,
+        "--rules",
+        "deepnorm,post-ln",
+        "--lr",
+        "1e-5,1e-4,1e-3",
+        "--steps",
+        "6",
+        "--warmup",
+        "0",
+        "--json",
+    ]
     status, out, err = run(*MEGADEEP, "probe", *words, cwd=tmp_path)
     assert (status, err, list(tmp_path.iterdir())) == (0, "", [])
     report = json.loads(out)
@@ -46,9 +61,9 @@ def trouble_of(name, *overrides, steps=12):
 def healthy_and_too_slow():
     assert [trouble_of(name) for name in shipped_configs() if name.startswith("tiny")] == [None] * 4
     small = ["model.layers=1", "data.seq_len=16", "train.global_batch=8"]
-    assert trouble_of("tiny", *small, steps=150) is None
+    assert trouble_of(PUBLISHED, *small, steps=150) is None
     assert "no more than how often" in trouble_of(
-        "tiny", *small, "optimizer.min_lr=0", "optimizer.lr=1e-7", steps=150
+        PUBLISHED, *small, "optimizer.min_lr=0", "optimizer.lr=1e-7", steps=150
     )
 
 
@@ -77,7 +92,7 @@ def test_narrowing_keeps_the_depth_and_the_block(name):
 
 def test_a_depth_that_cannot_fit_is_refused():
     with pytest.raises(UserError, match=r"even at model\.hidden=32"):
-        narrowed(load_config("tiny", ["model.layers=100000"]), VocabularySpec(259), Room("cpu", 10**9))
+        narrowed(load_config(PUBLISHED, ["model.layers=100000"]), VocabularySpec(259), Room("cpu", 10**9))
 
 
 @pytest.mark.parametrize(
@@ -89,19 +104,19 @@ def test_a_depth_that_cannot_fit_is_refused():
         ["--steps", "1"],
         ["--layers", "4,0"],
         ["--hidden", "24"],
-        ["--warmup", "12"],
+        ["--warmup", "200"],
     ],
 )
 def test_bad_input_is_refused(capsys, words):
-    assert call(capsys, "probe", "tiny", *words)[:2] == (2, "")
+    assert call(capsys, "probe", PUBLISHED, *words)[:2] == (2, "")
 
 
 SMALL = ["model.hidden=32", "model.heads=2", "data.seq_len=16", "train.global_batch=4"]
 
 
 def _sweep(overrides, depths, widths, lr, steps):
-    config = load_config("tiny", [*SMALL, *overrides])
-    return list(Survey(config, depths, widths).trials([config.model.residual], [lr], steps, pytest.fail))
+    config = load_config(PUBLISHED, [*SMALL, *overrides])
+    return list(Survey(config, depths, widths).trials([config.model.residual], [lr], steps, pytest.fail, 0))
 
 
 def _first_changes_by_depth(cases):
@@ -146,19 +161,19 @@ def test_base_hidden_keeps_an_update_the_same_size_at_every_width(optimizer):
 
 def _troubles_at_a_high_rate():
     words = ["data.seq_len=64", "train.global_batch=8"]
-    recipes = ([*words, f"optimizer.depth_scaling={recipe}"] for recipe in ("fitted", "derived"))
+    recipes = ([*words, f"optimizer.depth_scaling={recipe}"] for recipe in ("none", "derived"))
     return [_sweep(recipe, [4], [], 1e-2, 12)[0]["trouble"] for recipe in recipes]
 
 
 @pytest.mark.slow
 def test_it_warns_of_the_collapse_that_the_derived_multipliers_prevent():
-    fitted, derived = in_a_process(_troubles_at_a_high_rate)
-    assert ("collapses" in fitted, derived) == (True, None)
+    unscaled, derived = in_a_process(_troubles_at_a_high_rate)
+    assert ("collapses" in unscaled, derived) == (True, None)
 
 
 @pytest.mark.slow
 def test_one_call_sweeps_depths_and_widths():
-    words = ["tiny", *SMALL, "--layers=2,1", "--hidden=16,128", "--steps=2", "--warmup=1"]
+    words = [PUBLISHED, *SMALL, "--layers=2,1", "--hidden=16,128", "--steps=2", "--warmup=1"]
     status, out, err = run(*MEGADEEP, "probe", *words)
     assert status == 0, err
     rows = [line.split()[1] for line in out.splitlines() if line.startswith("deepnorm")]

@@ -27,7 +27,7 @@ class Diary(megadeep.Callback):
     """Writes each call down, a file for each rank."""
 
     def note(self, trainer, *entry):
-        with open(trainer.folder.path / f"diary-{trainer.rank}", "a") as file:
+        with open(f"{trainer.config.run.dir}/diary-{trainer.rank}", "a") as file:
             print(json.dumps(entry), file=file)
 
     def on_start(self, trainer):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from benchmarks.ports import free_port
+from benchmarks.runs import PUBLISHED
 from megadeep.errors import UserError
 from megadeep.runtime import agreement
 from megadeep.runtime.stopping import StopRequest
@@ -132,7 +133,7 @@ def test_a_frozen_leader_is_named_and_killed(tmp_path):
 def test_torchrun_restarts_a_failed_job_but_a_suspended_one_goes_on(tmp_path):
     launcher = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}", "--max-restarts=1"]
     words = overrides(tmp_path, ENDLESS, {"checkpoint.every": 3})
-    with started(*launcher, "-m", "megadeep", "train", "tiny", *words) as job:
+    with started(*launcher, "-m", "megadeep", "train", PUBLISHED, *words) as job:
         wait_until(lambda: logged_steps(tmp_path) and events(tmp_path, "save"), job)
         ranks = psutil.Process(job.pid).children()
         for number, pause in ((signal.SIGSTOP, 12), (signal.SIGCONT, 2)):

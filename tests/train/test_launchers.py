@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from benchmarks.ports import free_port
-from megadeep.config.loading import load_config
+from benchmarks.runs import PUBLISHED
+from megadeep import load_config
 from tests.commands import MEGADEEP, logged_steps, ranks_of, run, started, wait_until
 from tests.runs import FEW_PASSES, column, events, overrides, small_config, train
 
@@ -30,7 +31,7 @@ def checkpoints(folder):
 def test_ranks_under_the_deepspeed_launcher_speak_once_and_log_the_losses_of_one_process(tmp_path):
     folder, settings = tmp_path / "a run", FEW_PASSES | {"train.steps": 4}
     split = settings | {"parallel.pipeline": 2, "train.callbacks": ["tests.train.parts:Chatty"]}
-    status, out, err = run(*deepspeed(2), "train", "configs/tiny.yaml", *overrides(folder, split), env=ON_CPU)
+    status, out, err = run(*deepspeed(2), "train", PUBLISHED, *overrides(folder, split), env=ON_CPU)
     assert status == 0, err
     single = train(tmp_path / "one", settings)
     torch.testing.assert_close(column(folder, "loss"), single.column("loss"), rtol=1e-4, atol=0)
@@ -52,7 +53,7 @@ def test_ranks_under_the_deepspeed_launcher_speak_once_and_log_the_losses_of_one
 def test_torchrun_works_and_its_ranks_end_with_it(tmp_path):
     def command(steps):
         launcher = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}", "-m", "megadeep"]
-        return [*launcher, "train", "tiny", *overrides(tmp_path, {"train.steps": steps})]
+        return [*launcher, "train", PUBLISHED, *overrides(tmp_path, {"train.steps": steps})]
 
     with started(*command(10**6)) as job:
         wait_until(lambda: logged_steps(tmp_path) >= 2, job)
@@ -65,7 +66,7 @@ def test_torchrun_works_and_its_ranks_end_with_it(tmp_path):
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
-    command = [*MEGADEEP, "train", "tiny", *overrides(tmp_path / "[red]x", {"train.steps": 3})]
+    command = [*MEGADEEP, "train", PUBLISHED, *overrides(tmp_path / "[red]x", {"train.steps": 3})]
     with started(*command, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}) as process:
         os.close(theirs)
         shown = b""
@@ -94,14 +95,14 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 def test_a_mistake_is_one_message_before_any_rank_starts(tmp_path, mistake, named):
     (tmp_path / "short.txt").write_text("Too short.")
     words = overrides("run", {"parallel.pipeline": 2}, mistake)
-    status, out, err = run(*MEGADEEP, "train", "tiny", *words, cwd=tmp_path)
+    status, out, err = run(*MEGADEEP, "train", PUBLISHED, *words, cwd=tmp_path)
     assert (status, out, err.count("\n"), named in err) == (2, "", 1, True)
     assert not (tmp_path / "run").exists()
 
 
 def test_a_mistake_under_a_launcher_is_one_message_too(tmp_path):
     status, out, err = run(
-        *deepspeed(2), "train", "tiny", *overrides(tmp_path, {"model.layrs": 3}), env=ON_CPU
+        *deepspeed(2), "train", PUBLISHED, *overrides(tmp_path, {"model.layrs": 3}), env=ON_CPU
     )
     assert (status, (out + err).count("unknown key"), "Traceback" in err) == (2, 1, False)
 
@@ -111,7 +112,7 @@ def test_a_signal_saves_and_exits_0(tmp_path, how):
     through_a_pipe = [
         "bash",
         "-c",
-        'exec "$1" -m megadeep train <(cat configs/tiny.yaml) "${@:2}"',
+        'exec "$1" -m megadeep train <(cat benchmarks/published.yaml) "${@:2}"',
         "-",
         MEGADEEP[0],
     ]
@@ -125,7 +126,7 @@ def test_a_signal_saves_and_exits_0(tmp_path, how):
 
 def test_a_signal_during_start_up_is_not_lost(tmp_path):
     (tmp_path / "tokenize.py").write_text("raise SystemExit('a script of the user was imported')")
-    with started("megadeep", "train", "tiny", *overrides(tmp_path, ENDLESS), cwd=tmp_path) as job:
+    with started("megadeep", "train", PUBLISHED, *overrides(tmp_path, ENDLESS), cwd=tmp_path) as job:
         wait_until(lambda: psutil.Process(job.pid).children(), job)
         job.terminate()
         job.communicate(timeout=200)
@@ -133,7 +134,7 @@ def test_a_signal_during_start_up_is_not_lost(tmp_path):
 
 
 def test_ending_the_outer_deepspeed_command_saves_first(tmp_path):
-    with started(*deepspeed(2), "train", "tiny", *overrides(tmp_path, ENDLESS), env=ON_CPU) as job:
+    with started(*deepspeed(2), "train", PUBLISHED, *overrides(tmp_path, ENDLESS), env=ON_CPU) as job:
         wait_until(lambda: logged_steps(tmp_path) >= 2, job)
         job.terminate()
         job.communicate(timeout=60)  # The pipes close when the last rank has ended.
@@ -141,10 +142,10 @@ def test_ending_the_outer_deepspeed_command_saves_first(tmp_path):
 
 
 def test_a_second_job_is_refused_and_a_killed_one_leaves_no_rank_and_no_lock(tmp_path):
-    with started(*MEGADEEP, "train", "tiny", *overrides(tmp_path, ENDLESS)) as job:
+    with started(*MEGADEEP, "train", PUBLISHED, *overrides(tmp_path, ENDLESS)) as job:
         wait_until(lambda: logged_steps(tmp_path) >= 2, job)
         ranks = ranks_of(job)
-        status, _, err = run(*MEGADEEP, "train", "tiny", *overrides(tmp_path))
+        status, _, err = run(*MEGADEEP, "train", PUBLISHED, *overrides(tmp_path))
         assert (status, "another job" in err, job.poll()) == (2, True, None)
         job.kill()
         job.communicate(timeout=20)

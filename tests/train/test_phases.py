@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import megadeep
+from megadeep import load_config
 from megadeep.checkpoint.store import Store
-from megadeep.config.loading import load_config
 from megadeep.config.programme import programme
 from megadeep.errors import UserError
 from megadeep.runtime.process_group import process_groups
@@ -130,18 +130,13 @@ def test_it_stops_at_a_boundary_and_falls_back_across_one(tmp_path, plan, whole)
 class GoBack(megadeep.Callback):
     def on_step(self, trainer, metrics):
         if trainer.step == 7 and not trainer.progress.steps_given_up:
-            trainer.saving.wait()
             trainer.roll_back(4)
 
 
 def test_a_rollback_across_a_boundary_returns_to_that_phase(tmp_path, plan, whole):
-    run = train(tmp_path, plan[0], phases_of(plan[1]), {"checkpoint.keep": 9}, before=_go_back_last)
+    run = train(tmp_path, plan[0], phases_of(plan[1]), {"checkpoint.keep": 9}, callbacks=[GoBack()])
     assert_same_run(run, whole)
     assert events(tmp_path, "end")[0]["steps_given_up"] == 4
-
-
-def _go_back_last(trainer):
-    trainer.hooks.named["back"] = GoBack()
 
 
 class Resources(megadeep.Callback):
@@ -149,7 +144,7 @@ class Resources(megadeep.Callback):
         self.engines = []
 
     def on_start(self, trainer):
-        self.engines.append(weakref.ref(trainer.engine.stage))
+        self.engines.append(weakref.ref(trainer.model))
 
     def on_step(self, trainer, metrics):
         metrics["models"] = sum(each() is not None for each in self.engines)

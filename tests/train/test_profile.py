@@ -14,14 +14,14 @@ def test_overlaps_count_once_and_only_inside_the_step():
     trace = [span(STEP, 10, 10, "user_annotation"), span("aten::mm", 9, 3), span("aten::mm", 13.5, 0.2)]
     trace += [span("_CpuAttention", 13, 1), span("gloo:all_reduce", 11, 4), span("aten::add", 16, 1)]
     found = {part: seconds for part, seconds in time_shares(trace).items() if seconds}
-    assert found == pytest.approx({"attention": 1, "products": 2, "communication": 2, "other": 5})
+    assert found == pytest.approx({"attention": 1, "GEMMs": 2, "communication": 2, "other": 5})
 
 
 def test_with_gpu_kernels_the_hosts_operators_do_not_count():
     trace = [span(STEP, 0, 10, "user_annotation"), span(DATA_WAIT, 0, 1), span("aten::mm", 1, 8)]
     trace += [span("sm90_xmma_gemm_bf16", 2, 3, "kernel"), span("ncclDevKernel_SendRecv", 4, 3, "kernel")]
     found = {part: seconds for part, seconds in time_shares(trace).items() if seconds}
-    assert found == pytest.approx({"products": 3, "data wait": 1, "pipeline wait": 2, "other": 4})
+    assert found == pytest.approx({"GEMMs": 3, "data wait": 1, "pipeline wait": 2, "other": 4})
 
 
 def test_a_traced_step_is_divided_on_every_rank(tmp_path):

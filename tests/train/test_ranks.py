@@ -15,7 +15,7 @@ from megadeep.train.start import run_rank
 from megadeep.train.trainer import Trainer
 from tests.commands import logged_steps, wait_until
 from tests.ranks import launches, on_ranks, start
-from tests.runs import build_job, events, layout, small_config, train
+from tests.runs import build_phase, events, layout, small_config, train
 
 ENDLESS = layout(pipeline=3) | {"train.steps": 10**6}
 
@@ -85,7 +85,7 @@ def test_an_exception_on_one_rank_ends_all_with_that_traceback_alone(tmp_path, s
 def _kernels_when_rank_one_fails_its_self_check(world, config, failure):
     if world.rank == 1:
         ops.check_kernels = lambda *arguments: failure
-    return build_job(world, config).engine.compute.kernels.backend
+    return build_phase(world, config).engine.compute.kernels.backend
 
 
 def test_one_failed_self_check_moves_all_ranks_to_pytorch_or_stops_them(tmp_path):

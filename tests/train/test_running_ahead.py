@@ -8,6 +8,7 @@ import megadeep
 from megadeep.errors import RunError
 from megadeep.monitor.trackers import Trackers
 from megadeep.runtime.backlog import Backlog
+from megadeep.train.loop import Loop
 from megadeep.train.run_folder import JsonLines, RunFolder
 from tests import standin
 from tests.gpu.support import BF16, GPU, standin_only
@@ -67,18 +68,18 @@ def test_a_backlog_keeps_its_order_and_raises_a_failure_later():
 
 def _watch_steps_3_and_4(trainer):
     """From the start of one step to the start of another, with the built-in callbacks alone."""
-    take_step, counting = trainer._take_step, standin.counted()
+    take_step, counting = Loop._step, standin.counted()
 
-    def watched():
+    def watched(loop):
         if trainer.step == 2:
             trainer.counts = counting.__enter__()
         if trainer.step == 4:
             counting.__exit__(None, None, None)
             assert trainer.counts["nccl"] and not trainer.counts["gloo"]
             assert 0 < trainer.counts["sync"].total() <= 2 * 2, trainer.counts["sync"]
-        return take_step()
+        return take_step(loop)
 
-    trainer._take_step = watched
+    Loop._step = watched
 
 
 @standin_only

@@ -1,6 +1,6 @@
 import pytest
 
-from megadeep.config.loading import load_config
+from megadeep import load_config
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.errors import UserError
 from megadeep.optim.lr_schedule import learning_rate

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import megadeep
-from megadeep.config.loading import load_config
+from megadeep import load_config
 from megadeep.errors import UserError
 from tests.data.support import opened
 from tests.gpu.support import GPU, command_on_gpus

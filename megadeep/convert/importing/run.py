@@ -42,7 +42,7 @@ def import_model(
     """Writes the new run folder `out`, which appears only when it is whole."""
     for key in (override.partition("=")[0] for override in overrides):
         section, _, own = key.partition(".")
-        if key in ("run.dir", "data.tokenizer") or (
+        if key in ("run.dir", "data.tokenizer", "train.init_from", "train.branch_from") or (
             section == "model" and own.split(".")[0] not in _SETTABLE_IN_MODEL
         ):
             raise UserError(f"import cannot set {key}, which follows from its arguments")
@@ -127,7 +127,7 @@ def _config(
         },
         "train": {"steps": 1000, "global_batch": 8, "micro_batch": 1},
         # Other programs train with one learning rate for all tensors.
-        "optimizer": {"lr": 1e-4, "warmup_steps": 10, "depth_scaling": "auto" if is_ours else "none"},
+        "optimizer": {"lr": 1e-4, "warmup_steps": 10, "depth_scaling": "derived" if is_ours else "none"},
     }
     return resolve_config(settings, overrides)
 

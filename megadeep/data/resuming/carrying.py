@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from megadeep import rng
 from megadeep.data.content import Content
-from megadeep.data.resuming.first_release import with_token_counts
 from megadeep.data.resuming.matching import Match, files_of, find_matches
 from megadeep.data.sampling.deck import Deck
 from megadeep.data.sampling.schedule import DataSchedule, ShardPosition, new_position
@@ -58,7 +57,10 @@ def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Tas
     by_shard: dict[int, list[Match]] = defaultdict(list)
     for match in known:
         by_shard[match.new.shard].append(match)
-    trained_in = {origin: shard for shard in old if shard.trained for origin in shard.origins}
+    trained_in: dict[str, list[int]] = defaultdict(list)
+    for number, shard in enumerate(old):
+        for origin in shard.origins if shard.trained else ():
+            trained_in[origin].append(number)
     carried = Carried(absent=list(_left_over(old, known)))
     for number, (shard, task) in enumerate(zip(fresh.shards, tasks, strict=True)):
         moved = _with_cut(shard, stretches[number], task)
@@ -93,11 +95,19 @@ def _hides_trained_files(
     shard: ShardPosition,
     found: Sequence[Match],
     old: Sequence[ShardPosition],
-    trained_in: dict[str, ShardPosition],
+    trained_in: dict[str, list[int]],
 ) -> bool:
-    """Whether more of its input files were trained on than were `found` in it. `trained_in` is by origin."""
-    whole = {origin for match in found if match.old.whole for origin in old[match.old.shard].origins}
-    hidden = [trained_in[origin] for origin in shard.origins if origin in trained_in and origin not in whole]
+    """Whether more of its input files were trained on than were `found` in it.
+
+    `trained_in` gives for each origin the numbers of the `old` shards that hold it.
+    """
+    whole = {old[match.old.shard].content.fingerprint for match in found if match.old.whole}
+    hidden = [
+        old[number]
+        for origin in shard.origins
+        for number in trained_in.get(origin, ())
+        if old[number].content.fingerprint not in whole
+    ]
     if shard.parts and all(was.parts for was in hidden):  # Both are folders of text, and known file by file.
         return False
     return len(hidden) > sum(not match.old.whole for match in found)
@@ -133,7 +143,7 @@ def stretches_of(
     """Those of each new shard, in order."""
     by_shard: dict[int, list[Stretch]] = defaultdict(list)
     for was, now, kind in matches:
-        shard = with_token_counts(old[was.shard], tasks[now.shard])
+        shard = _with_token_counts(old[was.shard], tasks[now.shard])
         content = shard.content if was.whole else was.content
         tokens = min(content.tokens, now.content.tokens)
         this = Stretch(shard, was.token, tokens, was.slot, content.slots, now.token, kind == "edited")
@@ -146,6 +156,14 @@ def stretches_of(
             this = last._replace(tokens=last.tokens + this.tokens, slots=last.slots + this.slots)
         earlier.append(this)
     return by_shard
+
+
+def _with_token_counts(shard: ShardPosition, task: Task) -> ShardPosition:
+    """For a shard whose size in tokens is not on record, and which has been found to be `task`'s corpus."""
+    if shard.content.tokens:
+        return shard
+    trained = (task.tokens(0, task.cut(shard.valid_share)),) if shard.trained else ()
+    return replace(shard, content=replace(shard.content, tokens=len(task.corpus.tokens)), trained=trained)
 
 
 def _follows(last: Stretch, this: Stretch) -> bool:

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megadeep.config.data import DataConfig
-from megadeep.data.build import open_data
+from megadeep.data.build import Data
 from megadeep.data.resuming.carrying import stretches_of
-from megadeep.data.resuming.first_release import stored_schedule
 from megadeep.data.resuming.matching import find_matches
 from megadeep.data.sampling.order import TrainOrder
-from megadeep.data.tokenizer.loading import load_tokenizer
+from megadeep.data.sampling.schedule import DataSchedule
+from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.data.user_dataset import NAME
 from megadeep.errors import UserError
 
@@ -30,20 +29,18 @@ class PastSample:
     """None if no tokenizer is on record."""
 
 
-def past_samples(
-    saved_data: dict[str, Any], saved_config: dict[str, Any], numbers: range, paths: Any
-) -> list[PastSample]:
-    """The samples with these global numbers. `paths` is a data.train that holds their text today."""
-    config = DataConfig.model_validate(saved_config["data"] | {"train": paths, "valid": 0})
-    if "items" in saved_data["train"][0]:
-        order = TrainOrder(stored_schedule(saved_data, saved_config, []))
-        starts = {number: order.locate(number)[1] * (config.seq_len + 1) for number in numbers}
-        return [PastSample(number, NAME, start, start + config.seq_len) for number, start in starts.items()]
+def past_items(saved_data: dict[str, Any], seq_len: int, numbers: range) -> list[PastSample]:
+    """The samples with these global numbers, of a run that trained on a dataset object."""
+    order = TrainOrder(DataSchedule.from_json(saved_data["order"]))
+    starts = {number: order.locate(number)[1] * (seq_len + 1) for number in numbers}
+    return [PastSample(number, NAME, start, start + seq_len) for number, start in starts.items()]
 
-    tokenizer, model = load_tokenizer(config.tokenizer), saved_config["model"]
-    data = open_data(config, 0, model["vocab_size"], model["arch"], tokenizer)
-    tasks = [span.task for span in data.train.spans]
-    order = TrainOrder(stored_schedule(saved_data, saved_config, tasks))
+
+def past_samples(
+    saved_data: dict[str, Any], numbers: range, data: Data, tokenizer: Tokenizer
+) -> list[PastSample]:
+    """The samples with these global numbers. `data` holds their text today."""
+    order, tasks = TrainOrder(DataSchedule.from_json(saved_data["order"])), data.tasks
     old, length = order.schedule.shards, order.schedule.length
     matches = find_matches(old, data.train.order.schedule.shards, [task.corpus.tokens for task in tasks])
     known = [match for match in matches if match.kind != "edited"]

@@ -12,6 +12,7 @@ from megadeep.ops import native
 from megadeep.ops.attention import Heads, Pattern
 from megadeep.ops.backends import Backend, native_backend
 from megadeep.ops.checks import is_rms
+from megadeep.ops.compat import torch_defaults
 from megadeep.ops.dropout import Dropout
 from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.api import checked_add_norm
@@ -33,6 +34,7 @@ class KernelStatus(NamedTuple):
     """One of "passed", "failed: …" and "not run"."""
 
 
+@torch_defaults()
 def check_kernels(
     device: torch.device | str, width: int, branch_dtype: torch.dtype, requested: str, norm: str = "layernorm"
 ) -> KernelStatus:

@@ -61,6 +61,8 @@ class OwnGemms(Gemms):
     def add_gradients(self, grad: Tensor, x: Tensor, of_weight: Tensor, of_bias: Tensor | None) -> None:
         (outputs, inputs), tokens, dtype = of_weight.shape, x.shape[0], x.dtype
         grad, x = _checked(grad, tokens, outputs, dtype), _checked(x, tokens, inputs, dtype)
+        if any(total is not None and total.dtype != torch.float32 for total in (of_weight, of_bias)):
+            raise ValueError("the GEMM adds to fp32 gradients only")
         bf16 = native.IS_BFLOAT16[dtype]
         if of_weight.is_contiguous():
             self._launch((_ADD_TRANSPOSED_LEFT, outputs, tokens, inputs, bf16), grad, x, of_bias, of_weight)

@@ -1,30 +1,24 @@
 """Says at start-up when another layout would save a run on GPUs much of its time."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from megadeep.config.whole import Config
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.search import Cluster, Search
 from megadeep.plan.summary import setting_of
-from megadeep.train.callback import Callback
-
-if TYPE_CHECKING:
-    from megadeep.train.trainer import Trainer
+from megadeep.runtime.session import Session
+from megadeep.train.phase import Phase
 
 _MUCH_FASTER = 1.25  # beyond what the estimate is likely to get wrong
 _WORTH_A_RESTART = 3600  # seconds saved
 
 
-class LayoutAdvice(Callback):
-    def on_start(self, trainer: "Trainer") -> None:
-        config, device = trainer.config, trainer.session.device
-        if trainer.world.leads and device.type == "cuda" and not config.model.own_classes:
-            memory = torch.cuda.get_device_properties(device).total_memory
-            cluster = Cluster(trainer.world.size, memory, trainer.session.launch.local_size)
-            if advice := advise(config, trainer.engine.spec, cluster, trainer.phase.stop - trainer.step):
-                trainer.console.warn(advice)
+def give_advice(phase: Phase, session: Session) -> None:
+    if session.world.leads and session.device.type == "cuda" and not phase.config.model.own_classes:
+        memory = torch.cuda.get_device_properties(session.device).total_memory
+        cluster = Cluster(session.world.size, memory, session.launch.local_size)
+        if advice := advise(phase.config, phase.engine.spec, cluster, phase.steps.steps):
+            session.console.warn(advice)
 
 
 def advise(config: Config, spec: ModelSpec, cluster: Cluster, steps: int) -> str | None:

@@ -1,8 +1,8 @@
-"""`python -m megadeep.config.run_dir CONFIG [key=value ...]` prints the run folder, for launch scripts."""
+"""`python -m megadeep.cli.run_dir CONFIG [key=value ...]` prints the run folder, for launch scripts."""
 
 import sys
 
-from megadeep.config.loading import load_config
+from megadeep.checkpoint.run_config import load_config
 from megadeep.errors import UserError
 from megadeep.text import printable
 

@@ -1,0 +1,36 @@
+"""Settings that do nothing beside certain others. Whoever sets one is told so."""
+
+from collections.abc import Callable, Sequence
+
+from megadeep.config.whole import Config
+from megadeep.errors import UserError
+
+# What each needs in order to act. The rest of the layout is left out, so that one command suits any cluster.
+_NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
+    "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
+    "model.ffn_ratio": ("model.ffn_hidden=null", lambda c: c.model.ffn_hidden is None),
+    "model.beta_placement": ("the built-in feed-forward", lambda c: c.model.ffn_class is None),
+    "data.mask_rate": ("model.arch=encoder", lambda c: c.model.arch == "encoder"),
+    "data.pair_keys": ("model.arch=encoder-decoder", lambda c: c.model.arch == "encoder-decoder"),
+    "data.key": ("documents; pairs take data.pair_keys", lambda c: c.model.arch != "encoder-decoder"),
+    "parallel.chunks": (
+        "parallel.schedule=interleaved or zero-bubble",
+        lambda c: c.parallel.schedule in ("interleaved", "zero-bubble"),
+    ),
+    "train.eval_every": ("data.valid", lambda c: bool(c.data.valid_share or c.data.valid_sets)),
+    "optimizer.min_lr": ("an optimizer.schedule that decays", lambda c: c.optimizer.schedule != "constant"),
+    "optimizer.decay_share": ("optimizer.schedule=wsd", lambda c: c.optimizer.schedule == "wsd"),
+    "optimizer.momentum": ("optimizer.name=muon", lambda c: c.optimizer.name == "muon"),
+    "optimizer.warmup_steps": ("optimizer.warmup_tokens=null", lambda c: c.optimizer.warmup_tokens is None),
+}
+
+
+def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:
+    """`key` is set in the first of `phases`. Zero, null and the default ask for nothing, so they pass."""
+    if key not in _NEEDS:
+        return
+    (name, _, field), (needed, acts) = key.partition("."), _NEEDS[key]
+    section = getattr(phases[0], name)
+    value = getattr(section, field)
+    if value and value != type(section).model_fields[field].default and not any(map(acts, phases)):
+        raise UserError(f"{key} would have no effect: it needs {needed}")

@@ -1,0 +1,164 @@
+"""What a run says and records of itself: at its start, after each load of its weights, and at its end."""
+
+import json
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from megadeep.checkpoint.url import StoreError, Url, read_or_empty
+from megadeep.errors import MirrorUnavailable, ReportedError
+from megadeep.model.cuts import StagePlan
+from megadeep.model.spec import ModelSpec
+from megadeep.runtime.session import Session
+from megadeep.train.layout_advice import give_advice
+from megadeep.train.resume import ResumePlan
+from megadeep.train.run_folder import RunFolder
+from megadeep.train.view import State
+from megadeep.version import __version__
+
+
+def decision(plan: ResumePlan, folder: RunFolder, session: Session) -> None:
+    """The first lines of the log. A folder whose logs are behind the mirror's gets those back."""
+    for line in (plan.describe(), *plan.notes):
+        session.console.say(line)
+    for _, problem in plan.source.damaged:
+        session.console.warn(f"{problem}; falling back to {plan.source.checkpoint}")
+    if plan.source.silent_mirror:
+        session.console.warn("checkpoint.mirror has not answered, so the run goes on from its own folder")
+    session.world.on_leader(lambda: _fetch_logs(plan, folder))
+
+
+def load(state: State, is_first: bool) -> None:
+    """Collective."""
+    phase, world = state.phase, state.session.world
+    world.on_leader(lambda: _record_load(state, is_first))
+    if phase.is_new:
+        owned = [shard for held in phase.engine.optimizer_shards if held.primary for shard, _ in held.shards]
+        parameters = sum(world.all_gather(sum(len(shard.span) for shard in owned)))
+        world.on_leader(lambda: _record_start(state, parameters))
+        give_advice(phase, state.session)
+
+
+def first_step(state: State) -> None:
+    """A resume's settings stand in config.yaml only once they have trained a step."""
+    if state.session.world.leads and not state.folder.gone:
+        state.folder.backlog.add(state.folder.write_config, state.phase.plan.config)
+
+
+def end(state: State, reason: str | None, not_uploaded: ReportedError | None) -> None:
+    """For rank 0. It raises `not_uploaded`, and then leaves the STOP file for the start that uploads."""
+    folder, progress, console = state.folder, state.progress, state.session.console
+    console.close()
+    if any(progress.given_up.values()):
+        steps, samples = progress.steps_given_up, progress.samples_given_up
+        console.say(f"rollbacks gave up {steps:,} step(s) and {samples:,} sequence(s)")
+    details: dict[str, Any] = progress.given_up | ({"reason": reason} if reason else {})
+    folder.event("stop" if reason else "end", progress.step, **details)
+    if not_uploaded:
+        raise not_uploaded
+    folder.remove_stop_file()
+    if reason is None:
+        skipped = progress.step - progress.updates
+        unused = f"; {skipped:,} of them were not finite, and changed no weight" if skipped else ""
+        console.say(f"done: all {progress.step} steps are trained and saved in {folder.path}{unused}")
+    else:
+        advice = "raise or remove it to go on" if reason == "train.stop_after" else "the same command goes on"
+        console.say(f"stopped at step {progress.step} by {reason}; {advice}")
+
+
+def _fetch_logs(plan: ResumePlan, folder: RunFolder) -> None:
+    url, is_behind = plan.config.checkpoint.mirror, folder.metrics.last().get("step", -1) < plan.progress.step
+    if url and plan.mirrored and is_behind:
+        try:
+            folder.take_logs(partial(read_or_empty, Url(url)))
+        except StoreError as error:
+            raise MirrorUnavailable(str(error)) from None
+
+
+def _record_load(state: State, is_first: bool) -> None:
+    phase, folder, console, step = state.phase, state.folder, state.session.console, state.progress.step
+    plan, source, repeated = phase.plan, phase.plan.source, folder.rewind(state.progress.step)
+    if plan.undone:
+        ahead = sum(max(0, stop - max(start, state.progress.samples)) for start, stop in state.skipped)
+        given_up = state.progress.given_up | {"samples_given_up": state.progress.samples_given_up + ahead}
+        data = phase.record.model_dump(include={"config", "data"})  # It may go on from an earlier start's.
+        folder.event(
+            "rollback", plan.undone.progress.step, to_step=step, skipped=state.skipped, **given_up, **data
+        )
+        console.warn(f"rolled back to step {step}; {ahead:,} sequences ahead will be skipped")
+    elif repeated and source.kind == "new":
+        console.warn(f"starting again from step 0: the run logged {repeated} step(s) but has no checkpoint")
+    elif repeated:
+        console.say(f"{repeated} step(s) will repeat")
+    for key, change in () if plan.undone else phase.changes.items():
+        console.say(f"changed {key}: {json.dumps(change['from'])} -> {json.dumps(change['to'])}")
+    for notice in phase.data.notices:
+        console.say(notice)
+    details = {"changes": phase.changes, "data_changed": phase.data.changed}
+    if is_first and source.kind != "new":
+        folder.event(source.kind, step, checkpoint=str(source.checkpoint), **details)
+    saved = source.continued
+    if phase.is_new and saved and len(saved.phases) > len(phase.config.phases) and phase.steps.number:
+        folder.event("phase", step, phase=phase.steps.number + 1, **details)
+    if is_first and (source.kind != "resume" or not (folder.path / "config.yaml").exists()):
+        folder.write_config(plan.config)
+
+
+def _record_start(state: State, parameters: int) -> None:
+    phase, say = state.phase, state.session.console.say
+    config, engine, layout, steps = phase.config, phase.engine, phase.layout, phase.steps
+    model, compute, stages = config.model, engine.compute, _stage_summaries(engine.plans, engine.spec)
+    depth = "+".join(str(stack.layers) for stack in model.stacks)
+    if count := len(phase.plan.config.phases):
+        say(f"phase {steps.number + 1} of {count + 1}: steps {steps.start + 1:,} to {steps.stop:,}")
+    say(f"model: {model.residual} {model.arch}, {depth} layers × {model.hidden}, {parameters:,} parameters")
+    derived = sorted(phase.plan.config.provenance.derived)
+    if derived and not steps.number:
+        values = (
+            f"{key}={phase.record.config[key.partition('.')[0]][key.partition('.')[2]]}" for key in derived
+        )
+        say(f"derived for this model: {' '.join(values)}")
+    say(f"ranks: {layout.ranks} ({layout}) on {compute.device.type} in {compute.precision}")
+    for line in (*map(_stage_line, stages), *compute.describe(config)):
+        say(line)
+    if layout.pipeline > 1:
+        say(f"schedule: {engine.schedule_description}")
+    say(f"optimizer: {engine.optimizer.description}")
+    say(f"learning-rate multipliers: {engine.scaling.describe()}")
+    for line in phase.data.describe(state.progress.samples + steps.samples, state.skipped):
+        say(line)
+    state.folder.event(
+        "start",
+        state.progress.step,
+        version=__version__,
+        run_id=phase.plan.identity.id,
+        ranks=layout.ranks,
+        layout=asdict(layout),
+        **compute.facts(config),
+        parameters=parameters,
+        optimizer=engine.optimizer.description,
+        depth_scaling=config.optimizer.depth_scaling,
+        lr_multipliers=engine.scaling.lr_multipliers,
+        stages=stages,
+        config=phase.record.config,
+        data=phase.record.data,
+    )
+
+
+def _stage_summaries(plans: list[list[StagePlan]], spec: ModelSpec) -> list[dict[str, Any]]:
+    """One entry for each stack's part of each pipeline rank."""
+    return [
+        {"stage": stage, "stack": depth.stack, "layers": [layers[0], layers[-1]]}
+        | spec.constants_of(depth)._asdict()
+        for stage, held in enumerate(plans)
+        for plan in held
+        for depth, layers in plan.layers.items()
+    ]
+
+
+def _stage_line(summary: dict[str, Any]) -> str:
+    first, last = summary["layers"]
+    return (
+        f"stage {summary['stage']}: {summary['stack']} layers {first}-{last}, "
+        f"α {summary['alpha']:.6f}, β {summary['beta']:.6f}"
+    )

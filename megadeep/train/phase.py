@@ -1,0 +1,215 @@
+"""From a plan to the model, optimizer and data that train. All that is here is collective."""
+
+import gc
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import torch
+
+from megadeep.checkpoint import upgrade
+from megadeep.checkpoint.manifest import DamagedCheckpoint, Manifest, RunRecord
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.url import StoreError
+from megadeep.config.programme import PhasePlan
+from megadeep.config.whole import Config
+from megadeep.data import Data
+from megadeep.data.user_dataset import Dataset
+from megadeep.errors import MirrorUnavailable, UserError, blaming
+from megadeep.parallel.layout import Layout
+from megadeep.parallel.shard import slots_of
+from megadeep.runtime.compute import ComputeRequest, choose_compute
+from megadeep.runtime.process_group import destroy_groups_but, outlast_heartbeat, process_groups
+from megadeep.runtime.session import Session
+from megadeep.train import changes
+from megadeep.train.batches import Batches
+from megadeep.train.inputs import Learned, Opened, open_inputs
+from megadeep.train.resume import ResumePlan
+
+if TYPE_CHECKING:
+    from megadeep.engine.engine import Engine
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The model, optimizer and data that train until the settings next change, loaded as `plan` says."""
+
+    plan: ResumePlan
+    layout: Layout
+    record: RunRecord  # what its checkpoints say about the run
+    engine: "Engine"
+    batches: Batches
+    changes: changes.Changes  # of the settings, since the checkpoint that it has loaded
+    is_new: bool  # False after a rollback within it, which keeps the engine
+    resources: ExitStack  # released with the engine
+
+    @property
+    def steps(self) -> PhasePlan:
+        return self.plan.phases[0]
+
+    @property
+    def config(self) -> Config:
+        return self.steps.config
+
+    @property
+    def data(self) -> Data:
+        return self.batches.data
+
+
+class PhaseBuilder:
+    """Builds each phase in turn. Making one writes nothing, and refuses what any phase's start would."""
+
+    def __init__(self, plan: ResumePlan, dataset: Dataset | None, session: Session) -> None:
+        self._dataset, self._session = dataset, session
+        self._resources = session.resources.enter_context(ExitStack())
+        self._lasting_groups = process_groups()
+        self._number, self._opened = plan.phases[0].number, self._open(plan)
+        self._engine: Engine | None = None
+        self._is_new = True
+        data = session.world.together(lambda: self._check_first(plan) if session.world.leads else None)
+        self._check_later(plan, data)
+
+    def build(self, plan: ResumePlan) -> Phase:
+        """If the plan's checkpoint proves damaged, the phase comes from the one before it."""
+        world = self._session.world
+        while True:
+            try:
+                return self._build(plan)
+            except DamagedCheckpoint as damage:
+                source = world.on_leader(partial(plan.source.fallback, damage))
+            self._session.console.warn(f"{source.damaged[-1][1]}; falling back to {source.checkpoint}")
+            plan = replace(plan, source=source)
+
+    def _build(self, plan: ResumePlan) -> Phase:
+        steps, session = plan.phases[0], self._session
+        if steps.number != self._number:
+            self._release()
+            self._number, self._opened = steps.number, self._open(plan)
+        if self._engine is None:
+            self._engine = build_engine(steps.config, self._opened, session, self._resources)
+        engine, (layout, data, record), saved = self._engine, self._opened, plan.source.continued
+        if plan.source.checkpoint is None:
+            engine.initialise(steps.config.run.seed)
+        else:
+            data = session.world.together(partial(self._load, plan, engine))
+            engine.adopt_optimizer_shards(plan.progress.updates)
+        batches = Batches(data, steps.config.train, steps.config.run.seed, engine.data_rank, layout.data)
+        changed = changes.changed_settings(saved, record) if saved else {}
+        is_new, self._is_new = self._is_new, False
+        record = record.model_copy(update={"data": data.identity})
+        return Phase(plan, layout, record, engine, batches, changed, is_new, self._resources)
+
+    def _load(self, plan: ResumePlan, engine: "Engine") -> Data:
+        """Fills this rank's share of the weights and the optimizer's state. The data goes on from there."""
+        source = plan.source
+        assert source.checkpoint is not None and source.saved is not None
+        changes.refuse_unfit(source.saved, self._opened.record, source.checkpoint, source.kind == "init_from")
+        try:
+            checkpoint = Checkpoint(source.checkpoint)
+            checkpoint.check_own_layers(shard for slot in slots_of(engine.stage) for shard in slot.shards)
+            checkpoint.fill(engine.optimizer_shards, weights_only=source.kind == "init_from")
+        except StoreError as error:
+            raise MirrorUnavailable(str(error)) if source.kind == "resume" else error from None
+        return continued_data(self._opened.data, source.continued)
+
+    def _release(self) -> None:
+        """Gives back a phase's memory, threads and process groups, before the next one takes its own."""
+        on_gpu = self._session.device.type == "cuda"
+        if self._engine is not None:
+            self._engine.overlap.await_weights()
+        if on_gpu:
+            torch.cuda.synchronize()
+        self._session.world.barrier()
+        self._resources.close()
+        self._engine, self._is_new = None, True
+        gc.collect()
+        if on_gpu:
+            torch.cuda.empty_cache()
+        destroy_groups_but(self._lasting_groups)
+
+    def _open(self, plan: ResumePlan) -> Opened:
+        """The plan's first phase, with what the run has derived and learned so far."""
+        source, saved = plan.source, plan.source.saved
+        if saved is None or source.tokenizer is None:
+            return open_inputs(plan.phases[0].config, self._dataset, self._session)
+        learned = Learned(source.tokenizer, saved.config["data"]["tokenizer"], saved.scaling.groups)
+        opened = open_inputs(plan.phases[0].config, self._dataset, self._session, learned)
+        weights_only = source.kind == "init_from"
+        self._session.world.together(
+            lambda: changes.refuse_unfit(saved, opened.record, source.checkpoint, weights_only)
+        )
+        # Its chat template and special tokens' roles stay, unless this start has others.
+        record = opened.record.model_copy(update={"tokenizer": saved.tokenizer | opened.record.tokenizer})
+        return opened._replace(record=changes.pinned(saved, record, with_optimizer=not weights_only))
+
+    def _check_first(self, plan: ResumePlan) -> Data:
+        saved, record = plan.source.continued, self._opened.record
+        data = continued_data(self._opened.data, saved)
+        changed = changes.changed_settings(saved, record) if saved else {}
+        if self._dataset is not None:
+            _refuse_other_training_data(plan, is_overridden="data.train" in changed)
+        if saved is None or "train.profile" in changed:
+            changes.refuse_idle_profile(plan.phases)
+        if saved is not None and plan.source.kind == "resume":
+            changes.refuse_idle_change(saved, record, data.changed, plan.source.checkpoint)
+        return data
+
+    def _check_later(self, plan: ResumePlan, data: Data | None) -> None:
+        """Only rank 0 has the `data` that goes on from the checkpoint."""
+        opened, samples = self._opened, plan.progress.samples
+        for before, phase in pairwise(plan.phases):
+            samples += before.samples
+            with blaming(f"phases.{phase.number - 1}"):
+                earlier, opened = opened, self._open_later(before.config, phase.config, opened)
+                data = self._session.world.together(partial(_follows, earlier, opened, data, samples))
+
+    def _open_later(self, was: Config, now: Config, earlier: Opened) -> Opened:
+        session, is_same = (
+            self._session,
+            (was.data, was.run.seed, was.model) == (now.data, now.run.seed, now.model),
+        )
+        learned = Learned(earlier.data.tokenizer, was.data.tokenizer, earlier.record.scaling.groups)
+        opened = open_inputs(now, self._dataset, session, learned, earlier.data if is_same else None)
+        if (ComputeRequest.of(was), earlier.spec) != (ComputeRequest.of(now), opened.spec):
+            config = now.model_copy(update={"model": opened.spec.config})
+            choose_compute(config, session.launch, session.world, session.console.warn)
+        return opened
+
+
+def build_engine(config: Config, opened: Opened, session: Session, resources: ExitStack) -> "Engine":
+    """Builds this rank's stage and optimizer, for as long as `resources` last."""
+    config = config.model_copy(update={"model": opened.spec.config})
+    compute = choose_compute(config, session.launch, session.world, session.console.warn)
+    resources.enter_context(compute.applied())
+
+    from megadeep.engine.engine import Engine  # DeepSpeed chatters, and picks its device, as it is imported.
+
+    sections = config.parallel, config.train, config.optimizer
+    engine = Engine(opened.spec, opened.layout, *sections, compute, opened.record.scaling)
+    outlast_heartbeat(config.run)
+    return engine
+
+
+def continued_data(data: Data, saved: Manifest | None) -> Data:
+    if saved is None or not saved.data:  # An imported model has read none.
+        return data
+    position = upgrade.data_position(saved.data, saved.config, data.tasks)
+    return data.continued(position, saved.samples, saved.skipped)
+
+
+def _follows(earlier: Opened, opened: Opened, data: Data | None, samples: int) -> Data | None:
+    changes.refuse_incompatible(earlier.record, opened.record, "the phase before")
+    return data and opened.data.continued(data.identity, samples)
+
+
+def _refuse_other_training_data(plan: ResumePlan, is_overridden: bool) -> None:
+    """A dataset object replaces `data.train` for the whole run."""
+    reason = "would have no effect, as Trainer(dataset=...) replaces it"
+    for number, phase in enumerate(plan.config.phases):
+        if any(f"{key}.".startswith("data.train.") for key in phase.set):
+            raise UserError(f"phases.{number}: data.train {reason}; train that phase in a start of its own")
+    given = plan.history.overrides.get("data.train")
+    if is_overridden and given is not None and given.step == plan.progress.step and given.typed is not None:
+        raise UserError(f"the new data.train {reason}")
