@@ -1,6 +1,7 @@
 """What a release wrote opens whole in every later one. The fixtures are never regenerated."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import pytest
 import megadeep
 from megadeep import load_config
 from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.store import Store
 from tests.commands import MEGADEEP, call, run
 from tests.data.support import opened
 from tests.data.test_examples import examples_in
-from tests.runs import column, in_a_process
+from tests.runs import assert_same_bits, column, events, in_a_process
 
 VERSION_1 = Path(__file__).parent / "fixtures/v1"
 VERSION_2 = VERSION_1.with_name("v2")
@@ -20,6 +22,8 @@ VERSION_2 = VERSION_1.with_name("v2")
 LOSSES = [6.304484, 5.805023, 5.821849, 6.02219, 5.947067, 5.863156]
 LOSSES_2 = [5.4238095, 5.452748, 5.3749953, 5.216015]
 MUON_LOSSES = [5.272441, 4.989349, 4.888566]
+PHASED_LOSSES = [6.205549, 5.667896, 5.712627, 5.708725, 5.317809, 5.318491, 5.147324]
+GROWN_LOSSES = [5.708725, 5.298464, 5.280768]
 DEEP_LOSSES = [5.5656896, 5.6126827, 5.171801, 5.6242176, 5.5036812]
 
 
@@ -64,6 +68,75 @@ def test_a_version_2_muon_run_goes_on_with_the_momentum_of_its_two_data_ranks(tm
     folder = shutil.copytree(VERSION_2 / "muon", tmp_path / "muon")
     in_a_process(_resume, folder / "config.yaml", [f"data.train={VERSION_1 / 'squares'}", "parallel.data=1"])
     assert column(folder, "loss")[3:] == pytest.approx(MUON_LOSSES, rel=1e-5)
+
+
+def _command_in(folder, config, words):
+    os.chdir(folder)
+    megadeep.Trainer(load_config(config, [*words, "run.device=cpu"])).fit()
+
+
+@pytest.fixture
+def version_2(tmp_path):
+    for file in VERSION_1.glob("squares.*"):
+        shutil.copy(file, tmp_path)
+    return shutil.copytree(VERSION_2, tmp_path, dirs_exist_ok=True)
+
+
+def test_a_run_of_a_shipped_config_goes_on_by_that_name_though_the_config_has_changed(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "v1")
+    words = [
+        "run.dir=deep",
+        "data={train: squares, valid: 0.1, seq_len: 8}",
+        "optimizer={lr: 0.05, warmup_steps: 1}",
+    ]
+    words += ["model={layers: 14, hidden: 4, heads: 1, ffn_hidden: 4, norm: rmsnorm, dropout: 0.1}"]
+    words += ["train={steps: 8, global_batch: 4}"]
+    in_a_process(_command_in, folder, "tiny-skip", [*words, "train.stop_after=5"])
+    in_a_process(_command_in, folder, "deep/config.yaml", ["train.stop_after=6"])
+    in_a_process(_command_in, folder, "tiny-skip", words)
+    assert column(folder / "deep", "loss")[3:] == pytest.approx(DEEP_LOSSES, rel=1e-6)
+    with pytest.raises(megadeep.UserError, match=r"^model\.residual cannot change"):
+        in_a_process(_command_in, folder, "tiny", words)
+
+
+PHASED = ["run.dir=phased", "checkpoint.mirror=mirror", "train.global_batch=2", "train.stop_after=7"]
+
+
+def test_a_version_2_run_keeps_its_warm_up_its_phase_its_mirror_and_its_phases_end(version_2):
+    """Its config has no warm-up, and its command an override that the phase has replaced."""
+    in_a_process(_command_in, version_2, "phased.yaml", PHASED)
+    assert column(version_2 / "phased", "loss") == pytest.approx(PHASED_LOSSES, rel=1e-6)
+    assert Store(version_2 / "phased").steps() == Store(version_2 / "mirror").steps() == [7, 6, 2]
+    assert "optimizer" not in str(events(version_2 / "phased", "resume"))
+
+
+def test_a_version_2_mirror_serves_its_own_run_only(version_2):
+    shutil.rmtree(version_2 / "phased")
+    config = version_2 / "mirror/config.yaml"
+    with pytest.raises(megadeep.UserError, match="belongs to another run"):
+        in_a_process(_command_in, version_2, "phased.yaml", [*PHASED, "run.dir=second"])
+    config.write_text(config.read_text().replace("/tmp/megadeep-v2", str(version_2)))
+    in_a_process(_command_in, version_2, "phased.yaml", PHASED)
+    assert column(version_2 / "phased", "loss") == pytest.approx(PHASED_LOSSES, rel=1e-6)
+
+
+def test_a_version_2_grown_folder_names_its_weights_and_keeps_them(version_2):
+    wanted = megadeep.load(version_2 / "grown").named_weights()
+    in_a_process(
+        _command_in, version_2, "grown/config.yaml", ["data.train=squares", "run.dir=new", "train.steps=0"]
+    )
+    assert_same_bits(megadeep.load(version_2 / "new").named_weights(), wanted)
+    in_a_process(_command_in, version_2, "grown/config.yaml", ["data.train=squares", "train.stop_after=6"])
+    assert column(version_2 / "grown", "loss") == pytest.approx(GROWN_LOSSES, rel=1e-6)
+    assert Store(version_2 / "grown").steps() == [6, 5, 3]
+
+
+def test_a_setting_that_an_old_checkpoint_lacks_is_logged_when_it_changes(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "v1")
+    in_a_process(
+        _resume, folder / "deep/config.yaml", [f"data.train={folder / 'squares'}", "optimizer.base_hidden=2"]
+    )
+    assert events(folder / "deep", "resume")[0]["changes"]["optimizer.base_hidden"] == {"from": None, "to": 2}
 
 
 @pytest.mark.parametrize(("name", "key", "value"), [("run", "step", 3), ("squares", "documents", 60)])

@@ -30,7 +30,7 @@ class Identity(BaseModel):
     ids: tuple[str, ...] = Field(min_length=1)
     """Those on the checkpoints that this run wrote, and may therefore delete. New ones get the last."""
     inherited: tuple[str, ...] = ()
-    """Those on the checkpoints that were copied into its folder. It goes on from them, and leaves them."""
+    """Those on the checkpoints that were put into its empty folder. It goes on from them, and leaves them."""
     places: tuple[str, ...] = Field(min_length=1)
     """Each folder that it has trained in, the present one last."""
     mirror: str | None = None
@@ -57,4 +57,5 @@ class Identity(BaseModel):
         return self.model_copy(update={"places": (*self.places, str(place))})
 
     def copied_to(self, place: str | Path) -> Self:
-        return self.new(place, (*self.inherited, *self.ids))
+        """The copy's checkpoints are its own. The mirror stays the original's."""
+        return type(self)(ids=(*self.ids, new_id()), inherited=self.inherited, places=(str(place),))

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from megadeep.cli import arguments
-from megadeep.cli.output import print_rows
+from megadeep.cli.output import print_rows, warn
 from megadeep.cli.signals import unwinding_on_sigterm
 from megadeep.errors import UserError
 
@@ -29,6 +29,10 @@ def run(args: argparse.Namespace) -> None:
     out = Path(args.out).expanduser().resolve()
     with unwinding_on_sigterm():
         latest = average(checkpoints, out, args.trust_code)
+    if len({(each.manifest.run_id, len(each.manifest.phases)) for each in checkpoints}) > len(
+        {each.manifest.run_id for each in checkpoints}
+    ):
+        warn("these checkpoints are of different phases of a run; `step-*` includes the end of each phase")
     steps = ", ".join(f"{each.manifest.step:,}" for each in checkpoints)
     print_rows(
         {

@@ -33,7 +33,7 @@ def test_the_safetensors_library_reads_each_element_once_as_the_format_page_says
     assert len(files) == 8
     stored = sum(piece.numel() for file in files.values() for piece in file.values())
     assert stored == 3 * events(tmp_path, "start")[0]["parameters"] == sum(t.numel() for t in found.values())
-    assert (manifest["version"], manifest["step"], manifest["samples"]) == (2, 2, 24)
+    assert (manifest["version"], manifest["step"], manifest["samples"]) == (3, 2, 24)
 
 
 def test_a_reader_takes_only_the_blocks_it_needs(tmp_path):
@@ -45,7 +45,7 @@ def test_a_reader_takes_only_the_blocks_it_needs(tmp_path):
 
 
 def test_old_checkpoints_are_pruned_and_leftovers_removed(tmp_path):
-    (tmp_path / "checkpoints/.incomplete-00000007-dead").mkdir(parents=True)
+    (tmp_path / "checkpoints/.incomplete-00000007-deadbeef").mkdir(parents=True)
     (tmp_path / "checkpoints/notes.txt").write_text("mine")
     train(tmp_path, {"checkpoint.every": 3, "checkpoint.keep": 2, "checkpoint.keep_every": 4})
     assert [event["step"] for event in events(tmp_path, "save")] == [3, 4, 6, 8, 9, 10]

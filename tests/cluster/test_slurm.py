@@ -1,6 +1,7 @@
 """launch/slurm.sh under a real one-node Slurm, which lives in namespaces of its own."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -123,6 +124,24 @@ def test_under_pyxis_srun_gets_the_image_and_the_folder(tmp_path):
 @pytest.mark.parametrize("variables", [{"SLURM_CPUS_PER_GPU": "6"}, {"SLURM_NTASKS": ""}])
 def test_cpus_that_slurm_places_itself_are_left_alone(tmp_path, variables):
     assert in_a_pretend_job(tmp_path, **variables) == (0, " --wait=300 megadeep train tiny\n")
+
+
+def test_a_mirror_that_is_down_requeues_the_job_without_restarts(tmp_path):
+    assert "scontrol requeue 7" in in_a_pretend_job(tmp_path, 75)[1]
+
+
+@pytest.mark.parametrize(("ranks", "seconds_left"), [("exit 1", 600), ("sleep 60", 61)])
+def test_after_the_warning_the_job_is_requeued_whether_it_fails_or_lingers(tmp_path, ranks, seconds_left):
+    program(tmp_path, "scontrol", '#!/bin/sh\necho "$@" >>requeued')
+    program(tmp_path, "squeue", f"#!/bin/sh\necho $(($(date +%s) + {seconds_left}))")
+    path = program(
+        tmp_path, "srun", f"#!/bin/bash\ntrap '{ranks}' USR1; touch running; while :; do sleep 0.05; done"
+    )
+    with started(SCRIPT, "tiny", cwd=tmp_path, env={"PATH": path, "SLURM_JOB_ID": "7"}) as job:
+        wait_until((tmp_path / "running").exists, job)
+        job.send_signal(signal.SIGUSR1)
+        requeued = tmp_path / "requeued"
+        wait_until(lambda: requeued.exists() and requeued.read_text() == "requeue 7\n", timeout=30)
 
 
 def test_a_fault_is_retried_so_many_times_and_a_mistake_never(tmp_path):

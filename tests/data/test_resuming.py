@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import re
 import shutil
 from pathlib import Path
@@ -289,5 +290,31 @@ def test_inspect_works_out_a_step_of_the_first_release_unless_it_rolled_back(tmp
     assert [each["ids"] for each in samples] == data.train.batch(range(size, 2 * size)).inputs.tolist()
     with open(run / "events.jsonl", "a") as events:
         print(json.dumps({"event": "rollback", "step": 3, "to_step": 0}), file=events)
-    with pytest.raises(UserError, match="logged no sample numbers"):
+    with pytest.raises(UserError, match="logged without its sample numbers"):
         inspected(capsys, run, "--batch", 2)
+
+
+@pytest.fixture
+def best_and_all(tmp_path):
+    """One file, and a folder that holds it: as text, and prepared."""
+    for number, name in enumerate(("best", "rest")):
+        write(tmp_path / f"corpus/{name}.txt", random.Random(number).randbytes(300).hex())
+    prepare(tmp_path / "corpus/best.txt", "--out", tmp_path / "best", "--workers", 1)
+    prepare(tmp_path / "corpus", "--out", tmp_path / "all", "--workers", 1)
+    return [str(tmp_path / name) for name in ("best", "corpus/best.txt", "all")]
+
+
+def test_no_source_trains_on_the_end_that_another_sets_aside(best_and_all):
+    *bests, everything = best_and_all
+    for best in bests:
+        with pytest.raises(UserError, match="share an input file"):
+            opened([best, everything], valid=0.1)
+        assert not len(opened([best, everything], valid=0).valid)
+    assert len(opened(bests, valid=0.1).valid)
+
+
+def test_nor_has_one_in_an_earlier_phase(best_and_all):
+    best, _, everything = best_and_all
+    second = opened(everything, valid=0).continued(opened(best, valid=0.1).identity, 5)
+    with pytest.raises(UserError, match="holds files that the run has trained on"):
+        opened(best, valid=0.1).continued(second.identity, 400)

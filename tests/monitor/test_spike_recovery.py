@@ -214,3 +214,14 @@ def test_a_little_of_another_kind_of_text_is_no_spike(tmp_path, kind, share):
     losses = train(tmp_path / "run", settings).column("loss")
     assert max(losses[100:]) > 0.6 + statistics.median(losses[100:])
     assert [event["event"] for event in lines(tmp_path / "run/events.jsonl")] == ["start", "save", "end"]
+
+
+@pytest.mark.parametrize(
+    ("on_spike", "message"), [("rollback", "4 rollbacks"), ("ignore", "wrecked at the end")]
+)
+def test_a_short_last_phase_that_wrecks_the_model_fails_the_run(tmp_path, on_spike, message):
+    settings = {"model.layers": 1, "train.steps": 14, "train.micro_batch": 6, "monitor.on_spike": on_spike}
+    phases = [{"after_step": 10, "set": {"train.global_batch": 6, "optimizer.lr": 3, "optimizer.min_lr": 3}}]
+    with pytest.raises(RunError, match=f"{message}.*last good checkpoint is .*step-00000010"):
+        train(tmp_path, settings, {"phases": phases})
+    assert not events(tmp_path, "end")

@@ -198,3 +198,22 @@ def test_the_verdict_on_transfer(best, troubled, verdict):
     (found,) = transfer(trials)
     assert [each["lr"] for each in found["best_lr"]] == [1, best]
     assert verdict in found["trouble"] if verdict else found["trouble"] is None
+
+
+@pytest.mark.slow
+def test_by_default_it_runs_long_enough_and_says_none_seen_only_of_the_run_itself():
+    def verdict(*words):
+        status, out, err = run(
+            *MEGADEEP, "probe", PUBLISHED, "model.layers=16", "train.global_batch=8", *words
+        )
+        assert status == 0, err
+        (line,) = (line for line in out.splitlines() if line.startswith("deepnorm"))
+        return line
+
+    # A warm-up lets this one pass its first steps, and it collapses later.
+    late = ["optimizer.lr=2e-2", "train.steps=200"]
+    assert verdict(*late, "--steps=5", "--warmup=4").endswith(
+        "unknown; not tried: steps after the first 5; its warm-up of 20 steps"
+    )
+    assert any(sign in verdict(*late) for sign in ("collapses", "how often tokens occur"))
+    assert verdict("optimizer.lr=2e-3").endswith("none seen")

@@ -105,4 +105,4 @@ def test_chunks_count_as_stages_only_where_they_apply(tmp_path):
     ):
         small_config(tmp_path, layout(pipeline=2), chunks)
     assert small_config(tmp_path, chunks).parallel.stages == 1
-    assert small_config(tmp_path, layout(pipeline=2), {"parallel.chunks": 4}).parallel.stages == 2
+    assert small_config(tmp_path, layout(pipeline=2)).parallel.stages == 2

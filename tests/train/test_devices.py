@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megadeep.checkpoint.identity import Identity
 from megadeep.errors import RunError, UserError
 from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec, VocabularySpec
@@ -112,7 +113,7 @@ def test_a_lock_from_another_host_is_waited_for_and_may_be_retried(tmp_path, mon
         print(f"process 1 on {host}", file=lock, flush=True)
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(failure, match=f"another job .* on {host}"):
-            run_folder.RunFolder(tmp_path)._claim(said.append)
+            run_folder.RunFolder(tmp_path)._take_lock(said.append)
     assert len(said) == (failure is RunError)
 
 
@@ -121,7 +122,7 @@ def _warnings_on_two_hosts(world, config, folder, locks_are_local):
     session.console.warn = said.append
     if locks_are_local and world.rank:
         fcntl.flock = lambda *arguments: None
-    run_folder.RunFolder(folder).enter(session)
+    run_folder.RunFolder(folder).enter(session, Identity.new(folder))
     return said
 
 

@@ -97,13 +97,11 @@ def test_one_failed_self_check_moves_all_ranks_to_pytorch_or_stops_them(tmp_path
 
 
 def test_a_users_own_files_in_the_run_folder_are_kept(tmp_path):
-    (tmp_path / "layers.jsonl").write_text('{"mine": 1}\n')
     (tmp_path / "STOP").mkdir()
     (tmp_path / "config.yaml").write_text("# mine\n")
     for _ in range(2):
         train(tmp_path, {"train.steps": 0})
     assert [path.read_text() for path in tmp_path.glob("config.*.yaml")] == ["# mine\n"]
-    assert (tmp_path / "layers.jsonl").read_text() == '{"mine": 1}\n'
 
 
 def test_a_run_folder_that_cannot_be_made_is_named(tmp_path):

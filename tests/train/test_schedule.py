@@ -37,7 +37,9 @@ def test_tokens_give_the_schedule_of_as_many_steps(tmp_path):
     assert by_tokens.column("lr") == pytest.approx(by_steps.column("lr"), rel=1e-12)
 
 
-@pytest.mark.parametrize("warmup", [{"optimizer.warmup_steps": 2}, {"optimizer.warmup_tokens": 64}])
+@pytest.mark.parametrize(
+    "warmup", [{"optimizer.warmup_steps": 2}, {"optimizer.warmup_tokens": 64, "optimizer.warmup_steps": 0}]
+)
 def test_the_schedule_counts_tokens_through_a_change_of_batch(tmp_path, warmup):
     settings = {"model.layers": 1, "train.global_batch": 2, "train.tokens": 400, "optimizer.lr": 1e-3}
     settings |= {"optimizer.schedule": "linear", "optimizer.min_lr": 0} | warmup

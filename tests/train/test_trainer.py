@@ -44,7 +44,7 @@ def _fit_three_times(folder):
         with pytest.raises(ZeroDivisionError):
             megadeep.Trainer(config, [At(1, divide_by_zero)]).fit()
         assert process_state() == before
-        stopped = megadeep.Trainer(config, [At(1, greet), At(2, megadeep.Trainer.stop)]).fit()
+        stopped = megadeep.Trainer(config, [At(2, greet), At(2, megadeep.Trainer.stop)]).fit()
         assert process_state() == before
         with ThreadPoolExecutor(1) as thread:
             done = thread.submit(megadeep.Trainer(config).fit).result()
@@ -95,7 +95,7 @@ def _fit_again_after_an_exception(folder):
     return counter.steps
 
 
-def test_steps_that_were_lost_are_not_counted_twice(tmp_path):
+def test_a_second_fit_goes_on_from_the_step_at_which_a_callback_failed(tmp_path):
     assert in_a_process(_fit_again_after_an_exception, tmp_path) == [1, 2, 3, 4]
 
 
