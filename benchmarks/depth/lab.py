@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 import megadeep
 from benchmarks.depth import corpora
-from benchmarks.runs import Settings, events, logged, words
+from benchmarks.runs import PUBLISHED, Settings, events, logged, words
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store
+from megadeep.config.loading import resolve_config
+from megadeep.config.whole import Config
 from megadeep.convert.grow import Growth, grow
 from megadeep.model.cuts import model_flops
 
@@ -38,7 +40,7 @@ _UNWATCHED |= {"checkpoint.every": 0, "checkpoint.every_minutes": 10, "checkpoin
 
 class Run(NamedTuple):
     settings: Settings
-    config: str = "tiny"
+    config: str = "published"  # or a shipped config, or "defaults" for the keys' own
     corpus: str = "shakespeare"
     grown_from: tuple[int, int, str] | None = None  # the layers at first, the step of growth, and the method
 
@@ -49,6 +51,13 @@ class Run(NamedTuple):
 
     def but(self, *settings: Settings) -> "Run":
         return self._replace(settings={k: v for each in (self.settings, *settings) for k, v in each.items()})
+
+    def load(self, more: Settings) -> Config:
+        if self.config == "defaults":
+            return resolve_config({}, words(self.settings | more))
+        return megadeep.load_config(
+            PUBLISHED if self.config == "published" else self.config, words(self.settings | more)
+        )
 
     @property
     def key(self) -> str:
@@ -95,8 +104,14 @@ class Lab:
         data = {"data.train": self.text}
         if run.corpus == "gcide":
             data = {"data.train": corpora.gcide(self.dictionary, self.root), "data.tokenizer": self.tokenizer}
-        settings = run.settings | data | _UNWATCHED | {"run.dir": folder}
-        end = megadeep.Trainer(megadeep.load_config(run.config, words(settings))).fit()
+        settings = data | _UNWATCHED | {"run.dir": folder}
+        try:
+            end = megadeep.Trainer(run.load(settings)).fit()
+        except megadeep.RunError as error:  # A run that ends wrecked is a result too.
+            if not (found := events(folder, "stop")) or found[-1]["reason"] != "spike":
+                raise
+            print(error)
+            return Result(math.inf, 0, 0.0, sum(os.times()[:4]) - began)
         last = [line["loss"] or math.inf for line in logged(folder)[-25:]]
         loss = statistics.fmean(last) if end.stop_reason else end.metrics["valid_loss"] or math.inf
         if end.stop_reason not in (None, "train.stop_after"):

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.depth.corpora import bigram_loss
 from benchmarks.depth.lab import Lab
-from benchmarks.depth.recipes import FITTED, RECIPES
+from benchmarks.depth.recipes import RECIPES
 from benchmarks.depth.studies import seed_losses
 
 
@@ -17,7 +17,7 @@ def draw(lab: Lab, path: Path) -> None:
     axes, drawn = figure.subplots(), set()
     for recipe in RECIPES:
         losses = {layers: found for layers in recipe.depths if (found := seed_losses(lab, recipe, layers))}
-        if len(losses) > 1 and recipe != FITTED:  # which is far off the scale
+        if len(losses) > 1:
             line = "-" if "muon" in recipe.settings.values() else "--"
             means = list(map(statistics.fmean, losses.values()))
             axes.plot(list(losses), means, line, marker="o", label=recipe.label.replace("`", ""))

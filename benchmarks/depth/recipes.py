@@ -39,7 +39,6 @@ DEEPNORM_MUON = Recipe("`deepnorm`, Muon", MUON | OUTPUT, (4, 16, 64, 256, 1024)
 PRE_LN_MUON = Recipe("`pre-ln`, Muon", MUON | rule("pre-ln"), (4, 16, 64, 256))
 DEEPNORM = Recipe("`deepnorm`, AdamW", {}, (4, 16, 64, 256), lr=1e-2)
 SKIP = Recipe("`deepnorm-skip`, AdamW", rule("deepnorm-skip"), (4, 16, 64, 256), lr=1e-2)
-FITTED = Recipe("`deepnorm`, AdamW, `fitted`", {"optimizer.depth_scaling": "fitted"}, lr=1e-2)
 RECIPES = [
     DEEPNORM_MUON,
     Recipe("`deepnorm`, Muon, SwiGLU", MUON | OUTPUT | SWIGLU),
@@ -48,8 +47,7 @@ RECIPES = [
     DEEPNORM,
     SKIP,
     Recipe("`pre-ln`, AdamW", rule("pre-ln")),
-    FITTED,
-    Recipe("the block of `deep-1b-muon`", MUON | OUTPUT | SWIGLU | MODERN),
+    Recipe("`recommended`, with a tied head", MUON | OUTPUT | SWIGLU | MODERN),
     *(Recipe(f"`{name}`, Muon", MUON | rule(name), (16,)) for name in ("deepnorm-skip", "keel", "post-ln")),
     *(Recipe(f"`{name}`, AdamW", rule(name), (16,)) for name in ("keel", "post-ln")),
 ]

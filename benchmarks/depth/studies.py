@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 
 from benchmarks.depth import corpora
-from benchmarks.depth.lab import Lab, Result, Run
+from benchmarks.depth.lab import TASK, Lab, Result, Run
 from benchmarks.depth.recipes import (
     DEEPNORM,
     DEEPNORM_MUON,
@@ -44,14 +44,9 @@ def on_gcide(lab: Lab, recipe: Recipe, layers: int, hidden: int) -> Result | Non
 
 
 def depths(lab: Lab) -> None:
-    def cell(losses: list[float]) -> str:
-        if len(losses) < 2:
-            return "".join(f"{loss:.3f}" for loss in losses)
-        return f"{statistics.fmean(losses):.3f} ± {statistics.stdev(losses):.3f} ({len(losses)})"
-
     rows = []
     for recipe in RECIPES:
-        cells = [cell(seed_losses(lab, recipe, layers)) for layers in DEPTHS]
+        cells = [_mean(seed_losses(lab, recipe, layers)) for layers in DEPTHS]
         if any(cells) and (run := recipe.tuned(lab, TUNED_AT)):
             rows.append([recipe.label, f"{run.settings['optimizer.lr']:g}", *cells])
     rows.append(["a table of byte pairs", "", *[f"{corpora.bigram_loss(lab.text):.3f}"] * len(DEPTHS)])
@@ -59,7 +54,7 @@ def depths(lab: Lab) -> None:
 
 
 def margin(lab: Lab) -> None:
-    """The first release collapsed within the warm-up, so these runs stop early. `rates` has whole ones."""
+    """A collapse at this rate would come early, so these runs stop early. `rates` has whole ones."""
     rows = [
         [recipe.label, *(_loss(lab.result(recipe.run(layers).but(THREE_TIMES))) for layers in recipe.depths)]
         for recipe in (DEEPNORM, SKIP)
@@ -109,9 +104,64 @@ def compute(lab: Lab) -> None:
     print_table([DEEPNORM_MUON.label, "validation loss", "parameters", "TFLOP", "change of logits"], rows)
 
 
+def by_default(config: str, layers: int, hidden: int, steps: int, seed: int) -> Run:
+    """The common task, with the rate, the warm-up and the heads left to be derived."""
+    kept = {key: value for key, value in TASK.items() if key.startswith(("data.", "train."))}
+    sizes = {"model.layers": layers, "model.hidden": hidden, "data.seq_len": 64, "train.steps": steps}
+    return Run(kept | sizes | {"run.seed": seed}, config)
+
+
+def defaults(lab: Lab) -> None:
+    """Whether the derived learning rate, and twice that, train at each size."""
+
+    def worst(config: str, layers: int, hidden: int, factor: int) -> str:
+        runs = [by_default(config, layers, hidden, 200, seed) for seed in range(SEEDS)]
+        if factor > 1:
+            runs = [run.but({"optimizer.lr": factor * _rate(run, lab)}) for run in runs]
+        losses = [loss for run in runs if (loss := lab.loss(run)) is not None]
+        return f"{max(losses):.2f}" + f" ({len(losses)})" * (len(losses) < SEEDS) if losses else ""
+
+    rows = [
+        [
+            f"{label}, hidden {hidden}",
+            f"{_rate(by_default(config, 4, hidden, 200, 0), lab):g}",
+            *(
+                " / ".join(worst(config, layers, hidden, factor) for factor in (1, 2))
+                for layers in DEPTHS[:3]
+            ),
+        ]
+        for config, label in (("recommended", "`recommended`"), ("defaults", "the keys' own defaults"))
+        for hidden in (32, 64, 128)
+    ]
+    print_table(["worst seed, at lr / at twice that", "lr", *(f"{n} layers" for n in DEPTHS[:3])], rows)
+
+
+def schedules(lab: Lab) -> None:
+    wsd = {"optimizer.schedule": "wsd"}
+    tried = {name: {"optimizer.schedule": name} for name in ("linear", "cosine")}
+    tried |= {
+        f"wsd, decaying over {share:.0%}": wsd | {"optimizer.decay_share": share} for share in (0.6, 0.3)
+    }
+    rows = []
+    for name, settings in tried.items():
+        runs = (by_default("recommended", TUNED_AT, 32, 1000, seed).but(settings) for seed in range(SEEDS))
+        rows.append([name, _mean([loss for run in runs if (loss := lab.loss(run)) is not None])])
+    print_table(["`recommended`, 16 layers", "validation loss"], rows)
+
+
 def nanogpt(lab: Lab) -> None:
     result = lab.result(Run({"run.seed": 0}, "nanogpt-cpu"))
     print_table(["config", "validation loss", "parameters", "TFLOP"], [["`nanogpt-cpu`", *_costs(result)]])
+
+
+def _rate(run: Run, lab: Lab) -> float:
+    return run.load({"data.train": lab.text, "run.dir": lab.root}).optimizer.lr
+
+
+def _mean(losses: list[float]) -> str:
+    if len(losses) < 2:
+        return "".join(f"{loss:.3f}" for loss in losses)
+    return f"{statistics.fmean(losses):.3f} ± {statistics.stdev(losses):.3f} ({len(losses)})"
 
 
 def _loss(result: Result | None) -> str:
@@ -134,4 +184,7 @@ def _print_sweeps(lab: Lab, title: str, runs: dict[str, Run]) -> None:
     print_table([title, *(f"{lr:g}" for lr in lrs)], rows)
 
 
-STUDIES = {study.__name__: study for study in (nanogpt, widths, compute, margin, rates, gcide, depths)}
+STUDIES = {
+    study.__name__: study
+    for study in (nanogpt, schedules, defaults, widths, compute, margin, rates, gcide, depths)
+}

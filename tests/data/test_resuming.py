@@ -297,7 +297,7 @@ def test_inspect_works_out_a_step_of_the_first_release_unless_it_rolled_back(tmp
 @pytest.fixture
 def best_and_all(tmp_path):
     """One file, and a folder that holds it: as text, and prepared."""
-    for number, name in enumerate(("best", "rest")):
+    for number, name in enumerate(("apex", "best", "rest")):
         write(tmp_path / f"corpus/{name}.txt", random.Random(number).randbytes(300).hex())
     prepare(tmp_path / "corpus/best.txt", "--out", tmp_path / "best", "--workers", 1)
     prepare(tmp_path / "corpus", "--out", tmp_path / "all", "--workers", 1)

@@ -50,7 +50,7 @@ def stirred(*values):
 class FakeEngine:
     """`trail` gets the step and the stirred weight: once loaded, and after each step."""
 
-    reads_data, plans, stage = False, (), torch.nn.Module()
+    reads_data, data_rank, plans, stage = False, 0, (), torch.nn.Module()
     overlap = SimpleNamespace(await_weights=lambda: None)
     optimizer = SimpleNamespace(description="none")
     compute = SimpleNamespace(device=torch.device("cpu"), dtype=None, precision="fp32", describe=lambda _: [])
@@ -101,7 +101,7 @@ class Run:
     states: set  # each step and weight that it may go on from
     safe_step: int = 0  # It must go on from this one or a later one.
     made_with: tuple | None = None  # the step and weight that `import` or `grow` gave it
-    has_begun: bool = False
+    has_moved: bool = False  # since its last start
 
 
 @dataclass
@@ -178,7 +178,7 @@ class Lab:
         assert trail[0] in run.states and trail[0][0] >= run.safe_step, (run, trail)
         run.states |= set(trail)
         last = trail[-1][0]
-        run.safe_step, run.has_begun = max(trail[0][0], last - last % 2 * kills), True
+        run.safe_step, run.has_moved = max(trail[0][0], last - last % 2 * kills), False
         if url != "null":
             mirror = self.mirrors.setdefault(url, MirrorModel(run, run.folder))
             mirror.place, mirror.safe_step = run.folder, mirror.safe_step if kills else last
@@ -224,6 +224,8 @@ class Lab:
         self.start_or_drop_the_mirror(run)
 
     def copy(self, run):
+        if run.has_moved:  # Until it starts in its new place, nothing can tell it from a copy.
+            self.train(run)
         copy = self.add(run.config, dict(run.settings), set(run.states), safe_step=run.safe_step)
         shutil.copytree(run.folder, copy.folder)
         copy.config, copy.made_with = copy.folder / "config.yaml", run.made_with
@@ -233,7 +235,7 @@ class Lab:
     def move(self, run):
         old, run.folder = run.folder, run.folder.rename(self.root / self.new_name())
         self.foreign = self.without(old) | self.rebased(old, run.folder)
-        run.config = run.folder / "config.yaml"
+        run.config, run.has_moved = run.folder / "config.yaml", True
 
     def branch(self, run):
         kind, (step, weight) = self.pick.choice(["init_from", "branch_from"]), stored(run.folder)
@@ -261,6 +263,7 @@ class Lab:
         if mirror and mirror.owner is run and run.config.exists():
             run.safe_step = mirror.safe_step
             if self.start(run):
+                run.config = run.folder / "config.yaml"
                 return
         self.runs.remove(run)
 
@@ -361,7 +364,7 @@ def play(folder, seeds):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(3), *(pytest.param(range(n, n + 25), marks=pytest.mark.slow) for n in range(3, 203, 25))],
+    [range(2), *(pytest.param(range(n, n + 25), marks=pytest.mark.slow) for n in range(2, 202, 25))],
     ids=str,
 )
 def test_no_run_gets_anothers_weights_and_no_foreign_file_changes(tmp_path, seeds):
