@@ -1,12 +1,9 @@
 """The README's commands, run as printed in one folder, but for the install."""
 
-import math
 import re
 import shutil
 import sys
-from collections import Counter
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 
@@ -24,6 +21,9 @@ def test_the_readmes_commands(tmp_path):
         (tmp_path / done_already).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / done_already).write_text("")
         (tmp_path / done_already).chmod(0o755)
+    (tmp_path / "mine.yaml").write_text(
+        re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    )
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     for language, code in blocks:
         shell = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
@@ -31,9 +31,9 @@ def test_the_readmes_commands(tmp_path):
         assert status == 0, out + err
 
     runs = tmp_path / "runs"
-    counts = Counter("".join(topics.values()).encode())
-    unigram_entropy = -sum(n / counts.total() * math.log(n / counts.total()) for n in counts.values())
-    assert lines(runs / "tiny/metrics.jsonl")[-1]["valid_loss"] <= unigram_entropy - 0.8
+    for name, most in {"tiny": 2.0, "tiny-skip": 2.0}.items():
+        assert lines(runs / name / "metrics.jsonl")[-1]["valid_loss"] < most
+    assert events(runs / "tiny", "start")[0]["kernels"] == "native"
     for name in ("tiny", "tiny-skip", "mine"):
         assert [event["event"] for event in lines(runs / name / "events.jsonl")] == ["start", "save", "end"]
     (start,) = events(runs / "eight", "start")
