@@ -1,6 +1,6 @@
 """Train with an attention and a feed-forward of your own, on any layout. From the repository's root:
 
-PYTHONPATH=examples megadeep train tiny parallel.pipeline=2 run.dir=runs/own \\
+PYTHONPATH=examples megadeep train tiny model.positions=learned parallel.pipeline=2 run.dir=runs/own \\
     model.attention_class=own_layers:GatedAttention model.ffn_class=own_layers:ConvFeedForward
 PYTHONPATH=examples megadeep generate runs/own --prompt "The " --trust-code
 """

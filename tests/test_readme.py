@@ -34,7 +34,7 @@ def test_the_readmes_commands(tmp_path):
     for name, most in {"tiny": 2.0, "tiny-skip": 2.0}.items():
         assert lines(runs / name / "metrics.jsonl")[-1]["valid_loss"] < most
     assert events(runs / "tiny", "start")[0]["kernels"] == "native"
-    for name in ("tiny", "tiny-skip", "mine"):
+    for name in ("tiny", "tiny-skip", "short"):
         assert [event["event"] for event in lines(runs / name / "events.jsonl")] == ["start", "save", "end"]
     (start,) = events(runs / "eight", "start")
     assert (start["ranks"], start["kernels"], len(list(runs.glob("eight/logs/rank-*")))) == (8, "native", 8)

@@ -17,12 +17,13 @@ from tests.data.test_examples import examples_in
 from tests.runs import assert_same_bits, column, events, in_a_process
 
 VERSION_1 = Path(__file__).parent / "fixtures/v1"
-VERSION_2 = VERSION_1.with_name("v2")
+VERSION_2, VERSION_3 = VERSION_1.with_name("v2"), VERSION_1.with_name("v3")
 # Three steps on two tensor ranks are stored. The last three are what a resume must log.
 LOSSES = [6.304484, 5.805023, 5.821849, 6.02219, 5.947067, 5.863156]
 LOSSES_2 = [5.4238095, 5.452748, 5.3749953, 5.216015]
 MUON_LOSSES = [5.272441, 4.989349, 4.888566]
 PHASED_LOSSES = [6.205549, 5.667896, 5.712627, 5.708725, 5.317809, 5.318491, 5.147324]
+LOSSES_3 = [6.568902, 6.635855, 6.34985, 5.341542, 5.866268, 5.484312, 5.283142]
 GROWN_LOSSES = [5.708725, 5.298464, 5.280768]
 DEEP_LOSSES = [5.5656896, 5.6126827, 5.171801, 5.6242176, 5.5036812]
 
@@ -129,6 +130,18 @@ def test_a_version_2_grown_folder_names_its_weights_and_keeps_them(version_2):
     in_a_process(_command_in, version_2, "grown/config.yaml", ["data.train=squares", "train.stop_after=6"])
     assert column(version_2 / "grown", "loss") == pytest.approx(GROWN_LOSSES, rel=1e-6)
     assert Store(version_2 / "grown").steps() == [6, 5, 3]
+
+
+@pytest.mark.parametrize("is_lost", [False, True], ids=["from its folder", "from its mirror"])
+def test_a_version_3_run_goes_on_with_the_override_that_it_was_resumed_with(tmp_path, is_lost):
+    shutil.copytree(VERSION_3, tmp_path, dirs_exist_ok=True)
+    for file in VERSION_1.glob("squares.*"):
+        shutil.copy(file, tmp_path)
+    if is_lost:
+        shutil.rmtree(tmp_path / "phased")
+    in_a_process(_command_in, tmp_path, "phased.yaml", PHASED)
+    assert column(tmp_path / "phased", "loss") == pytest.approx(LOSSES_3, rel=1e-6)
+    assert Store(tmp_path / "mirror").steps() == [7, 2]
 
 
 def test_a_setting_that_an_old_checkpoint_lacks_is_logged_when_it_changes(tmp_path):

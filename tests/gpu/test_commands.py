@@ -24,6 +24,19 @@ def trained(request, tmp_path_factory):
     return train(tmp_path_factory.mktemp("trained"), request.param, BRIEF, GPU, BF16).folder
 
 
+def test_the_quickstarts_config_trains_as_it_does_on_cpus(tmp_path):
+    words = "train", "tiny", "train.stop_after=3", "train.precision=fp32", "parallel.pipeline=2"
+    statuses, _, err = command_on_gpus(tmp_path, 2, *words, "run.device=cuda", f"run.dir={tmp_path / 'gpus'}")
+    assert statuses == [0, 0], err
+    status, _, err = run(
+        *MEGADEEP, *words, "run.device=cpu", "parallel.pipeline=1", f"run.dir={tmp_path / 'cpu'}"
+    )
+    assert status == 0, err
+    (start,) = events(tmp_path / "gpus", "start")
+    assert (start["device"], start["kernels"], start["layout"]["pipeline"]) == ("cuda", "native", 2)
+    assert column(tmp_path / "gpus", "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=1e-4)
+
+
 def test_eval_on_another_layout_repeats_the_validation_loss(tmp_path, trained):
     words = "eval", trained, "--json", "run.device=cuda", "parallel.pipeline=2"
     statuses, out, err = command_on_gpus(tmp_path, 2, *words)
