@@ -43,8 +43,9 @@ def _as_of_today(file: ConfigFile, is_base: bool = False) -> ConfigFile:
     stays = (is_same_folder(folder, each) for each in (written, mirror.removeprefix("file://")))
     if in_its_folder and isinstance(settings.get("run"), dict) and not any(stays):
         settings = _relocated(settings, written, str(folder))
-        if not is_base:
-            settings["run"] |= {"dir": str(folder)}
+        settings["run"] |= {"dir": str(folder)}
+    if is_base and isinstance(run := settings.get("run"), dict):  # What extends it is another run.
+        settings = settings | {"run": {key: value for key, value in run.items() if key != "dir"}}
     return file._replace(settings=settings)
 
 

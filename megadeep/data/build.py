@@ -12,12 +12,14 @@ from megadeep.config.data import BUILTIN_PREFIX, BYTE_TOKENIZER, DataConfig
 from megadeep.data.batch import Padding
 from megadeep.data.corpus import Corpus
 from megadeep.data.description import epochs_by_source, source_lines, validation_line
+from megadeep.data.indexed.array import FileArray
 from megadeep.data.resuming.continuing import continued_schedule
 from megadeep.data.sampling.order import Ranges
 from megadeep.data.sampling.samples import TrainSamples, ValidationSamples
 from megadeep.data.sampling.schedule import DataSchedule, new_position, pool_shares
+from megadeep.data.separation import check_separate
 from megadeep.data.shards import find_shards
-from megadeep.data.sources import check_separate, open_sources
+from megadeep.data.sources import open_sources
 from megadeep.data.tasks.examples import ExamplePacking
 from megadeep.data.tasks.items import Items
 from megadeep.data.tasks.masking import Masking
@@ -89,6 +91,22 @@ class Data:
     def has_examples(self) -> bool:
         """Whether a model must keep fine-tuning examples apart, in training or in validation."""
         return isinstance(self._opened.tasks[0], ExamplePacking) or self.valid.has_examples
+
+    @property
+    def idle_settings(self) -> dict[str, str]:
+        """The keys that say how a kind of file is read of which there is none, each with that kind."""
+        config = self._opened.config
+        corpora = [task.corpus for task in (*self.tasks, *(span.task for span in self._opened.separate))]
+        files = [corpus for corpus in corpora if corpus.files and not corpus.name.startswith(BUILTIN_PREFIX)]
+        idle = {}
+        if all(isinstance(corpus.tokens, FileArray) for corpus in files):
+            idle = dict.fromkeys(("key", "pair_keys", "format", "encoding"), "a file that is not prepared")
+        if not any(isinstance(corpus.tokens, FileArray) for corpus in files):
+            idle["token_dtype"] = "a file of token ids"
+        fields = DataConfig.model_fields
+        return {
+            f"data.{key}": kind for key, kind in idle.items() if getattr(config, key) != fields[key].default
+        }
 
     @cached_property
     def identity(self) -> dict[str, Any]:

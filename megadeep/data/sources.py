@@ -96,39 +96,3 @@ def _take_chat_template(tokenizer: Tokenizer, stored: Sequence[Corpus], file: st
         if record.chat_template != chosen.chat_template:
             raise UserError(f"{first} and {name} have different chat templates; prepare them with the same")
         tokenizer.record = tokenizer.record.chatting_as(chosen)
-
-
-def check_separate(train: Sequence[Corpus], valid: Sequence[Corpus], share: float) -> None:
-    """Refuses validation text that would be trained on. `share` is set aside of each of `train`."""
-    train_files: dict[str, str] = {}
-    for corpus in train:
-        if repeated := [path for path in corpus.files if path in train_files]:
-            raise UserError(f"data.train: {min(repeated)} is in two sources; list it once, with more weight")
-        train_files |= corpus.files
-    if share:
-        _refuse_shared_files(train, share)
-    path_of_content = {content: path for path, content in train_files.items()}
-    name_of_origin = {origin: corpus.name for corpus in train for origin in corpus.origins}
-    for corpus in valid:
-        for path, content in corpus.files.items():
-            if content in path_of_content:
-                twin = "is also" if path in train_files else f"has the content of {path_of_content[content]}"
-                raise UserError(f"data.valid: {path} {twin} in data.train; validation data must be separate")
-        if shared := [name_of_origin[origin] for origin in corpus.origins if origin in name_of_origin]:
-            raise UserError(
-                f"data.valid: {corpus.name} shares an input file with {min(shared)} in data.train; "
-                "validation data must be separate"
-            )
-
-
-def _refuse_shared_files(train: Sequence[Corpus], share: float) -> None:
-    """Equal shards set the same end aside. Any others that share a file might train on each other's."""
-    holders: dict[str, Corpus] = {}
-    for corpus in train:
-        for file in (*corpus.origins, *corpus.files.values()):
-            if (other := holders.setdefault(file, corpus)).content.fingerprint != corpus.content.fingerprint:
-                raise UserError(
-                    f"data.valid={share}: {other.name} and {corpus.name} share an input file, so the end "
-                    "that one sets aside could be trained on through the other. Keep that file in one of "
-                    "them, or set data.valid to the path of separate data"
-                )

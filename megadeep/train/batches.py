@@ -14,6 +14,7 @@ from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.model.stage import Inputs, MicroBatch
 
 Ranges = Sequence[tuple[int, int]]  # of sample numbers, ascending
+OnFailure = Callable[[Exception], None]
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class Batches:
             for start in starts
         ]
 
-    def validation(self, samples: ValidationSamples) -> tuple[Iterator[MicroBatch], int]:
-        """This rank's micro-batches, and how many they are."""
-        return spread(samples.batch, len(samples), self.config.micro_batch, self.data_rank, self.data_ranks)
+    def validation(self, samples: ValidationSamples, failed: OnFailure) -> tuple[Iterator[MicroBatch], int]:
+        """This rank's micro-batches, and how many they are. `failed` is told if one cannot be read."""
+        return self._spread(samples.batch, len(samples), failed)
 
-    def numbered(self, samples: Sequence[int]) -> tuple[Iterator[MicroBatch], int]:
+    def numbered(self, samples: Sequence[int], failed: OnFailure) -> tuple[Iterator[MicroBatch], int]:
         """The same for these training samples."""
 
         def fetch(places: range) -> Batch:
@@ -50,7 +51,20 @@ class Batches:
             batch.targets[max(0, len(samples) - places.start) :] = IGNORE
             return batch
 
-        return spread(fetch, len(samples), self.config.micro_batch, self.data_rank, self.data_ranks)
+        return self._spread(fetch, len(samples), failed)
+
+    def _spread(
+        self, fetch: Callable[[range], Batch], samples: int, failed: OnFailure
+    ) -> tuple[Iterator[MicroBatch], int]:
+        def fetch_or_fill(places: range) -> Batch:
+            try:
+                return fetch(places)
+            except Exception as error:
+                failed(error)
+            # The other ranks wait for this one's pass, so it makes one on rows that count for nothing.
+            return self.data.valid.batch([len(self.data.valid)] * len(places))
+
+        return spread(fetch_or_fill, samples, self.config.micro_batch, self.data_rank, self.data_ranks)
 
 
 def spread(

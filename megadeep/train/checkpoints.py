@@ -118,7 +118,11 @@ class CheckpointManager:
         """The plan that goes on from the checkpoint just saved, or from the one that a rollback asks for."""
         self.wait()
         plan, last = state.phase.plan, rollback.to_step if rollback else state.progress.step
-        source = self._world.on_leader(lambda: self._newest_up_to(plan, last))
+        try:
+            source = self._world.on_leader(lambda: self._newest_up_to(plan, last))
+        except RunError:
+            self.save(state, stream=True)  # With no way back, the present step is all that the run has.
+            raise
         undone = rollback and Undone(state.progress, merged([*state.skipped, _bounds(rollback.skip)]))
         return replace(plan, source=source, undone=undone, notes=())
 

@@ -3,7 +3,7 @@
 import socket
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
@@ -11,6 +11,10 @@ from typing import NoReturn
 from megadeep.errors import ReportedError, RunError, UserError
 from megadeep.runtime.session import Session
 from megadeep.runtime.step_agreement import StepAgreement
+
+
+class CutShort(Exception):
+    """Ends a hook on all ranks, since a failure that is already held has spoilt what it asked for."""
 
 
 class HeldFailure:
@@ -36,6 +40,8 @@ class HeldFailure:
     def holding(self) -> Iterator[None]:
         try:
             yield
+        except CutShort:
+            pass
         except (Exception, SystemExit) as error:
             if getattr(error, "known_to_all_ranks", False):
                 raise
@@ -51,6 +57,17 @@ class HeldFailure:
                 self._deadline = threading.Timer(self._patience, self._session.failures.end_job, [message])
                 self._deadline.daemon = True
                 self._deadline.start()
+
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[Exception], None]]:
+        """Collective, around an evaluation. It yields what takes the exceptions of this rank's reads."""
+        errors: list[Exception] = []
+        yield errors.append
+        if errors:
+            self.hold(errors[0])
+        if self._session.world.max([bool(errors)])[0]:
+            self.agree()
+            raise CutShort
 
     def agree(self) -> None:
         """Collective, for when no other collective is at hand to carry `is_news`."""

@@ -3,14 +3,17 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from megadeep.checkpoint.manifest import History, Manifest, Override, Progress
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.checkpoint.store import candidates
 from megadeep.config.effects import refuse_without_effect
 from megadeep.config.loading import dotted, phase_configs, setting_of, unstated_keys, value_at, with_values
 from megadeep.config.programme import phases_begun
 from megadeep.config.whole import Config
-from megadeep.errors import UserError
+from megadeep.errors import ReportedError, UserError
 
 # Files may move, and a rollback into an earlier phase would need them in their new place.
 _PATHS = ("data.train", "data.valid", "data.tokenizer", "data.chat_template")
@@ -32,7 +35,9 @@ def settle(config: Config, saved: Manifest | None, weights_only: bool, resumes: 
     kept = {key: value for key, value in defaults.items() if key in unstated_keys(config)}
     today = dotted(config.sections())
     moved = [f"{key}={json.dumps(value)}" for key, value in kept.items() if value != today[key]]
-    notes = [f"kept from the checkpoint, in place of today's defaults: {' '.join(moved)}"] * bool(moved)
+    notes = [
+        f"kept from the checkpoint, though a new run would get other defaults: {' '.join(moved)}"
+    ] * bool(moved)
     config = with_values(config, kept) if moved else config
 
     given, overrides = config.model_dump(mode="json"), _overrides(config, before, progress)
@@ -40,6 +45,8 @@ def settle(config: Config, saved: Manifest | None, weights_only: bool, resumes: 
     if resumes:
         _refuse_another_origin(config, origin, before)
         _refuse_idle_edits(config, before, progress)
+    elif saved is not None:
+        origin.append(_by_id(config, saved.checkpoint_id))
     derived = config.provenance.derived - {"train.micro_batch"}  # It is part of the layout.
     history = History(
         given=given,
@@ -146,13 +153,24 @@ def _origin(config: Config) -> list[str]:
     ]
 
 
+def _by_id(config: Config, checkpoint_id: str) -> str:
+    """The starting weights under the name that they keep wherever they are moved."""
+    return f"{'init_from' if config.train.init_from else 'branch_from'} id {checkpoint_id}"
+
+
 def _refuse_another_origin(config: Config, origin: list[str], before: History) -> None:
-    if origin and not set(origin) & set(before.origin):
-        key = "train.init_from" if config.train.init_from else "train.branch_from"
-        raise UserError(
-            f"{key}={_at(config, key)} would have no effect, as run.dir={config.run.dir} holds a run that "
-            f"did not start from there. Give another run.dir for a new run, or {key}=null to go on"
-        )
+    if not origin or set(origin) & set(before.origin):
+        return
+    key = "train.init_from" if config.train.init_from else "train.branch_from"
+    with suppress(ReportedError):
+        named = Checkpoint(candidates(_at(config, key))[0])
+        if _by_id(config, named.manifest.checkpoint_id) in before.origin:
+            return
+    holder = f"run.dir={config.run.dir}" + ", or its mirror," * bool(config.checkpoint.mirror)
+    raise UserError(
+        f"{key}={_at(config, key)} would have no effect, as {holder} holds a run that did not start from "
+        f"there. Give another run.dir for a new run, or {key}=null to go on"
+    )
 
 
 def _at(config: Config, key: str) -> Any:

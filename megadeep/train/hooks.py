@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any
 
@@ -12,7 +12,7 @@ from megadeep.runtime.agreement import check_same
 from megadeep.runtime.session import Session
 from megadeep.train.callback import Callback, Metrics, States, as_json, import_callback, state_of
 from megadeep.train.callbacks import built_in
-from megadeep.train.held_failure import HeldFailure
+from megadeep.train.held_failure import CutShort, HeldFailure
 from megadeep.train.view import TrainerView
 
 
@@ -74,7 +74,8 @@ class Hooks:
 
     def notify_ours(self, hook: str, *arguments: Any) -> None:
         for callback in self._ours.values():
-            getattr(callback, hook)(self._view, *arguments)
+            with suppress(CutShort):
+                getattr(callback, hook)(self._view, *arguments)
 
     def loggable(self, metrics: Metrics) -> Metrics:
         """Without what a callback has added and JSON cannot hold, which counts as its failure."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -23,7 +23,7 @@ from megadeep.train.batches import Feed
 from megadeep.train.callback import Callback, Metrics, States
 from megadeep.train.checkpoints import CheckpointManager
 from megadeep.train.cuda_graphs import use_cuda_graphs
-from megadeep.train.held_failure import HeldFailure
+from megadeep.train.held_failure import CutShort, HeldFailure
 from megadeep.train.hooks import Hooks
 from megadeep.train.metrics import (
     Readings,
@@ -110,12 +110,11 @@ class Loop:
 
     def __init__(self, job: Job, phase: Phase, is_first: bool) -> None:
         self.job, self.phase, self.is_first = job, phase, is_first
-        self.state = State(job.session, job.folder, job.stop, phase, phase.plan.progress, phase.plan.skipped)
+        plan = phase.plan
+        self.state = State(job.session, job.folder, job.stop, job.failure, phase, plan.progress, plan.skipped)
         stop_after = phase.config.train.stop_after
         last = phase.steps.stop if stop_after is None else min(phase.steps.stop, stop_after)
-        self.feed = Feed(
-            phase.batches, phase.plan.progress, phase.plan.skipped, last, phase.engine.reads_data
-        )
+        self.feed = Feed(phase.batches, plan.progress, plan.skipped, last, phase.engine.reads_data)
         self.log = StepLog(job.folder, job.session.console, phase.plan.phases[-1].stop)
         self.seconds = 0.0  # since the start, by rank 0's clock
         self.save_due = False
@@ -212,7 +211,7 @@ class Loop:
             phase.engine.overlap.await_weights()
         every = phase.config.train.eval_every
         if len(phase.data.valid) and (step == phase.steps.stop or (every and step % every == 0)):
-            metrics |= validation_losses(phase, job.session.progressed)
+            metrics |= self._validate()
         ours = dict(metrics)
         if "valid_loss" in metrics:
             job.hooks.notify("on_eval", metrics)
@@ -225,6 +224,11 @@ class Loop:
             job.folder.backlog.add(job.folder.look)  # What it finds counts after the next step.
         job.hooks.notify_ours("on_step", metrics)
         self.save_due |= job.checkpoints.is_due(state, self.seconds)
+
+    def _validate(self) -> Metrics:
+        with suppress(CutShort), self.job.failure.reading() as failed:
+            return validation_losses(self.phase, self.job.session.progressed, failed)
+        return {}
 
     def _agree(self, readings: Readings = _NO_READINGS) -> tuple[Readings, int]:
         """One small collective carries all that the ranks must act on together, and their peak memory."""
@@ -261,7 +265,7 @@ class Loop:
     def _fail(self) -> NoReturn:
         """Saves what was trained, unless a rollback was about to undo it, and raises the held exception."""
         job, state = self.job, self.state
-        saves = state.rollback is None and state.progress.step > self.phase.steps.start
+        saves = state.rollback is None and state.progress.step > 0
         if saves:
             job.checkpoints.save(state, stream=True)
         job.checkpoints.finish(state, briefly=True)
@@ -271,6 +275,7 @@ class Loop:
         job, state, world = self.job, self.state, self.job.session.world
         if not job.failure.is_agreed:
             job.hooks.notify_ours("on_end")  # They fail a run whose model is wrecked.
+        if not job.failure.is_agreed:
             job.hooks.notify_users("on_end")
             job.failure.agree()
         if job.failure.is_agreed:

@@ -17,6 +17,7 @@ from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import Compute
 from megadeep.runtime.console import Console
 from megadeep.runtime.device import peak_flops
+from megadeep.train.batches import OnFailure
 from megadeep.train.callback import Metrics
 from megadeep.train.phase import Phase
 from megadeep.train.run_folder import RunFolder
@@ -81,12 +82,12 @@ def next_step(config: Config, before: Progress, first_sample: int) -> tuple[Prog
     return before.model_copy(update=counts), lr
 
 
-def validation_losses(phase: Phase, progressed: Callable[[], None]) -> Metrics:
+def validation_losses(phase: Phase, progressed: Callable[[], None], failed: OnFailure) -> Metrics:
     """`valid_loss`, and `valid_loss/NAME` for each named part. It is collective."""
 
     def summed(samples: ValidationSamples) -> tuple[float, int]:
         progressed()
-        return phase.engine.summed_loss(*phase.batches.validation(samples))
+        return phase.engine.summed_loss(*phase.batches.validation(samples, failed))
 
     valid, parts = phase.data.valid, phase.data.valid_by_name
     sums = {f"valid_loss/{name}": summed(part) for name, part in parts.items()}

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
@@ -48,8 +48,10 @@ def check_mirror_place(config: Config) -> None:
         url.check_protocol()
         if url.on_disk:
             place = Path(url.text.rpartition("://")[2])
+            if files := [each for each in (place, *place.parents) if os.path.isfile(each)]:
+                raise UserError(f"{files[0]} is a file, not a folder")
             if is_same_folder(place, folder):
-                raise UserError("it is the run folder itself")
+                raise UserError("it is the run folder itself; give another run.dir, or set it to null")
             if is_same_folder(Store(place).folder, Store(folder).folder):
                 raise UserError(f"its checkpoints folder is the run's own, {Store(folder).folder}")
 
@@ -70,7 +72,8 @@ def owner_of_mirror(
             return own
         raise UserError(
             f"checkpoint.mirror={config.checkpoint.mirror} belongs to this run's copy in {theirs.place}, "
-            f"which has gone on since {folder} was copied. Name another mirror, or set it to null"
+            f"which has gone on since {folder} was copied. To go on from its newest step, copy its "
+            f"{MIRROR_FILE} into an empty run.dir. To go on from this folder's, name another mirror or null"
         )
     same_command = record.run_dir == config.provenance.run_dir and not _lives_elsewhere(theirs, folder)
     if step is None and (same_place or same_command):
@@ -83,29 +86,41 @@ def owner_of_mirror(
     )
 
 
-def refuse_another_command(config: Config, known: list[dict[str, Any]]) -> None:
+def refuse_another_command(config: Config, given: dict[str, Any], known: list[dict[str, Any]]) -> None:
     """An empty folder goes on from the mirror only with settings that the mirror's run is `known` to have."""
-    now = dotted(config.sections())
+    now = _experiment(given)
     differences = [
-        [
-            key
-            for key, was in dotted(settings).items()
-            if shapes_the_run(key) and _differ(was, now.get(key, was))
-        ]
-        for settings in filter(None, known)
+        [f"{key}={json.dumps(was)}" for key, was in each.items() if _differ(was, now.get(key, was))]
+        for each in map(_experiment, filter(None, known))
     ]
     if differences and all(differences):
-        key = differences[0][0]
-        raise UserError(
-            f"checkpoint.mirror={config.checkpoint.mirror} belongs to another run, which has "
-            f"{key}={json.dumps(value_at(known[0], key))}. Name another mirror, or set it to null. To go on "
-            f"with that run under new settings, copy its {MIRROR_FILE} into {config.run.dir}"
-        )
+        refuse_as_another_run(config, differences[0][0])
+
+
+def refuse_as_another_run(config: Config, difference: str) -> NoReturn:
+    raise UserError(
+        f"checkpoint.mirror={config.checkpoint.mirror} belongs to another run, which has {difference}. "
+        "Name another mirror, or set it to null. To go on with that run under new settings, copy its "
+        f"{MIRROR_FILE} into {config.run.dir}"
+    )
 
 
 def is_known(folder: Path, identity: Identity) -> bool:
     """Whether the folder says itself that it is this run's."""
     return (found := _stored_identity(folder)) is not None and found.id == identity.id
+
+
+def _experiment(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of a config's settings and phases that tell one experiment from another."""
+
+    def shaping(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if shapes_the_run(key)}
+
+    phases = [
+        {key: value for key, value in phase.items() if value is not None} | {"set": shaping(phase["set"])}
+        for phase in settings.get("phases", ())
+    ]
+    return shaping(dotted(settings)) | {"phases": [phase for phase in phases if phase["set"]]}
 
 
 def _differ(first: Any, second: Any) -> bool:

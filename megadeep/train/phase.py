@@ -23,7 +23,7 @@ from megadeep.parallel.shard import slots_of
 from megadeep.runtime.compute import ComputeRequest, choose_compute
 from megadeep.runtime.process_group import destroy_groups_but, outlast_heartbeat, process_groups
 from megadeep.runtime.session import Session
-from megadeep.train import changes
+from megadeep.train import changes, ownership
 from megadeep.train.batches import Batches
 from megadeep.train.inputs import Learned, Opened, open_inputs
 from megadeep.train.resume import ResumePlan
@@ -148,6 +148,9 @@ class PhaseBuilder:
         saved, record = plan.source.continued, self._opened.record
         data = continued_data(self._opened.data, saved)
         changed = changes.changed_settings(saved, record) if saved else {}
+        if plan.is_presumed and saved is not None and data.changed and not _brings_data(saved, record):
+            ownership.refuse_as_another_run(plan.config, "other data under the same file names")
+        _refuse_idle_reading(plan, self._opened.data)
         if self._dataset is not None:
             _refuse_other_training_data(plan, is_overridden="data.train" in changed)
         if saved is None or "train.profile" in changed:
@@ -202,6 +205,20 @@ def continued_data(data: Data, saved: Manifest | None) -> Data:
 def _follows(earlier: Opened, opened: Opened, data: Data | None, samples: int) -> Data | None:
     changes.refuse_incompatible(earlier.record, opened.record, "the phase before")
     return data and opened.data.continued(data.identity, samples)
+
+
+def _brings_data(saved: Manifest, now: RunRecord) -> bool:
+    """Whether a phase that changes the data begins just after the checkpoint."""
+    begun = saved.phases[: max(0, len(saved.phases) - len(now.phases))]
+    return any(key.startswith("data.") for phase in begun for key in phase["set"])
+
+
+def _refuse_idle_reading(plan: ResumePlan, data: Data) -> None:
+    """An override of how files are read needs such a file, here or in a phase to come."""
+    if not any(key.startswith("data.") for phase in plan.phases[0].config.phases for key in phase.set):
+        for key, needed in data.idle_settings.items():
+            if plan.config.provenance.overrides.get(key) is not None:
+                raise UserError(f"{key} would have no effect: it needs {needed}")
 
 
 def _refuse_other_training_data(plan: ResumePlan, is_overridden: bool) -> None:

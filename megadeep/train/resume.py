@@ -99,6 +99,7 @@ class ResumePlan:
     source: Source
     notes: Sequence[str] = ()  # for the log
     mirrored: Sequence[int] | None = None  # the mirror's steps, if it has answered
+    is_presumed: bool = False  # Only its command says that this is the mirror's run.
     undone: Undone | None = None  # if the load is a rollback
 
     @property
@@ -163,9 +164,10 @@ def plan_resume(config: Config, progressed: Callable[[], None] = lambda: None) -
         if source.checkpoint.name != folder_name(saved.step):
             raise UserError(f"{source.checkpoint} holds step {saved.step}; give it its own name back")
     config, history, notes = settle(config, saved, source.kind == "init_from", resumes)
-    if record is not None and saved is not None and resumes and not ownership.is_known(folder, identity):
-        ownership.refuse_another_command(config, [record.settings, saved.history.given])
-    return ResumePlan(config, identity, history, source, notes, mirrored)
+    is_presumed = record is not None and resumes and not ownership.is_known(folder, identity)
+    if is_presumed and record is not None and saved is not None:
+        ownership.refuse_another_command(config, history.given, [record.settings, saved.history.given])
+    return ResumePlan(config, identity, history, source, notes, mirrored, is_presumed)
 
 
 def own_checkpoints(config: Config, here: Sequence[int], mirrored: Sequence[int]) -> list[Location]:

@@ -16,6 +16,7 @@ from megadeep.runtime.session import Session
 from megadeep.runtime.stopping import StopRequest
 from megadeep.train.batches import Ranges
 from megadeep.train.changes import moves_the_loss
+from megadeep.train.held_failure import HeldFailure
 from megadeep.train.phase import Phase
 from megadeep.train.resume import Kind
 from megadeep.train.run_folder import RunFolder
@@ -40,6 +41,7 @@ class State:
     session: Session
     folder: RunFolder
     stop: StopRequest
+    failure: HeldFailure
     phase: Phase
     progress: Progress
     skipped: Ranges
@@ -111,7 +113,8 @@ class TrainerView:
     def evaluate(self, numbers: Sequence[int]) -> float:
         """The model's mean loss on those training samples, without dropout. All ranks must call it."""
         phase = self._state.phase
-        return phase.engine.evaluate(*phase.batches.numbered(numbers))
+        with self._state.failure.reading() as failed:
+            return phase.engine.evaluate(*phase.batches.numbered(numbers, failed))
 
     def say(self, text: str) -> None:
         """Adds a line to this rank's log. Rank 0 shows it too."""

@@ -171,12 +171,37 @@ def test_another_runs_mirror_is_left_alone(tmp_path, train, bucket):
         with pytest.raises(UserError, match=f"belongs to another run, that of {tmp_path / 'first'}"):
             train(tmp_path / name, settings)
     shutil.rmtree(tmp_path / "first")
-    for change in ({"run.seed": 1}, {"optimizer.lr": 1e-3}, {"data.train": __file__}):
+    phased = {"phases": [{"after_step": 4, "set": {"optimizer.lr": 1e-3}}]}
+    for change in ({"run.seed": 1}, {"optimizer.lr": 1e-3}, {"data.train": __file__}, phased):
         with pytest.raises(UserError, match=f"belongs to another run, which has {next(iter(change))}="):
             train(tmp_path / "first", settings, change)
     with pytest.raises(UserError, match=r"init_from=.* would have no effect"):
         train(tmp_path / "first", settings, {"train.init_from": tmp_path / "second"})
     assert (len(gate.writes), (tmp_path / "first").exists()) == (writes, False)
+
+
+def test_other_text_in_files_of_the_same_name_is_another_run(tmp_path, train):
+    for name in ("first", "moved", "other"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.txt").write_text(
+            " ".join(str(n * (2 + (name == "other"))) for n in range(999))
+        )
+
+    def start(name, steps):
+        settings = {"checkpoint.mirror": tmp_path / "mirror", "data.train": tmp_path / name / "train.txt"}
+        settings |= {"phases": [{"after_step": 3, "set": {"data.train": __file__}}]}
+        return train(tmp_path / "run", SHAPE, settings, {"train.stop_after": steps})
+
+    shutil.rmtree(start("first", 2).folder)
+    with pytest.raises(UserError, match="belongs to another run, which has other data"):
+        start("other", 3)
+    shutil.rmtree(start("moved", 3).folder)
+    assert start("moved", 4).column("step") == [1, 2, 3, 4]
+
+
+def test_a_path_through_a_file_is_a_mistake_and_no_outage(tmp_path, train):
+    with pytest.raises(UserError, match=r"test_mirror\.py is a file, not a folder"):
+        train(tmp_path, SHAPE, {"checkpoint.mirror": f"{__file__}/mirror"})
 
 
 def test_with_no_answer_an_empty_folder_waits_and_a_full_one_goes_on(tmp_path, server, train, bucket):

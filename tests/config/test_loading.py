@@ -277,8 +277,9 @@ def test_a_moved_run_folder_goes_on_where_it_lies(files, tmp_path):
     files({"by-hand/config.yaml": CLEAN, "by-hand/events.jsonl": ""})
     assert load_config("moved/config.yaml").run.dir == str(tmp_path / "moved")
     assert load_config("moved/config.yaml", ["run.dir=other"]).run.dir == str(tmp_path / "other")
-    for name in ("moved/copy.yaml", "plain/config.yaml", "child.yaml", "by-hand/config.yaml"):
+    for name in ("moved/copy.yaml", "plain/config.yaml", "by-hand/config.yaml"):
         assert load_config(name).run.dir == str(tmp_path / "runs/é")
+    assert load_config("child.yaml").run.dir == str(tmp_path / "runs/child")
     Path("runs").mkdir()
     Path("runs/é").symlink_to("../moved")
     assert load_config("moved/config.yaml").run.dir == str(tmp_path / "runs/é")

@@ -313,6 +313,22 @@ def test_no_source_trains_on_the_end_that_another_sets_aside(best_and_all):
     assert len(opened(bests, valid=0.1).valid)
 
 
+@pytest.mark.parametrize("part", [slice(0, 900), slice(-900, None)], ids=["head", "tail"])
+def test_a_file_that_was_cut_from_another_is_not_validated_on(tmp_path, part):
+    text, other = (random.Random(seed).randbytes(2000).hex() for seed in range(2))
+    write(tmp_path / "corpus/a.txt", other)
+    write(tmp_path / "corpus/b.txt", text)
+    write(tmp_path / "cut.txt", text[part])
+    write(tmp_path / "alike.txt", text[:300] + other[::-1][:600] + text[-300:])
+    prepare(tmp_path / "corpus/b.txt", "--out", tmp_path / "b", "--workers", 1)
+    cut, alike = str(tmp_path / "cut.txt"), str(tmp_path / "alike.txt")
+    for whole in (str(tmp_path / name) for name in ("corpus/b.txt", "corpus", "b")):
+        for train, valid in ((whole, cut), (cut, whole), ([whole, cut], 0.1)):
+            with pytest.raises(UserError, match=r"cut\.txt is the beginning or the end of"):
+                opened(train, valid=valid)
+        assert len(opened([whole, cut], valid=alike).valid)
+
+
 def test_nor_has_one_in_an_earlier_phase(best_and_all):
     best, _, everything = best_and_all
     second = opened(everything, valid=0).continued(opened(best, valid=0.1).identity, 5)

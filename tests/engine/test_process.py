@@ -41,7 +41,7 @@ def _losses(world, config, evaluates):
     for step in (1, 2, 3):
         losses.append(job.engine.step(job.batches.for_step(step, 0), 1e-2)[:3])
         if evaluates:
-            job.engine.evaluate(*job.batches.validation(job.batches.data.valid))
+            job.engine.evaluate(*job.batches.validation(job.batches.data.valid, pytest.fail))
     return losses
 
 

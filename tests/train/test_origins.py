@@ -69,6 +69,8 @@ def test_any_run_from_its_config_starts_from_its_weights_wherever_it_lies(tmp_pa
         assert f"starting a new run at step 0, taking the weights from {moved}/checkpoints" in first_line
     fit(moved / "config.yaml", "train.steps=11")
     assert column(moved, "step")[-2:] == [10, 11]
+    fit(moved.rename(tmp_path / "far") / "config.yaml", f"run.dir={tmp_path / 'again'}", "train.steps=1")
+    assert column(tmp_path / "again", "step") == [1]
 
 
 @pytest.mark.slow

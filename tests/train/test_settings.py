@@ -141,6 +141,14 @@ def test_a_setting_that_the_others_make_idle_is_refused(config, override):
         load_config(config, [f"phases.1.set.{override}"])
 
 
+@pytest.mark.parametrize(
+    "setting", [{"data.key": "body"}, {"data.encoding": "cp1252"}, {"data.token_dtype": "uint16"}], ids=str
+)
+def test_a_way_to_read_files_needs_such_a_file(tmp_path, setting):
+    with pytest.raises(UserError, match=f"^{next(iter(setting))} would have no effect: it needs a file"):
+        train(tmp_path, setting)
+
+
 def test_it_is_enough_that_a_later_phase_needs_it(config):
     load_config(config, ["optimizer.decay_share=0.5", "phases.1.set.optimizer.schedule=wsd"])
 

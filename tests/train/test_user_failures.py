@@ -166,3 +166,56 @@ def test_a_dataset_that_fails_costs_no_step_either(tmp_path):
     with pytest.raises(OSError, match="a torn item"):
         in_a_process(_fit_on_a_shelf, small_config(tmp_path, SHORT), 1)
     assert Store(tmp_path).steps() == [3] == column(tmp_path, "step")[-1:]
+
+
+class Vanishes(megadeep.Callback):
+    """A dataset of which one rank can read nothing after a step, as if its disk had gone."""
+
+    def __init__(self, step, rank=0):
+        self.due, self.is_gone = (step, rank), False
+
+    def __len__(self):
+        return len(ITEMS)
+
+    def __getitem__(self, number):
+        if self.is_gone:
+            raise OSError("the disk has gone")
+        return ITEMS[number]
+
+    def on_step(self, trainer, metrics):
+        self.is_gone |= (trainer.step, trainer.rank) == self.due
+
+
+def _fit_on(config, dataset):
+    megadeep.Trainer(config, [dataset], dataset).fit()
+
+
+@pytest.mark.parametrize(("step", "saved"), [(1, 3), (2, 3), (3, 5), (5, 6), (6, 6)])
+def test_nor_does_one_that_validation_or_the_last_save_cannot_read(tmp_path, step, saved):
+    config = small_config(tmp_path / "run", SHORT, {"data.valid": 0.1})
+    with pytest.raises(OSError, match="the disk has gone"):
+        in_a_process(_fit_on, config, Vanishes(step))
+    assert Store(tmp_path / "run").steps() == [saved] == column(tmp_path / "run", "step")[-1:]
+    resumed, whole = (
+        train(tmp_path / name, SHORT, {"data.valid": 0.1}, dataset=ITEMS) for name in ("run", "whole")
+    )
+    assert resumed.column("loss") == whole.column("loss")
+
+
+@pytest.mark.parametrize("device", [{}, pytest.param(GPU, marks=pytest.mark.slow)], ids=["cpu", "gpu"])
+def test_all_ranks_save_if_one_cannot_read_its_validation_data(tmp_path, device):
+    config = small_config(tmp_path / "run", SHORT, {"data.valid": 0.1}, device, layout(2, 2))
+    statuses, _, err = as_launched(tmp_path, 4, _fit_on, config, Vanishes(2, 3), device=config.run.device)
+    assert (statuses, "the disk has gone" in err, Store(tmp_path / "run").steps()) == ([1] * 4, True, [3])
+
+
+class GoesBackTooFar(megadeep.Callback):
+    def on_step(self, trainer, metrics):
+        if trainer.step == 3:
+            trainer.roll_back(2)
+
+
+def test_a_rollback_to_nowhere_saves_the_present_step(tmp_path):
+    with pytest.raises(megadeep.RunError, match="nothing to roll back to"):
+        train(tmp_path, SHORT, callbacks=[GoesBackTooFar()])
+    assert Store(tmp_path).steps() == [3]
