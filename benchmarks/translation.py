@@ -130,7 +130,7 @@ def gap_is_clear() -> bool:
     logged = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["valid_loss"]
     print(f"validation loss in nats a token, on {len(sources):,} verses and {tokens:,} tokens")
     print(f"  right sources: {right.sum() / tokens:.4f} (the training run logged {logged:.4f})")
-    lengths = sources.ne(data.vocabulary.markers["pad"]).sum(dim=1)
+    lengths = sources.ne(data.vocabulary.pad_id).sum(dim=1)
     # The verses are in random order already.
     orders = {"shuffled": torch.arange(len(sources)), "shuffled by length": lengths.argsort(stable=True)}
     clear = True
