@@ -121,7 +121,8 @@ def test_four_times_the_depth_moves_no_logit_by_1e_4(tmp_path, capsys, monkeypat
     assert 0 < events(tmp_path / "64", "grow")[0]["logit_change"] < 1e-4
     assert "16 -> 64 layers" in output and "train.steps=N" in output
     manifest, config = newest(tmp_path / "64").manifest, megadeep.load_config(tmp_path / "64" / "config.yaml")
-    assert config == small_config(tmp_path / "64", SOURCE, done, {"model.layers": 64})
+    named = {"train.init_from": newest(tmp_path / "64").folder}
+    assert config == small_config(tmp_path / "64", SOURCE, done, {"model.layers": 64}, named)
     assert manifest.constants["decoder"] == pytest.approx(constants(config.model, "decoder"))
     assert manifest.scaling.groups == Scaling.new(config.model, config.optimizer).groups
     assert max(file.size for file in manifest.files.values()) < 1_300_000
@@ -153,7 +154,7 @@ def test_training_goes_on_at_the_same_samples_on_any_layout(tmp_path, capsys, so
     assert "from step 6 of 12" in output
     shutil.copytree(tmp_path / "one", tmp_path / "split")
     assert megadeep.load_config(tmp_path / "split" / "config.yaml") == small_config(
-        tmp_path / "split", DEEPER, layout(tensor=2)
+        tmp_path / "split", DEEPER, layout(tensor=2), {"train.init_from": newest(tmp_path / "split").folder}
     )
     single, split = train(tmp_path / "one", DEEPER), train(tmp_path / "split", DEEPER, layout(2, 2))
     assert_same_run(split, single)

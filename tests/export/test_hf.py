@@ -73,14 +73,14 @@ CASES |= {
 def shrunk(name):
     """A shipped config's family and block, at the size of the other cases."""
     model = load_config(name).model.model_dump(
-        exclude={"layers", "encoder_layers", "hidden", "heads", "ffn_hidden"}
+        exclude={"layers", "encoder_layers", "hidden", "heads", "ffn_hidden", "ffn_ratio"}
     )
     model["kv_heads"] = model["kv_heads"] and 2
     return model["arch"], USUAL | {f"model.{key}": value for key, value in model.items()}
 
 
 SHIPPED = {"tiny-skip": "Megadeep", "tiny-encoder": "Megadeep", "tiny-encoder-decoder": "Megadeep"}
-SHIPPED |= {"deep-7b": "Megadeep", "deep-1b-muon": "MiniMax", "deep-7b-muon": "MiniMax"}
+SHIPPED |= {"deep-7b": "Megadeep", "tiny": "MiniMax", "deep-1b-muon": "MiniMax", "deep-7b-muon": "MiniMax"}
 CASES |= {
     f"{SHIPPED.get(name, 'stock')}, {name}": shrunk(name)
     for name in shipped_configs()

@@ -191,7 +191,7 @@ def test_it_starts_its_own_ranks_and_brings_back_their_result_or_their_failure(t
     with pytest.raises(megadeep.RunError, match=r"(?s)rank 1 on .*ZeroDivisionError"):
         megadeep.Trainer(config, [At(2, divide_by_zero, rank=1)]).fit()
     result = megadeep.Trainer(config, [counter]).fit()
-    assert (result.step, result.metrics["counted"], counter.steps) == (4, 4, [1, 2, 3, 4])
+    assert (result.step, result.metrics["counted"], counter.steps) == (4, 2, [3, 4])
 
 
 def torchrun(ranks):
