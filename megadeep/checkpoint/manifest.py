@@ -225,6 +225,11 @@ class Manifest(Progress, RunRecord):
         return sum(tensor.numel for tensor in self.tensors.values())
 
     @property
+    def tokens_before_last_step(self) -> int:
+        """What `tokens_read` was one step earlier."""
+        return self.tokens_read - int(self.config["train"]["global_batch"]) * self.spec.seq_len
+
+    @property
     def progress(self) -> Progress:
         return Progress(**{name: getattr(self, name) for name in Progress.model_fields})
 

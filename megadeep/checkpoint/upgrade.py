@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from megadeep.checkpoint.identity import Identity, new_id
@@ -39,7 +40,7 @@ def manifest(content: Json, checksum: str, read: Read) -> Json:
     """Today's fields for a manifest of format 1 or 2."""
     if content["version"] > 2:
         return content
-    content = dict(content)
+    content, read = dict(content), cache(read)  # Each read may be a request to a store.
     config = {name: _defaults(name) | content["config"].get(name, {}) for name in sections()}
     model, optimizer = ModelConfig.model_validate(config["model"]), config["optimizer"]
     typed = optimizer["depth_scaling"]

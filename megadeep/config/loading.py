@@ -100,12 +100,11 @@ def resolve_config(
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     """A copy with these dotted keys changed, and the other derived ones derived again."""
     settings: dict[str, Any] = config.model_dump(mode="json")
-    for key, value in (
-        dict.fromkeys(config.provenance.derived & unstated_keys(config)) | dict(values)
-    ).items():
+    keys = unstated_keys(config)
+    for key, value in (dict.fromkeys(config.provenance.derived & keys) | dict(values)).items():
         settings = _changed(settings, key, value)
     changed = _with_resolved_phases(_validated(settings, {}))
-    unstated = {key: value_at(changed.sections(), key) for key in unstated_keys(config)}
+    unstated = {key: value for key, value in dotted(changed.sections()).items() if key in keys}
     return changed.with_provenance(replace(config.provenance, unstated=unstated))
 
 

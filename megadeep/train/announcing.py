@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from megadeep.checkpoint.url import StoreError, Url, read_or_empty
+from megadeep.config.loading import value_at
 from megadeep.errors import MirrorUnavailable, ReportedError
 from megadeep.model.cuts import StagePlan
 from megadeep.model.spec import ModelSpec
@@ -114,9 +115,7 @@ def _record_start(state: State, parameters: int) -> None:
     say(f"model: {model.residual} {model.arch}, {depth} layers × {model.hidden}, {parameters:,} parameters")
     derived = sorted(phase.plan.config.provenance.derived)
     if derived and not steps.number:
-        values = (
-            f"{key}={phase.record.config[key.partition('.')[0]][key.partition('.')[2]]}" for key in derived
-        )
+        values = (f"{key}={value_at(phase.record.config, key)}" for key in derived)
         say(f"derived for this model: {' '.join(values)}")
     say(f"ranks: {layout.ranks} ({layout}) on {compute.device.type} in {compute.precision}")
     for line in (*map(_stage_line, stages), *compute.describe(config)):

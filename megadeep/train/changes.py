@@ -59,9 +59,9 @@ def refuse_unfit(saved: Manifest, now: RunRecord, path: object, weights_only: bo
             f"optimizer.name cannot change: {path} holds the state of {was}, not of {name}. "
             f"Set it back, or {weights_alone}"
         )
-    train, read = TrainConfig.model_validate(now.config["train"]), saved.tokens_read
-    last_step = saved.config["train"]["global_batch"] * saved.spec.seq_len  # It may pass `train.tokens`.
-    if saved.step > train.steps if train.steps is not None else read - last_step >= (train.tokens or 0):
+    train = TrainConfig.model_validate(now.config["train"])
+    read = saved.tokens_before_last_step  # The last step may pass `train.tokens`.
+    if saved.step > train.steps if train.steps is not None else read >= (train.tokens or 0):
         raise UserError(f"{train.length} is before the checkpoint {path}. Raise it, or {weights_alone}")
 
 

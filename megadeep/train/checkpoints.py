@@ -210,9 +210,8 @@ class CheckpointManager:
         periods = state.phase.config.checkpoint.keep_every, saved.config["checkpoint"]["keep_every"]
         found = {step for step in self._store.steps() for every in periods if every and step % every == 0}
         # A phase may have been added since, to begin just here.
-        last_step = saved.config["train"]["global_batch"] * saved.spec.seq_len
         if state.phase.steps.number > phases_begun(
-            plan.config, progress.step - 1, progress.tokens_read - last_step
+            plan.config, progress.step - 1, saved.tokens_before_last_step
         ):
             found.add(progress.step)
         return {step for step in (*saved.milestones, *found) if step <= progress.step}

@@ -32,8 +32,8 @@ def settle(config: Config, saved: Manifest | None, weights_only: bool, resumes: 
     defaults, progress = _defaults_of(saved, weights_only), saved.progress if saved else Progress()
     if weights_only:
         before, progress = History(), Progress()
-    kept = {key: value for key, value in defaults.items() if key in unstated_keys(config)}
-    today = dotted(config.sections())
+    unstated, today = unstated_keys(config), dotted(config.sections())
+    kept = {key: value for key, value in defaults.items() if key in unstated}
     moved = [f"{key}={json.dumps(value)}" for key, value in kept.items() if value != today[key]]
     notes = [
         f"kept from the checkpoint, though a new run would get other defaults: {' '.join(moved)}"

@@ -90,13 +90,14 @@ class Hooks:
     def for_a_save(self) -> tuple[States, set[int] | None]:
         """Collective. Their state, and the steps that they keep from pruning, or None if one cannot say."""
         states, kept, answers = dict(self._carried), set[int](), 0
-        for name, callback in (named := self._users | self._ours).items():
+        stateful = _stateful(named := self._users | self._ours)
+        for name, callback in named.items():
             with self._failure.holding():
                 kept |= set(callback.kept_checkpoints())
                 answers += 1
             with self._failure.holding():
                 try:
-                    states |= {name: state_of(callback)} if name in _stateful(named) else {}
+                    states |= {name: state_of(callback)} if name in stateful else {}
                 except UserError as error:
                     self._session.console.warn(f"{error}; this checkpoint is saved without that state")
         if self._users:
