@@ -220,8 +220,9 @@ small = ["model.layers=2", "run.device=cpu", "train.steps=2", "data.valid=0"]
 try:
     megadeep.Trainer(megadeep.load_config("tiny", [*small, "data.train=absent"])).fit()
 except megadeep.UserError as error:
-    print("caught:", error, flush=True)
-print(megadeep.Trainer(megadeep.load_config("tiny", [*small, "run.dir=a"])).fit().step, "steps", flush=True)
+    print(f"caught: {error}", flush=True)
+step = megadeep.Trainer(megadeep.load_config("tiny", [*small, "run.dir=a"])).fit().step
+print(f"{step} steps\\n", end="", flush=True)  # One write, as the ranks share an unbuffered output.
 megadeep.Trainer(megadeep.load_config("tiny", [*small, "run.dir=b"]), [At(1, divide_by_zero, rank=1)]).fit()
 """
 
