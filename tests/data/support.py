@@ -12,6 +12,7 @@ import tokenizers
 from megadeep.cli import prepare as prepare_command
 from megadeep.config.data import DataConfig
 from megadeep.data import open_data
+from megadeep.data.tokenizer.formats import gpt2_in_first_format
 
 END, PAD, MASK = 256, 257, 258
 SHARED = Path(__file__).parents[3] / "shared" / "data"
@@ -117,3 +118,36 @@ def bpe_files(folder):
     tokens = [*alphabet, *("".join(pair) for pair in merges), "<|endoftext|>"]
     write(folder / "merges.txt", "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in merges))
     return write(folder / "vocab.json", json.dumps({token: number for number, token in enumerate(tokens)}))
+
+
+def bpe_definition(folder, special=("<|endoftext|>",)):
+    """The same as the content of a tokenizer.json, with these special tokens."""
+    vocab = json.loads(bpe_files(folder).read_text())
+    merges = [line.split() for line in (folder / "merges.txt").read_text().splitlines()[1:]]
+    (folder / "vocab.json").unlink(), (folder / "merges.txt").unlink()
+    vocab |= {
+        token: len(vocab) + at for at, token in enumerate(each for each in special if each not in vocab)
+    }
+    return gpt2_in_first_format(vocab, merges, list(special))
+
+
+def starting(token, token_id):
+    """A post-processor that puts the token before a text."""
+    pieces = [{"SpecialToken": {"id": token, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    pair, special = [*pieces, {"Sequence": {"id": "B", "type_id": 0}}], {"id": token, "ids": [token_id]}
+    tokens = {token: special | {"tokens": [token]}}
+    return {"type": "TemplateProcessing", "single": pieces, "pair": pair, "special_tokens": tokens}
+
+
+def starting_tokenizer(folder, settings=()):
+    """Like Llama's, it puts <s>, id 264, before a text. 263 ends a document, 265 a turn and 266 a call."""
+    definition = bpe_definition(folder, ("<|endoftext|>", "<s>", "<turn>", "<call>"))
+    write(folder / "tokenizer.json", json.dumps(definition | {"post_processor": starting("<s>", 264)}))
+    if settings is not None:
+        usual = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": "<s>",
+            "eos_token": "<|endoftext|>",
+        }
+        write(folder / "tokenizer_config.json", json.dumps(usual | dict(settings)))
+    return folder

@@ -1,12 +1,10 @@
 import json
 import random
-import sys
 from dataclasses import replace
 
 import huggingface_hub
 import pytest
 import tokenizers
-from huggingface_hub.errors import EntryNotFoundError
 
 from megadeep.data.text import decoding, jobs
 from megadeep.data.text.direct import read_direct
@@ -196,21 +194,14 @@ def test_training_counts_special_tokens_in_its_log_or_keeps_them_as_text(tmp_pat
     assert 263 not in data.train.batch(range(60)).inputs
 
 
-def test_a_hub_name_without_the_client_names_the_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(UserError, match="pip install huggingface-hub"):
-        load_tokenizer("org/model")
-
-
 def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
-    def download(name, file_name):
+    def download(name, allow_patterns):
         if name != "org/model":
             raise OSError("404 Client Error\nand a page of advice")
-        if not (tmp_path / file_name).exists():
-            raise EntryNotFoundError(file_name)
-        return str(tmp_path / file_name)
+        assert "merges.txt" in allow_patterns and not any("safetensors" in each for each in allow_patterns)
+        return str(tmp_path)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     bpe_files(tmp_path)
     assert load_tokenizer("org/model").record.to_json()["vocab_size"] == 264
     with pytest.raises(UserError, match=r"'org/typo' is not a file.*404 Client Error$"):

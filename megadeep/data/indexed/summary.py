@@ -14,9 +14,9 @@ from megadeep.data.indexed.files import DatasetFiles
 from megadeep.data.indexed.meta import Meta, read_meta
 from megadeep.data.indexed.reader import IndexedDataset
 from megadeep.data.indexed.scanning import blocks
-from megadeep.data.text.decoding import read_text
+from megadeep.data.text.decoding import MAX_JSON_BYTES, read_text
 from megadeep.data.tokenizer.core import Tokenizer
-from megadeep.data.tokenizer.loading import MAX_TOKENIZER_BYTES, restore_tokenizer
+from megadeep.data.tokenizer.loading import restore_tokenizer
 from megadeep.errors import UserError
 
 _SAMPLE_TOKENS = 128
@@ -140,7 +140,7 @@ def _verify_tokens(dataset: IndexedDataset, meta: Meta | None) -> int:
 
 
 def _stored_tokenizer(files: DatasetFiles, meta: Meta) -> Tokenizer | None:
-    definition = read_text(files.tokenizer, MAX_TOKENIZER_BYTES) if os.path.exists(files.tokenizer) else None
+    definition = read_text(files.tokenizer, MAX_JSON_BYTES) if os.path.exists(files.tokenizer) else None
     try:
         return restore_tokenizer(replace(meta.tokenizer, definition=definition))
     except UserError as error:

@@ -2,11 +2,14 @@
 
 import codecs
 import io
+import json
 import os
 import stat
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from megadeep.data.text import compression
 from megadeep.errors import UserError
@@ -14,6 +17,7 @@ from megadeep.errors import UserError
 BLOCK_BYTES = 2**18
 MAX_RECORD_BYTES = 64 * 2**20
 """Of a line or a Parquet value. A text file has no such limit, because it is read in parts."""
+MAX_JSON_BYTES = 256 * 2**20
 
 BAD_BYTES = "\udcff"
 """Stands for bytes that cannot be decoded, so that one record is at fault and not the rest of its file."""
@@ -128,3 +132,16 @@ def read_text(path: str, max_bytes: int) -> str:
         line = text.count("\n") + 1
         raise UserError(f"{path}, line {line}: not valid UTF-8")
     return text
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    """A JSON file of settings, or a tokenizer's."""
+    try:
+        content = json.loads(read_text(str(file), MAX_JSON_BYTES))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} does not hold a JSON object")
+    return content

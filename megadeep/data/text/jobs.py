@@ -1,7 +1,7 @@
 """Documents or sentence pairs gathered into jobs of about equal size, and each job turned into tokens."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,9 +13,12 @@ from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import UserError
 
 JOB_CHARACTERS = 2**20
+CONTEXT_CHARACTERS = 256
+"""So much of the text around a place decides how it is tokenised."""
 
 _JOB_DOCUMENTS = 4096
-_CONTEXT_CHARACTERS = 256
+
+Encode = Callable[[Sequence[str]], list[Tokens]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class WholeRecords:
         sides = [without_end_tokens(ids, end_id) for ids in encoded]
         records = zip(*(sides[side::width] for side in range(width)), strict=True)
         kept = [ids for record in records if all(map(len, record)) for ids in record]
+        if width == 1 and tokenizer.starts_documents:
+            kept = list(map(tokenizer.with_start, kept))
         end = np.array([end_id], dtype)
         tokens = np.concatenate(
             [end[:0], *(part for ids in kept for part in (ids, end))], dtype=dtype, casting="unsafe"
@@ -69,8 +74,10 @@ class DocumentPart:
     def encode(self, tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
         ids = tokenizer.encode([self.text])[0][self.context_tokens :]
         special = tokenizer.count_special(
-            [self.text[_CONTEXT_CHARACTERS if self.context_tokens else 0 :]], [ids]
+            [self.text[CONTEXT_CHARACTERS if self.context_tokens else 0 :]], [ids]
         )
+        if not self.context_tokens and tokenizer.starts_documents:
+            ids = tokenizer.with_start(ids)
         if not self.is_last:
             return Encoded(ids.astype(dtype), NO_TOKENS, 0, special)
         end_id = tokenizer.record.end_id
@@ -97,7 +104,7 @@ def gather(items: Iterable[tuple[str, ...] | Job]) -> Iterator[Job]:
         yield WholeRecords(records)
 
 
-def in_parts(name: str, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str] | DocumentPart]:
+def in_parts(name: str, blocks: Iterable[str], encode: Encode) -> Iterator[tuple[str] | DocumentPart]:
     """A short document whole, or a long one in parts that give the tokens that it would give whole.
 
     Tokenizers look at neighbouring text, and some treat the start of a text specially. So a cut goes only
@@ -110,15 +117,25 @@ def in_parts(name: str, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator
         uncut += block
         if len(uncut) < JOB_CHARACTERS // 2:
             continue
-        latest = len(uncut) - _CONTEXT_CHARACTERS
-        for cut in range(latest, latest - _CONTEXT_CHARACTERS, -1):
-            start = cut - _CONTEXT_CHARACTERS
-            context, with_rest = tokenizer.encode([uncut[start:cut], uncut[start:]])
+        latest = len(uncut) - CONTEXT_CHARACTERS
+        for cut in range(latest, latest - CONTEXT_CHARACTERS, -1):
+            start = cut - CONTEXT_CHARACTERS
+            context, with_rest = encode([uncut[start:cut], uncut[start:]])
             if np.array_equal(context, with_rest[: len(context)]):
                 yield DocumentPart(uncut[:cut], context_tokens, is_last=False)
                 uncut, context_tokens, has_cut = uncut[start:], len(context), True
                 break
     yield DocumentPart(uncut, context_tokens, is_last=True) if has_cut else (uncut,)
+
+
+def encode_in_parts(text: str, encode: Encode) -> Tokens:
+    """The ids of a text of any length. At once, a tokenizer would take a hundred times its size."""
+    if len(text) < JOB_CHARACTERS:
+        return encode([text])[0]
+    step = JOB_CHARACTERS // 4
+    parts = in_parts("an example", (text[at : at + step] for at in range(0, len(text), step)), encode)
+    texts = ((part[0], 0) if isinstance(part, tuple) else (part.text, part.context_tokens) for part in parts)
+    return np.concatenate([encode([each])[0][context:].astype(np.int32) for each, context in texts])
 
 
 def without_end_tokens(ids: Tokens, end_id: int | None) -> Tokens:

@@ -21,14 +21,22 @@ _TODAY = datetime(2025, 1, 1)  # Every rank and every resume must get the same t
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    source: str
+    sources: dict[str, str]
+    """By name. Most tokenizers have only `default`."""
     tokens: dict[str, str]
     """The special tokens that it may name, such as `eos_token`."""
+
+    def source_for(self, tools: Any) -> str:
+        """As `transformers` chooses. It raises ValueError."""
+        name = "tool_use" if tools is not None and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise ValueError(f"of the chat templates {sorted(self.sources)}, none is named 'default'")
+        return self.sources[name]
 
     def check(self) -> None:
         """Raises ValueError unless it is Jinja."""
         try:
-            _compiled(self.source)
+            _compiled(self.source_for(None))
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno} of the chat template: {error.message}") from None
 
@@ -37,9 +45,9 @@ class ChatTemplate:
     ) -> str:
         """As `transformers` does. `prompting` opens the assistant's next turn. It raises ValueError."""
         given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompting}
-        parts, size = [], 0
+        source, parts, size = self.source_for(tools), [], 0
         try:
-            for part in _compiled(self.source).generate(self.tokens | given):
+            for part in _compiled(source).generate(self.tokens | given):
                 parts.append(part)
                 if (size := size + len(part)) > MAX_CHAT_CHARACTERS:
                     _refuse(f"it gives more than {MAX_CHAT_CHARACTERS:,} characters")

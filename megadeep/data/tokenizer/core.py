@@ -16,7 +16,13 @@ import xxhash
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.data.batch import Tokens
 from megadeep.data.tokenizer.chat import ChatTemplate, without_marks
-from megadeep.data.tokenizer.formats import in_first_format, without_special_pieces
+from megadeep.data.tokenizer.formats import (
+    END_TOKEN_KEY,
+    START_TOKEN_KEY,
+    in_first_format,
+    with_model_keys,
+    without_special_pieces,
+)
 from megadeep.errors import UserError
 
 OLD_LIBRARY = tokenizers.__version__.startswith("0.")  # It is slower, but `transformers` 5 insists on it.
@@ -43,28 +49,42 @@ class TokenizerRecord:
     chat_template: str | None = field(default=None, repr=False, compare=False)
     special_tokens: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     """By role, such as `bos_token`, as a Hugging Face folder names them."""
+    named_templates: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """The chat templates besides the default one, such as `tool_use`."""
+    start_id: int | None = None
+    """The token that comes before each text, if the tokenizer has one do so."""
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return ({"default": self.chat_template} if self.chat_template else {}) | self.named_templates
 
     @property
     def chat(self) -> ChatTemplate | None:
-        return None if self.chat_template is None else ChatTemplate(self.chat_template, self.special_tokens)
+        return ChatTemplate(self.templates, self.special_tokens) if self.templates else None
+
+    def with_templates(self, templates: dict[str, str]) -> "TokenizerRecord":
+        named = {name: source for name, source in templates.items() if name != "default"}
+        return replace(self, chat_template=templates.get("default"), named_templates=named)
 
     def chatting_as(self, other: "TokenizerRecord") -> "TokenizerRecord":
-        """With that one's chat template, and the special tokens that it names."""
+        """With that one's chat templates, and the special tokens that they name."""
+        kept = self.templates if self.chat_template == other.chat_template else {}
         tokens = self.special_tokens | other.special_tokens
-        return replace(self, chat_template=other.chat_template, special_tokens=tokens)
+        return replace(self.with_templates(kept | other.templates), special_tokens=tokens)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "fingerprint": self.fingerprint,
-            "vocab_size": self.vocab_size,
-            "end_id": self.end_id,
-        } | {name: value for name in ("chat_template", "special_tokens") if (value := getattr(self, name))}
+        always = {name: getattr(self, name) for name in ("name", "fingerprint", "vocab_size", "end_id")}
+        rest = ("start_id", "chat_template", "named_templates", "special_tokens")
+        return always | {name: value for name in rest if (value := getattr(self, name)) not in (None, {})}
 
     @classmethod
     def unknown(cls, vocab_size: int) -> "TokenizerRecord":
         """For ids that came with no word on the tokenizer that made them."""
         return cls("unknown", "unknown", vocab_size, None)
+
+
+def token_name(token: int | None) -> str:
+    return "no token" if token is None else f"id {token}"
 
 
 class Tokenizer(ABC):
@@ -91,6 +111,23 @@ class Tokenizer(ABC):
     def encode_chats(self, texts: Sequence[str]) -> list[Tokens]:
         """As `encode`, but the end token that a template spells out always becomes its id."""
         return self.encode(texts)
+
+    @property
+    def starts_documents(self) -> bool:
+        """Where one token is both, the end of a document is the start of the next."""
+        return self.record.start_id not in (None, self.record.end_id)
+
+    def with_start(self, ids: Tokens) -> Tokens:
+        """A text's ids after the start token, unless there is none or the text has spelt it out."""
+        if (start := self.record.start_id) is None or (len(ids) and ids.item(0) == start):
+            return ids
+        return np.concatenate([[start], ids], dtype=np.int64, casting="unsafe")
+
+    def standalone_definition(self) -> str | None:
+        """A tokenizer.json that needs no other file to say how documents start and end."""
+        markers = {END_TOKEN_KEY: self.record.end_id, START_TOKEN_KEY: self.record.start_id}
+        spelt = {key: self.spelling(token) for key, token in markers.items() if token is not None}
+        return self.record.definition and with_model_keys(self.record.definition, spelt)
 
     def turn_end_id(self) -> int | None:
         """The special token with which the chat template closes an assistant's turn, if there is one."""
@@ -182,6 +219,19 @@ class LibraryTokenizer(Tokenizer):
         except Exception as error:
             raise UserError(f"the tokenizer cannot encode some of the text: {error}") from None
         return cast(list[Tokens], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+
+    def id_of(self, spelling: str) -> int | None:
+        return self._compiled.token_to_id(spelling)
+
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The ids that its own post-processor would put before and after a text."""
+        text = self.decode([self._widest_ordinary_range[1] - 1])
+        try:
+            bare, framed = (self._compiled.encode(text, add_special_tokens=add).ids for add in (False, True))
+        except Exception:  # A closed vocabulary with no unknown token.
+            return [], []
+        at = next((at for at in range(len(framed)) if bare and framed[at : at + len(bare)] == bare), None)
+        return ([], []) if at is None else (framed[:at], framed[at + len(bare) :])
 
     def with_special_as_text(self) -> Tokenizer:
         other = copy.copy(self)

@@ -6,7 +6,7 @@ from typing import Any
 
 Part = dict[str, Any]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
-END_TOKEN_KEY = "megadeep_end_token"
+END_TOKEN_KEY, START_TOKEN_KEY = "megadeep_end_token", "megadeep_start_token"
 """Under "model", where every version of the library passes over a key that it does not know."""
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -36,9 +36,9 @@ def gpt2_in_first_format(vocab: dict[str, int], merges: list[tuple[str, str]], s
     return first_format(model, {token: vocab[token] for token in special}, pre_tokenizer=words, decoder=words)
 
 
-def with_end_token(definition: str, end_token: str) -> str:
+def with_model_keys(definition: str, keys: dict[str, str]) -> str:
     """Edits the text, because parsing and writing a large vocabulary is slow."""
-    entry = f'"{END_TOKEN_KEY}":{json.dumps(end_token)},'
+    entry = "".join(f'"{key}":{json.dumps(value)},' for key, value in keys.items())
     return re.sub(r'"model":\s*\{', lambda start: start[0] + entry, definition, count=1)
 
 

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from megadeep.config.data import BYTE_TOKENIZER
-from megadeep.data.text.decoding import TextFile, read_text
+from megadeep.data.text.decoding import MAX_JSON_BYTES, TextFile, read_object, read_text
 from megadeep.data.text.foreign import TOKENIZERS, foreign_format
 from megadeep.data.tokenizer.chat import ChatTemplate
 from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
-from megadeep.data.tokenizer.formats import END_TOKEN_KEY, gpt2_in_first_format
+from megadeep.data.tokenizer.folder import FILES, MAX_TEMPLATE_BYTES, Folder
+from megadeep.data.tokenizer.formats import END_TOKEN_KEY, START_TOKEN_KEY, gpt2_in_first_format
+from megadeep.data.tokenizer.hub import download
 from megadeep.errors import UserError
 
-MAX_TOKENIZER_BYTES = 256 * 2**20
-MAX_TEMPLATE_BYTES = 2**20
 _IN_A_FOLDER = ("tokenizer.json", "vocab.json")
+_OTHER_VOCABULARIES = ("tekken*.json", "*.model*", "*.spm", "*.tiktoken", "vocab.txt", "*.gguf")
+_LIKE_GPT2 = (None, "GPT2", "Qwen2", "Roberta", "Bart", "PreTrained", "TokenizersBackend")
 
 # RoBERTa ends with </s>, but also has the <|endoftext|> of GPT-2, whose vocabulary it took.
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
@@ -29,40 +31,63 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
         if end_token is not None:
             raise UserError("the byte tokenizer always ends documents with id 256; name no end token")
         return ByteTokenizer()
-    file = _local_file(Path(name)) if os.path.isabs(name) else _download(name)
+    path = Path(name) if os.path.isabs(name) else _download(name)
+    file = _own_file(path)
+    folder = Folder(file.parent) if file.name in _IN_A_FOLDER else None
     try:
-        definition = _read(file)
+        if folder and path.is_dir() and _needs_transformers(file, folder):
+            definition, roles = _by_transformers(path)
+        else:
+            definition, roles = folder.applied(_read(file)) if folder else (_read(file), {})
         if end_token is None:
-            end_token = _named_tokens(file).get("eos_token") or definition["model"].get(END_TOKEN_KEY)
+            end_token = roles.get("eos_token") or definition["model"].get(END_TOKEN_KEY)
         tokenizer = LibraryTokenizer(
             name, definition, _USUAL_END_TOKENS if end_token is None else [end_token]
         )
     except ValueError as error:
         raise UserError(f"{file} is not a usable tokenizer: {error}") from None
-    record, recorded = tokenizer.record, _recorded(file, tokenizer.record)
-    if end_token is not None and record.end_id is None:
+    if end_token is not None and tokenizer.record.end_id is None:
         raise UserError(f"the end token {end_token!r} is not in the vocabulary of {name}")
+    record = replace(tokenizer.record, start_id=_start_id(tokenizer, definition, folder, roles))
+    recorded = _recorded(file, record)
     tokenizer.record = replace(
-        record,
+        record.with_templates((folder and folder.templates()) or recorded.templates),
+        start_id=recorded.start_id,
         end_id=recorded.end_id if end_token is None else record.end_id,
-        chat_template=_configured_template(file) or recorded.chat_template,
-        special_tokens=_named_tokens(file) or recorded.special_tokens,
+        special_tokens=roles or recorded.special_tokens,
     )
     return tokenizer
 
 
+def trained_tokenizer(name: str, trained: TokenizerRecord) -> Tokenizer:
+    """The tokenizer that weights were `trained` with if `name` is that one, and otherwise the one it names.
+
+    The weights know their own start, end and chat template, whatever the files say today.
+    """
+    named = load_tokenizer(name)
+    if named.record.fingerprint == trained.fingerprint:
+        # A template that only the files have is no loss, and the weights may yet learn it.
+        chatting = named.record.chatting_as(trained) if trained.chat else named.record
+        tokens = named.record.special_tokens | trained.special_tokens
+        trained = replace(trained.with_templates(chatting.templates), name=name, special_tokens=tokens)
+    elif _bare_fingerprint(name) != trained.fingerprint:
+        return named
+    return restore_tokenizer(trained) or named
+
+
 def use_chat_template(tokenizer: Tokenizer, path: str) -> None:
-    """Replaces the tokenizer's own by that in a Jinja file."""
+    """Replaces all the tokenizer's own by that in a Jinja file."""
     if path.lower().endswith(".json"):
         raise UserError(f"{path} is JSON; save the text of its chat_template as a .jinja file")
     record = tokenizer.record
-    tokens = {} if record.end_id is None else {"eos_token": tokenizer.spelling(record.end_id)}
-    template = ChatTemplate(read_text(path, MAX_TEMPLATE_BYTES), tokens | record.special_tokens)
+    markers = {"eos_token": record.end_id, "bos_token": record.start_id}
+    tokens = {role: tokenizer.spelling(token) for role, token in markers.items() if token is not None}
+    template = ChatTemplate({"default": read_text(path, MAX_TEMPLATE_BYTES)}, tokens | record.special_tokens)
     try:
         template.check()
     except ValueError as error:
         raise UserError(f"{path}: {error}") from None
-    tokenizer.record = replace(record, chat_template=template.source, special_tokens=template.tokens)
+    tokenizer.record = replace(record.with_templates(template.sources), special_tokens=template.tokens)
 
 
 def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
@@ -83,16 +108,63 @@ def restore_tokenizer(record: TokenizerRecord) -> Tokenizer | None:
     return tokenizer
 
 
-def _local_file(path: Path) -> Path:
-    if not os.path.isdir(path):
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in (*_IN_A_FOLDER, *_OTHER_VOCABULARIES))
+
+
+def _own_file(path: Path) -> Path:
+    """The file to read. In a folder that has neither of ours, it is the tokenizer.json that it lacks."""
+    if not path.is_dir():
         return path
-    for name in _IN_A_FOLDER:
-        if os.path.exists(path / name):
-            return path / name
-    for pattern in ("tekken*.json", "*.model*", "*.spm", "*.tiktoken", "vocab.txt", "*.gguf"):
-        for file in filter(Path.is_file, sorted(path.glob(pattern))):
-            _refuse_foreign(file)
-    raise UserError(f"the folder {path} holds neither tokenizer.json nor vocab.json")
+    if not has_tokenizer(path):
+        raise UserError(f"the folder {path} holds neither tokenizer.json nor vocab.json")
+    return path / next((name for name in _IN_A_FOLDER if (path / name).exists()), _IN_A_FOLDER[0])
+
+
+def _needs_transformers(file: Path, folder: Folder) -> bool:
+    """Without a tokenizer.json, only the class knows how text is split."""
+    return folder.named_class not in _LIKE_GPT2 if file.name == "vocab.json" else not file.exists()
+
+
+def _by_transformers(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    try:
+        from transformers import AutoTokenizer
+
+        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return json.loads(theirs.backend_tokenizer.to_str()), dict(theirs.special_tokens_map)
+    except Exception as error:  # It is not installed, or raises whatever the class does.
+        reason = str(error).strip().partition("\n")[0]
+    if not (folder / "tokenizer_config.json").exists():
+        for pattern in _OTHER_VOCABULARIES:
+            for file in filter(Path.is_file, sorted(folder.glob(pattern))):
+                _refuse_foreign(file)
+    raise UserError(
+        f"{folder} has no tokenizer.json, so only transformers can read its tokenizer, and that failed: "
+        f"{reason}. `AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)` writes that file"
+    )
+
+
+def _start_id(
+    tokenizer: LibraryTokenizer, definition: dict[str, Any], folder: Folder | None, roles: dict[str, str]
+) -> int | None:
+    """A decoder's tokenizer puts one token before a text. An encoder's frames it, which training does not."""
+    spelt = definition["model"].get(START_TOKEN_KEY)
+    if spelt is None and folder and folder.settings:
+        before, after = tokenizer.framing()
+        if len(before) == 1 and (not after or folder.settings.get("add_bos_token")):
+            return before[0]
+        if folder.settings.get("add_bos_token") and not (folder.path / "tokenizer.json").exists():
+            spelt = roles.get("bos_token")
+    return None if spelt is None else tokenizer.id_of(spelt)
+
+
+def _bare_fingerprint(name: str) -> str | None:
+    """That of a folder's own file, without what the other files add to it."""
+    with suppress(UserError, ValueError):
+        if name != BYTE_TOKENIZER:
+            file = _own_file(Path(name) if os.path.isabs(name) else _download(name))
+            return LibraryTokenizer(name, _read(file), ()).record.fingerprint
+    return None
 
 
 def _refuse_foreign(file: Path) -> None:
@@ -101,39 +173,12 @@ def _refuse_foreign(file: Path) -> None:
 
 
 def _download(name: str) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError:
-        raise UserError(
-            f"{name!r} is not a file, and a tokenizer from the Hugging Face Hub needs its client: "
-            "`pip install huggingface-hub`"
-        ) from None
-
-    def fetch(file_name: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file_name))
-        except EntryNotFoundError:
-            return None
-
-    try:
-        file = fetch("tokenizer.json") or (fetch("merges.txt") and fetch("vocab.json"))
-        if file:
-            fetch("tokenizer_config.json")
-            fetch("chat_template.jinja")
-            return file
-        reason = (
-            "it has no tokenizer.json, or the Hub cannot be reached. A tokenizer in another format "
-            "is converted by `transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(OUT)`"
-        )
-    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        reason = str(error).strip().partition("\n")[0]
-    raise UserError(f"{name!r} is not a file, and no tokenizer of that name came from Hugging Face: {reason}")
+    return download(name, FILES, "is not a file, and no tokenizer of that name came from Hugging Face")
 
 
 def _read(file: Path) -> dict[str, Any]:
     _refuse_foreign(file)
-    content = _read_object(file)
+    content = read_object(file)
     if isinstance(content.get("model"), dict):
         return content
     for token, token_id in content.items():
@@ -145,18 +190,6 @@ def _read(file: Path) -> dict[str, Any]:
     return gpt2_in_first_format(content, _read_merges(file, content), end_tokens[:1])
 
 
-def _read_object(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(str(file), MAX_TOKENIZER_BYTES))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except RecursionError:
-        raise UserError(f"{file} is nested too deeply") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{file} does not hold a JSON object")
-    return content
-
-
 def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
     names = [f"{vocab_file.stem.removesuffix('vocab')}merges.txt", "merges.txt", "vocab.bpe"]
     file = next((vocab_file.with_name(name) for name in names if vocab_file.with_name(name).exists()), None)
@@ -165,7 +198,7 @@ def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str
             _refuse_foreign(pieces)
         raise UserError(f"{vocab_file} needs its merges beside it, as {names[0]}")
     merges: list[tuple[str, str]] = []
-    for number, line in enumerate(read_text(str(file), MAX_TOKENIZER_BYTES).split("\n"), 1):
+    for number, line in enumerate(read_text(str(file), MAX_JSON_BYTES).split("\n"), 1):
         parts = line.split()
         if not parts or (not merges and parts[0].startswith("#version")):
             continue
@@ -182,36 +215,12 @@ def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str
     return merges
 
 
-def _settings(file: Path) -> dict[str, Any]:
-    """Those of a Hugging Face folder, if `file` is that folder's tokenizer."""
-    config_file = file.with_name("tokenizer_config.json")
-    is_own = file.name in _IN_A_FOLDER and config_file.exists()
-    return _read_object(config_file) if is_own else {}
-
-
-def _named_tokens(file: Path) -> dict[str, str]:
-    named = {key: value for key, value in _settings(file).items() if key.endswith("_token")}
-    spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-    return {key: token for key, token in spelt.items() if isinstance(token, str)}
-
-
-def _configured_template(file: Path) -> str | None:
-    settings, apart = _settings(file), file.with_name("chat_template.jinja")
-    source = settings.get("chat_template")
-    if file.name in _IN_A_FOLDER and apart.exists():
-        source = read_text(str(apart), MAX_TEMPLATE_BYTES)
-    if isinstance(source, list):  # Several, by name.
-        by_name = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
-        source = by_name.get("default")
-    return source if isinstance(source, str) else None
-
-
 def _recorded(file: Path, record: TokenizerRecord) -> TokenizerRecord:
-    """A copy in a prepared dataset or a checkpoint has the end token and the chat template of that."""
+    """A copy in a prepared dataset or a checkpoint has the start, the end and the chat templates of that."""
     is_prefixed = file.name.endswith(".tokenizer.json")
     beside = file.name.removesuffix("tokenizer.json") + "meta.json" if is_prefixed else "manifest.json"
     with suppress(UserError, KeyError, TypeError, AttributeError):  # There is none, or another program's.
-        stored = TokenizerRecord(**_read_object(file.with_name(beside))["tokenizer"])
+        stored = TokenizerRecord(**read_object(file.with_name(beside))["tokenizer"])
         if stored.fingerprint == record.fingerprint and stored.end_id in range(record.vocab_size):
             return stored
     return record
