@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         echoed = isinstance(prompts[number], str) and not writer.translates
         if args.json:
             result = {
-                "prompt": given[number],
+                "prompt": each if isinstance(each := given[number], str) else each.messages,
                 "text": "".join(pieces),
                 "ids": ids,
                 "precision": writer.compute.precision,
@@ -103,6 +103,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _prompts(args: argparse.Namespace) -> tuple[list["Prompt"], list["Prompt"]]:
     """As they were given, and as the model gets them."""
+    from megadeep.data.examples.records import Chat
     from megadeep.inference.prompts import read_prompts
 
     if args.system is not None and not args.chat:
@@ -114,9 +115,8 @@ def _prompts(args: argparse.Namespace) -> tuple[list["Prompt"], list["Prompt"]]:
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     if not args.chat:
         return given, given
-    return given, [
-        system + ([{"role": "user", "content": each}] if isinstance(each, str) else each) for each in given
-    ]
+    chats = (Chat([{"role": "user", "content": each}]) if isinstance(each, str) else each for each in given)
+    return given, [chat._replace(messages=system + chat.messages) for chat in chats]
 
 
 def _answers(writer: "TextGenerator", args: argparse.Namespace) -> Iterator[tuple[Iterator[str], list[int]]]:
@@ -146,5 +146,6 @@ def _answers(writer: "TextGenerator", args: argparse.Namespace) -> Iterator[tupl
             starts = writer.starts[first : first + args.batch_size]
             rows, tokens = [list[int]() for _ in starts], writer.tokens(starts, *settings)
             for start, own in zip(starts, rows, strict=True):
-                before = [] if start.ids == [writer.spec.vocabulary.end_id] else start.ids
+                markers = [writer.spec.vocabulary.end_id], [writer.tokenizer.record.start_id]
+                before = [] if start.ids in markers else start.ids
                 yield pieces_of_text(writer.tokenizer, before, text_tokens(own, rows, tokens)), own

@@ -188,9 +188,12 @@ def _summary(
     kind = "pairs" if options.pairs else "examples" if options.examples else "documents"
     yield f"  {kind:13}{prepared.documents:,}"
     yield f"  tokens       {prepared.tokens:,} ({prepared.dtype.name})"
-    yield f"  tokenizer    {tokenizer.name} ({tokenizer.vocab_size:,} ids, end token {tokenizer.end_id})"
+    start = "" if tokenizer.start_id is None or options.pairs else f"start token {tokenizer.start_id}, "
+    ids = f"{tokenizer.vocab_size:,} ids, {start}end token {tokenizer.end_id}"
+    yield f"  tokenizer    {tokenizer.name} ({ids})"
     if prepared.empty_documents:
         yield f"  {options.dropped}: {prepared.empty_documents:,}"
+    yield from (f"  {remark}" for remark in prepared.remarks)
     if prepared.special_tokens:
         yield f"  {special_tokens_note(prepared.special_tokens)}"
     if inputs.left_out:

@@ -50,6 +50,8 @@ class Corpus:
     """The tokens in each item of a dataset object. 0 for any other corpus."""
     example_lengths: TokenArray | None = None
     """The tokens in each fine-tuning example. Those that do not count in the loss are stored as ~id."""
+    is_templated: bool = False
+    """It was prepared from chats, by the templates of `tokenizer`."""
 
     @property
     def unit(self) -> str:
@@ -112,6 +114,7 @@ def from_pair(files: DatasetFiles, *, check_index: bool) -> Corpus:
         pairs=pairs,
         origins=frozenset(meta.origins),
         example_lengths=dataset.lengths if meta.examples else None,
+        is_templated=meta.examples and meta.chats,
     )
 
 

@@ -21,7 +21,6 @@ from megadeep.data.text.files import InputFiles
 from megadeep.data.text.jobs import Encoded, Job
 from megadeep.data.text.reading import DocumentReader, ReadOptions
 from megadeep.data.tokenizer.core import OLD_LIBRARY, Tokenizer
-from megadeep.data.tokenizer.formats import with_end_token
 from megadeep.errors import UserError
 
 _JOBS_AHEAD_PER_WORKER = 2
@@ -39,6 +38,7 @@ class Prepared:
     """Those that were spelt out in the text, and became their ids."""
     bad_records: int
     first_bad_records: list[str]
+    remarks: list[str]
 
 
 def prepare(
@@ -74,7 +74,7 @@ def prepare(
             if not writer.documents:
                 raise _no_documents(inputs, reader, options)
             writer.write_index(idx_file)
-        _write_record(drafts, writer, tokenizer, options, inputs)
+        _write_record(drafts, writer, tokenizer, options, inputs, reader.has_chats)
     return Prepared(
         options.pairs,
         writer.documents,
@@ -84,6 +84,7 @@ def prepare(
         special_tokens,
         reader.bad_records,
         reader.first_bad_records,
+        reader.remarks,
     )
 
 
@@ -132,11 +133,13 @@ def _write_record(
     tokenizer: Tokenizer,
     options: ReadOptions,
     inputs: InputFiles,
+    has_chats: bool,
 ) -> None:
     meta = Meta(
         version=2 if options.examples else 1,
         tokenizer=tokenizer.record,
         examples=options.examples,
+        chats=has_chats,
         sentence_pairs=options.pairs,
         documents=writer.documents,
         tokens=writer.tokens,
@@ -145,8 +148,5 @@ def _write_record(
         origins=sorted(inputs.origins),
     )
     Path(files.meta).write_text(meta.to_text(), encoding="utf-8")
-    definition, end_id = tokenizer.record.definition, tokenizer.record.end_id
-    if definition is not None and end_id is not None:
-        Path(files.tokenizer).write_text(
-            with_end_token(definition, tokenizer.spelling(end_id)), encoding="utf-8"
-        )
+    if (definition := tokenizer.standalone_definition()) is not None:
+        Path(files.tokenizer).write_text(definition, encoding="utf-8")

@@ -9,7 +9,7 @@ from megadeep.data.corpus import Corpus, from_pair, from_text, from_token_file
 from megadeep.data.shards import ShardFiles, find_shards
 from megadeep.data.text.direct import read_direct, wrong_kind
 from megadeep.data.text.reading import ReadOptions
-from megadeep.data.tokenizer.core import Tokenizer
+from megadeep.data.tokenizer.core import Tokenizer, token_name
 from megadeep.data.tokenizer.loading import use_chat_template
 from megadeep.errors import UserError, blaming
 
@@ -31,7 +31,7 @@ def open_sources(
             found.append(find_shards(location, config.token_dtype is not None))
     shards = [(key, shard) for (key, _), each in zip(locations, found, strict=True) for shard in each]
     stored = _open_shards(shards, config, pairs)
-    _take_end_token(tokenizer, stored)
+    _take_markers(tokenizer, stored)
     _take_chat_template(tokenizer, stored, config.chat_template)
 
     keys = config.pair_keys if pairs else (config.key,)
@@ -67,18 +67,27 @@ def _open_shards(shards: Sequence[tuple[str, ShardFiles]], config: DataConfig, p
         return list(map(opened, shards) if few else threads.map(opened, shards))
 
 
-def _take_end_token(tokenizer: Tokenizer, stored: Sequence[Corpus]) -> None:
-    """All documents of a run end alike, and `prepare` may have chosen another token than the tokenizer's."""
-    ends = {
-        corpus.tokenizer.end_id: corpus.name
+def _take_markers(tokenizer: Tokenizer, stored: Sequence[Corpus]) -> None:
+    """All documents of a run start and end alike, and `prepare` may have had other tokens for that."""
+    same = [
+        (corpus, corpus.tokenizer)
         for corpus in stored
         if corpus.tokenizer and corpus.tokenizer.fingerprint == tokenizer.record.fingerprint
-    }
-    if len(ends) > 1:
-        found = " and ".join(f"id {end_id} in {path}" for end_id, path in ends.items())
-        raise UserError(f"documents end with {found}; prepare them with the same --end-token")
-    for end_id in ends:
-        tokenizer.record = replace(tokenizer.record, end_id=end_id)
+    ]
+    ends = {record.end_id: corpus.name for corpus, record in same}
+    starts = {record.start_id: corpus.name for corpus, record in same if _shows_start(corpus)}
+    for verb, found, advice in (("end", ends, "--end-token"), ("start", starts, "--tokenizer")):
+        if len(found) > 1:
+            listed = " and ".join(f"{token_name(token)} in {path}" for token, path in found.items())
+            raise UserError(f"documents {verb} with {listed}; prepare them with the same {advice}")
+    record = tokenizer.record
+    end, start = next(iter(ends), record.end_id), next(iter(starts), record.start_id)
+    tokenizer.record = replace(record, end_id=end, start_id=start)
+
+
+def _shows_start(corpus: Corpus) -> bool:
+    """A chat template writes its own start, and the sides of a pair have none."""
+    return corpus.pairs is None and not (corpus.is_templated and corpus.tokenizer and corpus.tokenizer.chat)
 
 
 def _take_chat_template(tokenizer: Tokenizer, stored: Sequence[Corpus], file: str | None) -> None:
@@ -89,7 +98,7 @@ def _take_chat_template(tokenizer: Tokenizer, stored: Sequence[Corpus], file: st
             use_chat_template(tokenizer, file)
         records["data.chat_template"] = tokenizer.record
     for corpus in stored:
-        if corpus.example_lengths is not None and corpus.tokenizer and corpus.tokenizer.chat_template:
+        if corpus.is_templated and corpus.tokenizer and corpus.tokenizer.chat:
             records[corpus.name] = corpus.tokenizer
     for name, record in records.items():
         first, chosen = next(iter(records.items()))

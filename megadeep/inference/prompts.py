@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from megadeep.data.examples.records import Chat, chat_in
+from megadeep.data.examples.rendering import ChatRenderer
 from megadeep.data.text.decoding import read_text
-from megadeep.data.text.examples import messages_in
 from megadeep.data.text.files import InputFile, plain_suffix
 from megadeep.data.text.records import BadRecord, whole_records
-from megadeep.data.tokenizer.chat import without_marks
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import UserError
 from megadeep.model.spec import ModelSpec
 
 MAX_FILE_BYTES = 2**26
 
-Prompt = str | list[dict[str, Any]]  # text, or a chat's messages
+Prompt = str | Chat
 
 
 class Start(NamedTuple):
@@ -42,19 +42,24 @@ def read_prompts(path: str) -> list[Prompt]:
 def _in_record(record: dict[str, Any]) -> tuple[Prompt]:
     if isinstance(record.get("prompt"), str):
         return (record["prompt"],)
-    if not (key := next((key for key in ("messages", "prompt") if record.get(key)), None)):
+    chat = chat_in({key: value for key, value in record.items() if key not in ("completion", "output")})
+    if chat is None or not chat.messages:
         raise ValueError("a record needs 'prompt' or 'messages'")
-    return (messages_in(record, key),)
+    return (chat,)
 
 
 def start_of(prompt: Prompt, tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str], None]) -> Start:
-    end, most, translates = spec.vocabulary.end_id, spec.seq_len, bool(spec.config.encoder_layers)
+    end, most, translates = spec.vocabulary.end_id, spec.context, bool(spec.config.encoder_layers)
     text = prompt if isinstance(prompt, str) else _rendered(prompt, tokenizer)
     try:
         text.encode()
     except UnicodeEncodeError:
         raise UserError("the prompt is not valid UTF-8") from None
-    ids = (tokenizer.encode if isinstance(prompt, str) else tokenizer.encode_chats)([text])[0].tolist()
+    if isinstance(prompt, str):
+        encoded = tokenizer.encode([text])[0]
+        ids = (encoded if translates else tokenizer.with_start(encoded)).tolist()
+    else:
+        ids = tokenizer.encode_chats([text])[0].tolist()
     if not ids and (translates or end is None):
         raise UserError("the prompt is empty, and this model needs some text to start from")
     if not translates:
@@ -67,10 +72,10 @@ def start_of(prompt: Prompt, tokenizer: Tokenizer, spec: ModelSpec, warn: Callab
     return Start([end], [*ids, end])
 
 
-def _rendered(messages: list[dict[str, Any]], tokenizer: Tokenizer) -> str:
+def _rendered(chat: Chat, tokenizer: Tokenizer) -> str:
     if (template := tokenizer.record.chat) is None:
         raise UserError("this checkpoint has no chat template, so it takes plain prompts only")
     try:
-        return without_marks(template.render(messages, prompting=True))
+        return ChatRenderer(template).prompt(chat)
     except ValueError as error:
         raise UserError(str(error)) from None

@@ -63,7 +63,21 @@ def test_only_the_completion_and_its_end_count(tmp_path):
     ("template", "expected"),
     [
         (TEMPLATE, "<user>a<|end|><assistant>«a<|end|>»<user>c<|end|><assistant>«d<|end|>»"),
-        (MARKING, "<user>a<|end|><assistant>«a»<|end|><user>c<|end|><assistant>«d»"),
+        (MARKING, "<user>a<|end|><assistant>«a<|end|>»<user>c<|end|><assistant>«d<|end|>»"),
+        (
+            MARKING.replace("{{ m.content }}{% endg", "{{ m.content + eos_token }}{% endg").replace(
+                "{{ m.content }}{% endif %}{{ eos_token }}", "{{ m.content }}{% endif %}{{ '\\n' }}"
+            ),
+            "<user>a\n<assistant>«a<|end|>»\n<user>c\n<assistant>«d<|end|>»",
+        ),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
+            "user: a\nassistant: «a\n»user: c\nassistant: «d\n<|end|>»",
+        ),
+        (
+            TEMPLATE.replace("eos_token", "'<|more|>' if loop.index == 2 < loop.length else eos_token"),
+            "<user>a<|end|><assistant>«a<|more|>»<user>c<|end|><assistant>«d<|end|>»",
+        ),
         (
             TEMPLATE.replace(OPENING, ""),
             "<user>a<|end|><assistant>«a<|end|>»<user>c<|end|><assistant>«d<|end|>»",
@@ -79,13 +93,13 @@ def test_only_the_assistants_turns_count(tmp_path, template, expected):
 
 def test_a_template_that_moves_the_systems_text_and_a_first_turn_of_the_assistant(tmp_path):
     template = (
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.revindex < 3 }}"
         "{{ m.content }}]{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
     )
     chat = [{"role": "system", "content": "S"}, *turns("", "hello", "a", "b", "c", "d")[1:]]
     file = records(tmp_path / "a.jsonl", {"messages": chat})
     data = opened(file, seq_len=99, valid=0, chat_template=write(tmp_path / "t.jinja", template))
-    assert examples_in(data) == ["h«ello<|end|>»[a]«b<|end|>»[c]«d<|end|>»"]
+    assert examples_in(data) == ["h«ello<|end|>»[a]«b<|end|>»[Sc]«d<|end|>»"]
     file = records(tmp_path / "a.jsonl", {"messages": chat[1:4]})
     data = opened(file, seq_len=99, valid=0, chat_template=write(tmp_path / "t.jinja", TEMPLATE))
     assert examples_in(data) == ["<assistant>«hello<|end|>»<user>a<|end|><assistant>«b<|end|>»"]
@@ -159,12 +173,20 @@ def test_an_epoch_packs_each_example_that_fits_once(tmp_path, seed):
     ("record", "message"),
     [
         ({"messages": "hello"}, "'messages' is not a list"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "message 1 of 'messages' needs a 'role'"),
+        ({"messages": [{"value": "a"}]}, "message 1 of 'messages': it needs a 'role'"),
         ({"messages": turns([{"type": "image"}], "b")}, "text as its 'content'"),
         ({"messages": turns("a")}, "no message has the role 'assistant'"),
         ({"messages": [{"role": "assistant", "text": "a"}]}, "text as its 'content'"),
-        ({"messages": [{"role": "Assistant", "content": "a"}]}, "write 'assistant'"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "leaves out the tool_calls"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "is 0.5, not 0 or 1"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a tool call needs a 'name'"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]}, "leaves out the call of 'f'"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a": '}]}]},
+            "call of 'f' are not a JSON object",
+        ),
+        ({"instruction": "a", "output": 4}, "'output' is not text"),
+        ({"instruction": "a", "output": "b", "history": ["a"]}, "'history' is not a list of"),
+        ({"messages": turns("\ud800", "b")}, "half of a surrogate pair"),
         ({"prompt": "a", "completion": 4}, "text under both"),
         ({"prompt": "\ud800", "completion": "a"}, "half of a surrogate pair"),
     ],
@@ -182,7 +204,9 @@ def test_a_bad_record_is_named_or_skipped(capsys, tmp_path, record, message):
     ("template", "message"),
     [
         (None, "has no chat template"),
-        (TEMPLATE.replace("m.content", "m.text"), "leaves out the content of message 2"),
+        (TEMPLATE.replace("m.content", "m.text"), "leaves out the content of message 1"),
+        (TEMPLATE.replace("trim", "length"), "leaves out the content of message 1"),
+        (TEMPLATE.replace("trim }}", "trim }}{{ m.content | length }}"), "rewrites a message"),
         ("{% for %}", "line 1 of the chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ raise_exception.__globals__.items() }}", "unsafe"),

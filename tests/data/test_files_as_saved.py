@@ -249,9 +249,18 @@ def test_parquet_without_pyarrow_names_the_package(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_is_told_apart_from_jsonl(tmp_path, indent):
-    path = write(tmp_path / "a.json", json.dumps([{"text": "a"}, {"text": "b"}], indent=indent))
-    assert "line 1: this is one JSON value" in refusal(path, "--skip-bad")
+@pytest.mark.parametrize("block", [7, 2**18])
+def test_a_json_array_reads_like_its_lines(tmp_path, monkeypatch, indent, block):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    texts = ["a", '], {"', "é" * 50]
+    array = json.dumps([{"text": text} for text in texts], indent=indent)
+    assert "array is cut" in refusal(write(tmp_path / "a.json", array[:-9]), "--skip-bad")
+    assert "more follows" in refusal(write(tmp_path / "a.json", array + array), "--skip-bad")
+    line = 5 if indent else 1
+    assert f"line {line}: 'text' is null" in refusal(
+        write(tmp_path / "a.json", json.dumps([{"text": "a"}, {"text": None}], indent=indent))
+    )
+    assert documents(write(tmp_path / "a.json", f"\n{array}\n")) == as_bytes(*texts)
 
 
 @pytest.mark.parametrize(

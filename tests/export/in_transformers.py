@@ -1,6 +1,8 @@
 """Runs in a process that has `transformers` and cannot import megadeep. It reads and answers in JSON."""
 
+import itertools
 import json
+import re
 import sys
 
 import torch
@@ -89,6 +91,61 @@ def score(name, text, length, rows, logits_file):
     tokens = torch.tensor([ids[row * length : (row + 1) * length + 1] for row in range(rows)])
     torch.save(model(tokens[:1, :-1]).logits, logits_file)
     return {"ids": ids, "loss": model(tokens, labels=tokens).loss.item()}
+
+
+@torch.no_grad()
+def logits(folder, tokens):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor(tokens)).logits.tolist()
+
+
+def chats(folder, records, annotated):
+    """Each chat's ids, and for each stretch that the template's `annotated` twin puts in «», its tokens."""
+    tokenizer, found = transformers.AutoTokenizer.from_pretrained(folder), []
+    for record in records:
+        given = {"conversation": record["messages"], "tools": record.get("tools")}
+        twin = tokenizer.apply_chat_template(**given, chat_template=annotated, tokenize=False)
+        pieces = re.split("[«»]", twin)
+        ends = list(itertools.accumulate(map(len, pieces)))
+        spans = tokenizer(
+            "".join(pieces), add_special_tokens=False, return_offsets_mapping=True
+        ).offset_mapping
+        turns = [
+            [at for at, (first, last) in enumerate(spans) if first < stop and last > start]
+            for start, stop in zip(ends[0::2], ends[1::2], strict=False)
+        ]
+        found.append({"ids": tokenizer.apply_chat_template(**given)["input_ids"], "turns": turns})
+    return found
+
+
+def tokenizer_of(folder, texts, chat=None, tools=None):
+    """All that a user sees of it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    fields = "special_tokens_map chat_template model_max_length padding_side model_input_names"
+    fields += " clean_up_tokenization_spaces all_special_ids"
+    found = {name: getattr(tokenizer, name) for name in fields.split()}
+    found |= {"class": type(tokenizer).__name__, "size": len(tokenizer), "ids": tokenizer(texts).input_ids}
+    found["bare"] = tokenizer(texts, add_special_tokens=False).input_ids
+    found["decoded"] = tokenizer.batch_decode(found["ids"], skip_special_tokens=True)
+    if chat:
+        found["chats"] = [tokenizer.apply_chat_template(chat, each)["input_ids"] for each in (None, tools)]
+    return found
+
+
+@torch.no_grad()
+def model_of(folder, prompt, new_tokens):
+    """Its settings, and what stock `generate` answers to a user's turn."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    given = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+    )
+    written = model.generate(**given, max_new_tokens=new_tokens, do_sample=False)
+    settings = transformers.AutoConfig.from_pretrained(folder), model.generation_config
+    config, generation = (json.loads(each.to_json_string(use_diff=False)) for each in settings)
+    return {
+        "config": config,
+        "generation": generation,
+        "ids": written[0, given.input_ids.shape[1] :].tolist(),
+    }
 
 
 questions = json.load(sys.stdin).items()

@@ -25,6 +25,8 @@ class Meta(BaseModel):
     """Each document is two sequences: a source and its target."""
     examples: bool = False
     """Each document is a fine-tuning example, and an id that does not count in the loss is stored as ~id."""
+    chats: bool = True
+    """False if no example is a chat, so that the chat template on record has shaped none of them."""
     documents: int
     tokens: int
     probed_fingerprint: str
@@ -36,7 +38,7 @@ class Meta(BaseModel):
     """A fingerprint of each input file, by which validation data is known to be separate."""
 
     def to_text(self) -> str:
-        content = self.model_dump(exclude=set() if self.examples else {"examples"})
+        content = self.model_dump(exclude=set() if self.examples else {"examples", "chats"})
         return json.dumps(content | {"tokenizer": self.tokenizer.to_json()}, indent=2) + "\n"
 
 

@@ -89,6 +89,7 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
 
     dropped = {options.dropped: empty, "files that are not text": len(inputs.left_out)}
     notes = [f"{what}: {count:,}" for what, count in dropped.items() if count]
+    notes += reader.remarks
     notes += [special_tokens_note(special)] if special else []
     tokens = np.concatenate(parts)
     by_file = {path: tokens[stretch] for path, stretch in stretches.items()}

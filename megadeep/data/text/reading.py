@@ -1,5 +1,6 @@
 """Input files to a stream of jobs for the tokenizer, with an account of the records that were bad."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from megadeep.data.examples.records import EXAMPLE_KEYS, Completion, example_in
+from megadeep.data.examples.rendering import ChatRenderer
+from megadeep.data.examples.tokens import EXAMPLE_TYPE, Example, gather_examples
 from megadeep.data.indexed.reader import token_type_for
 from megadeep.data.text.aligned import aligned_records
 from megadeep.data.text.decoding import OnPosition, TextFile
-from megadeep.data.text.example_jobs import EXAMPLE_TYPE, gather_examples
-from megadeep.data.text.examples import CHAT_KEYS, COMPLETION_KEYS, Example, example_of
 from megadeep.data.text.files import Format, InputFiles
 from megadeep.data.text.jobs import Job, gather, in_parts
 from megadeep.data.text.records import BadRecord, first_keys, records, text_parts, whole_records
@@ -67,7 +69,7 @@ def holds_examples(inputs: InputFiles, encoding: str | None = None) -> bool:
     """Judged by the first record. One that also has `text`, or a sentence pair, is read as that."""
     structured = next((file for file in inputs.files if file.format != "text"), None)
     found = first_keys(structured, encoding) if structured else set()
-    ours, others = (CHAT_KEYS, COMPLETION_KEYS), (TEXT_KEYS, PAIR_KEYS)
+    ours, others = EXAMPLE_KEYS, (TEXT_KEYS, PAIR_KEYS)
     return any(map(found.issuperset, ours)) and not any(map(found.issuperset, others))
 
 
@@ -92,8 +94,16 @@ class DocumentReader:
         self._options = options
         self._on_position = on_position
         self._bytes_before_file = 0
+        self._renderer = ChatRenderer(template) if (template := tokenizer.record.chat) else None
+        self.has_chats = False
         self.bad_records = 0
         self.first_bad_records: list[str] = []
+
+    @property
+    def remarks(self) -> list[str]:
+        """Lines for the log, on what the chats so far have lost by design."""
+        counts = self._renderer.remarks.items() if self._renderer else ()
+        return [f"{what}: {count:,}" for what, count in counts]
 
     def jobs(self, inputs: InputFiles) -> Iterator[Job]:
         if inputs.aligned:
@@ -117,13 +127,22 @@ class DocumentReader:
             self._bytes_before_file += file.size
 
     def _example(self, record: dict[str, Any]) -> Example:
-        example = example_of(record, self.tokenizer.record.chat)
-        if example.contents is not None and self._options.special_tokens == "text":
+        if isinstance(example := example_in(record), Completion):
+            _check_characters("".join(example))
+            return example
+        if self._renderer is None:
+            raise UserError(
+                "the data holds chats, but the tokenizer has no chat template; give one as a Jinja file, "
+                "with --chat-template (data.chat_template in training)"
+            )
+        if self._options.special_tokens == "text":
             raise UserError(
                 "--special-tokens text (data.special_tokens in training) is not for chats: "
                 "their template's own markers would become text too"
             )
-        return example
+        self.has_chats, rendered = True, self._renderer.example(example)
+        _check_characters(rendered.text)
+        return rendered
 
     def _read_files(self, inputs: InputFiles) -> Iterator[tuple[str, ...] | Job]:
         keys, encoding = self._options.keys, self._options.encoding
@@ -144,7 +163,7 @@ class DocumentReader:
         else:
             has_text = not all(map(str.isspace, start))
         if self.bad_records == bad_before:
-            yield from in_parts(path, chain(start, parts) if has_text else [], self.tokenizer)
+            yield from in_parts(path, chain(start, parts) if has_text else [], self.tokenizer.encode)
 
     def _sound(self, found: Iterable[_Sound | BadRecord]) -> Iterator[_Sound]:
         for record in found:
@@ -159,3 +178,8 @@ class DocumentReader:
 
     def _report_position(self, position: int) -> None:
         self._on_position(self._bytes_before_file + position)
+
+
+def _check_characters(text: str) -> None:
+    if half := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"it holds the escape {half[0]!a}, which is half of a surrogate pair")

@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from pydantic_core import from_json
@@ -28,6 +28,8 @@ BINARY = (
 _Read = TypeVar("_Read")
 _PARQUET_BATCH_BYTES = 2**22
 _LINES_SEARCHED_FOR_KEYS = 100
+_GAP = re.compile(r"\s*(\[\s*\]|[\[,\]])\s*")  # around the items of an array
+_DECODER = json.JSONDecoder()
 _JSON_KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object", str: "a string"}
 
 
@@ -83,9 +85,17 @@ def whole_records(
         yield from _jsonl_records(text, lambda line: tried(_object_in_line(line)[0]))
         return
     with _parquet_file(file.path) as table:
-        rows = (row for batch in _batches(table, file.path, None, on_position) for row in batch.to_pylist())
-        for number, found in enumerate(map(tried, rows), 1):
+        batches = _batches(table, file.path, None, on_position)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+        for number, found in enumerate(map(tried, map(_without_nulls, rows)), 1):
             yield BadRecord(f"{file.path}, row {number}", found) if isinstance(found, str) else found
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object, as null, every field that another in its column has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def first_keys(file: InputFile, encoding: str | None) -> set[str]:
@@ -93,7 +103,7 @@ def first_keys(file: InputFile, encoding: str | None) -> set[str]:
     if file.format == "parquet":
         with _parquet_file(file.path) as table:
             return set(table.schema_arrow.names)
-    with closing(TextFile(file.path, encoding).lines()) as lines:
+    with closing(_json_texts(TextFile(file.path, encoding))) as lines:
         for line in islice(iter(lambda: next(lines, None), None), _LINES_SEARCHED_FOR_KEYS):
             with suppress(ValueError, RecursionError):
                 if isinstance(record := json.loads(line), dict):
@@ -106,18 +116,47 @@ def _jsonl_records(file: TextFile, read: Callable[[str], _Read | str]) -> Iterat
     if looks_binary(file.head()[1][:64]):
         raise UserError(f"{file.path} holds {BINARY}")
     at_start = True
-    for line in file.lines():
+    for line in _json_texts(file):
         if line is None:
             yield BadRecord.at(file, TOO_LARGE)
         elif line and not line.isspace():
-            if at_start and (line.lstrip().startswith("[") or line.strip() == "{"):
+            if at_start and line.strip() == "{":
                 raise UserError(
-                    f"{file.path}, line {file.line}: this is one JSON value, not a JSON object on each line; "
-                    "`jq -c '.[]'` converts an array, and `jq -c .` indented objects"
+                    f"{file.path}, line {file.line}: this is one JSON value, not a JSON object on each line "
+                    "or an array of them; `jq -c .` converts indented objects"
                 )
             at_start = False
             record = read(line)
             yield BadRecord.at(file, record) if isinstance(record, str) else record
+
+
+def _json_texts(file: TextFile) -> Generator[str | None, None, None]:
+    """Each line, or each item of the one array that the file is."""
+    return _array_items(file) if file.head()[1].lstrip().startswith("[") else file.lines()
+
+
+def _array_items(file: TextFile) -> Generator[str, None, None]:
+    """`file.line` is where the item begins. Only one is held at a time."""
+    text, at, before, file.line = "", 0, "[", 1
+    with closing(replace(file).blocks()) as blocks:
+        while not ((gap := _GAP.match(text, at)) and gap[1].endswith("]")):
+            try:
+                if not gap or gap[1] != before:
+                    raise json.JSONDecodeError("a comma is missing", text, at)
+                stop = _DECODER.raw_decode(text, gap.end())[1]
+            except (json.JSONDecodeError, RecursionError) as error:
+                more = "".join(islice(blocks, 1 + (len(text) - at) // decoding.BLOCK_BYTES))
+                if not more or len(text) - at > decoding.MAX_RECORD_BYTES:
+                    line = file.line + text.count("\n", at, getattr(error, "pos", at))
+                    problem = "the JSON array is cut or not valid, or an item is over the limit of 64 MiB"
+                    raise UserError(f"{file.path}, line {line}: {problem}") from None
+                text, at = text[at:] + more, 0
+                continue
+            file.line += gap[0].count("\n")
+            yield text[gap.end() : stop]
+            file.line, at, before = file.line + text.count("\n", gap.end(), stop), stop, ","
+        if any(rest.strip() for rest in chain([text[gap.end() :]], blocks)):
+            raise UserError(f"{file.path}, line {file.line}: more follows the end of the JSON array")
 
 
 def _object_in_line(line: str) -> tuple[dict[str, Any] | str, bool]:
@@ -144,9 +183,7 @@ def _texts_in_line(line: str, keys: Sequence[str]) -> tuple[str, ...] | str:
         return record
     for key in keys:
         if key not in record and key not in (record := dict(_fields(record)) | record):
-            hint = _naming_hint(keys) + ", and fine-tuning takes 'prompt' with 'completion'" * (
-                "prompt" in record
-            )
+            hint = f"{_naming_hint(keys)}, and fine-tuning takes 'messages', or 'prompt' with 'completion'"
             return f"there is no key {key!r}, only {_some(dict(_fields(record)))}; {hint}"
         if not isinstance(text := record[key], str):
             return f"{key!r} is {_JSON_KINDS.get(type(text), 'a number')}, not text"
