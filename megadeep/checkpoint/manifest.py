@@ -16,6 +16,7 @@ from megadeep.checkpoint.files import BLOCK_BYTES, FLOAT_BYTES, checksum, named_
 from megadeep.checkpoint.url import Location, read_or_empty
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig, OptimizerName
+from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import RunError, UserError
 from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, VocabularySpec
@@ -135,6 +136,14 @@ class History(_Record):
     origin: list[str] = Field(default_factory=list)  # each way in which the starting weights were named
 
 
+class Imported(_Record):
+    """The JSON files of the Hugging Face model that the weights came from, for an export to carry on."""
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tokenizer_config: dict[str, Any]
+
+
 class RunRecord(_Record):
     """What a checkpoint says about the run that wrote it."""
 
@@ -145,6 +154,8 @@ class RunRecord(_Record):
     vocabulary: VocabularySpec
     tokenizer: dict[str, Any]
     data: dict[str, Any]
+    longest_context: Count = 0  # before this phase, or in the imported model
+    imported: Imported | None = None
     # What the run derived from its depth, so that a later version's formulas cannot change it.
     constants: dict[StackName, Constants]
     lr_multipliers: dict[str, float] = Field(default_factory=dict)
@@ -161,6 +172,13 @@ class RunRecord(_Record):
         }
         return Scaling(self.spec.config, OptimizerConfig.model_validate(self.config["optimizer"]), groups)
 
+    def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
+        """The tokens that end generation: an imported model's, the end of a text, and the end of a turn."""
+        listed = self.imported.generation_config.get("eos_token_id") if self.imported else None
+        ids = [*listed] if isinstance(listed, list) else [listed]
+        ids += [self.vocabulary.end_id, tokenizer and tokenizer.turn_end_id()]
+        return list(dict.fromkeys(token for token in ids if type(token) is int))
+
     def with_scaling(self, scaling: Scaling) -> Self:
         tables = {
             f"{kind}_multipliers": {group: getattr(each, kind) for group, each in scaling.groups.items()}
@@ -171,7 +189,9 @@ class RunRecord(_Record):
     @property
     def spec(self) -> ModelSpec:
         model = ModelConfig.model_validate(self.config.get("model"))
-        return ModelSpec(model, self.vocabulary, self.config["data"]["seq_len"], self.constants)
+        return ModelSpec(
+            model, self.vocabulary, self.config["data"]["seq_len"], self.constants, self.longest_context
+        )
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

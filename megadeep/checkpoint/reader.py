@@ -52,7 +52,7 @@ class Checkpoint:
 
     def _is_resized_table(self, shard: Shard) -> bool:
         is_table = shard.name in ("encoder.positions.weight", "decoder.positions.weight")
-        return is_table and shard.shape[0] != self.manifest.spec.seq_len
+        return is_table and shard.shape[0] != self.manifest.spec.context
 
     def read(self, requests: Iterable[tuple[Shard, str, Tensor]]) -> None:
         """Fill each flat fp32 tensor, on any device, with a shard's weight or optimizer state."""

@@ -46,7 +46,7 @@ class TextGenerator:
         for number, prompt in enumerate(prompts, 1):
             with blaming(f"prompt {number}") if len(prompts) > 1 else nullcontext():
                 self.starts.append(start_of(prompt, tokenizer, spec, warn))
-        self.end_ids = {spec.vocabulary.end_id, tokenizer.turn_end_id()}
+        self.end_ids = set(checkpoint.manifest.stop_ids(tokenizer))
         self.compute = compute_for(request, spec.config, spec.seq_len, Launch(), World(), warn)
         runtime = Runtime(dtype=self.compute.dtype, backend=self.compute.backend)
         self.stage = load_stage(checkpoint, plan_stages(spec, 1)[0], runtime)
@@ -64,10 +64,10 @@ class TextGenerator:
         sources = [start.source for start in starts if start.source]
         source = self._padded(sources, spec.vocabulary.pad_id) if sources else None
         textless = spec.vocabulary.without_text(self.tokenizer.record.vocab_size)
-        for left in range(min(count, spec.seq_len) if self.translates else count, 0, -1):
-            if max(map(len, windows)) > spec.seq_len:
-                half = (spec.seq_len + 1) // 2
-                windows, cache = [ids[-half:] if len(ids) > spec.seq_len else ids for ids in windows], None
+        for left in range(min(count, spec.context) if self.translates else count, 0, -1):
+            if max(map(len, windows)) > spec.context:
+                half = (spec.context + 1) // 2
+                windows, cache = [ids[-half:] if len(ids) > spec.context else ids for ids in windows], None
             if cached and cache is None and not spec.config.own_classes:  # Those read whole sequences.
                 cache = self._new_cache(windows, left)
             logits = self._next_logits(windows, source, cache)
@@ -85,7 +85,7 @@ class TextGenerator:
         longest = max(map(len, windows))
         padding = [[longest - len(ids)] for ids in windows]
         uneven = torch.tensor(padding, device=self.compute.device) if any(map(any, padding)) else None
-        return Cache(min(self.spec.seq_len, longest + tokens_left), len(windows), uneven)
+        return Cache(min(self.spec.context, longest + tokens_left), len(windows), uneven)
 
     def _next_logits(self, windows: list[list[int]], source: Tensor | None, cache: Cache | None) -> Tensor:
         """[sequences, vocabulary], on the CPU. Without a cache, padding comes last and needs no mask."""

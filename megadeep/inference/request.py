@@ -57,9 +57,9 @@ class Request:
                 f"data.train={self.data if is_yaml else json.dumps(self.data, ensure_ascii=False)}"
             )
         config = resolve_config(settings, overrides)
-        if config.model.positions == "learned" and config.data.seq_len > manifest.spec.seq_len:
+        if config.model.positions == "learned" and config.data.seq_len > manifest.spec.context:
             raise UserError(
-                f"data.seq_len={config.data.seq_len} is beyond the {manifest.spec.seq_len} positions"
+                f"data.seq_len={config.data.seq_len} is beyond the {manifest.spec.context} positions"
             )
         if self.layers and not any(override.startswith("data.valid_samples=") for override in overrides):
             layers = config.model.layers + config.model.encoder_layers

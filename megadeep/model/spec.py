@@ -24,8 +24,14 @@ class ModelSpec:
     vocabulary: VocabularySpec
     seq_len: int
     constants: dict[StackName, Constants] | None = field(default=None, hash=False)  # None: the config's
+    longest_context: int = 0  # that its weights have been trained on, here or elsewhere
     packs_examples: bool = False  # Rows may hold fine-tuning examples; see documents.py.
     joins_text: bool = False  # Beside those, attention in a row of text crosses documents.
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model can read. A learned table has a row for each."""
+        return max(self.seq_len, self.longest_context)
 
     def for_examples(self) -> "ModelSpec":
         """The same model, as it runs on packed examples."""

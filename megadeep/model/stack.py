@@ -62,7 +62,7 @@ class Entry(ShardedModule):
 
     def __init__(self, depth: Depth, spec: ModelSpec) -> None:
         super().__init__()
-        config, shape = spec.config, (spec.seq_len, spec.config.hidden)
+        config, shape = spec.config, (spec.context, spec.config.hidden)
         self.gradient_factor = config.embedding_gradient
         if config.positions == "learned":
             table = Shard.whole(f"{depth.stack}.positions.weight", shape, std=config.embedding_std)

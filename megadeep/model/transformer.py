@@ -58,8 +58,8 @@ class Transformer(nn.Module):
         spec = self.spec
         if tokens.dim() != 2 or tokens.is_floating_point() or not tokens.numel():
             raise ValueError(f"expected token ids [batch, length], got {tokens.dtype} {list(tokens.shape)}")
-        if spec.config.positions == "learned" and tokens.shape[1] > spec.seq_len:
-            raise ValueError(f"{tokens.shape[1]} tokens are more than the model's {spec.seq_len} positions")
+        if spec.config.positions == "learned" and tokens.shape[1] > spec.context:
+            raise ValueError(f"{tokens.shape[1]} tokens are more than the model's {spec.context} positions")
         tokens = tokens.long()
         if tokens.min() < 0 or tokens.max() >= spec.vocabulary.size:
             raise ValueError(f"token ids must lie in 0 to {spec.vocabulary.size - 1}")

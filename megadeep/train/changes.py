@@ -9,6 +9,7 @@ from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.config.model import FREE_KEYS
 from megadeep.config.programme import PhasePlan
 from megadeep.config.training import TrainConfig
+from megadeep.data.tokenizer.core import token_name
 from megadeep.errors import UserError
 from megadeep.optim.scaling import Scaling
 
@@ -32,12 +33,17 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
             f"the end token cannot change: {path} was trained with id {end}, and the documents now "
             f"end with id {now.tokenizer['end_id']}; prepare it with the same --end-token"
         )
+    if (start := saved.tokenizer.get("start_id")) != (other := now.tokenizer.get("start_id")):
+        raise UserError(
+            f"the start token cannot change: {path} was trained with {token_name(start)} before each text, "
+            f"and the prepared data has {token_name(other)}; prepare it with the checkpoint's tokenizer.json"
+        )
     was = fixed_settings(saved)
     for key, value in fixed_settings(pinned(saved, now, with_optimizer=False)).items():
         if key == "data.seq_len" and value != was[key]:
             if not weights_only:
                 raise UserError(
-                    f"data.seq_len cannot change under model.positions=learned: {path} has {was[key]}, not "
+                    f"data.seq_len cannot grow under model.positions=learned: {path} has {was[key]}, not "
                     f"{value}. Set it back, or resize the table with train.init_from in another run.dir"
                 )
         elif value != was[key]:
@@ -78,7 +84,7 @@ def fixed_settings(run: RunRecord) -> dict[str, Any]:
     derived = {"norm_eps": model.eps, "alpha": alphas, "beta": betas}
     values = {key: value for key, value in values.items() if key not in derived} | derived
     fixed = {f"model.{key}": value for key, value in values.items()}
-    return fixed | {"data.seq_len": spec.seq_len if model.positions == "learned" else None}
+    return fixed | {"data.seq_len": spec.context if model.positions == "learned" else None}
 
 
 def pinned(saved: RunRecord, now: RunRecord, with_optimizer: bool) -> RunRecord:

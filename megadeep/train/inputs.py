@@ -1,19 +1,18 @@
 """The user's data and layout, checked before any rank trains."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import NamedTuple
 
 from megadeep.checkpoint.manifest import RunRecord
 from megadeep.config.whole import Config
 from megadeep.data import Data, TokenizerRecord, open_data
-from megadeep.data.tokenizer.loading import restore_tokenizer
+from megadeep.data.tokenizer.core import Tokenizer
+from megadeep.data.tokenizer.loading import restore_tokenizer, trained_tokenizer
 from megadeep.data.user_dataset import Dataset
-from megadeep.errors import UserError
+from megadeep.errors import UserError, blaming
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.monitor.trackers import check_installed
-from megadeep.multipliers import Multipliers
 from megadeep.optim.scaling import Scaling
 from megadeep.parallel.layout import Layout
 from megadeep.runtime import agreement
@@ -36,13 +35,15 @@ class Learned(NamedTuple):
     """What weights that have been trained bring with them."""
 
     tokenizer: TokenizerRecord
-    tokenizer_setting: str  # the data.tokenizer that it came from
-    multipliers: Mapping[str, Multipliers]
+    run: RunRecord
 
-    def stands_in_for(self, setting: str) -> bool:
-        """Whether the setting names this tokenizer's file, which has since been moved or deleted."""
+    def tokenizer_for(self, setting: str) -> Tokenizer | None:
+        """The weights' own also stands in for its file, if that has since been moved or deleted."""
         is_gone = os.path.isabs(setting) and not os.path.exists(setting)
-        return is_gone and os.path.basename(setting) == os.path.basename(self.tokenizer_setting)
+        if is_gone and os.path.basename(setting) == os.path.basename(self.run.config["data"]["tokenizer"]):
+            return restore_tokenizer(self.tokenizer)
+        with blaming("data.tokenizer"):
+            return trained_tokenizer(setting, self.tokenizer)
 
 
 def open_inputs(
@@ -56,19 +57,20 @@ def open_inputs(
     world, hosts = session.world, session.hosts
 
     def opened() -> tuple[Layout, Data]:
-        stored = learned.tokenizer if learned else None
-        if learned and learned.stands_in_for(config.data.tokenizer):
-            return checked_inputs(config, world.size, dataset, stored, data)
-        layout, found = checked_inputs(config, world.size, dataset, None, data)
-        is_the_same = stored is not None and stored.fingerprint == found.tokenizer.fingerprint
-        if stored and is_the_same and stored.end_id != found.tokenizer.end_id:  # The weights know that end.
-            return checked_inputs(config, world.size, dataset, stored)
-        return layout, found
+        tokenizer = learned.tokenizer_for(config.data.tokenizer) if learned and data is None else None
+        return checked_inputs(config, world.size, dataset, tokenizer, data)
 
     layout, data = world.together(opened, alike=True)
+    had = learned and learned.tokenizer.chat_template
+    if had and had != data.tokenizer.chat_template and config.data.chat_template is None:
+        session.console.warn(
+            "the prepared chats have another template than the weights, and it replaces theirs; to keep "
+            "that, prepare the chats with the checkpoint's tokenizer"
+        )
     agreement.check_same(agreement.contents(data), world, hosts)
     world.together(lambda: agreement.check_tensor_groups(layout.tensor, hosts))
-    spec = ModelSpec(config.model, vocabulary_of(data), config.data.seq_len)
+    context = learned.run.spec.context if learned else 0
+    spec = ModelSpec(config.model, vocabulary_of(data), config.data.seq_len, longest_context=context)
     check_memory(config, spec_for(data, spec), layout, session.device, world, session.console.warn)
     record = RunRecord(
         megadeep=__version__,
@@ -78,9 +80,11 @@ def open_inputs(
         vocabulary=spec.vocabulary,
         tokenizer=data.tokenizer.to_json(),
         data=data.identity,
+        longest_context=context,
+        imported=learned and learned.run.imported,
         constants={depth.stack: spec.constants_of(depth) for depth in config.model.stacks},
     )
-    multipliers = learned.multipliers if learned else None
+    multipliers = learned.run.scaling.groups if learned else None
     scaling = world.together(lambda: Scaling.new(config.model, config.optimizer, stored=multipliers))
     return Opened(layout, data, record.with_scaling(scaling))
 
@@ -89,7 +93,7 @@ def checked_inputs(
     config: Config,
     launched_ranks: int | None,
     dataset: Dataset | None = None,
-    tokenizer: TokenizerRecord | None = None,
+    tokenizer: Tokenizer | None = None,
     data: Data | None = None,
 ) -> tuple[Layout, Data]:
     """`data` is the config's own, if that is open already."""
@@ -103,12 +107,10 @@ def checked_inputs(
     return layout, data
 
 
-def checked_data(
-    config: Config, dataset: Dataset | None = None, tokenizer: TokenizerRecord | None = None
-) -> Data:
+def checked_data(config: Config, dataset: Dataset | None = None, tokenizer: Tokenizer | None = None) -> Data:
     """Opens the data, and checks it against the model. `tokenizer` stands in for data.tokenizer."""
-    model, stored = config.model, restore_tokenizer(tokenizer) if tokenizer else None
-    data = open_data(config.data, config.run.seed, model.vocab_size, model.arch, stored, dataset)
+    model = config.model
+    data = open_data(config.data, config.run.seed, model.vocab_size, model.arch, tokenizer, dataset)
     if not config.model.attend_across_documents and data.tokenizer.end_id is None:
         raise UserError("model.attend_across_documents=false needs a data.tokenizer that has an end token")
     return data

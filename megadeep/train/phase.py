@@ -134,15 +134,13 @@ class PhaseBuilder:
         source, saved = plan.source, plan.source.saved
         if saved is None or source.tokenizer is None:
             return open_inputs(plan.phases[0].config, self._dataset, self._session)
-        learned = Learned(source.tokenizer, saved.config["data"]["tokenizer"], saved.scaling.groups)
+        learned = Learned(source.tokenizer, saved)
         opened = open_inputs(plan.phases[0].config, self._dataset, self._session, learned)
         weights_only = source.kind == "init_from"
         self._session.world.together(
             lambda: changes.refuse_unfit(saved, opened.record, source.checkpoint, weights_only)
         )
-        # Its chat template and special tokens' roles stay, unless this start has others.
-        record = opened.record.model_copy(update={"tokenizer": saved.tokenizer | opened.record.tokenizer})
-        return opened._replace(record=changes.pinned(saved, record, with_optimizer=not weights_only))
+        return opened._replace(record=changes.pinned(saved, opened.record, with_optimizer=not weights_only))
 
     def _check_first(self, plan: ResumePlan) -> Data:
         saved, record = plan.source.continued, self._opened.record
@@ -173,7 +171,7 @@ class PhaseBuilder:
             self._session,
             (was.data, was.run.seed, was.model) == (now.data, now.run.seed, now.model),
         )
-        learned = Learned(earlier.data.tokenizer, was.data.tokenizer, earlier.record.scaling.groups)
+        learned = Learned(earlier.data.tokenizer, earlier.record)
         opened = open_inputs(now, self._dataset, session, learned, earlier.data if is_same else None)
         if (ComputeRequest.of(was), earlier.spec) != (ComputeRequest.of(now), opened.spec):
             config = now.model_copy(update={"model": opened.spec.config})

@@ -67,3 +67,16 @@ def test_a_learned_table_is_extended_by_copies_at_init_from_only(tmp_path):
     before, after = (megadeep.load(tmp_path / name).named_weights() for name in ("short", "long"))
     before["decoder.positions.weight"] = before["decoder.positions.weight"].repeat(3, 1)[:40]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("positions", ["learned", "rope"])
+def test_training_on_shorter_sequences_keeps_the_context_on_any_layout(tmp_path, positions):
+    shape = {"model.layers": 2, "model.positions": positions, "train.steps": 2, "optimizer.weight_decay": 0}
+    long = train(tmp_path / "long", shape, {"data.seq_len": 40})
+    one = train(tmp_path / "one", shape, {"train.init_from": long.folder})
+    split = train(tmp_path / "split", shape, {"train.init_from": long.folder}, GPU, layout(1, 2, 2))
+    torch.testing.assert_close(split.gradients, one.gradients, rtol=1e-4, atol=1e-6)
+    assert megadeep.load(train(split.folder, shape, {"train.steps": 3}).folder).spec.context == 40
+    if positions == "learned":
+        before, after = (each.last["decoder.positions.weight"] for each in (long, one))
+        assert torch.equal(after[16:], before[16:]) and not torch.equal(after[:16], before[:16])

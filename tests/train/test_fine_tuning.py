@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store
 from tests.commands import call
+from tests.data.support import bpe_files, prepare, starting_tokenizer, write
 from tests.data.test_examples import TEMPLATE, records, turns
 from tests.gpu.support import BF16, GPU, command_on_gpus
 from tests.model.reference import Reference
@@ -135,3 +136,37 @@ def test_a_resume_is_exact_and_checkpoints_keep_the_template(tmp_path, task):
     train(tmp_path / "text", SHAPE, {"train.init_from": whole.folder})
     kept = Checkpoint(Store(tmp_path / "text").path(1)).tokenizer().record.chat
     assert kept.render(turns("a"), prompting=True) == "<user>a<|end|><assistant>"
+
+
+def template_of(run):
+    return Checkpoint(Store(run.folder).path(1)).tokenizer().record.templates
+
+
+def test_a_later_run_inherits_the_template_that_its_model_learned(tmp_path, task):
+    stock = TEMPLATE.replace("<{{ m.role }}>", "## {{ m.role }}").replace("<assistant>", "## assistant")
+    bpe_files(folder := tmp_path / "tokenizer"), write(folder / "chat_template.jinja", stock)
+    settings = task[0] | {"data.tokenizer": folder}
+    later = settings | {"data.chat_template": None, "train.init_from": train(tmp_path / "a", settings).folder}
+    told = train(tmp_path / "told", later, {"data.chat_template": settings["data.chat_template"]})
+    split = train(tmp_path / "split", later, GPU, layout(2))
+    assert split.column("loss") == pytest.approx(told.column("loss"), rel=1e-6)
+
+    pairs = records(tmp_path / "pairs.jsonl", {"prompt": "a", "completion": "b"})
+    for name, source in (("pairs", pairs), ("chats", settings["data.train"])):
+        prepare(source, "--out", tmp_path / name, "--tokenizer", folder)
+    without_chats = train(tmp_path / "b", later, {"data.train": tmp_path / "pairs"})
+    assert template_of(split) == template_of(without_chats) == {"default": TEMPLATE}
+    replaced = train(tmp_path / "c", later, {"data.train": tmp_path / "chats"})
+    assert template_of(replaced) == {"default": stock} and "another template" in replaced.output
+
+
+def test_a_run_keeps_its_tokenizer_when_the_folder_comes_to_mean_more(tmp_path):
+    """As it has for a run that began when only tokenizer.json was read."""
+    starting_tokenizer(folder := tmp_path / "tokenizer", settings=None)
+    settings = SHAPE | {"data.tokenizer": folder, "train.steps": 3}
+    whole = train(tmp_path / "whole", settings)
+    for name, more in (("start", {}), ("added", {"extra_special_tokens": ["the"], "pad_token": "<new>"})):
+        (folder / "tokenizer_config.json").unlink(missing_ok=True)
+        train(tmp_path / name, settings, {"train.stop_after": 2})
+        write(folder / "tokenizer_config.json", json.dumps({"bos_token": "<s>"} | more))
+        assert_same_bits(train(tmp_path / name, settings).last, whole.last)
