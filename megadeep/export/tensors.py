@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import chain
@@ -53,7 +54,10 @@ def export_safetensors(
         write(folder, "model", slice(1), dtype)
         if optimizer:
             write(folder, "optimizer", slice(1, None), torch.float32)
-        write_json(folder / "megadeep.json", description(checkpoint))
+        write_json(
+            folder / "megadeep.json",
+            description(checkpoint) | checkpoint.manifest.model_dump(include={"imported"}),
+        )
         if (definition := checkpoint.tokenizer_definition()) is not None:
             write_durably(folder / TOKENIZER, [definition])
 
@@ -73,15 +77,21 @@ def _shapes(checkpoint: Checkpoint, trust_code: bool) -> Shapes:
 
 def description(checkpoint: Checkpoint) -> dict[str, Any]:
     """What a reader needs besides the tensors to rebuild the model."""
-    manifest, spec = checkpoint.manifest, checkpoint.manifest.spec
+    manifest, spec, name = (
+        checkpoint.manifest,
+        checkpoint.manifest.spec,
+        checkpoint.manifest.tokenizer["name"],
+    )
     return {
         **manifest.progress.model_dump(),
         "model": spec.config.model_dump(mode="json"),
         "constants": {depth.stack: spec.constants_of(depth)._asdict() for depth in spec.config.stacks},
         "norm_eps": spec.config.eps,
         "seq_len": spec.seq_len,
+        "longest_context": spec.context,
         "vocabulary": asdict(spec.vocabulary),
-        "tokenizer": manifest.tokenizer,
+        # An export is for others to see, and a tokenizer's name may be a path.
+        "tokenizer": manifest.tokenizer | {"name": os.path.basename(name) if os.path.isabs(name) else name},
     }
 
 

@@ -38,12 +38,12 @@ def _takes(residual: tuple[str, ...], block: dict[str, Any], **switches: bool) -
 
 STOCK_CLASSES = [
     StockClass("OPTForCausalLM", "opt", "decoder", _takes(_POST + _PRE, _CLASSIC, embed_norm=False)),
-    StockClass("LlamaForCausalLM", "llama", "decoder", _takes(_PRE, _MODERN, embed_norm=False)),
+    StockClass("LlamaForCausalLM", "llama", "decoder", _takes(_PRE, _MODERN)),
     StockClass(
         "Qwen3ForCausalLM",
         "qwen3",
         "decoder",
-        _takes(_PRE, _MODERN, qk_norm=True, embed_norm=False, bias=False),
+        _takes(_PRE, _MODERN, qk_norm=True, bias=False),
     ),
     StockClass(
         "MiniMaxForCausalLM", "minimax", "decoder", _takes(_POST, _MODERN, embed_norm=True, bias=False)

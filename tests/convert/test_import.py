@@ -137,11 +137,10 @@ def test_the_tokenizer_goes_in_and_out_whole(capsys, tmp_path, saved):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, 'rope_type="dynamic"'),
         ("llama", {"rope_parameters": LLAMA3 | {"high_freq_factor": 8}}, "high_freq_factor=8"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config="),
-        ("llama", {"num_hidden_layers": 1}, "no place for the tensor model.layers.1."),
+        ("llama", {"transformers_weights": "../x.safetensors"}, "outside its folder"),
         ("llama", {"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
         ("llama", {"intermediate_size": 44}, "but its config gives [44, 32]"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),
-        ("qwen2", {"tie_word_embeddings": True}, "no place for the tensor lm_head.weight"),
         ("llama", {"is_causal": False}, "is_causal=false"),
         ("llama", {"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
         ("llama", {"vocab_size": "270"}, 'vocab_size in config.json is "270", not a number'),
@@ -155,7 +154,7 @@ def test_the_tokenizer_goes_in_and_out_whole(capsys, tmp_path, saved):
 def test_what_cannot_be_expressed_is_refused_by_name(capsys, tmp_path, saved, name, change, message):
     config = shutil.copytree(saved[0] / name, tmp_path / "source") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    status, _, err = call(capsys, "import", tmp_path / "source", tmp_path / "run")
+    status, _, err = call(capsys, "import", tmp_path / "source", tmp_path / "run", "data.seq_len=32")
     assert (status, message in err, os.listdir(tmp_path)) == (2, True, ["source"]), err
 
 

@@ -56,11 +56,13 @@ CASES |= {
         "decoder",
         MODERN | PRE_LN | NO_BIAS | stretched("yarn") | {"model.qk_norm": True, "model.head_dim": 16},
     ),
+    "Llama, embed_norm": ("decoder", MODERN | PRE_LN | {"model.embed_norm": True}),
     "MiniMax": ("decoder", MODERN | NO_BIAS | stretched("linear") | {"model.embed_norm": True}),
     "Megadeep, keel": (
         "decoder",
         USUAL | {"model.residual": "keel", "model.qk_norm": True, "model.head_dim": 10},
     ),
+    "Megadeep, embed_norm": ("decoder", MODERN | PRE_LN | {"model.embed_norm": True}),
     "Megadeep, post-ln": ("decoder", MODERN | stretched("yarn") | {"model.residual": "post-ln"}),
     "Megadeep, encoder": ("encoder", USUAL | PRE_LN | NO_BIAS | {"model.embed_norm": False}),
     "Megadeep, pairs": (
@@ -163,7 +165,8 @@ def test_import_gives_the_model_back(capsys, tmp_path, tmp_path_factory, exports
     for number, source in enumerate([exports / name, tmp_path / "tensors"]):
         assert call(capsys, "import", source, tmp_path / str(number))[::2] == (0, "")
         back = megadeep.load(tmp_path / str(number))
-        torch.testing.assert_close(back.named_weights(), original.named_weights(), rtol=1e-6, atol=0)
+        if (name, number) != ("Llama, embed_norm", 0):  # That norm has gone into the table.
+            torch.testing.assert_close(back.named_weights(), original.named_weights(), rtol=1e-6, atol=0)
         assert (back.spec.config.residual, back.spec.vocabulary) == (
             original.spec.config.residual,
             original.spec.vocabulary,

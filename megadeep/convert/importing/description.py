@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
+from megadeep.checkpoint.manifest import Imported
 from megadeep.config.model import ModelConfig
 from megadeep.convert.importing.source import Source
 from megadeep.data.tokenizer.core import TokenizerRecord
@@ -33,11 +34,19 @@ class Description(BaseModel):
     seq_len: int
     vocabulary: VocabularySpec
     tokenizer: TokenizerRecord
+    longest_context: int = 0
+    imported: Imported | None = None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec(self.model, self.vocabulary, self.seq_len, self.constants, self.longest_context)
 
     def edited(self, theirs: dict[str, Any]) -> list[str]:
         """The keys of config.json that are no longer as the export wrote them."""
-        spec = ModelSpec(self.model, self.vocabulary, self.seq_len, self.constants)
-        written = model_settings(spec, stock_class(self.model), torch.float32)
+        stock = None if theirs.get("model_type") == "megadeep" else stock_class(self.model)
+        written = model_settings(self.spec, stock, torch.float32)
+        if theirs.get("model_type") == "mistral":  # An imported one is exported under its own name.
+            written["model_type"] = "mistral"
         return [
             key
             for key, value in written.items()

@@ -15,12 +15,13 @@ from megadeep.convert.importing import tokenizer as tokenizers
 from megadeep.convert.importing.description import Description, read_description
 from megadeep.convert.importing.settings import Described, described
 from megadeep.convert.importing.source import Source
-from megadeep.convert.importing.tensors import FOLDED, Fetch, fetcher, refuse_left_over, restorable
+from megadeep.convert.importing.tensors import FOLDED, Fetch, fetcher, restorable, table_name, unused_tensors
 from megadeep.convert.run_folder import new_run, whole_tensors
 from megadeep.data.tokenizer.loading import restore_tokenizer
 from megadeep.data.vocabulary import trained_vocabulary
 from megadeep.errors import UserError, blaming
 from megadeep.export.folder import refuse_occupied
+from megadeep.export.hf.carrying import carried_files
 from megadeep.model.spec import VocabularySpec
 from megadeep.model.trust import require_trust
 from megadeep.optim.scaling import Scaling
@@ -53,12 +54,14 @@ def import_model(
         ours = read_description(source)
         model_type = str(theirs.get("model_type", "megadeep" if ours else None))
         found = _of_our_own(ours, theirs) if ours and model_type == "megadeep" else described(theirs)
-        config = _config(found, out, overrides, bool(ours))
+        config = _config(found, out, overrides, ours)
         _check_length(found, config, warn)
     require_trust(config.model, trust_code, name)
     if "auto_map" in theirs and model_type != "megadeep":
         warn(f"{name} names code of its own, which is not run: it is read as a stock {model_type}")
     source.open_tensors()
+    if config.model.tie_embeddings and not source.tie(table_name(model_type, config.model.arch)):
+        found = found._replace(model=found.model | {"tie_embeddings": False})
     # An export whose settings were changed since is what they now say.
     exported = ours if ours and not ours.edited(theirs) else None
     if exported and model_type != "megadeep":
@@ -70,8 +73,9 @@ def import_model(
         source, ours.tokenizer if ours else None, found.vocab_size, warn
     )
     opened = restore_tokenizer(tokenizer)
+    files = map(source.json, ("config.json", "generation_config.json", "tokenizer_config.json"))
     copy = str(out / tokenizers.FOLDER) if tokenizer.definition else BYTE_TOKENIZER
-    config = _config(found, out, overrides, bool(ours), copy)
+    config = _config(found, out, overrides, ours, copy)
     vocabulary = trained_vocabulary(opened, found.vocab_size, config.model.arch)
     constants = {depth.stack: config.model.constants(depth) for depth in config.model.stacks}
     constants |= exported.constants if exported else {}
@@ -83,6 +87,8 @@ def import_model(
         vocabulary=VocabularySpec(vocabulary.size, tokenizer.end_id, vocabulary.pad_id),
         tokenizer=tokenizer.to_json(),
         data={},
+        longest_context=min(found.positions, found.window or found.positions),
+        imported=carried_files(*files) if theirs or ours is None else ours.imported,
         constants=constants,
     )
     record = record.with_scaling(Scaling.new(config.model, config.optimizer, record.constants))
@@ -95,10 +101,10 @@ def import_model(
         whole_tensors(record.spec),
         lambda shards: [_state(shard, fetch, found, name) for shard in shards],
     ) as (run, checkpoint):
-        refuse_left_over(source, model_type, record.spec)
+        if unused := unused_tensors(source, model_type, record.spec):
+            warn(f"left out {len(unused):,} tensor(s) that its config has no place for, such as {unused[0]}")
         if opened and definition:
-            end = None if tokenizer.end_id is None else opened.spelling(tokenizer.end_id)
-            tokenizers.write_tokenizer(tokenizer, end, run.path)
+            tokenizers.write_tokenizer(opened, run.path)
         run.event("import", 0, source=name, model_type=model_type)
     return checkpoint.manifest
 
@@ -106,13 +112,20 @@ def import_model(
 def _of_our_own(ours: Description, theirs: dict[str, Any]) -> Described:
     if edited := ours.edited(theirs):
         raise UserError(f"{edited[0]} in config.json has been changed since the export; set it back")
-    return Described(ours.model.model_dump(), theirs.get("vocab_size", ours.vocabulary.size), ours.seq_len)
+    return Described(
+        ours.model.model_dump(), theirs.get("vocab_size", ours.vocabulary.size), ours.spec.context
+    )
 
 
 def _config(
-    found: Described, out: Path, overrides: Sequence[str], is_ours: bool, tokenizer: str = BYTE_TOKENIZER
+    found: Described,
+    out: Path,
+    overrides: Sequence[str],
+    ours: Description | None,
+    tokenizer: str = BYTE_TOKENIZER,
 ) -> Config:
     model, is_rotary = found.model | {"vocab_size": found.vocab_size}, found.model.get("positions") == "rope"
+    usual = min(_LONGEST_BY_DEFAULT, found.window or found.positions) if is_rotary else found.positions
     if model["heads"] and model.get("head_dim") == model["hidden"] / model["heads"]:
         model["head_dim"] = None
     settings = {
@@ -121,13 +134,11 @@ def _config(
         "data": {
             "train": PYTHON_DOCS_PAIRS if model.get("encoder_layers") else PYTHON_DOCS,
             "tokenizer": tokenizer,
-            "seq_len": min(found.positions, _LONGEST_BY_DEFAULT)
-            if is_rotary and not is_ours
-            else found.positions,
+            "seq_len": min(found.positions, ours.seq_len if ours else usual),
         },
         "train": {"steps": 1000, "global_batch": 8, "micro_batch": 1},
         # Other programs train with one learning rate for all tensors.
-        "optimizer": {"lr": 1e-4, "warmup_steps": 10, "depth_scaling": "derived" if is_ours else "none"},
+        "optimizer": {"lr": 1e-4, "warmup_steps": 10, "depth_scaling": "derived" if ours else "none"},
     }
     return resolve_config(settings, overrides)
 
@@ -150,11 +161,6 @@ def _check_length(found: Described, config: Config, warn: Callable[[str], None])
 def _state(shard: Shard, fetch: Fetch, found: Described, name: str) -> OptimizerShard:
     has_none = shard.name.endswith(tuple(f".{role}.bias" for role in found.absent_biases))
     values = torch.zeros(shard.shape) if has_none else fetch(shard.name, shard.shape)
-    if (
-        shard.name in ("encoder.positions.weight", "decoder.positions.weight")
-        and len(values) >= found.positions
-    ):
-        values = values[: shard.shape[0]]
     if values.shape != shard.shape and (values.dim() in (1, 2) or values.numel() != len(shard.span)):
         raise UserError(
             f"{name} has {list(values.shape)} for {shard.name}, but its config gives {list(shard.shape)}"

@@ -124,7 +124,7 @@ def _bart(config: _Config) -> Described:
 def _llama(config: _Config) -> Described:
     kind, model = config.get("model_type"), _modern(config, 1e-6, 1e4)
     model |= {"residual": "pre-ln", "qk_norm": kind == "qwen3"}
-    biased = {"qkv": kind == "qwen2" or config.get("attention_bias", False)}
+    biased = {"qkv": kind == "qwen2" or (kind != "mistral" and config.get("attention_bias", False))}
     biased |= {
         "out": kind != "qwen2" and biased["qkv"],
         "ffn": kind == "llama" and config.get("mlp_bias", False),

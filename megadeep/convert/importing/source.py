@@ -1,6 +1,6 @@
 """The files of a model to import. Only JSON and safetensors are read, so none of its code runs."""
 
-import json
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,72 +11,54 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megadeep.data.text.decoding import read_text
+from megadeep.data.text.decoding import read_object
+from megadeep.data.tokenizer import folder, hub
 from megadeep.errors import UserError
 
-_MAX_JSON_BYTES = 2**26
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = ["config.json", "megadeep.json"]
-_THE_REST = [
-    "model.safetensors",
-    "model-*.safetensors",
-    _INDEX,
-    "generation_config.json",
-    "chat_template.jinja",
-]
-_THE_REST += [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "vocab.json",
-    "merges.txt",
-]
+_HEAD = "lm_head.weight"
 
 
 class Source:
     def __init__(self, name: str) -> None:
         """Of a model on the Hub, it fetches only the settings, which may be refused."""
         self.name, path = name, Path(name).expanduser()
-        self._on_hub = not (os.path.lexists(path) or name.startswith(("/", ".", "~")))
-        self.folder = self._download(_SETTINGS) if self._on_hub else path.absolute()
+        self.on_hub = not (os.path.lexists(path) or name.startswith(("/", ".", "~")))
+        self.folder = path.absolute()
+        self._fetch(_SETTINGS)
         if not any((self.folder / file).is_file() for file in _SETTINGS):
             raise UserError(f"{name} is not a folder with a model's config.json, or with megadeep.json")
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.unread: set[str] = set()
         self._files: dict[str, Path] = {}
+        self._aliases: dict[str, str] = {}
 
     def json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        if not (path := self.folder / name).is_file():
-            return {}
-        try:
-            content = json.loads(read_text(str(path), _MAX_JSON_BYTES))
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise UserError(f"{path} does not hold a JSON object")
-        return content
+        return read_object(path) if (path := self.folder / name).is_file() else {}
 
     def open_tensors(self) -> None:
-        self.folder = self._download(_SETTINGS + _THE_REST) if self._on_hub else self.folder
-        if not isinstance(places := self.json(_INDEX).get("weight_map", {}), dict):
-            raise UserError(f"{self.folder / _INDEX} is damaged: its weight_map is not a JSON object")
-        names = set(map(str, places.values())) or {"model.safetensors"}
-        for name in sorted(names):
-            if os.path.basename(name) != name or not (self.folder / name).is_file():
-                raise UserError(
-                    f"{self.name} lacks {name}. Only safetensors are read; `save_pretrained` of transformers "
-                    "converts other weights"
-                )
+        self._fetch([*folder.FILES, "generation_config.json"])
+        for name in self._weight_files():
             with _opened(self.folder / name) as file:
                 for tensor in file.keys():  # noqa: SIM118
                     self.shapes[tensor] = tuple(file.get_slice(tensor).get_shape())
                     self._files[tensor] = self.folder / name
         self.unread = set(self.shapes)
 
+    def tie(self, table: str) -> bool:
+        """Whether the head is the token embedding. `transformers` unties two that differ."""
+        if self.find(table) is None and self.find(_HEAD):  # Either name may be the one that was saved.
+            self._aliases[table] = _HEAD
+        elif self.find(_HEAD):
+            return torch.equal(self.tensor(table), self.tensor(_HEAD))
+        return True
+
     def find(self, name: str) -> str | None:
         """A model that was saved without its head has no prefix on its names."""
-        return next((each for each in (name, name.partition(".")[2]) if each in self.shapes), None)
+        names = name, name.partition(".")[2], self._aliases.get(name)
+        return next((each for each in names if each in self.shapes), None)
 
     def tensor(self, name: str) -> Tensor:
         if (found := self.find(name)) is None:
@@ -90,16 +72,32 @@ class Source:
             raise UserError(f"{found} of {self.name} holds values that are not finite")
         return values.float()
 
-    def _download(self, patterns: list[str]) -> Path:
-        try:
-            from huggingface_hub import snapshot_download
+    def _weight_files(self) -> list[str]:
+        """As `transformers` chooses: the file that the config names, or else one file before an index."""
+        named = self.json("config.json").get("transformers_weights")
+        first = self._first_of([str(named)] if named else [_WHOLE, _INDEX])
+        if not first.endswith(".index.json"):
+            return [first]
+        if not isinstance(places := self.json(first).get("weight_map"), dict):
+            raise UserError(f"{self.folder / first} is damaged: its weight_map is not a JSON object")
+        return [self._first_of([name]) for name in sorted(set(map(str, places.values())))]
 
-            return Path(snapshot_download(self.name, allow_patterns=patterns))
-        except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(
-                f"{self.name!r} is not a folder, and did not come from Hugging Face: {reason}"
-            ) from None
+    def _first_of(self, names: list[str]) -> str:
+        for name in names:
+            if os.path.isabs(name) or ".." in Path(name).parts:
+                raise UserError(f"{self.name} names {name} for its weights, which is outside its folder")
+            self._fetch([glob.escape(name)])
+            if (self.folder / name).is_file():
+                return name
+        raise UserError(
+            f"{self.name} lacks {names[0]}. Only safetensors are read; `save_pretrained` of transformers "
+            "converts other weights"
+        )
+
+    def _fetch(self, patterns: list[str]) -> None:
+        if self.on_hub:
+            failure = "is not a folder, and did not come from Hugging Face"
+            self.folder = hub.download(self.name, [*_SETTINGS, *patterns], failure)
 
 
 @contextmanager

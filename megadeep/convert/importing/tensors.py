@@ -13,6 +13,7 @@ from megadeep.errors import UserError
 from megadeep.export.hf import names
 from megadeep.export.hf.folding import Scales, bert_head, bert_shift
 from megadeep.model.spec import ModelSpec
+from megadeep.rules import Arch
 
 Fetch = Callable[[str, tuple[int, ...]], Tensor]  # from our name and shape
 
@@ -25,6 +26,14 @@ _GPT2_LAYER |= {"ffn.up": "mlp.c_fc", "ffn.down": "mlp.c_proj"} | {f"attn.{x}": 
 _GPT2_REST = {"embed.tokens": "wte", "decoder.positions": "wpe", "decoder.final_norm": "ln_f"}
 
 
+def table_name(model_type: str, arch: Arch) -> str:
+    """What the source calls the token embedding."""
+    if model_type in FOLDED:
+        return f"{names.hf_module(arch, 'embed.tokens')}.weight"
+    own = names.renamed(model_type, "embed.tokens.weight", layers=0)
+    return "transformer.wte.weight" if model_type == "gpt2" else own
+
+
 def fetcher(source: Source, model_type: str, spec: ModelSpec) -> Fetch:
     if model_type == "gpt2":
         return partial(_from_gpt2, source)
@@ -33,15 +42,18 @@ def fetcher(source: Source, model_type: str, spec: ModelSpec) -> Fetch:
     return lambda name, shape: source.tensor(names.renamed(model_type, name, spec.config.layers))
 
 
-def refuse_left_over(source: Source, model_type: str, spec: ModelSpec) -> None:
-    """Whatever the source holds beyond our tensors must change nothing."""
+def unused_tensors(source: Source, model_type: str, spec: ModelSpec) -> list[str]:
+    """What the source holds beyond our tensors and `transformers` ignores too, such as a value head.
+
+    BERT's and BART's classes have tensors that we lack, and those must change nothing.
+    """
+    unread = [name for name in sorted(source.unread) if not _BUFFERS.fullmatch(name)]
+    if spec.config.arch == "decoder":  # The router of a single expert has nothing to choose.
+        return [name for name in unread if not (model_type == "minimax" and name.endswith(".gate.weight"))]
     table = "embed_tokens.weight", "lm_head.weight", "model.shared.weight", *_HEADS.values()
     if model_type == "bert":
         _check_bert_head(source, spec)
-    for name in sorted(source.unread):
-        is_router = model_type == "minimax" and name.endswith(".gate.weight")  # of a single expert
-        if _BUFFERS.fullmatch(name) or is_router:
-            continue
+    for name in filter(source.unread.__contains__, unread):
         values = source.tensor(name)
         if name.endswith(table):
             own = fetcher(source, model_type, spec)("embed.tokens.weight", values.shape)
@@ -55,6 +67,7 @@ def refuse_left_over(source: Source, model_type: str, spec: ModelSpec) -> None:
         if not values.any():
             continue
         raise UserError(f"megadeep has no place for the tensor {name} of {source.name}")
+    return []
 
 
 def restorable(source: Source, model: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:

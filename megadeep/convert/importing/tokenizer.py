@@ -9,8 +9,9 @@ from pathlib import Path
 
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.convert.importing.source import Source
-from megadeep.data.tokenizer.core import LibraryTokenizer, TokenizerRecord
-from megadeep.data.tokenizer.loading import load_tokenizer, restore_tokenizer
+from megadeep.data.tokenizer.core import LibraryTokenizer, Tokenizer, TokenizerRecord
+from megadeep.data.tokenizer.loading import has_tokenizer, load_tokenizer, restore_tokenizer
+from megadeep.export.hf.tokenizer import templates_of
 from megadeep.export.tensors import write_json
 
 FOLDER = "tokenizer"
@@ -20,37 +21,46 @@ def imported_tokenizer(
     source: Source, own: TokenizerRecord | None, vocab_size: int, warn: Callable[[str], None]
 ) -> TokenizerRecord:
     """`own` is the record that one of our exports carries."""
-    if not any((source.folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+    if not has_tokenizer(source.folder):
         if own and own.fingerprint in (BYTE_TOKENIZER, "unknown"):
             return own
-        warn(f"{source.name} has no tokenizer.json, so the model trains only on files of token ids")
+        warn(f"{source.name} has no tokenizer, so the model trains only on files of token ids")
         return TokenizerRecord.unknown(vocab_size)
-    record = replace(load_tokenizer(str(source.folder)).record, name=source.name)
-    if own and record.chat_template not in (None, own.chat_template):
+    name = source.name if source.on_hub else str(source.folder)
+    record = replace(load_tokenizer(str(source.folder)).record, name=name)
+    if own and record.chat and record.templates != own.templates:
         own = own.chatting_as(record)
     if own and own.fingerprint == BYTE_TOKENIZER and not _has_new_tokens(record, own):
         return own
-    if own and not _has_new_tokens(
-        record, own
-    ):  # Without the markers that the export has added, it is the run's tokenizer again.
-        definition = source.json("tokenizer.json")
-        added = [token for token in definition.get("added_tokens", []) if token["id"] < own.vocab_size]
-        with suppress(ValueError):
-            found = LibraryTokenizer(own.name, definition | {"added_tokens": added}, ()).record
-            if found.fingerprint == own.fingerprint:
+    if own and not _has_new_tokens(record, own):
+        with suppress(ValueError):  # Without the markers that the export has added, it is the run's again.
+            if (found := _cut_to(record, own.vocab_size)).fingerprint == own.fingerprint:
                 return replace(own, definition=found.definition)
-    elif (start := record.special_tokens.get("bos_token")) and _is_prepended(source, start):
-        warn(f"its tokenizer puts {start} before each text, and megadeep does not; spell it in prompts")
+    if record.vocab_size > vocab_size >= (cut := _cut_to(record, vocab_size)).vocab_size:
+        warn(f"its tokenizer's added tokens from id {vocab_size:,} on have no embedding, and are left out")
+        return cut
     return record
 
 
-def write_tokenizer(record: TokenizerRecord, end_token: str | None, run_folder: Path) -> None:
+def write_tokenizer(tokenizer: Tokenizer, run_folder: Path) -> None:
     """As a Hugging Face folder, which is what `data.tokenizer` then names."""
-    assert record.definition is not None
-    (folder := run_folder / FOLDER).mkdir()
-    (folder / "tokenizer.json").write_text(record.definition, encoding="utf-8")
-    settings = record.special_tokens | {"eos_token": end_token, "chat_template": record.chat_template}
-    write_json(folder / "tokenizer_config.json", settings)
+    record, folder = tokenizer.record, run_folder / FOLDER
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(tokenizer.standalone_definition() or "", encoding="utf-8")
+    end = None if record.end_id is None else tokenizer.spelling(record.end_id)
+    write_json(
+        folder / "tokenizer_config.json", record.special_tokens | {"eos_token": end} | templates_of(record)
+    )
+
+
+def _cut_to(record: TokenizerRecord, size: int) -> TokenizerRecord:
+    """Without the added tokens from that id on."""
+    definition = json.loads(record.definition or "")
+    added = [token for token in definition["added_tokens"] if token["id"] < size]
+    cut = LibraryTokenizer(record.name, definition | {"added_tokens": added}, ())
+    roles = {role: token for role, token in record.special_tokens.items() if cut.id_of(token) is not None}
+    markers = {key: token for key in ("end_id", "start_id") if (token := getattr(record, key)) in range(size)}
+    return replace(cut.record.with_templates(record.templates), special_tokens=roles, **markers)
 
 
 def _has_new_tokens(record: TokenizerRecord, own: TokenizerRecord) -> bool:
@@ -59,8 +69,3 @@ def _has_new_tokens(record: TokenizerRecord, own: TokenizerRecord) -> bool:
     assert opened is not None
     added = map(opened.spelling, range(own.vocab_size, record.vocab_size))
     return not all(re.fullmatch(r"<\|(pad|mask|unused-\d+)\|>", token) for token in added)
-
-
-def _is_prepended(source: Source, token: str) -> bool:
-    template = json.dumps(source.json("tokenizer.json").get("post_processor"), ensure_ascii=False)
-    return bool(source.json("tokenizer_config.json").get("add_bos_token")) or token in template

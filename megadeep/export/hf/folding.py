@@ -31,13 +31,22 @@ def exported_eps(config: ModelConfig) -> float:
     return config.eps if config.arch == "encoder" else BUILT_IN_EPS
 
 
+def folds_embed_norm(config: ModelConfig, model_type: str) -> bool:
+    """Whether the embeddings are exported normalised, which unties them from the head."""
+    return config.has_embed_norm and model_type in ("llama", "qwen3")
+
+
 def renamed(checkpoint: Checkpoint, model_type: str) -> dict[str, Recipe]:
     """For a class that has our own equations."""
     config = checkpoint.manifest.spec.config
-    found = {
-        names.renamed(model_type, name, config.layers): _scaled(checkpoint, name, 1)
-        for name in checkpoint.manifest.tensors
-    }
+    ours = {name: _scaled(checkpoint, name, 1) for name in checkpoint.manifest.tensors}
+    if folds_embed_norm(config, model_type):  # With rotary positions, its result depends on the token alone.
+        table, gain = ours["embed.tokens.weight"], ours.pop("decoder.embed_norm.weight")
+        ours.setdefault("head.weight", table)
+        ours["embed.tokens.weight"] = table._replace(
+            make=lambda: F.rms_norm(table.make(), gain.shape, gain.make(), config.eps)
+        )
+    found = {names.renamed(model_type, name, config.layers): recipe for name, recipe in ours.items()}
     routers = range(config.layers) if model_type == "minimax" else ()  # Each has one expert to choose.
     return found | {names.ROUTER.format(layer): _filled((1, config.hidden), 0) for layer in routers}
 

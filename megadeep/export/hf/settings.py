@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from megadeep.config.model import ModelConfig
-from megadeep.export.hf.folding import exported_eps
+from megadeep.export.hf.folding import exported_eps, folds_embed_norm
 from megadeep.model.spec import ModelSpec
 from megadeep.ops.rotary import LLAMA3_TURNS, rotary_terms
 from megadeep.plan.exporting import StockClass
@@ -28,19 +28,19 @@ def model_settings(spec: ModelSpec, stock: StockClass | None, dtype: torch.dtype
         "architectures": [stock.name if stock else f"MegadeepFor{_TASKS[config.arch]}"],
         "model_type": stock.model_type if stock else "megadeep",
         "vocab_size": spec.vocabulary.size,
-        "max_position_embeddings": spec.seq_len,
+        "max_position_embeddings": spec.context,
         "tie_word_embeddings": config.tie_embeddings,
         "dtype": str(dtype).removeprefix("torch."),
         **own,
     }
 
 
-def generation_settings(spec: ModelSpec, never_chosen: list[int], turn_end: int | None) -> dict[str, Any]:
-    settings: dict[str, Any] = {"max_length": spec.seq_len, "suppress_tokens": never_chosen or None}
+def generation_settings(spec: ModelSpec, never_chosen: list[int], stop_ids: list[int]) -> dict[str, Any]:
+    settings: dict[str, Any] = {"max_length": spec.context, "suppress_tokens": never_chosen or None}
     if spec.config.encoder_layers:
         settings["decoder_start_token_id"] = spec.vocabulary.end_id
-    if turn_end not in (None, spec.vocabulary.end_id):
-        settings["eos_token_id"] = [each for each in (spec.vocabulary.end_id, turn_end) if each is not None]
+    if stop_ids not in ([], [spec.vocabulary.end_id]):
+        settings["eos_token_id"] = stop_ids
     return _special_tokens(spec) | settings
 
 
@@ -68,6 +68,8 @@ def _modern(spec: ModelSpec, model_type: str) -> dict[str, Any]:
             rope["original_max_position_embeddings"] = scaling.original_length
         if scaling.type == "llama3":
             rope["low_freq_factor"], rope["high_freq_factor"] = map(float, LLAMA3_TURNS)
+    if folds_embed_norm(config, model_type):
+        settings["tie_word_embeddings"] = False
     if model_type == "llama":
         settings |= dict.fromkeys(("attention_bias", "mlp_bias"), config.bias)
     if model_type == "minimax":

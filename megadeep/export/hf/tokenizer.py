@@ -4,13 +4,17 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer, Tokenizer
+from megadeep.checkpoint.manifest import Imported
+from megadeep.data.tokenizer.core import ByteTokenizer, LibraryTokenizer, Tokenizer, TokenizerRecord
 from megadeep.data.tokenizer.formats import Part, bytes_in_first_format, in_first_format, special_token
 from megadeep.data.vocabulary import trained_vocabulary
+from megadeep.export.hf.carrying import carried_tokenizer
 from megadeep.model.spec import ModelSpec
 
 
-def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str], None]) -> dict[str, Any]:
+def tokenizer_files(
+    tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str], None], imported: Imported | None = None
+) -> dict[str, Any]:
     vocabulary = trained_vocabulary(tokenizer, spec.vocabulary.size, spec.config.arch)
     definition, end_id = _definition(tokenizer, warn), tokenizer.record.end_id
     roles = {
@@ -30,23 +34,31 @@ def tokenizer_files(tokenizer: Tokenizer, spec: ModelSpec, warn: Callable[[str],
             _fit_the_mask(definition, tokenizer, vocabulary.special_ids["mask"])
     if end_id is not None:
         end = tokenizer.spelling(end_id)
-        roles = {"bos": end, "pad": end} | named | {"eos": end} | roles
+        roles = ({} if imported else {"bos": end, "pad": end}) | named | {"eos": end} | roles
         if spec.config.arch == "encoder-decoder":
-            definition["post_processor"] = _ending_with(end, end_id)
+            definition["post_processor"] = _adding(end, end_id, before=False)
+    if (start_id := tokenizer.record.start_id) is not None and spec.config.arch != "encoder-decoder":
+        definition["post_processor"] = _adding(tokenizer.spelling(start_id), start_id, before=True)
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": spec.seq_len,
+        "model_max_length": spec.context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         "padding_side": "left" if spec.config.arch == "decoder" else "right",
     }
     # Bytes spell no special token in training. But a mask, and a chat's markers, must be written somehow.
-    template = tokenizer.record.chat_template
-    spells_markers = spec.config.arch == "encoder" or template is not None
+    spells_markers = spec.config.arch == "encoder" or tokenizer.record.chat is not None
     settings["split_special_tokens"] = tokenizer.record.definition is None and not spells_markers
     settings |= {f"{role}_token": spelling for role, spelling in (named | roles).items()}
-    settings |= {"chat_template": template} if template else {}
+    settings |= templates_of(tokenizer.record)
+    settings = carried_tokenizer(settings, imported) if imported else settings
     return {"tokenizer.json": definition, "tokenizer_config.json": settings}
+
+
+def templates_of(record: TokenizerRecord) -> dict[str, Any]:
+    """As tokenizer_config.json holds them."""
+    listed = [{"name": name, "template": source} for name, source in record.templates.items()]
+    return {"chat_template": listed if record.named_templates else record.chat_template} if listed else {}
 
 
 def _definition(tokenizer: Tokenizer, warn: Callable[[str], None]) -> Part:
@@ -77,13 +89,16 @@ def _fit_the_mask(definition: Part, tokenizer: Tokenizer, mask_id: int) -> None:
             return
 
 
-def _ending_with(end: str, end_id: int) -> Part:
-    def ended(text: str) -> list[Part]:
-        return [{"Sequence": {"id": text, "type_id": 0}}, {"SpecialToken": {"id": end, "type_id": 0}}]
+def _adding(token: str, token_id: int, before: bool) -> Part:
+    """A post-processor that puts the token before or after each text."""
+
+    def framed(text: str) -> list[Part]:
+        pieces = [{"Sequence": {"id": text, "type_id": 0}}, {"SpecialToken": {"id": token, "type_id": 0}}]
+        return pieces[::-1] if before else pieces
 
     return {
         "type": "TemplateProcessing",
-        "single": ended("A"),
-        "pair": ended("A") + ended("B"),
-        "special_tokens": {end: {"id": end, "ids": [end_id], "tokens": [end]}},
+        "single": framed("A"),
+        "pair": framed("A") + framed("B"),
+        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
     }

@@ -11,12 +11,13 @@ from megadeep.checkpoint.host_memory import available_bytes
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.errors import RunError, UserError
 from megadeep.export.folder import new_folder
+from megadeep.export.hf.carrying import carried_config, carried_generation
 from megadeep.export.hf.check import logit_error
-from megadeep.export.hf.folding import folded, renamed
+from megadeep.export.hf.folding import folded, folds_embed_norm, renamed
 from megadeep.export.hf.settings import CODE, generation_settings, model_settings
 from megadeep.export.hf.tokenizer import tokenizer_files
 from megadeep.export.tensors import MAX_FILE_BYTES, description, write_json, write_tensors
-from megadeep.plan.exporting import hf_obstacles, nearest_class, stock_class
+from megadeep.plan.exporting import StockClass, hf_obstacles, nearest_class, stock_class
 from megadeep.text import byte_size
 
 _ALLOWED_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -31,7 +32,7 @@ def export_hf(
     warn: Callable[[str], None],
     custom_code: bool = False,
 ) -> str:
-    """Returns a line on what was written and checked. `custom_code` is used only if no stock class fits."""
+    """Returns a line on what was written and checked. `custom_code` is used if a stock class lacks a part."""
     spec = checkpoint.manifest.spec
     if classes := spec.config.own_classes:
         raise UserError(
@@ -43,17 +44,11 @@ def export_hf(
             f"no stock Hugging Face class fits: the nearest, {nearest_class(spec.config).name}, lacks "
             f"{' and '.join(hf_obstacles(spec.config))}. --custom-code exports it with a modelling file"
         )
+    if custom_code and stock and folds_embed_norm(spec.config, stock.model_type):
+        stock = None
     checkpoint.check_sizes()
-    settings: dict[str, Any] = model_settings(spec, stock, dtype) | {"megadeep": description(checkpoint)}
-    files, never_chosen, turn_end = {"config.json": settings}, [], None
-    if tokenizer := checkpoint.tokenizer():
-        turn_end = tokenizer.turn_end_id()
-        files |= tokenizer_files(tokenizer, spec, warn)
-        never_chosen = spec.vocabulary.without_text(tokenizer.record.vocab_size)
-    else:
-        warn("the run's data came without a tokenizer, so the export has none")
-    if spec.config.arch != "encoder":
-        files["generation_config.json"] = generation_settings(spec, never_chosen, turn_end)
+    files = _json_files(checkpoint, stock, dtype, warn)
+    settings = files["config.json"]
     if not spec.config.attend_across_documents:
         warn("the exported model attends across end tokens, unlike this one; give it one document a row")
     folds = stock is not None and spec.config.positions == "learned"
@@ -69,7 +64,33 @@ def export_hf(
             checked = _check(checkpoint, folder, dtype) if check else "logits not checked"
         else:
             checked = "the weights are only renamed" if stock else "load it with trust_remote_code=True"
+            checked += ", and the embeddings normalised" * folds_embed_norm(
+                spec.config, settings["model_type"]
+            )
     return f"{settings['architectures'][0]}; {checked}"
+
+
+def _json_files(
+    checkpoint: Checkpoint, stock: StockClass | None, dtype: torch.dtype, warn: Callable[[str], None]
+) -> dict[str, Any]:
+    manifest, tokenizer = checkpoint.manifest, checkpoint.tokenizer()
+    spec, imported, stop_ids = manifest.spec, manifest.imported, manifest.stop_ids(tokenizer)
+    files, never_chosen, start = {}, [], {}
+    if tokenizer is None:
+        warn("the run's data came without a tokenizer, so the export has none")
+    else:
+        files = tokenizer_files(tokenizer, spec, warn, imported)
+        never_chosen = spec.vocabulary.without_text(tokenizer.record.vocab_size)
+        start = {} if tokenizer.record.start_id is None else {"bos_token_id": tokenizer.record.start_id}
+    config, generation = model_settings(spec, stock, dtype), generation_settings(spec, never_chosen, stop_ids)
+    config, generation = config | start, generation | start
+    if imported:
+        config, generation = (
+            carried_config(config, imported, spec),
+            carried_generation(imported, stop_ids, spec),
+        )
+    files["config.json"] = config | {"megadeep": description(checkpoint)}
+    return files if spec.config.arch == "encoder" else files | {"generation_config.json": generation}
 
 
 def _check(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> str:

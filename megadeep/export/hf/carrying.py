@@ -1,0 +1,71 @@
+"""The settings of an imported model that its export carries on: all that the run has no say in."""
+
+import re
+from typing import Any
+
+from megadeep.checkpoint.manifest import Imported
+from megadeep.model.spec import ModelSpec
+
+Json = dict[str, Any]
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Other spellings of what an export writes itself, and the names of files and code that it does not have.
+_OUTDATED = re.compile(
+    r"_.*|.*_(file|files|path)|auto_map|megadeep|transformers_(version|weights)|torch_dtype|rope_(scaling|parameters)"
+    r"|original_max_position_embeddings|layer_types|max_window_layers|(use_)?sliding_window"
+    r"|added_tokens_decoder|chat_template|is_local|local_files_only|.*_token(?<!add_bos_token)(?<!add_eos_token)"
+)
+_LOCAL_PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[\w.]")
+
+
+def carried_files(config: Json, generation_config: Json, tokenizer_config: Json) -> Imported:
+    """Without a generation_config.json, `transformers` generates by the ids in config.json."""
+    generation = generation_config or {key: config[key] for key in _TOKEN_IDS if key in config}
+    kept = _kept(config)
+    if config.get("model_type") == "mistral":
+        kept["sliding_window"] = config.get("sliding_window", 4096)
+    return Imported(
+        config=kept, generation_config=_kept(generation), tokenizer_config=_kept(tokenizer_config)
+    )
+
+
+def carried_config(ours: Json, imported: Imported, spec: ModelSpec) -> Json:
+    theirs, window = imported.config, imported.config.get("sliding_window")
+    is_mistral = (theirs.get("model_type"), ours["model_type"]) == ("mistral", "llama")
+    if is_mistral and spec.context <= (
+        window or spec.context
+    ):  # A Llama with a window that training never met.
+        ours = {key: value for key, value in ours.items() if not key.endswith("_bias")}
+        longest = max(spec.context, theirs.get("max_position_embeddings", 0))
+        ours |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+        ours |= {"max_position_embeddings": longest}
+    same_class = theirs if theirs.get("model_type") == ours["model_type"] else {}
+    return same_class | ours | {key: theirs[key] for key in _TOKEN_IDS if key in theirs}
+
+
+def carried_generation(imported: Imported, stop_ids: list[int], spec: ModelSpec) -> Json:
+    theirs = dict(imported.generation_config)
+    if theirs.get("max_length", -1) == imported.config.get("max_position_embeddings"):  # It may have grown.
+        theirs["max_length"] = max(theirs["max_length"], spec.context)
+    return theirs | {"eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids or None}
+
+
+def carried_tokenizer(ours: Json, imported: Imported) -> Json:
+    """Its class has defaults of its own, so of ours only the tokens and the templates are added."""
+    theirs = imported.tokenizer_config
+    own = {key: value for key, value in ours.items() if key.endswith("_token") or key == "chat_template"}
+    if isinstance(longest := theirs.get("model_max_length"), int):
+        own["model_max_length"] = max(longest, ours["model_max_length"])
+    return (theirs if "tokenizer_class" in theirs else ours | theirs) | own
+
+
+def _kept(settings: Json) -> Json:
+    return {
+        key: value for key, value in settings.items() if not (_OUTDATED.fullmatch(key) or _has_path(value))
+    }
+
+
+def _has_path(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_path, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_LOCAL_PATH.match(value))
