@@ -37,11 +37,11 @@ _MOST_TOKENS_SUMMED = 2**28
 
 
 def manifest(content: Json, checksum: str, read: Read) -> Json:
-    """Today's fields for a manifest of format 1 or 2."""
-    if content["version"] > 2:
-        return content
-    content, read = dict(content), cache(read)  # Each read may be a request to a store.
+    """Today's fields for a manifest of any format."""
     config = {name: _defaults(name) | content["config"].get(name, {}) for name in sections()}
+    if content["version"] > 2:
+        return content | {"config": config}
+    content, read = dict(content), cache(read)  # Each read may be a request to a store.
     model, optimizer = ModelConfig.model_validate(config["model"]), config["optimizer"]
     typed = optimizer["depth_scaling"]
     recipe = content.pop("depth_scaling", None) or ("fitted" if typed == "auto" else typed)
