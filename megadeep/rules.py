@@ -10,6 +10,8 @@ BetaPlacement = Literal["published", "output"]
 StackName = Literal["encoder", "decoder"]
 StreamNorm = Literal["sum", "skip"]
 
+CONSTANTS_RANGE = 1e-6, 1e6  # of a user's α and β, whose powers must fit fp32
+
 
 class Constants(NamedTuple):
     alpha: float

@@ -6,7 +6,7 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from megadeep.nn.checks import check_choice, check_positive
+from megadeep.nn.checks import check_choice, check_constant
 from megadeep.nn.projections import Projection, branch_projections, check_roles
 from megadeep.nn.wrapper import DeepNorm
 from megadeep.rules import BetaPlacement, Rule, find_rule
@@ -29,7 +29,7 @@ def apply_beta(
     layer's path to the roles of its equal blocks of rows: {"attn.inputs": ["q", "k", "v"], "router": []}.
     `beta_placement="output"` gives a feed-forward's last layer β², and leaves its others alone.
     """
-    check_positive("beta", beta)
+    check_constant("beta", beta)
     check_choice("beta_placement", beta_placement, get_args(BetaPlacement))
     check_roles(module, roles or {})
     embeddings = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}

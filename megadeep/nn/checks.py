@@ -3,12 +3,22 @@
 import math
 from numbers import Real
 
+from megadeep.rules import CONSTANTS_RANGE
+
 
 def check_positive(name: str, value: object) -> None:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not a {type(value).__name__}")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value} must be positive and finite")
+
+
+def check_constant(name: str, value: float) -> None:
+    """For α or β."""
+    check_positive(name, value)
+    least, most = CONSTANTS_RANGE
+    if not least <= value <= most:
+        raise ValueError(f"{name}={value} must be between {least:g} and {most:g}")
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor, nn
 
 from megadeep.multipliers import Multipliers, Recipe, Stack, by_depth, by_width
-from megadeep.nn.checks import check_choice, check_positive
+from megadeep.nn.checks import check_choice, check_constant, check_positive
 from megadeep.nn.projections import Projection, branch_projections, check_roles
 from megadeep.nn.wrapper import DeepNorm
 from megadeep.rules import BetaPlacement, Depth, find_rule
@@ -47,9 +47,11 @@ def parameter_groups(
     if not wrappers:
         raise ValueError(f"{type(model).__name__} holds no megadeep.nn.DeepNorm, so it has no rule to follow")
     sublayers = len(wrappers) if sublayers is None else sublayers
-    for name, value in {"sublayers": sublayers, "base_hidden": base_hidden, "beta": beta}.items():
+    for name, value in {"sublayers": sublayers, "base_hidden": base_hidden}.items():
         if value is not None:
             check_positive(name, value)
+    if beta is not None:
+        check_constant("beta", beta)
 
     depth, muon = Depth("decoder", layers=math.ceil(sublayers / 2)), optimizer == "muon"
     decayed = {parameter for name, parameter in model.named_parameters() if _decays(model, name, parameter)}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megadeep import ops
-from megadeep.nn.checks import check_positive
+from megadeep.nn.checks import check_constant, check_positive
 from megadeep.rules import find_rule
 
 Norm = nn.LayerNorm | nn.RMSNorm
@@ -46,7 +46,7 @@ class DeepNorm(nn.Module):
         if not isinstance(sublayer, nn.Module):
             raise TypeError(f"sublayer must be a torch.nn.Module, not a {type(sublayer).__name__}")
         check_positive("d_model", d_model)
-        check_positive("alpha", alpha)
+        check_constant("alpha", alpha)
         check_positive("eps", self.eps)
         if row.stream_norm is None and alpha != 1:
             raise ValueError(f"alpha={alpha} must be 1 under rule={rule!r}, which does not scale the stream")

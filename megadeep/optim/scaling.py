@@ -14,6 +14,7 @@ from megadeep.rules import Constants, StackName
 
 _NOT_BRANCHES = ("stream_norms", "input_norms")
 _UNSCALED = Multipliers()
+_LEAST_EPS = 1e-35  # fp32 ends near 1e-38, and the width has a multiplier too
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Scaling:
             if optimizer.norm_rate is not None:
                 own["stream_norms"] = Multipliers(optimizer.norm_rate)
             groups |= {f"{depth.stack}.{group}": multipliers for group, multipliers in own.items()}
+        if (least := optimizer.eps * min(each.eps for each in groups.values())) < _LEAST_EPS:
+            raise UserError(
+                f"optimizer.eps={optimizer.eps:g} scales to {least:.1g} under this α and β, which fp32 "
+                "cannot hold; raise it, or bring model.alpha and model.beta nearer to 1"
+            )
         return cls(model, optimizer, groups)
 
     def of(self, name: str, shape: tuple[int, ...]) -> Multipliers:

@@ -54,6 +54,7 @@ def test_frozen_parameters_are_left_out():
         ({"weight_decay": -1}, "weight_decay=-1"),
         ({"sublayers": 0}, "sublayers=0"),
         ({"base_hidden": 0}, "base_hidden=0"),
+        ({"beta": 1e-200}, "beta=1e-200 must be between"),
         ({"depth_scaling": "auto"}, "depth_scaling='auto' is not one of derived"),
         ({"optimizer": "sgd"}, "optimizer='sgd'"),
         ({"beta_placement": "down"}, "beta_placement='down'"),

@@ -8,7 +8,7 @@ from megadeep.config.derived import DERIVED_KEYS
 from megadeep.config.loading import dotted
 from megadeep.errors import UserError
 from tests.gpu.support import GPU
-from tests.runs import column, events, in_a_process, layout, train
+from tests.runs import column, events, in_a_process, layout, small_config, train
 
 PHASED = """
 model: {layers: 2, hidden: 16}
@@ -208,3 +208,15 @@ def test_a_longer_run_keeps_the_warm_up_and_the_batch_that_it_began_with(tmp_pat
     )
     assert found == [2.5, 5, 7.5, 10, 10]
     assert column(tmp_path / "run", "first_sample") == [0, 8, 16, 24, 32]
+
+
+@pytest.mark.parametrize("key", ["model.alpha", "model.beta", "model.norm_eps", "optimizer.eps"])
+@pytest.mark.parametrize("value", [1e-200, 1e200])
+def test_a_constant_beyond_fp32_is_refused(tmp_path, key, value):
+    with pytest.raises(UserError, match=f"{key}.*must be between"):
+        small_config(tmp_path, {key: value})
+
+
+def test_so_is_an_eps_that_its_multipliers_take_beyond_it(tmp_path):
+    with pytest.raises(UserError, match=r"optimizer\.eps=1e-20 scales to .* fp32 cannot hold"):
+        train(tmp_path, {"model.beta": 1e-6, "optimizer.eps": 1e-20, "model.residual": "deepnorm-skip"})
