@@ -38,10 +38,9 @@ def narrow_model(part: Part) -> None:
 def _measure(part: Part, model: Model) -> None:
     """Beside `plan`'s estimate, and beside the same model in compiled PyTorch."""
     settings, figures = model.settings | ONE_GPU | ENDLESS, part.figures
-    plan = part.run(
-        "plan", "-m", "megadeep", "plan", model.config, *part.overrides("plan", settings), "--json"
-    )
-    plan = json.loads(plan)
+    options = "--json", "--device-memory=1000TB"  # A model that is too large is skipped below, not failed.
+    words = "-m", "megadeep", "plan", model.config, *part.overrides("plan", settings), *options
+    plan = json.loads(part.run("plan", *words))
     estimate = plan["stages"][0]["estimated_memory"]["peak"]
     figures |= {"parameters": plan["parameters"], "plan: estimated peak memory, GB": estimate / 1e9}
     if estimate > 0.9 * part.options.host.gpu_memory:

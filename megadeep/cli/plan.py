@@ -1,13 +1,14 @@
 """`megadeep plan`."""
 
 import argparse
+import sys
 from datetime import timedelta
 from itertools import groupby
 from typing import Any
 
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows, print_table
-from megadeep.errors import UserError
+from megadeep.errors import RunError, UserError
 from megadeep.text import byte_size, printable
 
 
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
     add, count = parser.add_argument, arguments.whole_number(1)
     add("--devices", metavar="N", type=count, help="rank the layouts that fit so many GPUs")
-    add("--device-memory", metavar="SIZE", type=arguments.size, help="of each; default: 80GB")
+    add("--device-memory", metavar="SIZE", type=arguments.size, help="of each GPU; default: 80GB")
     add(
         "--devices-per-node",
         metavar="N",
@@ -28,29 +29,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from megadeep.checkpoint.run_config import load_config
+    from megadeep.plan.hardware import GPU_MEMORY
     from megadeep.plan.search import Cluster
     from megadeep.plan.summary import plan_config
     from megadeep.runtime.launch import has_gpu_driver
 
-    if args.device_memory and not args.devices:
-        raise UserError("--device-memory needs --devices")
-    config = load_config(args.config, args.overrides)
-    cluster = args.devices and Cluster(args.devices, args.device_memory or 80 * 10**9, args.devices_per_node)
+    config, memory = load_config(args.config, args.overrides), args.device_memory or GPU_MEMORY
+    cluster = args.devices and Cluster(args.devices, memory, args.devices_per_node)
     on_gpu = config.run.device == "cuda" or (
-        config.run.device == "auto" and bool(cluster or has_gpu_driver())
+        config.run.device == "auto" and bool(cluster or args.device_memory or has_gpu_driver())
     )
-    plan = plan_config(config, on_gpu, cluster)
-    if args.json:
-        print_json(plan)
-        return
+    if args.device_memory and not (cluster or on_gpu):
+        raise UserError("--device-memory is a GPU's, but run.device=cpu")
+    plan = plan_config(config, on_gpu, cluster, memory)
+    (print_json if args.json else _print_plan)(plan)
+    if misfit := _misfit(plan):
+        sys.stdout.flush()  # The message comes last, also in a pipe.
+        raise RunError(misfit)
+
+
+def _misfit(plan: dict[str, Any]) -> str | None:
+    """Why the run cannot be made on these devices, if it cannot."""
+    if plan["device_memory"] is None:
+        return None
+    room = f"{byte_size(plan['device_memory'])} with a tenth to spare"
+
+    def need(layout: dict[str, Any]) -> str:
+        return f"needs an estimated {byte_size(layout['estimated_peak_memory'])}"
+
+    if "cluster" in plan and not plan["layouts"]:
+        why = "no split of the heads, the layers and train.global_batch uses that many devices"
+        if leanest := plan["leanest"]:
+            why = f"the leanest {need(leanest)}: {' '.join(leanest['overrides'])}"
+        return f"no layout fits {plan['cluster']['devices']} × {room}; {why}"
+    if not plan["fits"]:
+        return (
+            f"the config's layout {need(plan)}, and does not fit {room}; give --devices N to find one that "
+            "does, or --device-memory for larger GPUs"
+        )
+    for number, phase in enumerate(plan.get("phases", ()), 1):
+        if not phase["fits"]:
+            return (
+                f"phase {number} {need(phase)}, and does not fit {room}; let it set a smaller "
+                "train.micro_batch, parallel.recompute or another layout"
+            )
+    return None
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
     print_rows(_facts(plan))
-    if cluster:
+    if plan.get("layouts"):
         _print_ranking(plan)
     _print_stages(plan)
-    if on_gpu:
+    if plan.get("estimated_step_seconds"):
         _print_speed(plan)
     if "phases" in plan:
-        _print_phases(plan["phases"])
+        _print_phases(plan)
 
 
 def _facts(plan: dict[str, Any]) -> dict[str, str]:
@@ -69,29 +103,22 @@ def _facts(plan: dict[str, Any]) -> dict[str, str]:
 def _print_ranking(plan: dict[str, Any]) -> None:
     cluster, layouts = plan["cluster"], plan["layouts"]
     devices = f"{cluster['devices']} × {byte_size(cluster['device_memory'])} with a tenth to spare"
-    if not layouts:
-        leanest = plan["leanest"]
-        why = "no split of the heads, the layers and train.global_batch uses that many devices"
-        if leanest:
-            need = byte_size(leanest["estimated_peak_memory"])
-            why = f"the leanest needs an estimated {need}: {' '.join(leanest['overrides'])}"
-        print(f"\nNo layout fits {devices}; {why}")
-        return
     print(f"\nLayouts that fit {devices}, by estimate, best first:")
     own = plan["own_layout"]
-    too_large = ", which does not fit" * bool(
-        own and own["estimated_peak_memory"] > 0.9 * cluster["device_memory"]
-    )
-    rows = [
-        [
+
+    def row(layout: dict[str, Any]) -> list[str]:
+        timed = ["", "does not fit"]
+        if layout["fits"]:
+            timed = [f"{layout['estimated_mfu']:.1%}", f"{layout['estimated_relative_time']:.2f}"]
+        return [
             *(override.partition("=")[2] for override in layout["overrides"]),
             byte_size(layout["estimated_peak_memory"]),
             f"{layout['estimated_bubble']:.0%}",
-            f"{layout['estimated_mfu']:.1%}",
-            f"{layout['estimated_relative_time']:.2f}" + f" (the config's own{too_large})" * (layout == own),
+            timed[0],
+            timed[1] + " (the config's own)" * (layout == own),
         ]
-        for layout in layouts + [own] * (own is not None and own not in layouts)
-    ]
+
+    rows = [row(layout) for layout in layouts + [own] * (own is not None and own not in layouts)]
     keys = [override.partition("=")[0].partition(".")[2] for override in layouts[0]["overrides"]]
     print_table([*keys, "memory", "bubble", "MFU", "time"], rows)
     if own is None:
@@ -134,25 +161,28 @@ def _print_speed(plan: dict[str, Any]) -> None:
         print("Python launches kernels more slowly than the GPUs run them; train.cuda_graphs may help.")
 
 
-def _print_phases(phases: list[dict[str, Any]]) -> None:
+def _print_phases(plan: dict[str, Any]) -> None:
     from megadeep.data.description import shown_epochs
+
+    phases = plan["phases"]
 
     def row(number: int, phase: dict[str, Any]) -> list[str]:
         days, epochs = phase["estimated_days"], phase["epochs"] or {}
+        time = "" if days is None else str(timedelta(seconds=round(days * 86400)))
         return [
             str(number),
             f"{phase['first_step']:,}-{phase['last_step']:,}",
             f"{phase['global_batch']:,} × {phase['seq_len']:,}",
             f"{phase['tokens']:,}",
             byte_size(phase["estimated_peak_memory"]),
-            "" if days is None else str(timedelta(seconds=round(days * 86400))),
+            "does not fit" if phase["fits"] is False else time,
             ", ".join(f"{name} {shown_epochs(count)}" for name, count in epochs.items()),
         ]
 
     print("\nAll that is of the first phase. On the same ranks, with memory and time by estimate:")
     header = ["phase", "steps", "batch", "tokens", "memory", "time", "epochs"]
     print_table(header, [row(number, phase) for number, phase in enumerate(phases, 1)])
-    if phases[0]["estimated_days"] is None:
+    if plan["device"] == "cpu":
         print("Time is estimated for H100s only; give --devices or run.device=cuda.")
     if reason := phases[-1].get("epochs_unknown"):
         print(printable(f"The epochs need the data: {reason}"))

@@ -4,6 +4,7 @@ Every figure is an assumption. None has been measured on a GPU.
 """
 
 PEAK_FLOPS = 989e12  # dense bf16
+GPU_MEMORY = 80 * 10**9
 HOST_SECONDS_PER_LAUNCH = 25e-6  # Python, autograd and the driver, for a kernel or an NCCL call
 LAUNCHES_AHEAD = 1024  # of its GPU, before the host must wait
 

@@ -35,7 +35,7 @@ def held_parameters(spec: ModelSpec, plans: list[StagePlan], tensor: int) -> Par
         per_sublayer = config.hidden * config.bias + norm * (rule.input_norm + (rule.stream_norm is not None))
         in_fp32 += len(layers) * depth.sublayers // depth.layers * per_sublayer
         head_norms = 2 * config.qk_norm * (1 + depth.has_cross_attention)
-        in_fp32 += len(layers) * head_norms * norm // config.heads
+        in_fp32 += len(layers) * head_norms * config.head_width * (1 + config.norm_bias)
         if layers.start == 0:
             in_fp32 += spec.seq_len * config.hidden * (config.positions == "learned")
             in_fp32 += norm * (config.has_embed_norm - rule.gentle_first_layer)

@@ -28,15 +28,15 @@ _RECOMPUTE = ("none", 4, 2, "full")
 _TIE, _SLOWEST_LISTED = 1.005, 1.5  # ratios of times
 
 
+def fits(peak_memory: int, device_memory: int) -> bool:
+    """With a tenth to spare, for the estimate's error."""
+    return peak_memory <= 0.9 * device_memory
+
+
 class Cluster(NamedTuple):
     devices: int
     device_memory: int
     devices_per_node: int
-
-    @property
-    def usable_memory(self) -> float:
-        """With room for the estimate's error."""
-        return 0.9 * self.device_memory
 
 
 class Choice(NamedTuple):
@@ -73,7 +73,7 @@ class Search:
                 or least_seconds(setting, parts, ranks := self._ranks(setting.schedule)) >= to_beat
             ):
                 continue
-            if (peak := self._peak(setting)) <= self.cluster.usable_memory:
+            if fits(peak := self._peak(setting), self.cluster.device_memory):
                 speed = step_speed(setting, ranks, parts)
                 if speed.seconds < to_beat:
                     best[degrees] = Choice(setting, peak, speed)

@@ -11,10 +11,11 @@ from megadeep.errors import UserError, blaming
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.plan.exporting import hf_obstacles, stock_class
+from megadeep.plan.hardware import GPU_MEMORY
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.parameters import muon_parameters, parameter_count
 from megadeep.plan.phases import epochs_by_phase
-from megadeep.plan.search import Choice, Cluster, Search
+from megadeep.plan.search import Choice, Cluster, Search, fits
 from megadeep.plan.setting import Setting
 from megadeep.plan.speed import Speed, mfu, step_speed
 from megadeep.plan.traffic import rank_traffic
@@ -42,10 +43,16 @@ def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Sett
     )
 
 
-def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
-    """Of the config's own layout or, for a cluster, of the best one that fits. Later phases inherit it."""
+def plan_config(
+    config: Config, on_gpu: bool, cluster: Cluster | None, gpu_memory: int = GPU_MEMORY
+) -> dict[str, Any]:
+    """Of the config's own layout or, for a cluster, of the best one that fits. Later phases inherit it.
+
+    A layout that does not fit the cluster's devices, or without a cluster `gpu_memory`, gets no time.
+    """
+    room = cluster.device_memory if cluster else gpu_memory if on_gpu else None
     phases = programme(config)
-    plan = _plan_phase(phases[0], on_gpu, cluster)
+    plan = _plan_phase(phases[0], on_gpu, cluster, room)
     if not config.phases:
         return plan
     layout = plan["layout"]
@@ -56,14 +63,16 @@ def plan_config(config: Config, on_gpu: bool, cluster: Cluster | None) -> dict[s
     spec = ModelSpec(config.model, VocabularySpec(plan["vocab_size"]), config.data.seq_len)
     rows = zip(phases, epochs_by_phase(phases), strict=True)
     return plan | {
-        "phases": [_summarise_phase(phase, spec, ranks, on_gpu) | epochs for phase, epochs in rows]
+        "phases": [_summarise_phase(phase, spec, ranks, on_gpu, room) | epochs for phase, epochs in rows]
     }
 
 
-def _summarise_phase(phase: PhasePlan, first: ModelSpec, ranks: int, on_gpu: bool) -> dict[str, Any]:
+def _summarise_phase(
+    phase: PhasePlan, first: ModelSpec, ranks: int, on_gpu: bool, room: int | None
+) -> dict[str, Any]:
     config, spec = phase.config, replace(first, config=phase.config.model, seq_len=phase.config.data.seq_len)
     with blaming(f"phases.{phase.number - 1}"):
-        own = _summarise(setting_of(config, spec, config.data_degree(ranks), on_gpu), phase.steps)
+        own = _summarise(setting_of(config, spec, config.data_degree(ranks), on_gpu), phase.steps, room)
     return {
         "first_step": phase.start + 1,
         "last_step": phase.stop,
@@ -71,13 +80,14 @@ def _summarise_phase(phase: PhasePlan, first: ModelSpec, ranks: int, on_gpu: boo
         "tokens": phase.tokens,
         "global_batch": config.train.global_batch,
         "seq_len": config.data.seq_len,
-        "estimated_peak_memory": max(stage["estimated_memory"]["peak"] for stage in own["stages"]),
+        "estimated_peak_memory": own["estimated_peak_memory"],
+        "fits": own["fits"],
         "estimated_days": own.get("estimated_days"),
         "estimated_gpu_hours": own.get("estimated_gpu_hours"),
     }
 
 
-def _plan_phase(phase: PhasePlan, on_gpu: bool, cluster: Cluster | None) -> dict[str, Any]:
+def _plan_phase(phase: PhasePlan, on_gpu: bool, cluster: Cluster | None, room: int | None) -> dict[str, Any]:
     config = phase.config
     if config.model.own_classes:
         raise UserError(
@@ -93,15 +103,18 @@ def _plan_phase(phase: PhasePlan, on_gpu: bool, cluster: Cluster | None) -> dict
     if cluster:
         best, ranking = _summarise_search(phase, Search(setting_of(config, spec, 1, on_gpu), cluster))
         plan |= ranking
-    return _summarise(best or setting_of(config, spec, config.data_degree(None), on_gpu), phase.steps) | plan
+    setting = best or setting_of(config, spec, config.data_degree(None), on_gpu)
+    return _summarise(setting, phase.steps, room) | plan
 
 
-def _summarise(setting: Setting, steps: int) -> dict[str, Any]:
+def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]:
+    """`room` is a device's memory, where that is known."""
     spec, parallel, parameters = setting.spec, setting.parallel, parameter_count(setting.spec)
     ranks = plan_ranks(spec, parallel)
-    stages = []
+    stages, peak = [], 0
     for rank, plans in enumerate(ranks):
         memory = rank_memory(setting, rank, plans)
+        peak = max(peak, memory.peak)
         parts = [part for plan in plans for part in plan.layers.items()]
         stages.append(
             {
@@ -113,8 +126,9 @@ def _summarise(setting: Setting, steps: int) -> dict[str, Any]:
                 "estimated_traffic": rank_traffic(setting, plans)._asdict(),
             }
         )
+    does_fit = None if room is None else fits(peak, room)
     if setting.on_gpu:
-        speed = _summarise_speed(setting, step_speed(setting, ranks), steps)
+        speed = _summarise_speed(setting, step_speed(setting, ranks), steps, bool(does_fit))
     else:  # There is no model of a CPU, so its stages count as equal.
         times = [StageTimes(1, 1, 1)] * parallel.stages
         speed = {"estimated_bubble": bubble(setting.schedule, setting.micro_batches, times)}
@@ -127,16 +141,18 @@ def _summarise(setting: Setting, steps: int) -> dict[str, Any]:
         "precision": "bf16" if setting.bf16 else "fp32",
         "layout": parallel.model_dump() | {"data": setting.data, "micro_batch": setting.micro_batch},
         "micro_batches": setting.micro_batches,
+        "estimated_peak_memory": peak,
+        "device_memory": room,
+        "fits": does_fit,
         **speed,
         "checkpoint_bytes": 12 * parameters - 4 * with_muon,  # Muon has one moment
         "stages": stages,
     }
 
 
-def _summarise_speed(setting: Setting, speed: Speed, steps: int) -> dict[str, Any]:
+def _summarise_speed(setting: Setting, speed: Speed, steps: int, does_fit: bool) -> dict[str, Any]:
     hours = steps * speed.seconds / 3600
-    return {
-        "estimated_bubble": speed.bubble,
+    timed = {
         "estimated_step_seconds": speed.seconds,
         "estimated_tokens_per_second": setting.global_batch * setting.spec.seq_len / speed.seconds,
         "estimated_mfu": mfu(setting, speed.seconds),
@@ -144,6 +160,7 @@ def _summarise_speed(setting: Setting, speed: Speed, steps: int) -> dict[str, An
         "estimated_gpu_hours": hours * setting.devices,
         "estimated_host_bound": speed.host_bound,
     }
+    return {"estimated_bubble": speed.bubble, **(timed if does_fit else dict.fromkeys(timed))}
 
 
 def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None, dict[str, Any]]:
@@ -151,11 +168,14 @@ def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None,
     fitting = search.fastest(_RANKED_LAYOUTS)
 
     def row(choice: Choice) -> dict[str, Any]:
+        does_fit = fits(choice.peak_memory, search.cluster.device_memory)
+        relative = choice.speed.seconds / fitting[0].speed.seconds if fitting and does_fit else None
         return {
             "overrides": choice.overrides,
             "estimated_peak_memory": choice.peak_memory,
-            "estimated_relative_time": choice.speed.seconds / fitting[0].speed.seconds if fitting else None,
-            **_summarise_speed(choice.setting, choice.speed, phase.steps),
+            "fits": does_fit,
+            "estimated_relative_time": relative,
+            **_summarise_speed(choice.setting, choice.speed, phase.steps, does_fit),
         }
 
     ranking: dict[str, Any] = {"cluster": search.cluster._asdict(), "own_layout": None}

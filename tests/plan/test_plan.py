@@ -15,7 +15,7 @@ from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Stage
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import slots_of
-from megadeep.plan.parameters import held_parameters
+from megadeep.plan.parameters import held_parameters, parameter_count
 from megadeep.rules import RULES
 from megadeep.train import memory_check
 from tests.commands import call
@@ -40,6 +40,7 @@ def test_the_count_is_that_of_the_built_stages(seed):
         hidden=24,
         heads=4,
         kv_heads=pick([None, 2]),
+        head_dim=pick([None, 4, 10]),
         ffn_hidden=pick([None, 37]),
         activation=pick(["gelu", "swiglu"]),
         positions=pick(["learned", "rope"]),
@@ -56,6 +57,13 @@ def test_the_count_is_that_of_the_built_stages(seed):
         stage = Stage(spec, plans, Runtime(TensorGroup(tensor - 1, tensor)))
         built = sum(len(shard.span) for slot in slots_of(stage) for shard in slot.shards)
         assert held_parameters(spec, plans, tensor).total == built
+
+
+def test_the_count_is_the_published_one_of_qwen3():
+    sizes = {"layers": 28, "hidden": 1024, "heads": 16, "kv_heads": 8, "head_dim": 128, "ffn_hidden": 3072}
+    block = {"residual": "pre-ln", "norm": "rmsnorm", "positions": "rope", "activation": "swiglu"}
+    config = ModelConfig(**sizes, **block, bias=False, qk_norm=True)
+    assert parameter_count(ModelSpec(config, VocabularySpec(151_936), 4096)) == 596_049_920
 
 
 def test_the_plan_of_the_quickstart(capsys):
@@ -85,20 +93,62 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (
-            ["deep-7b", "--devices", 1, "--device-memory", "24GiB"],
-            "No layout fits 1 × 25.8 GB",
-        ),
         (["deep-7b", "--devices", 8, "model.layers=20"], "Overrides for the best"),
         (["deep-7b"], "exports with --custom-code, because of model.residual=deepnorm"),
         (["deep-1b"], "an assumption"),
         (["deep-1b", "run.device=cuda"], "from constants that no GPU has measured"),
-        (["deepnet-1000", "run.device=cuda", "train.micro_batch=1"], "train.cuda_graphs may help"),
+        (
+            ["deepnet-1000", "run.device=cuda", "train.micro_batch=1", "parallel.data=8"],
+            "train.cuda_graphs may help",
+        ),
     ],
 )
 def test_the_text_says_what_matters(capsys, words, said):
     status, out, _ = call(capsys, "plan", *words)
     assert (status, said in out, "Estimated memory" in out) == (0, True, True)
+
+
+TIMES = ("step_seconds", "tokens_per_second", "mfu", "days", "gpu_hours", "relative_time")
+
+
+def is_timed(layout):
+    return any(layout.get(f"estimated_{key}") is not None for key in TIMES)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (
+            ["--devices=1", "--device-memory=24GiB"],
+            "no layout fits 1 × 25.8 GB with a tenth to spare; the leanest",
+        ),
+        (["--device-memory=24GiB"], "the config's layout needs an estimated"),
+        (["run.device=cuda", "train.micro_batch=8"], "does not fit 80 GB"),
+    ],
+)
+def test_what_does_not_fit_has_no_time_and_fails(capsys, words, said):
+    status, out, err = call(capsys, "plan", "deep-7b", *words)
+    assert (status, said in err, err.count("\n"), "Estimated memory" in out) == (1, True, 1, True), err
+    assert not [word for word in ("tokens/s", "MFU", "days") if word in out]
+    status, out, _ = call(capsys, "plan", "deep-7b", *words, "--json")
+    layouts = [found := json.loads(out), *filter(None, map(found.get, ("leanest", "own_layout")))]
+    assert status == 1 and not any(each["fits"] or is_timed(each) for each in layouts)
+
+
+def test_the_configs_own_layout_is_not_timed_beside_those_that_fit(capsys):
+    words = "deep-1b", "--devices=2", "--device-memory=16GB", "train.global_batch=8"
+    found = plan(capsys, *words)
+    assert all(map(is_timed, [found, *found["layouts"]])) and not is_timed(found["own_layout"])
+    (own,) = [line for line in call(capsys, "plan", *words)[1].splitlines() if "(the config's own)" in line]
+    assert "does not fit" in own and own.count("%") == 1  # the bubble
+
+
+def test_a_later_phase_that_does_not_fit_has_no_time_and_fails(capsys):
+    words = "plan", "deep-1b", "run.device=cuda", "phases=[{after_step: 9, set: {train.micro_batch: 64}}]"
+    status, out, err = call(capsys, *words, "--json")
+    assert (status, "phase 2 needs an estimated" in err) == (1, True), err
+    assert list(map(is_timed, json.loads(out)["phases"])) == [True, False]
+    assert "does not fit" in call(capsys, *words)[1]
 
 
 @pytest.mark.parametrize(

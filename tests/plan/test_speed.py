@@ -7,7 +7,7 @@ import pytest
 from megadeep import load_config
 from megadeep.config.files import shipped_configs
 from megadeep.model.spec import ModelSpec, VocabularySpec
-from megadeep.plan.search import Cluster, Search
+from megadeep.plan.search import Cluster, Search, fits
 from megadeep.plan.summary import plan_config, setting_of
 from megadeep.runtime.console import Console
 from megadeep.train.layout_advice import advise, give_advice
@@ -54,7 +54,7 @@ def test_the_bounds_rule_out_no_better_layout():
     config, spec, cluster = inputs("deep-7b", 4, *small)
     search = search_of(config, spec, cluster._replace(device_memory=16 * 10**9))
     judged = [search.judge(setting) for setting, _ in search._candidates()]
-    fitting = [choice for choice in judged if choice.peak_memory <= search.cluster.usable_memory]
+    fitting = [choice for choice in judged if fits(choice.peak_memory, 16 * 10**9)]
     assert 0 < len(fitting) < len(judged)
     for found in search.fastest(8):
         degrees = found.setting.parallel.tensor, found.setting.data
@@ -76,7 +76,7 @@ def test_a_shipped_layout_fits_and_is_near_the_best(name, devices):
         config = load_config(name, ["train.micro_batch=128"])
     search = search_of(config, spec, cluster)
     own = search.judge(search.base)
-    assert not config.train.cuda_graphs and own.peak_memory <= cluster.usable_memory
+    assert not config.train.cuda_graphs and fits(own.peak_memory, cluster.device_memory)
     assert search.fastest(1, within=own.speed.seconds / 1.05) == []
 
 
