@@ -156,9 +156,8 @@ def is_checkpoint_or_run(path: Path) -> bool:
 
 def candidates(location: str | os.PathLike[str]) -> Sequence[Location]:
     """A checkpoint folder itself, or the checkpoints of a run folder or a mirror, newest first."""
-    if is_url(os.fspath(location)):
-        return _at_url(os.fspath(location))
-    path = Path(location).expanduser()
+    if isinstance(path := located(location), Url):
+        return _at_url(path)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; give a checkpoint folder or a run folder")
     if not is_checkpoint_or_run(path):
@@ -173,12 +172,19 @@ def candidates(location: str | os.PathLike[str]) -> Sequence[Location]:
     return [path]
 
 
-def _at_url(text: str) -> list[Url]:
+def located(location: str | os.PathLike[str]) -> Location:
+    """A path or a URL, as a user has typed it."""
+    if not is_url(text := os.fspath(location)):
+        return Path(text).expanduser()
     try:
         url = Url(resolve_url(text))
     except ValueError as error:
         raise UserError(f"{without_credentials(text)}: {error}") from None
     url.check_protocol()
+    return url
+
+
+def _at_url(url: Url) -> list[Url]:
     if (url / MANIFEST).is_file():
         return [url]
     if steps := Mirror(url).steps():

@@ -11,7 +11,9 @@ from megadeep.text import byte_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a checkpoint, a run folder or a .bin/.idx dataset")
+    parser.add_argument(
+        "path", metavar="PATH", help="a checkpoint, a run folder, a mirror or a .bin/.idx dataset"
+    )
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--verify", action="store_true", help="read and check every byte")
     what.add_argument(

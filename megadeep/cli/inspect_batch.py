@@ -3,26 +3,27 @@
 import dataclasses
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megadeep.cli.output import print_json
 from megadeep.errors import UserError
-from megadeep.text import printable, without_credentials
+from megadeep.text import printable
 
 if TYPE_CHECKING:
     from megadeep.checkpoint.reader import Checkpoint
+    from megadeep.checkpoint.url import Location
     from megadeep.data.resuming.history import PastSample
 
 Record = dict[str, Any]
 
 
 def run(path: str, step: int, *, as_json: bool) -> None:
+    from megadeep.checkpoint.store import located
     from megadeep.checkpoint.upgrade import first_sample
 
-    folder = Path(path).expanduser()
+    folder = located(path)
     if not (folder / "metrics.jsonl").is_file():
-        raise UserError(f"--batch needs a run folder on a disk, and {without_credentials(path)} is none")
+        raise UserError(f"--batch needs a run folder or a mirror, and {folder} is neither")
     line = next((line for line in _records(folder / "metrics.jsonl") if line.get("step") == step), None)
     if line is None:
         raise UserError(f"{folder / 'metrics.jsonl'} has no step {step}")
@@ -58,10 +59,10 @@ def run(path: str, step: int, *, as_json: bool) -> None:
             print("  " + printable(text.replace("\n", "\\n")))
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _records(path: "Location") -> Iterator[Record]:
     """A line that a crash left unfinished is passed over."""
     try:
-        with open(path, "rb") as lines:
+        with path.open("rb") as lines:
             for line in lines:
                 try:
                     record = json.loads(line)
@@ -70,24 +71,26 @@ def _records(path: Path) -> Iterator[Record]:
                 if isinstance(record, dict):
                     yield record
     except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}") from None
+        raise UserError(f"{path} cannot be read: {error.strerror or 'it is missing'}") from None
 
 
-def _last(field: str, events: list[Record], folder: Path) -> Record:
+def _last(field: str, events: list[Record], folder: "Location") -> Record:
     for event in reversed(events):
         if isinstance(value := event.get(field), dict):
             return value
     raise UserError(f"{folder / 'events.jsonl'} has lost the start that trained this step")
 
 
-def _newest(folder: Path) -> "Checkpoint":
+def _newest(folder: "Location") -> "Checkpoint":
     from megadeep.checkpoint.reader import Checkpoint
     from megadeep.checkpoint.store import candidates
 
-    return Checkpoint(candidates(folder)[0])
+    return Checkpoint(candidates(str(folder))[0])
 
 
-def _samples(folder: Path, saved: Record, config: Record, numbers: range, paths: Any) -> list["PastSample"]:
+def _samples(
+    folder: "Location", saved: Record, config: Record, numbers: range, paths: Any
+) -> list["PastSample"]:
     """`paths` is a data.train that holds their text today."""
     from megadeep.checkpoint.upgrade import data_position
     from megadeep.config.data import DataConfig

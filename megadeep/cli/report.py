@@ -8,7 +8,9 @@ from megadeep.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="run folders, finished or live")
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="run folders or mirrors' URLs, finished or live"
+    )
     parser.add_argument(
         "--out", metavar="FILE.html", default="report.html", help="the page to write; default: %(default)s"
     )
@@ -20,12 +22,8 @@ def run(args: argparse.Namespace) -> None:
     except ModuleNotFoundError as error:
         raise UserError(f"report needs {error.name}, which is missing: pip install plotly pyarrow") from None
 
-    from megadeep.config.section import is_url
+    from megadeep.checkpoint.store import located
 
-    if any(map(is_url, args.runs)):
-        raise UserError(
-            "report reads folders on a disk; download the mirror's metrics.jsonl and events.jsonl"
-        )
     out = Path(args.out).expanduser()
-    write_report([Path(run).expanduser() for run in args.runs], out)
+    write_report([located(run) for run in args.runs], out)
     print(printable(f"wrote {out}"))

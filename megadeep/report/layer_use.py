@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megadeep.checkpoint.store import Store
+from megadeep.checkpoint.url import Location
 from megadeep.errors import UserError
 
 FILE = "layer-use.json"
@@ -31,7 +32,7 @@ def write_layer_use(result: dict[str, Any]) -> None:
     scratch.replace(run / FILE)
 
 
-def read_layer_use(run: Path) -> LayerUse | None:
+def read_layer_use(run: Location) -> LayerUse | None:
     if not (path := run / FILE).is_file():
         return None
     try:

@@ -2,19 +2,18 @@
 
 import codecs
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, takewhile
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from megadeep.checkpoint.url import Location
 from megadeep.errors import UserError
 from megadeep.report.layer_use import LayerUse, read_layer_use
 
@@ -63,7 +62,7 @@ class RunLogs:
         return {"step": steps} | known
 
 
-def read_run(folder: Path) -> RunLogs:
+def read_run(folder: Location) -> RunLogs:
     if not (folder / "events.jsonl").is_file() and not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} is not a run folder: it has neither metrics.jsonl nor events.jsonl")
     try:
@@ -107,8 +106,8 @@ def _smoothed(whole: Curve, steps: np.ndarray) -> dict[int, np.ndarray]:
     return {1: whole.values[stops - 1]} | means
 
 
-def _read_metrics(path: Path) -> dict[str, np.ndarray]:
-    content = path.read_bytes() if path.exists() else b""
+def _read_metrics(path: Location) -> dict[str, np.ndarray]:
+    content = path.read_bytes() if path.is_file() else b""
     names = ["step", "tokens", "tokens_read", "step_seconds", *CURVES]
     for quoted in dict.fromkeys(_NAMED_LOSS.findall(content)):
         with suppress(ValueError):
@@ -122,26 +121,26 @@ def _read_metrics(path: Path) -> dict[str, np.ndarray]:
         whole_lines = pa.BufferReader(memoryview(content)[:end])
         table = pyarrow.json.read_json(whole_lines, parse_options=options) if end else schema.empty_table()
     except pa.ArrowInvalid as error:
-        with open(path, "rb") as file:
-            for _ in _records(file):  # It names the line, if that is not JSON.
+        with path.open("rb") as file:
+            for _ in _records(file, path):  # It names the line, if that is not JSON.
                 pass
         raise UserError(f"{path} cannot be read: {error}") from None
     return {name: table[name].to_numpy() for name in schema.names}
 
 
-def _read_events(folder: Path) -> list[Record]:
-    if not (path := folder / "events.jsonl").exists():
+def _read_events(folder: Location) -> list[Record]:
+    if not (path := folder / "events.jsonl").is_file():
         return []
-    with open(path, "rb") as file:
-        return [record for record in _records(file) if isinstance(record.get("event"), str)]
+    with path.open("rb") as file:
+        return [record for record in _records(file, path) if isinstance(record.get("event"), str)]
 
 
-def _read_layers(path: Path) -> dict[str, LayerMap]:
-    if not path.exists():
+def _read_layers(path: Location) -> dict[str, LayerMap]:
+    if not path.is_file():
         return {}
     try:
-        with open(path, "rb") as file:
-            columns = list(_sampled_steps(file))
+        with path.open("rb") as file:
+            columns = list(_sampled_steps(file, path))
         maps = {}
         for stack in dict.fromkeys(str(row["stack"]) for column in columns[:1] for row in column):
             cells = [[[row[s] for s in SIGNALS] for row in rows if row["stack"] == stack] for rows in columns]
@@ -152,13 +151,13 @@ def _read_layers(path: Path) -> dict[str, LayerMap]:
     return maps
 
 
-def _sampled_steps(file: BinaryIO) -> Iterator[list[Record]]:
+def _sampled_steps(file: BinaryIO, path: Location) -> Iterator[list[Record]]:
     """Whole steps at even distances. It seeks, so the file's size does not matter."""
 
     def steps() -> Iterator[list[Record]]:
-        return (list(rows) for _, rows in groupby(_records(file), lambda record: record["step"]))
+        return (list(rows) for _, rows in groupby(_records(file, path), lambda record: record["step"]))
 
-    in_order, size = steps(), os.fstat(file.fileno()).st_size
+    in_order, size = steps(), path.stat().st_size
     if not (first := next(in_order, None)):
         return
     yield first
@@ -174,13 +173,13 @@ def _sampled_steps(file: BinaryIO) -> Iterator[list[Record]]:
             yield rows
 
 
-def _records(file: BinaryIO) -> Iterator[Record]:
+def _records(file: BinaryIO, path: Location) -> Iterator[Record]:
     """The last line may be half written."""
     for line in iter(file.readline, b""):
         if (record := _parsed(line)) is not None:
             yield record
         elif line.endswith(b"\n") and line.strip():
-            raise UserError(f"{file.name}, line {_lines_read(file)}: not a JSON object with a step")
+            raise UserError(f"{path}, line {_lines_read(file)}: not a JSON object with a step")
 
 
 def _lines_read(file: BinaryIO) -> int:

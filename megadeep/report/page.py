@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from megadeep.checkpoint import upgrade
+from megadeep.checkpoint.url import Location
 from megadeep.errors import UserError
 from megadeep.report.curves import CONTROLS, curves_figure
 from megadeep.report.figures import layer_use_figure, layers_figure
@@ -29,7 +30,7 @@ _NOT_SHOWN = ("step", "time", "event", "stages", "config", "data")
 _SHOWN_OF_A_START = ("version", "layout", "device", "precision", "kernels", "optimizer")
 
 
-def write_report(folders: Sequence[Path], out: Path) -> None:
+def write_report(folders: Sequence[Location], out: Path) -> None:
     """It replaces an earlier report, in one move, and nothing else."""
     scratch = out.parent / f".{out.name}.{os.getpid()}"
     try:
@@ -53,12 +54,13 @@ def _is_report(path: Path) -> bool:
         return file.read(len(_OPENING)) == _OPENING.encode()
 
 
-def _named(folders: Sequence[Path]) -> dict[str, Path]:
-    """Each path, without the folders that all of them share."""
-    paths = [Path(os.path.abspath(folder)) for folder in folders]
-    shared = os.path.commonpath([path.parent for path in paths])
+def _named(folders: Sequence[Location]) -> dict[str, Location]:
+    """Each URL, and each path without the folders that all paths share."""
+    paths = {folder: Path(os.path.abspath(folder)) for folder in folders if isinstance(folder, Path)}
+    shared = os.path.commonpath([path.parent for path in paths.values()] or [Path("/")])
     return {
-        printable(str(path.relative_to(shared))): folder for path, folder in zip(paths, folders, strict=True)
+        printable(str(paths[folder].relative_to(shared) if isinstance(folder, Path) else folder)): folder
+        for folder in folders
     }
 
 

@@ -19,6 +19,7 @@ from megadeep.checkpoint.mirror import Mirror
 from megadeep.checkpoint.store import Store
 from megadeep.checkpoint.url import Url
 from megadeep.errors import MirrorUnavailable, RunError, UserError
+from megadeep.report.logs import read_run
 from tests import runs
 from tests.checkpoint.s3 import SECRET, Server
 from tests.checkpoint.test_damage import cut, flip, remove
@@ -439,11 +440,28 @@ def test_commands_take_a_url(capsys, tmp_path, train, bucket):
     assert "holds none" in call(capsys, "inspect", f"{url}/other")[2]
 
 
+def test_report_and_inspect_batch_read_a_mirror_as_they_read_its_folder(capsys, tmp_path, bucket, train):
+    url, folder = bucket[0], train(tmp_path / "run", SHAPE, {"checkpoint.mirror": bucket[0]}).folder
+    batches = [call(capsys, "inspect", place, "--batch=7") for place in (url, folder)]
+    assert batches[0] == batches[1] and batches[0][1].startswith("sample 24:")
+    assert read_run(Url(url)).curves["loss"].values.tolist() == column(folder, "loss")
+    assert call(capsys, "report", url, folder, "--out", tmp_path / "report.html")[0] == 0
+    assert f"<title>{url}, run</title>" in (tmp_path / "report.html").read_text()
+    for words in (("inspect", "--batch=1"), ("report", "--out", tmp_path / "report.html")):
+        status, _, err = call(capsys, *words, f"{url}/other")
+        assert (status, f"{url}/other" in err) == (2, True), err
+
+
 @pytest.mark.parametrize(
     "url", [f"s3://id:{SECRET}@bucket/run", f"az://box/run?sig={SECRET}", f"s3://a:b/{SECRET}@c"]
 )
 def test_a_url_with_credentials_is_refused_without_showing_them(capsys, url):
-    for words in (("plan", PUBLISHED, f"checkpoint.mirror={url}"), ("inspect", url)):
+    for words in (
+        ("plan", PUBLISHED, f"checkpoint.mirror={url}"),
+        ("inspect", url),
+        ("inspect", url, "--batch=1"),
+        ("report", url),
+    ):
         status, _, err = call(capsys, *words)
         assert (status, "in the environment" in err, SECRET[-8:] in err) == (2, True, False), err
 
