@@ -1,5 +1,8 @@
 """`eval --layers`: the loss with each layer skipped, and the angle by which each layer turns the stream.
 
+A skipped layer loses its branches and keeps the stream's norms. Their weights and biases are the coordinates
+in which the next layer reads the stream, and say nothing of this layer's work.
+
 A micro-batch holds copies of one sequence. Copy i skips layer `first` + i, counted over both stacks, and up
 to there it is the whole model. So the next micro-batch, whose `first` is higher, need not repeat the layers
 below: L layers cost L² / 2 layer passes for each sequence.
@@ -18,7 +21,7 @@ from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.engine.evaluation import Evaluator
 from megadeep.model.context import Context
 from megadeep.model.residual import Stream
-from megadeep.model.stack import StackPart
+from megadeep.model.stack import Block, StackPart
 from megadeep.model.stage import Inputs, MicroBatch, Stage
 from megadeep.parallel.layout import Layout
 from megadeep.rules import StackName
@@ -82,6 +85,7 @@ class _Meter:
         start_of = {depth.stack: start for depth, start in zip(stacks, starts, strict=False)}
         for part in [module for module in stage.modules() if isinstance(module, StackPart)]:
             for number, block in list(part.layers.items()):
+                assert isinstance(block, Block)
                 part.layers[number] = _Metered(block, part.stack, start_of[part.stack] + int(number), self)
         stage.register_forward_pre_hook(self._begin)
         stage.register_forward_hook(self._end)
@@ -91,7 +95,7 @@ class _Meter:
         dist.all_reduce(self.sums)
         return (self.sums[..., 0] / self.sums[..., 1]).tolist()
 
-    def run(self, block: nn.Module, stack: StackName, layer: int, x: Stream, context: Context) -> Stream:
+    def run(self, block: Block, stack: StackName, layer: int, x: Stream, context: Context) -> Stream:
         copy = layer - self.first
         if copy < 0:
             reached, output = self.reached[stack]
@@ -99,10 +103,11 @@ class _Meter:
         out: Stream = block(x, context)
         if copy >= self.copies:
             return out
-        before, after = x.exact.chunk(self.copies)[copy], out.exact.chunk(self.copies)[copy]
+        skipped = block.without_branches(x.exact.chunk(self.copies)[copy])
+        after = out.exact.chunk(self.copies)[copy]
         self.reached[stack] = layer, after.clone()
-        self.angles[layer] += _sum_and_count(_degrees(before, after), self.real[stack])
-        after.copy_(before)
+        self.angles[layer] += _sum_and_count(_degrees(skipped, after), self.real[stack])
+        after.copy_(skipped)
         return Stream(out.exact)
 
     def _begin(self, stage: Stage, arguments: object) -> None:
@@ -124,7 +129,7 @@ class _Meter:
 
 
 class _Metered(nn.Module):
-    def __init__(self, block: nn.Module, stack: StackName, layer: int, meter: _Meter) -> None:
+    def __init__(self, block: Block, stack: StackName, layer: int, meter: _Meter) -> None:
         super().__init__()
         self.block, self.stack, self.layer, self.meter = block, stack, layer, meter
 

@@ -55,6 +55,11 @@ class Residual(nn.Module):
             *self.runtime.backend.add_norm(x.exact, branch, parameters, self.settings, dropout, with_copy)
         )
 
+    def without_branch(self, x: Tensor) -> Tensor:
+        """The output if the sublayer added nothing."""
+        skip = self._skip(x)
+        return self.norm(skip) if self.norm is not None and self.wiring.stream_norm == "sum" else skip
+
     def _skip(self, x: Tensor) -> Tensor:
         """What the branch is added to. The fused op never writes it out."""
         if self.norm is None:

@@ -54,6 +54,12 @@ class Block(nn.Module):
             x = self.cross(x, context)
         return self.ffn(x, context)
 
+    def without_branches(self, x: Tensor) -> Tensor:
+        """The stream after only this layer's skip connections and their norms."""
+        for residual in (self.attn, self.cross, self.ffn):
+            x = x if residual is None else residual.without_branch(x)
+        return x
+
 
 class Entry(ShardedModule):
     """From embedded tokens to the first layer's input."""

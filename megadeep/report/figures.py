@@ -32,7 +32,7 @@ def layers_figure(layers: LayerMap) -> go.Figure:
 
 
 def layer_use_figure(use: LayerUse) -> go.Figure:
-    titles = ["rise in loss with the layer skipped", "angle between its input and output, in degrees"]
+    titles = ["rise in loss with the layer skipped", "angle by which it turns the stream, in degrees"]
     figure = make_subplots(1, 2, shared_xaxes="all", subplot_titles=titles)
     for number, (stack, (losses, angles)) in enumerate(use.stacks.items()):
         label, size = html.escape(printable(stack), quote=False), 7 if len(losses) <= 200 else 4

@@ -1,4 +1,4 @@
-"""`eval --layers`, against the float64 reference with one layer at a time left out."""
+"""`eval --layers`, against the float64 reference with the branches of one layer at a time left out."""
 
 import json
 import shutil
@@ -19,9 +19,11 @@ from tests.commands import call
 from tests.inference.test_eval import evaluate_as_rank, evaluated
 from tests.model.reference import Reference
 from tests.ranks import launches, start
+from tests.runs import train
 from tests.trained import trained
 
 SEQUENCES = 3
+BRIEFLY = {"model.layers": 3, "train.steps": 4, "optimizer.lr": 3e-2, "train.micro_batch": 12}
 
 
 class Skipping(Reference):
@@ -31,6 +33,7 @@ class Skipping(Reference):
         out = super().layer(stack, number, x, branches, alpha)
         if (stack, number) != self.skipped:
             return out
+        x = super().layer(stack, number, x, dict.fromkeys(branches, lambda name, x: 0), alpha)
         self.angles = F.cosine_similarity(x, out, dim=-1).acos().rad2deg()
         return x
 
@@ -96,6 +99,26 @@ def test_the_run_keeps_the_result_and_the_report_draws_it(capsys, tmp_path, tmp_
     (folder / "layer-use.json").write_text("[]")
     status, _, err = call(capsys, "report", folder, "--out", tmp_path / "report.html")
     assert status == 2 and "layer-use.json is not from" in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["deepnorm-skip", "pre-ln", "keel"])
+def test_each_rule_keeps_its_norms_in_a_skipped_layer(capsys, tmp_path, rule):
+    folder = train(tmp_path, BRIEFLY, {"model.residual": rule}).folder
+    assert_as_expected(
+        evaluated(capsys, folder, "--layers", f"data.valid_samples={SEQUENCES}")["layers"], folder
+    )
+
+
+@pytest.mark.slow
+def test_layers_that_grow_has_just_inserted_show_no_use(capsys, tmp_path):
+    shallow, deep = train(tmp_path / "shallow", BRIEFLY, {"model.norm_eps": 1e-9}).folder, tmp_path / "deep"
+    assert call(capsys, "grow", shallow, deep, "--layers", 6)[0] == 0
+    before, after = (evaluated(capsys, folder, "--layers") for folder in (shallow, deep))
+    old, new = after["layers"][::2], after["layers"][1::2]
+    losses = [[each["loss_skipped"] for each in layers] for layers in (before["layers"], old, new)]
+    assert losses[1:] == [pytest.approx(losses[0], rel=1e-5), pytest.approx([after["loss"]] * 3, rel=1e-6)]
+    assert max(each["angle_degrees"] for each in new) < 1e-3 < min(each["angle_degrees"] for each in old)
 
 
 @pytest.mark.parametrize(
