@@ -10,7 +10,7 @@ import pytest
 import megadeep
 from megadeep import load_config
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.checkpoint.store import Store
+from megadeep.checkpoint.store import Store, candidates
 from tests.commands import MEGADEEP, call, run
 from tests.data.support import opened
 from tests.data.test_examples import examples_in
@@ -142,6 +142,12 @@ def test_a_version_3_run_goes_on_with_the_override_that_it_was_resumed_with(tmp_
     in_a_process(_command_in, tmp_path, "phased.yaml", PHASED)
     assert column(tmp_path / "phased", "loss") == pytest.approx(LOSSES_3, rel=1e-6)
     assert Store(tmp_path / "mirror").steps() == [7, 2]
+
+
+def test_a_version_3_checkpoint_has_the_default_of_a_key_that_came_later():
+    folder = candidates(VERSION_3 / "phased")[0]
+    assert "attention" not in json.loads((folder / "manifest.json").read_text())["config"]["run"]
+    assert Checkpoint(folder).manifest.config["run"]["attention"] == "auto"
 
 
 def test_a_setting_that_an_old_checkpoint_lacks_is_logged_when_it_changes(tmp_path):

@@ -7,6 +7,10 @@ from megadeep.errors import UserError
 
 # What each needs in order to act. The rest of the layout is left out, so that one command suits any cluster.
 _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
+    "run.attention": (
+        "a GPU and the built-in attention",
+        lambda c: c.run.device != "cpu" and c.model.attention_class is None,
+    ),
     "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
     "model.ffn_ratio": ("model.ffn_hidden=null", lambda c: c.model.ffn_hidden is None),
     "model.beta_placement": ("the built-in feed-forward", lambda c: c.model.ffn_class is None),

@@ -27,6 +27,10 @@ class RunConfig(Section):
         "auto",
         description="Our C++/CUDA kernels, or plain PyTorch. auto: native if it passes its self-check.",
     )
+    attention: Literal["auto", "cudnn", "flash", "efficient"] = Field(
+        "auto",
+        description="[Attention's kernel on a GPU](kernels.md#choosing-the-kernel). auto: PyTorch chooses.",
+    )
     join_seconds: Seconds = Field(
         600.0, description="The job fails if its ranks have not all joined within this time."
     )

@@ -47,6 +47,7 @@ class TextGenerator:
             with blaming(f"prompt {number}") if len(prompts) > 1 else nullcontext():
                 self.starts.append(start_of(prompt, tokenizer, spec, warn))
         self.end_ids = set(checkpoint.manifest.stop_ids(tokenizer))
+        request = request._replace(attention="no-cudnn")  # It plans anew for each length of the keys.
         self.compute = compute_for(request, spec.config, spec.seq_len, Launch(), World(), warn)
         runtime = Runtime(dtype=self.compute.dtype, backend=self.compute.backend)
         self.stage = load_stage(checkpoint, plan_stages(spec, 1)[0], runtime)

@@ -15,7 +15,8 @@ from megadeep.parallel.layout import Layout
 
 _SETTABLE = (
     *("parallel.tensor", "parallel.pipeline", "parallel.data", "train.micro_batch", "train.precision"),
-    *("run.device", "run.kernels", "run.join_seconds", "run.silence_seconds", "run.stall_seconds"),
+    *("run.device", "run.kernels", "run.attention"),
+    *("run.join_seconds", "run.silence_seconds", "run.stall_seconds"),
     *("data.train", "data.valid", "data.valid_samples", "data.seq_len", "data.mask_rate"),
     *(
         "data.token_dtype",
@@ -45,8 +46,9 @@ class Request:
             if ".".join(key.split(".")[:2]) not in _SETTABLE:
                 raise UserError(f"eval cannot set {key}; it takes {', '.join(_SETTABLE)}")
         run = manifest.config.get("run", {})
-        # A run that asked for a GPU, or for native kernels, is evaluated on whatever is here.
-        run = run | {"device": "cpu" if run.get("device") == "cpu" else "auto", "kernels": "auto"}
+        # A run that asked for a GPU, or for certain kernels, is evaluated on whatever is here.
+        device = "cpu" if run.get("device") == "cpu" else "auto"
+        run = run | {"device": device, "kernels": "auto", "attention": "auto"}
         settings: dict[str, Any] = manifest.config | {"run": run, "parallel": {}}
         settings["data"] = settings["data"] | {"chat_template": None}  # The checkpoint has kept it.
         overrides = list(self.overrides)

@@ -29,9 +29,13 @@ class Pattern(NamedTuple):
     offsets: Tensor | None = None  # in place of a mask: each document's first row, as `takes_offsets` allows
 
 
-@functools.cache
 def takes_offsets(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    """Whether PyTorch has variable-length attention for such heads."""
+    """Whether such heads get variable-length attention, which is FlashAttention's."""
+    return torch.backends.cuda.flash_sdp_enabled() and _has_flash(device, dtype, head_width)
+
+
+@functools.cache
+def _has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
     if device.type != "cuda" or head_width % _HEAD_ALIGNMENT or head_width > _WIDEST_FLASH_HEAD:
         return False
     x = torch.empty(1, 1, 2, head_width, dtype=dtype, device=device)
@@ -64,7 +68,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, pattern:
     if offsets is not None:
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
         return compat.variable_length_attention(q, k, v, offsets, queries.shape[2], causal).flatten(1)
-    if queries.is_cuda and (mask is not None or queries.itemsize > 2 or heads.width > _WIDEST_FLASH_HEAD):
+    suits_flash = mask is None and queries.itemsize <= 2 and heads.width <= _WIDEST_FLASH_HEAD
+    if queries.is_cuda and not (suits_flash and _may_group_queries()):
         out = _beyond_flash(queries, keys, values, heads, pattern)
     else:
         grouped = heads.keys != heads.queries
@@ -72,6 +77,12 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, pattern:
             queries, keys, values, mask, is_causal=causal, enable_gqa=grouped
         )
     return out.transpose(1, 2).reshape(-1, heads.queries * heads.width)
+
+
+@compat.constant_to_compiler
+def _may_group_queries() -> bool:
+    """Whether a fused kernel that takes grouped queries is switched on."""
+    return torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def _beyond_flash(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, pattern: Pattern) -> Tensor:

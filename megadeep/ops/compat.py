@@ -1,7 +1,9 @@
 """Every private or version-dependent part of PyTorch that the ops and layers use. It covers 2.8 and newer."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -59,6 +61,23 @@ def constant_to_compiler(function: F) -> F:
 def many_recompilations(function: F, limit: int) -> F:
     """Lets a compiled function keep up to `limit` graphs."""
     return torch._dynamo.config.patch(recompile_limit=limit)(function)
+
+
+@contextmanager
+def compiled_apart(tag: str) -> Iterator[None]:
+    """For a setting that the compiler's caches ignore: inside and outside share no compiled graph."""
+    config = import_module("torch.compiler.config")
+
+    def forget_graphs() -> None:
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
+
+    forget_graphs()
+    try:
+        with config.patch(cache_key_tag=config.cache_key_tag + tag):  # for the cache on disk
+            yield
+    finally:
+        forget_graphs()
 
 
 _ABANDONED_GRAPHS: list[torch.cuda.CUDAGraph] = []

@@ -14,13 +14,20 @@ from megadeep.model.context import uses_offsets
 from megadeep.model.own_layer_trial import try_own_layers
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for
-from megadeep.ops.self_check.attention import check_attention, check_offset_attention
+from megadeep.ops.self_check.attention import FUSED_ATTENTION, check_attention, check_offset_attention
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.torch_settings import torch_settings
 from megadeep.world import World
 
 Warn = Callable[[str], None]
+
+_ATTENTION_NEEDS = {
+    "cudnn": "it needs bf16, heads that cuDNN supports and train.deterministic=false, and with a mask a "
+    "data.seq_len that is not 64 above a multiple of 128",
+    "flash": "it needs bf16 and heads no wider than 192, and takes no mask, which an encoder's padding needs",
+    "efficient": "PyTorch does not offer it for such heads",
+}
 
 
 class ComputeRequest(NamedTuple):
@@ -30,11 +37,13 @@ class ComputeRequest(NamedTuple):
     precision: str
     kernels: str = "auto"
     deterministic: bool = False
+    attention: str = "auto"  # as run.attention, or "no-cudnn"
     device_setting: str = "run.device"  # its name in messages
 
     @classmethod
     def of(cls, config: Config) -> "ComputeRequest":
-        return cls(config.run.device, config.train.precision, config.run.kernels, config.train.deterministic)
+        run, train = config.run, config.train
+        return cls(run.device, train.precision, run.kernels, train.deterministic, run.attention)
 
 
 class Compute(NamedTuple):
@@ -45,6 +54,7 @@ class Compute(NamedTuple):
     kernels: ops.KernelStatus
     deterministic: bool = False
     attention: str = "not checked"  # which kernel runs it
+    requested_attention: str = "auto"
 
     @property
     def precision(self) -> str:
@@ -56,7 +66,7 @@ class Compute(NamedTuple):
 
     def applied(self) -> AbstractContextManager[None]:
         """PyTorch's process-wide settings for the job. Build and run the model inside it."""
-        return torch_settings(self.deterministic and self.device.type == "cuda")
+        return torch_settings(self.deterministic and self.device.type == "cuda", self.requested_attention)
 
     def describe(self, config: Config) -> list[str]:
         """Lines for a run's log."""
@@ -106,15 +116,24 @@ def compute_for(
     """Settles on what all ranks can run a model with. It is collective."""
     device = world.together(lambda: choose_device(request.device, launch, request.device_setting))
     dtype = world.together(lambda: _choose_dtype(request.precision, device, world))
-    with torch_settings(request.deterministic and device.type == "cuda"):
+    requested = request.attention
+    world.together(lambda: _refuse_idle_attention(requested, model, device))
+    with torch_settings(request.deterministic and device.type == "cuda", requested):
         kernels = world.together(lambda: _choose_kernels(request.kernels, model, device, dtype, world, warn))
         if model.attention_class and not model.encoder_layers:
             attention = model.attention_class
         elif device.type == "cuda":
-            attention = world.together(lambda: _checked_attention(model, seq_len, device, dtype, warn))
+            attention = world.together(
+                lambda: _checked_attention(requested, model, seq_len, device, dtype, warn)
+            )
         else:
             attention = "own kernel" if kernels.backend == "native" else "PyTorch's CPU kernel"
-    return Compute(device, dtype, kernels, request.deterministic, attention)
+    return Compute(device, dtype, kernels, request.deterministic, attention, requested)
+
+
+def _refuse_idle_attention(requested: str, model: ModelConfig, device: torch.device) -> None:
+    if requested in FUSED_ATTENTION and (device.type != "cuda" or model.attention_class):
+        raise UserError(f"run.attention={requested} needs a GPU and the built-in attention; set it to auto")
 
 
 def _choose_dtype(precision: str, device: torch.device, world: World) -> torch.dtype:
@@ -142,7 +161,7 @@ def _choose_kernels(
 
 
 def _checked_attention(
-    model: ModelConfig, seq_len: int, device: torch.device, dtype: torch.dtype, warn: Warn
+    requested: str, model: ModelConfig, seq_len: int, device: torch.device, dtype: torch.dtype, warn: Warn
 ) -> str:
     """Names the kernels that PyTorch chooses for this model, once they have matched the formula."""
     heads, checked, found = Heads(model.heads, model.key_heads, model.head_width), {}, []
@@ -154,6 +173,15 @@ def _checked_attention(
             checked["masked" if masked else "causal"] = check_attention(device, dtype, heads, seq_len, masked)
     for case, (kernel, mismatch) in checked.items():
         found.append(f"{kernel} ({case})")
+        if requested in FUSED_ATTENTION and kernel != FUSED_ATTENTION[requested]:
+            raise UserError(
+                f"run.attention={requested} cannot run this model's {case} attention on {device}: "
+                f"{_ATTENTION_NEEDS[requested]}. Choose another kernel, or auto"
+            )
+        if kernel == "none":
+            raise RunError(
+                f"no attention kernel that is switched on in PyTorch can run this model's {case} case"
+            )
         if mismatch:
             raise RunError(f"PyTorch's attention, {found[-1]}, failed its self-check on {device}: {mismatch}")
         if kernel == "unfused":

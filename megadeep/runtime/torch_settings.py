@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches that decide how a job rounds, set for a while and then put back."""
+"""PyTorch's process-wide switches for a job's kernels and rounding, set for a while and then put back."""
 
 import os
 from collections.abc import Iterator
@@ -6,12 +6,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megadeep.ops.compat import compiled_apart
 
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+# A named kernel is the only one, so nothing can fall back to another.
+_ATTENTION_KERNELS = {
+    "cudnn": [SDPBackend.CUDNN_ATTENTION],
+    "flash": [SDPBackend.FLASH_ATTENTION],
+    "efficient": [SDPBackend.EFFICIENT_ATTENTION],
+    "no-cudnn": [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
+}
 
 
 @contextmanager
-def torch_settings(deterministic: bool) -> Iterator[None]:
+def torch_settings(deterministic: bool, attention: str = "auto") -> Iterator[None]:
     """fp32 GEMMs do not use TF32, which NVIDIA's containers turn on, and bf16 GEMMs sum in fp32."""
     matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
@@ -26,6 +36,9 @@ def torch_settings(deterministic: bool) -> Iterator[None]:
         _set(undo, matmul, "allow_bf16_reduced_precision_reduction", False)
         if deterministic:
             _use_deterministic_kernels(undo)
+        if attention != "auto":
+            undo.enter_context(sdpa_kernel(_ATTENTION_KERNELS[attention]))
+            undo.enter_context(compiled_apart(f"attention={attention}"))
         yield
 
 

@@ -2,10 +2,12 @@
 
 import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
 
+from megadeep import Callback
 from megadeep.cli.main import main
 from tests import standin
 from tests.ranks import launches, require_gpus, start
@@ -16,6 +18,22 @@ BRIEF = {"model.layers": 3, "train.steps": 3, "train.micro_batch": 3, "data.vali
 
 _OBSTACLE = standin.build.obstacle()
 standin_only = pytest.mark.skipif(bool(_OBSTACLE), reason=_OBSTACLE)
+
+
+class Counted(Callback):
+    """Logs under each kind what any rank has asked of its stand-in GPU in a step."""
+
+    def __init__(self, *kinds):
+        self.kinds = kinds
+
+    def before_step(self, trainer):
+        self.counting = ExitStack()
+        self.counts = self.counting.enter_context(standin.counted())
+
+    def on_step(self, trainer, metrics):
+        self.counting.close()
+        for kind in self.kinds:
+            metrics[kind] = sorted(set().union(*trainer.world.all_gather(self.counts[kind])))
 
 
 def as_launched(folder, ranks, function, *args, device="cuda"):

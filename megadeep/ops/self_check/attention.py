@@ -1,20 +1,22 @@
 """Checks the attention kernels that PyTorch chooses on a GPU, and names them."""
 
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megadeep.ops.attention import Heads, Pattern, attention
 from megadeep.ops.self_check.comparing import first_difference
 
-_FUSED_ATTENTION = {"cudnn": "cuDNN", "flash": "FlashAttention", "efficient": "memory-efficient"}
+FUSED_ATTENTION = {"cudnn": "cuDNN", "flash": "FlashAttention", "efficient": "memory-efficient"}
 
 
 class AttentionStatus(NamedTuple):
-    kernel: str  # the one that PyTorch chose; "unfused" for its formula
+    kernel: str  # the one that PyTorch chose; "unfused" for its formula, "none" if all that are on refuse
     mismatch: str  # empty if it passed
 
 
@@ -74,9 +76,16 @@ def _try_attention(
         (grad,) = torch.autograd.grad(out, leaf, upstream.to(device, dtype))
         return {"the output": out.detach().cpu().float(), "the gradient": grad.cpu().float()}, nodes
 
-    found, nodes = results(device, qkv.dtype, pattern)
-    expected, _ = results(torch.device("cpu"), torch.float64, reference)
-    chosen = (name for word, name in _FUSED_ATTENTION.items() if any(word in node for node in nodes))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Before it refuses, PyTorch warns for each kernel.
+            found, nodes = results(device, qkv.dtype, pattern)
+    except RuntimeError as error:
+        if "No available kernel" not in str(error):
+            raise
+        return AttentionStatus("none", "")
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):  # The switches hold on the CPU too.
+        expected, _ = results(torch.device("cpu"), torch.float64, reference)
+    chosen = (name for word, name in FUSED_ATTENTION.items() if any(word in node for node in nodes))
     return AttentionStatus(next(chosen, "unfused"), first_difference(found, expected, qkv.dtype))
 
 
