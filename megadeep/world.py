@@ -26,7 +26,7 @@ class World:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def side_channel(self, timeout: timedelta) -> "World":
+    def side_channel(self, timeout: timedelta | None = None) -> "World":
         """The same ranks on connections of their own, for use by another thread. All ranks must call it."""
         if self.size == 1:
             return self

@@ -3,9 +3,11 @@
 import torch
 import torch.distributed as dist
 
+from megadeep.runtime.process_group import nccl_backend
+
 
 def main() -> None:
-    dist.init_process_group("nccl")
+    dist.init_process_group(nccl_backend())
     rank = dist.get_rank()
     total = torch.ones(1024, device="cuda:0")
     dist.all_reduce(total)

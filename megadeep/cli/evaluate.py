@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layers",
         action="store_true",
-        help="for each layer: the loss with it skipped, and the angle between its input and output",
+        help="for each layer: the loss without its branches, and the angle by which they turn the stream",
     )
     arguments.add_trust_code(parser)
     arguments.add_json(parser)
@@ -73,12 +73,18 @@ def _print_layers(result: dict[str, Any]) -> None:
 
 
 def _rows(result: dict[str, Any]) -> dict[str, str]:
+    from megadeep.runtime.device import GpuMemory
+
+    on_gpu = {}
+    if memory := result["gpu_memory"]:
+        on_gpu = {"attention": result["attention"], "memory": f"at the start, {GpuMemory(**memory)}"}
     bits, read, available = result["bits_per_byte"], result["sequences"], result["sequences_available"]
     capped = f" of {available:,}; data.valid_samples=null reads all" if read < available else ""
     return {
         "checkpoint": result["checkpoint"],
         "data": "; ".join([", ".join(result["data"]), *result["notes"]]),
         "ran": f"on {result['device']} in {result['precision']}, with {result['kernels']} kernels",
+        **on_gpu,
         "tokens": f"{result['tokens']:,}, in {read:,} sequences{capped}",
         "loss": f"{result['loss']:.6f}",
         **{

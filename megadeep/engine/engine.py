@@ -23,6 +23,7 @@ from megadeep.garbage import without_collections
 from megadeep.graphs.stage_graphs import StageGraphs
 from megadeep.model.context import uses_offsets
 from megadeep.model.cuts import plan_ranks
+from megadeep.model.flops import training_flops
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
@@ -36,6 +37,7 @@ from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import Compute
+from megadeep.schedules.transfers import training_program
 from megadeep.world import World
 
 
@@ -99,6 +101,23 @@ class Engine:
         self.schedule = schedule
         self.graphs: StageGraphs | None = None
 
+    def connect(self) -> None:
+        """On GPUs, makes each transfer of a step once, on zeros. Call it before the weights are written.
+
+        NCCL allocates buffers when a pair of ranks first talks, and when a group first meets a kind and size
+        of collective. It cannot use the memory in torch's cache, so at a step's peak it might find none.
+        The weights' all-gathers are left to `adopt_optimizer_shards`.
+        """
+        if self.compute.device.type != "cuda":
+            return
+        self.evaluator.connect()
+        self.evaluator.links.connect(training_program(self.schedule, self.stage_number, self.micro_batches))
+        self.overlap.finish_reduction()
+        for muon in self.optimizer.muons:
+            muon.exchange.transform_gradients(lambda matrices: None)
+        for sums in (self.update.sums, self.signals.sums):
+            dist.all_reduce(sums)
+
     def use_graphs(self, world: World, report: Callable[[bool, str], None]) -> StageGraphs:
         """Later steps replay CUDA graphs. `report` learns whether those passed their check, and how."""
         in_flight = self.schedule.in_flight(self.stage_number, self.micro_batches)
@@ -131,7 +150,8 @@ class Engine:
 
         The host waits for the device once. When it returns, the new weights may still be on their way.
         """
-        self.update.begin(lr)
+        counts_flops = self.stage_number == 0 and self.replicas.tensor.rank == 0
+        self.update.begin(lr, float(training_flops(self.spec, batches)) if counts_flops else 0.0)
         if monitored:
             self.signals.begin()
         graphs = (
@@ -141,14 +161,14 @@ class Engine:
         with self.stage.expecting(batches), without_collections(), graphs:
             self.overlap.begin_step(self.micro_batches)
             self.pipeline.run_step((messages.pack(inputs), targets) for inputs, targets in batches)
-        loss, grad_norm, tokens, skipped = self.update.outcome
+        loss, grad_norm, tokens, skipped, flops = self.update.outcome
         layers = self.signals.end() if self.signals.active else []
         with record_function(OPTIMIZER):
             if not skipped:
                 self.overlap.publish_weights()
             self.optimizer.clear_gradients()  # beside the first all-gathers
         fault = self._find_fault(batches, loss, layers) if skipped else None
-        return StepResult(loss, grad_norm, tokens, layers if monitored else [], fault)
+        return StepResult(loss, grad_norm, tokens, layers if monitored else [], fault, flops)
 
     def evaluate(self, batches: Iterable[MicroBatch], count: int) -> float:
         """The mean cross-entropy over `count` micro-batches on each data rank. No state changes."""

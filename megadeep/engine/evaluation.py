@@ -1,5 +1,6 @@
 """A model's loss on any layout, for training and for `megadeep eval`."""
 
+import math
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -27,6 +28,16 @@ class Evaluator:
         self.stage, self.layout, self.shape = stage, layout, shape
         self.schedule, self.links = schedule or Schedule(ranks=layout.pipeline), Links(stage, layout, shape)
 
+    def connect(self) -> None:
+        """On GPUs, uses each link and group of an evaluation once, as `Engine.connect` does for a step."""
+        runtime, links = self.stage.runtime, self.links
+        if links.device.type == "cuda":
+            runtime.group.connect(
+                math.prod(self.shape), self.stage.spec.config.hidden, runtime.dtype, links.device
+            )
+            links.connect(evaluation_program(self.schedule, links.place, 1))
+            dist.all_reduce(self._new_totals())
+
     @torch.no_grad()
     def summed_loss(
         self,
@@ -40,7 +51,7 @@ class Evaluator:
         It is collective. Only the ranks of the first and the last stage read `batches`.
         """
         stage, links, batches = self.stage, self.links, iter(batches)
-        totals = torch.zeros(2, dtype=torch.float64, device=links.device)
+        totals = self._new_totals()
         at_once = _ROUND_PER_RANK * self.schedule.ranks
         for first in range(0, count, at_once):
             size = min(at_once, count - first)
@@ -62,6 +73,9 @@ class Evaluator:
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
         return loss, int(tokens)
+
+    def _new_totals(self) -> Tensor:
+        return torch.zeros(2, dtype=torch.float64, device=self.links.device)
 
 
 def add_losses(totals: Tensor, stage: Stage, losses: Tensor, targets: Tensor) -> None:

@@ -14,8 +14,8 @@ from megadeep.monitor.time_shares import PIPELINE_WAIT
 from megadeep.ops import compat
 from megadeep.parallel.groups import own_group
 from megadeep.parallel.layout import Layout
-from megadeep.schedules.orders import Pass
-from megadeep.schedules.transfers import Transfer
+from megadeep.schedules.orders import Kind, Pass
+from megadeep.schedules.transfers import Program, Transfer
 
 # An older send is waited for, to free its tensor. By then it has ended, unless its receiver is far behind.
 _OPEN_SENDS = 4
@@ -81,6 +81,18 @@ class Links:
             if self._parts > 1:
                 compat.all_gather(stream.view(-1), self._own_part(stream), self.group.process_group)
         return stream
+
+    def connect(self, program: Program) -> None:
+        """Makes the transfers of a program's first micro-batch, on zeros. They use every link that it has."""
+        for each in program:
+            if isinstance(each, Transfer) and each.source.micro_batch == 0:
+                if each.sender == self.place:  # A pass gives what the opposite pass of its chunk takes.
+                    opposite: Kind = "backward" if each.source.kind == "forward" else "forward"
+                    self.put(each.source, self._empty_input(each.source._replace(kind=opposite)).zero_())
+                self.begin(each)
+                if each.receiver == self.place:
+                    self.take(each.target)
+        self.finish()
 
     def finish(self) -> None:
         """Waits for the last sends."""

@@ -29,3 +29,4 @@ class StepResult(NamedTuple):
     tokens: int
     layers: list[dict[str, Any]]  # on a monitored step
     fault: Fault | None  # if set, no rank changed a weight
+    flops: float  # of the whole batch's forward and backward passes, as MFU counts them

@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     grad_norm: float = 0.0  # of that mean, before clipping
     tokens: int = 0
     skipped: bool = False  # because one of the first two is not finite
+    flops: float = 0.0
 
 
 class Update:
@@ -33,24 +34,26 @@ class Update:
         )
         # No rank knows beforehand how many of the batch's tokens count. The passes assume that all do.
         self.loss_weight = 1 / batch_tokens
-        self._sums = torch.zeros(3, dtype=torch.float64, device=optimizer.memory[0].weights.device)
-        self.totals, self._squared_norm = (
-            self._sums[:2],
-            self._sums[2],
-        )  # the passes add [loss, counted tokens]
+        self.sums = torch.zeros(4, dtype=torch.float64, device=optimizer.memory[0].weights.device)
+        self.totals = self.sums[:2]  # the passes add [loss, counted tokens]
+        self._squared_norm, self._flops = self.sums[2:]
         self.lr, self.outcome = 0.0, Outcome()
 
-    def begin(self, lr: float) -> None:
+    def begin(self, lr: float, flops: float) -> None:
+        """`flops` is this rank's term of the whole batch's."""
         self.lr = lr
-        self._sums.zero_()
+        self.sums.zero_()
+        if flops:
+            self._flops.fill_(flops)
 
     def run(self) -> None:
         self.optimizer.add_squared_norm(self._squared_norm)
-        dist.all_reduce(self._sums)
-        loss, tokens, squared_norm = self._sums.tolist()
+        dist.all_reduce(self.sums)
+        loss, tokens, squared_norm, flops = self.sums.tolist()
         scale = self.batch_tokens / max(tokens, 1)
         norm = scale * math.sqrt(squared_norm)
-        self.outcome = Outcome(loss / max(tokens, 1), norm, int(tokens), not math.isfinite(loss + norm))
+        skipped = not math.isfinite(loss + norm)
+        self.outcome = Outcome(loss / max(tokens, 1), norm, int(tokens), skipped, flops)
         if self.outcome.skipped and not self.signals.active:  # They say where the gradient went wrong.
             self.signals.begin()
         if self.signals.active:

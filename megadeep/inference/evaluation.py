@@ -27,6 +27,7 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.groups import tensor_group
 from megadeep.runtime.compute import ComputeRequest, compute_for
+from megadeep.runtime.device import fullest_gpu
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.session import Session, session
 from megadeep.train.batches import spread
@@ -79,8 +80,12 @@ class _Evaluation:
 
         paths = world.on_leader(lambda: candidates(request.checkpoint))
         checkpoint, tokenizer, (samples, parts), stage = use_newest_whole(paths, load, warn, world)
+        if stage.spec.packs_examples:  # They may need another attention than text does.
+            compute = compute_for(wanted, stage.spec.config, config.data.seq_len, self.launch, world, warn)
         with compute.applied():
             evaluator = Evaluator(stage, layout, shape)
+            evaluator.connect()
+            memory = fullest_gpu(compute.device, world)
             loss, targets = self._score(evaluator, samples)
             sets = {name: _measures(*self._score(evaluator, part), tokenizer) for name, part in parts.items()}
             if not targets.any():
@@ -101,6 +106,8 @@ class _Evaluation:
             "device": compute.device.type,
             "precision": compute.precision,
             "kernels": compute.kernels.backend,
+            "attention": compute.attention,
+            "gpu_memory": memory and memory._asdict(),
             **({"layers": layers} if layers else {}),
         }
 

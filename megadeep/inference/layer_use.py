@@ -63,6 +63,7 @@ def measure_layers(
 
     meter = _Meter(stage, copies, passes())
     evaluator = Evaluator(stage, layout, (copies, shape[1]))
+    evaluator.connect()
     evaluator.summed_loss(micro_batches(), len(rounds) * len(firsts), on_progress=on_progress)
     return [
         {"stack": stack, "layer": number, "loss_skipped": loss, "angle_degrees": angle}

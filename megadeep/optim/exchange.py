@@ -109,13 +109,9 @@ class MatrixExchange:
                     round_.shapes[matrix.shape] += 1
         self.rounds = [rounds[number] for number in sorted(rounds)]
         self.arrivals = [_Arrival(round_.pieces) for round_ in self.rounds]
-        self.connected = size == 1 or not self.nothing.is_cuda
 
     def transform_gradients(self, in_place: Callable[[Tensor], None]) -> None:
         """Calls `in_place` with batches [count, rows, columns], so that one rank does each matrix."""
-        if not self.connected:  # NCCL will now allocate buffers for each peer, and cannot use torch's cache.
-            torch.cuda.empty_cache()
-            self.connected = True
         for round_, arrival in zip(self.rounds, self.arrivals, strict=True):
             flat = torch.cat(round_.sent or [self.nothing]).to(self.dtype)
             flat = arrival.to_matrices(self._all_to_all(flat, round_.sent_sizes, round_.received_sizes))

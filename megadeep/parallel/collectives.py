@@ -76,6 +76,13 @@ class TensorGroup:
             pending.append(work)
         return total
 
+    def connect(self, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        """Makes each transfer of a micro-batch of so many rows once, on zeros. `dtype` is the GEMMs'."""
+        if self.size > 1:
+            for each in dict.fromkeys((dtype, torch.float32)):
+                self.gather(self.reduce(torch.zeros(rows, width, dtype=each, device=device)))
+            self.from_all(torch.zeros(1, 3, rows, device=device))  # the cross-entropy's summaries
+
 
 class _FanOut(torch.autograd.Function):
     @staticmethod

@@ -7,12 +7,15 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from megadeep.checkpoint.host_memory import available_bytes
 from megadeep.errors import RunError, UserError
 from megadeep.runtime.launch import Launch, has_gpu_driver, usable_cores
+from megadeep.text import byte_size
+from megadeep.world import World
 
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name that matches whole words counts.
 _PEAK_BF16 = {"GB300": 2500, "GB200": 2500, "B300": 2250, "B200": 2250, "GH200": 989, "H200 NVL": 835}
@@ -99,6 +102,31 @@ def device_warnings(requested: str, device: torch.device, launch: Launch) -> Ite
 
 def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_bytes()
+
+
+class GpuMemory(NamedTuple):
+    """A GPU's memory once its rank has built its model and used its links, in bytes."""
+
+    free: int
+    outside_torch: int  # what CUDA, NCCL and other processes hold
+    total: int
+    rank: int
+
+    def __str__(self) -> str:
+        return (
+            f"{byte_size(self.free)} of {byte_size(self.total)} free on the fullest GPU, that of rank "
+            f"{self.rank}; CUDA, NCCL and other processes hold {byte_size(self.outside_torch)} there"
+        )
+
+
+def fullest_gpu(device: torch.device, world: World) -> GpuMemory | None:
+    """It is collective. A job on CPUs has none."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    outside_torch = total - free - torch.cuda.memory_reserved(device)
+    return min(world.all_gather(GpuMemory(free, outside_torch, total, world.rank)))
 
 
 def peak_memory(device: torch.device, reserved: bool = False) -> int:

@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from megadeep.config.training import RunConfig
 from megadeep.errors import RunError, UserError
@@ -39,6 +40,7 @@ def joined(launch: Launch, device: torch.device, run: RunConfig) -> Iterator[Wor
     variables = {name: os.environ.get(name) for name in (*_VARIABLES, *_DEFAULTS)}
     threads, policy, status = torch.get_num_threads(), os.sched_getscheduler(0), 1
     excepthook = sys.excepthook  # torch wraps it
+    timeout = distributed_c10d.default_pg_timeout
     try:
         yield join_world(launch, device, run)
         status = 0
@@ -46,7 +48,7 @@ def joined(launch: Launch, device: torch.device, run: RunConfig) -> Iterator[Wor
         if dist.is_initialized():
             _leave(status)
         torch.set_num_threads(threads)
-        sys.excepthook = excepthook
+        sys.excepthook, distributed_c10d.default_pg_timeout = excepthook, timeout
         with suppress(OSError):
             os.sched_setscheduler(0, policy, os.sched_param(0))
         for name, value in variables.items():
@@ -71,21 +73,43 @@ def join_world(launch: Launch, device: torch.device, run: RunConfig | None = Non
         # Where ranks share cores, gloo's threads would preempt a lock's holder and then spin on the lock.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    run = run or RunConfig.by_default()
+    # Later groups, DeepSpeed's too, inherit the back end and this timeout. It outlasts the heartbeat, which
+    # has more to say about a hang.
+    timeout = timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60)
+    distributed_c10d.default_pg_timeout = timeout
+    backend = f"cpu:gloo,cuda:{nccl_backend()}" if device.type == "cuda" else "gloo"
     if launch.size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        _rendezvous(backend, launch, run or RunConfig.by_default())
+        _rendezvous(backend, launch, run, timeout)
     return World(launch.rank, launch.size)
 
 
-def _rendezvous(backend: str, launch: Launch, run: RunConfig) -> None:
+def nccl_backend() -> str:
+    """The name of torch's first NCCL back end, which connects a group, or a pair of ranks, at its first use.
+
+    From torch 2.14 on, "nccl" can stand for a second one, which connects each group as it is made.
+    """
+    return "nccl-legacy" if dist.is_backend_available("nccl-legacy") else "nccl"
+
+
+def _rendezvous(backend: str, launch: Launch, run: RunConfig, timeout: timedelta) -> None:
+    """Joining may take `run.join_seconds`, and any later wait `timeout`."""
     os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
     _allow_connections(launch.size)
     patience = timedelta(seconds=run.join_seconds)
     try:
         store = fresh_store(launch, run.join_seconds)
-        dist.init_process_group(backend, None, patience, launch.size, launch.rank, store)
+        if hasattr(dist.ProcessGroup, "set_timeout"):
+            dist.init_process_group(backend, None, patience, launch.size, launch.rank, store)
+            distributed_c10d._get_default_group().set_timeout(timeout)
+        else:  # On torch 2.8 gloo keeps a group's first timeout, so a trial group finds who cannot connect.
+            trial = dist.ProcessGroupGloo(
+                dist.PrefixStore("trial", store), launch.rank, launch.size, patience
+            )
+            dist.init_process_group(backend, None, timeout, launch.size, launch.rank, store)
+            del trial  # Only now has every rank finished connecting to it.
     except (RuntimeError, TimeoutError) as error:
         reason = str(error).partition("\n")[0]
         if "gloo" in reason.lower():
@@ -94,11 +118,10 @@ def _rendezvous(backend: str, launch: Launch, run: RunConfig) -> None:
             f"rank {launch.rank} on {socket.gethostname()} could not meet the other ranks at "
             f"{launch.address}:{launch.port} (run.join_seconds={run.join_seconds:g}): {reason}"
         ) from None
-    outlast_heartbeat(run)
 
 
 def process_groups() -> list[dist.ProcessGroup]:
-    return list(dist.distributed_c10d._world.pg_map)
+    return list(distributed_c10d._world.pg_map)
 
 
 def destroy_groups_but(lasting: list[dist.ProcessGroup]) -> None:
@@ -106,16 +129,6 @@ def destroy_groups_but(lasting: list[dist.ProcessGroup]) -> None:
     for group in process_groups():
         if group not in lasting:
             dist.destroy_process_group(group)
-
-
-def outlast_heartbeat(run: RunConfig) -> None:
-    """Lengthens the timeouts of all process groups so far: the heartbeat has more to say about a hang."""
-    timeout = timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60)
-    for group in process_groups():
-        if hasattr(group, "set_timeout"):
-            group.set_timeout(timeout)
-        else:  # torch 2.8
-            dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def _allow_connections(ranks: int) -> None:

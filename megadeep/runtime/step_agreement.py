@@ -1,7 +1,6 @@
 """The one small collective by which all ranks act alike after a step."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ class StepAgreement:
 
     def __init__(self, world: World, device: torch.device) -> None:
         """Collective. On CPUs it gets connections of its own, so that it never meets a user's collective."""
-        self.world = world.side_channel(timedelta(minutes=30)) if device.type == "cpu" else world
+        self.world = world.side_channel() if device.type == "cpu" else world
         self.device = device
         # On a stream of its own, the host need not wait for the update that it has just launched.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and world.size > 1 else None

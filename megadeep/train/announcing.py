@@ -10,6 +10,7 @@ from megadeep.config.loading import value_at
 from megadeep.errors import MirrorUnavailable, ReportedError
 from megadeep.model.cuts import StagePlan
 from megadeep.model.spec import ModelSpec
+from megadeep.runtime.device import GpuMemory, fullest_gpu
 from megadeep.runtime.session import Session
 from megadeep.train.layout_advice import give_advice
 from megadeep.train.resume import ResumePlan
@@ -36,7 +37,8 @@ def load(state: State, is_first: bool) -> None:
     if phase.is_new:
         owned = [shard for held in phase.engine.optimizer_shards if held.primary for shard, _ in held.shards]
         parameters = sum(world.all_gather(sum(len(shard.span) for shard in owned)))
-        world.on_leader(lambda: _record_start(state, parameters))
+        memory = fullest_gpu(state.session.device, world)
+        world.on_leader(lambda: _record_start(state, parameters, memory))
         give_advice(phase, state.session)
 
 
@@ -105,7 +107,7 @@ def _record_load(state: State, is_first: bool) -> None:
         folder.write_config(plan.config)
 
 
-def _record_start(state: State, parameters: int) -> None:
+def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> None:
     phase, say = state.phase, state.session.console.say
     config, engine, layout, steps = phase.config, phase.engine, phase.layout, phase.steps
     model, compute, stages = config.model, engine.compute, _stage_summaries(engine.plans, engine.spec)
@@ -120,6 +122,8 @@ def _record_start(state: State, parameters: int) -> None:
     say(f"ranks: {layout.ranks} ({layout}) on {compute.device.type} in {compute.precision}")
     for line in (*map(_stage_line, stages), *compute.describe(config)):
         say(line)
+    if memory:
+        say(f"memory before the first step: {memory}")
     if layout.pipeline > 1:
         say(f"schedule: {engine.schedule_description}")
     say(f"optimizer: {engine.optimizer.description}")
@@ -134,6 +138,7 @@ def _record_start(state: State, parameters: int) -> None:
         ranks=layout.ranks,
         layout=asdict(layout),
         **compute.facts(config),
+        gpu_memory=memory and memory._asdict(),
         parameters=parameters,
         optimizer=engine.optimizer.description,
         depth_scaling=config.optimizer.depth_scaling,

@@ -18,7 +18,10 @@ class Callback:
     """Override the hooks that you need. Each runs on every rank, at the same point of the same step."""
 
     def on_start(self, trainer: TrainerView) -> None:
-        """Once the weights and this callback's state are loaded: before the first step, and each phase's."""
+        """Once in each start, before this callback's first step. The weights and its state are loaded."""
+
+    def on_phase(self, trainer: TrainerView) -> None:
+        """When `trainer.model` and `trainer.config` are new: after `on_start`, and in each later phase."""
 
     def before_step(self, trainer: TrainerView) -> None:
         """`trainer.step` is still that of the step before."""

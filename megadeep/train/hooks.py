@@ -1,7 +1,7 @@
 """A job's callbacks: calling them, and saving and loading their state."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any
@@ -35,7 +35,7 @@ class Hooks:
         self._session, self._failure = session, failure
         self._ours = {f"megadeep.{type(callback).__name__}": callback for callback in built_in()}
         self._imported: dict[tuple[str, int], Callback] = {}  # by name, and how often it was named before
-        self._started: list[Callback] = []
+        self._started = list(self._ours.values())
         self._carried: States = {}  # of callbacks that this start lacks
         for phase in phases[1:]:
             with blaming(f"phases.{phase.number - 1}"):
@@ -50,7 +50,6 @@ class Hooks:
         """A callback of which the checkpoint knows nothing goes back to the state that it came with."""
         self._users, self.has_before_step = self._of_phase(phase)
         named = self._users | self._ours
-        self._started += [each for each in named.values() if not any(each is old for old in self._started)]
         for name, callback in _stateful(named).items():
             callback.load_state_dict(copy.deepcopy(states.get(name, self._first_states[name])))
         self._carried = {name: state for name, state in states.items() if name not in named}
@@ -58,6 +57,12 @@ class Hooks:
             self._session.console.warn(
                 f"the run had a callback {name}, and this start has none; its state is kept"
             )
+
+    def start(self) -> None:
+        """Calls `on_start` of the user's callbacks that have not had it, such as those that a phase adds."""
+        new = [each for each in self._users.values() if not any(each is old for old in self._started)]
+        self._started += new
+        self._call(new, "on_start")
 
     def notify(self, hook: str, *arguments: Any) -> None:
         """Calls a hook of all callbacks. Afterwards all ranks know if one of the user's has failed."""
@@ -67,10 +72,7 @@ class Hooks:
         self.notify_ours(hook, *arguments)
 
     def notify_users(self, hook: str, *arguments: Any) -> None:
-        """What they print reaches the screen."""
-        for callback in self._users.values():
-            with self._failure.holding(), self._session.console.on_screen():
-                getattr(callback, hook)(self._view, *arguments)
+        self._call(self._users.values(), hook, *arguments)
 
     def notify_ours(self, hook: str, *arguments: Any) -> None:
         for callback in self._ours.values():
@@ -105,10 +107,16 @@ class Hooks:
         return states, kept if answers == len(named) else None
 
     def close(self) -> None:
-        """Each that has had a hook called gets `on_exit`, whichever of the others fails."""
+        """Each that has started gets `on_exit`, whichever of the others fails."""
         with ExitStack() as closing:
             for callback in self._started:
                 closing.callback(callback.on_exit, self._view)
+
+    def _call(self, users: Iterable[Callback], hook: str, *arguments: Any) -> None:
+        """What they print reaches the screen."""
+        for callback in users:
+            with self._failure.holding(), self._session.console.on_screen():
+                getattr(callback, hook)(self._view, *arguments)
 
     def _of_phase(self, phase: PhasePlan) -> tuple[dict[str, Callback], bool]:
         """The user's callbacks, and whether one of them has a `before_step`."""

@@ -159,7 +159,8 @@ class Loop:
         if phase.is_new and phase.config.train.cuda_graphs:
             use_cuda_graphs(phase, job.folder, job.session)
         if phase.is_new:
-            job.hooks.notify("on_start")
+            job.hooks.start()
+            job.hooks.notify("on_phase")
         if phase.plan.undone:
             job.hooks.notify("on_rollback")
         job.checkpoints.adopt(state)
@@ -193,8 +194,7 @@ class Loop:
             self.feed.settle()
         if error := self.feed.failure_ahead():
             job.failure.hold(error)
-        leads = job.session.world.leads
-        at_peak = seconds_at_peak(engine.spec, batches, engine.compute, self.phase.layout) if leads else 0
+        at_peak = seconds_at_peak(result.flops, engine.compute, self.phase.layout.ranks)
         readings, memory = self._agree(
             Readings(result.loss, result.grad_norm, seconds, fetched - began, at_peak)
         )

@@ -1,19 +1,14 @@
 """A step's line of metrics.jsonl: what goes into it, and its way to the disk and the screen."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import NamedTuple
 
 from megadeep.checkpoint.manifest import Progress
 from megadeep.config.whole import Config
 from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.engine.results import StepResult
-from megadeep.model.cuts import head_flops, layer_flops, model_flops
-from megadeep.model.spec import ModelSpec
-from megadeep.model.stage import MicroBatch
 from megadeep.optim.lr_schedule import learning_rate, learning_rate_by_tokens
-from megadeep.parallel.layout import Layout
 from megadeep.runtime.compute import Compute
 from megadeep.runtime.console import Console
 from megadeep.runtime.device import peak_flops
@@ -53,8 +48,8 @@ class StepLog:
         folder.layers.append(*({"step": step} | layer for layer in result.layers))
         folder.metrics.append(line)
         pace = self._pace = seconds + (1 - _PACE_SMOOTHING) * ((self._pace or seconds) - seconds)
-        left = (self._last_step - step) * pace
-        console.progress(step, self._last_step, result.loss, result.tokens / pace, left)
+        left, speed = (self._last_step - step) * pace, metrics["tokens_per_second"] * seconds / pace
+        console.progress(step, self._last_step, result.loss, speed, left)
         if "valid_loss" in metrics:
             named = (key.partition("/")[2] for key in metrics if key.startswith("valid_loss/"))
             parts = ", ".join(f"{name} {metrics[f'valid_loss/{name}']:.4f}" for name in named)
@@ -114,7 +109,7 @@ def step_metrics(
         "first_sample": first_sample,
         "step_seconds": readings.step_seconds,
         "data_seconds": readings.data_seconds,
-        "tokens_per_second": (after.tokens - before.tokens) / readings.step_seconds,
+        "tokens_per_second": (after.tokens_read - before.tokens_read) / readings.step_seconds,
         "peak_memory": peak_memory,
     }
     return metrics | (
@@ -122,25 +117,7 @@ def step_metrics(
     )
 
 
-def seconds_at_peak(
-    spec: ModelSpec, batches: Sequence[MicroBatch], compute: Compute, layout: Layout
-) -> float:
-    """What a step would take at the devices' peak, judged by one data rank's micro-batches; 0 if unknown."""
+def seconds_at_peak(flops: float, compute: Compute, ranks: int) -> float:
+    """What a step would take at the devices' peak; 0 if that is unknown."""
     peak = peak_flops(compute.device, compute.dtype)
-    return training_flops(spec, batches) / (peak * layout.tensor * layout.pipeline) if peak else 0.0
-
-
-def training_flops(spec: ModelSpec, batches: Sequence[MicroBatch]) -> float:
-    """Of the forward and backward passes over these micro-batches, without their padding."""
-    if spec.config.arch != "encoder-decoder":  # Packed text has none.
-        return 3.0 * model_flops(spec) * sum(targets.numel() for _, targets in batches)
-    flops = 0.0
-    for inputs, targets in batches:
-        assert inputs.source is not None and spec.vocabulary.pad_id is not None
-        sides = inputs.source.ne(spec.vocabulary.pad_id).sum(dim=1), (targets >= 0).sum(dim=1)
-        for depth, lengths in zip(spec.config.stacks, sides, strict=True):
-            # A token attends over its own sentence, so longer ones weigh more.
-            attended = round(int(lengths.square().sum()) / max(tokens := int(lengths.sum()), 1))
-            flops += tokens * depth.layers * layer_flops(replace(spec, seq_len=attended), depth)
-        flops += tokens * head_flops(spec)
-    return 3 * flops
+    return flops / (peak * ranks) if peak else 0.0

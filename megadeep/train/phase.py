@@ -21,7 +21,7 @@ from megadeep.errors import MirrorUnavailable, UserError, blaming
 from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import slots_of
 from megadeep.runtime.compute import ComputeRequest, choose_compute
-from megadeep.runtime.process_group import destroy_groups_but, outlast_heartbeat, process_groups
+from megadeep.runtime.process_group import destroy_groups_but, process_groups
 from megadeep.runtime.session import Session
 from megadeep.train import changes, ownership
 from megadeep.train.batches import Batches
@@ -189,7 +189,7 @@ def build_engine(config: Config, opened: Opened, session: Session, resources: Ex
 
     sections = config.parallel, config.train, config.optimizer
     engine = Engine(opened.spec, opened.layout, *sections, compute, opened.record.scaling)
-    outlast_heartbeat(config.run)
+    engine.connect()
     return engine
 
 

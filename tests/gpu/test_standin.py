@@ -69,6 +69,7 @@ def test_a_result_is_nan_until_its_wait_and_the_work_is_counted():
         "sync": {"aten::_local_scalar_dense": 1, "device to host": 1},
         "nccl": {"allreduce": 1},
         "sent": {"allreduce": 400},
+        "connect": {"group 0: allreduce that sends 400 bytes": 1},
     }
     assert on_ranks(2, _sum_over_ranks, device="cuda") == [("nan", [4.0], counts)] * 2
 

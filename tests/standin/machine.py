@@ -37,3 +37,7 @@ def gpu_count():
 def cuda_starts():
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or "0"
     return os.environ.get("STANDIN_BROKEN_RANK") not in ("all", rank)
+
+
+def has_nccl2():
+    return "STANDIN_NCCL2" in os.environ

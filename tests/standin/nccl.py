@@ -1,4 +1,7 @@
-"""The process group "cpu:gloo,cuda:nccl", over gloo alone, with NCCL's rules for device tensors."""
+"""The process group "cpu:gloo,cuda:nccl", over gloo alone, with NCCL's rules for device tensors.
+
+It is torch's first NCCL back end. With STANDIN_NCCL2, that is "nccl-legacy", and "nccl" is refused.
+"""
 
 import functools
 import inspect
@@ -7,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from tests.standin import machine
 from tests.standin.graphs import CUDAGraph, is_capturing
 from tests.standin.library import count
 from tests.standin.pending import Captured, Pending, tensors_in
@@ -22,6 +26,7 @@ class Group(dist.ProcessGroup):
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._pair = functools.cache(functools.partial(Pair, self._gloo, store, rank))
         self._batches, self._connected = Batches(self._gloo), False
+        self._used = set()
 
     _device_types = property(lambda self: [torch.device("cpu"), torch.device("cuda")])
     group_name = property(lambda self: self._name)
@@ -97,6 +102,7 @@ class Group(dist.ProcessGroup):
     def _collective(self, name, arguments, outputs, sent):
         if not _goes_by_nccl(name, tensors_in(arguments), sent):
             return getattr(self._gloo, name)(*arguments)
+        self._use(name if name == "alltoall_base" else f"{name} that sends {sent} bytes")
         if is_capturing():
             if not self._connected:
                 raise RuntimeError(f"{name}: NCCL cannot connect a group during a capture")
@@ -109,11 +115,18 @@ class Group(dist.ProcessGroup):
             return getattr(self._gloo, name)([tensor], peer, tag)
         if is_capturing():
             raise NotImplementedError("the stand-in captures collectives, but no sends or receives")
+        self._use(f"{name} with its rank {peer}")
         if Group.open_batch is None:
             return self._pair(peer).begin(name, tensor)
         if not self._connected and self.size() > 2:
             raise RuntimeError("NCCL would hang: a group's first call must involve all of its ranks")
         return self._batches.begin(name, tensor, peer, Group.open_batch)
+
+    def _use(self, what):
+        """NCCL connects a peer, or an algorithm, at its first use. The kind and size choose the algorithm."""
+        if what not in self._used:
+            self._used.add(what)
+            count("connect", f"group {self._name}: {what}")
 
 
 def _goes_by_nccl(name, tensors, sent):
@@ -140,6 +153,8 @@ def install():
     def create_without_nccl(*args, **options):
         call = inspect.signature(create).bind(*args, **options).arguments
         if "nccl" in call["backend"]:
+            if call["backend"].endswith("nccl-legacy") != machine.has_nccl2():
+                raise NotImplementedError(f"{call['backend']} is not the back end that the stand-in plays")
             if not torch.cuda.is_available():
                 raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
             call |= {"backend": dist.Backend("standin"), "device_id": None}
@@ -164,3 +179,4 @@ def install():
     distributed_c10d._new_process_group_helper = create_without_nccl
     dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = batch_isend_irecv
     dist.is_nccl_available = lambda: True
+    setattr(dist, "is_nccl-legacy_available", machine.has_nccl2)  # `is_backend_available` looks for it.

@@ -81,7 +81,7 @@ class FakeEngine:
             raise Killed
         self.table[0] = stirred(self.name, lr, self.trail[-1])
         self.trail.append((self.trail[-1][0] + 1, self.table[0].item()))
-        return StepResult(1.0, 1.0, 4, [], None)
+        return StepResult(1.0, 1.0, 4, [], None, 0.0)
 
     def evaluate(self, batches, count):
         return 1.0

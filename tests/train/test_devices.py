@@ -1,4 +1,4 @@
-"""What a rank says of its device and its host, and what MFU counts."""
+"""What a rank says of its device and its host."""
 
 import fcntl
 import os
@@ -10,13 +10,9 @@ import torch.distributed as dist
 
 from megadeep.checkpoint.identity import Identity
 from megadeep.errors import RunError, UserError
-from megadeep.model.cuts import model_flops
-from megadeep.model.spec import ModelSpec, VocabularySpec
-from megadeep.model.stage import Inputs
 from megadeep.runtime import device as devices
 from megadeep.runtime.launch import Launch
 from megadeep.train import run_folder
-from megadeep.train.metrics import training_flops
 from tests.ranks import on_ranks
 from tests.runs import joined, small_config
 
@@ -38,17 +34,6 @@ GPU = torch.device("cuda", 0)
 def test_the_peak_goes_by_whole_words_of_the_name(monkeypatch, name, teraflops):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     assert devices.peak_flops(GPU, torch.bfloat16) == (teraflops and teraflops * 1e12)
-
-
-def test_padding_adds_no_flops(tmp_path):
-    model = small_config(tmp_path, {"model.arch": "encoder-decoder", "model.encoder_layers": 2}).model
-
-    def flops(length):
-        ids = torch.nn.functional.pad(torch.ones(3, 5, dtype=torch.long), (0, length - 5), value=257)
-        batch = Inputs(ids, ids), ids.where(ids != 257, -100)
-        return training_flops(ModelSpec(model, VocabularySpec(259, 256, 257), length), [batch])
-
-    assert flops(5) == flops(64) == 3 * 15 * model_flops(ModelSpec(model, VocabularySpec(259), 5))
 
 
 def _choice_and_warnings(world, variables, cores):

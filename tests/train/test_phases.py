@@ -109,7 +109,7 @@ def _fit(config, *hooks):
     return megadeep.Trainer(config, [Kill(hook) for hook in hooks]).fit()
 
 
-@pytest.mark.parametrize("hook", ["before_save", "on_save", "on_start"])
+@pytest.mark.parametrize("hook", ["before_save", "on_save", "on_phase"])
 def test_it_survives_a_kill_at_a_boundary(tmp_path, plan, whole, hook):
     with pytest.raises(AssertionError):
         in_a_process(_fit, small_config(tmp_path, plan[0], phases_of(plan[1])), hook)
@@ -139,11 +139,37 @@ def test_a_rollback_across_a_boundary_returns_to_that_phase(tmp_path, plan, whol
     assert events(tmp_path, "end")[0]["steps_given_up"] == 4
 
 
+class Starts(megadeep.Callback):
+    def on_start(self, trainer):
+        trainer.event("hook", hook=f"{type(self).__name__}.on_start")
+
+    def on_phase(self, trainer):
+        trainer.event("hook", hook=f"{type(self).__name__}.on_phase")
+
+
+class Later(Starts):
+    pass
+
+
+def test_a_callback_starts_once_and_is_told_of_each_phase(tmp_path):
+    later = {2: {"train.callbacks": [f"{__name__}:Later"]}, 3: {"train.global_batch": 8}}
+    train(tmp_path, BASE, phases_of(later), {"train.steps": 4}, callbacks=[Starts()])
+    assert [(each["step"], each["hook"]) for each in events(tmp_path, "hook")] == [
+        (0, "Starts.on_start"),
+        (0, "Starts.on_phase"),
+        (2, "Later.on_start"),
+        (2, "Later.on_phase"),
+        (2, "Starts.on_phase"),
+        (3, "Later.on_phase"),
+        (3, "Starts.on_phase"),
+    ]
+
+
 class Resources(megadeep.Callback):
     def __init__(self):
         self.engines = []
 
-    def on_start(self, trainer):
+    def on_phase(self, trainer):
         self.engines.append(weakref.ref(trainer.model))
 
     def on_step(self, trainer, metrics):

@@ -146,6 +146,7 @@ class ReadsToo(megadeep.Callback):
     def on_step(self, trainer, metrics):
         for number in range(5):
             self.shelf[number]
+        trainer.evaluate(range(4))
         self.shelf.is_broken |= trainer.step == self.breaks_at
         metrics["clashes"] = self.shelf.clashes
 

@@ -16,7 +16,7 @@ class PlateauWarning(Callback):
         self._first_sample = 0
         self._entropy: float | None = None
 
-    def on_start(self, trainer: TrainerView) -> None:
+    def on_phase(self, trainer: TrainerView) -> None:
         self._first_sample, self._entropy = trainer.progress.samples, None
 
     def on_step(self, trainer: TrainerView, metrics: Metrics) -> None:

@@ -25,7 +25,7 @@ class SpikeRecovery(Callback):
         self._saved_step: int | None = None
         self._before_rollback: SpikeWatch | None = None
 
-    def on_start(self, trainer: TrainerView) -> None:
+    def on_phase(self, trainer: TrainerView) -> None:
         watch, loaded, self._measured = self.watch, trainer.loaded, None
         self._saved_step = None if loaded.kind == "new" else trainer.step
         is_new = not watch.levels
@@ -40,7 +40,7 @@ class SpikeRecovery(Callback):
         watch.harmed &= trainer.config.monitor.on_spike == "ignore" or trainer.step == trainer.last_step
 
     def on_rollback(self, trainer: TrainerView) -> None:
-        self.on_start(trainer)
+        self.on_phase(trainer)
         later, self._before_rollback = self._before_rollback, None
         if later is not None:
             self.watch.attempts, self.watch.troubled_step = later.attempts, later.troubled_step

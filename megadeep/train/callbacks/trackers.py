@@ -16,7 +16,7 @@ class TrackerLog(Callback):
         self._resources = ExitStack()
         self._feeding: tuple[Trackers, Backlog] | None = None
 
-    def on_start(self, trainer: TrainerView) -> None:
+    def on_phase(self, trainer: TrainerView) -> None:
         self.on_exit(trainer)  # A phase may have other trackers than the one before.
         config = trainer.config
         trackers = Trackers(config.monitor, Path(config.run.dir), config.sections(), trainer.warn)

@@ -49,9 +49,6 @@ class Group(dist.ProcessGroup):
     def getBackendName(self):
         return BACKEND
 
-    def set_timeout(self, timeout):
-        pass
-
     def barrier(self, opts):
         return self._collective("barrier", [torch.empty(0)], 0)
 
