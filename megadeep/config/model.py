@@ -1,16 +1,17 @@
 """The `model` section."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from megadeep.config.section import ClassName, Epsilon, NonNegative, Number, Positive, Scale, Section
+from megadeep.config.section import ClassName, NonNegative, Number, Positive, Section
 from megadeep.rules import RULES, Arch, BetaPlacement, Constants, Depth, Rule, RuleName, stack_depths
 
 MAX_LAYERS = 1_000_000
 # Settings that the same weights can go on under.
 FREE_KEYS = {"dropout", "embedding_gradient", "attend_across_documents", "rope_base", "rope_scaling"}
+PositiveNumber = Annotated[Number, Field(gt=0)]
 _HEAD_WIDTHS = {128: 16, 64: 4, 32: 4, 16: 1}  # each with the least number of heads that it is chosen for
 _SIZES: TypeAdapter[tuple[int, int | None]] = TypeAdapter(tuple[Positive, Positive | None])
 
@@ -58,18 +59,19 @@ class ModelConfig(Section):
     norm: Literal["layernorm", "rmsnorm"] = Field(
         "layernorm", description="The kind of every norm in the model."
     )
-    norm_eps: Epsilon | None = Field(None, description="The norms' epsilon; null: the residual rule's own.")
+    norm_eps: PositiveNumber | None = Field(
+        None, description="The norms' epsilon; null: the residual rule's own."
+    )
     bias: bool = Field(True, description="The projections and LayerNorms have biases; false: none do.")
     qk_norm: bool = Field(False, description="A norm on each head's queries and keys, before RoPE.")
     embed_norm: bool | None = Field(
         None, description="A norm on the embeddings; null: in every family but the decoder."
     )
     residual: RuleName = Field("deepnorm", description="The residual rule.")
-    alpha: Scale | None = Field(
-        None,
-        description="α, the weight of the skip connection; null: from the residual rule and the depth.",
+    alpha: PositiveNumber | None = Field(
+        None, description="α, the weight of the skip connection; null: from the residual rule and the depth."
     )
-    beta: Scale | None = Field(
+    beta: PositiveNumber | None = Field(
         None,
         description="β, the gain of the branches' initial weights; null: from the rule and the depth.",
     )

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megadeep.config.section import Decay, Epsilon, NonNegative, Number, Positive, Section
+from megadeep.config.section import Decay, NonNegative, Number, Positive, Section
 
 Factor = Annotated[Number, Field(ge=0)]
 OptimizerName = Literal["adamw", "muon"]
@@ -30,7 +30,7 @@ class OptimizerConfig(Section):
     )
     betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
     momentum: Decay = Field(0.95, description="Decay of Muon's Nesterov momentum.")
-    eps: Epsilon = Field(1e-8, description="Adam's epsilon.")
+    eps: Number = Field(1e-8, gt=0, description="Adam's epsilon.")
     weight_decay: Number = Field(
         0.01, ge=0, description="Decoupled weight decay, for all but norms and biases."
     )

@@ -2,12 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from megadeep.rules import CONSTANTS_RANGE
 from megadeep.text import without_credentials
 
 
@@ -51,15 +49,6 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
-def _between(least: float, most: float) -> Callable[[float], float]:
-    def check(value: float) -> float:
-        if not least <= value <= most:
-            raise ValueError(f"must be between {least:g} and {most:g}")
-        return value
-
-    return check
-
-
 def _check_class_name(name: str) -> str:
     if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*", name):
         raise ValueError("must be written package.module:Class")
@@ -69,8 +58,6 @@ def _check_class_name(name: str) -> str:
 Integer = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
-Scale = Annotated[Number, AfterValidator(_between(*CONSTANTS_RANGE))]
-Epsilon = Annotated[Number, AfterValidator(_between(1e-30, 1e6))]  # It is added in fp32.
 Positive = Annotated[Integer, Field(gt=0)]
 NonNegative = Annotated[Integer, Field(ge=0)]
 Text = Annotated[str, BeforeValidator(as_spelt)]

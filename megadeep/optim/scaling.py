@@ -55,7 +55,8 @@ class Scaling:
             if optimizer.norm_rate is not None:
                 own["stream_norms"] = Multipliers(optimizer.norm_rate)
             groups |= {f"{depth.stack}.{group}": multipliers for group, multipliers in own.items()}
-        if (least := optimizer.eps * min(each.eps for each in groups.values())) < _LEAST_EPS:
+        least = optimizer.eps * min(each.eps for each in groups.values())
+        if stored is None and least < _LEAST_EPS:
             raise UserError(
                 f"optimizer.eps={optimizer.eps:g} scales to {least:.1g} under this α and β, which fp32 "
                 "cannot hold; raise it, or bring model.alpha and model.beta nearer to 1"

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from megadeep.config.programme import programme
+from megadeep.config.ranges import refuse_beyond_fp32
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.probe.narrowing import ALONE, Room, changed, differences, narrowed, with_heads
@@ -32,6 +33,7 @@ class Survey:
                 raise UserError(f"--hidden {hidden} must be a multiple of the config's head width, {head}")
         config = self._sized(config, max(depths, default=0), max(widths, default=0))
         self.device = choose_device(config.run.device, Launch())
+        refuse_beyond_fp32(config)
         self.data = checked_data(config)
         room = Room(self.device.type, free_memory(self.device))
         self.config = narrowed(config, vocabulary_of(self.data), room, bool(widths), self.data.has_examples)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from megadeep.checkpoint.manifest import RunRecord
+from megadeep.config.ranges import refuse_beyond_fp32
 from megadeep.config.whole import Config
 from megadeep.data import Data, TokenizerRecord, open_data
 from megadeep.data.tokenizer.core import Tokenizer
@@ -57,6 +58,7 @@ def open_inputs(
     world, hosts = session.world, session.hosts
 
     def opened() -> tuple[Layout, Data]:
+        refuse_beyond_fp32(config, learned.run.config if learned else None)
         tokenizer = learned.tokenizer_for(config.data.tokenizer) if learned and data is None else None
         return checked_inputs(config, world.size, dataset, tokenizer, data)
 

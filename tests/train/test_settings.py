@@ -1,14 +1,18 @@
 """Every setting has an effect or is refused: on the command line, at a resume and in a phase."""
 
+import json
+
 import pytest
 
 import megadeep
 from megadeep import load_config
+from megadeep.checkpoint.manifest import encode
+from megadeep.checkpoint.store import Store
 from megadeep.config.derived import DERIVED_KEYS
 from megadeep.config.loading import dotted
 from megadeep.errors import UserError
 from tests.gpu.support import GPU
-from tests.runs import column, events, in_a_process, layout, small_config, train
+from tests.runs import column, events, in_a_process, layout, train
 
 PHASED = """
 model: {layers: 2, hidden: 16}
@@ -214,7 +218,17 @@ def test_a_longer_run_keeps_the_warm_up_and_the_batch_that_it_began_with(tmp_pat
 @pytest.mark.parametrize("value", [1e-200, 1e200])
 def test_a_constant_beyond_fp32_is_refused(tmp_path, key, value):
     with pytest.raises(UserError, match=f"{key}.*must be between"):
-        small_config(tmp_path, {key: value})
+        train(tmp_path, {key: value})
+
+
+def test_a_stored_run_goes_on_with_a_constant_that_a_new_run_is_refused(tmp_path):
+    settings = {"model.layers": 1, "train.steps": 1}
+    folder = Store(train(tmp_path, settings, {"model.beta": 1e-6}).folder).path(1)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["config"]["model"]["beta"] = manifest["constants"]["decoder"][1] = 1e-7
+    del manifest["checksum"]
+    (folder / "manifest.json").write_bytes(encode(manifest))
+    assert len(train(tmp_path, settings, {"model.beta": 1e-7, "train.steps": 2}).column("loss")) == 2
 
 
 def test_so_is_an_eps_that_its_multipliers_take_beyond_it(tmp_path):
