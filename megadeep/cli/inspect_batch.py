@@ -105,10 +105,9 @@ def _samples(
     if "items" in saved["train"][0]:
         return past_items(saved, settings.seq_len, numbers)
     try:
-        tokenizer = load_tokenizer(settings.tokenizer)
-    except UserError:  # Its file may have moved with the run folder.
-        if (stored := _newest(folder).tokenizer()) is None:
-            raise
-        tokenizer = stored
+        stored = _newest(folder).tokenizer()
+    except UserError:  # The run has saved nothing yet.
+        stored = None
+    tokenizer = stored or load_tokenizer(settings.tokenizer)
     data = open_data(settings, 0, model["vocab_size"], model["arch"], tokenizer)
     return past_samples(data_position(saved, config, data.tasks), numbers, data, tokenizer)

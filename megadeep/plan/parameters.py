@@ -37,7 +37,7 @@ def held_parameters(spec: ModelSpec, plans: list[StagePlan], tensor: int) -> Par
         head_norms = 2 * config.qk_norm * (1 + depth.has_cross_attention)
         in_fp32 += len(layers) * head_norms * config.head_width * (1 + config.norm_bias)
         if layers.start == 0:
-            in_fp32 += spec.seq_len * config.hidden * (config.positions == "learned")
+            in_fp32 += spec.context * config.hidden * (config.positions == "learned")
             in_fp32 += norm * (config.has_embed_norm - rule.gentle_first_layer)
         in_fp32 += norm * (layers.stop == depth.layers and rule.final_norm)
     return Parameters(in_gemms, in_fp32)
