@@ -195,7 +195,7 @@ def test_training_counts_special_tokens_in_its_log_or_keeps_them_as_text(tmp_pat
 
 
 def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, tqdm_class):
         if name != "org/model":
             raise OSError("404 Client Error\nand a page of advice")
         assert "merges.txt" in allow_patterns and not any("safetensors" in each for each in allow_patterns)

@@ -75,29 +75,36 @@ class Source:
     def _weight_files(self) -> list[str]:
         """As `transformers` chooses: the file that the config names, or else one file before an index."""
         named = self.json("config.json").get("transformers_weights")
-        first = self._first_of([str(named)] if named else [_WHOLE, _INDEX])
+        for first in [str(named)] if named else [_WHOLE, _INDEX]:
+            if not self._lacking([first]):
+                break
+        else:
+            raise self._missing(str(named or _WHOLE))
         if not first.endswith(".index.json"):
             return [first]
         if not isinstance(places := self.json(first).get("weight_map"), dict):
             raise UserError(f"{self.folder / first} is damaged: its weight_map is not a JSON object")
-        return [self._first_of([name]) for name in sorted(set(map(str, places.values())))]
+        if lacking := self._lacking(shards := sorted(set(map(str, places.values())))):
+            raise self._missing(lacking[0])
+        return shards
 
-    def _first_of(self, names: list[str]) -> str:
-        for name in names:
-            if os.path.isabs(name) or ".." in Path(name).parts:
-                raise UserError(f"{self.name} names {name} for its weights, which is outside its folder")
-            self._fetch([glob.escape(name)])
-            if (self.folder / name).is_file():
-                return name
-        raise UserError(
-            f"{self.name} lacks {names[0]}. Only safetensors are read; `save_pretrained` of transformers "
+    def _lacking(self, names: list[str]) -> list[str]:
+        """Those of the files that are not in the folder, once they are fetched."""
+        if outside := [name for name in names if os.path.isabs(name) or ".." in Path(name).parts]:
+            raise UserError(f"{self.name} names {outside[0]} for its weights, which is outside its folder")
+        self._fetch(list(map(glob.escape, names)), with_progress=True)
+        return [name for name in names if not (self.folder / name).is_file()]
+
+    def _missing(self, name: str) -> UserError:
+        return UserError(
+            f"{self.name} lacks {name}. Only safetensors are read; `save_pretrained` of transformers "
             "converts other weights"
         )
 
-    def _fetch(self, patterns: list[str]) -> None:
+    def _fetch(self, patterns: list[str], with_progress: bool = False) -> None:
         if self.on_hub:
             failure = "is not a folder, and did not come from Hugging Face"
-            self.folder = hub.download(self.name, [*_SETTINGS, *patterns], failure)
+            self.folder = hub.download(self.name, [*_SETTINGS, *patterns], failure, with_progress)
 
 
 @contextmanager
