@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.config.data import resolve_tokenizer
     from megadeep.data.indexed.files import DatasetFiles
     from megadeep.data.prepare import prepare
-    from megadeep.data.text.reading import ReadOptions, holds_examples
+    from megadeep.data.text.reading import TEXT_KEYS, ReadOptions, holds_examples
     from megadeep.data.tokenizer.loading import load_tokenizer, use_chat_template
 
     try:
@@ -87,9 +87,15 @@ def run(args: argparse.Namespace) -> None:
     except ValueError as error:
         raise UserError(f"--tokenizer {error}") from None
     inputs = _inputs(args)
-    examples = args.key is None and not args.pair_keys and holds_examples(inputs, args.encoding)
+    has_keys = args.key is not None or args.pair_keys
+    examples = not has_keys and holds_examples(inputs, args.encoding, rather=bool(args.chat_template))
     options = ReadOptions(
-        _keys(args, inputs), args.encoding, args.skip_bad, args.format, args.special_tokens, examples
+        TEXT_KEYS if examples else _keys(args, inputs),
+        args.encoding,
+        args.skip_bad,
+        args.format,
+        args.special_tokens,
+        examples,
     )
     out = DatasetFiles.named_by(os.path.expanduser(args.out))
     tokenizer = load_tokenizer(tokenizer_name, args.end_token)

@@ -36,7 +36,11 @@ def open_sources(
 
     keys = config.pair_keys if pairs else (config.key,)
     options = ReadOptions(
-        keys, encoding=config.encoding, format=config.format, special_tokens=config.special_tokens
+        keys,
+        encoding=config.encoding,
+        format=config.format,
+        special_tokens=config.special_tokens,
+        has_own_template=config.chat_template is not None,
     )
     unclaimed, sources = iter(stored), []
     for (key, location), each in zip(locations, found, strict=True):

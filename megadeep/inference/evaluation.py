@@ -34,6 +34,7 @@ from megadeep.train.batches import spread
 from megadeep.train.phase import continued_data
 from megadeep.world import World
 
+_MARKERS = {"start_id": "start token", "end_id": "end token", "chat_template": "chat template"}
 _Samples = tuple[ValidationSamples, dict[str, ValidationSamples]]  # all, and the parts by name
 
 
@@ -69,7 +70,11 @@ class _Evaluation:
             if manifest.vocabulary.size < layout.tensor:
                 raise UserError(f"parallel.tensor={layout.tensor} is more than the vocabulary's ids")
             tokenizer = checkpoint.tokenizer()
+            trained = tokenizer and tokenizer.record
             samples = self._samples(request.config(manifest), manifest, tokenizer, warn)
+            for name, what in _MARKERS.items():  # Opening prepared data gives the tokenizer those of that.
+                if tokenizer and getattr(trained, name) != getattr(tokenizer.record, name):
+                    warn(f"the data has another {what} than the model was trained with")
             plan = plan_stages(manifest.spec, layout.pipeline)[layout.stage_of(world.rank)]
             return (
                 checkpoint,

@@ -38,10 +38,14 @@ class Learned(NamedTuple):
     tokenizer: TokenizerRecord
     run: RunRecord
 
+    def stands_in_for(self, key: str, path: str | None) -> bool:
+        """Whether that `data` key names the weights' own file, which has since been moved or deleted."""
+        if path is None or not os.path.isabs(path) or os.path.exists(path):
+            return False
+        return os.path.basename(path) == os.path.basename(self.run.config["data"][key] or "")
+
     def tokenizer_for(self, setting: str) -> Tokenizer | None:
-        """The weights' own also stands in for its file, if that has since been moved or deleted."""
-        is_gone = os.path.isabs(setting) and not os.path.exists(setting)
-        if is_gone and os.path.basename(setting) == os.path.basename(self.run.config["data"]["tokenizer"]):
+        if self.stands_in_for("tokenizer", setting):
             return restore_tokenizer(self.tokenizer)
         with blaming("data.tokenizer"):
             return trained_tokenizer(setting, self.tokenizer)
@@ -60,7 +64,10 @@ def open_inputs(
     def opened() -> tuple[Layout, Data]:
         refuse_beyond_fp32(config, learned.run.config if learned else None)
         tokenizer = learned.tokenizer_for(config.data.tokenizer) if learned and data is None else None
-        return checked_inputs(config, world.size, dataset, tokenizer, data)
+        read = config
+        if learned and learned.stands_in_for("chat_template", config.data.chat_template):
+            read = config.model_copy(update={"data": config.data.model_copy(update={"chat_template": None})})
+        return checked_inputs(read, world.size, dataset, tokenizer, data)
 
     layout, data = world.together(opened, alike=True)
     had = learned and learned.tokenizer.chat_template

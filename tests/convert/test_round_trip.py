@@ -171,7 +171,23 @@ def test_text_that_was_prepared_without_the_start_token_is_refused(capsys, tmp_p
             *MEGADEEP, "train", tmp_path / "run/config.yaml", f"data.train={tmp_path / name}", "train.steps=1"
         )
         outcomes.append((status, "the start token cannot change" in err))
+        err = run(*MEGADEEP, "eval", tmp_path / "run", "--data", tmp_path / name)[2]
+        assert ("another start token" in err) == (name == "without")
     assert outcomes == [(2, True), (0, False)]
+
+
+def test_a_model_whose_layers_have_no_window_keeps_its_context_and_its_stop_strings(
+    capsys, tmp_path, sources
+):
+    source = shutil.copytree(sources / "untied", tmp_path / "source")
+    edit(source / "config.json", use_sliding_window=True, sliding_window=8, max_window_layers=2)
+    edit(source / "generation_config.json", stop_strings=["/end"])
+    assert call(capsys, "import", source, tmp_path / "run")[::2] == (0, "")
+    call(capsys, "export", tmp_path / "run", tmp_path / "hf", "--format=hf")
+    config, generation = (
+        json.loads((tmp_path / f"hf/{name}config.json").read_text()) for name in ("", "generation_")
+    )
+    assert (config["max_position_embeddings"], generation["stop_strings"]) == (512, ["/end"])
 
 
 def test_an_added_token_that_has_no_embedding_is_left_out(capsys, tmp_path, sources):

@@ -211,6 +211,65 @@ def test_a_role_is_read_however_it_is_typed_and_an_unusual_one_is_counted(tmp_pa
     assert notes == "messages of an unusual role, which do not count: 1"
 
 
+def counted_text(path, tokenizer):
+    return tokenizer.decode([token for token in stored(path, tokenizer)[0] if token >= 0])
+
+
+@pytest.mark.parametrize(
+    ("end", "wanted"),
+    [
+        (
+            "eos_token if loop.last else '<|more|>'",
+            "<call>sail</call><|more|><b>4</b><|more|><call>sail</call><|end|>",
+        ),
+        ("''", "<call>sail</call><b>4</b><call>sail</call><|end|>"),
+    ],
+    ids=["another marker before the last turn", "no marker"],
+)
+def test_a_closing_tag_is_not_taken_for_the_end_of_a_turn(tmp_path, end, wanted):
+    calls = "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}</call>{% endfor %}"
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}" + calls
+    template += "{% if m.role == 'assistant' %}{{ " + end + " }}{% endif %}{% endfor %}"
+    calling = answer("", tool_calls=[a_call()])
+    chat = [*turns("q"), calling, *turns("q", "<b>4</b>", "q"), calling]
+    assert (
+        counted_text(records(tmp_path / "a.jsonl", {"messages": chat}), with_template(tmp_path, template))
+        == wanted
+    )
+
+
+def test_other_names_for_a_calls_arguments_are_read_or_refused(tmp_path):
+    def learned(call):
+        chat = {"messages": [*turns("q"), answer("", tool_calls=[{"name": "sail"} | call])]}
+        return counted_text(records(tmp_path / "a.jsonl", chat), tokenizer)
+
+    tokenizer = with_template(tmp_path, FAMILIES["Qwen2.5"].template)
+    for key in ("arguments", "parameters", "args", "input"):
+        assert learned({key: {"far": 1}}) == '<call>{"name": "sail", "arguments": {"far": 1}}</call><close>\n'
+    with pytest.raises(UserError, match="has 'kwargs', but no 'arguments'"):
+        learned({"kwargs": {"far": 1}})
+
+
+def test_a_records_other_fields_reach_the_text_or_the_log(tmp_path):
+    written = "{{ mode }}{{ m.reasoning_content }}{{ m.function_calls }}{{ m.content"
+    tokenizer, file = with_template(tmp_path, TEMPLATE.replace("{{ m.content", written)), tmp_path / "a.jsonl"
+    alpaca = {"instruction": "I", "context": "C", "reasoning": "R", "output": "O", "system_prompt": "S"}
+    ids, notes = stored(records(file, alpaca | {"id": 7, "text": "T", "unset": None}), tokenizer)
+    assert "all of their `text` is trained on" in notes
+    text = read_direct(str(file), tokenizer, ReadOptions(has_own_template=True))
+    assert tokenizer.decode(np.maximum(text.tokens, ~text.tokens).tolist()) == (
+        "<system>S<|end|><user>I\nC<|end|><assistant>RO<|end|>"
+    )
+    assert (ids, text.notes) == ([ord("T"), 256], ["fields that are not read: id, text"])
+    chat = {
+        "messages": [*turns("q"), answer("", function_calls="f()")],
+        "chat_template_kwargs": {"mode": "!"},
+    }
+    assert counted_text(records(file, chat | {"tools": "null"}), tokenizer) == "!f()<|end|>"
+    with pytest.raises(UserError, match="needs text"):
+        stored(records(file, {"messages": turns("q", [{"type": "reasoning", "text": "why"}])}), tokenizer)
+
+
 def test_tools_that_the_systems_message_describes_need_no_template(tmp_path):
     chat = [{"role": "system", "content": json.dumps(TOOLS)}, *turns("q", "a")]
     tokenizer, file = with_template(tmp_path, TEMPLATE), tmp_path / "a.jsonl"
@@ -230,7 +289,9 @@ def as_sharegpt(chat):
 
     system, *rest = chat["messages"]
     listed = {"conversations": list(map(turn, rest)), "system": system["content"]}
-    return listed | {"tools": json.dumps(chat["tools"]) if "tools" in chat else ""}
+    return listed | {
+        "tools": json.dumps([tool["function"] for tool in chat["tools"]]) if "tools" in chat else ""
+    }
 
 
 def as_an_api_logs_it(chat):

@@ -131,7 +131,9 @@ def test_text_is_validated_as_ever_beside_examples(tmp_path, task, across):
 def test_a_resume_is_exact_and_checkpoints_keep_the_template(tmp_path, task):
     settings = task[0] | {"train.steps": 5, "train.global_batch": 2}
     whole = train(tmp_path / "whole", settings)
+    settings |= {"data.chat_template": write(tmp_path / "t.jinja", TEMPLATE)}
     train(tmp_path / "parts", settings, {"train.stop_after": 3})
+    (tmp_path / "t.jinja").unlink()
     assert_same_bits(train(tmp_path / "parts", settings).last, whole.last)
     train(tmp_path / "text", SHAPE, {"train.init_from": whole.folder})
     kept = Checkpoint(Store(tmp_path / "text").path(1)).tokenizer().record.chat

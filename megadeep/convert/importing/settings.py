@@ -135,7 +135,13 @@ def _llama(config: _Config) -> Described:
     if kind == "qwen3":
         model["head_dim"] = config.get("head_dim", 128)
     window = None
-    if kind == "mistral" or config.get("use_sliding_window"):
+    layer_types = config.get("layer_types")  # In Qwen, the first layers have no window.
+    slides = (
+        "sliding_attention" in layer_types
+        if isinstance(layer_types, list)
+        else model["layers"] > config.get("max_window_layers", 28)
+    )
+    if kind == "mistral" or (config.get("use_sliding_window") and slides):
         window = (
             config["sliding_window"]
             if config.get("sliding_window")

@@ -59,7 +59,7 @@ class MarkedChat:
     def __init__(self, chat: Chat) -> None:
         self.parts = [Part(None, "a stub", "")]
         self.messages = [self._message(*numbered) for numbered in enumerate(chat.messages)]
-        self.tools = chat.tools and list(map(self._tool, chat.tools))
+        self.tools, self.options = chat.tools and list(map(self._tool, chat.tools)), chat.options
 
     def _message(self, number: int, message: Json) -> Json:
         role, content, marked = message["role"], message["content"], dict(message)
@@ -78,6 +78,8 @@ class MarkedChat:
         else:
             name = "the content" if role in ("user", "assistant") else f"the {role!r} content"
             marked["content"] = thought + self._around(number, name, content)
+        if isinstance(calls := message.get("function_calls"), str):  # OLMo's, which are text already.
+            marked["function_calls"] = self._around(number, "the function_calls", calls)
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(number, call) for call in message["tool_calls"]]
         return marked

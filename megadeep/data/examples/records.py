@@ -12,13 +12,19 @@ Json = dict[str, Any]
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 EXAMPLE_KEYS = (*((key,) for key in _CHAT_KEYS), ("prompt", "completion"), ("instruction", "output"))
 """A record that has one of these sets of keys is an example."""
+FORMS = (
+    "'messages', ShareGPT's 'conversations', Alpaca's 'instruction' and 'output', or text under both "
+    "'prompt' and 'completion'"
+)
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 
-_ROLES = {role: role for role in USUAL_ROLES} | {"human": "user"}
+_ROLES = {role: role for role in USUAL_ROLES} | {"human": "user", "function": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model"), "assistant")
 _SHAREGPT_ROLES = _ROLES | {"function_call": "assistant", "observation": "tool", "function_response": "tool"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
 class Completion(NamedTuple):
@@ -31,49 +37,58 @@ class Chat(NamedTuple):
 
     messages: list[Json]
     tools: list[Json] | None = None
+    options: Json | None = None
+    """Further variables for the template, such as `enable_thinking`."""
 
 
-def example_in(record: Mapping[str, Any]) -> Chat | Completion:
-    """It raises ValueError for a bad record."""
-    prompt, completion = record.get("prompt"), record.get("completion")
+def example_in(record: Json) -> Chat | Completion:
+    """It takes the fields that it reads out of `record`, and raises ValueError for a bad one."""
     if (chat := chat_in(record)) is None:
+        prompt, completion = record.pop("prompt", None), record.pop("completion", None)
         if not isinstance(prompt, str) or not isinstance(completion, str):
-            raise ValueError(
-                "an example needs 'messages', ShareGPT's 'conversations', Alpaca's 'instruction' and "
-                "'output', or text under both 'prompt' and 'completion'"
-            )
+            raise ValueError(f"an example needs {FORMS}")
         return Completion(prompt, completion)
     if all(message["role"] != "assistant" for message in chat.messages):
         raise ValueError("no message has the role 'assistant', so there is nothing to learn")
     return chat
 
 
-def chat_in(record: Mapping[str, Any]) -> Chat | None:
-    """None if the record holds no chat. It raises ValueError for a bad one."""
-    record = _present(record)
-    if key := next((key for key in _CHAT_KEYS if key in record), None):
-        messages = _messages(record[key], key)
-    elif isinstance(record.get("prompt"), list):
-        messages = [each | {"weight": 0} for each in _messages(record["prompt"], "prompt")]
-        messages += _messages(record.get("completion", []), "completion")
-    elif "instruction" in record and "completion" not in record:
+def chat_in(record: Json) -> Chat | None:
+    """The same, or None if the record holds no chat."""
+    present = _present(record)
+    if key := next((key for key in _CHAT_KEYS if key in present), None):
+        messages = _messages(record.pop(key), key)
+    elif isinstance(present.get("prompt"), list):
+        messages = [each | {"weight": 0} for each in _messages(record.pop("prompt"), "prompt")]
+        if isinstance(completion := record.pop("completion", None), str):
+            completion = {"role": "assistant", "content": completion}
+        messages += _messages(completion or [], "completion")
+    elif "instruction" in present and "completion" not in present:
         messages = _alpaca(record)
     else:
         return None
-    if (system := _text(record, "system")) and system not in (each["content"] for each in messages[:1]):
+    system = _text(record, "system") or _text(record, "system_prompt")
+    if system and system not in (each["content"] for each in messages[:1]):
         messages.insert(0, {"role": "system", "content": system})
-    tools = _objects(record.get("tools") or record.get("functions") or [], "'tools'")
-    return Chat(messages, tools or None)
+    listed = {name: _parsed(record.pop(name, None)) or [] for name in ("tools", "functions")}
+    tools = _objects(listed["tools"] or listed["functions"], "'tools'")
+    if key != "messages" or not listed["tools"]:  # Those forms list bare functions.
+        tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
+    if not isinstance(options := _parsed(record.pop("chat_template_kwargs", None)) or {}, dict):
+        raise ValueError("'chat_template_kwargs' is not an object")
+    return Chat(messages, tools or None, options)
 
 
 def _alpaca(record: Json) -> list[Json]:
-    history = record.get("history", [])
+    history = record.pop("history", None) or []
     if not isinstance(history, list) or not all(isinstance(two, list) and len(two) == 2 for two in history):
         raise ValueError("'history' is not a list of [question, answer]")
-    question = "\n".join(filter(None, (_text(record, "instruction"), _text(record, "input"))))
+    question = "\n".join(filter(None, [_text(record, key) for key in ("instruction", "input", "context")]))
     texts = [*(text for two in history for text in two), question]
-    texts += [_text(record, "output")] if "output" in record else []
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    if record.get("output") is not None:
+        answer = {"role": "assistant", "content": _text(record, "output")}
+        turns.append(answer | {key: _text(record, key) for key in _REASONING_KEYS})
     return _messages(turns, "history")
 
 
@@ -102,12 +117,11 @@ def _message(message: Json) -> Json:
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"its 'weight' is {message['weight']!r}, not 0 or 1")
     reasoning = next(filter(None, [_text(message, key) for key in _REASONING_KEYS]), None)
-    message = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
     if reasoning:  # Templates read either name.
         message |= {"reasoning_content": reasoning, "thinking": reasoning}
     if calls:
         message["tool_calls"] = list(map(_call, calls))
-    if content is None and role == "assistant" and (calls or reasoning):
+    if content is None and role == "assistant" and (calls or reasoning or "function_calls" in message):
         content = ""
     return {"role": role, "content": _content(content, role)} | message
 
@@ -123,18 +137,24 @@ def _content(content: Any, role: str) -> str:
 
 
 def _is_text(part: Json) -> bool:
-    return isinstance(part.get("text"), str) and _present(part).keys() <= {"type", "text", "cache_control"}
+    return isinstance(part.get("text"), str) and part.get("type") in _TEXT_PARTS
 
 
 def _call(call: Json) -> Json:
     """As OpenAI's API has it, but for the arguments, which templates take as an object."""
     call = _present(call)
-    function = _parsed(call.get("function")) or {key: call.pop(key, None) for key in ("name", "arguments")}
+    flat = {key: call.pop(key) for key in ("name", *_ARGUMENT_KEYS) if key in call}
+    function = _parsed(call.get("function")) or flat
     if not isinstance(function, dict) or not (isinstance(name := function.get("name"), str) and name.strip()):
         raise ValueError("a tool call needs a 'name'")
-    if not isinstance(arguments := _parsed(function.get("arguments") or {}), dict):
+    others = (_present(function).keys() | call.keys()) - {"name", "id", "type", "index", "function"}
+    key = next((key for key in _ARGUMENT_KEYS if key in others), "")
+    if not key and others:
+        raise ValueError(f"its call of {name!r} has {min(others)!r}, but no 'arguments'")
+    if not isinstance(arguments := _parsed(function.get(key) or {}), dict):
         raise ValueError(f"the arguments of its call of {name!r} are not a JSON object")
-    return call | {"type": call.get("type", "function"), "function": function | {"arguments": arguments}}
+    function = {each: value for each, value in function.items() if each not in _ARGUMENT_KEYS[1:]}
+    return call | {"type": "function", "function": function | {"arguments": arguments}}
 
 
 def _objects(value: Any, name: str) -> list[Json]:
@@ -155,9 +175,10 @@ def _parsed(value: Any) -> Any:
 
 
 def _text(holder: Json, key: str) -> str:
-    if not isinstance(text := holder.get(key, ""), str):
+    """It is taken out of `holder`."""
+    if not isinstance(text := holder.pop(key, None), str | None):
         raise ValueError(f"{key!r} is not text")
-    return text
+    return text or ""
 
 
 def _present(holder: Mapping[str, Any]) -> Json:

@@ -82,8 +82,8 @@ class ChatRenderer:
         self, chat: Chat, marked: MarkedChat, prompting: bool
     ) -> tuple[Traced, dict[int | None, list[int]], Counter[str]]:
         """Also each message's places in `found`, and what the template has dropped by design."""
-        text = without_marks(self._render(chat.messages, chat.tools, prompting))
-        traced = trace(self._render(marked.messages, marked.tools, prompting))
+        text = without_marks(self._render(chat, prompting))
+        traced = trace(self._render(Chat(marked.messages, marked.tools, marked.options), prompting))
         places: dict[int, int] = {}
         for place, (number, start, stop) in enumerate(traced.found):
             if number < len(marked.parts) and _holds(traced.text[start:stop], marked.parts[number].text):
@@ -134,31 +134,38 @@ class ChatRenderer:
         before = found[first - 1].stop if first else 0
         after = found[last + 1].start if last + 1 < len(found) else len(text)
         body = Found(turn, found[first].start, found[last].stop)
-        start = before + _shared(text[before : body.start], self._opening(context, marked))
+        plain = self._excerpt([*context, {"role": "assistant", "content": STUB}], marked)
+        start = before + _shared(text[before : body.start], self._opening(context, marked, plain))
         ending = _tail(self._excerpt([*context, marked.messages[turn]], marked))
         stop = body.stop + _shared(text[body.stop : after], ending)
-        if ending.strip() and not text[body.stop : stop].strip() and (tag := _TAG.match(text, stop, after)):
-            stop = tag.end()  # The last turn has a marker of its own.
+        marker = _tail(plain)
+        at_marker = body.stop + len(ending.removesuffix(marker))  # past a call's or a text's closing tag
+        is_other = marker.strip() and ending.endswith(marker) and not text[at_marker:stop].strip()
+        if is_other and (tag := _TAG.match(text, stop, after)):
+            stop = tag.end()  # The template ends the last turn with one marker, and the others with another.
         start, stop = _by_blocks(traced, body, start, stop)
-        return start, stop, not text[body.stop : stop].strip()
+        return start, stop, not (marker + text[at_marker:stop]).strip()
 
-    def _opening(self, context: list[Json], marked: MarkedChat) -> str:
-        """What follows the last part of `context` before the model writes."""
+    def _opening(self, context: list[Json], marked: MarkedChat, plain: Traced) -> str:
+        """What follows the last part of `context` before the model writes. `plain` has a bare answer."""
         if context and "add_generation_prompt" in self._template.source_for(marked.tools):
             with suppress(ValueError):  # Some take no prompt without a user's message.
                 return _tail(self._excerpt(context, marked, prompting=True))
-        text, found, _ = self._excerpt([*context, {"role": "assistant", "content": STUB}], marked)
+        text, found, _ = plain
         return text[found[-2].stop if len(found) > 1 else 0 : found[-1].start if found else 0]
 
     def _excerpt(self, messages: list[Json], marked: MarkedChat, prompting: bool = False) -> Traced:
-        return trace(self._render(messages, marked.tools and marked.tools[-1:], prompting))
+        return trace(
+            self._render(Chat(messages, marked.tools and marked.tools[-1:], marked.options), prompting)
+        )
 
-    def _render(self, messages: list[Json], tools: list[Json] | None, prompting: bool) -> str:
+    def _render(self, chat: Chat, prompting: bool) -> str:
+        messages, tools, options = chat
         if any("tool_calls" in message for message in messages):
             if (source := self._template.source_for(tools)) not in self._styles:
                 self._styles[source] = self._call_style(tools)
             messages = list(map(self._styles[source].applied, messages))
-        return self._template.render(messages, tools, prompting)
+        return self._template.render(messages, tools, prompting, options)
 
     def _call_style(self, tools: list[Json] | None) -> _CallStyle:
         """The first in which the template writes a call, and not as Python would print its arguments."""

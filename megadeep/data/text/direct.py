@@ -64,7 +64,7 @@ def read_direct(source: str | AlignedFiles, tokenizer: Tokenizer, options: ReadO
         jobs: dict[str, Iterable[Job]] = {name: [job]}
     else:
         inputs = _inputs(source, options)
-        if options.keys == TEXT_KEYS and holds_examples(inputs, options.encoding):
+        if options.keys == TEXT_KEYS and holds_examples(inputs, options.encoding, options.has_own_template):
             reader = DocumentReader(tokenizer, options := replace(options, examples=True))
         groups = [inputs] if inputs.aligned else [InputFiles([file], []) for file in inputs.files]
         jobs = {

@@ -25,6 +25,7 @@ TEXT_KEYS = ("text",)
 PAIR_KEYS = ("source", "target")
 
 _BAD_RECORDS_NAMED = 5
+_FIELDS_NAMED = 10
 _Sound = TypeVar("_Sound")
 
 
@@ -40,6 +41,8 @@ class ReadOptions:
     """What a special token that is spelt out in the text becomes."""
     examples: bool = False
     """The records are prompts with completions, or chats, and `keys` is not used."""
+    has_own_template: bool = False
+    """The user has given a chat template, and so wants chats where a record can be read in two ways."""
 
     @property
     def dropped(self) -> str:
@@ -65,12 +68,12 @@ def evident_keys(inputs: InputFiles, encoding: str | None = None) -> tuple[str, 
     return present[0] if len(present) == 1 else None
 
 
-def holds_examples(inputs: InputFiles, encoding: str | None = None) -> bool:
-    """Judged by the first record. One that also has `text`, or a sentence pair, is read as that."""
+def holds_examples(inputs: InputFiles, encoding: str | None, rather: bool) -> bool:
+    """Judged by the first record. If it also has `text` or a sentence pair, `rather` decides."""
     structured = next((file for file in inputs.files if file.format != "text"), None)
     found = first_keys(structured, encoding) if structured else set()
     ours, others = EXAMPLE_KEYS, (TEXT_KEYS, PAIR_KEYS)
-    return any(map(found.issuperset, ours)) and not any(map(found.issuperset, others))
+    return any(map(found.issuperset, ours)) and (rather or not any(map(found.issuperset, others)))
 
 
 def special_tokens_note(counts: Counter[str]) -> str:
@@ -95,15 +98,24 @@ class DocumentReader:
         self._on_position = on_position
         self._bytes_before_file = 0
         self._renderer = ChatRenderer(template) if (template := tokenizer.record.chat) else None
-        self.has_chats = False
+        self.has_chats = self._could_be_examples = False
+        self._unread_fields: dict[str, None] = {}
         self.bad_records = 0
         self.first_bad_records: list[str] = []
 
     @property
     def remarks(self) -> list[str]:
-        """Lines for the log, on what the chats so far have lost by design."""
+        """Lines for the log, on what the examples so far have lost by design."""
         counts = self._renderer.remarks.items() if self._renderer else ()
-        return [f"{what}: {count:,}" for what, count in counts]
+        lines = [f"{what}: {count:,}" for what, count in counts]
+        if self._unread_fields:
+            lines.append(f"fields that are not read: {', '.join(self._unread_fields)}")
+        if self._could_be_examples:
+            lines.append(
+                "the records are fine-tuning examples too, but all of their `text` is trained on; to learn "
+                "only the answers, remove that field or give --chat-template (data.chat_template in training)"
+            )
+        return lines
 
     def jobs(self, inputs: InputFiles) -> Iterator[Job]:
         if inputs.aligned:
@@ -115,6 +127,8 @@ class DocumentReader:
             raise UserError(f"{plain[0].path} is plain text, not JSONL or Parquet with sentence pairs")
         if self._options.examples:
             return gather_examples(self._read_examples(inputs))
+        if self._options.keys == TEXT_KEYS:
+            self._could_be_examples |= holds_examples(inputs, self._options.encoding, rather=True)
         return gather(self._read_files(inputs))
 
     def _read_examples(self, inputs: InputFiles) -> Iterator[Example]:
@@ -127,7 +141,11 @@ class DocumentReader:
             self._bytes_before_file += file.size
 
     def _example(self, record: dict[str, Any]) -> Example:
-        if isinstance(example := example_in(record), Completion):
+        example = example_in(record)
+        if len(self._unread_fields) < _FIELDS_NAMED:
+            unread = (key[:40] for key, value in record.items() if value not in (None, ""))
+            self._unread_fields |= dict.fromkeys(islice(unread, _FIELDS_NAMED))
+        if isinstance(example, Completion):
             _check_characters("".join(example))
             return example
         if self._renderer is None:

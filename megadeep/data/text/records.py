@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
+from megadeep.data.examples.records import FORMS
 from megadeep.data.text import decoding
 from megadeep.data.text.decoding import BAD_BYTES, OnPosition, TextFile, looks_binary
 from megadeep.data.text.files import InputFile
@@ -183,7 +184,7 @@ def _texts_in_line(line: str, keys: Sequence[str]) -> tuple[str, ...] | str:
         return record
     for key in keys:
         if key not in record and key not in (record := dict(_fields(record)) | record):
-            hint = f"{_naming_hint(keys)}, and fine-tuning takes 'messages', or 'prompt' with 'completion'"
+            hint = f"{_naming_hint(keys)}, and fine-tuning takes {FORMS}"
             return f"there is no key {key!r}, only {_some(dict(_fields(record)))}; {hint}"
         if not isinstance(text := record[key], str):
             return f"{key!r} is {_JSON_KINDS.get(type(text), 'a number')}, not text"

@@ -41,13 +41,19 @@ class ChatTemplate:
             raise ValueError(f"line {error.lineno} of the chat template: {error.message}") from None
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], tools: Any = None, prompting: bool = False
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Any = None,
+        prompting: bool = False,
+        options: Any = None,
     ) -> str:
         """As `transformers` does. `prompting` opens the assistant's next turn. It raises ValueError."""
-        given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompting}
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompting}
         source, parts, size = self.source_for(tools), [], 0
         try:
-            for part in _compiled(source).generate(self.tokens | given):
+            for part in _compiled(source).generate(
+                self.tokens | {"documents": None} | (options or {}) | given
+            ):
                 parts.append(part)
                 if (size := size + len(part)) > MAX_CHAT_CHARACTERS:
                     _refuse(f"it gives more than {MAX_CHAT_CHARACTERS:,} characters")

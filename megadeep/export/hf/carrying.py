@@ -15,7 +15,7 @@ _OUTDATED = re.compile(
     r"|original_max_position_embeddings|layer_types|max_window_layers|(use_)?sliding_window"
     r"|added_tokens_decoder|chat_template|is_local|local_files_only|.*_token(?<!add_bos_token)(?<!add_eos_token)"
 )
-_LOCAL_PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[\w.]")
+_LOCAL_PATH = re.compile(r"(/[\w.-]+/|~/|\.\.?/|[A-Za-z]:\\)[\w.]")
 
 
 def carried_files(config: Json, generation_config: Json, tokenizer_config: Json) -> Imported:
