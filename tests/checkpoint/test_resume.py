@@ -123,7 +123,7 @@ def test_a_new_batch_size_goes_on_at_the_next_sample(tmp_path):
         {"model.alpha": 2},
         {"model.tie_embeddings": False},
         {"model.vocab_size": 300},
-        {"data.seq_len": 8},
+        {"data.seq_len": 32},  # beyond the learned table
         {"train.steps": 4},
     ],
     ids=lambda change: next(iter(change)),

@@ -76,7 +76,10 @@ def test_training_on_shorter_sequences_keeps_the_context_on_any_layout(tmp_path,
     one = train(tmp_path / "one", shape, {"train.init_from": long.folder})
     split = train(tmp_path / "split", shape, {"train.init_from": long.folder}, GPU, layout(1, 2, 2))
     torch.testing.assert_close(split.gradients, one.gradients, rtol=1e-4, atol=1e-6)
-    assert megadeep.load(train(split.folder, shape, {"train.steps": 3}).folder).spec.context == 40
+    assert (
+        megadeep.load(train(split.folder, shape, {"train.steps": 3, "data.seq_len": 8}).folder).spec.context
+        == 40
+    )
     if positions == "learned":
         before, after = (each.last["decoder.positions.weight"] for each in (long, one))
         assert torch.equal(after[16:], before[16:]) and not torch.equal(after[:16], before[:16])
