@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -188,6 +189,18 @@ def test_a_model_whose_layers_have_no_window_keeps_its_context_and_its_stop_stri
         json.loads((tmp_path / f"hf/{name}config.json").read_text()) for name in ("", "generation_")
     )
     assert (config["max_position_embeddings"], generation["stop_strings"]) == (512, ["/end"])
+
+
+def test_weights_import_though_their_tokenizer_needs_transformers(capsys, tmp_path, sources, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    source = shutil.copytree(sources / "llama", tmp_path / "source")
+    (source / "tokenizer.json").rename(source / "tokenizer.model")
+    status, _, err = call(capsys, "import", source, tmp_path / "run")
+    assert (status, "only transformers can read" in err, "only on files of token ids" in err) == (
+        0,
+        True,
+        True,
+    )
 
 
 def test_an_added_token_that_has_no_embedding_is_left_out(capsys, tmp_path, sources):

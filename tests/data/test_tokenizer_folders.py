@@ -7,7 +7,7 @@ import pytest
 
 from megadeep.data.text import decoding, jobs
 from megadeep.data.tokenizer.formats import first_format
-from megadeep.data.tokenizer.loading import load_tokenizer
+from megadeep.data.tokenizer.loading import load_tokenizer, trained_tokenizer
 from megadeep.errors import UserError
 from tests.commands import MEGADEEP, run
 from tests.data.support import (
@@ -114,7 +114,9 @@ def test_transformers_reads_a_folder_that_only_its_class_explains(tmp_path):
 
 def test_without_transformers_such_a_folder_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    bpe_files(tmp_path), write(tmp_path / "tokenizer_config.json", '{"tokenizer_class": "CLIPTokenizer"}')
+    trained = load_tokenizer(str(bpe_files(tmp_path))).record
+    write(tmp_path / "tokenizer_config.json", '{"tokenizer_class": "CLIPTokenizer"}')
+    assert trained_tokenizer(str(tmp_path), trained).record == trained  # but not to a run that has one
     with pytest.raises(UserError, match="only transformers can read its tokenizer"):
         load_tokenizer(str(tmp_path))
 

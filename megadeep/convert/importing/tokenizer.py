@@ -10,7 +10,12 @@ from pathlib import Path
 from megadeep.config.data import BYTE_TOKENIZER
 from megadeep.convert.importing.source import Source
 from megadeep.data.tokenizer.core import LibraryTokenizer, Tokenizer, TokenizerRecord
-from megadeep.data.tokenizer.loading import has_tokenizer, load_tokenizer, restore_tokenizer
+from megadeep.data.tokenizer.loading import (
+    NeedsTransformers,
+    has_tokenizer,
+    load_tokenizer,
+    restore_tokenizer,
+)
 from megadeep.export.hf.tokenizer import templates_of
 from megadeep.export.tensors import write_json
 
@@ -27,7 +32,11 @@ def imported_tokenizer(
         warn(f"{source.name} has no tokenizer, so the model trains only on files of token ids")
         return TokenizerRecord.unknown(vocab_size)
     name = source.name if source.on_hub else str(source.folder)
-    record = replace(load_tokenizer(str(source.folder)).record, name=name)
+    try:
+        record = replace(load_tokenizer(str(source.folder)).record, name=name)
+    except NeedsTransformers as error:
+        warn(f"{error}. Without a tokenizer, the model trains only on files of token ids")
+        return TokenizerRecord.unknown(vocab_size)
     if own and record.chat and record.templates != own.templates:
         own = own.chatting_as(record)
     if own and own.fingerprint == BYTE_TOKENIZER and not _has_new_tokens(record, own):

@@ -25,6 +25,10 @@ _LIKE_GPT2 = (None, "GPT2", "Qwen2", "Roberta", "Bart", "PreTrained", "Tokenizer
 _USUAL_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 
 
+class NeedsTransformers(UserError):
+    """A folder whose tokenizer only `transformers` can read."""
+
+
 def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     """`name` is `bytes`, an absolute path or a Hugging Face name, as `resolve_tokenizer` leaves it."""
     if name == BYTE_TOKENIZER:
@@ -64,7 +68,12 @@ def trained_tokenizer(name: str, trained: TokenizerRecord) -> Tokenizer:
 
     The weights know their own start, end and chat template, whatever the files say today.
     """
-    named = load_tokenizer(name)
+    try:
+        named = load_tokenizer(name)
+    except NeedsTransformers:
+        if _bare_fingerprint(name) == trained.fingerprint and (stored := restore_tokenizer(trained)):
+            return stored
+        raise
     if named.record.fingerprint == trained.fingerprint:
         # A template that only the files have is no loss, and the weights may yet learn it.
         chatting = named.record.chatting_as(trained) if trained.chat else named.record
@@ -134,11 +143,11 @@ def _by_transformers(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
         return json.loads(theirs.backend_tokenizer.to_str()), dict(theirs.special_tokens_map)
     except Exception as error:  # It is not installed, or raises whatever the class does.
         reason = str(error).strip().partition("\n")[0]
-    if not (folder / "tokenizer_config.json").exists():
+    if not any((folder / name).exists() for name in ("tokenizer_config.json", "config.json")):
         for pattern in _OTHER_VOCABULARIES:
             for file in filter(Path.is_file, sorted(folder.glob(pattern))):
                 _refuse_foreign(file)
-    raise UserError(
+    raise NeedsTransformers(
         f"{folder} has no tokenizer.json, so only transformers can read its tokenizer, and that failed: "
         f"{reason}. `AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)` writes that file"
     )
