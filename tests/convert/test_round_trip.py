@@ -16,6 +16,7 @@ from tests.data.support import prepare, starting_tokenizer, write
 from tests.data.test_examples import TEMPLATE, turns
 from tests.export.support import ask_transformers
 from tests.gpu.support import as_launched
+from tests.trained import trained
 
 pytestmark = pytest.mark.slow
 
@@ -201,6 +202,17 @@ def test_weights_import_though_their_tokenizer_needs_transformers(capsys, tmp_pa
         True,
         True,
     )
+
+
+def test_an_export_of_bytes_that_then_learns_chats_spells_their_markers(capsys, tmp_path, tmp_path_factory):
+    call(capsys, "export", trained(tmp_path_factory, "decoder", {}), tmp_path / "plain", "--format=hf")
+    call(capsys, "import", tmp_path / "plain", tmp_path / "run")
+    template = write(tmp_path / "t.jinja", TEMPLATE)
+    words = "train", tmp_path / "run/config.yaml", f"data.chat_template={template}", "train.steps=1"
+    assert run(*MEGADEEP, *words)[0] == 0
+    call(capsys, "export", tmp_path / "run", tmp_path / "hf", "--format=hf")
+    found = ask_transformers({"": {"folder": tmp_path / "hf", "texts": ["a"], "chat": turns("a")}})[""]
+    assert found["chat"] == [*b"<user>a", 256]
 
 
 def test_an_added_token_that_has_no_embedding_is_left_out(capsys, tmp_path, sources):

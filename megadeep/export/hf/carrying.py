@@ -51,9 +51,10 @@ def carried_generation(imported: Imported, stop_ids: list[int], spec: ModelSpec)
 
 
 def carried_tokenizer(ours: Json, imported: Imported) -> Json:
-    """Its class has defaults of its own, so of ours only the tokens and the templates are added."""
+    """Its class has defaults of its own, so of ours only what says how training read text is added."""
     theirs = imported.tokenizer_config
-    own = {key: value for key, value in ours.items() if key.endswith("_token") or key == "chat_template"}
+    of_training = "_token", "chat_template", "split_special_tokens"
+    own = {key: value for key, value in ours.items() if key.endswith(of_training)}
     if isinstance(longest := theirs.get("model_max_length"), int):
         own["model_max_length"] = max(longest, ours["model_max_length"])
     return (theirs if "tokenizer_class" in theirs else ours | theirs) | own
