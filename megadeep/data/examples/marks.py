@@ -13,8 +13,7 @@ from megadeep.data.tokenizer.chat import CLOSES, OPENS
 # No letter, so that a change of case spares it, and nothing that JSON or HTML escapes. It sorts before
 # letters and digits, so that marked keys keep their order.
 _MARK = "!7310946285:{}!"
-_ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
-_MARK_OR_BLOCK = re.compile(f"{_ANY_MARK.pattern}|[{OPENS}{CLOSES}]")
+_MARK_OR_BLOCK = re.compile(_MARK.format(r"(\d+)") + f"|[{OPENS}{CLOSES}]")
 # Templates look for a text that is one element, such as <tool_response>…</tool_response>.
 _ELEMENT = re.compile(r"(<(\w+)>)(.+)(</\2>)", re.DOTALL)
 _THINK, _END_THINK = "<think>", "</think>"

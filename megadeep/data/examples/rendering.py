@@ -60,13 +60,16 @@ class ChatRenderer:
 
     def prompt(self, chat: Chat) -> str:
         """The chat, and the opening of the assistant's next turn."""
-        return self._checked(chat, MarkedChat(chat), prompting=True)[0].text
+        marked = MarkedChat(chat)
+        return self._checked(chat, marked, dict(_contexts(marked.messages)), prompting=True)[0].text
 
     def example(self, chat: Chat) -> Rendered:
         """Each turn is rendered with only a few others, so the time is in proportion to the length."""
-        traced, own, remarks = self._checked(chat, marked := MarkedChat(chat), prompting=False)
+        marked = MarkedChat(chat)
+        contexts = dict(_contexts(marked.messages))
+        traced, own, remarks = self._checked(chat, marked, contexts, prompting=False)
         counted, is_open = [], False
-        for turn, context in _contexts(marked.messages):
+        for turn, context in contexts.items():
             if not own[turn]:
                 remarks["empty answers left out"] += 1
             elif marked.messages[turn].get("weight", 1):
@@ -79,7 +82,7 @@ class ChatRenderer:
         return Rendered(traced.text, counted, is_open, [message["content"] for message in chat.messages])
 
     def _checked(
-        self, chat: Chat, marked: MarkedChat, prompting: bool
+        self, chat: Chat, marked: MarkedChat, contexts: dict[int, list[Json]], prompting: bool
     ) -> tuple[Traced, dict[int | None, list[int]], Counter[str]]:
         """Also each message's places in `found`, and what the template has dropped by design."""
         text = without_marks(self._render(chat, prompting))
@@ -89,7 +92,6 @@ class ChatRenderer:
             if number < len(marked.parts) and _holds(traced.text[start:stop], marked.parts[number].text):
                 places.setdefault(number, place)
         own, remarks = defaultdict(list), Counter[str]()
-        contexts = dict(_contexts(marked.messages))
         for number, part in enumerate(marked.parts[1:], 1):
             if number in places:
                 own[part.message].append(places[number])

@@ -41,8 +41,9 @@ class WholeExamples:
             counted[:1] = False  # Nothing predicts the first token.
             if counted.any():
                 kept.append(np.invert(ids, out=ids, where=~counted))
-            for text in texts:
-                special += tokenizer.count_special([text], [encode_in_parts(text, tokenizer.encode)])
+            special += tokenizer.count_special(
+                texts, [encode_in_parts(text, tokenizer.encode) for text in texts]
+            )
         tokens = np.concatenate([np.zeros(0, dtype), *kept], dtype=dtype)
         ends = np.cumsum([len(ids) for ids in kept], dtype=np.int64)
         return Encoded(tokens, ends, len(self.examples) - len(kept), special)

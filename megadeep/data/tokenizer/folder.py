@@ -13,14 +13,14 @@ from megadeep.data.tokenizer.formats import BYTE_LEVEL, Part, special_token
 from megadeep.errors import UserError
 
 MAX_TEMPLATE_BYTES = 2**20
-NAMED_TEMPLATES = "additional_chat_templates"
+_NAMED_TEMPLATES = "additional_chat_templates"
 FILES = [
     *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
-    *("chat_template.jinja", f"{NAMED_TEMPLATES}/*.jinja"),
+    *("chat_template.jinja", f"{_NAMED_TEMPLATES}/*.jinja"),
 ]
 """All that may bear on a tokenizer."""
-UNNAMED_TOKENS = ("additional_special_tokens", "extra_special_tokens")
+_UNNAMED_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -57,7 +57,7 @@ class Folder:
 
     def templates(self) -> dict[str, str]:
         """By name. Files replace all that tokenizer_config.json has."""
-        files = {file.stem: file for file in sorted((self.path / NAMED_TEMPLATES).glob("*.jinja"))}
+        files = {file.stem: file for file in sorted((self.path / _NAMED_TEMPLATES).glob("*.jinja"))}
         if (default := self.path / "chat_template.jinja").exists():
             files["default"] = default
         if files:
@@ -110,7 +110,7 @@ class Folder:
         settings = dict.fromkeys(_ROLES) | usual | self.settings | older
         named = {key: value for key, value in settings.items() if key.endswith("_token")}
         unnamed = []
-        for listed in (settings.get(key) or [] for key in UNNAMED_TOKENS):
+        for listed in (settings.get(key) or [] for key in _UNNAMED_TOKENS):
             named |= listed if isinstance(listed, dict) else {}
             unnamed += listed if isinstance(listed, list) else []
         roles = {role: _entry(token) for role, token in named.items() if token and type(token) in (str, dict)}

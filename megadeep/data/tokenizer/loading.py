@@ -79,6 +79,9 @@ def trained_tokenizer(name: str, trained: TokenizerRecord) -> Tokenizer:
         chatting = named.record.chatting_as(trained) if trained.chat else named.record
         tokens = named.record.special_tokens | trained.special_tokens
         trained = replace(trained.with_templates(chatting.templates), name=name, special_tokens=tokens)
+        if named.record.definition == trained.definition:  # Building a large one again takes a while.
+            named.record = trained
+            return named
     elif _bare_fingerprint(name) != trained.fingerprint:
         return named
     return restore_tokenizer(trained) or named
