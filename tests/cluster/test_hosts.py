@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.runs import PUBLISHED
 from megadeep import load_config
+from megadeep.train import loop
 from tests.cluster.hosts import SCRIPT, cluster_in, require
 from tests.commands import logged_steps, run, started, wait_until
 from tests.runs import FEW_PASSES, column, events, layout, overrides, train
@@ -64,7 +65,9 @@ def test_a_lost_host_ends_the_job_in_time_and_the_other_goes_on(cluster, tmp_pat
         output, status = finish(job)
     assert (status != 0, time.monotonic() - began < 60) == (True, True)
     assert "rank 1 on beta has been silent" in output
-    assert "in train_batch" in (tmp_path / "logs/rank-0.log").read_text() or "parallel/world.py" in output
+    # Rank 0 may wait in a transfer, for the ranks' agreement or for a save. Each is under the training loop.
+    assert "rank 0 was at:" in output
+    assert f'File "{loop.__file__}"' in (tmp_path / "logs/rank-0.log").read_text()
     for host in ONE_EACH if fault == "freeze" else ["alpha"]:
         wait_until(lambda host=host: not cluster.programs(host), timeout=5)
     if fault == "freeze":
