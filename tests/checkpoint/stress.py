@@ -30,6 +30,8 @@ from tests.ranks import launches, start
 from tests.runs import assert_same_bits, events, layout, overrides, small_config, train
 
 SECONDS_TO_END = 30
+# Only the heartbeat notices a rank that is killed in the middle of a transfer.
+HEARTBEAT = {"run.silence_seconds": 10}
 LAYOUTS = [layout(pipeline=2), layout(data=2), layout(tensor=2)]
 
 
@@ -124,7 +126,8 @@ def stress(root, kills, seed=0, change_every=5):
             change = change | pick.choice(
                 [one for one in LAYOUTS + blends if not one.items() <= change.items()]
             )
-        settings, before = run | change | {"checkpoint.every": 1, "checkpoint.keep": 2}, _saves(folder)
+        settings = run | change | HEARTBEAT | {"checkpoint.every": 1, "checkpoint.keep": 2}
+        before = _saves(folder)
         tally[(_kill_forked if number % 10 else _kill_command)(folder, settings, pick)] += 1
         tally["inside a save"] += bool(_saves(folder) - before)
         for checkpoint in folder.glob("checkpoints/step-*"):

@@ -1,6 +1,7 @@
 """launch/slurm.sh under a real one-node Slurm, which lives in namespaces of its own."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -178,7 +179,7 @@ def test_the_job_requeues_before_its_time_limit_and_after_a_failure(slurm, tmp_p
     wait_until(lambda: not slurm("squeue", "-h"), pause=0.5)
 
     assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job), output.read_text()
-    assert "rank 1 on node stopped answering" in output.read_text()
+    assert re.search("rank 1 on node (stopped answering|has been silent)", output.read_text())
     assert [event["step"] for event in events(folder, "resume")] == [stop["step"]] * 2
     assert column(folder, "step") == list(range(1, logged_steps(folder) + 1))
 

@@ -1,6 +1,7 @@
 """What ranks check before the first step, and how a job that stands still ends."""
 
 import os
+import re
 import signal
 import socket
 import time
@@ -8,9 +9,12 @@ from unittest import mock
 
 import psutil
 import pytest
+import torch
+import torch.distributed as dist
 
 from benchmarks.ports import free_port
 from benchmarks.runs import PUBLISHED
+from megadeep import Callback
 from megadeep.errors import UserError
 from megadeep.runtime import agreement
 from megadeep.runtime.stopping import StopRequest
@@ -127,6 +131,42 @@ def test_a_frozen_leader_is_named_and_killed(tmp_path):
         [-signal.SIGKILL, 1],
         True,
     )
+
+
+class KillBetweenTransfers(Callback):
+    def before_step(self, trainer):
+        dist.barrier()
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class KillInsideATransfer(Callback):
+    """Rank 0 kills rank 1 when the first of 256 MB has come. gloo does not wake a wait for the rest."""
+
+    def before_step(self, trainer):
+        sender, message = torch.tensor(os.getpid()), torch.full([2**26], float(dist.get_rank()))
+        dist.broadcast(sender, 1)
+        if dist.get_rank() == 1:
+            dist.send(message, 0)
+            time.sleep(1000)
+        receiving = dist.irecv(message, 1)
+        wait_until(lambda: message[0], pause=0)
+        os.kill(int(sender), signal.SIGKILL)
+        receiving.wait()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kill", "silence", "message"),
+    [
+        ("KillBetweenTransfers", 600, "rank 1 on host1 stopped answering"),
+        ("KillInsideATransfer", 5, "rank 1 on host1 (has been silent|stopped answering)"),
+    ],
+)
+def test_a_killed_rank_is_named_and_ends_the_job(tmp_path, kill, silence, message):
+    settings = ENDLESS | {"run.silence_seconds": silence, "train.callbacks": [f"{__name__}:{kill}"]}
+    statuses, err = outcome(start_job(tmp_path, settings), tmp_path)
+    assert (statuses, len(re.findall(message, err))) == ([1, -signal.SIGKILL], 1), err
 
 
 @pytest.mark.slow
