@@ -14,6 +14,7 @@ import psutil
 from megadeep.errors import RunError, UserError
 from megadeep.runtime.launch import has_gpu_driver
 from megadeep.runtime.ports import reserved_port
+from megadeep.runtime.processes import command_of, is_alive
 from megadeep.runtime.stopping import STOP_SIGNALS, StopRequest
 
 SUPERVISOR_VARIABLE = "MEGADEEP_SUPERVISOR_PID"
@@ -39,19 +40,25 @@ def supervise(
             *("--master_addr=127.0.0.1", f"--master_port={port}", "--log_level=critical"),
             *("--module", module, *arguments),
         ]
-        return _run_launcher(command, environment, stop)
+        return _run_launcher(command, environment, ranks, stop)
 
 
-def _run_launcher(command: list[str], environment: dict[str, str], stop: StopRequest) -> int:
+def _run_launcher(command: list[str], environment: dict[str, str], ranks: int, stop: StopRequest) -> int:
     # The launcher inherits the block and never lifts it. It would answer a signal by ending the ranks one
     # by one, mid-save; the ranks lift it and stop together.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     launcher = subprocess.Popen(command, env=environment)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    seen: dict[str, psutil.Process] = {}
+    first_to_end: list[str] = []
     try:
         while True:
+            if len(seen) < ranks:
+                with suppress(psutil.NoSuchProcess):
+                    seen |= _ranks_of(launcher.pid)
+            first_to_end = first_to_end or [rank for rank, process in seen.items() if not is_alive(process)]
             with suppress(subprocess.TimeoutExpired):
-                return _exit_status(launcher.wait(_POLL_SECONDS))
+                return _exit_status(launcher.wait(_POLL_SECONDS), first_to_end)
             if stop.reason:  # Again and again, because the ranks may not exist yet.
                 with suppress(psutil.NoSuchProcess):
                     for rank in psutil.Process(launcher.pid).children():
@@ -61,12 +68,26 @@ def _run_launcher(command: list[str], environment: dict[str, str], stop: StopReq
         launcher.wait()
 
 
-def _exit_status(status: int) -> int:
-    """The launcher exits with a failed rank's status, which is minus the signal for a killed one."""
+def _ranks_of(launcher: int) -> dict[str, psutil.Process]:
+    return {
+        word.replace("--local_rank=", "rank "): child
+        for child in psutil.Process(launcher).children()
+        for word in command_of(child)
+        if word.startswith("--local_rank=")
+    }
+
+
+def _exit_status(status: int, first_to_end: list[str]) -> int:
+    """The launcher exits with a failed rank's status, which is minus the signal for a killed one.
+
+    It does not say which rank, and it may end the others before their heartbeat can.
+    """
     killed_by = -status if status < 0 else 256 - status
     if 0 < killed_by < 32:
+        killed = "the launcher" if status < 0 else "a rank"
+        first = f" ({' and '.join(sorted(first_to_end))} ended first)" if status > 0 and first_to_end else ""
         hint = "; the kernel does that when memory runs out" if killed_by == signal.SIGKILL else ""
-        raise RunError(f"{'the launcher' if status < 0 else 'a rank'} was ended by signal {killed_by}{hint}")
+        raise RunError(f"{killed} was ended by signal {killed_by}{first}{hint}")
     return status
 
 

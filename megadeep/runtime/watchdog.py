@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from megadeep.runtime.processes import command_of, is_alive
 from megadeep.runtime.stopping import STOP_SIGNALS
 from megadeep.runtime.supervisor import SUPERVISOR_VARIABLE
 
@@ -39,10 +40,10 @@ def _watch(ask_to_stop: Callable[[str], None], done: threading.Event) -> threadi
 
     def watch() -> None:
         while vital and not done.wait(_POLL_SECONDS):
-            if not all(map(_alive, vital)):
+            if not all(map(is_alive, vital)):
                 os._exit(1)
             # The outer `deepspeed` process has no signal handlers, so its end is all we learn of a SIGTERM.
-            if outer is not None and not _alive(outer):
+            if outer is not None and not is_alive(outer):
                 ask_to_stop("the end of the deepspeed command")
 
     thread = threading.Thread(target=watch, name="launcher watchdog", daemon=True)
@@ -54,7 +55,7 @@ def _launchers() -> tuple[list[psutil.Process], psutil.Process | None]:
     """The processes without which this rank must end at once, and the outer `deepspeed` command."""
     ancestors = psutil.Process().parents()
     parent, grandparent, *_ = [*ancestors, None, None]
-    inner = parent if "deepspeed.launcher.launch" in _command(parent) else None
+    inner = parent if "deepspeed.launcher.launch" in command_of(parent) else None
     if supervisor := os.environ.get(SUPERVISOR_VARIABLE):
         if inner is None or grandparent is None or grandparent.pid != int(supervisor):
             os._exit(1)  # The job was killed while this rank was starting.
@@ -67,18 +68,4 @@ def _launchers() -> tuple[list[psutil.Process], psutil.Process | None]:
 
 
 def _runs(process: psutil.Process | None, names: set[str]) -> bool:
-    return any(os.path.basename(word) in names for word in _command(process)[:4])
-
-
-def _command(process: psutil.Process | None) -> list[str]:
-    try:
-        return process.cmdline() if process else []
-    except psutil.Error:
-        return []
-
-
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    return any(os.path.basename(word) in names for word in command_of(process)[:4])

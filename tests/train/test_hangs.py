@@ -141,7 +141,7 @@ class KillBetweenTransfers(Callback):
 
 
 class KillInsideATransfer(Callback):
-    """Rank 0 kills rank 1 when the first of 256 MB has come. gloo does not wake a wait for the rest."""
+    """Rank 0 kills rank 1 as a message of 256 MB begins to arrive. gloo does not wake a wait for the rest."""
 
     def before_step(self, trainer):
         sender, message = torch.tensor(os.getpid()), torch.full([2**26], float(dist.get_rank()))

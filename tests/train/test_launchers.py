@@ -3,6 +3,7 @@
 import os
 import pty
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -70,11 +71,10 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     with started(*command, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}) as process:
         os.close(theirs)
         shown = b""
-        while process.poll() is None:
-            try:
-                shown += os.read(ours, 1 << 16)
-            except OSError:  # The other end has closed.
-                process.wait()
+        with suppress(OSError):  # The other end has closed, and all that it wrote has been read.
+            while part := os.read(ours, 1 << 16):
+                shown += part
+        process.wait()
     os.close(ours)
     assert process.returncode == 0
     assert all(part in shown.decode() for part in ("━", "3/3", "tokens/s", "left", "[red]x"))
@@ -141,8 +141,19 @@ def test_ending_the_outer_deepspeed_command_saves_first(tmp_path):
     assert checkpoints(tmp_path) == [logged_steps(tmp_path)]
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_command_names_a_killed_rank(tmp_path, victim):
+    words = overrides(tmp_path, ENDLESS, {"run.silence_seconds": 10})
+    with started(*MEGADEEP, "train", PUBLISHED, *words) as job:
+        wait_until(lambda: logged_steps(tmp_path) >= 2, job)
+        next(rank for rank in ranks_of(job) if f"--local_rank={victim}" in rank.cmdline()).kill()
+        _, err = job.communicate(timeout=60)
+    assert (job.returncode, err.count(f"ended by signal 9 (rank {victim} ended first)")) == (1, 1), err
+
+
 def test_a_second_job_is_refused_and_a_killed_one_leaves_no_rank_and_no_lock(tmp_path):
-    with started(*MEGADEEP, "train", PUBLISHED, *overrides(tmp_path, ENDLESS)) as job:
+    words = overrides(tmp_path, ENDLESS, {"checkpoint.every": 0})
+    with started(*MEGADEEP, "train", PUBLISHED, *words) as job:
         wait_until(lambda: logged_steps(tmp_path) >= 2, job)
         ranks = ranks_of(job)
         status, _, err = run(*MEGADEEP, "train", PUBLISHED, *overrides(tmp_path))
