@@ -77,7 +77,8 @@ def column(folder, key):
 
 
 def events(folder, kind):
-    return [event for event in lines(Path(folder, "events.jsonl")) if event["event"] == kind]
+    *whole, _ = Path(folder, "events.jsonl").read_bytes().split(b"\n")  # A job may be writing the last line.
+    return [event for event in map(json.loads, whole) if event["event"] == kind]
 
 
 @dataclass

@@ -153,7 +153,8 @@ def test_a_fault_is_retried_so_many_times_and_a_mistake_never(tmp_path):
 @pytest.mark.slow
 def test_the_job_requeues_before_its_time_limit_and_after_a_failure(slurm, tmp_path):
     folder = tmp_path / "a run"
-    words = overrides(folder, {"parallel.pipeline": 2, "train.steps": 10**6, "checkpoint.every": 0})
+    endless = {"parallel.pipeline": 2, "train.steps": 10**6, "checkpoint.every": 0}
+    words = overrides(folder, endless, {"run.silence_seconds": 20})
     options = ["--parsable", "--ntasks=2", "--time=60"]
     variables = {"PATH": program(tmp_path, "apptainer", APPTAINER), "CONTAINER_IMAGE": "image.sif"}
     job = slurm("sbatch", *options, SCRIPT, "tiny", *words, cwd=tmp_path, RESTARTS="1", **variables)
