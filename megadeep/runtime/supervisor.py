@@ -60,9 +60,9 @@ def _run_launcher(command: list[str], environment: dict[str, str], ranks: int, s
             with suppress(subprocess.TimeoutExpired):
                 return _exit_status(launcher.wait(_POLL_SECONDS), first_to_end)
             if stop.reason:  # Again and again, because the ranks may not exist yet.
-                with suppress(psutil.NoSuchProcess):
-                    for rank in psutil.Process(launcher.pid).children():
-                        rank.send_signal(signal.Signals[stop.reason.replace("SIGINT", "SIGUSR1")])
+                for process in seen.values():
+                    with suppress(psutil.NoSuchProcess):
+                        process.send_signal(signal.Signals[stop.reason.replace("SIGINT", "SIGUSR1")])
     finally:
         launcher.kill()  # After a second Ctrl-C in a user's program. The ranks end with their launcher.
         launcher.wait()

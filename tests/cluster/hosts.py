@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from megadeep.runtime.processes import command_of
 from tests.commands import wait_until
 
 ADDRESSES = {"login": "10.77.0.1", "alpha": "10.77.0.2", "beta": "10.77.0.3"}
@@ -58,7 +59,7 @@ class Cluster:
     def programs(self, name):
         """The live Python processes on a host."""
         family = psutil.Process(self.machines[name].pid).children(recursive=True)
-        return [member for member in family if "python" in "".join(_command_line(member)[:1])]
+        return [member for member in family if "python" in "".join(command_of(member)[:1])]
 
     def power_off(self, name):
         """The cable goes first, so that no connection is closed politely."""
@@ -78,13 +79,6 @@ class Cluster:
         command = ["ip", "netns", "exec", namespace(name), *isolated, "sh", "-ec", "; ".join(steps)]
         self.machines[name], log = subprocess.Popen(command), self.folder / f"{name}.log"
         wait_until(lambda: log.exists() and "listening" in log.read_text(), self.machines[name], 30)
-
-
-def _command_line(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
 
 
 @contextmanager
