@@ -32,9 +32,9 @@ from benchmarks.runs import (
     words,
 )
 from megadeep import load_config
+from megadeep.config.layout import Layout
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
-from megadeep.parallel.layout import Layout
 from megadeep.runtime.device import peak_memory
 from megadeep.text import byte_size
 
@@ -153,7 +153,7 @@ def build_alone(stage: int) -> tuple[float, int, float, float]:
     )
     os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": "0"}
     torch.distributed.init_process_group(
-        "fake", store=FakeStore(), rank=layout.rank_at(stage, 0, 0), world_size=layout.ranks
+        "fake", store=FakeStore(), rank=layout.members(0, "pipeline")[stage], world_size=layout.ranks
     )
     with redirect_stdout(io.StringIO()):
         from megadeep.engine.engine import Engine

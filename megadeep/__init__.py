@@ -11,17 +11,21 @@ if TYPE_CHECKING:
     from megadeep.checkpoint.run_config import load_config
     from megadeep.errors import RunError, UserError
     from megadeep.export.module import load, save
+    from megadeep.model.own.losses import add_loss
+    from megadeep.model.rule import Rule
     from megadeep.train.callback import Callback
     from megadeep.train.trainer import Trainer
     from megadeep.train.view import TrainerView
 
 __all__ = [
     "Callback",
+    "Rule",
     "RunError",
     "Trainer",
     "TrainerView",
     "UserError",
     "__version__",
+    "add_loss",
     "deepnorm_constants",
     "load",
     "load_config",
@@ -32,7 +36,8 @@ __all__ = [
 
 _HOMES = {"Callback": "train.callback", "Trainer": "train.trainer", "load_config": "checkpoint.run_config"}
 _HOMES |= {"load": "export.module", "save": "export.module", "RunError": "errors", "UserError": "errors"}
-_HOMES |= {"TrainerView": "train.view"}
+_HOMES |= {"TrainerView": "train.view", "Rule": "model.rule", "add_loss": "model.own.losses"}
+_HOMES |= {"Loss": "model.loss", "Optimizer": "optim.interface"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ BetaPlacement = Literal["published", "output"]
 StackName = Literal["encoder", "decoder"]
 StreamNorm = Literal["sum", "skip"]
 
+DEFAULT_EPS = 1e-5  # of the norms
 CONSTANTS_RANGE = 1e-6, 1e6  # of a user's α and β, whose powers must fit fp32
 
 
@@ -36,12 +37,14 @@ class Depth:
 
 
 @dataclass(frozen=True)
-class Rule:
+class RuleSpec:
+    """What the rest of the model must know of a residual rule."""
+
     constants: Callable[[Depth], Constants]
     stream_norm: StreamNorm | None  # "sum": N(α·x + F); "skip": α·N(x) + F; None: x + F
     input_norm: bool = False  # F reads N(x) instead of x
     scaled_by_beta: tuple[str, ...] = ()
-    eps: float = 1e-5
+    eps: float = DEFAULT_EPS
     gentle_first_layer: bool = False  # α is 1 in the first layer, whose attention has no stream norm
 
     @property
@@ -83,19 +86,19 @@ def _keel(depth: Depth) -> Constants:
     return Constants(float(depth.sublayers), 1.0)
 
 
-_VALUE_PATH = ("v", "out", "up", "gate", "down")
+VALUE_PATH = ("v", "out", "up", "gate", "down")
 
-RULES: dict[str, Rule] = {
-    "deepnorm": Rule(_deepnorm, "sum", scaled_by_beta=_VALUE_PATH),
-    "deepnorm-skip": Rule(_deepnorm_skip, "skip", scaled_by_beta=("q", "k", *_VALUE_PATH), eps=1e-6),
+RULES: dict[str, RuleSpec] = {
+    "deepnorm": RuleSpec(_deepnorm, "sum", scaled_by_beta=VALUE_PATH),
+    "deepnorm-skip": RuleSpec(_deepnorm_skip, "skip", scaled_by_beta=("q", "k", *VALUE_PATH), eps=1e-6),
     # These rules' own β is 1. They name the weights that `model.beta` would scale.
-    "post-ln": Rule(_unscaled, "sum", scaled_by_beta=_VALUE_PATH),
-    "pre-ln": Rule(_unscaled, None, input_norm=True, scaled_by_beta=_VALUE_PATH),
-    "keel": Rule(_keel, "sum", input_norm=True, scaled_by_beta=_VALUE_PATH, gentle_first_layer=True),
+    "post-ln": RuleSpec(_unscaled, "sum", scaled_by_beta=VALUE_PATH),
+    "pre-ln": RuleSpec(_unscaled, None, input_norm=True, scaled_by_beta=VALUE_PATH),
+    "keel": RuleSpec(_keel, "sum", input_norm=True, scaled_by_beta=VALUE_PATH, gentle_first_layer=True),
 }
 
 
-def find_rule(name: str) -> Rule:
+def find_rule(name: str) -> RuleSpec:
     if name not in RULES:
         raise ValueError(f"rule={name!r} is not one of {', '.join(RULES)}")
     return RULES[name]

@@ -12,7 +12,10 @@ import torch
 
 from benchmarks.runs import PUBLISHED
 from megadeep import load_config
+from megadeep.model.spec import VocabularySpec
+from megadeep.optim.scaling import Scaling
 from megadeep.parallel.shard import shaped, slots_of
+from megadeep.plan.summary import spec_of
 from megadeep.runtime.console import Console
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.failure import FailureReporter
@@ -68,6 +71,12 @@ def small_config(folder, *settings):
     return load_config(PUBLISHED, overrides(folder, *settings))
 
 
+def multipliers_by_name(config):
+    spec = spec_of(config, VocabularySpec(259))
+    scaling = Scaling.new(spec, config.optimizer)
+    return {tensor.name: scaling.of(tensor) for tensor in spec.tensors()}
+
+
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
@@ -97,7 +106,7 @@ class Run:
 def train(folder, *settings, base=PUBLISHED, before=None, environment=None, **arguments):
     """Train on as many ranks as the layout needs. `before(trainer)` runs on each, once it is built."""
     config = load_config(base, overrides(folder, *settings))
-    ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
+    ranks = config.layout().ranks
     results = on_ranks(ranks, _train, config, before, environment or {}, arguments, device=config.run.device)
     wholes = [assemble(piece for result in results for piece in result[part]) for part in range(4)]
     return Run(Path(folder), *wholes, "".join(result[4] for result in results))

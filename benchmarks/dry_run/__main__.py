@@ -40,7 +40,7 @@ def main() -> None:
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:
     config = load_config(args.config, args.overrides)
-    config.data_degree(args.devices)
+    config.layout(args.devices)
     if reason := standin.build.obstacle():
         raise UserError(reason)
     standin.activate()

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import product
 
 from benchmarks.dry_run.ranks import Job, trace_job
+from megadeep.config.layout import Layout, padded_rows
 from megadeep.monitor.time_shares import OPTIMIZER
-from megadeep.parallel.layout import Layout, padded_rows
 from tests.standin.hollow.trace import (
     Collective,
     HostCollective,
@@ -70,9 +70,9 @@ def bytes_sent(trace: RankTrace) -> int:
 
 def group_name(ranks: tuple[int, ...], layout: Layout) -> str:
     """Which kind of ranks a group joins."""
-    if len({layout.stage_of(rank) for rank in ranks}) > 1:
+    if len({layout.index(rank, "pipeline") for rank in ranks}) > 1:
         return "stages"
-    if len({layout.data_rank_of(rank) for rank in ranks}) > 1:
+    if len({layout.index(rank, "data") for rank in ranks}) > 1:
         return "data"
     return "tensor"
 

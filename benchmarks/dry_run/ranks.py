@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.data import Batch
 from megadeep.engine.engine import Engine
 from megadeep.model.spec import ModelSpec
 from megadeep.ops import KernelStatus
-from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import slots_of
 from megadeep.runtime.compute import Compute
 from megadeep.runtime.step_agreement import StepAgreement
@@ -39,7 +39,9 @@ def trace_job(job: Job, warm_up: bool = True) -> list[RankTrace]:
     traces = []
     for stage in range(job.layout.pipeline):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), faulthandler.enable) as process:
-            traces.append(process.submit(_play, job, job.layout.rank_at(stage, 0, 0), warm_up).result())
+            traces.append(
+                process.submit(_play, job, job.layout.members(0, "pipeline")[stage], warm_up).result()
+            )
     return traces
 
 

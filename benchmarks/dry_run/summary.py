@@ -6,13 +6,13 @@ from typing import Any
 from benchmarks.dry_run import counts
 from benchmarks.dry_run.ranks import Job, trace_job
 from benchmarks.dry_run.replay import collective_seconds, host_seconds, kernel_seconds, step_seconds
+from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.garbage import without_collections
 from megadeep.model.cuts import model_flops
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.monitor.time_shares import OPTIMIZER
-from megadeep.parallel.layout import Layout
 from megadeep.plan import hardware
 from megadeep.plan.vocabulary import vocabulary_size
 from tests.standin.hollow.trace import Collective, Launch, RankTrace, Transfer
@@ -25,7 +25,7 @@ def job_of(config: Config, devices: int) -> Job:
         raise UserError("a dry run cannot see the kernels that train.compile would generate; set it to false")
     pad_id = None if config.model.arch == "decoder" else 1
     spec = ModelSpec(config.model, VocabularySpec(vocabulary_size(config)[0], 0, pad_id), config.data.seq_len)
-    layout = Layout(config.parallel.tensor, config.parallel.pipeline, config.data_degree(devices))
+    layout = config.layout(devices)
     return Job(config, spec, layout)
 
 

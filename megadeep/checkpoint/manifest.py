@@ -17,6 +17,8 @@ from megadeep.checkpoint.url import Location, read_or_empty
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig, OptimizerName
 from megadeep.data.tokenizer.core import Tokenizer
+from megadeep.description.tensors import TensorSpec
+from megadeep.description.traced import Traces
 from megadeep.errors import RunError, UserError
 from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, VocabularySpec
@@ -96,6 +98,10 @@ class TensorRecord(_Record):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def described(self, name: str) -> TensorSpec:
+        """With only what it takes to read and write it."""
+        return TensorSpec(name, self.shape, split="columns" if self.order == "columns" else None)
+
 
 class FileRecord(_Record):
     size: Count
@@ -158,6 +164,7 @@ class RunRecord(_Record):
     imported: Imported | None = None
     # What the run derived from its depth, so that a later version's formulas cannot change it.
     constants: dict[StackName, Constants]
+    traces: Traces = Traces()  # of the user's classes
     lr_multipliers: dict[str, float] = Field(default_factory=dict)
     eps_multipliers: dict[str, float] = Field(default_factory=dict)
     decay_multipliers: dict[str, float] = Field(default_factory=dict)
@@ -170,7 +177,7 @@ class RunRecord(_Record):
             group: Multipliers(lr, eps.get(group, 1.0), decay.get(group, 1.0))
             for group, lr in self.lr_multipliers.items()
         }
-        return Scaling(self.spec.config, OptimizerConfig.model_validate(self.config["optimizer"]), groups)
+        return Scaling(self.spec, OptimizerConfig.model_validate(self.config["optimizer"]), groups)
 
     def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
         """The tokens that end generation: an imported model's, the end of a text, and the end of a turn."""
@@ -189,8 +196,9 @@ class RunRecord(_Record):
     @property
     def spec(self) -> ModelSpec:
         model = ModelConfig.model_validate(self.config.get("model"))
+        seq_len, freeze = self.config["data"]["seq_len"], tuple(self.config["train"]["freeze"])
         return ModelSpec(
-            model, self.vocabulary, self.config["data"]["seq_len"], self.constants, self.longest_context
+            model, self.vocabulary, seq_len, self.constants, self.longest_context, self.traces, freeze
         )
 
     @model_validator(mode="after")
@@ -200,6 +208,9 @@ class RunRecord(_Record):
             raise ValueError("the sequence length and the vocabulary size must be positive")
         if self.constants.keys() != {depth.stack for depth in self.spec.config.stacks}:
             raise ValueError("the constants are not those of the model's stacks")
+        model, traces = self.spec.config, self.traces
+        if (model.own_branches.keys(), model.has_own_rule) != (traces.branches.keys(), bool(traces.rule)):
+            raise ValueError("the traces are not those of the model's own classes")
         return self
 
 

@@ -51,8 +51,7 @@ class Checkpoint:
             out.copy_(flat[torch.arange(shard.span.start, shard.span.stop) % len(flat)])
 
     def _is_resized_table(self, shard: Shard) -> bool:
-        is_table = shard.name in ("encoder.positions.weight", "decoder.positions.weight")
-        return is_table and shard.shape[0] != self.manifest.spec.context
+        return shard.tensor.role == "positions" and shard.shape[0] != self.manifest.spec.context
 
     def read(self, requests: Iterable[tuple[Shard, str, Tensor]]) -> None:
         """Fill each flat fp32 tensor, on any device, with a shard's weight or optimizer state."""
@@ -75,13 +74,10 @@ class Checkpoint:
                         done += count
 
     def whole_tensor(self, name: str, kind: str = "weight") -> Tensor:
-        record = self.manifest.tensors[name]
-        flat, column_major = (
-            torch.empty(record.numel, dtype=torch.float32, device="cpu"),
-            record.order == "columns",
-        )
-        self.read([(Shard(name, record.shape, range(record.numel), column_major), kind, flat)])
-        return shaped(flat, record.shape, column_major).contiguous()
+        shard = Shard.of(self.manifest.tensors[name].described(name))
+        flat = torch.empty(len(shard.span), dtype=torch.float32, device="cpu")
+        self.read([(shard, kind, flat)])
+        return shaped(flat, shard.shape, shard.column_major).contiguous()
 
     def tokenizer_definition(self) -> bytes | None:
         return b"".join(map(bytes, self._blocks(TOKENIZER))) if TOKENIZER in self.manifest.files else None
@@ -106,14 +102,20 @@ class Checkpoint:
 
     def check_own_layers(self, shards: Iterable[Shard]) -> None:
         """Refuses a user's class that gained, lost or reshaped a parameter. `shards` cover whole layers."""
-        if not (classes := self.manifest.spec.config.own_classes):
+        spec = self.manifest.spec
+        if not (classes := spec.config.own_classes):
             return
-        now = {shard.name: shard.shape for shard in shards if ".layers." in shard.name}
-        layers = {tuple(name.split(".")[:3]) for name in now}
+        tensors = [shard.tensor for shard in shards if shard.tensor.layer is not None]
+        now, layers = (
+            {each.name: each.shape for each in tensors},
+            {(each.stack, each.layer) for each in tensors},
+        )
         was = {
-            name: each.shape
-            for name, each in self.manifest.tensors.items()
-            if tuple(name.split(".")[:3]) in layers
+            each.name: each.shape
+            for depth in spec.config.stacks
+            for number in range(depth.layers)
+            if (depth.stack, number) in layers
+            for each in spec.layer_tensors(depth, number)
         }
         for name in sorted(now.keys() | was.keys()):
             if now.get(name) != was.get(name):

@@ -4,6 +4,7 @@ Format 1 is the first release's and format 2 the second's. docs/checkpoint-forma
 """
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -16,7 +17,9 @@ from megadeep.config import yaml_text
 from megadeep.config.data import DataConfig
 from megadeep.config.loading import dotted, sections
 from megadeep.config.model import ModelConfig
+from megadeep.description.traced import OwnTensor, Trace, Traces
 from megadeep.errors import UserError
+from megadeep.model.spec import ModelSpec, VocabularySpec
 
 if TYPE_CHECKING:
     from megadeep.data.tasks.span import Task
@@ -39,6 +42,10 @@ _MOST_TOKENS_SUMMED = 2**28
 def manifest(content: Json, checksum: str, read: Read) -> Json:
     """Today's fields for a manifest of any format."""
     config = {name: _defaults(name) | content["config"].get(name, {}) for name in sections()}
+    if "traces" not in content:
+        content = content | {
+            "traces": _traces(ModelConfig.model_validate(config["model"]), content["tensors"])
+        }
     if content["version"] > 2:
         return content | {"config": config}
     content, read = dict(content), cache(read)  # Each read may be a request to a store.
@@ -47,7 +54,9 @@ def manifest(content: Json, checksum: str, read: Read) -> Json:
     recipe = content.pop("depth_scaling", None) or ("fitted" if typed == "auto" else typed)
     optimizer["depth_scaling"] = "stored" if recipe == "fitted" else recipe
     if content.get("constants") is None:
-        content["constants"] = {depth.stack: model.constants(depth) for depth in model.stacks}
+        content["constants"] = {
+            depth.stack: ModelSpec(model, VocabularySpec(1), 1).constants_of(depth) for depth in model.stacks
+        }
     if content.get("lr_multipliers") is None:
         content["lr_multipliers"] = _fitted_multipliers(model, optimizer, flat=recipe == "none")
     if content["step"] and not content.get("tokens_read"):
@@ -69,6 +78,20 @@ def manifest(content: Json, checksum: str, read: Read) -> Json:
         "callbacks": callbacks | {"megadeep.SpikeRecovery": spikes},
         "history": _history(config, run_config(_settings(read), read)),
     }
+
+
+def _traces(model: ModelConfig, tensors: Json) -> Traces:
+    """A user's tensors had no roles, and one that was stored flat trained as a vector. The run keeps that."""
+    branches = {}
+    for sublayer in model.own_branches:
+        prefix = f"{model.stacks[0].stack}.layers.0.{sublayer}."
+        own = tuple(
+            OwnTensor.of(name.removeprefix(prefix), tuple(each["shape"]), name.endswith(".bias"), trains=True)
+            for name, each in tensors.items()
+            if name.startswith(prefix)
+        )
+        branches[sublayer] = Trace(own, flops=2 * sum(math.prod(each.shape) for each in own))
+    return Traces(branches)
 
 
 def ids_of(content: Json) -> tuple[str, str]:
@@ -180,9 +203,9 @@ def event(logged: Json) -> Json:
 def _defaults(section: str) -> Json:
     """A key that a release lacked has a default that does what that release did."""
     fields = sections()[section].model_fields
-    return json.loads(
-        json.dumps({key: each.default for key, each in fields.items() if not each.is_required()})
-    )
+    optional = {key: each for key, each in fields.items() if not each.is_required()}
+    defaults = {key: each.get_default(call_default_factory=True) for key, each in optional.items()}
+    return json.loads(json.dumps(defaults))
 
 
 def _fitted_multipliers(model: ModelConfig, optimizer: Json, flat: bool) -> dict[str, float]:

@@ -13,7 +13,6 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
     ),
     "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
     "model.ffn_ratio": ("model.ffn_hidden=null", lambda c: c.model.ffn_hidden is None),
-    "model.beta_placement": ("the built-in feed-forward", lambda c: c.model.ffn_class is None),
     "data.mask_rate": ("model.arch=encoder", lambda c: c.model.arch == "encoder"),
     "data.pair_keys": ("model.arch=encoder-decoder", lambda c: c.model.arch == "encoder-decoder"),
     "data.key": ("documents; pairs take data.pair_keys", lambda c: c.model.arch != "encoder-decoder"),

@@ -3,14 +3,30 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
-from megadeep.config.section import ClassName, NonNegative, Number, Positive, Section
-from megadeep.rules import RULES, Arch, BetaPlacement, Constants, Depth, Rule, RuleName, stack_depths
+from megadeep.config.section import (
+    ClassName,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Text,
+    choices,
+    one_of_or_own,
+)
+from megadeep.rules import DEFAULT_EPS, RULES, Arch, BetaPlacement, Depth, stack_depths
 
 MAX_LAYERS = 1_000_000
 # Settings that the same weights can go on under.
-FREE_KEYS = {"dropout", "embedding_gradient", "attend_across_documents", "rope_base", "rope_scaling"}
+FREE_KEYS = {
+    "dropout",
+    "embedding_gradient",
+    "attend_across_documents",
+    "rope_base",
+    "rope_scaling",
+    "options",
+}
 PositiveNumber = Annotated[Number, Field(gt=0)]
 _HEAD_WIDTHS = {128: 16, 64: 4, 32: 4, 16: 1}  # each with the least number of heads that it is chosen for
 _SIZES: TypeAdapter[tuple[int, int | None]] = TypeAdapter(tuple[Positive, Positive | None])
@@ -67,7 +83,11 @@ class ModelConfig(Section):
     embed_norm: bool | None = Field(
         None, description="A norm on the embeddings; null: in every family but the decoder."
     )
-    residual: RuleName = Field("deepnorm", description="The residual rule.")
+    residual: Annotated[str, AfterValidator(one_of_or_own(*RULES))] = Field(
+        "deepnorm",
+        description=f"The residual rule: {choices(*RULES)}, or your own `megadeep.Rule` as "
+        "`package.module:Class`.",
+    )
     alpha: PositiveNumber | None = Field(
         None, description="α, the weight of the skip connection; null: from the residual rule and the depth."
     )
@@ -77,7 +97,12 @@ class ModelConfig(Section):
     )
     beta_placement: BetaPlacement = Field(
         "published",
-        description="The built-in feed-forward's β: on each matrix, or as β² on `down` alone (`output`).",
+        description="The feed-forward's β: on each matrix, or as β² on `down` alone (`output`).",
+    )
+    init_std: PositiveNumber | None = Field(
+        None,
+        description="Megatron-LM's initialisation in place of the rule's: normal with this deviation, which "
+        "`out` and `down` divide by √(2 × layers).",
     )
     dropout: Number = Field(
         0.0, ge=0, lt=1, description="Dropout probability, on the embeddings and on every branch's output."
@@ -97,6 +122,9 @@ class ModelConfig(Section):
     )
     ffn_class: ClassName | None = Field(
         None, description="Your own feed-forward module, as `package.module:Class`; null: the built-in one."
+    )
+    options: dict[Text, JsonValue] = Field(
+        default_factory=dict, description="Arguments for your own classes, which read `config.options`."
     )
 
     @model_validator(mode="before")
@@ -135,7 +163,7 @@ class ModelConfig(Section):
             raise ValueError(f"model.positions=rope needs an even {key}, not {self.head_width}")
         if self.rope_scaling and self.positions != "rope":
             raise ValueError("model.rope_scaling needs model.positions=rope")
-        if self.alpha is not None and self.rule.stream_norm is None:
+        if self.alpha is not None and not self.has_own_rule and RULES[self.residual].stream_norm is None:
             raise ValueError(f"model.alpha cannot be set with model.residual={self.residual}, which has no α")
         if paired and not self.attend_across_documents:
             raise ValueError(
@@ -144,8 +172,8 @@ class ModelConfig(Section):
         return self
 
     @property
-    def rule(self) -> Rule:
-        return RULES[self.residual]
+    def has_own_rule(self) -> bool:
+        return self.residual not in RULES
 
     @property
     def head_width(self) -> int:
@@ -161,12 +189,17 @@ class ModelConfig(Section):
         return self.kv_heads or self.heads
 
     @property
+    def key_width(self) -> int:
+        """The width of all heads' keys together."""
+        return self.key_heads * self.head_width
+
+    @property
     def ffn_width(self) -> int:
         return self.ffn_hidden or math.ceil(self.ffn_ratio * self.hidden)
 
     @property
     def eps(self) -> float:
-        return self.norm_eps or self.rule.eps
+        return self.norm_eps or (DEFAULT_EPS if self.has_own_rule else RULES[self.residual].eps)
 
     @property
     def norm_bias(self) -> bool:
@@ -181,26 +214,25 @@ class ModelConfig(Section):
     def embedding_std(self) -> float:
         """A DeepNorm stack starts close to the identity, so a tied head scores each input token by about
         hidden × std. A wide model needs a smaller deviation, or its first loss is several times too high."""
-        return min(self.hidden**-0.5, max(8 / self.hidden, 0.005) if self.tie_embeddings else 1)
+        own = min(self.hidden**-0.5, max(8 / self.hidden, 0.005) if self.tie_embeddings else 1)
+        return self.init_std or own
 
     @property
     def stacks(self) -> list[Depth]:
         return stack_depths(self.arch, self.layers, self.encoder_layers)
 
     @property
+    def own_branches(self) -> dict[str, str]:
+        """For each sublayer whose branch is a user's class, the key that names the class."""
+        keys = {"attn": "attention_class", "ffn": "ffn_class"}
+        return {sublayer: key for sublayer, key in keys.items() if getattr(self, key)}
+
+    @property
     def own_classes(self) -> list[str]:
         """The settings that name a user's class, as `key=value`."""
-        names = {"attention_class": self.attention_class, "ffn_class": self.ffn_class}
-        return [f"model.{key}={name}" for key, name in names.items() if name is not None]
+        keys = [*self.own_branches.values(), *["residual"] * self.has_own_rule]
+        return [f"model.{key}={getattr(self, key)}" for key in keys]
 
     def is_masked(self, depth: Depth) -> bool:
         """Whether a stack's self-attention needs a mask tensor: for padding, or for documents' ends."""
         return depth.stack == "encoder" or not self.attend_across_documents
-
-    def constants(self, depth: Depth) -> Constants:
-        own = self.rule.constants(depth)
-        return Constants(self.alpha or own.alpha, self.beta or own.beta)
-
-    def gain(self, role: str, beta: float) -> float:
-        """The factor on a projection's Xavier-normal initial weights. `role` is `q`, `up` and so on."""
-        return self.rule.gain(role, beta, self.beta_placement)

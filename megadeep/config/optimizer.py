@@ -58,9 +58,9 @@ class OptimizerConfig(Section):
     def final_lr(self) -> float:
         return self.lr / 100 if self.min_lr is None else self.min_lr
 
-    def optimizer_of(self, name: str, shape: tuple[int, ...]) -> OptimizerName:
-        """Which optimizer trains a whole tensor, named as in a checkpoint."""
-        return self.name if len(shape) == 2 and ".layers." in name else "adamw"
+    def optimizer_of(self, is_layer_matrix: bool) -> OptimizerName:
+        """Which optimizer trains a tensor."""
+        return self.name if is_layer_matrix else "adamw"
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from megadeep.config.layout import Layout
 from megadeep.config.section import Positive, Section
 from megadeep.schedules.schedule import Schedule, ScheduleName
 
@@ -34,6 +35,9 @@ class ParallelConfig(Section):
     recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
         "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."
     )
+
+    def layout(self, data: int) -> Layout:
+        return Layout(self.tensor, self.pipeline, data)
 
     @property
     def pipeline_schedule(self) -> Schedule:

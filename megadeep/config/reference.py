@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 from megadeep.config.derived import DERIVED_KEYS
 from megadeep.config.loading import sections
 from megadeep.config.phases import PhaseConfig
+from megadeep.config.section import choices
 
 
 def reference() -> str:
@@ -30,13 +31,14 @@ def _default(key: str, field: FieldInfo) -> str:
         return "`runs/NAME`, for a config `NAME.yaml`"
     if field.is_required():
         return "required"
-    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+    default = field.get_default(call_default_factory=True)
+    return f"`{default if isinstance(default, str) else json.dumps(default)}`"
 
 
 def _meaning(field: FieldInfo) -> str:
     if get_origin(field.annotation) is not Literal:
         return str(field.description)
-    return f"{' / '.join(f'`{choice}`' for choice in get_args(field.annotation))}. {field.description}"
+    return f"{choices(*get_args(field.annotation))}. {field.description}"
 
 
 if __name__ == "__main__":

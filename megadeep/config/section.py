@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -53,6 +54,22 @@ def _check_class_name(name: str) -> str:
     if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*", name):
         raise ValueError("must be written package.module:Class")
     return name
+
+
+def one_of_or_own(*built_in: str) -> Callable[[str], str]:
+    """A validator for a key that takes a built-in name, or names the user's own code."""
+
+    def check(name: str) -> str:
+        if name not in built_in and ":" not in name:
+            raise ValueError(f"must be {', '.join(map(repr, built_in))}, or your own as package.module:Name")
+        return name if name in built_in else _check_class_name(name)
+
+    return check
+
+
+def choices(*names: str) -> str:
+    """For a key's description."""
+    return " / ".join(f"`{name}`" for name in names)
 
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]

@@ -12,6 +12,7 @@ from megadeep.config.section import (
     PathOrUrl,
     Positive,
     Section,
+    Text,
     UserPath,
 )
 
@@ -76,6 +77,17 @@ class TrainConfig(Section):
     )
     label_smoothing: Decay = Field(0.0, description="Share of each target spread over the vocabulary.")
     z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")
+    loss_class: ClassName | None = Field(
+        None, description="Your own `megadeep.Loss`, as `package.module:Class`; null: the cross-entropy."
+    )
+    freeze: tuple[Text, ...] = Field(
+        (),
+        description="Tensors that do not train, as globs over whole names, such as `decoder.layers.[0-3].*`.",
+    )
+    benchmarks: dict[Text, UserPath] = Field(
+        default_factory=dict,
+        description="Multiple-choice JSONL files by name, scored at each validation as `benchmark/NAME`.",
+    )
     eval_every: NonNegative = Field(0, description="Steps between validation losses; 0: at the end only.")
     stop_after: NonNegative | None = Field(
         None, description="Save and exit 0 once this step is done; the schedule still spans the whole run."
@@ -87,6 +99,9 @@ class TrainConfig(Section):
         (), description="Your own `megadeep.Callback` classes, each as `package.module:Class`."
     )
     init_from: PathOrUrl | None = Field(None, description="A new run starts with this checkpoint's weights.")
+    init_partial: bool = Field(
+        False, description="`train.init_from` loads only the tensors that match by name and shape."
+    )
     branch_from: PathOrUrl | None = Field(
         None,
         description="A new run starts with this checkpoint's weights, optimizer, step and data position.",

@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import PrivateAttr, model_validator
 
 from megadeep.config.data import DataConfig
+from megadeep.config.layout import Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
@@ -55,6 +56,15 @@ class Config(Section):
         """With padding, and with those that the loss does not count."""
         return self.train.global_batch * self.data.seq_len
 
+    @property
+    def own_code(self) -> list[str]:
+        """The settings that name a user's class or function, as `key=value`. Training imports them all."""
+        train, optimizer = self.train, self.optimizer
+        named = {"train.loss_class": train.loss_class, "optimizer.name": optimizer.name}
+        named["optimizer.schedule"] = optimizer.schedule
+        others = [f"{key}={name}" for key, name in named.items() if name and ":" in name]
+        return [*self.model.own_classes, *others, *(f"train.callbacks={name}" for name in train.callbacks)]
+
     def sections(self) -> dict[str, dict[str, Any]]:
         """The settings as JSON values, without the phases."""
         return self.model_dump(mode="json", exclude={"phases"})
@@ -83,17 +93,17 @@ class Config(Section):
             )
         return self
 
-    def data_degree(self, launched_ranks: int | None) -> int:
-        """How many copies of the model train on a launcher's ranks, or without a launcher (None)."""
+    def layout(self, launched_ranks: int | None = None) -> Layout:
+        """The layout on a launcher's ranks, or without a launcher (None). It is checked against the batch."""
         parallel, train = self.parallel, self.train
-        per_copy = parallel.tensor * parallel.pipeline
+        per_copy = parallel.layout(data=1).ranks
         degree = parallel.data or max(1, (launched_ranks or 0) // per_copy)
         if launched_ranks is not None and launched_ranks != per_copy * degree:
-            layout = f"parallel.tensor={parallel.tensor} × parallel.pipeline={parallel.pipeline}"
+            copy = f"parallel.tensor={parallel.tensor} × parallel.pipeline={parallel.pipeline}"
             need = (
-                f"{layout} × parallel.data={degree} needs {per_copy * degree}"
+                f"{copy} × parallel.data={degree} needs {per_copy * degree}"
                 if parallel.data
-                else f"{layout} needs a multiple of {per_copy}"
+                else f"{copy} needs a multiple of {per_copy}"
             )
             raise UserError(f"the launcher started {launched_ranks} rank(s), but {need}")
         if train.global_batch % (train.micro_batch * degree):
@@ -101,11 +111,12 @@ class Config(Section):
                 f"train.global_batch={train.global_batch} must be a multiple of "
                 f"train.micro_batch={train.micro_batch} × parallel.data={degree}"
             )
-        count = train.global_batch // (train.micro_batch * degree)
+        layout = parallel.layout(degree)
+        count = layout.micro_batches(train.global_batch, train.micro_batch)
         if count < (least := parallel.pipeline_schedule.least_micro_batches):
             raise UserError(
                 f"parallel.schedule={parallel.schedule} needs at least {least // parallel.pipeline} × "
                 f"parallel.pipeline = {least} "
                 f"micro-batches, but train.global_batch / (train.micro_batch × parallel.data) is {count}"
             )
-        return degree
+        return layout

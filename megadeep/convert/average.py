@@ -35,9 +35,7 @@ def average(checkpoints: Sequence[Checkpoint], out: Path, trust_code: bool = Fal
         fields | {"megadeep": __version__, "config": moved_settings(saved, out)}
     )
     parts = [
-        part
-        for name, tensor in saved.tensors.items()
-        for part in in_parts(Shard(name, tensor.shape, range(tensor.numel), tensor.order == "columns"))
+        part for name, tensor in saved.tensors.items() for part in in_parts(Shard.of(tensor.described(name)))
     ]
     state_of = partial(_averaged, checkpoints, latest)
     with new_run(out, continuing(saved, record), latest.tokenizer_definition(), parts, state_of) as (run, _):

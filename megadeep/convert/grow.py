@@ -1,7 +1,10 @@
 """`megadeep grow`: from a checkpoint to the run folder of a deeper model, at the same step."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
@@ -19,6 +22,8 @@ from megadeep.convert.run_folder import (
 )
 from megadeep.convert.tensors import grown_state
 from megadeep.errors import UserError
+from megadeep.model.own.classes import OwnClass
+from megadeep.model.own.rule_trial import try_rule
 from megadeep.optim.scaling import Scaling
 from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard
@@ -51,13 +56,12 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
     record = _grown_record(saved, settings, config)
     origins = Origins(saved.spec, record.spec, growth.method)
     checkpoint.check_sizes()
-    if config.model.own_classes:
-        checkpoint.check_own_layers(whole_tensors(saved.spec))
+    fields, shards = continuing(saved, record), whole_tensors(record.spec)
+    origin_of = {shard: origins.of(shard.tensor) for shard in shards}
 
     def state_of(shards: list[Shard]) -> list[OptimizerShard]:
-        return grown_state(checkpoint, {shard: origins.of(shard.name) for shard in shards}, config.run.seed)
+        return grown_state(checkpoint, {shard: origin_of[shard] for shard in shards}, config.run.seed)
 
-    fields, shards = continuing(saved, record), whole_tensors(record.spec)
     with new_run(out, fields, checkpoint.tokenizer_definition(), shards, state_of) as (run, grown):
         change = logit_change(checkpoint, grown) if growth.method == "insert" else None
         run.event(
@@ -89,7 +93,11 @@ def _new_depths(model: ModelConfig, growth: Growth) -> dict[str, int]:
 def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: Config) -> RunRecord:
     """α, β and the multipliers are those of the new depth."""
     fields = saved.model_dump(include=set(RunRecord.model_fields))
-    constants = {depth.stack: config.model.constants(depth) for depth in config.model.stacks}
-    fields |= {"megadeep": __version__, "config": settings, "constants": constants}
+    traces = saved.traces
+    if config.model.has_own_rule:  # Its constants and its instances depend on the depth.
+        traces = replace(traces, rule=try_rule(OwnClass("residual", config.model), torch.device("cpu"))[0])
+    spec = replace(saved.spec, config=config.model, constants=None, traces=traces)
+    constants = {depth.stack: spec.constants_of(depth) for depth in config.model.stacks}
+    fields |= {"megadeep": __version__, "config": settings, "constants": constants, "traces": traces}
     record = RunRecord.model_validate(fields)
-    return record.with_scaling(Scaling.new(config.model, config.optimizer))
+    return record.with_scaling(Scaling.new(record.spec, config.optimizer))

@@ -1,10 +1,12 @@
 """Where each tensor of a deeper model comes from. docs/growing.md gives the reasoning."""
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from megadeep.config.model import ModelConfig
+from megadeep.description.tensors import TensorSpec
 from megadeep.errors import UserError
 from megadeep.model.spec import ModelSpec
+from megadeep.rules import Depth
 
 Method = Literal["insert", "stack"]
 _WRITE_THE_STREAM = ("out", "down")
@@ -17,78 +19,86 @@ class Origin(NamedTuple):
     A fresh tensor's `source` is an old one in the same role, whose gradients have about the same size.
     """
 
-    source: str
+    source: TensorSpec
     factor: float = 1.0
     fresh: bool = False
 
 
 class Origins:
-    """Maps the tensor names of the `new` model to the `old` one's."""
+    """Maps the tensors of the `new` model to the `old` one's."""
 
     def __init__(self, old: ModelSpec, new: ModelSpec, method: Method) -> None:
-        self.config, self.method = old.config, method
+        self.old, self.config, self.rule, self.method = old, old.config, old.rule, method
+        self._old_layer = lru_cache(1)(self._tensors_of)
         if method == "insert":
-            _refuse_insertion(old.config)
+            _refuse_insertion(old)
         pairs = list(zip(old.config.stacks, new.config.stacks, strict=True))
-        self.layers = {str(was.stack): (was.layers, now.layers) for was, now in pairs}
+        self.depths = {str(was.stack): (was, now) for was, now in pairs}
+        self.layers = {stack: (was.layers, now.layers) for stack, (was, now) in self.depths.items()}
         self.alpha_ratios = {
             str(was.stack): new.constants_of(now).alpha / old.constants_of(was).alpha for was, now in pairs
         }
         self.last_stack = str(pairs[-1][0].stack)
         # Bare embeddings are so small that eps counts in the first norm, which then notices a larger α.
         # So they shrink as α grows, and that norm reads what it always did.
-        bare = not (self.config.has_embed_norm or self.config.rule.input_norm)
+        bare = not (self.config.has_embed_norm or self.rule.input_norm)
         self.embedding_factor = 1 / self.alpha_ratios[self.last_stack] if bare and method == "insert" else 1.0
 
-    def of(self, name: str) -> Origin:
-        stack, in_a_layer, place = name.partition(".layers.")
-        if not in_a_layer:
-            embeds = name == "embed.tokens.weight" or name.endswith(".positions.weight")
-            return Origin(name, self.embedding_factor if embeds else 1.0)
-        number, _, part = place.partition(".")
-        return (self._inserted if self.method == "insert" else self._stacked)(stack, int(number), part)
+    def of(self, tensor: TensorSpec) -> Origin:
+        if tensor.layer is None:
+            return Origin(tensor, self.embedding_factor if tensor.role in ("tokens", "positions") else 1.0)
+        return (self._inserted if self.method == "insert" else self._stacked)(tensor, tensor.layer)
 
-    def _stacked(self, stack: str, number: int, part: str) -> Origin:
+    def _stacked(self, tensor: TensorSpec, number: int) -> Origin:
         """The old stack over and over. A last, incomplete copy is of its top layers."""
-        was, now = self.layers[stack]
-        old = number % was if number < now - now % was else number - now + was
-        if self._lacks(old, part):
-            return Origin(f"{stack}.layers.0.{part.replace('attn', 'ffn')}", fresh=True)
-        return Origin(f"{stack}.layers.{old}.{part}")
+        was, now = self.layers[str(tensor.stack)]
+        return self._in_layer(number % was if number < now - now % was else number - now + was, tensor)
 
-    def _inserted(self, stack: str, number: int, part: str) -> Origin:
+    def _inserted(self, tensor: TensorSpec, number: int) -> Origin:
         """Each old layer is followed by its even share of the new ones, whose branches add nothing."""
+        stack, role = str(tensor.stack), tensor.role
         was, now = self.layers[stack]
         before, old, after = ((number + offset) * was // now for offset in (-1, 0, 1))
-        is_old, source = before < old, f"{stack}.layers.{old}.{part}"
-        if self._lacks(old, part):
-            return Origin(f"{stack}.layers.0.{part.replace('attn', 'ffn')}", fresh=True)
-        if part.startswith("ffn_norm.") and self.config.rule.stream_norm:
+        source, _, is_lacking = origin = self._in_layer(old, tensor)
+        if is_lacking:
+            return origin
+        if (tensor.sublayer, role) == ("ffn", "stream_norm"):
             # A norm leaves the stream as it is only if no weight and bias have acted on it, so these go last.
             meets_tied_head = self.config.tie_embeddings and (stack, number) == (self.last_stack, now - 1)
             factor = 1 / self.embedding_factor if meets_tied_head else 1.0
             return Origin(source, factor, fresh=after == old)
-        sublayer, role, *_ = part.split(".")
-        if not is_old:
+        if before == old:
             return Origin(source, 0.0 if role in _WRITE_THE_STREAM else 1.0, fresh=True)
-        stream = self.embedding_factor if (number, sublayer) == (0, "attn") else 1.0
+        stream = self.embedding_factor if (number, tensor.sublayer) == (0, "attn") else 1.0
         if role in _WRITE_THE_STREAM:
-            keeps_alpha = self.config.rule.gentle_first_layer and number == 0
+            keeps_alpha = self.rule.gentle_first_layer and number == 0
             return Origin(source, 1.0 if keeps_alpha else stream * self.alpha_ratios[stack])
-        return Origin(source, 1 / stream if role in _READ_THE_STREAM and part.endswith(".weight") else 1.0)
+        return Origin(source, 1 / stream if role in _READ_THE_STREAM and tensor.kind == "matrix" else 1.0)
 
-    def _lacks(self, old_layer: int, part: str) -> bool:
-        return self.config.rule.gentle_first_layer and old_layer == 0 and part.startswith("attn_norm.")
+    def _in_layer(self, number: int, tensor: TensorSpec) -> Origin:
+        """The same tensor in an old layer or, for a norm that a gentle first layer lacks, a fresh one."""
+        theirs = self._old_layer(self.depths[str(tensor.stack)][0], number)
+        if (source := theirs.get(tensor.local_name)) and source.shape == tensor.shape:
+            return Origin(source)
+        if self.config.has_own_rule:
+            raise UserError(
+                f"model.residual={self.config.residual} gives {tensor.name} no equal in layer {number}, "
+                "which it would be copied from; grow needs a rule whose layers have the same parameters"
+            )
+        alike = (each for each in theirs.values() if (each.role, each.kind) == (tensor.role, tensor.kind))
+        return Origin([*alike][-1], fresh=True)
+
+    def _tensors_of(self, depth: Depth, number: int) -> dict[str, TensorSpec]:
+        return {each.local_name: each for each in self.old.layer_tensors(depth, number)}
 
 
-def _refuse_insertion(config: ModelConfig) -> None:
-    if config.rule.stream_norm == "skip":
+def _refuse_insertion(spec: ModelSpec) -> None:
+    if own := spec.config.own_classes:
         raise UserError(
-            f"--method insert cannot keep the function under model.residual={config.residual}, whose "
-            "branches read the stream before its norm; use --method stack"
+            f"--method insert cannot tell which weights of {own[0]} make its output; use --method stack"
         )
-    if config.own_classes:
+    if spec.rule.stream_norm == "skip":
         raise UserError(
-            f"--method insert cannot tell which weights of {config.own_classes[0]} make its output; "
-            "use --method stack"
+            f"--method insert cannot keep the function under model.residual={spec.config.residual}, whose "
+            "branches read the stream before its norm; use --method stack"
         )

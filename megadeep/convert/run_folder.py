@@ -14,13 +14,10 @@ from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store
 from megadeep.config.loading import phase_configs, resolve_config
 from megadeep.export.folder import new_folder
-from megadeep.model.cuts import plan_stages
-from megadeep.model.runtime import Runtime
+from megadeep.model.own.trust import require_trust
 from megadeep.model.spec import ModelSpec
-from megadeep.model.stage import Stage
-from megadeep.model.trust import require_trust
 from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.shard import Shard, slots_of
+from megadeep.parallel.shard import Shard
 from megadeep.train.history import settle
 from megadeep.train.run_folder import RunFolder
 
@@ -45,9 +42,8 @@ def require_trust_in_settings(checkpoint: Checkpoint, trust_code: bool) -> None:
     """The new folder's config takes over each class that the checkpoint names, and training imports them."""
     saved = checkpoint.manifest
     configs = phase_configs(resolve_config(saved.config | {"phases": saved.phases}, []))
-    callbacks = dict.fromkeys(name for config in configs for name in config.train.callbacks)
-    for config in configs:
-        require_trust(config.model, trust_code, checkpoint.folder, callbacks)
+    own_code = dict.fromkeys(setting for config in configs for setting in config.own_code)
+    require_trust(list(own_code), trust_code, checkpoint.folder)
 
 
 def continuing(saved: Manifest, record: RunRecord) -> dict[str, Any]:
@@ -105,8 +101,7 @@ def new_run(
 
 
 def whole_tensors(spec: ModelSpec) -> list[Shard]:
-    stage = Stage(spec, plan_stages(spec, 1), Runtime())
-    return [shard for slot in slots_of(stage) for shard in slot.shards]
+    return [Shard.of(tensor) for tensor in spec.tensors()]
 
 
 def in_parts(shard: Shard) -> list[Shard]:

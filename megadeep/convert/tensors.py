@@ -15,7 +15,7 @@ _POWER_OF_FACTOR = {"weight": 1, "exp_avg": -1, "momentum": -1, "exp_avg_sq": -2
 
 
 def grown_state(checkpoint: Checkpoint, origins: dict[Shard, Origin], seed: int) -> list[OptimizerShard]:
-    sources = {shard: replace(shard, name=origin.source) for shard, origin in origins.items()}
+    sources = {shard: replace(shard, tensor=origin.source) for shard, origin in origins.items()}
     states = {
         shard: {kind: torch.zeros(len(shard.span)) for kind in checkpoint.record_of(source).kinds}
         for shard, source in sources.items()

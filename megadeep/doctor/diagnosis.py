@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from megadeep import ops
+from megadeep.config.layout import Layout
 from megadeep.config.training import RunConfig
 from megadeep.config.whole import Config
 from megadeep.doctor.links import measure_links
 from megadeep.errors import RunError, UserError
 from megadeep.optim.adam import describe_adam
-from megadeep.parallel.layout import Layout
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch, usable_cores
 from megadeep.runtime.session import session
@@ -63,7 +63,7 @@ def diagnose_job(load_config: Callable[[], Config | None], launch: Launch) -> di
 def _layout(config: Config | None, hosts: list[str]) -> Layout:
     """Without a config, a host is a tensor group and a stage, so that both kinds of link are measured."""
     if config is not None:
-        return Layout(config.parallel.tensor, config.parallel.pipeline, config.data_degree(len(hosts)))
+        return config.layout(len(hosts))
     on_each = math.gcd(*Counter(hosts).values())
     return Layout(on_each, len(hosts) // on_each)
 

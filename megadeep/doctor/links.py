@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megadeep.parallel.groups import own_group
-from megadeep.parallel.layout import Layout
+from megadeep.config.layout import AXES, Layout
+from megadeep.parallel.mesh import Mesh
 from megadeep.world import World
 
 _PAYLOAD_BYTES = {"cpu": 1 << 22, "cuda": 1 << 27}
@@ -20,17 +20,17 @@ Exchange = Callable[[Tensor], bool]  # says whether the right values arrived
 
 def measure_links(layout: Layout, device: torch.device, world: World) -> list[dict[str, Any]]:
     """All ranks call it, and get all records."""
-    found = []
-    for kind, groups in (("tensor", layout.tensor_groups()), ("data", layout.data_groups())):
-        if (count := len(groups[0])) > 1:
-            ranks = next(ranks for ranks in groups if world.rank in ranks)
-            summing = _summing(own_group(groups), count)
-            found.append(_measure(kind, ranks, summing, 2 * (count - 1) / count, device))
-    stride, stage = layout.ranks // layout.pipeline, layout.stage_of(world.rank)
+    found, mesh = [], Mesh(layout, world.rank)
+    for axis in (axis for axis in reversed(AXES) if axis != "pipeline"):
+        if (count := mesh.size(axis)) > 1:
+            summing = _summing(mesh.group(axis), count)
+            found.append(_measure(axis, mesh.members(axis), summing, 2 * (count - 1) / count, device))
+    line, stage = mesh.members("pipeline"), mesh.index("pipeline")
     for turn in (0, 1):  # Each stage talks to one neighbour at a time.
-        peer = world.rank + (stride if stage % 2 == turn else -stride)
+        neighbour = stage + (1 if stage % 2 == turn else -1)
         world.barrier()
-        if 0 <= peer < layout.ranks:
+        if 0 <= neighbour < len(line):
+            peer = line[neighbour]
             found.append(
                 _measure("pipeline", sorted([world.rank, peer]), _echoing(world.rank, peer), 2, device)
             )

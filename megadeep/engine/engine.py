@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.profiler import record_function
 
+from megadeep.config.layout import AXES, BATCH, REPLICAS, Layout
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
 from megadeep.config.training import TrainConfig
@@ -15,14 +16,14 @@ from megadeep.engine import drift, messages
 from megadeep.engine.evaluation import Evaluator
 from megadeep.engine.instructions import RankSchedule
 from megadeep.engine.layer_signals import LayerSignals
-from megadeep.engine.pipeline import HookedEngine, StageModule, UpdateHooks
+from megadeep.engine.pipeline import HookedEngine, UpdateHooks
 from megadeep.engine.results import Fault, StepResult
 from megadeep.engine.stage_passes import StagePasses, describe_schedule
 from megadeep.engine.update import Update
 from megadeep.garbage import without_collections
 from megadeep.graphs.stage_graphs import StageGraphs
 from megadeep.model.context import uses_offsets
-from megadeep.model.cuts import plan_ranks
+from megadeep.model.cuts import plan_ranks, token_holders
 from megadeep.model.flops import training_flops
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
@@ -30,12 +31,11 @@ from megadeep.model.stage import MicroBatch, Stage
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.optim.buckets import plan_buckets
 from megadeep.optim.overlap import Overlap
-from megadeep.optim.replicas import ReplicaGroups, embedding_group, stage_group
+from megadeep.optim.replicas import ReplicaGroups
 from megadeep.optim.scaling import Scaling
 from megadeep.optim.sharded import ShardedOptimizer
 from megadeep.optim.state import OptimizerShard
-from megadeep.parallel.collectives import TensorGroup
-from megadeep.parallel.layout import Layout
+from megadeep.parallel.mesh import Mesh
 from megadeep.runtime.compute import Compute
 from megadeep.schedules.transfers import training_program
 from megadeep.world import World
@@ -56,45 +56,38 @@ class Engine:
     ) -> None:
         """`scaling`, such as a stored run's, replaces the multipliers that follow from `optimizer`."""
         self.spec, self.train, self.compute = spec, train, compute
-        self.scaling = scaling or Scaling.new(spec.config, optimizer, spec.constants)
-        rank, device = dist.get_rank(), compute.device
-        self.data_rank, self.stage_number = layout.data_rank_of(rank), layout.stage_of(rank)
-        module, schedule = StageModule(layout, device), parallel.pipeline_schedule
+        self.scaling = scaling or Scaling.new(spec, optimizer)
+        mesh, device, schedule = Mesh(layout, dist.get_rank()), compute.device, parallel.pipeline_schedule
+        self.mesh, self.stage_number = mesh, mesh.index("pipeline")
 
-        group = TensorGroup(rank % layout.tensor, layout.tensor, module.tensor_group, parallel.splits_tokens)
+        group = mesh.tensor_group(parallel.sequence)
         runtime = Runtime(group, compute.dtype, compute.backend, parallel.recompute_every, train.compile)
         self.plans = plan_ranks(spec, parallel)
         self.stage = Stage(spec, self.plans[self.stage_number], runtime)
         self.reads_data = self.stage_number == 0 or self.stage.plans[-1].last
         self.reads_data |= uses_offsets(spec.config, device, compute.dtype)  # to count the documents
-        self.evaluator = Evaluator(self.stage, layout, (train.micro_batch, spec.seq_len), schedule)
-        stages = embedding_group(layout, self.plans, spec.config.tie_embeddings)
-        shares_matrices = optimizer.name == "muon" and layout.tensor > 1
-        self.replicas = ReplicaGroups(
-            module.data_group,
-            group,
-            stage_group(layout) if shares_matrices else None,
-            stages,
-            self.stage_number == 0,
+        self.evaluator = Evaluator(self.stage, mesh, (train.micro_batch, spec.seq_len), schedule)
+        self.replicas = ReplicaGroups.of(
+            mesh, group, token_holders(spec, self.plans), optimizer.name == "muon"
         )
 
-        buckets = plan_buckets(self.stage.plans, layout.data)
+        buckets = plan_buckets(self.stage.plans, mesh.size(*REPLICAS))
         self.optimizer = ShardedOptimizer(self.stage, buckets, self.replicas, optimizer, self.scaling, device)
         self.overlap = Overlap(
             buckets, self.optimizer.memory, self.replicas, self.stage.deferral.run, parallel.overlap
         )
         self.stage.watch(self.overlap)
-        self.signals = LayerSignals(self.stage, self.optimizer.memory, self.data_rank)
-        self.micro_batches = train.global_batch // (train.micro_batch * layout.data)
-        self.update = Update(
-            self.optimizer, self.signals, train.global_batch * spec.seq_len, optimizer.clip_norm
-        )
+        self.signals = LayerSignals(self.stage, self.optimizer.memory, mesh.index(*REPLICAS))
+        self.micro_batches = layout.micro_batches(train.global_batch, train.micro_batch)
+        shape = train.global_batch, spec.seq_len
+        self.update = Update(self.optimizer, self.signals, shape, optimizer.clip_norm, spec.traces.losses)
+        self.stage.added_losses = self.update.added_losses if spec.config.own_branches else None
         self.passes = StagePasses(self.stage, train, self.update.totals, schedule.defers_weights)
         self.passes.loss_weight = self.update.loss_weight
         self.schedule_description = describe_schedule(schedule, self.stage)
         steps = RankSchedule(schedule, self.micro_batches, self.passes, self.evaluator.links)
         self.pipeline = HookedEngine(
-            module, steps, UpdateHooks(self.overlap.finish_reduction, self.update.run), train
+            mesh, device, steps, UpdateHooks(self.overlap.finish_reduction, self.update.run), train
         )
         if schedule.defers_weights:
             self.stage.allow_deferral()
@@ -150,8 +143,8 @@ class Engine:
 
         The host waits for the device once. When it returns, the new weights may still be on their way.
         """
-        counts_flops = self.stage_number == 0 and self.replicas.tensor.rank == 0
-        self.update.begin(lr, float(training_flops(self.spec, batches)) if counts_flops else 0.0)
+        # Of the ranks that run the same sequences, one counts them.
+        counted = batches if self.mesh.index(*(set(AXES) - set(BATCH))) == 0 else []
         if monitored:
             self.signals.begin()
         graphs = (
@@ -159,16 +152,17 @@ class Engine:
         )
         # Collections would take an eighth of a step of 5,000 layers.
         with self.stage.expecting(batches), without_collections(), graphs:
+            self.update.begin(lr, training_flops(self.spec, counted) if counted else 0, counted)
             self.overlap.begin_step(self.micro_batches)
             self.pipeline.run_step((messages.pack(inputs), targets) for inputs, targets in batches)
-        loss, grad_norm, tokens, skipped, flops = self.update.outcome
+        loss, grad_norm, tokens, skipped, flops, added_losses = self.update.outcome
         layers = self.signals.end() if self.signals.active else []
         with record_function(OPTIMIZER):
             if not skipped:
                 self.overlap.publish_weights()
             self.optimizer.clear_gradients()  # beside the first all-gathers
         fault = self._find_fault(batches, loss, layers) if skipped else None
-        return StepResult(loss, grad_norm, tokens, layers if monitored else [], fault, flops)
+        return StepResult(loss, grad_norm, tokens, layers if monitored else [], fault, flops, added_losses)
 
     def evaluate(self, batches: Iterable[MicroBatch], count: int) -> float:
         """The mean cross-entropy over `count` micro-batches on each data rank. No state changes."""

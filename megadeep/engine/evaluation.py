@@ -11,7 +11,7 @@ from torch import Tensor
 from megadeep.engine import messages
 from megadeep.engine.links import Links
 from megadeep.model.stage import MicroBatch, Stage
-from megadeep.parallel.layout import Layout
+from megadeep.parallel.mesh import Mesh
 from megadeep.schedules.schedule import Schedule
 from megadeep.schedules.transfers import Transfer, evaluation_program
 
@@ -22,11 +22,14 @@ class Evaluator:
     """Runs forward passes through the pipeline. Building it is collective, and makes a process group."""
 
     def __init__(
-        self, stage: Stage, layout: Layout, shape: tuple[int, int], schedule: Schedule | None = None
+        self, stage: Stage, mesh: Mesh, shape: tuple[int, int], schedule: Schedule | None = None
     ) -> None:
         """`shape` is a micro-batch's: sequences, and tokens in each. By default a rank holds one stage."""
-        self.stage, self.layout, self.shape = stage, layout, shape
-        self.schedule, self.links = schedule or Schedule(ranks=layout.pipeline), Links(stage, layout, shape)
+        self.stage, self.mesh, self.shape = stage, mesh, shape
+        self.schedule, self.links = (
+            schedule or Schedule(ranks=mesh.size("pipeline")),
+            Links(stage, mesh, shape),
+        )
 
     def connect(self) -> None:
         """On GPUs, uses each link and group of an evaluation once, as `Engine.connect` does for a step."""

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from megadeep.model.cuts import streams_crossing
 from megadeep.model.stage import Stage
 from megadeep.monitor.time_shares import PIPELINE_WAIT
 from megadeep.ops import compat
-from megadeep.parallel.groups import own_group
-from megadeep.parallel.layout import Layout
+from megadeep.parallel.mesh import Mesh
 from megadeep.schedules.orders import Kind, Pass
 from megadeep.schedules.transfers import Program, Transfer
 
@@ -24,15 +24,17 @@ _OPEN_SENDS = 4
 class Links:
     """Carries the result of a pass to the pass that reads it. Building it is collective."""
 
-    def __init__(self, stage: Stage, layout: Layout, shape: tuple[int, int]) -> None:
+    def __init__(self, stage: Stage, mesh: Mesh, shape: tuple[int, int]) -> None:
         """`shape` is a micro-batch's: its sequences, and the tokens in each."""
         self.stage, self.shape, self.device = stage, shape, stage.runtime.backend.device
-        rank, self.group = dist.get_rank(), stage.runtime.group
-        self.place = layout.stage_of(rank)
-        self.ranks = next(ranks for ranks in layout.pipeline_groups() if rank in ranks)
+        self.group, self.place, self.ranks = (
+            stage.runtime.group,
+            mesh.index("pipeline"),
+            mesh.members("pipeline"),
+        )
         # NCCL runs a pair's transfers in one group one by one. With a group for each direction, a receive
         # that has begun early holds up no send.
-        self._to_earlier = own_group(layout.pipeline_groups()) if layout.pipeline > 1 else None
+        self._to_earlier = mesh.new_group("pipeline") if self.ranks[1:] else None
         # Tensor ranks that all hold the whole stream send a part each, and gather it over their faster links.
         self._parts = 1 if self.group.sequence else self.group.size
         self._results: dict[Pass, Tensor] = {}
@@ -119,10 +121,8 @@ class Links:
         return stream.view(self._parts, -1)[self.group.rank % self._parts]
 
     def _empty_input(self, target: Pass) -> Tensor:
-        """Between decoder stages, the encoder's output travels behind the stream."""
-        parts = list(self.stage.plans[target.chunk].layers.items())
-        depth, layers = parts[0 if target.kind == "forward" else -1]
-        streams = 1 + (depth.has_cross_attention and (target.kind != "forward" or layers.start > 0))
+        entering, leaving = streams_crossing(self.stage.spec, self.stage.plans[target.chunk])
+        streams = entering if target.kind == "forward" else leaving
         rows = self.shape[0] * self.shape[1] * self._parts // self.group.size
         hidden = self.stage.spec.config.hidden
         return torch.empty(streams * rows, hidden, dtype=torch.float32, device=self.device)

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator, set_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.pipe.schedule import OptimizerStep, ReduceGrads
-from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
 from torch.profiler import record_function
 
+from megadeep.config.layout import BATCH
 from megadeep.config.training import TrainConfig
 from megadeep.engine.instructions import OUR_INSTRUCTIONS, RankSchedule
 from megadeep.garbage import sparing_older_objects
 from megadeep.monitor.time_shares import OPTIMIZER
-from megadeep.parallel.layout import Layout
+from megadeep.parallel.mesh import Mesh
 
 # Its own handler keeps the stdout that it was imported under, which a later run may have closed.
 deepspeed.utils.logger.handlers = [logging.lastResort]
@@ -46,16 +46,36 @@ def _adopt_process_group(device: torch.device) -> None:
     deepspeed.init_distributed()
 
 
-class StageModule(PipelineModule):
-    """DeepSpeed's view of a stage, which is empty. It makes the process groups."""
+class MeshGrid(PipelineParallelGrid):
+    """Our mesh, as DeepSpeed's engine reads it. The base class would make process groups of its own."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        _adopt_process_group(device)
-        grid = PipeModelDataParallelTopology(layout.pipeline, layout.tensor, layout.data)
-        with redirect_stdout(io.StringIO()):
-            super().__init__([nn.Identity()] * layout.pipeline, topology=grid, partition_method="uniform")
-        self.tensor_group: dist.ProcessGroup = self.mpu().get_slice_parallel_group()
-        self.data_group: dist.ProcessGroup = self.mpu().get_data_parallel_group()
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.global_rank = mesh, mesh.rank
+        self.pipe_parallel_size, self.stage_id = mesh.size("pipeline"), mesh.index("pipeline")
+        self.data_parallel_size, self.data_parallel_id = mesh.size(*BATCH), mesh.index(*BATCH)
+        self.dp_proc_group, self.dp_group = mesh.group(*BATCH), mesh.members(*BATCH)
+        # It sees no parameters, so it has nothing that is split.
+        self.model_parallel_size = self.slice_parallel_size = self.ds_model_world_size = 1
+        self.ds_model_rank, self.ds_model_proc_group = 0, None
+
+    def get_stage_id(self) -> int:
+        return int(self.stage_id)
+
+    def get_slice_parallel_rank(self) -> int:
+        return 0
+
+    def stage_to_global(self, stage_id: int) -> int:
+        return self.mesh.members("pipeline")[stage_id]
+
+
+class StageModule(PipelineModule):
+    """DeepSpeed's view of a stage, which is empty."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        nn.Module.__init__(self)
+        self._grid, self._local_start, self._local_stop = MeshGrid(mesh), 0, 0
+        self.tied_comms: dict[str, Any] = {}
+        self.loss_fn, self.activation_checkpoint_interval, self.dynamic_shape = None, 0, False
 
 
 class UpdateHooks(NamedTuple):
@@ -70,9 +90,10 @@ class HookedEngine(PipelineEngine):
     """DeepSpeed's step, over our schedules. It sees no parameters, so it never loops over them."""
 
     def __init__(
-        self, module: StageModule, schedule: RankSchedule, hooks: UpdateHooks, train: TrainConfig
+        self, mesh: Mesh, device: torch.device, schedule: RankSchedule, hooks: UpdateHooks, train: TrainConfig
     ) -> None:
-        self.schedule = schedule
+        _adopt_process_group(device)
+        self.schedule, module = schedule, StageModule(mesh)
         settings = {
             "train_batch_size": train.global_batch,
             "train_micro_batch_size_per_gpu": train.micro_batch,

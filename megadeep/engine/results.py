@@ -1,6 +1,7 @@
 """What a step comes back with. It is the same on every rank."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 
@@ -24,9 +25,10 @@ class Fault(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    loss: float  # the mean over the whole batch's counted tokens
+    loss: float  # the mean over the whole batch's counted tokens, plus the added losses
     grad_norm: float  # of the whole model, before clipping
     tokens: int
     layers: list[dict[str, Any]]  # on a monitored step
     fault: Fault | None  # if set, no rank changed a weight
     flops: float  # of the whole batch's forward and backward passes, as MFU counts them
+    added_losses: Mapping[str, float] = {}  # the terms of `loss` that layers have added, by name

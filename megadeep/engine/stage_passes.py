@@ -60,5 +60,5 @@ def describe_schedule(schedule: Schedule, stage: Stage) -> str:
         return f"{schedule}; under {cause} it defers no weight gradient, and is no faster than interleaved"
     kept = ["the head"]
     kept += ["recomputed layers"] if stage.runtime.recompute_every else []
-    kept += ["your own classes"] if stage.spec.config.own_classes else []
+    kept += ["your own classes"] if stage.spec.config.own_branches else []
     return f"{schedule}; it defers weight gradients, except those of {' and '.join(kept)}"

@@ -1,59 +1,78 @@
 """The end of a step: one all-reduce and one read tell every rank whether to update, and at what scale."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from megadeep.engine.layer_signals import LayerSignals
+from megadeep.model.own.losses import AddedLosses
+from megadeep.model.stage import MicroBatch
 from megadeep.optim.sharded import ShardedOptimizer
 
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 class Outcome(NamedTuple):
-    loss: float = 0.0  # the mean over the whole batch's counted tokens
+    loss: float = 0.0  # the mean over the whole batch's counted tokens, plus the added losses
     grad_norm: float = 0.0  # of that mean, before clipping
     tokens: int = 0
     skipped: bool = False  # because one of the first two is not finite
     flops: float = 0.0
+    added_losses: Mapping[str, float] = {}
 
 
 class Update:
     """Turns the reduced gradients into an update. It is collective."""
 
     def __init__(
-        self, optimizer: ShardedOptimizer, signals: LayerSignals, batch_tokens: int, clip_norm: float
+        self,
+        optimizer: ShardedOptimizer,
+        signals: LayerSignals,
+        batch_shape: tuple[int, int],
+        clip_norm: float,
+        added_names: tuple[str, ...] = (),
     ) -> None:
-        self.optimizer, self.signals, self.batch_tokens, self.clip_norm = (
-            optimizer,
-            signals,
-            batch_tokens,
-            clip_norm,
-        )
+        """`batch_shape` is the whole batch's. `added_names` are those of the losses that the layers add."""
+        self.optimizer, self.signals, self.clip_norm = optimizer, signals, clip_norm
+        self.sequences, self.batch_tokens = batch_shape[0], math.prod(batch_shape)
         # No rank knows beforehand how many of the batch's tokens count. The passes assume that all do.
-        self.loss_weight = 1 / batch_tokens
-        self.sums = torch.zeros(4, dtype=torch.float64, device=optimizer.memory[0].weights.device)
+        self.loss_weight = 1 / self.batch_tokens
+        device = optimizer.memory[0].weights.device
+        self.sums = torch.zeros(4 + len(added_names), dtype=torch.float64, device=device)
         self.totals = self.sums[:2]  # the passes add [loss, counted tokens]
-        self._squared_norm, self._flops = self.sums[2:]
+        self._squared_norm, self._flops = self.sums[2:4]
+        weight = torch.full((), 1 / self.sequences, device=device)
+        self.added_losses = AddedLosses(added_names, self.sums[4:], weight)
         self.lr, self.outcome = 0.0, Outcome()
 
-    def begin(self, lr: float, flops: float) -> None:
-        """`flops` is this rank's term of the whole batch's."""
+    def begin(self, lr: float, flops: int, counted: Sequence[MicroBatch]) -> None:
+        """`flops` and `counted` are this rank's terms of the whole batch's FLOPs and micro-batches."""
         self.lr = lr
+        if self.added_losses.names:
+            self._weigh_added_losses(sum(int((targets >= 0).sum()) for _, targets in counted))
         self.sums.zero_()
         if flops:
-            self._flops.fill_(flops)
+            self._flops.fill_(float(flops))
+
+    def _weigh_added_losses(self, own_tokens: int) -> None:
+        """They are means over sequences, so their weight must undo the scale that `run` applies."""
+        dist.all_reduce(self.sums.fill_(own_tokens))
+        self.added_losses.weight.copy_(self.sums[0].clamp(min=1) / (self.batch_tokens * self.sequences))
 
     def run(self) -> None:
         self.optimizer.add_squared_norm(self._squared_norm)
         dist.all_reduce(self.sums)
-        loss, tokens, squared_norm, flops = self.sums.tolist()
-        scale = self.batch_tokens / max(tokens, 1)
+        total, tokens, squared_norm, flops, *terms = self.sums.tolist()
+        added = {
+            name: term / self.sequences for name, term in zip(self.added_losses.names, terms, strict=True)
+        }
+        loss, scale = total / max(tokens, 1) + sum(added.values()), self.batch_tokens / max(tokens, 1)
         norm = scale * math.sqrt(squared_norm)
         skipped = not math.isfinite(loss + norm)
-        self.outcome = Outcome(loss / max(tokens, 1), norm, int(tokens), skipped, flops)
+        self.outcome = Outcome(loss, norm, int(tokens), skipped, flops, added)
         if self.outcome.skipped and not self.signals.active:  # They say where the gradient went wrong.
             self.signals.begin()
         if self.signals.active:

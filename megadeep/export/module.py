@@ -12,8 +12,8 @@ from megadeep.checkpoint.rank_file import RankFile
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
 from megadeep.export.folder import new_folder
+from megadeep.model.own.trust import require_trust
 from megadeep.model.transformer import Transformer
-from megadeep.model.trust import require_trust
 from megadeep.ops.compat import torch_defaults
 from megadeep.optim.state import KINDS, OptimizerShard
 from megadeep.parallel.shard import Shard, slots_of
@@ -26,7 +26,7 @@ class LoadedTransformer(Transformer):
 
     def __init__(self, checkpoint: Checkpoint, trust_code: bool = False) -> None:
         manifest = checkpoint.manifest
-        require_trust(manifest.spec.config, trust_code, checkpoint.folder)
+        require_trust(manifest.spec.config.own_classes, trust_code, checkpoint.folder)
         checkpoint.check_sizes()
 
         def vet(shards: list[Shard]) -> None:

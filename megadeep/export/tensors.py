@@ -17,9 +17,9 @@ from megadeep.checkpoint.manifest import TOKENIZER, stored_name
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.export.folder import new_folder
 from megadeep.model.cuts import plan_stages
+from megadeep.model.own.trust import require_trust
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Stage
-from megadeep.model.trust import require_trust
 from megadeep.parallel.shard import slots_of
 
 MAX_FILE_BYTES = 5_000_000_000
@@ -66,7 +66,7 @@ def _shapes(checkpoint: Checkpoint, trust_code: bool) -> Shapes:
     """A user's parameter is stored flat unless it has one or two dimensions. Its class knows its shape."""
     spec = checkpoint.manifest.spec
     shapes = {name: record.shape for name, record in checkpoint.manifest.tensors.items()}
-    require_trust(spec.config, trust_code, checkpoint.folder)
+    require_trust(spec.config.own_classes, trust_code, checkpoint.folder)
     if spec.config.own_classes:
         for slot in slots_of(Stage(spec, plan_stages(spec, 1), Runtime())):
             if len(slot.shape) not in (1, 2):

@@ -1,5 +1,6 @@
 """What is captured as one: a chunk's layers of one stack, without the token lookup, the head or the loss."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -64,8 +65,9 @@ class Part:
         shape, generator = (self.sequences, spec.seq_len), torch.Generator().manual_seed(seed)
         rows = len(runtime.group.held(torch.empty(shape).flatten()))
 
-        def stream() -> Tensor:
-            return torch.randn(rows, spec.config.hidden, generator=generator).to(runtime.backend.device)
+        def stream(is_inner: bool = False) -> Tensor:
+            count = rows * (math.prod(spec.stream_shape) // spec.config.hidden if is_inner else 1)
+            return torch.randn(count, spec.config.hidden, generator=generator).to(runtime.backend.device)
 
         def tokens() -> Tensor:
             """Each sequence is one document, for which attention always has room."""
@@ -77,7 +79,11 @@ class Part:
 
         paired, keys = len(spec.config.stacks) > 1, torch.randint(2**62, shape[:1], generator=generator)
         inputs = Inputs(tokens(), tokens() if paired else None, keys).to(runtime.backend.device)
-        return Operands(stream(), stream() if paired and self.stack == "decoder" else None, inputs), stream()
+        x, encoded = (
+            stream(self.module.entry is None),
+            stream() if paired and self.stack == "decoder" else None,
+        )
+        return Operands(x, encoded, inputs), stream(self.module.collapse is None)
 
     def forward(self, operands: Operands) -> tuple[Tensor, list[Tensor]]:
         """The eager pass. Returns its output, and the leaves that will hold the streams' gradients."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from megadeep.checkpoint.manifest import Manifest
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
+from megadeep.config.layout import BATCH
 from megadeep.config.whole import Config
 from megadeep.data.build import open_data, open_whole
 from megadeep.data.sampling.samples import ValidationSamples
@@ -25,7 +26,7 @@ from megadeep.inference.request import Request
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import MicroBatch, Stage
-from megadeep.parallel.groups import tensor_group
+from megadeep.parallel.mesh import Mesh
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.device import fullest_gpu
 from megadeep.runtime.launch import Launch
@@ -63,19 +64,19 @@ class _Evaluation:
         layout = world.together(lambda: request.layout(config, self.launch.size))
         wanted, shape = ComputeRequest.of(config), (config.train.micro_batch, config.data.seq_len)
         compute = compute_for(wanted, config.model, config.data.seq_len, self.launch, world, warn)
-        runtime = Runtime(tensor_group(layout, world.rank), compute.dtype, compute.backend)
+        mesh = Mesh(layout, world.rank)
+        runtime = Runtime(mesh.tensor_group(), compute.dtype, compute.backend)
 
         def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, _Samples, Stage]:
             manifest = checkpoint.manifest
-            if manifest.vocabulary.size < layout.tensor:
-                raise UserError(f"parallel.tensor={layout.tensor} is more than the vocabulary's ids")
+            layout.check_vocabulary(manifest.vocabulary.size)
             tokenizer = checkpoint.tokenizer()
             trained = tokenizer and tokenizer.record
             samples = self._samples(request.config(manifest), manifest, tokenizer, warn)
             for name, what in _MARKERS.items():  # Opening prepared data gives the tokenizer those of that.
                 if tokenizer and getattr(trained, name) != getattr(tokenizer.record, name):
                     warn(f"the data has another {what} than the model was trained with")
-            plan = plan_stages(manifest.spec, layout.pipeline)[layout.stage_of(world.rank)]
+            plan = plan_stages(manifest.spec, mesh.size("pipeline"))[mesh.index("pipeline")]
             return (
                 checkpoint,
                 tokenizer,
@@ -88,7 +89,7 @@ class _Evaluation:
         if stage.spec.packs_examples:  # They may need another attention than text does.
             compute = compute_for(wanted, stage.spec.config, config.data.seq_len, self.launch, world, warn)
         with compute.applied():
-            evaluator = Evaluator(stage, layout, shape)
+            evaluator = Evaluator(stage, mesh, shape)
             evaluator.connect()
             memory = fullest_gpu(compute.device, world)
             loss, targets = self._score(evaluator, samples)
@@ -96,7 +97,7 @@ class _Evaluation:
             if not targets.any():
                 world.together(_nothing_counted)
             layers = (
-                measure_layers(stage, samples, layout, shape, self.met.progressed) if request.layers else []
+                measure_layers(stage, samples, mesh, shape, self.met.progressed) if request.layers else []
             )
         return {
             "checkpoint": str(checkpoint.folder),
@@ -118,9 +119,8 @@ class _Evaluation:
 
     def _score(self, evaluator: Evaluator, samples: ValidationSamples) -> tuple[float, Tensor]:
         """The summed loss, and how often each id was a counted target."""
-        stage, layout, shape = evaluator.stage, evaluator.layout, evaluator.shape
-        data_rank = layout.data_rank_of(self.met.world.rank)
-        own, count = spread(samples.batch, len(samples), shape[0], data_rank, layout.data)
+        stage, mesh, shape = evaluator.stage, evaluator.mesh, evaluator.shape
+        own, count = spread(samples.batch, len(samples), shape[0], mesh.index(*BATCH), mesh.size(*BATCH))
         seen = torch.zeros(stage.spec.vocabulary.size, dtype=torch.int64)
 
         def batches() -> Iterator[MicroBatch]:

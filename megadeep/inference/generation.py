@@ -14,9 +14,9 @@ from megadeep.inference.prompts import Prompt, Start, start_of
 from megadeep.inference.sampling import Sampling
 from megadeep.model.cache import Cache
 from megadeep.model.cuts import plan_stages
+from megadeep.model.own.trust import require_trust
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Inputs
-from megadeep.model.trust import require_trust
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.launch import Launch
 from megadeep.world import World
@@ -36,7 +36,7 @@ class TextGenerator:
         trust_code: bool = False,
     ) -> None:
         spec = self.spec = checkpoint.manifest.spec
-        require_trust(spec.config, trust_code, checkpoint.folder)
+        require_trust(spec.config.own_classes, trust_code, checkpoint.folder)
         if spec.config.arch == "encoder":
             raise UserError("an encoder fills in masked tokens and cannot generate; see `megadeep eval`")
         tokenizer = checkpoint.tokenizer()

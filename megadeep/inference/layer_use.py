@@ -17,13 +17,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megadeep.config.layout import BATCH
 from megadeep.data.sampling.samples import ValidationSamples
 from megadeep.engine.evaluation import Evaluator
 from megadeep.model.context import Context
 from megadeep.model.residual import Stream
 from megadeep.model.stack import Block, StackPart
 from megadeep.model.stage import Inputs, MicroBatch, Stage
-from megadeep.parallel.layout import Layout
+from megadeep.parallel.mesh import Mesh
 from megadeep.rules import StackName
 from megadeep.train.batches import as_tensors
 
@@ -41,15 +42,15 @@ class _Pass(NamedTuple):
 def measure_layers(
     stage: Stage,
     samples: ValidationSamples,
-    layout: Layout,
+    mesh: Mesh,
     shape: tuple[int, int],
     on_progress: Callable[[], None],
 ) -> list[dict[str, Any]]:
     """A record for each layer of the model. It is collective, and leaves `stage` fit for nothing else."""
     layers = [(depth.stack, number) for depth in stage.spec.config.stacks for number in range(depth.layers)]
     copies = min(len(layers), max(shape[0], _LEAST_TOKENS // shape[1]))
-    firsts, rounds = range(0, len(layers), copies), range(0, len(samples), layout.data)
-    data_rank = layout.data_rank_of(dist.get_rank())
+    firsts, rounds = range(0, len(layers), copies), range(0, len(samples), mesh.size(*BATCH))
+    data_rank = mesh.index(*BATCH)
 
     def passes() -> Iterator[_Pass]:
         for start in rounds:
@@ -62,7 +63,7 @@ def measure_layers(
             yield Inputs(inputs.tokens.repeat(copies, 1), *repeated), targets.repeat(copies, 1)
 
     meter = _Meter(stage, copies, passes())
-    evaluator = Evaluator(stage, layout, (copies, shape[1]))
+    evaluator = Evaluator(stage, mesh, (copies, shape[1]))
     evaluator.connect()
     evaluator.summed_loss(micro_batches(), len(rounds) * len(firsts), on_progress=on_progress)
     return [
@@ -100,7 +101,7 @@ class _Meter:
         copy = layer - self.first
         if copy < 0:
             reached, output = self.reached[stack]
-            return Stream(output.repeat(self.copies, 1)) if layer == reached else x
+            return Stream(torch.cat([output] * self.copies)) if layer == reached else x
         out: Stream = block(x, context)
         if copy >= self.copies:
             return out
@@ -140,7 +141,7 @@ class _Metered(nn.Module):
 
 def _degrees(a: Tensor, b: Tensor) -> Tensor:
     """Between the rows of a and b. The arc cosine would lose the small angles of a deep model."""
-    a, b = F.normalize(a, dim=1), F.normalize(b, dim=1)
+    a, b = F.normalize(a.flatten(1), dim=1), F.normalize(b.flatten(1), dim=1)
     return torch.rad2deg(2 * torch.atan2((a - b).norm(dim=1), (a + b).norm(dim=1)))
 
 

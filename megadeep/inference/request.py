@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from megadeep.checkpoint.manifest import Manifest
+from megadeep.config.layout import Layout
 from megadeep.config.loading import resolve_config
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
-from megadeep.model.trust import require_trust
-from megadeep.parallel.layout import Layout
+from megadeep.model.own.trust import require_trust
 
 _SETTABLE = (
     *("parallel.tensor", "parallel.pipeline", "parallel.data", "train.micro_batch", "train.precision"),
@@ -41,7 +41,7 @@ class Request:
     layers: bool = False  # also measure each layer
 
     def config(self, manifest: Manifest) -> Config:
-        require_trust(manifest.spec.config, self.trust_code, self.checkpoint)
+        require_trust(manifest.spec.config.own_classes, self.trust_code, self.checkpoint)
         for key in (override.partition("=")[0] for override in self.overrides):
             if ".".join(key.split(".")[:2]) not in _SETTABLE:
                 raise UserError(f"eval cannot set {key}; it takes {', '.join(_SETTABLE)}")

@@ -10,6 +10,7 @@ from megadeep import rng
 from megadeep.config.model import ModelConfig
 from megadeep.model.cache import Cache
 from megadeep.model.documents import document_numbers, document_offsets, document_slots, example_positions
+from megadeep.model.own.losses import AddedLosses
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
@@ -64,6 +65,7 @@ class Context(NamedTuple):
     token_keys: Tensor | None  # for dropout, of the held rows
     recorder: Recorder | None = None
     cache: Cache | None = None
+    added_losses: AddedLosses | None = None
 
     @classmethod
     def of(
@@ -114,6 +116,10 @@ class Context(NamedTuple):
             token_keys=None if self.token_keys is None else rng.advanced(self.token_keys, _SITES * number),
             recorder=None if self.recorder is None else self.recorder.for_layer(number),
         )
+
+    def repeated(self) -> "Context":
+        """For a recomputation, which must not be counted a second time."""
+        return self._replace(recorder=None, added_losses=self.added_losses and self.added_losses.uncounted())
 
     def dropout(self, site: int) -> Dropout | None:
         return None if self.token_keys is None else Dropout(self.dropout_rate, self.token_keys, site)

@@ -1,9 +1,10 @@
 """Where the pipeline is cut: arithmetic only, so no rank builds another stage's layers."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from megadeep.config.parallel import ParallelConfig
 from megadeep.model.spec import ModelSpec
@@ -20,37 +21,44 @@ class StagePlan:
         return (tied and self.last) or any(layers.start == 0 for layers in self.layers.values())
 
 
-def layer_flops(spec: ModelSpec, depth: Depth) -> int:
-    """Forward floating-point operations per token in one layer's GEMMs and attention."""
-    config = spec.config
-    projections = 2 * config.hidden * 2 * (config.attention_width + config.key_heads * config.head_width)
-    scores = 4 * spec.seq_len * config.attention_width
-    feed_forward = 2 * config.hidden * config.ffn_width * (3 if config.activation == "swiglu" else 2)
-    self_attention = projections + (scores // 2 if depth.stack == "decoder" else scores)
-    return self_attention + feed_forward + (projections + scores if depth.has_cross_attention else 0)
-
-
 def head_flops(spec: ModelSpec) -> int:
-    return 2 * spec.config.hidden * spec.vocabulary.size
+    """Of the forward pass, for each token."""
+    return 2 * spec.token_table.numel
 
 
 def model_flops(spec: ModelSpec) -> int:
-    return sum(depth.layers * layer_flops(spec, depth) for depth in spec.config.stacks) + head_flops(spec)
+    """Of the forward pass, for each token of a full sequence."""
+    return sum(count * cost for count, cost in _layer_costs(spec)) + head_flops(spec)
+
+
+def streams_crossing(spec: ModelSpec, plan: StagePlan) -> tuple[int, int]:
+    """How many values of the hidden dimension enter a stage for each token, and how many leave it.
+
+    Between decoder stages, the encoder's output travels behind the residual stream.
+    """
+    inner = math.prod(spec.stream_shape) // spec.config.hidden
+    (first, first_layers), (last, last_layers) = next(iter(plan.layers.items())), [*plan.layers.items()][-1]
+    entering = inner * bool(first_layers.start) + first.has_cross_attention
+    leaving = (1 if last_layers.stop == last.layers else inner) + last.has_cross_attention
+    return entering, 0 if plan.last else leaving
+
+
+def _layer_costs(spec: ModelSpec) -> list[tuple[int, int]]:
+    """For each run of equal layers, their number and the FLOPs of one."""
+    runs = (run for depth in spec.config.stacks for run in spec.layers(depth))
+    return [(len(numbers), layer.flops_per_token(spec.seq_len)) for numbers, layer in runs]
 
 
 def plan_stages(spec: ModelSpec, stages: int) -> list[StagePlan]:
-    stacks = spec.config.stacks
-    count, first_layers = sum(depth.layers for depth in stacks), stacks[0].layers
-    first_cost, last_cost, head = (
-        layer_flops(spec, stacks[0]),
-        layer_flops(spec, stacks[-1]),
-        head_flops(spec),
-    )
+    stacks, costs, head = spec.config.stacks, _layer_costs(spec), head_flops(spec)
+    firsts = list(accumulate((layers for layers, _ in costs), initial=0))
+    totals, count = list(accumulate((layers * cost for layers, cost in costs), initial=0)), firsts[-1]
 
     def cost_before(layer: int) -> int:
-        return (
-            layer * last_cost + min(layer, first_layers) * (first_cost - last_cost) + head * (layer == count)
-        )
+        if layer == count:
+            return totals[-1] + head
+        run = bisect_right(firsts, layer) - 1
+        return totals[run] + (layer - firsts[run]) * costs[run][1]
 
     plans = []
     for start, stop in pairwise(balanced_cuts(cost_before, count, stages)):
@@ -67,6 +75,12 @@ def plan_ranks(spec: ModelSpec, parallel: ParallelConfig) -> list[list[StagePlan
     """What each pipeline rank holds, by chunk."""
     schedule, stages = parallel.pipeline_schedule, plan_stages(spec, parallel.stages)
     return [[stages[stage] for stage in schedule.stages_of(rank)] for rank in range(schedule.ranks)]
+
+
+def token_holders(spec: ModelSpec, ranks: list[list[StagePlan]]) -> list[int]:
+    """The pipeline ranks that hold the token embedding."""
+    tied = spec.config.tie_embeddings
+    return [rank for rank, plans in enumerate(ranks) if any(plan.holds_tokens(tied) for plan in plans)]
 
 
 def balanced_cuts(cost_before: Callable[[int], int], count: int, parts: int) -> list[int]:

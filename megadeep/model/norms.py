@@ -4,24 +4,22 @@ from torch import Tensor
 
 from megadeep import ops
 from megadeep.config.model import ModelConfig
+from megadeep.description.tensors import TensorSpec
 from megadeep.model.scaled_gradient import scale_gradient
 from megadeep.parallel.collectives import TensorGroup
-from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
+from megadeep.parallel.shard import ShardedModule
 
 
 class Norm(ShardedModule):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, name: str, config: ModelConfig, width: int | None = None) -> None:
+    def __init__(self, tensors: list[TensorSpec], config: ModelConfig) -> None:
+        """`tensors` are the gain and, if there is one, the bias."""
         super().__init__()
         self.kind, self.eps = config.norm, config.eps
-        shape, parameter_group = (width or config.hidden,), ParameterGroup()
-        self.declare("weight", shape, parameter_group, Shard.whole(f"{name}.weight", shape, mean=1.0))
-        if config.norm_bias:
-            self.declare("bias", shape, parameter_group, Shard.whole(f"{name}.bias", shape))
-        else:
-            self.bias = None
+        self.declare_whole("weight", tensors[0])
+        self.declare_whole("bias", tensors[1] if tensors[1:] else None)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.plain_norm(x, self.weight, self.bias, self.eps, self.kind)
@@ -30,8 +28,8 @@ class Norm(ShardedModule):
 class HeadNorm(Norm):
     """QK-norm: a norm on each head of [tokens, this rank's heads × head width]. The heads share a weight."""
 
-    def __init__(self, name: str, config: ModelConfig, group: TensorGroup) -> None:
-        super().__init__(name, config, config.head_width)
+    def __init__(self, tensors: list[TensorSpec], config: ModelConfig, group: TensorGroup) -> None:
+        super().__init__(tensors, config)
         # Each tensor rank sees only its own heads, so the gradient is the sum over the ranks. The optimizer
         # sums a replicated parameter's gradients under sequence parallelism, and otherwise averages them.
         self.gradient_factor = 1 if group.sequence else group.size

@@ -43,6 +43,6 @@ def _checkpointed(run: Pass, block: nn.Module, x: Tensor, context: Context) -> S
     first = [context]
 
     def layer(x: Tensor) -> Stream:
-        return run(block, Stream(x), first.pop() if first else context._replace(recorder=None))
+        return run(block, Stream(x), first.pop() if first else context.repeated())
 
     return checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)

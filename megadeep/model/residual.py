@@ -1,74 +1,90 @@
-"""The residual connection around one sublayer, wired by the rule's row of data."""
+"""The residual connection around one sublayer, and the built-in rules."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from megadeep import ops
-from megadeep.config.model import ModelConfig
+from megadeep.description.residual import NormConnectionSpec
 from megadeep.model.context import Context
-from megadeep.model.norms import Norm
+from megadeep.model.rule import Rule
 from megadeep.model.runtime import Runtime
+from megadeep.model.sublayers import Pieces
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
-from megadeep.rules import StreamNorm
 
 
 class Stream(NamedTuple):
     """The residual stream stays in fp32: at depth, bf16 would round a branch away beside α·x."""
 
-    exact: Tensor  # [held tokens, hidden]
+    exact: Tensor  # [held tokens, hidden], unless the rule has given it another shape
     rounded: Tensor | None = None  # the copy for the next GEMM, where the fused op has written it
 
 
-class Wiring(NamedTuple):
-    stream_norm: StreamNorm | None
-    alpha: float
-    dropout_site: int
-
-
 class Residual(nn.Module):
-    """N(α·x + F(x)), α·N(x) + F(x) or x + F(x), where F may read x through a norm of its own."""
+    """Runs a sublayer through any rule's `forward`."""
 
-    def __init__(
-        self, name: str, sublayer: nn.Module, wiring: Wiring, config: ModelConfig, runtime: Runtime
-    ) -> None:
+    def __init__(self, sublayer: nn.Module, rule: Rule, dropout_site: int, runtime: Runtime) -> None:
         super().__init__()
-        self.sublayer, self.wiring, self.runtime = sublayer, wiring, runtime
-        input_name = f"{name}_input_norm" if config.rule.stream_norm else f"{name}_norm"
-        self.input_norm = Norm(input_name, config) if config.rule.input_norm else None
-        self.norm = Norm(f"{name}_norm", config) if wiring.stream_norm else None
-        self.settings = NormSettings(
-            wiring.stream_norm == "skip", config.norm == "rmsnorm", wiring.alpha, config.eps
-        )
+        self.sublayer, self.rule, self.dropout_site, self.runtime = sublayer, rule, dropout_site, runtime
 
     def forward(self, x: Stream, context: Context) -> Stream:
-        branch, bias = self.sublayer(self._branch_input(x), context)
+        def branch(read: Tensor) -> Tensor:
+            value, bias = self.sublayer(self.runtime.for_gemms(read).contiguous(), context)
+            value = value.to(x.exact.dtype) if bias is None else value + bias
+            if context.recorder is not None:
+                context.recorder.sublayer(value, self.rule.alpha * x.exact.detach())
+            return ops.apply_dropout(value, context.dropout(self.dropout_site))
+
+        return Stream(self.rule(x.exact, branch))
+
+
+class NormRule(Rule):
+    """The built-in rules: N(α·x + F(x)), α·N(x) + F(x) or x + F(x), where F may read x through a norm."""
+
+    def __init__(self, connection: NormConnectionSpec, make: Pieces) -> None:
+        super().__init__()
+        self.stream_norm, self.input_norm = connection.stream_norm, connection.site.rule.input_norm
+        self.alpha, self.beta = connection.alpha, connection.site.beta
+        self.branch_norm, self.norm = make.norm("input_norm"), make.norm("stream_norm")
+
+    def forward(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        total = self.skip(x) + branch(x if self.branch_norm is None else self.branch_norm(x))
+        return self.norm(total) if self.norm is not None and self.stream_norm == "sum" else total
+
+    def skip(self, x: Tensor) -> Tensor:
+        """What the branch is added to."""
+        if self.norm is None:
+            return x
+        return self.alpha * (self.norm(x) if self.stream_norm == "skip" else x)
+
+
+class FusedResidual(Residual):
+    """The fast path of a `NormRule`: one kernel adds the bias, drops out, adds, normalises and rounds."""
+
+    rule: NormRule
+
+    def __init__(self, sublayer: nn.Module, rule: NormRule, dropout_site: int, make: Pieces) -> None:
+        super().__init__(sublayer, rule, dropout_site, make.runtime)
+        self.norms = rule.branch_norm, rule.norm  # A tuple is quicker to read than two modules' children.
+        is_rms, eps = make.config.norm == "rmsnorm", make.config.eps
+        self.settings = NormSettings(rule.stream_norm == "skip", is_rms, rule.alpha, eps)
+
+    def forward(self, x: Stream, context: Context) -> Stream:
+        branch_norm, norm = self.norms
+        if branch_norm is not None:
+            read = branch_norm(x.exact)
+        else:
+            read = x.exact if x.rounded is None else x.rounded
+        branch, bias = self.sublayer(self.runtime.for_gemms(read), context)
         if context.recorder is not None:
             with torch.no_grad():
-                context.recorder.sublayer(branch if bias is None else branch + bias, self._skip(x.exact))
-        norm, dropout = self.norm, context.dropout(self.wiring.dropout_site)
+                context.recorder.sublayer(branch if bias is None else branch + bias, self.rule.skip(x.exact))
+        dropout = context.dropout(self.dropout_site)
         if norm is None:
             return Stream(ops.add_branch(x.exact, branch, branch_bias=bias, dropout=dropout))
-        parameters, with_copy = NormParameters(norm.weight, norm.bias, bias), self.input_norm is None
+        parameters, with_copy = NormParameters(norm.weight, norm.bias, bias), branch_norm is None
         return Stream(
             *self.runtime.backend.add_norm(x.exact, branch, parameters, self.settings, dropout, with_copy)
         )
-
-    def without_branch(self, x: Tensor) -> Tensor:
-        """The output if the sublayer added nothing."""
-        skip = self._skip(x)
-        return self.norm(skip) if self.norm is not None and self.wiring.stream_norm == "sum" else skip
-
-    def _skip(self, x: Tensor) -> Tensor:
-        """What the branch is added to. The fused op never writes it out."""
-        if self.norm is None:
-            return x
-        return self.wiring.alpha * (self.norm(x) if self.wiring.stream_norm == "skip" else x)
-
-    def _branch_input(self, x: Stream) -> Tensor:
-        if self.input_norm is not None:
-            value = self.input_norm(x.exact)
-        else:
-            value = x.exact if x.rounded is None else x.rounded
-        return self.runtime.for_gemms(value)

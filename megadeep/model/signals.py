@@ -21,12 +21,12 @@ class Recorder:
     @torch.no_grad()
     def sublayer(self, branch: Tensor, skip: Tensor) -> None:
         self._add("branch", torch.linalg.vector_norm(branch, dim=-1).square())
-        self._add("skip", torch.linalg.vector_norm(skip, dim=-1).square())
+        self._add("skip", torch.linalg.vector_norm(skip.flatten(1), dim=-1).square())
 
     @torch.no_grad()
     def output(self, x: Tensor) -> None:
         centred = x - x.mean(dim=-1, keepdim=True)
-        self._add("variance", centred.square().mean(dim=-1))
+        self._add("variance", centred.square().flatten(1).mean(dim=-1))
         self._add("tokens", self.real)
 
     def _add(self, column: str, per_token: Tensor) -> None:

@@ -1,9 +1,18 @@
-"""Everything that fixes a model's tensors."""
+"""The description of a whole model: its layers, and every tensor with its whole name. It needs no torch."""
 
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
 
 from megadeep.config.model import ModelConfig
-from megadeep.rules import Constants, Depth, StackName
+from megadeep.description.layers import describe_layers
+from megadeep.description.sublayer import LayerSpec, Site
+from megadeep.description.tensors import TensorSpec, norm_tensors
+from megadeep.description.traced import Traces
+from megadeep.rules import RULES, Constants, Depth, RuleSpec, StackName
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ class ModelSpec:
     seq_len: int
     constants: dict[StackName, Constants] | None = field(default=None, hash=False)  # None: the config's
     longest_context: int = 0  # that its weights have been trained on, here or elsewhere
+    traces: Traces = field(default_factory=Traces, hash=False)  # of the user's classes; see model/own/
+    freeze: tuple[str, ...] = ()  # globs over the whole names of tensors that do not train
     packs_examples: bool = False  # Rows may hold fine-tuning examples; see documents.py.
     joins_text: bool = False  # Beside those, attention in a row of text crosses documents.
 
@@ -40,6 +51,99 @@ class ModelSpec:
             self, config=config, packs_examples=True, joins_text=self.config.attend_across_documents
         )
 
+    @cached_property
+    def rule(self) -> RuleSpec:
+        return self.traces.rule.spec if self.traces.rule else RULES[self.config.residual]
+
+    @property
+    def stream_shape(self) -> tuple[int, ...]:
+        """The shape of a token's residual stream between two layers."""
+        return self.traces.rule.stream_shape if self.traces.rule else (self.config.hidden,)
+
     def constants_of(self, depth: Depth) -> Constants:
         """A stack's α and β: those pinned by a stored run, or else those that follow from the config."""
-        return self.config.constants(depth) if self.constants is None else self.constants[depth.stack]
+        if self.constants is not None:
+            return self.constants[depth.stack]
+        own = self.rule.constants(depth)
+        return Constants(self.config.alpha or own.alpha, self.config.beta or own.beta)
+
+    def site(self, depth: Depth) -> Site:
+        return Site(self.config, depth, self.rule, *self.constants_of(depth))
+
+    def layers(self, depth: Depth, numbers: range | None = None) -> Iterator[tuple[range, LayerSpec]]:
+        """A stack's layers, or those with the given numbers, as runs of equal ones."""
+        runs, numbers = self._runs[depth], range(depth.layers) if numbers is None else numbers
+        for index in range(bisect_right(runs, numbers.start, key=lambda run: run[0].stop), len(runs)):
+            run, layer = runs[index]
+            if not (shared := range(max(run.start, numbers.start), min(run.stop, numbers.stop))):
+                return
+            yield shared, layer
+
+    def layer(self, depth: Depth, number: int) -> LayerSpec:
+        return next(self.layers(depth, range(number, number + 1)))[1]
+
+    @property
+    def token_table(self) -> TensorSpec:
+        """It stays fp32: it starts the stream, and a frequent token's gradient is a long sum."""
+        return self._table("embed.tokens.weight", "tokens", self.vocabulary.size)._replace(split="rows")
+
+    @property
+    def head(self) -> TensorSpec | None:
+        """None if the token table serves as the head."""
+        table = self._table("head.weight", "head", self.vocabulary.size)
+        return None if self.config.tie_embeddings else table._replace(split="rows", low_precision=True)
+
+    def entry_tensors(self, depth: Depth) -> list[TensorSpec]:
+        """The table of positions and the norm that come before a stack's first layer, where it has them."""
+        config = self.config
+        table = [self._table("positions.weight", "positions", self.context)] * (config.positions == "learned")
+        norm = norm_tensors("embed_norm", "embed_norm", config) if config.has_embed_norm else ()
+        return self.placed([*table, *norm], depth)
+
+    def exit_tensors(self, depth: Depth) -> list[TensorSpec]:
+        """The norm that follows a stack's last layer, where the rule needs one."""
+        norm = norm_tensors("final_norm", "final_norm", self.config) if self.rule.final_norm else ()
+        return self.placed(norm, depth)
+
+    def layer_tensors(self, depth: Depth, number: int) -> list[TensorSpec]:
+        parts = self.layer(depth, number).parts
+        return [tensor for part in parts for tensor in self.placed(part.tensors, depth, number, part.name)]
+
+    def tensors(self) -> Iterator[TensorSpec]:
+        """All of the model's, in the order in which a forward pass reads them."""
+        yield self.token_table
+        for depth in self.config.stacks:
+            yield from self.entry_tensors(depth)
+            for number in range(depth.layers):
+                yield from self.layer_tensors(depth, number)
+            yield from self.exit_tensors(depth)
+        if self.head is not None:
+            yield self.head
+
+    def placed(
+        self,
+        tensors: Iterable[TensorSpec],
+        depth: Depth,
+        layer: int | None = None,
+        sublayer: str | None = None,
+    ) -> list[TensorSpec]:
+        """The tensors with their whole names and their place in the model."""
+        prefix, found = depth.stack if layer is None else f"{depth.stack}.layers.{layer}", []
+        for tensor in tensors:
+            name = f"{prefix}.{tensor.name}"
+            trains = tensor.trains and not self._is_frozen(name)
+            place: dict[str, Any] = {"stack": depth.stack, "layer": layer, "sublayer": sublayer}
+            found.append(tensor._replace(name=name, trains=trains, local_name=tensor.name, **place))
+        return found
+
+    @cached_property
+    def _runs(self) -> dict[Depth, list[tuple[range, LayerSpec]]]:
+        return {depth: describe_layers(self.site(depth), self.traces) for depth in self.config.stacks}
+
+    def _table(self, name: str, role: str, rows: int) -> TensorSpec:
+        shape, std = (rows, self.config.hidden), self.config.embedding_std
+        trains = role == "positions" or not self._is_frozen(name)  # That one has no whole name yet.
+        return TensorSpec(name, shape, role, "matrix", std=std, decays=True, trains=trains)
+
+    def _is_frozen(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.freeze)

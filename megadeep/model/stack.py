@@ -1,63 +1,69 @@
 """A run of one stack's layers. Each is built from its global number and the global depth."""
 
+from typing import cast
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megadeep import ops
+from megadeep.description.residual import NormConnectionSpec
+from megadeep.description.sublayer import PartSpec
+from megadeep.description.traced import TracedBranchSpec, TracedConnectionSpec
 from megadeep.model.context import Context
-from megadeep.model.norms import Norm
-from megadeep.model.own_layers import OwnClass, OwnLayer
+from megadeep.model.own.modules import OwnLayer, OwnRule
 from megadeep.model.passes import run_layer
-from megadeep.model.residual import Residual, Stream, Wiring
+from megadeep.model.residual import FusedResidual, NormRule, Residual, Stream
+from megadeep.model.rule import Rule
 from megadeep.model.runtime import Runtime
 from megadeep.model.scaled_gradient import scale_gradient
 from megadeep.model.spec import ModelSpec
-from megadeep.model.sublayers import CrossAttention, FeedForward, Projections, SelfAttention
+from megadeep.model.sublayers import BRANCHES, Pieces
 from megadeep.model.watcher import LayerWatcher, after_backward
-from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
+from megadeep.parallel.shard import ShardedModule
 from megadeep.rules import Depth
 
-_SUBLAYERS = {"attn": SelfAttention, "cross": CrossAttention, "ffn": FeedForward}
-_CLASS_KEYS = {"attn": "attention_class", "ffn": "ffn_class"}
 _EMBEDDING_DROPOUT_SITE = 0
+_DROPOUT_SITES = {"attn": 1, "cross": 2, "ffn": 3}
 
 
-class Block(nn.Module):
-    """One layer: self-attention, cross-attention where there is an encoder to read, and feed-forward."""
+class Block(nn.ModuleDict):
+    """One layer, built from its description. It holds its sublayers by name, in the order that they run."""
 
     def __init__(self, number: int, depth: Depth, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        config, rule, (alpha, beta) = spec.config, spec.config.rule, spec.constants_of(depth)
-        gentle = rule.gentle_first_layer and number == 0
+        sublayers = spec.layer(depth, number).sublayers
 
-        def residual(role: str) -> Residual:
-            name = f"{depth.stack}.layers.{number}.{role}"
-            key = _CLASS_KEYS.get(role)
-            if key and getattr(config, key):
-                sublayer: nn.Module = OwnLayer(OwnClass(key, config), name, beta, runtime)
+        def pieces(part: PartSpec) -> Pieces:
+            return Pieces(spec.placed(part.tensors, depth, number, part.name), spec.config, runtime)
+
+        for index, (branch, connection) in enumerate(sublayers, start=number * len(sublayers)):
+            if isinstance(branch, TracedBranchSpec):
+                module: nn.Module = OwnLayer(branch, number, spec, runtime)
             else:
-                sublayer = _SUBLAYERS[role](config, Projections(name, config, beta, runtime))
-            wiring = Wiring(
-                stream_norm=None if gentle and role == "attn" else rule.stream_norm,
-                alpha=1.0 if gentle else alpha,
-                dropout_site=1 + list(_SUBLAYERS).index(role),
-            )
-            return Residual(name, sublayer, wiring, config, runtime)
+                module = BRANCHES[type(branch)](pieces(branch))
+            site = _DROPOUT_SITES[branch.name]
+            if isinstance(connection, TracedConnectionSpec):
+                rule = OwnRule(connection, number, index, spec, runtime)
+                self[branch.name] = Residual(module, rule, site, runtime)
+            else:
+                assert isinstance(connection, NormConnectionSpec)
+                make = pieces(connection)
+                self[branch.name] = FusedResidual(module, NormRule(connection, make), site, make)
 
-        self.attn = residual("attn")
-        self.cross = residual("cross") if depth.has_cross_attention else None
-        self.ffn = residual("ffn")
+    @property
+    def rules(self) -> list[Rule]:
+        return [cast(Residual, sublayer).rule for sublayer in self.values()]
 
     def forward(self, x: Stream, context: Context) -> Stream:
-        x = self.attn(x, context)
-        if self.cross is not None:
-            x = self.cross(x, context)
-        return self.ffn(x, context)
+        for sublayer in self.values():
+            x = sublayer(x, context)
+        return x
 
     def without_branches(self, x: Tensor) -> Tensor:
         """The stream after only this layer's skip connections and their norms."""
-        for residual in (self.attn, self.cross, self.ffn):
-            x = x if residual is None else residual.without_branch(x)
+        for rule in self.rules:
+            x = rule(x, torch.zeros_like)
         return x
 
 
@@ -66,16 +72,11 @@ class Entry(ShardedModule):
 
     positions: Tensor | None
 
-    def __init__(self, depth: Depth, spec: ModelSpec) -> None:
+    def __init__(self, depth: Depth, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        config, shape = spec.config, (spec.context, spec.config.hidden)
-        self.gradient_factor = config.embedding_gradient
-        if config.positions == "learned":
-            table = Shard.whole(f"{depth.stack}.positions.weight", shape, std=config.embedding_std)
-            self.declare("positions", shape, ParameterGroup(decay=True), table)
-        else:
-            self.positions = None
-        self.norm = Norm(f"{depth.stack}.embed_norm", config) if config.has_embed_norm else None
+        tensors, self.gradient_factor = spec.entry_tensors(depth), spec.config.embedding_gradient
+        self.declare_whole("positions", next((each for each in tensors if each.role == "positions"), None))
+        self.norm = Pieces(tensors, spec.config, runtime).norm("embed_norm")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = scale_gradient(x, self.gradient_factor)
@@ -92,17 +93,30 @@ class StackPart(nn.Module):
 
     def __init__(self, depth: Depth, layers: range, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
-        config, self.stack, self.numbers, self.runtime = spec.config, depth.stack, layers, runtime
+        self.stack, self.numbers, self.runtime = depth.stack, layers, runtime
+        self.stream_shape, self.hidden = spec.stream_shape, spec.config.hidden
         self.watcher: LayerWatcher | None = None
-        self.entry = Entry(depth, spec) if layers.start == 0 else None
-        self.layers = nn.ModuleDict({str(number): Block(number, depth, spec, runtime) for number in layers})
-        closes = layers.stop == depth.layers and config.rule.final_norm
-        self.final_norm = Norm(f"{depth.stack}.final_norm", config) if closes else None
+        self.entry = Entry(depth, spec, runtime) if layers.start == 0 else None
+        blocks = [Block(number, depth, spec, runtime) for number in layers]
+        self.layers = nn.ModuleDict(dict(zip(map(str, layers), blocks, strict=True)))
+        self.expand = blocks[0].rules[0].expand
+        self.collapse = blocks[-1].rules[-1].collapse if layers.stop == depth.layers else None
+        closing = spec.exit_tensors(depth) if layers.stop == depth.layers else []
+        self.final_norm = Pieces(closing, spec.config, runtime).norm("final_norm")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        stream = Stream(x if self.entry is None else self.entry(x, context))
+        """A stream of another shape enters and leaves as rows of the hidden dimension, several a token."""
+        x = self._shaped(x, self.stream_shape) if self.entry is None else self.expand(self.entry(x, context))
+        stream = Stream(x)
         for number, block in zip(self.numbers, self.layers.values(), strict=True):
             if self.watcher is not None and (action := self.watcher.entering(self.stack, number)):
                 stream = after_backward(stream, action)
             stream = run_layer(block, number, stream, context, self.runtime)
-        return stream.exact if self.final_norm is None else self.final_norm(stream.exact)
+        if self.collapse is None:
+            return self._shaped(stream.exact, (self.hidden,))
+        x = self.collapse(stream.exact).contiguous()
+        return x if self.final_norm is None else self.final_norm(x)
+
+    @staticmethod
+    def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return x if x.shape[1:] == shape else x.reshape(-1, *shape)

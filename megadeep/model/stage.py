@@ -12,14 +12,15 @@ from megadeep.model.cache import Cache
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.cuts import StagePlan
 from megadeep.model.documents import document_slots, token_ids
-from megadeep.model.own_layers import OwnLayer
+from megadeep.model.own.losses import AddedLosses
+from megadeep.model.own.modules import OwnModule
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stack import StackPart
 from megadeep.model.watcher import LayerWatcher
 from megadeep.ops.deferral import Deferral
-from megadeep.parallel.shard import ParameterGroup, Shard
+from megadeep.parallel.shard import Shard
 from megadeep.parallel.vocabulary import VocabularyTable
 from megadeep.rules import StackName
 
@@ -53,20 +54,10 @@ class Stage(nn.Module):
         self.document_slots: int | None = None  # set during a step: the size of attention's offsets
         self.replay: Callable[..., Tensor] | None = None  # set in a step where CUDA graphs play `run_part`
         self.deferral = Deferral()  # of the weights' gradients
-        config = spec.config
-
-        def table(name: str, parameter_group: ParameterGroup) -> VocabularyTable:
-            shape = (spec.vocabulary.size, config.hidden)
-            return VocabularyTable(
-                name, shape, config.embedding_std, parameter_group, runtime.group, runtime.backend
-            )
-
+        self.added_losses: AddedLosses | None = None  # set for training, if a user's layer adds any
         self.tokens = self.untied_head = None
-        if any(plan.holds_tokens(config.tie_embeddings) for plan in plans):
-            # It stays fp32: it starts the stream, and a frequent token's gradient is a long sum.
-            self.tokens = table(
-                "embed.tokens.weight", ParameterGroup(split=True, decay=True, shared_by_stages=True)
-            )
+        if any(plan.holds_tokens(spec.config.tie_embeddings) for plan in plans):
+            self.tokens = VocabularyTable(spec.token_table, runtime.group, runtime.backend)
         self.parts = nn.ModuleDict(
             {
                 _part_name(depth.stack, chunk): StackPart(depth, layers, spec, runtime)
@@ -74,10 +65,8 @@ class Stage(nn.Module):
                 for depth, layers in plan.layers.items()
             }
         )
-        if plans[-1].last and not config.tie_embeddings:
-            self.untied_head = table(
-                "head.weight", ParameterGroup(split=True, decay=True, low_precision=True)
-            )
+        if plans[-1].last and spec.head is not None:
+            self.untied_head = VocabularyTable(spec.head, runtime.group, runtime.backend)
 
     @property
     def head(self) -> VocabularyTable:
@@ -90,7 +79,7 @@ class Stage(nn.Module):
         for shard, out in weights:
             shard.write_initial_values(seed, out)
         by_name = {shard.name: (shard.span, out) for shard, out in weights}
-        for layer in (module for module in self.modules() if isinstance(module, OwnLayer)):
+        for layer in (module for module in self.modules() if isinstance(module, OwnModule)):
             for name, values in layer.initial_values(seed).items():
                 if name in by_name:
                     span, out = by_name[name]
@@ -169,7 +158,7 @@ class Stage(nn.Module):
         if "decoder" not in starts:
             return encoded
         if starts["decoder"]:
-            x, encoded = encoded.tensor_split([len(self.runtime.group.held(inputs.tokens.flatten()))])
+            x, encoded = encoded.tensor_split([-len(self.runtime.group.held(inputs.tokens.flatten()))])
         x = self._run("decoder", chunk, x, encoded, inputs, cache)
         return x if plan.last else torch.cat([x, encoded])
 
@@ -205,6 +194,8 @@ class Stage(nn.Module):
             memory = EncoderOutput.of(encoded, inputs.of("encoder"), self.spec, self.runtime)
         keys, slots = inputs.sample_keys, self.document_slots
         context = Context.of(stack, tokens, keys, memory, self.spec, self.runtime, cache, slots)
+        if self.added_losses is not None and torch.is_grad_enabled():
+            context = context._replace(added_losses=self.added_losses)
         if self.signal_sums is not None:
             pad_id = self.spec.vocabulary.pad_id
             ids = token_ids(tokens, self.spec).flatten()

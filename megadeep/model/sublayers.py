@@ -1,65 +1,64 @@
 """The branches F of a layer, attention and feed-forward. Each maps [held tokens, hidden] to the same."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from megadeep.config.model import ModelConfig
+from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
+from megadeep.description.feed_forward import FeedForwardSpec
+from megadeep.description.tensors import TensorSpec
 from megadeep.model.context import Context, EncoderOutput
-from megadeep.model.norms import HeadNorm
+from megadeep.model.norms import HeadNorm, Norm
 from megadeep.model.runtime import Runtime
 from megadeep.ops.attention import Heads
-from megadeep.parallel.linear import Branch, ColumnParallelLinear, Matrix, RowParallelLinear
+from megadeep.parallel.linear import Branch, ColumnParallelLinear, RowParallelLinear
 
 
 @dataclass(frozen=True)
-class Projections:
-    """Makes one sublayer's linear layers, with whole-model names, and β where the rule puts it."""
+class Pieces:
+    """Makes a sublayer's linear layers and norms from the tensors that its description lists."""
 
-    prefix: str
+    tensors: list[TensorSpec]
     config: ModelConfig
-    beta: float
     runtime: Runtime
 
     @property
     def heads(self) -> Heads:
-        """This rank's share of them."""
+        """This rank's share of the attention heads."""
         config, ranks = self.config, self.runtime.group.size
         return Heads(config.heads // ranks, config.key_heads // ranks, config.head_width)
 
     def from_stream(
-        self, fanned_out: bool = False, adds_bias_gradient: bool = True, **outputs: int
+        self, *roles: str, fanned_out: bool = False, adds_bias_gradient: bool = True
     ) -> ColumnParallelLinear:
-        projections = [self._one(role, self.config.hidden, width) for role, width in outputs.items()]
         group, backend = self.runtime.group, self.runtime.backend
-        return ColumnParallelLinear(projections, group, backend, fanned_out, adds_bias_gradient)
+        return ColumnParallelLinear(self._of(*roles), group, backend, fanned_out, adds_bias_gradient)
 
-    def to_stream(self, role: str, inputs: int) -> RowParallelLinear:
-        projection = self._one(role, inputs, self.config.hidden)
-        return RowParallelLinear(projection, self.runtime.group, self.runtime.backend)
+    def to_stream(self, role: str) -> RowParallelLinear:
+        return RowParallelLinear(self._of(role), self.runtime.group, self.runtime.backend)
+
+    def norm(self, role: str) -> Norm | None:
+        return Norm(tensors, self.config) if (tensors := self._of(role)) else None
 
     def head_norm(self, role: str) -> HeadNorm | None:
-        if not self.config.qk_norm:
-            return None
-        return HeadNorm(f"{self.prefix}.{role}_norm", self.config, self.runtime.group)
+        return HeadNorm(tensors, self.config, self.runtime.group) if (tensors := self._of(role)) else None
 
-    def _one(self, role: str, inputs: int, outputs: int) -> Matrix:
-        gain = self.config.gain(role, self.beta)
-        return Matrix(f"{self.prefix}.{role}", inputs, outputs, gain, self.config.bias)
+    def _of(self, *roles: str) -> list[TensorSpec]:
+        return [tensor for tensor in self.tensors if tensor.role in roles]
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: ModelConfig, make: Projections) -> None:
+    def __init__(self, make: Pieces) -> None:
         super().__init__()
-        self.heads, key_width = make.heads, config.key_heads * config.head_width
+        self.heads = make.heads
         # A norm between the projection and attention keeps the bias's gradient from attention's kernel.
-        self.hands_bias_on = make.runtime.backend.attention_adds_bias_gradient and not config.qk_norm
-        self.qkv = make.from_stream(
-            adds_bias_gradient=not self.hands_bias_on, q=config.attention_width, k=key_width, v=key_width
-        )
-        self.q_norm, self.k_norm = make.head_norm("q"), make.head_norm("k")
-        self.out, self.backend = make.to_stream("out", config.attention_width), make.runtime.backend
+        self.hands_bias_on = make.runtime.backend.attention_adds_bias_gradient and not make.config.qk_norm
+        self.qkv = make.from_stream("q", "k", "v", adds_bias_gradient=not self.hands_bias_on)
+        self.q_norm, self.k_norm = make.head_norm("q_norm"), make.head_norm("k_norm")
+        self.out, self.backend = make.to_stream("out"), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         qkv, heads, rotation, backend = self.qkv(x), self.heads, context.rotation, self.backend
@@ -78,13 +77,13 @@ class SelfAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    def __init__(self, config: ModelConfig, make: Projections) -> None:
+    def __init__(self, make: Pieces) -> None:
         super().__init__()
-        self.heads, key_width = make.heads, config.key_heads * config.head_width
-        self.q = make.from_stream(q=config.attention_width)
-        self.kv = make.from_stream(fanned_out=True, k=key_width, v=key_width)
-        self.q_norm, self.k_norm = make.head_norm("q"), make.head_norm("k")
-        self.out, self.backend = make.to_stream("out", config.attention_width), make.runtime.backend
+        self.heads = make.heads
+        self.q = make.from_stream("q")
+        self.kv = make.from_stream("k", "v", fanned_out=True)
+        self.q_norm, self.k_norm = make.head_norm("q_norm"), make.head_norm("k_norm")
+        self.out, self.backend = make.to_stream("out"), make.runtime.backend
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         encoded, cache = context.encoded, context.cache
@@ -103,13 +102,19 @@ class CrossAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig, make: Projections) -> None:
+    def __init__(self, make: Pieces) -> None:
         super().__init__()
-        self.activation = make.runtime.backend.activation(config.activation)
-        width = config.ffn_width
-        widths = {"up": width, "gate": width} if config.activation == "swiglu" else {"up": width}
-        self.up = make.from_stream(fanned_out=False, adds_bias_gradient=False, **widths)
-        self.down = make.to_stream("down", width)
+        self.activation = make.runtime.backend.activation(make.config.activation)
+        self.up = make.from_stream("up", "gate", adds_bias_gradient=False)
+        self.down = make.to_stream("down")
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         return self.down(self.up(x), self.activation, self.up.bias)
+
+
+# The module for each kind of branch in the description.
+BRANCHES: dict[type, Callable[[Pieces], nn.Module]] = {
+    SelfAttentionSpec: SelfAttention,
+    CrossAttentionSpec: CrossAttention,
+    FeedForwardSpec: FeedForward,
+}

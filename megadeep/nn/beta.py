@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from megadeep.nn.checks import check_choice, check_constant
 from megadeep.nn.projections import Projection, branch_projections, check_roles
 from megadeep.nn.wrapper import DeepNorm
-from megadeep.rules import BetaPlacement, Rule, find_rule
+from megadeep.rules import BetaPlacement, RuleSpec, find_rule
 
 
 def apply_beta(
     module: nn.Module,
     beta: float,
-    rule: str | None = None,
+    rule: str | RuleSpec | None = None,
     *,
     roles: Mapping[str, Sequence[str]] | None = None,
     beta_placement: BetaPlacement = "published",
@@ -35,7 +35,7 @@ def apply_beta(
     embeddings = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
 
     # All are checked before any changes. A shared weight enters once.
-    chosen: dict[Tensor, tuple[Projection, Rule]] = {}
+    chosen: dict[Tensor, tuple[Projection, RuleSpec]] = {}
     spared = {"up", "gate"} if beta_placement == "output" else set()
     for projection, row in _projections(module, rule, roles or {}):
         if set(projection.roles) & set(row.scaled_by_beta) - spared and projection.weight not in embeddings:
@@ -61,15 +61,15 @@ def apply_beta(
 
 
 def _projections(
-    module: nn.Module, rule: str | None, roles: Mapping[str, Sequence[str]]
-) -> Iterator[tuple[Projection, Rule]]:
+    module: nn.Module, rule: str | RuleSpec | None, roles: Mapping[str, Sequence[str]]
+) -> Iterator[tuple[Projection, RuleSpec]]:
     wrappers = [(path, layer) for path, layer in module.named_modules() if isinstance(layer, DeepNorm)]
     branches: list[tuple[str, nn.Module, str, int | None]] = [
         (f"{path}.sublayer".lstrip("."), layer.sublayer, layer.rule, layer.d_model)
         for path, layer in wrappers
     ]
     for path, branch, own_rule, width in branches or [("", module, "deepnorm", None)]:
-        row = find_rule(own_rule if rule is None else rule)
+        row = rule if isinstance(rule, RuleSpec) else find_rule(own_rule if rule is None else rule)
         for projection in branch_projections(path, branch, roles, width):
             yield projection, row
 

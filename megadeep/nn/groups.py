@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 
 from torch import Tensor, nn
 
+from megadeep.description.attention import attention_influences
+from megadeep.description.feed_forward import feed_forward_influences
 from megadeep.multipliers import Multipliers, Recipe, Stack, by_depth, by_width
 from megadeep.nn.checks import check_choice, check_constant, check_positive
 from megadeep.nn.projections import Projection, branch_projections, check_roles
@@ -63,13 +65,17 @@ def parameter_groups(
             found = branch_projections(f"{path}.sublayer", wrapper.sublayer, roles or {}, wrapper.d_model)
         own_beta, gated = beta or rule.constants(depth).beta, any("gate" in each.roles for each in found)
         gain = partial(rule.gain, beta=own_beta, placement=beta_placement)
-        stack = Stack(rule, depth.sublayers, wrapper.alpha, own_beta, gain, gated)
+        stack = Stack(rule, depth.sublayers, wrapper.alpha, own_beta, gain)
+        influences = attention_influences("attn", stack, stack.reads, qk_norm=False)
+        influences |= feed_forward_influences("ffn", stack, gated)
         for parameter, groups in _groups(wrapper, found):
             is_matrix = parameter in decayed
             if muon and is_matrix and parameter.ndim == 2:
                 for_muon.add(parameter)
             # Muon's rates are not for a convolution, which AdamW trains.
-            table = by_depth(stack, depth_scaling, muon and (parameter in for_muon or not is_matrix))
+            table = by_depth(
+                stack, influences, depth_scaling, muon and (parameter in for_muon or not is_matrix)
+            )
             fallback = table.get("branches" if is_matrix else "branch_vectors", table["branches"])
             # Rows that share a parameter take the lowest of their rates.
             chosen = min((table.get(group, Multipliers()) for group in groups), default=fallback)

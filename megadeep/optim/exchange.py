@@ -45,7 +45,7 @@ def find_matrices(buffers: Sequence[FlatBuffer], tensor_ranks: int) -> list[Matr
         for number, buffer in enumerate(buffers):
             theirs = buffer.on_tensor_rank(tensor_rank, tensor_ranks) if tensor_ranks > 1 else buffer
             for data_rank, shard, offset in theirs.partitioned():
-                matrix = found.setdefault(shard.name, Matrix(shard.stored_shape, []))
+                matrix = found.setdefault(shard.name, Matrix(shard.tensor.stored_shape, []))
                 rank = data_rank * tensor_ranks + tensor_rank
                 matrix.pieces.append(Piece(shard.span.start, len(shard.span), rank, number, offset))
     return list(found.values())

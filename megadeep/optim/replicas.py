@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megadeep.model.cuts import StagePlan
+from megadeep.config.layout import REPLICAS, STAGE
 from megadeep.ops import compat
 from megadeep.optim.memory import FlatMemory
 from megadeep.parallel.collectives import TensorGroup
-from megadeep.parallel.groups import own_group
-from megadeep.parallel.layout import Layout
+from megadeep.parallel.mesh import Mesh
 from megadeep.parallel.shard import ParameterGroup
 
 Wait = Callable[[], object]  # ends a transfer; on a GPU it holds the stream, not the host
@@ -27,6 +27,13 @@ class ReplicaGroups:
     stage: dist.ProcessGroup | None  # the data and tensor ranks together, where Muon needs them
     stages: dist.ProcessGroup | None  # those with the token embedding, where they are several
     first_stage: bool
+
+    @classmethod
+    def of(cls, mesh: Mesh, tensor: TensorGroup, token_holders: list[int], whole_matrices: bool) -> Self:
+        """It is collective. `token_holders` are the pipeline ranks that hold the token embedding."""
+        stages = mesh.new_group("pipeline", indices=token_holders) if token_holders[1:] else None
+        stage = mesh.group(*STAGE) if whole_matrices and tensor.size > 1 else None
+        return cls(mesh.group(*REPLICAS), tensor, stage, stages, mesh.index("pipeline") == 0)
 
     def is_primary(self, parameter_group: ParameterGroup) -> bool:
         """True on one copy within a data rank's model: the one that is counted and saved."""
@@ -70,22 +77,3 @@ class ReplicaGroups:
                 # A mean of what should be equal: unlike a broadcast, it lets no rank's NaN go unseen.
                 gradient.div_(self.tensor.size)
             dist.all_reduce(gradient, group=self.tensor.process_group)
-
-
-def embedding_group(layout: Layout, plans: list[list[StagePlan]], tied: bool) -> dist.ProcessGroup | None:
-    """This rank's group of the stages that share the token embedding. All ranks must call it."""
-    stages = [stage for stage, held in enumerate(plans) if any(plan.holds_tokens(tied) for plan in held)]
-    if len(stages) == 1:
-        return None
-    members = [
-        [layout.rank_at(stage, data_rank, tensor_rank) for stage in stages]
-        for data_rank in range(layout.data)
-        for tensor_rank in range(layout.tensor)
-    ]
-    return own_group(members)
-
-
-def stage_group(layout: Layout) -> dist.ProcessGroup:
-    """This rank's group of all that run its pipeline stage. All ranks must call it."""
-    size = layout.data * layout.tensor
-    return own_group([list(range(first, first + size)) for first in range(0, layout.ranks, size)])

@@ -1,16 +1,15 @@
-"""From a tensor's whole name to its multipliers of the learning rate, eps and weight decay."""
+"""From a tensor's description to its multipliers of the learning rate, eps and weight decay."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
-from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig
+from megadeep.description.tensors import TensorSpec
 from megadeep.errors import UserError
-from megadeep.multipliers import Multipliers, Stack, by_depth, by_width, with_same_decay
-from megadeep.rules import Constants, StackName
+from megadeep.model.spec import ModelSpec
+from megadeep.multipliers import Multipliers, Recipe, by_depth, by_width, with_same_decay
+from megadeep.rules import Depth
 
 _NOT_BRANCHES = ("stream_norms", "input_norms")
 _UNSCALED = Multipliers()
@@ -21,26 +20,19 @@ _LEAST_EPS = 1e-35  # fp32 ends near 1e-38, and the width has a multiplier too
 class Scaling:
     """The multipliers of one run."""
 
-    model: ModelConfig
+    spec: ModelSpec
     optimizer: OptimizerConfig
     groups: dict[str, Multipliers]  # for depth, by names such as "decoder.attn.q"
 
     @classmethod
     def new(
-        cls,
-        model: ModelConfig,
-        optimizer: OptimizerConfig,
-        constants: Mapping[StackName, Constants] | None = None,
-        stored: Mapping[str, Multipliers] | None = None,
+        cls, spec: ModelSpec, optimizer: OptimizerConfig, stored: Mapping[str, Multipliers] | None = None
     ) -> Self:
-        """`constants` replace the config's α and β, and `stored` are the groups of `depth_scaling=stored`."""
+        """`stored` are the groups that `optimizer.depth_scaling=stored` takes."""
         groups: dict[str, Multipliers] = {}
-        for depth in model.stacks:
-            alpha, beta = constants[depth.stack] if constants else model.constants(depth)
-            block = model.activation == "swiglu", model.qk_norm, depth.has_cross_attention
-            stack = Stack(model.rule, depth.sublayers, alpha, beta, partial(model.gain, beta=beta), *block)
+        for depth in spec.config.stacks:
             if optimizer.depth_scaling != "stored":
-                own = by_depth(stack, optimizer.depth_scaling, optimizer.name == "muon")
+                own = _by_depth(spec, depth, optimizer.depth_scaling, optimizer.name == "muon")
             elif stored:
                 named = (name.partition(".") for name in stored)
                 own = {group: stored[f"{of}.{group}"] for of, _, group in named if of == depth.stack}
@@ -61,58 +53,65 @@ class Scaling:
                 f"optimizer.eps={optimizer.eps:g} scales to {least:.1g} under this α and β, which fp32 "
                 "cannot hold; raise it, or bring model.alpha and model.beta nearer to 1"
             )
-        return cls(model, optimizer, groups)
+        return cls(spec, optimizer, groups)
 
-    def of(self, name: str, shape: tuple[int, ...]) -> Multipliers:
-        """The multipliers of a whole tensor, named as in a checkpoint."""
-        is_matrix = len(shape) == 2
-        for_depth = next(
-            (self.groups[g] for g in self._groups(name, is_matrix) if g in self.groups), _UNSCALED
-        )
-        return for_depth.times(self._for_width(name, is_matrix)) if self.optimizer.base_hidden else for_depth
+    def of(self, tensor: TensorSpec) -> Multipliers:
+        names = (f"{tensor.stack}.{group}" for group in self._groups(tensor))
+        for_depth = next((self.groups[name] for name in names if name in self.groups), _UNSCALED)
+        return for_depth.times(self._for_width(tensor)) if self.optimizer.base_hidden else for_depth
 
     @property
     def lr_multipliers(self) -> dict[str, float]:
         return {group: multipliers.lr for group, multipliers in self.groups.items()}
 
     def describe(self) -> str:
-        """For the log: the learning-rate multipliers of the stream's norms and of the matrices."""
-        alike: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for name, lr in self.lr_multipliers.items():
-            stack, group = name.split(".", 1)
-            if not group.endswith(("bias", "vectors")):
-                alike[stack, f"{lr:.3g}"].append(group)
-        parts = [f"{stack} {', '.join(groups)} {lr}" for (stack, lr), groups in alike.items()]
-        if base := self.optimizer.base_hidden:
-            parts.append(f"and for hidden {base} -> {self.model.hidden}")
-        return "; ".join([self.optimizer.depth_scaling, *parts])
+        """For the log: where the multipliers come from."""
+        base, hidden = self.optimizer.base_hidden, self.spec.config.hidden
+        return self.optimizer.depth_scaling + (f", and for hidden {base} -> {hidden}" if base else "")
 
-    def _groups(self, name: str, is_matrix: bool) -> list[str]:
+    def _groups(self, tensor: TensorSpec) -> list[str]:
         """The groups that may hold a tensor, the narrowest first."""
-        stack, _, place = name.partition(".layers.")
-        if not place:
+        if tensor.layer is None:
             return []
-        (number, module, *inner), model = place.split("."), self.model
-        if module.endswith("_norm"):
-            if module.endswith("_input_norm") or not model.rule.stream_norm:
-                return [f"{stack}.input_norms"]
+        if tensor.role == "input_norm":
+            return ["input_norms"]
+        if tensor.role == "stream_norm":
             # The norm that ends a stack sets the scale of its output, and its effect adds to no other's.
-            layers = model.encoder_layers if stack == "encoder" and model.encoder_layers else model.layers
-            closes = module == "ffn_norm" and int(number) == layers - 1 and not model.rule.final_norm
-            return [] if closes else [f"{stack}.stream_norms"]
-        is_own = {"attn": model.attention_class, "ffn": model.ffn_class}.get(module)
-        roles = [] if is_own else [f"{module}.{'.'.join(inner)}", f"{module}.{inner[0]}"]
-        return [f"{stack}.{group}" for group in (*roles, *["branch_vectors"] * (not is_matrix), "branches")]
+            return [] if self._closes_its_stack(tensor) else ["stream_norms"]
+        own = f"{tensor.sublayer}.{tensor.role}"
+        if tensor.kind == "matrix":
+            return [own, "branches"]
+        if tensor.kind == "array":
+            return [f"{own}.array", "branch_arrays", "branches"]
+        return [f"{own}.{tensor.kind}", own, "branch_vectors", "branches"]
 
-    def _for_width(self, name: str, is_matrix: bool) -> Multipliers:
-        model, rule = self.model, self.model.rule
+    def _closes_its_stack(self, tensor: TensorSpec) -> bool:
+        layers = next(depth.layers for depth in self.spec.config.stacks if depth.stack == tensor.stack)
+        return (tensor.layer, tensor.sublayer) == (layers - 1, "ffn") and not self.spec.rule.final_norm
+
+    def _for_width(self, tensor: TensorSpec) -> Multipliers:
+        model, rule = self.spec.config, self.spec.rule
         ratio = model.hidden / (self.optimizer.base_hidden or model.hidden)
-        if is_matrix and ".layers." in name:
-            return by_width(ratio, self.optimizer.name == "muon")
+        if tensor.is_layer_matrix or tensor.kind == "array":
+            return by_width(ratio, tensor.is_layer_matrix and self.optimizer.name == "muon")
         # With no norm before it, the first branch's biases meet embeddings that shrink with the width.
         is_bare = rule.stream_norm == "sum" and not rule.input_norm and not model.has_embed_norm
-        if not is_matrix and not (is_bare and ".layers.0.attn." in name and name.endswith(".bias")):
+        in_first_branch = (tensor.layer, tensor.sublayer) == (0, "attn") and tensor.role != "stream_norm"
+        if tensor.kind != "matrix" and not (is_bare and in_first_branch and tensor.kind == "bias"):
             return _UNSCALED
-        if model.tie_embeddings or name == "head.weight":
+        if model.tie_embeddings or tensor.role == "head":
             return with_same_decay(1 / ratio)
         return with_same_decay(ratio**-0.5)  # A table that is only looked up follows its initial size.
+
+
+def _by_depth(spec: ModelSpec, depth: Depth, recipe: Recipe, muon: bool) -> dict[str, Multipliers]:
+    parts = (part for _, layer in spec.layers(depth) for part in layer.parts)
+    influences = {group: influence for part in parts for group, influence in part.influences().items()}
+    groups = by_depth(spec.site(depth).stack, influences, recipe, muon)
+    given = spec.traces.rule.lr_multipliers[depth.stack] if spec.traces.rule and recipe == "derived" else {}
+    if unknown := given.keys() - groups.keys():
+        raise UserError(
+            f"model.residual={spec.config.residual} gives a learning-rate multiplier for {min(unknown)!r}, "
+            f"but the groups are {', '.join(groups)}"
+        )
+    return groups | {group: with_same_decay(lr, groups[group].eps) for group, lr in given.items()}

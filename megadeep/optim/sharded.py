@@ -30,7 +30,7 @@ class ShardedOptimizer:
         device: torch.device,
     ) -> None:
         def hyperparameters(shard: Shard, group: ParameterGroup) -> Hyperparameters:
-            lr, eps, decay = scaling.of(shard.name, shard.shape)
+            lr, eps, decay = scaling.of(shard.tensor)
             return Hyperparameters(lr, config.eps * eps, config.weight_decay * decay * group.decay)
 
         self.updates, dtype, data = 0, stage.runtime.dtype, replicas.data
@@ -98,7 +98,7 @@ def _plan_buffers(
     def key_of(slot: Slot) -> BufferKey:
         # Norms and biases are too small to be worth collectives of their own in each bucket.
         bucket, shard = bucket_of.get(slot.module) if len(slot.shape) > 1 else None, slot.shards[0]
-        return BufferKey(slot.parameter_group, config.optimizer_of(shard.name, shard.shape), bucket)
+        return BufferKey(slot.parameter_group, config.optimizer_of(shard.tensor.is_layer_matrix), bucket)
 
     # Parameters that train alike become neighbours, so that the update is a few long runs.
     slots = sorted(

@@ -1,35 +1,17 @@
 """Linear layers split over tensor ranks. A column-parallel one feeds a row-parallel one with no transfer."""
 
-import math
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from megadeep.description.tensors import TensorSpec
 from megadeep.ops.activations import Activation
 from megadeep.ops.backends import Backend
 from megadeep.parallel.accumulating import LinearOperands, column_parallel, row_parallel
 from megadeep.parallel.collectives import TensorGroup
-from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
-
-_SPLIT = ParameterGroup(split=True, decay=True, low_precision=True)
-
-
-class Matrix(NamedTuple):
-    """One logical weight matrix, with its unsharded shape."""
-
-    name: str
-    inputs: int
-    outputs: int
-    gain: float
-    bias: bool = True
-
-    @property
-    def std(self) -> float:
-        """Xavier-normal."""
-        return self.gain * math.sqrt(2 / (self.inputs + self.outputs))
+from megadeep.parallel.shard import Shard, ShardedModule
 
 
 class Branch(NamedTuple):
@@ -47,7 +29,7 @@ class ColumnParallelLinear(ShardedModule):
 
     def __init__(
         self,
-        projections: list[Matrix],
+        tensors: list[TensorSpec],
         group: TensorGroup,
         backend: Backend,
         fanned_out: bool = False,
@@ -60,13 +42,13 @@ class ColumnParallelLinear(ShardedModule):
         super().__init__()
         self.adds_bias_gradient = adds_bias_gradient
         self.group, self.backend = TensorGroup() if fanned_out else group, backend
-        shares = [(projection, group.share(projection.outputs)) for projection in projections]
-        width = sum(len(rows) for _, rows in shares)
-        weights = [Shard.rows(f"{p.name}.weight", (p.outputs, p.inputs), rows, p.std) for p, rows in shares]
-        self.declare("weight", (width, projections[0].inputs), _SPLIT, *weights)
-        if projections[0].bias:
-            biases = [Shard.rows(f"{p.name}.bias", (p.outputs,), rows) for p, rows in shares]
-            self.declare("bias", (width,), replace(_SPLIT, decay=False), *biases)
+        weights = [Shard.of(each, group.rank, group.size) for each in tensors if each.kind == "matrix"]
+        biases = [Shard.of(each, group.rank, group.size) for each in tensors if each.kind == "bias"]
+        inputs = weights[0].shape[1]
+        width = sum(len(weight.span) for weight in weights) // inputs
+        self.declare("weight", (width, inputs), *weights)
+        if biases:
+            self.declare("bias", (width,), *biases)
         else:
             self.bias = None
 
@@ -90,17 +72,13 @@ class RowParallelLinear(ShardedModule):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, projection: Matrix, group: TensorGroup, backend: Backend) -> None:
+    def __init__(self, tensors: list[TensorSpec], group: TensorGroup, backend: Backend) -> None:
+        """`tensors` are the weight and, if there is one, the bias."""
         super().__init__()
-        name, inputs, outputs, _, has_bias = projection
-        columns = group.share(inputs)
-        weight = Shard.columns(f"{name}.weight", (outputs, inputs), columns, projection.std)
-        self.declare("weight", (outputs, len(columns)), _SPLIT, weight)
-        if has_bias:
-            bias = Shard.whole(f"{name}.bias", (outputs,))
-            self.declare("bias", (outputs,), ParameterGroup(), bias)
-        else:
-            self.bias = None
+        weight = Shard.of(tensors[0], group.rank, group.size)
+        outputs = weight.shape[0]
+        self.declare("weight", (outputs, len(weight.span) // outputs), weight)
+        self.declare_whole("bias", tensors[1] if tensors[1:] else None)
         self.group, self.backend = group, backend
 
     def forward(

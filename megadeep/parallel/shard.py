@@ -14,41 +14,32 @@ import torch
 from torch import Tensor, nn
 
 from megadeep import rng
+from megadeep.description.tensors import TensorSpec
 from megadeep.ops.chunks import elements_at_once
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    name: str  # of the whole tensor, with the global layer number
-    shape: tuple[int, ...]  # of the whole tensor
+    tensor: TensorSpec  # the whole one, with its name, its role and its layer
     span: range  # the elements held
-    column_major: bool = False
-    mean: float = 0.0  # of the initial values
-    std: float = 0.0
 
     @classmethod
-    def whole(cls, name: str, shape: tuple[int, ...], mean: float = 0.0, std: float = 0.0) -> "Shard":
-        return cls(name, shape, range(math.prod(shape)), mean=mean, std=std)
-
-    @classmethod
-    def rows(cls, name: str, shape: tuple[int, ...], rows: range, std: float = 0.0) -> "Shard":
-        width = math.prod(shape[1:])
-        return cls(name, shape, range(rows.start * width, rows.stop * width), std=std)
-
-    @classmethod
-    def columns(cls, name: str, shape: tuple[int, int], columns: range, std: float) -> "Shard":
-        height = shape[0]
-        return cls(name, shape, range(columns.start * height, columns.stop * height), True, std=std)
+    def of(cls, tensor: TensorSpec, rank: int = 0, size: int = 1) -> "Shard":
+        """What one of `size` tensor ranks holds; by default, all of it."""
+        return cls(tensor, tensor.span(rank, size))
 
     @property
-    def stored_shape(self) -> tuple[int, ...]:
-        """The whole tensor's, with the split axis first."""
-        return self.shape[::-1] if self.column_major else self.shape
+    def name(self) -> str:
+        return self.tensor.name
 
-    def on_tensor_rank(self, rank: int, size: int) -> "Shard":
-        """The span of this split tensor that a rank of the tensor group holds."""
-        count, width = self.stored_shape[0], math.prod(self.stored_shape[1:])
-        return replace(self, span=range(count * rank // size * width, count * (rank + 1) // size * width))
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The whole tensor's."""
+        return self.tensor.shape
+
+    @property
+    def column_major(self) -> bool:
+        return self.tensor.split == "columns"
 
     def part(self, start: int, stop: int) -> "Shard":
         """Elements `start` to `stop` of those held."""
@@ -56,14 +47,15 @@ class Shard:
 
     def write_initial_values(self, seed: int, out: Tensor) -> None:
         """Each value depends only on the seed, the whole name and the element's place in the whole."""
-        if not self.std:
-            out.fill_(self.mean)
+        mean, std = self.tensor.mean, self.tensor.std
+        if not std:
+            out.fill_(mean)
             return
         key, at_once = rng.key(seed, "weights", self.name), elements_at_once(out, 16)
         for offset in range(0, len(self.span), at_once):
             span = self.span[offset : offset + at_once]
             elements = torch.arange(span.start, span.stop, device=out.device)
-            out[offset : offset + at_once] = rng.normal(key, elements).mul_(self.std).add_(self.mean)
+            out[offset : offset + at_once] = rng.normal(key, elements).mul_(std).add_(mean)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +67,15 @@ class ParameterGroup:
     low_precision: bool = False  # only GEMMs read it, so it takes their dtype
     shared_by_stages: bool = False
 
+    @classmethod
+    def of(cls, tensor: TensorSpec) -> "ParameterGroup":
+        return cls(
+            tensor.split is not None,
+            tensor.decays and tensor.trains,
+            tensor.low_precision,
+            tensor.role == "tokens",
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Slot:
@@ -84,7 +85,10 @@ class Slot:
     attribute: str
     shape: tuple[int, ...]
     shards: tuple[Shard, ...]
-    parameter_group: ParameterGroup
+
+    @property
+    def parameter_group(self) -> ParameterGroup:
+        return ParameterGroup.of(self.shards[0].tensor)
 
     @property
     def numel(self) -> int:
@@ -92,7 +96,7 @@ class Slot:
 
     def on_tensor_rank(self, rank: int, size: int) -> "Slot":
         """What this split, unpadded parameter holds on a rank of the tensor group, as a flat one."""
-        shards = tuple(shard.on_tensor_rank(rank, size) for shard in self.shards)
+        shards = tuple(Shard.of(shard.tensor, rank, size) for shard in self.shards)
         return replace(self, shape=(sum(len(shard.span) for shard in shards),), shards=shards)
 
     def placed_shards(self, offset: int = 0) -> Iterator[tuple[Shard, int]]:
@@ -134,10 +138,15 @@ class ShardedModule(nn.Module):
         super().__init__()
         self.slots: list[Slot] = []
 
-    def declare(
-        self, attribute: str, shape: tuple[int, ...], parameter_group: ParameterGroup, *shards: Shard
-    ) -> None:
-        self.slots.append(Slot(self, attribute, shape, shards, parameter_group))
+    def declare(self, attribute: str, shape: tuple[int, ...], *shards: Shard) -> None:
+        self.slots.append(Slot(self, attribute, shape, shards))
+
+    def declare_whole(self, attribute: str, tensor: TensorSpec | None) -> None:
+        """A parameter that every tensor rank holds all of, or None in its place."""
+        if tensor is None:
+            setattr(self, attribute, None)
+        else:
+            self.declare(attribute, tensor.shape, Shard.of(tensor))
 
 
 def slots_of(model: nn.Module) -> list[Slot]:

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megadeep.description.tensors import TensorSpec, padded_rows
 from megadeep.ops.backends import Backend
 from megadeep.ops.cross_entropy import CrossEntropy, Objective, find_ids
 from megadeep.ops.norm import widen
 from megadeep.parallel.accumulating import LinearOperands, column_parallel
 from megadeep.parallel.collectives import TensorGroup
-from megadeep.parallel.layout import padded_rows
-from megadeep.parallel.shard import ParameterGroup, Shard, ShardedModule
+from megadeep.parallel.shard import Shard, ShardedModule
 
 
 class VocabularyTable(ShardedModule):
@@ -20,21 +20,11 @@ class VocabularyTable(ShardedModule):
 
     weight: Tensor
 
-    def __init__(
-        self,
-        name: str,
-        shape: tuple[int, int],
-        std: float,
-        parameter_group: ParameterGroup,
-        group: TensorGroup,
-        backend: Backend,
-    ) -> None:
+    def __init__(self, table: TensorSpec, group: TensorGroup, backend: Backend) -> None:
         super().__init__()
-        size, hidden = shape
+        size, hidden = table.shape
         self.size, self.ids, self.group, self.backend = size, group.share(size), group, backend
-        rows = padded_rows(len(self.ids))
-        shard = Shard.rows(name, shape, self.ids, std)
-        self.declare("weight", (rows, hidden), parameter_group, shard)
+        self.declare("weight", (padded_rows(len(self.ids)), hidden), Shard.of(table, group.rank, group.size))
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[tokens] to [held tokens, hidden]."""

@@ -6,10 +6,9 @@ It is arithmetic on what `benchmarks.dry_run` traces, and a test holds the two t
 from dataclasses import dataclass, replace
 from functools import cache
 
-from megadeep.model.cuts import StagePlan
+from megadeep.model.cuts import StagePlan, streams_crossing
 from megadeep.plan import hardware
 from megadeep.plan.setting import Setting
-from megadeep.plan.traffic import streams_crossing
 from megadeep.rules import Depth
 
 
@@ -69,7 +68,11 @@ class Parts:
         held = tuple((depth, len(span), setting.recomputed(span)) for depth, span in plan.layers.items())
         lookups = sum(span.start == 0 for span in plan.layers.values())
         return self._stage(
-            held, lookups, plan.last, any(streams_crossing(plan)), setting.schedule.defers_weights
+            held,
+            lookups,
+            plan.last,
+            any(streams_crossing(setting.spec, plan)),
+            setting.schedule.defers_weights,
         )
 
     def _add_up(
@@ -165,7 +168,7 @@ def _attention(setting: Setting, queries: int, keys: int, causal: bool) -> Passe
 
 
 def _residual(setting: Setting) -> Passes:
-    rule, elements = setting.spec.config.rule, setting.held_tokens * setting.spec.config.hidden
+    rule, elements = setting.spec.rule, setting.held_tokens * setting.spec.config.hidden
     plain_norms, add = _plain_norm(setting, elements), _moving(10 * elements, 1, False)
     if setting.native and rule.stream_norm:
         fused = _moving(elements * (8 + 3 * setting.gemm_bytes), 1)

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from megadeep.model.cuts import StagePlan
+from megadeep.model.cuts import StagePlan, streams_crossing
 from megadeep.plan.parameters import held_parameters, layer_matrices, muon_parameters
 from megadeep.plan.setting import Setting
-from megadeep.plan.traffic import streams_crossing
 from megadeep.rules import Depth
 
 # Measured on a CPU: Python with PyTorch and DeepSpeed, and each layer's modules, records and autograd nodes.
@@ -86,7 +85,7 @@ def _saved_by_attention(setting: Setting, masked: bool) -> int:
 
 def _saved_on_stream(setting: Setting) -> int:
     """For each token and hidden dimension of a sublayer: the branch's input, and what the norms keep."""
-    config, narrow, rule = setting.spec.config, setting.gemm_bytes, setting.spec.config.rule
+    config, narrow, rule = setting.spec.config, setting.gemm_bytes, setting.spec.rule
     fused = setting.native and rule.stream_norm is not None
     by_pytorch = (
         8 if config.norm == "rmsnorm" else 4
@@ -122,7 +121,7 @@ def _stream(setting: Setting) -> int:
 
 
 def _saved_by_stage(setting: Setting, plan: StagePlan) -> int:
-    saved = _stream(setting) * sum(streams_crossing(plan))  # its input and its output
+    saved = _stream(setting) * sum(streams_crossing(setting.spec, plan))  # its input and its output
     for depth, layers in plan.layers.items():
         again = setting.recomputed(layers)
         saved += again * _stream(setting) + (len(layers) - again) * saved_by_layer(setting, depth)

@@ -25,7 +25,7 @@ def parameter_count(spec: ModelSpec) -> int:
 
 
 def held_parameters(spec: ModelSpec, plans: list[StagePlan], tensor: int) -> Parameters:
-    config, rule = spec.config, spec.config.rule
+    config, rule = spec.config, spec.rule
     norm = config.hidden * (1 + config.norm_bias)
     table = -(-spec.vocabulary.size // tensor) * config.hidden
     in_gemms = table * (plans[-1].last and not config.tie_embeddings)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megadeep.config.parallel import ParallelConfig
+from megadeep.description.tensors import padded_rows
 from megadeep.model.spec import ModelSpec
-from megadeep.parallel.layout import padded_rows
 from megadeep.schedules.schedule import Schedule
 
 

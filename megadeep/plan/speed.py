@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from megadeep.model.cuts import StagePlan, model_flops
+from megadeep.model.cuts import StagePlan, model_flops, streams_crossing
 from megadeep.plan import hardware
 from megadeep.plan.kernels import Parts, Passes
 from megadeep.plan.setting import Setting
-from megadeep.plan.traffic import streams_crossing
 from megadeep.plan.update_time import DataTransfers, tied_table_seconds, update_seconds
 from megadeep.schedules.timeline import StageTimes, Timed, play
 
@@ -25,7 +24,7 @@ def step_speed(setting: Setting, ranks: list[list[StagePlan]], parts: Parts | No
     by_rank = [[parts.of_stage(setting, plan) for plan in plans] for plans in ranks]
     paced = [_paced(passes) for passes in by_rank]
     times = [paced[rank][0][chunk] for rank, chunk in map(schedule.place_of, range(schedule.stages))]
-    streams = max(streams_crossing(plan)[1] for plans in ranks for plan in plans)
+    streams = max(streams_crossing(setting.spec, plan)[1] for plans in ranks for plan in plans)
     size = streams * 4 * setting.tokens * setting.spec.config.hidden / setting.parallel.tensor
     transfer = hardware.transfer_seconds(size, setting.devices <= setting.devices_per_node)
     busy, host_bound = max((sum(map(sum, chunks)), bound) for chunks, bound in paced)  # for a micro-batch

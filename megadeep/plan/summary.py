@@ -23,7 +23,21 @@ from megadeep.plan.vocabulary import vocabulary_size
 from megadeep.schedules.timeline import StageTimes, bubble
 
 _RANKED_LAYOUTS = 8
+_LONGEST_TRACED = 448  # tokens; it is the width of few layers, so attention's scores are known by their shape
 _MEMORY_KEYS = ("weights", "gradients", "optimizer", "activations", "buffers", "peak", "host_copy")
+
+
+def spec_of(config: Config, vocabulary: VocabularySpec, device: str = "cpu") -> ModelSpec:
+    """A user's classes are imported, and traced on short sequences. Only they need torch."""
+    spec = ModelSpec(config.model, vocabulary, config.data.seq_len, freeze=config.train.freeze)
+    if not config.model.own_classes:
+        return spec
+    import torch
+
+    from megadeep.model.own.trial import try_own_classes
+
+    length = min(config.data.seq_len, _LONGEST_TRACED)
+    return replace(spec, traces=try_own_classes(config.model, length, torch.device(device)).traces)
 
 
 def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Setting:
@@ -60,7 +74,7 @@ def plan_config(
     if cluster and plan["layouts"]:
         whole = resolve_config(config.model_dump(mode="json"), plan["layouts"][0]["overrides"])
         phases = programme(whole)
-    spec = ModelSpec(config.model, VocabularySpec(plan["vocab_size"]), config.data.seq_len)
+    spec = spec_of(config, VocabularySpec(plan["vocab_size"]))
     rows = zip(phases, epochs_by_phase(phases), strict=True)
     return plan | {
         "phases": [_summarise_phase(phase, spec, ranks, on_gpu, room) | epochs for phase, epochs in rows]
@@ -72,7 +86,7 @@ def _summarise_phase(
 ) -> dict[str, Any]:
     config, spec = phase.config, replace(first, config=phase.config.model, seq_len=phase.config.data.seq_len)
     with blaming(f"phases.{phase.number - 1}"):
-        own = _summarise(setting_of(config, spec, config.data_degree(ranks), on_gpu), phase.steps, room)
+        own = _summarise(setting_of(config, spec, config.layout(ranks).data, on_gpu), phase.steps, room)
     return {
         "first_step": phase.start + 1,
         "last_step": phase.stop,
@@ -89,13 +103,8 @@ def _summarise_phase(
 
 def _plan_phase(phase: PhasePlan, on_gpu: bool, cluster: Cluster | None, room: int | None) -> dict[str, Any]:
     config = phase.config
-    if config.model.own_classes:
-        raise UserError(
-            f"plan cannot count the parameters and activations of {' and '.join(config.model.own_classes)}; "
-            "set that to null, to plan for built-in layers of a similar size"
-        )
     size, origin = vocabulary_size(config)
-    spec = ModelSpec(config.model, VocabularySpec(size), config.data.seq_len)
+    spec = spec_of(config, VocabularySpec(size))
     plan: dict[str, Any] = {"vocab_size_from": origin, "steps": phase.steps, "tokens": phase.tokens}
     stock = stock_class(config.model)
     plan["hf_export"] = {"class": stock and stock.name, "obstacles": hf_obstacles(config.model)}
@@ -103,7 +112,7 @@ def _plan_phase(phase: PhasePlan, on_gpu: bool, cluster: Cluster | None, room: i
     if cluster:
         best, ranking = _summarise_search(phase, Search(setting_of(config, spec, 1, on_gpu), cluster))
         plan |= ranking
-    setting = best or setting_of(config, spec, config.data_degree(None), on_gpu)
+    setting = best or setting_of(config, spec, config.layout().data, on_gpu)
     return _summarise(setting, phase.steps, room) | plan
 
 
@@ -180,7 +189,7 @@ def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None,
 
     ranking: dict[str, Any] = {"cluster": search.cluster._asdict(), "own_layout": None}
     with suppress(UserError):  # It may not suit so many devices.
-        own = replace(search.base, data=phase.config.data_degree(search.cluster.devices))
+        own = replace(search.base, data=phase.config.layout(search.cluster.devices).data)
         ranking["own_layout"] = row(search.judge(own))
     ranking["layouts"] = [row(choice) for choice in fitting]
     if not fitting:

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from megadeep.model.cuts import StagePlan
+from megadeep.model.cuts import StagePlan, streams_crossing
 from megadeep.plan.parameters import held_parameters, muon_parameters
 from megadeep.plan.setting import Setting
 
@@ -17,21 +17,14 @@ class Traffic(NamedTuple):
 def rank_traffic(setting: Setting, plans: list[StagePlan]) -> Traffic:
     config, parallel = setting.spec.config, setting.parallel
     held, elements = held_parameters(setting.spec, plans, parallel.tensor), setting.tokens * config.hidden
-    streams = sum(sum(streams_crossing(plan)) for plan in plans)  # as many arrive as leave
-    streams -= sum(2 * streams_crossing(a)[1] for a, b in pairwise(plans) if _follows(a, b))
+    streams = sum(sum(streams_crossing(setting.spec, plan)) for plan in plans)  # as many arrive as leave
+    streams -= sum(2 * streams_crossing(setting.spec, a)[1] for a, b in pairwise(plans) if _follows(a, b))
     gathered = _tensor_transfers(setting, plans) * setting.gemm_bytes + 4 * streams * (not parallel.sequence)
     tensor = gathered * elements * (parallel.tensor - 1) // parallel.tensor
     pipeline = streams * 4 * elements // parallel.tensor
     weights = setting.gemm_bytes * held.in_gemms + 4 * held.in_fp32
     data = (4 * held.total + weights) * (setting.data - 1) // setting.data + 2 * muon_exchange(setting, plans)
     return Traffic(setting.micro_batches * tensor, setting.micro_batches * pipeline, data)
-
-
-def streams_crossing(plan: StagePlan) -> tuple[int, int]:
-    """At a stage's start and at its end. Between decoder stages, the encoder's output travels too."""
-    (first, first_layers), *_ = parts = list(plan.layers.items())
-    entering = bool(first_layers.start) + first.has_cross_attention
-    return entering, 0 if plan.last else 1 + parts[-1][0].has_cross_attention
 
 
 def _follows(stage: StagePlan, other: StagePlan) -> bool:

@@ -7,9 +7,9 @@ from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.model.cuts import model_flops, plan_ranks
-from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.model.spec import VocabularySpec
 from megadeep.plan.memory import rank_memory
-from megadeep.plan.summary import setting_of
+from megadeep.plan.summary import setting_of, spec_of
 from megadeep.text import byte_size
 
 ALONE = {"tensor": 1, "pipeline": 1, "data": 1, "sequence": False, "schedule": "1f1b"}
@@ -30,7 +30,7 @@ def narrowed(
     """The first candidate that is quick and fits, or else the smallest."""
     # Pairs and examples are never cut, so a shorter length could leave none.
     for candidate in _candidates(config, keep_width, examples or config.model.arch == "encoder-decoder"):
-        spec = ModelSpec(candidate.model, vocabulary, candidate.data.seq_len)
+        spec = spec_of(candidate, vocabulary, room.device_type)
         setting = setting_of(candidate, spec, 1, room.device_type == "cuda")
         memory = rank_memory(setting, 0, plan_ranks(spec, candidate.parallel)[0]).peak
         if (

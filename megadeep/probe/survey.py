@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -55,11 +56,11 @@ class Survey:
             from megadeep.probe.trial import run_trial  # DeepSpeed reads the device on import.
 
             compute = choose_compute(config, Launch(), world, warn)
-            batches = Batches(self.data, config.train, config.run.seed, 0, 1)
+            batches, warn_once = Batches(self.data, config.train, config.run.seed, 0, 1), cache(warn)
             for rule, layers, hidden, lr in product(rules, self.depths or [0], self.widths or [0], lrs):
                 variant = self._sized(self._variant(rule, lr, steps, warmup), layers, hidden)
                 with compute.applied():
-                    trial = run_trial(variant, vocabulary_of(self.data), batches, compute, steps)
+                    trial = run_trial(variant, vocabulary_of(self.data), batches, compute, steps, warn_once)
                 gc.collect()  # An engine is full of cycles.
                 yield trial | {"unseen": self.unseen(steps, warmup)}
         finally:

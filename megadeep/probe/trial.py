@@ -2,19 +2,21 @@
 
 import math
 import statistics
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.engine.engine import Engine
+from megadeep.model.own.trial import try_own_classes
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
 from megadeep.monitor.plateau import PlateauWatch, entropy_of_samples
 from megadeep.optim.lr_schedule import learning_rate
-from megadeep.parallel.layout import Layout
-from megadeep.runtime.compute import Compute
+from megadeep.runtime.compute import Compute, Warn
 from megadeep.train.batches import Batches
 from megadeep.train.inputs import spec_for
 
@@ -29,9 +31,14 @@ _STEPS_TO_LEARN, _LEARNED_BELOW = 150, 0.96  # of the unigram entropy
 
 
 def run_trial(
-    config: Config, vocabulary: VocabularySpec, batches: Batches, compute: Compute, steps: int
+    config: Config, vocabulary: VocabularySpec, batches: Batches, compute: Compute, steps: int, warn: Warn
 ) -> dict[str, Any]:
-    spec = spec_for(batches.data, ModelSpec(config.model, vocabulary, config.data.seq_len))
+    spec = ModelSpec(config.model, vocabulary, config.data.seq_len, freeze=config.train.freeze)
+    spec = spec_for(batches.data, spec)
+    traces, warnings = try_own_classes(spec.config, spec.seq_len, compute.device)
+    for warning in warnings:
+        warn(warning)
+    spec = replace(spec, traces=traces)
     engine = Engine(spec, Layout(), config.parallel, config.train, config.optimizer, compute)
     engine.initialise(config.run.seed)
     size = config.train.global_batch

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megadeep.checkpoint.files import checksum, named_failure
+from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.errors import RunError, UserError
@@ -49,12 +50,12 @@ def check_same(facts: dict[str, Any], world: World, hosts: Sequence[str]) -> Non
     world.on_leader(lambda: compare(everyone))
 
 
-def check_tensor_groups(tensor: int, hosts: Sequence[str]) -> None:
-    for first in range(0, len(hosts), tensor):
-        if len(spanned := dict.fromkeys(hosts[first : first + tensor])) > 1:
+def check_tensor_groups(layout: Layout, hosts: Sequence[str]) -> None:
+    for ranks in layout.groups("tensor"):
+        if len(spanned := dict.fromkeys(hosts[rank] for rank in ranks)) > 1:
             raise UserError(
-                f"parallel.tensor={tensor} would split layers between the hosts {' and '.join(spanned)}; "
-                f"each host must run a multiple of {tensor} consecutive ranks"
+                f"parallel.tensor={len(ranks)} would split layers between the hosts {' and '.join(spanned)}; "
+                f"each host must run a multiple of {len(ranks)} consecutive ranks"
             )
 
 

@@ -11,7 +11,6 @@ from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
 from megadeep.model.context import uses_offsets
-from megadeep.model.own_layer_trial import try_own_layers
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for
 from megadeep.ops.self_check.attention import FUSED_ATTENTION, check_attention, check_offset_attention
@@ -101,13 +100,7 @@ class Compute(NamedTuple):
 
 def choose_compute(config: Config, launch: Launch, world: World, warn: Warn) -> Compute:
     """Settles on what all ranks can train with. It is collective."""
-    model, seq_len = config.model, config.data.seq_len
-    compute = compute_for(ComputeRequest.of(config), model, seq_len, launch, world, warn)
-    if model.own_classes:
-        with compute.applied():
-            for warning in world.together(lambda: try_own_layers(model, seq_len, compute.device)):
-                warn(warning)
-    return compute
+    return compute_for(ComputeRequest.of(config), config.model, config.data.seq_len, launch, world, warn)
 
 
 def compute_for(

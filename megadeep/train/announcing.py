@@ -124,7 +124,7 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         say(line)
     if memory:
         say(f"memory before the first step: {memory}")
-    if layout.pipeline > 1:
+    if engine.schedule.ranks > 1:
         say(f"schedule: {engine.schedule_description}")
     say(f"optimizer: {engine.optimizer.description}")
     say(f"learning-rate multipliers: {engine.scaling.describe()}")

@@ -14,7 +14,7 @@ from megadeep.errors import UserError
 from megadeep.optim.scaling import Scaling
 
 _LOSS_KEYS = {f"model.{key}" for key in FREE_KEYS} | {"data.seq_len", "data.mask_rate"}
-_LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss"}
+_LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss", "train.loss_class"}
 # Besides the data and the optimizer: what a run's config.yaml would claim of steps trained without it.
 _TRAINING_KEYS = _LOSS_KEYS | {"run.seed"}
 _MULTIPLIER_KEYS = {f"optimizer.{key}" for key in ("name", "depth_scaling", "norm_rate", "branch_rate")}
@@ -95,7 +95,8 @@ def pinned(saved: RunRecord, now: RunRecord, with_optimizer: bool) -> RunRecord:
         now = now.model_copy(update={"constants": constants})
     if not with_optimizer:
         return now
-    scaling = Scaling.new(now.spec.config, now.scaling.optimizer, now.constants, saved.scaling.groups)
+    now = now.model_copy(update={"traces": now.traces.with_roles_of(saved.traces)})
+    scaling = Scaling.new(now.spec, now.scaling.optimizer, saved.scaling.groups)
     if not changed & _MULTIPLIER_KEYS:
         scaling = replace(scaling, groups=saved.scaling.groups)
     return now.with_scaling(scaling)

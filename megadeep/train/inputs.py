@@ -5,19 +5,23 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from megadeep.checkpoint.manifest import RunRecord
+from megadeep.config.layout import Layout
+from megadeep.config.model import ModelConfig
 from megadeep.config.ranges import refuse_beyond_fp32
 from megadeep.config.whole import Config
 from megadeep.data import Data, TokenizerRecord, open_data
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.data.tokenizer.loading import restore_tokenizer, trained_tokenizer
 from megadeep.data.user_dataset import Dataset
+from megadeep.description.traced import Traces
 from megadeep.errors import UserError, blaming
+from megadeep.model.own.trial import try_own_classes
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.monitor.trackers import check_installed
 from megadeep.optim.scaling import Scaling
-from megadeep.parallel.layout import Layout
 from megadeep.runtime import agreement
 from megadeep.runtime.session import Session
+from megadeep.runtime.torch_settings import torch_settings
 from megadeep.train.memory_check import check_memory
 from megadeep.version import __version__
 
@@ -77,9 +81,12 @@ def open_inputs(
             "that, prepare the chats with the checkpoint's tokenizer"
         )
     agreement.check_same(agreement.contents(data), world, hosts)
-    world.together(lambda: agreement.check_tensor_groups(layout.tensor, hosts))
+    world.together(lambda: agreement.check_tensor_groups(layout, hosts))
     context = learned.run.spec.context if learned else 0
-    spec = ModelSpec(config.model, vocabulary_of(data), config.data.seq_len, longest_context=context)
+    traces = _tried(config, spec_for(data, ModelSpec(config.model, vocabulary_of(data), 1)).config, session)
+    spec = ModelSpec(
+        config.model, vocabulary_of(data), config.data.seq_len, None, context, traces, config.train.freeze
+    )
     check_memory(config, spec_for(data, spec), layout, session.device, world, session.console.warn)
     record = RunRecord(
         megadeep=__version__,
@@ -90,12 +97,24 @@ def open_inputs(
         tokenizer=data.tokenizer.to_json(),
         data=data.identity,
         longest_context=context,
+        traces=traces,
         imported=learned and learned.run.imported,
         constants={depth.stack: spec.constants_of(depth) for depth in config.model.stacks},
     )
     multipliers = learned.run.scaling.groups if learned else None
-    scaling = world.together(lambda: Scaling.new(config.model, config.optimizer, stored=multipliers))
+    scaling = world.together(lambda: Scaling.new(spec, config.optimizer, stored=multipliers))
     return Opened(layout, data, record.with_scaling(scaling))
+
+
+def _tried(config: Config, model: ModelConfig, session: Session) -> Traces:
+    """Each rank tries the user's classes. All take rank 0's traces, so that they cut the same stages."""
+    if not model.own_classes:
+        return Traces()
+    with torch_settings(False, "auto"):
+        tried = session.world.together(lambda: try_own_classes(model, config.data.seq_len, session.device))
+    for warning in tried.warnings:
+        session.console.warn(warning)
+    return session.world.on_leader(lambda: tried.traces)
 
 
 def checked_inputs(
@@ -106,13 +125,10 @@ def checked_inputs(
     data: Data | None = None,
 ) -> tuple[Layout, Data]:
     """`data` is the config's own, if that is open already."""
-    layout = Layout(config.parallel.tensor, config.parallel.pipeline, config.data_degree(launched_ranks))
+    layout = config.layout(launched_ranks)
     check_installed(config.monitor)
     data = data or checked_data(config, dataset, tokenizer)
-    if data.vocab_size < layout.tensor:
-        raise UserError(
-            f"parallel.tensor={layout.tensor} is more than the vocabulary's {data.vocab_size} ids"
-        )
+    layout.check_vocabulary(data.vocab_size)
     return layout, data
 
 

@@ -22,7 +22,7 @@ def give_advice(phase: Phase, session: Session) -> None:
 
 
 def advise(config: Config, spec: ModelSpec, cluster: Cluster, steps: int) -> str | None:
-    search = Search(setting_of(config, spec, config.data_degree(cluster.devices), on_gpu=True), cluster)
+    search = Search(setting_of(config, spec, config.layout(cluster.devices).data, on_gpu=True), cluster)
     seconds = search.judge(search.base).speed.seconds
     within = min(seconds / _MUCH_FASTER, seconds - _WORTH_A_RESTART / max(steps, 1))
     if within <= 0 or not (found := search.fastest(1, within)):

@@ -198,7 +198,8 @@ class Loop:
         readings, memory = self._agree(
             Readings(result.loss, result.grad_norm, seconds, fetched - began, at_peak)
         )
-        return step_metrics(before, state.progress, first_sample, lr, readings, memory)
+        added = {f"loss/{name}": value for name, value in result.added_losses.items()}
+        return step_metrics(before, state.progress, first_sample, lr, readings, memory) | added
 
     def _after_step(self, metrics: Metrics) -> None:
         job, state, phase, step = self.job, self.state, self.phase, self.state.progress.step

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import psutil
 import torch
 
+from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec
-from megadeep.parallel.layout import Layout
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.summary import setting_of
 from megadeep.runtime.device import free_memory
@@ -27,7 +27,7 @@ def check_memory(
     warn: Callable[[str], None],
 ) -> None:
     """Refuses a model whose state alone is too large, and warns if the estimated peak is."""
-    stage, on_gpu = layout.stage_of(world.rank), device.type == "cuda"
+    stage, on_gpu = layout.index(world.rank, "pipeline"), device.type == "cuda"
     memory = rank_memory(
         setting_of(config, spec, layout.data, on_gpu), stage, plan_ranks(spec, config.parallel)[stage]
     )

@@ -13,12 +13,12 @@ from megadeep.checkpoint import upgrade
 from megadeep.checkpoint.manifest import DamagedCheckpoint, Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.url import StoreError
+from megadeep.config.layout import BATCH, Layout
 from megadeep.config.programme import PhasePlan
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.data.user_dataset import Dataset
 from megadeep.errors import MirrorUnavailable, UserError, blaming
-from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import slots_of
 from megadeep.runtime.compute import ComputeRequest, choose_compute
 from megadeep.runtime.process_group import destroy_groups_but, process_groups
@@ -95,7 +95,8 @@ class PhaseBuilder:
         else:
             data = session.world.together(partial(self._load, plan, engine))
             engine.adopt_optimizer_shards(plan.progress.updates)
-        batches = Batches(data, steps.config.train, steps.config.run.seed, engine.data_rank, layout.data)
+        share = engine.mesh.index(*BATCH), engine.mesh.size(*BATCH)
+        batches = Batches(data, steps.config.train, steps.config.run.seed, *share)
         changed = changes.changed_settings(saved, record) if saved else {}
         is_new, self._is_new = self._is_new, False
         record = record.model_copy(update={"data": data.identity})

@@ -43,7 +43,7 @@ def start(make_trainer: Callable[[], Startable], stop: StopRequest, raises: bool
             return run_rank(make_trainer, launch, stop, raises)
     trainer = make_trainer()
     config = trainer.config
-    if config.parallel.tensor * config.parallel.pipeline * config.data_degree(None) > 1:
+    if config.layout().ranks > 1:
         return _on_own_ranks(trainer, stop)
     return run_rank(lambda: trainer, Launch(), stop, raises)
 
@@ -64,7 +64,7 @@ def run_rank(
 def _on_own_ranks(trainer: Startable, stop: StopRequest) -> Result:
     """The ranks get copies of the trainer's arguments, through a folder that only this user can read."""
     config = trainer.config
-    ranks = config.parallel.tensor * config.parallel.pipeline * config.data_degree(None)
+    ranks = config.layout().ranks
     with tempfile.TemporaryDirectory(prefix="megadeep-") as scratch:
         folder = Path(scratch)
         _hand_over(trainer, ranks, folder / "arguments")
@@ -91,7 +91,7 @@ class _ImportablePickler(pickle.Pickler):
 def _hand_over(trainer: Startable, ranks: int, path: Path) -> None:
     config = trainer.config
     try:
-        for name in (*config.train.callbacks, *map(str, config.model.model_dump().values())):
+        for name in (setting.partition("=")[2] for setting in config.own_code):
             if name.startswith("__main__:"):
                 raise pickle.PicklingError(f"{name} is defined in the script or notebook itself")
         with open(path, "wb") as file:

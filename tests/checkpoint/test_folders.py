@@ -173,7 +173,7 @@ def _resume_under_other_formulas(config):
         rules.RULES["deepnorm"],
         constants=lambda depth: rules.Constants(3.0, 0.1),
     )
-    multipliers._ADAMW_SHARES["attn.v"] = 0.01
+    multipliers._derived = lambda *arguments: multipliers.Multipliers(0.01)
     megadeep.Trainer(config).fit()
     return megadeep.load(config.run.dir).spec.constants
 

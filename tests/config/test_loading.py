@@ -183,18 +183,18 @@ def test_a_mistake_in_an_override_is_named(load, override, message):
 
 def test_the_data_degree_follows_the_launcher(load):
     config = load(CLEAN, "parallel.pipeline=2")
-    assert [config.data_degree(ranks) for ranks in (None, 2, 8)] == [1, 1, 4]
+    assert [config.layout(ranks).data for ranks in (None, 2, 8)] == [1, 1, 4]
     for ranks, message in [(1, "multiple of 2"), (3, "started 3"), (6, "train.global_batch=8")]:
         with pytest.raises(UserError, match=message):
-            config.data_degree(ranks)
+            config.layout(ranks)
     with pytest.raises(UserError, match="needs 2"):
-        load(CLEAN, "parallel.data=2").data_degree(4)
+        load(CLEAN, "parallel.data=2").layout(4)
 
 
 @pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"recommended"}))
 def test_shipped_configs_load_and_survive_being_written(load, name):
     config = load_config(name)
-    config.data_degree(None)
+    config.layout()
     assert load(yaml_text.dump(config.model_dump(mode="json"))) == config
 
 

@@ -10,6 +10,7 @@ from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates
 from megadeep.convert import check, run_folder
 from megadeep.convert.origins import Origins
+from megadeep.model.spec import ModelSpec
 from megadeep.model.transformer import Transformer
 from megadeep.optim.scaling import Scaling
 from megadeep.rules import RULES
@@ -29,8 +30,10 @@ def grown_weights(old, new_spec, method):
     new = Transformer(new_spec)
     new.initialise(seed=1)
     origins, was = Origins(old.spec, new_spec, method), old.named_weights()
+    tensors = {tensor.name: tensor for tensor in new_spec.tensors()}
     return {
-        name: (origin := origins.of(name)).factor * (initial if origin.fresh else was[origin.source]).double()
+        name: (origin := origins.of(tensors[name])).factor
+        * (initial if origin.fresh else was[origin.source.name]).double()
         for name, initial in new.named_weights().items()
     }
 
@@ -124,7 +127,10 @@ def test_four_times_the_depth_moves_no_logit_by_1e_4(tmp_path, capsys, monkeypat
     named = {"train.init_from": newest(tmp_path / "64").folder}
     assert config == small_config(tmp_path / "64", SOURCE, done, {"model.layers": 64}, named)
     assert manifest.constants["decoder"] == pytest.approx(constants(config.model, "decoder"))
-    assert manifest.scaling.groups == Scaling.new(config.model, config.optimizer).groups
+    assert (
+        manifest.scaling.groups
+        == Scaling.new(ModelSpec(config.model, manifest.vocabulary, 16), config.optimizer).groups
+    )
     assert max(file.size for file in manifest.files.values()) < 1_300_000
 
 
@@ -138,10 +144,11 @@ def test_the_optimizer_state_is_what_the_grown_models_gradients_would_have_left(
     grown, start = newest(tmp_path / "grown"), {"train.init_from": tmp_path / "grown"}
     gathered = train(tmp_path / "again", DEEPER, still, start).last
     origins = Origins(newest(tmp_path / "old").manifest.spec, grown.manifest.spec, "insert")
+    tensors = {tensor.name: tensor for tensor in grown.manifest.spec.tensors()}
     moments = [key.rpartition(".") for key in gathered if key not in grown.manifest.tensors]
     for name, _, kind in (moment for moment in moments if not moment[0].endswith("k.bias")):
         found, want = grown.whole_tensor(name, kind), gathered[f"{name}.{kind}"]
-        if not origins.of(name).fresh:
+        if not origins.of(tensors[name]).fresh:
             assert (found - want).norm() < 1e-3 * want.norm(), (name, kind)
         else:
             assert found.all() if kind == "exp_avg_sq" else not found.any(), (name, kind)
@@ -205,7 +212,9 @@ def test_it_never_overwrites(capsys, source):
     assert status == 2 and "exists already" in errors
 
 
-@pytest.mark.parametrize("settings", [{"residual": "deepnorm-skip"}, {"ffn_class": "my:Layer"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"residual": "deepnorm-skip"}, {"ffn_class": "tests.model.own_classes:Plain"}], ids=str
+)
 def test_insertion_names_the_setting_that_it_cannot_keep(settings):
     with pytest.raises(megadeep.errors.UserError, match=f"model.{next(iter(settings))}=.*--method stack"):
         Origins(spec_of(**settings), spec_of(layers=6, **settings), "insert")

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from megadeep.description.tensors import TensorSpec
 from megadeep.optim import adam, runs
 from megadeep.optim.adam import ApexAdamW, PyTorchAdamW, build_adam, describe_adam
 from megadeep.optim.buffers import plan_buffers
 from megadeep.optim.memory import FlatMemory
 from megadeep.optim.runs import Hyperparameters, runs_alike
-from megadeep.parallel.shard import ParameterGroup, Shard, Slot
+from megadeep.parallel.shard import Shard, Slot
 from tests.ops.apex_stand_in import NVIDIA_APEX, installed
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")  # The stand-in computes on the CPU whatever it is told.
@@ -29,8 +30,7 @@ def allocated():
             torch.nn.Module(),
             "weight",
             (6 * len(names),),
-            tuple(Shard.whole(n, (6,)) for n in names),
-            ParameterGroup(),
+            tuple(Shard.of(TensorSpec(n, (6,))) for n in names),
         )
         for names in (["q", "k", "v"], ["out"])
     ]

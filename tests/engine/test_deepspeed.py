@@ -6,16 +6,17 @@ import sys
 import pytest
 import torch
 
+from megadeep.runtime.process_group import process_groups
 from tests.ranks import on_ranks
 from tests.runs import build_phase, layout, small_config
 
 
 def _overrides_without_a_base(world):
-    from megadeep.engine.pipeline import HookedEngine, StageModule
+    from megadeep.engine.pipeline import HookedEngine, MeshGrid, StageModule
 
     return [
         f"{ours.__name__}.{name}"
-        for ours in (HookedEngine, StageModule)
+        for ours in (HookedEngine, MeshGrid, StageModule)
         for name, member in vars(ours).items()
         if inspect.isfunction(member) and not hasattr(ours.__base__, name)
     ]
@@ -39,9 +40,13 @@ def _internals(world, config):
         assert len(master) * config.parallel.data == len(memory)
         shares_memory = master.untyped_storage().data_ptr() == memory.untyped_storage().data_ptr()
         assert shares_memory == (memory.dtype == torch.float32)
-    grid = engine.pipeline.module.mpu()
-    place = grid.get_stage_id(), grid.get_data_parallel_rank(), grid.get_slice_parallel_rank()
-    assert place == (engine.stage_number, engine.data_rank, engine.replicas.tensor.rank)
+    place = (
+        engine.pipeline.stage_id,
+        engine.pipeline.mpu.get_data_parallel_rank(),
+        engine.replicas.tensor.rank,
+    )
+    # The world's, and ours for the tensor ranks, the data ranks, the backward transfers and the tied table.
+    assert len(process_groups()) == 5
     return place
 
 

@@ -57,7 +57,7 @@ def _flipped_in_random_cases(world, seeds):
         matrices = MatrixExchange(memory, dist.group.WORLD, tensor, torch.float32)
         matrices.transform_gradients(lambda batch: batch.copy_(batch.flip(1)))
         for shard, gradient in pieces:
-            whole = numbered(shard.whole(shard.name, shard.shape)).view(shard.stored_shape)
+            whole = numbered(shard.of(shard.tensor)).view(shard.tensor.stored_shape)
             assert torch.equal(gradient, whole.flip(0).flatten()[shard.span.start : shard.span.stop]), seed
         rounds.append(len(matrices.rounds))
     return rounds

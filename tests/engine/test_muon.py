@@ -11,11 +11,10 @@ from megadeep.data import open_data
 from megadeep.errors import UserError
 from megadeep.export.tensors import export_safetensors
 from megadeep.optim.muon import orthogonalise_
-from megadeep.optim.scaling import Scaling
 from tests.engine.comparison import assert_same_run
 from tests.engine.test_updates import loss_of
 from tests.model.reference import Reference
-from tests.runs import FEW_PASSES, assert_same_bits, layout, lines, small_config, train
+from tests.runs import FEW_PASSES, assert_same_bits, layout, lines, multipliers_by_name, small_config, train
 
 # Grouped keys and 50 hidden units, so that matrices are wide, tall and square, and split unevenly.
 MUON = {
@@ -78,11 +77,11 @@ def test_a_zero_gradient_makes_no_update():
 def test_steps_match_torchs_muon_beside_its_adamw(tmp_path, monkeypatch):
     settings = MUON | {"model.dropout": 0.0}
     run, config = train(tmp_path, settings), small_config(tmp_path, settings)
-    data, scaling = open_data(config.data, config.run.seed, None), Scaling.new(config.model, config.optimizer)
+    data, scaling = open_data(config.data, config.run.seed, None), multipliers_by_name(config)
     reference = Reference(config.model, {name: run.first[name] for name in run.gradients})
     groups = {"muon": [], "adamw": []}
     for name, weight in reference.weights.items():
-        lr, eps, decay = scaling.of(name, weight.shape)
+        lr, eps, decay = scaling[name]
         group = {"params": [weight], "factor": lr, "weight_decay": 0.5 * decay * (weight.dim() == 2)}
         if ".layers." in name and weight.dim() == 2:
             groups["muon"].append(group)

@@ -43,7 +43,7 @@ def test_a_split_run_that_resumes_on_another_layout_matches_one_process(tmp_path
     assert_same_run(begun, whole, precision)
 
 
-def test_every_parameter_is_trained_and_saved_but_the_frozen_one_which_the_log_names(single):
+def test_every_parameter_is_trained_and_saved_but_the_frozen_one(single):
     model = megadeep.load(single.folder, trust_code=True)
     assert_same_bits(model.named_weights(), single.parameters)
     assert sum(map(torch.numel, model.stage.blocks()["decoder", 0].parameters())) == sum(
@@ -53,7 +53,6 @@ def test_every_parameter_is_trained_and_saved_but_the_frozen_one_which_the_log_n
         name for name, weight in single.parameters.items() if torch.equal(weight, single.first[name])
     ]
     assert unchanged == [f"decoder.layers.{layer}.ffn.frozen" for layer in range(4)]
-    assert "saved but not trained: frozen" in single.output
 
 
 @pytest.mark.parametrize(
@@ -82,12 +81,8 @@ def test_nothing_is_imported_without_trust(single, tmp_path, capsys, monkeypatch
     with pytest.raises(UserError, match="trust_code=True"):
         megadeep.load(single.folder)
     assert call(capsys, "inspect", single.folder)[0] == 0
-    for words in (
-        ["plan", single.folder / "config.yaml"],
-        ["export", single.folder, tmp_path, "--format=hf"],
-    ):
-        status, _, err = call(capsys, *words)
-        assert (status, f"model.ffn_class={OWN['model.ffn_class']}" in err) == (2, True)
+    status, _, err = call(capsys, "export", single.folder, tmp_path, "--format=hf")
+    assert (status, f"model.ffn_class={OWN['model.ffn_class']}" in err) == (2, True)
     assert "tests.model.own_classes" not in sys.modules
 
 

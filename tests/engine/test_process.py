@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megadeep.parallel.layout import Layout
+from megadeep.config.layout import Layout
 from megadeep.rules import Constants
 from megadeep.runtime.torch_settings import torch_settings
 from tests.ranks import on_ranks

@@ -7,19 +7,19 @@ import pytest
 
 from benchmarks.runs import PUBLISHED
 from megadeep import load_config
-from megadeep.optim.scaling import Scaling
+from tests.runs import multipliers_by_name
 
 S = 256  # sublayers of 128 layers: α = 4 and β = 1 / (4·√2)
 ALPHA, BETA = 4, 32**-0.5
 PAIRS = {"arch": "encoder-decoder", "encoder_layers": 27, "layers": 27}
+GATED = "tests.model.own_classes:GatedAttention"
 
 
 def multipliers(name, model=None, /, **optimizer):
     words = [f"model.{key}={value}" for key, value in ({"layers": 128} | (model or {})).items()]
     config = load_config(PUBLISHED, words + [f"optimizer.{key}={value}" for key, value in optimizer.items()])
     name = name if name.startswith(("embed", "head", "decoder", "encoder")) else f"decoder.layers.3.{name}"
-    is_matrix = name.endswith("weight") and "norm" not in name
-    return Scaling.new(config.model, config.optimizer).of(name, (64, 64) if is_matrix else (64,))
+    return multipliers_by_name(config)[name]
 
 
 @pytest.mark.parametrize(
@@ -50,8 +50,8 @@ def multipliers(name, model=None, /, **optimizer):
         ("cross.v.weight", PAIRS, 2**0.5 / 9, 2**-0.5 / 9),
         ("encoder.layers.3.attn_norm.weight", PAIRS, 1 / 54, 1),
         ("encoder.layers.26.ffn_norm.weight", PAIRS | {"layers": 9}, 1, 1),
-        ("attn.anything.weight", {"attention_class": "a:B"}, 2**-0.5 * S**-0.5, BETA / ALPHA),
-        ("attn.q.bias", {"attention_class": "a:B"}, S**-0.75, 1 / ALPHA),
+        ("attn.out.weight", {"attention_class": GATED}, 2**-0.5 * S**-0.5, BETA / ALPHA),
+        ("attn.qkv.bias", {"attention_class": GATED}, S**-0.75, 1 / ALPHA),
     ],
 )
 def test_adamws_follow_from_alpha_beta_and_the_depth(name, model, lr, eps):

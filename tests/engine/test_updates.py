@@ -5,12 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from megadeep.data import open_data
-from megadeep.optim.scaling import Scaling
 from megadeep.train.inputs import checked_inputs
 from tests.engine.comparison import assert_same_gradients
 from tests.engine.test_families import ENCODER, PAIRS
 from tests.model.reference import Reference
-from tests.runs import FEW_PASSES, events, layout, lines, small_config, train
+from tests.runs import FEW_PASSES, events, layout, lines, multipliers_by_name, small_config, train
 
 SETTINGS = {"model.dropout": 0.0, "model.layers": 14, "train.steps": 5, "optimizer.weight_decay": 0.5}
 
@@ -28,9 +27,9 @@ def test_steps_match_adamw_with_clipping_decay_and_each_tensors_multipliers(tmp_
     run, config = train(tmp_path, settings, layout(2, 2), FEW_PASSES), small_config(tmp_path, settings)
     data = open_data(config.data, config.run.seed, None)
     reference = Reference(config.model, {name: run.first[name] for name in run.gradients})
-    scaling, groups = Scaling.new(config.model, config.optimizer), []
+    scaling, groups = multipliers_by_name(config), []
     for name, weight in reference.weights.items():
-        lr, eps, decay = scaling.of(name, weight.shape)
+        lr, eps, decay = scaling[name]
         decay *= 0.5 * (weight.dim() == 2)
         groups.append({"params": [weight], "factor": lr, "eps": 1e-4 * eps, "weight_decay": decay})
     assert all(len({group[key] for group in groups}) > 2 for key in ("factor", "eps", "weight_decay"))

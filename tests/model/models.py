@@ -3,6 +3,7 @@
 import torch
 
 from megadeep.config.model import ModelConfig
+from megadeep.model.own.trial import try_own_classes
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.transformer import Transformer
 from megadeep.parallel.shard import shaped, slots_of
@@ -14,9 +15,12 @@ ARCHS = ["decoder", "encoder", "encoder-decoder"]
 
 def spec_of(seq_len=9, vocabulary=VOCABULARY, **settings):
     paired = {"encoder_layers": 2} if settings.get("arch") == "encoder-decoder" else {}
-    return ModelSpec(
-        ModelConfig(**{"layers": 3, "hidden": 24, "heads": 4} | paired | settings), vocabulary, seq_len
-    )
+    config = ModelConfig(**{"layers": 3, "hidden": 24, "heads": 4} | paired | settings)
+    return ModelSpec(config, vocabulary, seq_len, traces=tried(config, seq_len).traces)
+
+
+def tried(config, seq_len=9):
+    return try_own_classes(config, seq_len, torch.device("cpu"))
 
 
 def random_model(**settings):

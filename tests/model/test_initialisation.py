@@ -6,6 +6,7 @@ import torch
 
 import megadeep
 from megadeep import rng
+from megadeep.description.tensors import TensorSpec
 from megadeep.model.cuts import plan_stages
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import VocabularySpec
@@ -117,12 +118,12 @@ def test_a_wide_tied_model_starts_near_the_loss_of_a_uniform_guess():
 
 
 def test_a_span_of_the_initial_values_is_that_span_of_the_whole():
-    whole, generator = Shard.whole("w", (700, 300), std=0.5), random.Random(0)
+    whole, generator = Shard.of(TensorSpec("w", (700, 300), std=0.5)), random.Random(0)
     values = initial_values(whole)
     for _ in range(10):
         start, stop = sorted(generator.sample(range(210_001), 2))
         assert torch.equal(initial_values(whole.part(start, stop)), values[start:stop])
-    for other in (initial_values(whole, seed=1), initial_values(Shard.whole("v", (700, 300), std=0.5))):
+    for other in (initial_values(whole, seed=1), initial_values(Shard.of(whole.tensor._replace(name="v")))):
         assert abs(torch.corrcoef(torch.stack([values, other]))[0, 1]) < 0.01
 
 

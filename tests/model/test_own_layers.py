@@ -5,15 +5,15 @@ import torch
 from pydantic import ValidationError
 
 from megadeep.errors import UserError
-from megadeep.model.own_layer_trial import try_own_layers
 from megadeep.model.transformer import Transformer
+from tests.model import models
 from tests.model.models import ARCHS, random_inputs, random_model, spec_of
 
 HERE, GATED = "tests.model.own_classes:", "tests.model.own_classes:GatedAttention"
 
 
 def tried(**settings):
-    return try_own_layers(spec_of(**settings).config, 9, torch.device("cpu"))
+    return models.tried(spec_of(**settings).config).warnings
 
 
 def initial(seed, **settings):
@@ -28,7 +28,7 @@ def test_initial_values_are_the_modules_own_by_seed_and_name_with_beta_on_the_ru
     assert torch.equal(torch.get_rng_state(), state)
     for name, weight in plain.items():
         factor = torch.full_like(
-            weight, 0.25 if name.endswith(("qkv.weight", "out.weight", "up.weight")) else 1
+            weight, 0.25 if name.endswith(("qkv.weight", "out.weight", "up.weight", "cube")) else 1
         )
         if name.endswith("qkv.weight"):
             factor[:48] = 1
@@ -92,9 +92,8 @@ def test_what_cannot_be_trained_on_every_layout_is_refused_by_name(name, message
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"ffn_class": HERE + "Awkward"}, "saved but not trained: frozen"),
         ({"ffn_class": HERE + "Unused"}, "may stay untrained: spare"),
-        ({"ffn_class": HERE + "Bare"}, "without β"),
+        ({"attention_class": HERE + "Bare"}, "without β"),
         ({"attention_class": HERE + "Peeking"}, "see later ones"),
         ({"attention_class": HERE + "Peeking", "arch": "encoder"}, "sees padding"),
     ],

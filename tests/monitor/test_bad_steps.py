@@ -19,7 +19,7 @@ def in_step(job, step):
 def _nan_in_a_replicated_gradient(job):
     if job.world.rank == 3:
         block = job.engine.stage.blocks()["decoder", 2]
-        gradient = block.ffn.norm.weight.grad
+        gradient = block.ffn.rule.norm.weight.grad
 
         def poison(*hook):
             if in_step(job, 3):
@@ -62,7 +62,7 @@ def test_a_nan_on_one_rank_changes_no_weight_and_names_its_layer(tmp_path, two_s
 
 def _drift_a_norm(job):
     if job.world.rank == 3:
-        job.engine.stage.blocks()["decoder", 3].attn.norm.bias.data[5] += 1e-6
+        job.engine.stage.blocks()["decoder", 3].attn.rule.norm.bias.data[5] += 1e-6
 
 
 def _drift_the_tied_head(job):

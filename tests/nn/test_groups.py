@@ -5,8 +5,8 @@ from torch import nn
 from benchmarks.runs import PUBLISHED
 from megadeep import load_config
 from megadeep.nn import DeepNorm, apply_beta, parameter_groups
-from megadeep.optim.scaling import Scaling
 from megadeep.rules import RULES
+from tests.runs import multipliers_by_name
 
 
 def stack(rule, layers=110):
@@ -77,8 +77,8 @@ def test_derived_groups_are_the_trainers(rule, optimizer, activation, placement)
     words = [f"model.{key}={value}" for key, value in model_keys.items()]
     config = load_config(PUBLISHED, [*words, f"optimizer.name={optimizer}", "optimizer.base_hidden=2"])
     scaling, alpha = (
-        Scaling.new(config.model, config.optimizer),
-        config.model.constants(*config.model.stacks)[0],
+        multipliers_by_name(config),
+        RULES[rule].constants(*config.model.stacks)[0],
     )
     gate = {"gate": (8, 32)} if activation == "swiglu" else {}
     attn = DeepNorm(linears(q=(8, 8), k=(8, 8), v=(8, 8), out=(8, 8)), 8, alpha, rule)
@@ -90,7 +90,7 @@ def test_derived_groups_are_the_trainers(rule, optimizer, activation, placement)
     group_of = {parameter: group for group in groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
         whole = name.replace(".sublayer", "").replace(".input_norm", ".norm").replace(".norm", "_norm")
-        lr, eps, decay = scaling.of(f"decoder.layers.1.{whole}", parameter.shape)
+        lr, eps, decay = scaling[f"decoder.layers.1.{whole}"]
         group, is_matrix = group_of[parameter], parameter.ndim == 2
         assert (group["lr"], group["weight_decay"]) == pytest.approx((0.5 * lr, 0.1 * decay * is_matrix)), (
             name

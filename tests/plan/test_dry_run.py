@@ -51,7 +51,7 @@ def dry_run(tmp_path):
 def assert_plan_agrees(config, devices, found, time, memory):
     spec = ModelSpec(config.model, VocabularySpec(50_304), config.data.seq_len)
     setting, ranks = (
-        setting_of(config, spec, config.data_degree(devices), True),
+        setting_of(config, spec, config.layout(devices).data, True),
         plan_ranks(spec, config.parallel),
     )
     planned = [rank_memory(setting, rank, plans) for rank, plans in enumerate(ranks)]

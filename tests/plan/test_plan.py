@@ -84,7 +84,7 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
     assert (times[0], times) == (1, sorted(times))
     for layout in layouts:
         config = load_config(name, layout["overrides"])
-        assert config.data_degree(count) * config.parallel.tensor * config.parallel.pipeline == count
+        assert config.layout(count).data * config.parallel.tensor * config.parallel.pipeline == count
         assert config.parallel.tensor <= 8 and layout["estimated_peak_memory"] <= 72e9
     stages = plan(capsys, name, "run.device=cuda", *layouts[0]["overrides"])["stages"]
     assert max(stage["estimated_memory"]["peak"] for stage in stages) == layouts[0]["estimated_peak_memory"]

@@ -23,7 +23,7 @@ def inputs(name, devices, *overrides):
 
 
 def search_of(config, spec, cluster):
-    return Search(setting_of(config, spec, config.data_degree(cluster.devices), True), cluster)
+    return Search(setting_of(config, spec, config.layout(cluster.devices).data, True), cluster)
 
 
 def test_the_figures_follow_from_the_step():

@@ -22,10 +22,13 @@ import megadeep
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates
 from megadeep.cli.main import main
+from megadeep.config.layout import Layout
 from megadeep.convert.run_folder import whole_tensors
 from megadeep.engine.results import StepResult
 from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.parallel.mesh import Mesh
 from megadeep.runtime.stopping import StopRequest
+from megadeep.schedules.schedule import Schedule
 from megadeep.world import World
 from tests.runs import in_a_process, joined
 
@@ -59,6 +62,7 @@ class FakeEngine:
     def __init__(self, opened, name, kill_after, trail):
         self.spec, self.scaling, self.name = opened.spec, opened.record.scaling, name
         self.kill_after, self.trail = kill_after, trail
+        self.mesh, self.schedule = Mesh(Layout(), 0), Schedule()
         self.optimizer_shards = [
             OptimizerShard(
                 [(shard, 0)], True, {kind: torch.zeros(len(shard.span)) for kind in KINDS["adamw"]}

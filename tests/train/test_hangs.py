@@ -15,6 +15,7 @@ import torch.distributed as dist
 from benchmarks.ports import free_port
 from benchmarks.runs import PUBLISHED
 from megadeep import Callback
+from megadeep.config.layout import Layout
 from megadeep.errors import UserError
 from megadeep.runtime import agreement
 from megadeep.runtime.stopping import StopRequest
@@ -91,9 +92,9 @@ def test_a_file_that_one_host_lacks_is_its_fault_and_may_be_retried(tmp_path, mo
 
 
 def test_tensor_groups_must_not_straddle_hosts():
-    agreement.check_tensor_groups(2, ["a", "a", "a", "a", "b", "b"])
+    agreement.check_tensor_groups(Layout(2, 3), ["a", "a", "a", "a", "b", "b"])
     with pytest.raises(UserError, match="hosts a and b"):
-        agreement.check_tensor_groups(2, ["a", "a", "a", "b", "b", "b"])
+        agreement.check_tensor_groups(Layout(2, 3), ["a", "a", "a", "b", "b", "b"])
 
 
 @pytest.mark.slow

@@ -201,7 +201,7 @@ def test_the_layout_changes_no_derived_value_but_the_micro_batch(config):
     assert [key for key in DERIVED_KEYS if dotted(one.sections())[key] != dotted(split.sections())[key]] == [
         "train.micro_batch"
     ]
-    assert split.data_degree(16) == 4
+    assert split.layout(16).data == 4
 
 
 def test_a_longer_run_keeps_the_warm_up_and_the_batch_that_it_began_with(tmp_path, config):

@@ -9,6 +9,7 @@ import torch
 
 from megadeep.checkpoint.manifest import Manifest, Progress, RunRecord
 from megadeep.config.data import BYTE_TOKENIZER, PYTHON_DOCS, PYTHON_DOCS_PAIRS
+from megadeep.config.layout import Layout
 from megadeep.config.loading import resolve_config
 from megadeep.config.whole import Config
 from megadeep.convert.importing import tokenizer as tokenizers
@@ -22,11 +23,10 @@ from megadeep.data.vocabulary import trained_vocabulary
 from megadeep.errors import UserError, blaming
 from megadeep.export.folder import refuse_occupied
 from megadeep.export.hf.carrying import carried_files
-from megadeep.model.spec import VocabularySpec
-from megadeep.model.trust import require_trust
+from megadeep.model.own.trust import require_trust
+from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.optim.scaling import Scaling
 from megadeep.optim.state import KINDS, OptimizerShard
-from megadeep.parallel.layout import Layout
 from megadeep.parallel.shard import Shard
 from megadeep.version import __version__
 
@@ -56,7 +56,7 @@ def import_model(
         found = _of_our_own(ours, theirs) if ours and model_type == "megadeep" else described(theirs)
         config = _config(found, out, overrides, ours)
         _check_length(found, config, warn)
-    require_trust(config.model, trust_code, name)
+    require_trust(config.model.own_classes, trust_code, name)
     if "auto_map" in theirs and model_type != "megadeep":
         warn(f"{name} names code of its own, which is not run: it is read as a stock {model_type}")
     source.open_tensors()
@@ -77,7 +77,8 @@ def import_model(
     copy = str(out / tokenizers.FOLDER) if tokenizer.definition else BYTE_TOKENIZER
     config = _config(found, out, overrides, ours, copy)
     vocabulary = trained_vocabulary(opened, found.vocab_size, config.model.arch)
-    constants = {depth.stack: config.model.constants(depth) for depth in config.model.stacks}
+    spec = ModelSpec(config.model, VocabularySpec(vocabulary.size), config.data.seq_len)
+    constants = {depth.stack: spec.constants_of(depth) for depth in config.model.stacks}
     constants |= exported.constants if exported else {}
     record = RunRecord(
         megadeep=__version__,
@@ -91,7 +92,7 @@ def import_model(
         imported=carried_files(*files) if theirs or ours is None else ours.imported,
         constants=constants,
     )
-    record = record.with_scaling(Scaling.new(config.model, config.optimizer, record.constants))
+    record = record.with_scaling(Scaling.new(record.spec, config.optimizer))
     fetch, definition = fetcher(source, model_type, record.spec), tokenizer.definition
     fields = Progress().model_dump() | record.model_dump(mode="json")
     with new_run(

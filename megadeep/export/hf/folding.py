@@ -17,6 +17,7 @@ from megadeep.checkpoint.reader import Checkpoint
 from megadeep.config.model import ModelConfig
 from megadeep.export.hf import names
 from megadeep.model.spec import ModelSpec
+from megadeep.rules import RULES
 
 BUILT_IN_EPS = 1e-5
 _GELU_IS_LINEAR_FROM = 6
@@ -95,7 +96,7 @@ class Scales:
         sublayer = int(path[1]) * len(roles) + roles.index(role)
         if part in ("out", "down"):
             return self._sum(stack, sublayer)
-        if config.rule.input_norm:
+        if RULES[config.residual].input_norm:
             return 1.0
         if part.endswith("_norm"):
             last = sublayer == self.depths[stack].sublayers - 1

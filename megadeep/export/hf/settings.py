@@ -9,6 +9,7 @@ from megadeep.export.hf.folding import exported_eps, folds_embed_norm
 from megadeep.model.spec import ModelSpec
 from megadeep.ops.rotary import LLAMA3_TURNS, rotary_terms
 from megadeep.plan.exporting import StockClass
+from megadeep.rules import RULES
 
 CODE = "modeling_megadeep"
 ACTIVATIONS = {"gelu": "gelu", "gelu-tanh": "gelu_new", "relu": "relu"}
@@ -94,7 +95,10 @@ def _custom(spec: ModelSpec) -> dict[str, Any]:
         "is_encoder_decoder": bool(config.encoder_layers),
         "decoder_start_token_id": spec.vocabulary.end_id if config.encoder_layers else None,
         "alpha": {depth.stack: spec.constants_of(depth).alpha for depth in config.stacks},
-        **{name: getattr(config.rule, name) for name in ("stream_norm", "input_norm", "gentle_first_layer")},
+        **{
+            name: getattr(RULES[config.residual], name)
+            for name in ("stream_norm", "input_norm", "gentle_first_layer")
+        },
         **config.model_dump(include={"activation", "norm", "bias", "qk_norm"}),
         "norm_eps": config.eps,
         "embed_norm": config.has_embed_norm,
@@ -117,7 +121,7 @@ def _opt(spec: ModelSpec) -> dict[str, Any]:
         "num_attention_heads": config.heads,
         "ffn_dim": config.ffn_width,
         "activation_function": ACTIVATIONS[config.activation],
-        "do_layer_norm_before": config.rule.input_norm,
+        "do_layer_norm_before": RULES[config.residual].input_norm,
         "dropout": config.dropout,
     }
 

@@ -1,0 +1,65 @@
+"""The arithmetic of the mesh: its named axes, and where each rank sits on them. It needs no torch."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal, get_args
+
+from megadeep.errors import UserError
+
+# From the outermost to the innermost. Tensor ranks are neighbours, so their traffic stays inside a node.
+Axis = Literal["pipeline", "data", "tensor"]
+AXES: tuple[Axis, ...] = get_args(Axis)
+
+# Code names the axes by their job, so that a new axis only has to join the right lists here.
+BATCH: tuple[Axis, ...] = ("data",)  # Ranks along these read different sequences.
+REPLICAS: tuple[Axis, ...] = ("data",)  # They hold the same weights, and divide the optimizer's state.
+STAGE: tuple[Axis, ...] = (*REPLICAS, "tensor")  # They hold the same layers.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The number of ranks along each axis."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.size(*AXES)
+
+    def size(self, *axes: Axis) -> int:
+        """The number of ranks in a group that spans these axes."""
+        return math.prod(getattr(self, axis) for axis in axes)
+
+    def index(self, rank: int, *axes: Axis) -> int:
+        """A rank's number within its group that spans these axes."""
+        index = 0
+        for axis in sorted(axes, key=AXES.index):
+            index = index * self.size(axis) + rank // self._stride(axis) % self.size(axis)
+        return index
+
+    def members(self, rank: int, *axes: Axis) -> list[int]:
+        """The ranks, in ascending order, that differ from `rank` only along these axes."""
+        first = rank - sum(self.index(rank, axis) * self._stride(axis) for axis in axes)
+        steps = ([n * self._stride(axis) for n in range(self.size(axis))] for axis in axes)
+        return sorted(first + sum(offsets) for offsets in product(*steps))
+
+    def groups(self, *axes: Axis) -> list[list[int]]:
+        """All groups that span these axes. Each rank is in one of them."""
+        return [self.members(first, *axes) for first in self.members(0, *(set(AXES) - set(axes)))]
+
+    def micro_batches(self, global_batch: int, micro_batch: int) -> int:
+        """The number of micro-batches that each rank runs in a step."""
+        return global_batch // (micro_batch * self.size(*BATCH))
+
+    def check_vocabulary(self, size: int) -> None:
+        if size < self.tensor:
+            raise UserError(f"parallel.tensor={self.tensor} is more than the vocabulary's {size} ids")
+
+    def _stride(self, axis: Axis) -> int:
+        return self.size(*AXES[AXES.index(axis) + 1 :])
+
+    def __str__(self) -> str:
+        return " × ".join(f"{axis} {size}" for axis, size in vars(self).items())

@@ -1,0 +1,1 @@
+"""What each part of the model holds and costs, without torch. Everything else reads it from here."""

@@ -1,0 +1,43 @@
+"""Which sublayers each layer of a stack has. A new kind of sublayer is chosen here."""
+
+from bisect import bisect_right
+from functools import cache
+from itertools import pairwise
+
+from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
+from megadeep.description.feed_forward import FeedForwardSpec
+from megadeep.description.residual import NormConnectionSpec
+from megadeep.description.sublayer import ConnectionSpec, LayerSpec, PartSpec, Site, SublayerSpec
+from megadeep.description.traced import TracedBranchSpec, TracedConnectionSpec, Traces
+
+_BUILT_IN = {"attn": SelfAttentionSpec, "cross": CrossAttentionSpec, "ffn": FeedForwardSpec}
+
+
+def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]:
+    """A stack's layers, as runs of equal ones. The time this takes does not grow with the depth."""
+    depth, rule = site.depth, site.rule
+    names = [name for name in _BUILT_IN if name != "cross" or depth.has_cross_attention]
+    own_rules = traces.rule.traces if traces.rule else ()
+    firsts = [first for first, _ in own_rules]
+
+    @cache
+    def branch(name: str) -> PartSpec:
+        if name in site.config.own_branches:
+            return TracedBranchSpec(name, site, traces.branches[name])
+        return _BUILT_IN[name](name, site)
+
+    def connection(name: str, number: int) -> ConnectionSpec:
+        index = number * len(names) + names.index(name)
+        if own_rules:
+            return TracedConnectionSpec(name, site, own_rules[bisect_right(firsts, index) - 1][1])
+        if rule.gentle_first_layer and number == 0:
+            return NormConnectionSpec(name, site, rule.stream_norm if index else None, 1.0)
+        return NormConnectionSpec(name, site, rule.stream_norm, site.alpha)
+
+    def layer(number: int) -> LayerSpec:
+        return LayerSpec(depth, tuple(SublayerSpec(branch(name), connection(name, number)) for name in names))
+
+    changes = {0, int(rule.gentle_first_layer), depth.layers}
+    changes |= {bound for first in firsts for bound in (first // len(names), -(-first // len(names)))}
+    bounds = sorted(bound for bound in changes if bound <= depth.layers)
+    return [(range(start, stop), layer(start)) for start, stop in pairwise(bounds)]

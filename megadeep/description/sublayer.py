@@ -1,0 +1,133 @@
+"""The parts that a layer's description is made of: a branch, and the residual connection around it."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from megadeep.config.model import ModelConfig
+from megadeep.description.tensors import TensorSpec
+from megadeep.multipliers import Influence, Stack
+from megadeep.rules import Depth, RuleSpec
+
+
+class Flops(NamedTuple):
+    """The floating-point operations of a forward pass, in GEMMs and attention."""
+
+    per_token: int = 0
+    per_score: int = 0  # for each pair of a token and a token of its own sequence
+    per_source_token: int = 0  # for each token of the encoder's output
+    per_source_score: int = 0  # for each pair of a token and one of those
+
+    def plus(self, other: "Flops") -> "Flops":
+        return Flops(*map(sum, zip(self, other, strict=True)))
+
+    def times(self, count: int) -> "Flops":
+        return Flops(*(count * each for each in self))
+
+    def total(self, tokens: int, scores: int, sources: int, source_scores: int, causal: bool) -> int:
+        """A causal mask leaves half of a sequence's scores."""
+        own = self.per_token * tokens + self.per_score * scores // (2 if causal else 1)
+        return own + self.per_source_token * sources + self.per_source_score * source_scores
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the sublayers of one stack are built from."""
+
+    config: ModelConfig
+    depth: Depth
+    rule: RuleSpec
+    alpha: float
+    beta: float
+
+    def gain(self, role: str) -> float:
+        """The factor on the Xavier-normal initial weights of a projection, such as `q` or `up`."""
+        return self.rule.gain(role, self.beta, self.config.beta_placement)
+
+    @property
+    def stack(self) -> Stack:
+        return Stack(self.rule, self.depth.sublayers, self.alpha, self.beta, self.gain)
+
+    def from_stream(self, sublayer: str, role: str, outputs: int) -> tuple[TensorSpec, ...]:
+        """A column-parallel projection: each tensor rank computes a share of its outputs."""
+        name, inputs = f"{sublayer}.{role}", self.config.hidden
+        weight = self._weight(name, role, outputs, inputs, self.config.init_std)._replace(split="rows")
+        bias = TensorSpec(f"{name}.bias", (outputs,), role, "bias", "rows", low_precision=True)
+        return (weight, bias) if self.config.bias else (weight,)
+
+    def to_stream(self, sublayer: str, role: str, inputs: int) -> tuple[TensorSpec, ...]:
+        """A row-parallel projection: each tensor rank reads a share of its inputs."""
+        name, outputs, std = f"{sublayer}.{role}", self.config.hidden, self.config.init_std
+        scaled = std and std / math.sqrt(2 * self.depth.layers)  # as in GPT-2 and Megatron-LM
+        weight = self._weight(name, role, outputs, inputs, scaled)._replace(split="columns")
+        return (
+            (weight, TensorSpec(f"{name}.bias", (outputs,), role, "bias")) if self.config.bias else (weight,)
+        )
+
+    def _weight(self, name: str, role: str, outputs: int, inputs: int, std: float | None) -> TensorSpec:
+        std = std or self.gain(role) * math.sqrt(2 / (inputs + outputs))
+        shape = outputs, inputs
+        return TensorSpec(f"{name}.weight", shape, role, "matrix", std=std, decays=True, low_precision=True)
+
+
+@dataclass(frozen=True, eq=False)
+class PartSpec(ABC):
+    """A branch F, such as an attention, or the residual connection around one."""
+
+    name: str  # of the sublayer: "attn", "cross" or "ffn"
+    site: Site
+
+    @cached_property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return self.describe_tensors()
+
+    @abstractmethod
+    def describe_tensors(self) -> tuple[TensorSpec, ...]:
+        """By their names within a layer, such as `attn.q.weight`."""
+
+    def flops(self) -> Flops:
+        return Flops()
+
+    def influences(self) -> dict[str, Influence]:
+        """For the groups of tensors that get multipliers of their own, such as "attn.q"."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class ConnectionSpec(PartSpec, ABC):
+    """How a sublayer reads the residual stream, and how its branch joins that."""
+
+    @property
+    def branch_calls(self) -> int:
+        """How often a pass runs the branch."""
+        return 1
+
+
+class SublayerSpec(NamedTuple):
+    branch: PartSpec
+    connection: ConnectionSpec
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSpec:
+    """Layers that are alike share one of these, so it can be a key of a cache."""
+
+    depth: Depth
+    sublayers: tuple[SublayerSpec, ...]
+
+    @property
+    def parts(self) -> list[PartSpec]:
+        return [part for sublayer in self.sublayers for part in sublayer]
+
+    @cached_property
+    def flops(self) -> Flops:
+        total = Flops()
+        for branch, connection in self.sublayers:
+            total = total.plus(branch.flops().times(connection.branch_calls)).plus(connection.flops())
+        return total
+
+    def flops_per_token(self, length: int) -> int:
+        """In full sequences of this length."""
+        return self.flops.total(1, length, 1, length, self.depth.stack == "decoder")

@@ -1,0 +1,66 @@
+"""The record of one whole tensor: its shape, its role, how tensor ranks split it, and how it starts."""
+
+import math
+from typing import Literal, NamedTuple
+
+from megadeep.config.model import ModelConfig
+from megadeep.rules import StackName
+
+# An array is a user's weight of more than two dimensions, such as a convolution's. A gain is a norm's weight.
+Kind = Literal["matrix", "array", "gain", "bias", "vector"]
+Split = Literal["rows", "columns"]
+
+
+class TensorSpec(NamedTuple):
+    """A sublayer describes its tensors by names within a layer; `ModelSpec` gives them their whole names."""
+
+    name: str
+    shape: tuple[int, ...]  # as it is stored: a user's tensor is flat unless it has one or two dimensions
+    role: str = ""  # such as "q", "down", "stream_norm" or "tokens"; a projection's bias shares it
+    kind: Kind = "vector"
+    split: Split | None = None  # None: every tensor rank holds all of it
+    mean: float = 0.0  # of the initial values
+    std: float = 0.0
+    decays: bool = False
+    low_precision: bool = False  # Only GEMMs read it, so it takes their dtype.
+    trains: bool = True
+    stack: StackName | None = None  # None: the token embedding or the head
+    layer: int | None = None  # counted over all pipeline stages; None: in no layer
+    sublayer: str | None = None  # "attn", "cross" or "ffn"
+    local_name: str = ""  # within its layer or its stack, such as "attn.q.weight"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_layer_matrix(self) -> bool:
+        """Muon trains these."""
+        return self.kind == "matrix" and self.layer is not None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape with the split axis first."""
+        return self.shape[::-1] if self.split == "columns" else self.shape
+
+    def span(self, rank: int, size: int) -> range:
+        """The elements, in stored order, that one of `size` tensor ranks holds."""
+        if self.split is None:
+            return range(self.numel)
+        count, *others = self.stored_shape
+        width = math.prod(others)
+        return range(count * rank // size * width, count * (rank + 1) // size * width)
+
+
+def norm_tensors(
+    name: str, role: str, config: ModelConfig, width: int | None = None
+) -> tuple[TensorSpec, ...]:
+    """A norm's gain and, if it has one, its bias."""
+    shape = (width or config.hidden,)
+    gain = TensorSpec(f"{name}.weight", shape, role, "gain", mean=1.0)
+    return (gain, TensorSpec(f"{name}.bias", shape, role, "bias")) if config.norm_bias else (gain,)
+
+
+def padded_rows(count: int) -> int:
+    """A token table is padded with zero rows, as tensor cores are several times slower on odd sizes."""
+    return count + -count % 64

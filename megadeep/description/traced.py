@@ -1,0 +1,160 @@
+"""The description of a user's class, from a trace of one pass. A checkpoint stores the traces.
+
+So `plan`, the stage cuts and the multipliers treat the class like a built-in one, and nothing has to import
+it to read a checkpoint.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from megadeep.description.feed_forward import feed_forward_influences
+from megadeep.description.sublayer import ConnectionSpec, Flops, PartSpec
+from megadeep.description.tensors import Kind, TensorSpec
+from megadeep.multipliers import Influence
+from megadeep.rules import DEFAULT_EPS, Constants, RuleSpec, StackName, StreamNorm
+
+
+@dataclass(frozen=True)
+class OwnTensor:
+    """One parameter of a user's module."""
+
+    path: str
+    shape: tuple[int, ...]
+    kind: Kind
+    role: str = "own"  # or "up", "gate" or "down"
+    trains: bool = True
+
+    @classmethod
+    def of(cls, path: str, shape: tuple[int, ...], is_bias: bool, trains: bool) -> Self:
+        kind: Kind = "bias" if is_bias else "vector"
+        if len(shape) == 2:
+            kind = "matrix"
+        elif sum(size > 1 for size in shape) > 1:
+            kind = "array"
+        return cls(path, shape, kind, trains=trains)
+
+    def described(self, prefix: str) -> TensorSpec:
+        stored = self.shape if len(self.shape) in (1, 2) else (math.prod(self.shape),)
+        decays = len(self.shape) > 1
+        return TensorSpec(
+            f"{prefix}.{self.path}", stored, self.role, self.kind, decays=decays, trains=self.trains
+        )
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a user's module holds, and what its forward pass did for each token."""
+
+    tensors: tuple[OwnTensor, ...] = ()
+    flops: int = 0
+    flops_per_score: int = 0  # for each key that a token attends to
+    gemms: int = 0  # launches of GEMMs and attention in the whole pass
+    launches: int = 0  # of other kernels
+    moved: int = 0  # the values that those read and write
+    saved: int = 0  # the values that the backward pass needs
+    saved_per_score: int = 0
+    losses: tuple[str, ...] = ()  # the names that it gave to `add_loss`
+    branch_calls: int = 0  # of a residual rule
+
+    def with_roles_of(self, earlier: "Trace") -> "Trace":
+        """A run keeps the kinds and roles that it began with, as its multipliers follow from them."""
+        was = {tensor.path: tensor for tensor in earlier.tensors}
+        pairs = ((tensor, was.get(tensor.path, tensor)) for tensor in self.tensors)
+        return replace(self, tensors=tuple(replace(now, kind=old.kind, role=old.role) for now, old in pairs))
+
+
+@dataclass(frozen=True)
+class RuleTrace:
+    """A user's residual rule: what its class declares, and the traces of its instances."""
+
+    stream_norm: StreamNorm | None
+    input_norm: bool
+    scaled_by_beta: tuple[str, ...]
+    constants: dict[StackName, Constants]
+    lr_multipliers: dict[StackName, dict[str, float]]
+    stream_shape: tuple[int, ...]  # for each token
+    traces: tuple[tuple[int, Trace], ...]  # each with the first sublayer that it holds for
+
+    @property
+    def spec(self) -> RuleSpec:
+        traits = self.stream_norm, self.input_norm, self.scaled_by_beta, DEFAULT_EPS
+        return RuleSpec(lambda depth: self.constants[depth.stack], *traits)
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Those of all classes that the `model` section names."""
+
+    branches: dict[str, Trace] = field(default_factory=dict)  # by sublayer: "attn" or "ffn"
+    rule: RuleTrace | None = None
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        return tuple(sorted({name for trace in self.branches.values() for name in trace.losses}))
+
+    def with_roles_of(self, earlier: "Traces") -> "Traces":
+        was = earlier.branches
+        pinned = {name: now.with_roles_of(was.get(name, now)) for name, now in self.branches.items()}
+        return replace(self, branches=pinned)
+
+
+@dataclass(frozen=True, eq=False)
+class TracedBranchSpec(PartSpec):
+    """A user's attention or feed-forward. Every tensor rank holds and computes all of it."""
+
+    trace: Trace
+
+    @property
+    def prefix(self) -> str:
+        return self.name
+
+    def describe_tensors(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(self.described, self.trace.tensors))
+
+    def described(self, tensor: OwnTensor) -> TensorSpec:
+        return tensor.described(self.prefix)
+
+    def flops(self) -> Flops:
+        return Flops(self.trace.flops, self.trace.flops_per_score)
+
+    def influences(self) -> dict[str, Influence]:
+        roles, stack = {tensor.role for tensor in self.tensors}, self.site.stack
+        found = feed_forward_influences(self.name, stack, "gate" in roles) if "down" in roles else {}
+        if not any(tensor.kind == "array" for tensor in self.tensors):
+            return found
+        # AdamW trains an array under any optimizer, so it gets a matrix's rate for AdamW.
+        arrays = {f"{group}.array": each for group, each in found.items() if each.muon_rate is not None}
+        arrays["branch_arrays"] = stack.any_matrix
+        return found | {group: each._replace(muon_rate=None) for group, each in arrays.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class TracedConnectionSpec(ConnectionSpec):
+    """A user's residual rule around one sublayer."""
+
+    trace: Trace
+
+    @property
+    def branch_calls(self) -> int:
+        return self.trace.branch_calls
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.name}_rule"
+
+    def describe_tensors(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(self.described, self.trace.tensors))
+
+    def described(self, tensor: OwnTensor) -> TensorSpec:
+        """Its vectors train like the norms of a built-in rule."""
+        found = tensor.described(self.prefix)
+        norms = "stream_norm" if self.site.rule.stream_norm or not self.site.rule.input_norm else "input_norm"
+        return found if found.kind in ("matrix", "array") else found._replace(role=norms)
+
+    def flops(self) -> Flops:
+        return Flops(self.trace.flops)
+
+    def influences(self) -> dict[str, Influence]:
+        has_arrays = any(tensor.kind == "array" for tensor in self.tensors)
+        return {"branch_arrays": self.site.stack.any_matrix._replace(muon_rate=None)} if has_arrays else {}

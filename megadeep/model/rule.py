@@ -1,0 +1,64 @@
+"""`megadeep.Rule`, the interface of a residual rule."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from megadeep.rules import VALUE_PATH, Depth, StreamNorm
+
+
+class Rule(nn.Module):
+    """A residual rule says how a sublayer reads the residual stream, and how its output joins that.
+
+    Name a subclass in `model.residual`. Each sublayer gets an instance, made as `Class(config, index)`, where
+    `config` is the `model` section and `index` numbers the sublayers of a stack from 0, over all pipeline
+    stages. The instance must treat each token by itself. From the first pass on, `self.alpha` and `self.beta`
+    hold the stack's constants.
+
+    Attributes:
+        stream_norm: Where the rule normalises the stream: "sum" after the branch is added, "skip" on the skip
+            connection alone, or None. The learning-rate multipliers follow from it. Unless it is "sum", the
+            stack ends with a final norm.
+        input_norm: Whether the branch reads the stream through a norm of its own, as in Pre-LN.
+        scaled_by_beta: The roles of the weights that start scaled by β.
+    """
+
+    stream_norm: StreamNorm | None = "sum"
+    input_norm: bool = False
+    scaled_by_beta: tuple[str, ...] = VALUE_PATH
+    alpha: float
+    beta: float
+
+    def forward(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns the next stream, in fp32 and in the shape of `x`, which is [..., hidden] by default.
+
+        `branch` runs the sublayer on [..., hidden], with its bias and its dropout, and returns fp32.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, branch)")
+
+    @staticmethod
+    def constants(depth: Depth) -> tuple[float, float]:
+        """Returns α and β for a stack of `depth.layers` layers and `depth.sublayers` sublayers.
+
+        `depth.stack` is "encoder" or "decoder". `model.alpha` and `model.beta` replace the result.
+        """
+        return 1.0, 1.0
+
+    @staticmethod
+    def lr_multipliers(depth: Depth) -> dict[str, float]:
+        """Returns learning-rate multipliers that replace derived ones, by group, such as "attn.out".
+
+        The rule's own vectors are in the group "stream_norms". Only `optimizer.depth_scaling=derived` asks.
+        """
+        return {}
+
+    def expand(self, embeddings: Tensor) -> Tensor:
+        """Makes the stream from [..., hidden]. It is called on the instance of a stack's first sublayer.
+
+        A token's stream may have any shape whose size is a multiple of `model.hidden`.
+        """
+        return embeddings
+
+    def collapse(self, stream: Tensor) -> Tensor:
+        """Turns the stream back into [..., hidden]. It is called on the instance of the last sublayer."""
+        return stream

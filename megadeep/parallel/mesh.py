@@ -1,0 +1,45 @@
+"""The mesh of named axes, which makes every process group of a model."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from megadeep.config.layout import Axis, Layout
+from megadeep.parallel.collectives import TensorGroup
+
+
+class Mesh:
+    """One rank's view of a layout. All ranks must ask for the same new groups in the same order."""
+
+    def __init__(self, layout: Layout, rank: int) -> None:
+        self.layout, self.rank = layout, rank
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+
+    def size(self, *axes: Axis) -> int:
+        return self.layout.size(*axes)
+
+    def index(self, *axes: Axis) -> int:
+        """This rank's number within its group that spans these axes."""
+        return self.layout.index(self.rank, *axes)
+
+    def members(self, *axes: Axis) -> list[int]:
+        return self.layout.members(self.rank, *axes)
+
+    def group(self, *axes: Axis) -> dist.ProcessGroup:
+        """This rank's group that spans these axes. Axes that come to the same ranks share one."""
+        key = tuple(self.members(*axes))
+        if key not in self._groups:
+            self._groups[key] = self.new_group(*axes)
+        return self._groups[key]
+
+    def new_group(self, *axes: Axis, indices: Sequence[int] | None = None) -> dist.ProcessGroup:
+        """A group whose transfers wait for no other's. With `indices`, only those members join it."""
+        groups = self.layout.groups(*axes)
+        chosen = groups if indices is None else [[ranks[index] for index in indices] for ranks in groups]
+        return dist.new_subgroups_by_enumeration(chosen)[0]
+
+    def tensor_group(self, sequence: bool = False) -> TensorGroup:
+        """The ranks that split each layer and, with `sequence`, the stream's tokens."""
+        if self.size("tensor") == 1:
+            return TensorGroup()
+        return TensorGroup(self.index("tensor"), self.size("tensor"), self.group("tensor"), sequence)
