@@ -1,4 +1,4 @@
-"""Which run a folder belongs to. Each checkpoint carries its run's id, and so does the run's mirror."""
+"""Identifies the run that a folder belongs to. Each checkpoint and mirror carries its run's id."""
 
 import os
 import uuid
@@ -15,7 +15,7 @@ def new_id() -> str:
 
 
 def is_same_folder(first: str | Path, second: str | Path) -> bool:
-    """Also by another route, such as a link or a second mount."""
+    """Whether two paths lead to the same folder, even through a link or a second mount."""
     both_exist = os.path.isdir(first) and os.path.isdir(second)
     return (
         os.path.samefile(first, second) if both_exist else os.path.realpath(first) == os.path.realpath(second)
@@ -28,13 +28,13 @@ class Identity(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     ids: tuple[str, ...] = Field(min_length=1)
-    """Those on the checkpoints that this run wrote, and may therefore delete. New ones get the last."""
+    """The run ids of the checkpoints that this run wrote, and may delete. New checkpoints get the last id."""
     inherited: tuple[str, ...] = ()
-    """Those on the checkpoints that were put into its empty folder. It goes on from them, and leaves them."""
+    """The run ids of checkpoints copied into its new folder. It may resume from them, but not delete them."""
     places: tuple[str, ...] = Field(min_length=1)
-    """Each folder that it has trained in, the present one last."""
+    """Every folder that the run has trained in, with the current one last."""
     mirror: str | None = None
-    """The mirror that it has found to be free, or its own."""
+    """The URL of the mirror that the run has found to be unused or its own."""
 
     @classmethod
     def new(cls, place: str | Path, inherited: tuple[str, ...] = ()) -> Self:
@@ -57,5 +57,5 @@ class Identity(BaseModel):
         return self.model_copy(update={"places": (*self.places, str(place))})
 
     def copied_to(self, place: str | Path) -> Self:
-        """The copy's checkpoints are its own. The mirror stays the original's."""
+        """Returns a copied folder's identity. It owns the copied checkpoints, not the original's mirror."""
         return type(self)(ids=(*self.ids, new_id()), inherited=self.inherited, places=(str(place),))

@@ -1,4 +1,7 @@
-"""A run's copies in another store. `mirror.json` there says whose they are, and lists each file by name."""
+"""Reads and writes a mirror: a copy of a run's checkpoints in another store.
+
+Its `mirror.json` says which run owns it, and lists each file by name.
+"""
 
 import re
 from collections.abc import Collection
@@ -26,18 +29,18 @@ class MirrorRecord(BaseModel):
 
     identity: Identity
     job: str = ""
-    """The start that writes there. An earlier one that still runs sees this change, and stops."""
+    """The id of the job that writes to the mirror. An earlier job stops when it sees this change."""
     run_dir: str
-    """As that start spelt it."""
+    """`run.dir`, exactly as that job was given it."""
     settings: dict[str, Any]
-    """That start's."""
+    """The settings that that job was given."""
     checkpoints: dict[int, Inventory] = {}
-    """Each is listed before its first file is written, and until its last one is removed."""
+    """The checkpoints by step. Each is listed before its upload begins, and until it is fully removed."""
     undone: set[int] = set()
-    """Those of them that a rollback has undone. They never count, even if the store will not remove them."""
+    """The steps that a rollback has undone. They are never loaded, even if they cannot be removed."""
 
     def whole(self, listing: Listing) -> list[int]:
-        """The steps that can be gone on from, newest first."""
+        """Returns the steps whose files are all there and that are not undone, newest first."""
         complete = (
             step
             for step, copy in self.checkpoints.items()
@@ -47,7 +50,7 @@ class MirrorRecord(BaseModel):
 
 
 class Mirror:
-    """Its methods wait for the store, and can be repeated after a failure."""
+    """Gives access to a mirror's files. Its methods block on the store, and are safe to retry."""
 
     def __init__(self, url: Url) -> None:
         self.url = url
@@ -63,13 +66,13 @@ class Mirror:
         return found
 
     def steps(self) -> list[int]:
-        """Those that have a manifest and are not undone, newest first."""
+        """Returns the steps that have a manifest and are not undone, newest first."""
         record = self._stored_record()
         steps = {step for step, files in self.listing().items() if MANIFEST in files}
         return sorted(steps - (record.undone if record else set()), reverse=True)
 
     def record(self) -> MirrorRecord | None:
-        """None if it is free. It refuses a place in which a mirror would overwrite something."""
+        """Returns the mirror's record, or None if it is unused. Refuses a place that holds others' files."""
         if held := next((name for name in (RUN_FILE, ".lock") if (self.url / name).is_file()), None):
             raise UserError(f"checkpoint.mirror={self.url} is a run folder, as it holds {held}; name another")
         if record := self._stored_record():
@@ -79,27 +82,27 @@ class Mirror:
         in_the_way = [name for name in (_CONFIG, *LOGS) if (self.url / name).is_file()]
         if in_the_way := in_the_way or [f"checkpoints/{folder_name(step)}" for step in self.listing()]:
             raise UserError(
-                f"checkpoint.mirror={self.url} is no mirror, and holds {in_the_way[0]}; name an empty place. "
-                "To start from checkpoints that lie there, give it as train.branch_from"
+                f"checkpoint.mirror={self.url} already holds {in_the_way[0]}, but is not a mirror; name an "
+                "empty place. To start from the checkpoints there, give it as train.branch_from"
             )
         return None
 
     def job(self) -> str | None:
-        """The start that has written there last. None if the mirror has been emptied."""
+        """Returns the id of the job that wrote to the mirror last, or None if the mirror has been emptied."""
         return record.job if (record := self._stored_record()) else None
 
     def write_record(self, record: MirrorRecord) -> None:
         (self.url / MIRROR_FILE).write_bytes(record.model_dump_json().encode())
 
     def upload(self, folder: Path, step: int, files: dict[str, int]) -> None:
-        """Those of a checkpoint's `files` that are not there yet in their full size."""
+        """Uploads each of a checkpoint's `files` that is missing from the mirror or has the wrong size."""
         there = self.path(step).sizes()
         for name, size in files.items():
             if there.get(name) != size:
                 (self.path(step) / name).upload(folder / name)
 
     def remove(self, step: int, names: Collection[str]) -> None:
-        """The manifest goes first, so that a kill leaves nothing that looks whole."""
+        """Removes a checkpoint's files. The manifest goes first, so a partial copy never looks complete."""
         for name in sorted(names, key=lambda name: name != MANIFEST):
             (self.path(step) / name).remove()
         if left := self.path(step).sizes().keys() & names:  # Some stores refuse without saying so.

@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: naming, finding, pruning and setting aside."""
+"""Names, finds, prunes and renames the checkpoints in a run's `checkpoints/` folder."""
 
 import os
 import re
@@ -40,11 +40,11 @@ class Store:
         return self.folder / folder_name(step)
 
     def scratch(self, step: int, token: str) -> Path:
-        """The token keeps a dying job's late writes out of the next job's save."""
+        """Returns a temporary folder for a save. `token` keeps a dying job's writes out of the next job's."""
         return self.folder / f".incomplete-{step:08d}-{token}"
 
     def steps(self) -> list[int]:
-        """Newest first. A step's folder that holds only someone else's files is none of them."""
+        """Returns the saved steps, newest first. It ignores a folder that holds no checkpoint files."""
         if os.path.lexists(self.folder) and not os.path.isdir(self.folder):
             raise UserError(f"{self.folder} is not a folder; if it is a link, is its disk mounted?")
         with named_failure("list", self.folder):
@@ -58,7 +58,7 @@ class Store:
         return sorted(self.folder.glob("step-*.damaged"))
 
     def inventory(self, step: int) -> Inventory | None:
-        """Each manifest is read once, as that of a very deep model is large."""
+        """Returns a checkpoint's ids and files. It is cached, as a very deep model's manifest is large."""
         try:
             status = (self.path(step) / MANIFEST).stat()
         except OSError:
@@ -84,7 +84,7 @@ class Store:
         flush_folder(self.folder)
 
     def prune(self, keep: int, spared: Collection[int]) -> None:
-        """Leaves the `keep` newest of the run's own checkpoints, and those of the `spared` steps."""
+        """Deletes the run's own checkpoints, except the `keep` newest and the `spared` steps."""
         with self._pruning:
             for step in self.steps():
                 if keep:
@@ -94,7 +94,7 @@ class Store:
 
     @contextmanager
     def holding(self, step: int) -> Iterator[None]:
-        """Pruning leaves this checkpoint meanwhile."""
+        """Protects a checkpoint from pruning while the block runs."""
         with self._pruning:
             self._held = step
         try:
@@ -103,7 +103,7 @@ class Store:
             self._held = None
 
     def undo(self, step: int) -> None:
-        """Frees a step's name after a rollback. A checkpoint that the run did not write is only renamed."""
+        """Deletes a checkpoint that a rollback has undone. If another run wrote it, it is only renamed."""
         with self._pruning:
             if self._is_own(step):
                 self._remove(step)
@@ -130,7 +130,7 @@ class Store:
         assert listed is not None
         with named_failure("remove", folder):
             if set(os.listdir(folder)) <= listed.files.keys():
-                # It loses its name first, so that a kill here leaves no half checkpoint.
+                # Rename it first, so that a kill here leaves no partial checkpoint.
                 shutil.rmtree(folder.rename(self.scratch(step, "pruned")), ignore_errors=True)
             else:  # The manifest goes last, so that after a kill it still says which files are ours.
                 for name in sorted(listed.files, key=lambda name: name == MANIFEST):
@@ -155,14 +155,14 @@ def is_checkpoint_or_run(path: Path) -> bool:
 
 
 def candidates(location: str | os.PathLike[str]) -> Sequence[Location]:
-    """A checkpoint folder itself, or the checkpoints of a run folder or a mirror, newest first."""
+    """Returns the checkpoints that a path or URL stands for: itself, or a run's, newest first."""
     if isinstance(path := located(location), Url):
         return _at_url(path)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; give a checkpoint folder or a run folder")
     if not is_checkpoint_or_run(path):
         is_export = (path / "config.json").exists() or (path / "megadeep.json").exists()
-        advice = "; `megadeep import` makes one of it" * is_export
+        advice = "; `megadeep import` converts it to a run folder" * is_export
         raise UserError(f"{path} is neither a checkpoint nor a run folder{advice}")
     store = Store(path)
     if steps := store.steps():
@@ -173,7 +173,7 @@ def candidates(location: str | os.PathLike[str]) -> Sequence[Location]:
 
 
 def located(location: str | os.PathLike[str]) -> Location:
-    """A path or a URL, as a user has typed it."""
+    """Parses a path or URL that a user has typed."""
     if not is_url(text := os.fspath(location)):
         return Path(text).expanduser()
     try:
@@ -189,13 +189,13 @@ def _at_url(url: Url) -> list[Url]:
         return [url]
     if steps := Mirror(url).steps():
         return [Mirror(url).path(step) for step in steps]
-    raise UserError(f"{url} is no whole checkpoint, and holds none")
+    raise UserError(f"{url} is not a complete checkpoint, and holds none")
 
 
 def use_newest_whole(
     paths: Sequence[Location], action: Callable[[Checkpoint], T], warn: Callable[[str], None], world: World
 ) -> T:
-    """Run `action` on the first of `paths` in which no rank meets damage."""
+    """Runs `action` on the first of `paths` that no rank finds damaged, and returns its result."""
     problems = []
     for path in paths:
         try:

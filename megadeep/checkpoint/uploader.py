@@ -1,4 +1,4 @@
-"""Keeping a mirror up to date from a thread, so that no step waits for the store."""
+"""Keeps a mirror up to date from a thread, so that no step waits for the store."""
 
 import math
 import shutil
@@ -24,7 +24,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_BETWEEN_WARNINGS, _SLOW_SECONDS = 1, 15, 
 
 
 def in_a_thread(work: Callable[[], object]) -> Future:
-    """The thread does not hold up the end of the process, as a frozen store would."""
+    """Runs `work` in a daemon thread, so that a store which hangs cannot keep the process from exiting."""
     future: Future = Future()
 
     def run() -> None:
@@ -38,7 +38,11 @@ def in_a_thread(work: Callable[[], object]) -> Future:
 
 
 class SharedUpload:
-    """Has each rank upload its own share of a checkpoint. The calls travel with each step's collective."""
+    """Divides the upload of a checkpoint among the ranks.
+
+    Rank 0 numbers its requests. They reach the other ranks, and the answers come back, in the max-reduction
+    that follows each step: see `offer` and `accept`.
+    """
 
     def __init__(self, mirror: Mirror, store: Store, world: World) -> None:
         self.mirror, self.store, self.world = mirror, store, world
@@ -47,14 +51,17 @@ class SharedUpload:
         self._answered, self._change = 0, threading.Condition()  # the last call that all ranks are done with
 
     def upload(self, step: int) -> None:
-        """For rank 0's thread. What a rank fails to upload is left to the caller."""
+        """Asks all ranks to upload their files of `step`, and waits for them.
+
+        Rank 0's uploader thread calls it, and afterwards uploads any file that a rank has failed to.
+        """
         self._call = (number := self._call[0] + 1, step)
         self._upload_share(step)
         with self._change:
             self._change.wait_for(lambda: self.world.size == 1 or self._answered >= number)
 
     def offer(self) -> list[int]:
-        """This rank's counts, of which `accept` needs the largest over all ranks."""
+        """Returns this rank's three values for the max-reduction, whose result goes to `accept`."""
         if self.world.leads:
             return [*self._call, -self._call[0]]
         is_busy = self._share is not None and not self._share.done()
@@ -86,24 +93,24 @@ class SharedUpload:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a mirror should hold: the newest `keep` checkpoints up to `step`, and the `spared` ones."""
+    """What a mirror should hold: the newest `keep` checkpoints up to `step`, and the `spared` steps."""
 
     step: int
     keep: int
     spared: frozenset[int]
     origin: int | None = None
-    """The step that the run's config.yaml names as its starting weights. A restored folder gets it back."""
+    """The step that the run's own `train.init_from` names. It is downloaded if the run folder lacks it."""
 
     def among(self, steps: list[int]) -> list[int]:
-        """`steps` are newest first, and so is the result."""
+        """Returns those of `steps` that should be kept. Both lists are newest first."""
         reached = [step for step in steps if step <= self.step]
         return [step for place, step in enumerate(reached) if place < self.keep or step in self.spared]
 
 
 class Uploader:
-    """Rank 0's thread. After each change it compares the mirror with the run folder, and mends what differs.
+    """Runs a thread on rank 0 that uploads and prunes until the mirror holds what `want` asked for.
 
-    `claim` reads the mirror, refuses one that is not this run's, and gives the record to write there.
+    `claim` reads the mirror, refuses one that is not this run's, and returns the record to write there.
     """
 
     def __init__(
@@ -116,16 +123,16 @@ class Uploader:
         self.mirror, self.store, self.ranks = ranks.mirror, ranks.store, ranks
         self._claim, self._warn, self._on_uploaded = claim, warn, on_uploaded
         self.whole: list[int] = []
-        """The steps that were last seen whole there, newest first."""
+        """The steps that were complete in the mirror when it was last listed, newest first."""
         self.passed_over: dict[int, str] = {}
-        """Why a step cannot be uploaded."""
+        """The steps that cannot be uploaded, each with the reason."""
         self.trouble: str | None = None
         self.failing_since: float | None = None
         self.refusal: UserError | None = None
-        """Set for good once the mirror is another's."""
+        """The error that ended all uploads, because another run or job owns the mirror."""
         self._record: MirrorRecord | None = None
         self._wanted: Wanted | None = None
-        self._mended: Wanted | None = None  # the latest wish that has been met
+        self._mended: Wanted | None = None  # the latest `_wanted` that the mirror has matched
         self._undone_after: list[int] = []
         self._passed_over: set[str] = set()  # their checkpoint ids
         self._busy_since, self._warned = time.monotonic(), -math.inf
@@ -141,7 +148,7 @@ class Uploader:
         return self._record is not None
 
     def has_uploaded(self, step: int) -> bool:
-        """Whether the step was last seen whole there, and the run folder has no other content for it."""
+        """Whether the mirror has a complete copy of `step`, and the run folder has no different one."""
         there = self._record.checkpoints.get(step) if self._record and step in self.whole else None
         here = self.store.inventory(step)
         is_ours = (
@@ -164,7 +171,7 @@ class Uploader:
             self._warn_now_and_then(f"checkpoint.mirror is slow: {consequence}")
 
     def close(self) -> None:
-        """A request that has been sent may still arrive, but no further one is."""
+        """Stops the thread. A request that was already sent to the store may still take effect."""
         with self._change:
             self._closed = True
             self._change.notify_all()
@@ -189,13 +196,13 @@ class Uploader:
                 return
             except Exception as error:
                 self.trouble, self.failing_since = str(error), self.failing_since or time.monotonic()
-                self._warn_now_and_then(f"checkpoint.mirror fails, and is tried again: {error}")
+                self._warn_now_and_then(f"checkpoint.mirror has failed, and will be retried: {error}")
                 with self._change:
                     self._change.wait_for(lambda: self._closed or self._wanted is not wanted, pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _mend_something(self, wanted: Wanted) -> bool:
-        """Uploads the newest checkpoint that is lacking, or else prunes. False once nothing was lacking."""
+        """Uploads the newest missing checkpoint and returns True. If none is missing, prunes instead."""
         record = self._checked_record()
         if undone_after := self._undone_after[:]:
             undone = {step for step in record.checkpoints if step > min(undone_after)}
@@ -214,7 +221,7 @@ class Uploader:
                 try:
                     self._upload(step, local, listing)
                     return True
-                except StoreError as error:  # It may be this one only, if its old copy cannot be removed.
+                except StoreError as error:  # Other steps may work, if only this one's old copy is stuck.
                     if step not in record.checkpoints:
                         raise
                     failure = failure or error
@@ -235,17 +242,17 @@ class Uploader:
         if self._record is None:
             return self._write(self._claim())
         if (job := self.mirror.job()) is None:
-            self._warn(f"{self.mirror.url} has been emptied, and gets the run folder's checkpoints again")
+            self._warn(f"{self.mirror.url} has been emptied; uploading the run's checkpoints again")
             return self._write(self._record)
         if job != self._record.job:
             raise UserError(
-                f"another job has taken checkpoint.mirror={self.mirror.url} over. If this one is to go on "
-                "as well, name another mirror"
+                f"another job has taken over checkpoint.mirror={self.mirror.url}. To continue this job as "
+                "well, give it another mirror"
             )
         return self._record
 
     def _write(self, record: MirrorRecord, **changes: object) -> MirrorRecord:
-        """Another job may have come while a slow upload was on its way, so that is checked each time."""
+        """Writes `mirror.json`. Before a change, it checks that no other job has taken the mirror over."""
         if self._closed:
             raise StoreError("the job has ended")
         if changes:
@@ -267,7 +274,7 @@ class Uploader:
                     step, local, f"this run did not write {self.mirror.path(step) / min(foreign)}"
                 )
             if (damaged := _first_damaged(folder, local)) is not None:
-                return self._pass_over(step, local, f"{damaged} is missing or cut")
+                return self._pass_over(step, local, f"{damaged} is missing or has the wrong size")
             if earlier is not None and (earlier != local or step in self._record.undone):
                 self._remove(step)
             self._write(self._record, checkpoints=self._record.checkpoints | {step: local})
@@ -297,11 +304,11 @@ class Uploader:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def _prune(self, wanted: Wanted) -> None:
-        """Copies that are ahead of the run stay until it has passed them."""
+        """Removes the copies that are no longer wanted. Those ahead of the run stay until it passes them."""
         assert self._record is not None
         steps = [step for step in self.whole if self.has_uploaded(step)]
         kept = set(wanted.among(steps)) | {step for step in self.whole if step > wanted.step}
-        # Where a spared checkpoint is not there, the one before it stands in.
+        # If the mirror lacks a spared checkpoint, keep the one before it instead.
         kept |= {next((step for step in steps if step <= each), -1) for each in wanted.spared}
         if not any(step <= wanted.step for step in steps):  # Only a newer copy takes an older one's place.
             kept |= set(self.whole)

@@ -1,4 +1,4 @@
-"""A file or folder in any store that fsspec reaches, with those methods of a path that a checkpoint needs."""
+"""Gives files in any fsspec store the part of `Path`'s interface that checkpoints need."""
 
 import io
 import os
@@ -34,7 +34,7 @@ class Status(NamedTuple):
 
 @dataclass(frozen=True)
 class Url:
-    """What is missing raises FileNotFoundError, and any other failure StoreError."""
+    """A file or folder in a store. A missing file raises FileNotFoundError, and other failures StoreError."""
 
     text: str
 
@@ -84,7 +84,7 @@ class Url:
         return cast(BinaryIO, io.BufferedReader(_Ranges(self)))
 
     def sizes(self) -> dict[str, int]:
-        """Of all the files below it, by their paths from here."""
+        """Returns the size of every file below this folder, by its relative path."""
 
         def listed(store: Any, path: str) -> dict[str, int]:
             found = store.find(path, detail=True)
@@ -99,7 +99,7 @@ class Url:
         self._write(lambda store, path: store.put_file(str(file), path))
 
     def write_bytes(self, content: bytes) -> None:
-        """A reader sees all of it or none, on a disk as in an object store."""
+        """Writes the file atomically, on a disk as well as in an object store."""
 
         def write(store: Any, path: str) -> None:
             scratch = f"{path}.incomplete" if self.on_disk else path
@@ -110,12 +110,12 @@ class Url:
         self._write(write)
 
     def remove(self) -> None:
-        """One file. s3fs's `rm` would drop the store's refusal, which `rm_file` raises."""
+        """Removes one file. It uses `rm_file`, because s3fs's `rm` would hide a refusal by the store."""
         with suppress(FileNotFoundError):
             self._call("remove", lambda store, path: store.rm_file(path))
 
     def remove_if_empty(self) -> None:
-        """Only a disk has folders."""
+        """Removes an empty folder on a disk. An object store has no folders to remove."""
         if self.on_disk:
             with suppress(FileNotFoundError, StoreError):
                 self._call("remove", lambda store, path: os.rmdir(path))
@@ -158,7 +158,7 @@ def read_or_empty(folder: Location, name: str) -> bytes:
 
 
 class _Ranges(io.RawIOBase):
-    """Reads in large ranges. The longer a reader goes straight on, the more are fetched ahead at once."""
+    """Reads a remote file in large ranges, and prefetches more of them the longer it is read in order."""
 
     def __init__(self, url: Url) -> None:
         self._url, self._size, self._position = url, url.stat().st_size, 0
@@ -204,7 +204,7 @@ class _Ranges(io.RawIOBase):
 
 
 def _without_secrets(text: str) -> str:
-    """A store's error may quote the request that it refused."""
+    """Removes credentials from a store's error, which may quote the request that it refused."""
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "…")

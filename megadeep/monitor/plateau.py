@@ -1,4 +1,4 @@
-"""Noticing a model that has learned how often each token occurs, and nothing more."""
+"""Detects a model that has learned how often each token occurs, and nothing more."""
 
 import statistics
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _NEAR = 0.04  # relative distance from the entropy
 
 
 def unigram_entropy(tokens: np.ndarray) -> float:
-    """In nats, with Miller and Madow's correction for the tokens that a sample misses."""
+    """Estimates the unigram entropy in nats, with the Miller-Madow correction for unseen tokens."""
     counts = np.unique(tokens, return_counts=True)[1]
     shares = counts / len(tokens)
     return float(-(shares * np.log(shares)).sum() + (len(counts) - 1) / (2 * len(tokens)))
@@ -28,14 +28,17 @@ def entropy_of_samples(targets_of: Callable[[range], np.ndarray], first: int = 0
 
 @dataclass
 class PlateauWatch:
-    """Compares the mean loss of each stretch of steps with that of the one before."""
+    """Detects a flat loss, by comparing the mean of each block of steps with that of the block before."""
 
     losses: list[float] = field(default_factory=list)
     previous: float | None = None
     warned: bool = False
 
     def observe(self, loss: float, entropy: Callable[[], float]) -> float | None:
-        """The entropy, the first time that the loss is stuck at it. It is asked for once the loss is flat."""
+        """Records a loss. Returns the unigram entropy the first time that the loss is stuck at it, else None.
+
+        `entropy` is called only once the loss is flat.
+        """
         self.losses.append(loss)
         if len(self.losses) < _STRETCH_STEPS:
             return None

@@ -1,7 +1,7 @@
-"""Telling a harmed model from an unusual batch, and choosing which batches a recovery skips.
+"""Detects loss spikes that harm the model, and chooses which batches a rollback skips.
 
-A batch that stands out only raises a suspicion. The verdict comes from the loss on a fixed batch, which
-moves only if the weights do.
+An outlier in the training loss only raises a suspicion, because the batch may just be unusual. The loss on a
+fixed batch confirms the spike, since it moves only if the weights do.
 """
 
 import math
@@ -16,11 +16,12 @@ NON_FINITE_IN_A_ROW = 3
 
 _STEPS_BEFORE_JUDGING = 20
 _DEVIATIONS = 6
-# A very smooth run has tiny deviations, and a rollback is too dear to spend on a ripple.
+# A very smooth run has tiny deviations, so a jump must also be this large to be worth a rollback.
 _LEAST_LOSS_JUMP = 0.25  # nats
-# By the steps in a row that show it. One odd batch, such as a table of spaces, gives tenfold; clipping copes.
+# The least jump in the log of the gradient norm, by how many steps in a row show it. A single odd batch, such
+# as a table of spaces, can raise the norm tenfold, and clipping handles that.
 _LEAST_GRADIENT_JUMPS = {1: math.log(100), 2: math.log(10)}
-_CHECK_EVERY, _RECHECK_EVERY = 25, 5  # steps between losses on the fixed batch; the same under suspicion
+_CHECK_EVERY, _RECHECK_EVERY = 25, 5  # steps between fixed-batch losses: normally, and under suspicion
 _STEPS_TO_HEAL = 10
 _WRECKED_RISE = 1.0  # nats
 _LEVEL_STEPS = 100  # Harm is a rise over the best level of this many steps.
@@ -43,7 +44,7 @@ class Spike(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The losses of a healthy model."""
+    """The fixed-batch loss and the training loss at a step when the model was healthy."""
 
     step: int
     fixed: float
@@ -52,7 +53,7 @@ class Level(NamedTuple):
 
 @dataclass
 class SpikeWatch:
-    """Judges each step. All of it goes into checkpoints, so a resumed run decides as an unbroken one."""
+    """Checks each step for a spike. Its state is checkpointed, so a resume does not change its decisions."""
 
     window: list[tuple[float, float]] = field(default_factory=list)  # loss and gradient norm
     non_finite: int = 0  # steps in a row
@@ -60,9 +61,9 @@ class SpikeWatch:
     troubled_step: int = 0
     fixed_batch: int = 0  # its first sample
     levels: list[Level] = field(default_factory=list)
-    lowest: Level | None = None  # of all levels since they were last taken anew
+    lowest: Level | None = None  # the best level since the last reset
     suspect: Spike | None = None
-    harmed: bool = False  # The verdict is in, and the run has gone on in spite of it.
+    harmed: bool = False  # A spike was confirmed, and the run has continued without a rollback.
     saved_high: bool = False  # The fixed loss was high at the last save.
     healthy_checkpoint: int | None = None  # the step of the newest one
 
@@ -75,9 +76,10 @@ class SpikeWatch:
         fixed_loss: Callable[[], float],
         next_loss: Callable[[], float] | None = None,
     ) -> Spike | None:
-        """The spike that has harmed the model, once that is certain or the run is at its last step.
+        """Records a step, and returns a spike once it is confirmed or the run is at its last step.
 
-        Only that step is given `next_loss`, the loss on the batch after it, which shows its update.
+        `next_loss` is given only at the last step. It measures the next batch, and so shows the effect of the
+        last update.
         """
         if not math.isfinite(loss + grad_norm):
             self.non_finite += 1
@@ -129,20 +131,21 @@ class SpikeWatch:
         return (self.lowest or self._best).fixed
 
     def is_wrecked(self, fixed: float, next_loss: Callable[[], float]) -> bool:
-        """For the end of a run. A rise that was too slow for a spike counts too, if it is large."""
+        """Whether the model has diverged at the end of a run, by a spike or by a slow but large rise."""
         lowest = self.lowest or self._best
         is_far_above = fixed > lowest.fixed + _WRECKED_RISE
         return self.harmed or (is_far_above and next_loss() > lowest.training + _WRECKED_RISE)
 
     def begin(self, step: int, fixed: float) -> None:
-        """Takes the model as it is for the healthy level."""
+        """Resets the healthy level to the model's current loss."""
         self.levels, self.suspect, self.harmed = [Level(step, fixed, fixed)], None, False
         self.lowest = self.levels[0]
 
     def next_attempt(self, spike: Spike, step: int, batch: int) -> range:
-        """The samples to skip around a spike, four times as many at each attempt. `step` is the verdict's.
+        """Counts another rollback, and returns the samples that it skips: about four times as many each time.
 
-        The batch before goes too: a loss shows the harm of the previous update.
+        `step` is the step at which the spike was confirmed. The batch before the spike is skipped too,
+        because a step's loss shows the harm of the previous update.
         """
         back, ahead = 2 * 4**self.attempts, 4**self.attempts - 1
         self.attempts, self.troubled_step = self.attempts + 1, max(self.troubled_step, step)
@@ -152,7 +155,7 @@ class SpikeWatch:
 def _outlier(
     earlier: list[tuple[float, float]], loss: float, grad_norm: float
 ) -> tuple[str, float, float] | None:
-    """The signal that stands out from the steps before, its value, and its usual one."""
+    """Returns the name, value and median of the signal that is an outlier at this step, if there is one."""
     if len(earlier) < _STEPS_BEFORE_JUDGING:
         return None
     losses, norms = zip(*earlier, strict=True)
@@ -165,7 +168,7 @@ def _outlier(
 
 
 def _stands_out(value: float, window: list[float], least_jump: float) -> bool:
-    """Medians, so that an earlier outlier in the window hides no later one."""
+    """Whether `value` is far above the window. It uses medians, so that one outlier cannot hide the next."""
     usual = statistics.median(window)
     deviation = 1.4826 * statistics.median(abs(earlier - usual) for earlier in window)
     return value - usual > max(_DEVIATIONS * deviation, least_jump)

@@ -1,4 +1,4 @@
-"""How a step's time divides, from the events of a Chrome trace."""
+"""Divides a step's time into attention, GEMMs, waits and so on, from the events of a Chrome trace."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ _PARTS = {
 
 
 def time_shares(events: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """Seconds of the traced step in each part, and in "other". With GPU kernels, it is their timeline."""
+    """Returns the seconds of the step in each part, and in "other". On a GPU it measures the kernels."""
     spans = [event for event in events if event.get("ph") == "X"]
     step = next(span for span in spans if span["name"] == STEP and span.get("cat") == "user_annotation")
     if any(span.get("cat") == "kernel" for span in spans):

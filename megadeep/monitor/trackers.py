@@ -1,4 +1,4 @@
-"""Copies of the logs for TensorBoard and Weights & Biases. A tracker that fails never ends a run."""
+"""Writes metrics to TensorBoard and Weights & Biases. A tracker that fails never ends a run."""
 
 import statistics
 import uuid
@@ -15,7 +15,7 @@ _WANDB_PATIENCE_SECONDS = 60
 
 class Tracker(Protocol):
     def start(self, step: int) -> None:
-        """Also after a rollback: what was logged beyond `step` no longer counts."""
+        """Starts logging after `step`. A rollback calls it again, to supersede what was logged later."""
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
 
@@ -60,7 +60,7 @@ class Trackers:
                 action(tracker)
             except Exception as error:
                 del self.active[name]
-                self.warn(f"{name} gets nothing more from this job, which goes on: {error}")
+                self.warn(f"logging to {name} has failed, and training continues without it: {error}")
 
 
 class _TensorBoard:

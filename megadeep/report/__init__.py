@@ -1,1 +1,1 @@
-"""Runs as one self-contained HTML page."""
+"""Builds `megadeep report`'s self-contained HTML page from the logs of one or more runs."""

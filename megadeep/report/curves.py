@@ -1,4 +1,4 @@
-"""The picture of all runs' curves. Plotly reads some markup in its labels, so text from a run is escaped."""
+"""Plots all runs' curves. Text from a run is escaped, because Plotly interprets markup in labels."""
 
 import html
 from collections import defaultdict
@@ -35,7 +35,7 @@ _MOST_MARKS = 300  # of one kind in one run
 _MOST_SETS = 24
 _ROW_PIXELS = 300
 
-# A trace's `meta` holds its x for each axis and its y for each smoothing, between which this chooses.
+# These menus switch between the x values for each axis, and the y values for each smoothing, in `meta`.
 CONTROLS = """<p id="controls"><label>x-axis <select name="axis">{axes}</select></label>
 <label>smoothing <select name="window">{windows}</select></label></p>
 <script>document.getElementById("controls").onchange = () => {{
@@ -136,7 +136,7 @@ def _event_marks(logs: RunLogs, curve: Curve, colour: str) -> Iterator[go.Scatte
 
 
 def _mark_phases(figure: go.Figure, logs: RunLogs, curve: Curve, panel: int, colour: str, group: str) -> None:
-    """A dotted line where each begins, on a hidden axis from 0 to 1 so that it spans the panel."""
+    """Draws a dotted line where each phase begins, on a hidden axis from 0 to 1 that spans the panel."""
     if not logs.phases or not len(curve.steps):
         return
     own, hidden = "" if not panel else str(panel + 1), str(100 + panel)

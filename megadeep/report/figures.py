@@ -1,4 +1,4 @@
-"""The pictures of the layers. Plotly reads some markup in its labels, so all text from a run is escaped."""
+"""Plots the layers' statistics. Text from a run is escaped, because Plotly interprets markup in labels."""
 
 import html
 
@@ -32,14 +32,17 @@ def layers_figure(layers: LayerMap) -> go.Figure:
 
 
 def layer_use_figure(use: LayerUse) -> go.Figure:
-    titles = ["rise in loss with the layer skipped", "angle by which it turns the stream, in degrees"]
+    titles = [
+        "rise in loss with the layer skipped",
+        "angle between its normal and skipped outputs, in degrees",
+    ]
     figure = make_subplots(1, 2, shared_xaxes="all", subplot_titles=titles)
     for number, (stack, (losses, angles)) in enumerate(use.stacks.items()):
         label, size = html.escape(printable(stack), quote=False), 7 if len(losses) <= 200 else 4
         style = {"name": label, "legendgroup": label, "mode": "markers"}
         marker = {"color": qualitative.D3[number % len(qualitative.D3)], "size": size}
         rises = losses - use.loss
-        # The first and the last layer dwarf the others, so the scale is logarithmic, and a fall is a ring.
+        # The first and last layers dwarf the others, so the scale is logarithmic. A ring marks a negative.
         symbols = marker | {"symbol": np.where(rises < 0, "circle-open", "circle").tolist()}
         hover = {"customdata": rises, "hovertemplate": "layer %{x}: %{customdata:+.3g}"}
         figure.add_scatter(y=np.abs(rises), marker=symbols, showlegend=False, row=1, col=1, **hover, **style)

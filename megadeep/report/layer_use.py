@@ -23,7 +23,7 @@ class LayerUse(NamedTuple):
 
 
 def write_layer_use(result: dict[str, Any]) -> None:
-    """A checkpoint that lies in no run folder has no report, so nothing is written for it."""
+    """Saves the result in the checkpoint's run folder. Outside a run folder, it writes nothing."""
     checkpoints = Path(result["checkpoint"]).absolute().parent
     if Store(run := checkpoints.parent).folder != checkpoints or not (run / "events.jsonl").exists():
         return

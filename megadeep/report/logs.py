@@ -1,4 +1,4 @@
-"""A run folder's logs, thinned to what a picture can show. The run may be writing them meanwhile."""
+"""Reads a run's logs, even while it trains, and thins them to what a plot can show."""
 
 import codecs
 import json
@@ -50,7 +50,7 @@ class RunLogs:
 
     @property
     def phases(self) -> dict[int, object]:
-        """The number of each but the first, by the steps before it."""
+        """Maps the step after which each later phase begins to that phase's number."""
         return {event["step"]: event.get("phase", "") for event in self.events if event["event"] == "phase"}
 
     def places(self, steps: np.ndarray) -> dict[str, np.ndarray]:
@@ -82,7 +82,7 @@ def read_run(folder: Location) -> RunLogs:
 
 
 def thinned(steps: np.ndarray, values: np.ndarray) -> Curve:
-    """The lowest and the highest point of each stretch, and both ends, so that no spike is lost."""
+    """Thins a curve to its ends and the lowest and highest point of each bin, so that no spike is lost."""
     steps, values = _known(steps, values)
     if len(values) <= 2 * _CURVE_BINS:
         return Curve(steps, values)
@@ -99,7 +99,7 @@ def _known(steps: np.ndarray, values: np.ndarray) -> Curve:
 
 
 def _smoothed(whole: Curve, steps: np.ndarray) -> dict[int, np.ndarray]:
-    """The means of the last so many values, from before the thinning, which keeps only extremes."""
+    """Returns moving averages at `steps`, for each window. It needs the whole curve, not a thinned one."""
     stops, sums = whole.steps.searchsorted(steps, side="right"), np.append(0, whole.values.cumsum())
     counts = {window: np.clip(stops, 1, window) for window in WINDOWS[1:]}
     means = {window: (sums[stops] - sums[stops - count]) / count for window, count in counts.items()}
@@ -152,7 +152,7 @@ def _read_layers(path: Location) -> dict[str, LayerMap]:
 
 
 def _sampled_steps(file: BinaryIO, path: Location) -> Iterator[list[Record]]:
-    """Whole steps at even distances. It seeks, so the file's size does not matter."""
+    """Yields the layers' records of evenly spaced steps. It seeks, so the file's size does not matter."""
 
     def steps() -> Iterator[list[Record]]:
         return (list(rows) for _, rows in groupby(_records(file, path), lambda record: record["step"]))
@@ -174,7 +174,7 @@ def _sampled_steps(file: BinaryIO, path: Location) -> Iterator[list[Record]]:
 
 
 def _records(file: BinaryIO, path: Location) -> Iterator[Record]:
-    """The last line may be half written."""
+    """Yields a log's records. It ignores a last line that is only partly written."""
     for line in iter(file.readline, b""):
         if (record := _parsed(line)) is not None:
             yield record

@@ -1,4 +1,4 @@
-"""The page around the pictures, and its file."""
+"""Assembles the report's tables and plots into one HTML file."""
 
 import html
 import os
@@ -31,7 +31,7 @@ _SHOWN_OF_A_START = ("version", "layout", "device", "precision", "kernels", "opt
 
 
 def write_report(folders: Sequence[Location], out: Path) -> None:
-    """It replaces an earlier report, in one move, and nothing else."""
+    """Writes the report to `out` atomically. It overwrites an earlier report, but no other file."""
     scratch = out.parent / f".{out.name}.{os.getpid()}"
     try:
         if os.path.lexists(out) and not _is_report(out):
@@ -55,7 +55,7 @@ def _is_report(path: Path) -> bool:
 
 
 def _named(folders: Sequence[Location]) -> dict[str, Location]:
-    """Each URL, and each path without the folders that all paths share."""
+    """Names each run by its URL, or by its path without the leading folders that all paths share."""
     paths = {folder: Path(os.path.abspath(folder)) for folder in folders if isinstance(folder, Path)}
     shared = os.path.commonpath([path.parent for path in paths.values()] or [Path("/")])
     return {
@@ -67,13 +67,13 @@ def _named(folders: Sequence[Location]) -> dict[str, Location]:
 def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
     yield f"{_OPENING}<title>{html.escape(', '.join(runs))}</title>\n<style>{_STYLE}</style>"
     yield f"<script>{get_plotlyjs()}</script>\n<h1>megadeep report</h1>"
-    header = ["run", "parameters", "ranks", "step", "loss", "validation loss", "given up", "last event"]
+    header = ["run", "parameters", "ranks", "step", "loss", "validation loss", "rolled back", "last event"]
     yield _table(header, [[name, *_summary(logs)] for name, logs in runs.items()])
     windows = (f'<option value="{n}">{f"mean of {n:,} steps" if n > 1 else "none"}' for n in WINDOWS)
     yield CONTROLS.format(axes="".join(f"<option>{axis}" for axis in AXES), windows="".join(windows))
     yield _embedded(curves_figure(runs), "curves")
     if any(logs.phases for logs in runs.values()):
-        yield "<p>A dotted line marks the start of the phase whose number it bears.</p>"
+        yield "<p>Each numbered dotted line marks the start of a phase.</p>"
     if settings := differing_settings(runs):
         yield f'<h3>Settings that differ</h3><div class="settings">{_table(["key", *runs], settings)}</div>'
     for name, logs in runs.items():
@@ -81,10 +81,13 @@ def _page(runs: dict[str, RunLogs]) -> Iterator[str]:
         for stack, layers in logs.layers.items():
             yield f"<h3>{html.escape(printable(stack))} layers</h3>{_embedded(layers_figure(layers))}"
         if not logs.layers:
-            yield "<p>No step has been monitored; see <code>monitor.layers_every</code>.</p>"
+            yield "<p>No layer statistics were logged; see <code>monitor.layers_every</code>.</p>"
         if use := logs.layer_use:
             yield f"<h3>Use of the layers at step {use.step:,}</h3>"
-            yield f"<p>The loss is {use.loss:.4f} on {use.tokens:,} tokens. A ring marks a fall in it.</p>"
+            yield (
+                f"<p>The loss is {use.loss:.4f} on {use.tokens:,} tokens. "
+                "An open circle means that skipping the layer lowers the loss.</p>"
+            )
             yield _embedded(layer_use_figure(use))
         events = [event for event in logs.events if event["event"] not in ("save", "upload")]
         cut = f", the last {_MOST_EVENTS} of {len(events):,}" if len(events) > _MOST_EVENTS else ""
@@ -104,7 +107,7 @@ def _summary(logs: RunLogs) -> list[object]:
 
 
 def _given_up(events: list[Record]) -> str:
-    """To rollbacks."""
+    """Says how many steps and sequences the run's rollbacks have discarded."""
     rollbacks = [event for event in events if event["event"] == "rollback"]
     counted = [event for event in map(upgrade.event, events) if "samples_given_up" in event]
     try:

@@ -1,4 +1,4 @@
-"""The settings in which runs differ."""
+"""Finds the settings that differ between runs, or that changed during a run."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ _OF_EVERY_RUN = ("run.dir",)
 
 
 def differing_settings(runs: dict[str, RunLogs]) -> list[list[object]]:
-    """A row for each key, with each run's value. One that changed during a run shows from which step."""
+    """Returns a table row for each such key, with each run's values and the steps at which they changed."""
     histories = [_history(logs) for logs in runs.values()]
     rows: list[list[object]] = []
     for key in dict.fromkeys(key for history in histories for key in history if key not in _OF_EVERY_RUN):

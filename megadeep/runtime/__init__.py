@@ -1,1 +1,1 @@
-"""A process's life as a rank: launch, process groups, health, the choice of device, the console."""
+"""What a process needs to run as a rank: launchers, process groups, a heartbeat, a device and a console."""

@@ -1,4 +1,4 @@
-"""Work that must not hold up a step, such as writing to a shared disk."""
+"""Runs slow work, such as writing to a shared disk, in the background so that it delays no step."""
 
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Backlog:
             self._jobs.popleft().result()
 
     def settle(self, seconds: float) -> None:
-        """Gives the jobs some time to end, and raises nothing: for a run that is failing already."""
+        """Waits up to `seconds` for the jobs, and ignores their errors. It is for a run that is failing."""
         futures.wait(self._jobs, seconds)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What the user sees: one copy of each message, and a progress bar or plain lines."""
+"""Shows each message once for the whole job, and progress as a bar or as plain lines."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Console:
-    """A rank's messages, to the screen and to its log. Only rank 0 shows them, except for a failure."""
+    """Writes a rank's messages to its log and the screen. Only rank 0 prints them, except for errors."""
 
     def __init__(self, leads: bool) -> None:
         self.leads = leads
@@ -30,7 +30,7 @@ class Console:
 
     @contextmanager
     def diverting_chatter(self, log_file: Path) -> Iterator[None]:
-        """Inside it, all that libraries print, from Python or from C, goes to this rank's log file."""
+        """Redirects all that libraries print, from Python or from C, to this rank's log file."""
         screen = self._out, self._err
         with ExitStack() as undo:
             with named_failure("write", log_file):
@@ -46,7 +46,7 @@ class Console:
                 undo.callback(os.dup2, copy.fileno(), descriptor)
                 undo.callback(_flush, stream)
                 os.dup2(log.fileno(), descriptor)
-            # A notebook's streams are no descriptors, and stay the screen.
+            # A notebook's streams have no file descriptor, so messages still go to them directly.
             self._out, self._err = (copies.get(_descriptor(stream), stream) for stream in screen)
             self._log = log
             try:
@@ -58,7 +58,7 @@ class Console:
 
     @contextmanager
     def on_screen(self) -> Iterator[None]:
-        """Inside it, `print` reaches the screen: for users' own code."""
+        """Lets `print` reach the screen again, while a user's own code runs."""
         with redirect_stdout(self._out), redirect_stderr(self._err):
             yield
 

@@ -1,4 +1,4 @@
-"""This rank's device: which one it is, its memory and its peak speed."""
+"""Chooses this rank's device, and reports its memory and its peak speed."""
 
 import os
 import re
@@ -27,7 +27,10 @@ _QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 @contextmanager
 def many_gpu_queues() -> Iterator[None]:
-    """To enter before CUDA starts. Streams that share one of its 8 default queues wait for each other."""
+    """Asks CUDA for 32 hardware queues. Enter it before CUDA starts.
+
+    The default is 8, and streams that share a queue wait for each other.
+    """
     if ours := _QUEUES not in os.environ:
         os.environ[_QUEUES] = "32"
     try:
@@ -38,7 +41,11 @@ def many_gpu_queues() -> Iterator[None]:
 
 
 def choose_device(requested: str, launch: Launch, setting: str = "run.device") -> torch.device:
-    """A host's fault is a `RunError`, which a scheduler may retry elsewhere; a mistake is a `UserError`."""
+    """Selects and starts this rank's device.
+
+    A host's fault raises `RunError`, which a scheduler may retry elsewhere. A wrong setting raises
+    `UserError`.
+    """
     if requested == "cpu":
         return torch.device("cpu")
     place = f"rank {launch.rank} on {socket.gethostname()}"
@@ -83,7 +90,7 @@ def _bound_by_slurm(launch: Launch) -> bool:
 
 
 def device_warnings(requested: str, device: torch.device, launch: Launch) -> Iterator[str]:
-    """What will make this rank far slower than its hardware."""
+    """Yields a warning for each condition that would make this rank far slower than its hardware."""
     if device.type == "cpu":
         if requested == "auto" and has_gpu_driver():
             why = "CUDA_VISIBLE_DEVICES hides its GPUs" if torch.version.cuda else "this torch has no CUDA"
@@ -95,7 +102,7 @@ def device_warnings(requested: str, device: torch.device, launch: Launch) -> Ite
             "give srun --gpu-bind=none"
         )
     if launch.size > 1 and os.environ.get(_QUEUES) == "1":
-        yield f"{_QUEUES}=1, which Megatron-LM needs, makes our passes wait for transfers; unset it"
+        yield f"{_QUEUES}=1, which Megatron-LM needs, makes megadeep's kernels wait for transfers; unset it"
     if "SLURM_JOB_ID" in os.environ and (cores := usable_cores()) < _LEAST_CORES_PER_GPU:
         yield f"a rank has {cores} core(s), too few to keep its GPU busy; raise Slurm's --cpus-per-task"
 
@@ -105,7 +112,7 @@ def free_memory(device: torch.device) -> int:
 
 
 class GpuMemory(NamedTuple):
-    """A GPU's memory once its rank has built its model and used its links, in bytes."""
+    """A GPU's memory in bytes, after its rank has built the model and NCCL has allocated its buffers."""
 
     free: int
     outside_torch: int  # what CUDA, NCCL and other processes hold
@@ -120,7 +127,7 @@ class GpuMemory(NamedTuple):
 
 
 def fullest_gpu(device: torch.device, world: World) -> GpuMemory | None:
-    """It is collective. A job on CPUs has none."""
+    """Returns the memory of the job's GPU that has least free, or None on CPUs. Collective."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()
@@ -130,14 +137,14 @@ def fullest_gpu(device: torch.device, world: World) -> GpuMemory | None:
 
 
 def peak_memory(device: torch.device, reserved: bool = False) -> int:
-    """`reserved` adds what the allocator keeps beside the tensors, which is where CUDA graphs work."""
+    """Returns this rank's peak bytes. `reserved` includes the allocator's pools, which CUDA graphs use."""
     if device.type == "cuda":
         return (torch.cuda.max_memory_reserved if reserved else torch.cuda.max_memory_allocated)(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """What MFU is a share of. None where it is unknown."""
+    """Returns the device's peak FLOP/s, for computing MFU, or None if it is unknown."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
     name = torch.cuda.get_device_name(device)

@@ -1,4 +1,4 @@
-"""One rank's failure ends all ranks, and only the first failure is shown: the rest are its echoes."""
+"""Ends all ranks when one fails. Only the first failure is shown, since it causes the others."""
 
 import os
 import re
@@ -39,7 +39,7 @@ class FailureReporter:
 
     @contextmanager
     def guarding(self, config: RunConfig, world: World, hosts: Sequence[str]) -> Iterator[Heartbeat]:
-        """Inside it, a silent rank, a stalled job and another rank's failure end this process."""
+        """Runs the heartbeat, which ends this process if a rank fails or goes silent, or the job stalls."""
         self._heartbeat = Heartbeat(config, self.launch, hosts, world.on_leader(lambda: uuid.uuid4().hex))
         with self._heartbeat.beating(self.end_job, self._follow):
             yield self._heartbeat
@@ -65,7 +65,7 @@ class FailureReporter:
         self._exit(status)
 
     def end_job(self, trouble: str) -> NoReturn:
-        """Reports a hang and ends the process: nothing can be raised in a thread that is stuck."""
+        """Reports a hang and exits the process, since no exception can be raised in a stuck thread."""
         if not self._failing.acquire(timeout=20):
             self._exit(1)
         others = f"\nEach rank's stacks are in its log in {self.notice.parent}" if self.notice else ""
@@ -73,7 +73,10 @@ class FailureReporter:
         self._exit(self._tell_the_others(message, 1))
 
     def _follow(self, status: int | None) -> None:
-        """Another rank has failed with `status`; or, if None, rank 0 is out of reach, and may have."""
+        """Exits because another rank has failed with `status`.
+
+        None means that rank 0 cannot be reached. This rank then exits only if the failure notice exists.
+        """
         if status is None and (self.notice is None or not os.path.exists(self.notice)):
             return
         if self._failing.acquire(blocking=False):
@@ -102,7 +105,7 @@ class FailureReporter:
         return f"{silent}, so " if (silent := self._heartbeat.find_silent()) else ""
 
     def _tell_the_others(self, message: str, status: int) -> int:
-        """Returns the job's exit status."""
+        """Reports and announces this failure, unless another came first. Returns the job's exit status."""
         if not self._claim(message, status):
             self.console.log(message)
             return self._first_status()

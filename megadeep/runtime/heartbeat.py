@@ -1,7 +1,7 @@
-"""Noticing a rank that is dead, frozen or cut off, and a job that stands still.
+"""Detects a rank that is dead, frozen or unreachable, and a job that makes no progress.
 
-Each rank leaves a beat in the job's key-value store every second, and reads the next rank's. Time is counted
-in a thread's own pauses, so a job that is suspended as a whole wakes up in good health.
+Every second, each rank writes a beat to the job's key-value store, and reads the next rank's. Time is counted
+in a thread's sleeps and not by the clock, so a job that is suspended as a whole does not time out.
 """
 
 import json
@@ -48,8 +48,12 @@ class Heartbeat:
     def beating(
         self, on_trouble: Callable[[str], None], on_failure: Callable[[int | None], None]
     ) -> Iterator[None]:
-        """`on_failure` gets the status that a rank has announced, or None while the store is out of reach."""
-        # A call to the store can block for ever, so the judge makes none.
+        """Runs the heartbeat's threads during the block.
+
+        `on_trouble` gets the description of a hang. `on_failure` gets the exit status that another rank has
+        announced, or None while the store cannot be reached.
+        """
+        # A call to the store can block for ever, so `_judge` keeps the time and only `_pulse` calls it.
         threads = [
             threading.Thread(target=self._judge, args=(on_trouble, on_failure), name="judge", daemon=True)
         ]
@@ -70,7 +74,7 @@ class Heartbeat:
         self._since["progress"] = 0
 
     def announce(self, status: int) -> None:
-        """Tells all ranks that the job has failed. NFS would hide a new file from them for up to a minute."""
+        """Tells all ranks of a failure through the store. NFS could hide a new file for up to a minute."""
 
         def write() -> None:
             with suppress(dist.DistError):
@@ -82,12 +86,12 @@ class Heartbeat:
             writer.join(2 * _BEAT_SECONDS)
 
     def linger(self) -> None:
-        """Rank 0 serves the store, so it stays until the other hosts have read an announcement."""
+        """Delays the exit of rank 0, which serves the store, until other hosts have read its announcement."""
         if self.launch.rank == 0 and len(set(self.hosts)) > 1:
             time.sleep(2 * _BEAT_SECONDS)
 
     def find_silent(self) -> str | None:
-        """Takes a few seconds. For when a connection has broken, and its error does not say to whom."""
+        """Names the ranks whose beats have stopped, to explain a broken connection. It takes seconds."""
         if not (roll := self._call_roll()):
             return f"{self._name([0])} does not answer" if self.launch.rank else None
         silent = [rank for rank, (early, late) in enumerate(zip(*roll, strict=True)) if early == late]
@@ -118,7 +122,11 @@ class Heartbeat:
         return f"the job has made no progress for run.stall_seconds={stall:g}{self._suspects(beats)}"
 
     def _suspects(self, beats: list[Beat]) -> str:
-        """The ranks that are not in a transfer or, where that shows nothing, not where most ranks are."""
+        """Names the ranks that a stalled job may be waiting for.
+
+        Those are the ranks that are not in a transfer. If no rank is in one, they are the ranks that are at
+        another line than most.
+        """
         places = Counter(beat.place for beat in beats)
         if len(places) < 2:
             return ""
@@ -129,7 +137,7 @@ class Heartbeat:
         return f"; {places[usual]} rank(s) are at {usual}, but not {odd}"
 
     def _call_roll(self) -> list[list[Beat]]:
-        """Two readings, some beats apart; or none, if the store does not answer."""
+        """Reads all ranks' beats twice, a few seconds apart. Returns [] if the store does not answer."""
         roll = self._roll = []
         for _ in range(2 * _ROLL_CALL_BEATS if self.launch.size > 1 else 0):
             time.sleep(_BEAT_SECONDS)

@@ -1,4 +1,4 @@
-"""What a launcher (deepspeed, torchrun or srun) has told this process."""
+"""Reads this process's rank from the environment that deepspeed, torchrun or srun has set."""
 
 import ctypes
 import os
@@ -23,7 +23,7 @@ class Launch:
 
 
 def launch_from(environ: Mapping[str, str]) -> Launch | None:
-    """Reads a launcher's variables; None outside one."""
+    """Reads a launcher's environment variables. Returns None if no launcher started this process."""
     try:
         if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= environ.keys():
             rank, size, local_rank = (int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
@@ -56,7 +56,7 @@ def _slurm_launch(environ: Mapping[str, str]) -> Launch:
 
 
 def first_host(node_list: str) -> str:
-    """`gpu[07-09,12],login1` gives `gpu07`."""
+    """Returns the first host of a Slurm node list: `gpu[07-09,12],login1` gives `gpu07`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 

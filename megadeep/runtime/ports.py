@@ -1,4 +1,4 @@
-"""A port at which ranks on this machine can meet."""
+"""Finds a free port for the rendezvous of the ranks on this machine."""
 
 import socket
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """A free port that the kernel gives to no other socket, while rank 0 takes seconds to start.
+    """Yields a free port, and keeps other programs from getting it while rank 0 starts.
 
-    This socket never listens, so torch's store, which also sets SO_REUSEADDR, can.
+    The socket that holds the port never listens, so torch's store, which also sets SO_REUSEADDR, can bind it.
     """
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

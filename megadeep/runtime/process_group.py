@@ -1,4 +1,4 @@
-"""Setting up the job's process group, and taking it down."""
+"""Creates the job's process group, and destroys it at the end."""
 
 import os
 import resource
@@ -32,7 +32,7 @@ _VARIABLES = ("DS_ACCELERATOR", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "TOR
 
 @contextmanager
 def joined(launch: Launch, device: torch.device, run: RunConfig) -> Iterator[World]:
-    """`join_world`, and afterwards the process as it was before."""
+    """Calls `join_world`, and afterwards leaves the group and restores the process's global settings."""
     if torch.__version__ < "2.8.0.dev0":  # The package names no version, so that pip never replaces torch.
         raise UserError(f"megadeep needs torch 2.8 or newer, not {torch.__version__}")
     if dist.is_initialized():
@@ -74,8 +74,8 @@ def join_world(launch: Launch, device: torch.device, run: RunConfig | None = Non
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     run = run or RunConfig.by_default()
-    # Later groups, DeepSpeed's too, inherit the back end and this timeout. It outlasts the heartbeat, which
-    # has more to say about a hang.
+    # Later groups, DeepSpeed's too, inherit the back end and this timeout. It is longer than the heartbeat's
+    # limits, because the heartbeat explains a hang better.
     timeout = timedelta(seconds=2 * max(run.stall_seconds, run.silence_seconds) + 60)
     distributed_c10d.default_pg_timeout = timeout
     backend = f"cpu:gloo,cuda:{nccl_backend()}" if device.type == "cuda" else "gloo"
@@ -87,15 +87,15 @@ def join_world(launch: Launch, device: torch.device, run: RunConfig | None = Non
 
 
 def nccl_backend() -> str:
-    """The name of torch's first NCCL back end, which connects a group, or a pair of ranks, at its first use.
+    """Returns the name of torch's older NCCL back end, which connects ranks only when they first communicate.
 
-    From torch 2.14 on, "nccl" can stand for a second one, which connects each group as it is made.
+    From torch 2.14 on, "nccl" can stand for a newer one, which connects each group when it is created.
     """
     return "nccl-legacy" if dist.is_backend_available("nccl-legacy") else "nccl"
 
 
 def _rendezvous(backend: str, launch: Launch, run: RunConfig, timeout: timedelta) -> None:
-    """Joining may take `run.join_seconds`, and any later wait `timeout`."""
+    """Initialises the process group. Joining may take `run.join_seconds`, and later collectives `timeout`."""
     os.environ |= {"MASTER_ADDR": str(launch.address), "MASTER_PORT": str(launch.port)}
     _allow_connections(launch.size)
     patience = timedelta(seconds=run.join_seconds)
@@ -125,14 +125,14 @@ def process_groups() -> list[dist.ProcessGroup]:
 
 
 def destroy_groups_but(lasting: list[dist.ProcessGroup]) -> None:
-    """Each holds sockets and GPU memory. All ranks destroy theirs in the order in which they were made."""
+    """Destroys all other process groups, in order of creation, to free their sockets and GPU memory."""
     for group in process_groups():
         if group not in lasting:
             dist.destroy_process_group(group)
 
 
 def _allow_connections(ranks: int) -> None:
-    """Each group keeps a socket to each member, which the usual limit of 1,024 open files soon forbids."""
+    """Raises the limit on open files, usually 1,024, because each group keeps a socket to each member."""
     needed, most = 256 + _SOCKETS_PER_RANK * ranks, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if 0 <= most < needed:
         raise RunError(f"{ranks} ranks need {needed:,} open files each, but `ulimit -Hn` allows {most:,}")
@@ -141,7 +141,7 @@ def _allow_connections(ranks: int) -> None:
 
 
 def _leave(status: int) -> None:
-    """NCCL can hang as it shuts down, when no heartbeat watches any more."""
+    """Destroys the process group, and exits if NCCL hangs in that, since the heartbeat has stopped."""
     giving_up = threading.Timer(_LEAVING_SECONDS, os._exit, [status])
     giving_up.start()
     try:

@@ -1,4 +1,4 @@
-"""Questions about another process, which may end while they are asked."""
+"""Inspects another process, without failing if that process ends meanwhile."""
 
 import psutil
 

@@ -1,4 +1,4 @@
-"""The key-value store through which the ranks of one start find each other."""
+"""Sets up the key-value store through which a job's ranks find each other."""
 
 import functools
 import os
@@ -15,7 +15,10 @@ _MOST_NAMED = 16
 
 
 def fresh_store(launch: Launch, patience: float) -> dist.Store:
-    """torchrun keeps one store over its restarts, with dead ranks' addresses. So each start has a prefix."""
+    """Connects to the job's store, under a prefix that is new at each start.
+
+    torchrun keeps one store across its restarts, so the store may still hold dead ranks' addresses.
+    """
     store = _connect(launch, patience)
     store.set_timeout(timedelta(seconds=patience))
     token = uuid.uuid4().hex
@@ -30,7 +33,10 @@ def fresh_store(launch: Launch, patience: float) -> dist.Store:
 
 @functools.cache
 def _server(address: str, port: int) -> dist.TCPStore:
-    """It lasts as long as the process: a rank could reach it between two trainings of one script."""
+    """Starts the store's server, once for the life of the process.
+
+    If a script trains twice, another rank may connect before rank 0 has begun the second run.
+    """
     return dist.TCPStore(address, port, None, True, wait_for_workers=False)
 
 

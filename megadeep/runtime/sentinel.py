@@ -14,7 +14,10 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def watching(patience: float | None) -> Iterator[Callable[[], None]]:
-    """Gives a function to call at least every `patience` seconds. With None, nothing watches."""
+    """Yields a function that this process must call every `patience` seconds, or be killed.
+
+    If `patience` is None, no sentinel is started.
+    """
     if patience is None:
         yield lambda: None
         return

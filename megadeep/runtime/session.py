@@ -1,4 +1,4 @@
-"""A process's time as a rank: it joins the others, is watched while it works, and leaves with them."""
+"""Runs a process as a rank: it joins the other ranks, runs under the heartbeat, and leaves with them."""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -40,13 +40,14 @@ def session(
 ) -> Iterator[Session]:
     """Joins the job for the length of the block.
 
-    A failure is reported once for the job, to `report` or the console. Unless it `raises`, the process ends.
+    A failure is reported once for the whole job, to `report` or else to the console. With `raises` the
+    exception is then raised again; otherwise the process exits.
     """
     console = Console(leads=launch.rank == 0)
     failures, world = FailureReporter(console, launch, report or console.error, raises), None
     with many_gpu_queues(), ExitStack() as resources:
         try:
-            # The ranks meet in spite of a mistake, so that it is shown once, even if only one host sees it.
+            # Join the other ranks even after an error, so that it is shown once, whichever hosts have it.
             run, device = RunConfig.by_default(), torch.device("cpu")
             problem: ReportedError | None = None
             try:
@@ -71,7 +72,7 @@ def session(
 
 
 def _check_devices(problem: ReportedError | None, kinds: tuple[str, ...], hosts: tuple[str, ...]) -> None:
-    """A job of CPUs and GPUs would meet, and then wait for ever in its first collective."""
+    """Refuses a job that mixes CPU and GPU ranks, which would hang in its first collective."""
     if problem is not None:
         raise problem
     if len(set(kinds)) > 1 and kinds[rank := torch.distributed.get_rank()] == "cpu":

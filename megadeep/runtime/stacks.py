@@ -1,4 +1,4 @@
-"""Where this rank's threads and collectives are, as seen from another thread."""
+"""Describes, from another thread, where this rank's threads and collectives are, to diagnose a hang."""
 
 import linecache
 import os
@@ -28,7 +28,10 @@ def main_thread() -> str:
 
 
 def whereabouts() -> str:
-    """`WAITING`, or the main thread's line. A wait for NCCL shows only later, where a result is read."""
+    """Returns `WAITING` if the main thread is in a transfer, and otherwise its file and line.
+
+    NCCL is asynchronous, so a wait for it shows only at the later line that reads a result.
+    """
     frame = _main_frame()
     file = frame.f_code.co_filename
     # A transfer that was begun earlier is waited for in C++, so the innermost frame is then our own.
@@ -38,7 +41,7 @@ def whereabouts() -> str:
 
 
 def unfinished_collectives() -> str:
-    """NCCL's own record of them, as JSON. It would write that only at its timeout, which comes after ours."""
+    """Returns NCCL's flight record as JSON. NCCL would dump it only at its own timeout, which is later."""
     dump, found = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None), []
     if dump is not None and torch.cuda.is_initialized():
         # It asks the GPU, which may never answer.

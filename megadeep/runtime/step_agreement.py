@@ -1,4 +1,4 @@
-"""The one small collective by which all ranks act alike after a step."""
+"""The small collective after each step, which gives all ranks the same flags and metrics to decide on."""
 
 from collections.abc import Sequence
 
@@ -12,17 +12,20 @@ _LEAST = -(2**63)
 
 
 class StepAgreement:
-    """Between GPUs it travels by NCCL: gloo's ring would take two TCP hops a rank, one after another."""
+    """Reduces a few integers and broadcasts a few floats, in a single all-reduce.
+
+    On GPUs it uses NCCL, because gloo's ring would take two TCP hops for each rank, one after another.
+    """
 
     def __init__(self, world: World, device: torch.device) -> None:
-        """Collective. On CPUs it gets connections of its own, so that it never meets a user's collective."""
+        """Collective. On CPUs it creates its own group, so that it cannot mix with a user's collectives."""
         self.world = world.side_channel() if device.type == "cpu" else world
         self.device = device
         # On a stream of its own, the host need not wait for the update that it has just launched.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and world.size > 1 else None
 
     def __call__(self, counts: Sequence[int], figures: Sequence[float]) -> tuple[list[int], list[float]]:
-        """The largest of each count, and rank 0's figures to the bit."""
+        """Returns the maximum of each count over all ranks, and rank 0's figures, bit for bit."""
         bits = np.array(figures, np.float64).view(np.int64).tolist()
         largest = self._max([*counts, *(bits if self.world.leads else [_LEAST] * len(bits))])
         return largest[: len(counts)], np.array(largest[len(counts) :], np.int64).view(np.float64).tolist()

@@ -1,4 +1,4 @@
-"""Requests to save and stop that come as signals."""
+"""Turns signals such as SIGTERM into a request to save and stop."""
 
 import atexit
 import os
@@ -24,7 +24,10 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator["StopRequest"]:
-        """Borrows the signals from a user's program. Python gives them only to the main thread."""
+        """Handles the stop signals during the block, and then restores the user's handlers.
+
+        Outside the main thread it does nothing, since Python allows handlers only there.
+        """
         in_main_thread = threading.current_thread() is threading.main_thread()
         before = self._take_signals() if in_main_thread else {}
         try:
@@ -34,10 +37,10 @@ class StopRequest:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def listen(self) -> "StopRequest":
-        """Takes the signals for the rest of the process's life."""
+        """Handles the stop signals for the rest of the process's life."""
         self._owns_process = True
         self._take_signals()
-        # A self-launch blocks them, so that one sent while this process was starting arrives now.
+        # `supervise` starts ranks with the signals blocked. One that was sent during start-up arrives now.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         atexit.register(_ignore_stop_signals)
         return self
@@ -62,6 +65,6 @@ class StopRequest:
 
 
 def _ignore_stop_signals() -> None:
-    """Python drops its handlers as it exits, and a late signal would then turn a clean stop into a kill."""
+    """Ignores the stop signals at exit. Python drops its handlers then, so a late signal would kill us."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,11 +1,14 @@
-"""Standard streams that whoever started this process has closed."""
+"""Repairs standard streams that were closed when this process was started."""
 
 import os
 import sys
 
 
 def open_closed_streams() -> None:
-    """Points them at the null device. Else printing fails, and the next file opened takes their place."""
+    """Opens each closed standard stream on the null device.
+
+    Otherwise printing would fail, and the next file to be opened would take the stream's descriptor.
+    """
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, f"__{name}__") is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)

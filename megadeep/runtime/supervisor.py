@@ -1,4 +1,4 @@
-"""Starting a layout's ranks on this machine, through DeepSpeed's launcher, and relaying signals to them."""
+"""Starts a layout's ranks on this machine through DeepSpeed's launcher, and relays signals to them."""
 
 import base64
 import json
@@ -34,7 +34,7 @@ def supervise(
         environment["PYTHONSAFEPATH"] = "1"
     slots = base64.urlsafe_b64encode(json.dumps({"localhost": gpus[:ranks] or [*range(ranks)]}).encode())
     with reserved_port() as port:
-        # The launcher's per-node half: the outer half would replace the user's devices and read a hostfile.
+        # Only the per-node launcher: the `deepspeed` command would replace the devices and read a hostfile.
         command = [
             *(sys.executable, "-u", "-m", "deepspeed.launcher.launch", f"--world_info={slots.decode()}"),
             *("--master_addr=127.0.0.1", f"--master_port={port}", "--log_level=critical"),
@@ -44,8 +44,8 @@ def supervise(
 
 
 def _run_launcher(command: list[str], environment: dict[str, str], ranks: int, stop: StopRequest) -> int:
-    # The launcher inherits the block and never lifts it. It would answer a signal by ending the ranks one
-    # by one, mid-save; the ranks lift it and stop together.
+    # Start the launcher with the stop signals blocked, or it would answer one by killing the ranks in the
+    # middle of a save. The ranks unblock them, and stop together.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     launcher = subprocess.Popen(command, env=environment)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -78,9 +78,10 @@ def _ranks_of(launcher: int) -> dict[str, psutil.Process]:
 
 
 def _exit_status(status: int, first_to_end: list[str]) -> int:
-    """The launcher exits with a failed rank's status, which is minus the signal for a killed one.
+    """Returns the launcher's exit status, or raises an error that names the rank that a signal killed.
 
-    It does not say which rank, and it may end the others before their heartbeat can.
+    The launcher exits with a failed rank's status, which is minus the signal for a killed one. It does not
+    say which rank that was, and it may end the others before their heartbeat can report it.
     """
     killed_by = -status if status < 0 else 256 - status
     if 0 < killed_by < 32:
@@ -92,7 +93,7 @@ def _exit_status(status: int, first_to_end: list[str]) -> int:
 
 
 def visible_gpus() -> list[str]:
-    """The user's own device ids, so that the launcher hands out those and no others."""
+    """Returns the GPU ids that the user has made visible, so that the launcher assigns only those."""
     if not has_gpu_driver():
         return []
     import torch

@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches for a job's kernels and rounding, set for a while and then put back."""
+"""Sets PyTorch's global switches for kernels and rounding during a job, and restores them afterwards."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,10 @@ _ATTENTION_KERNELS = {
 
 @contextmanager
 def torch_settings(deterministic: bool, attention: str = "auto") -> Iterator[None]:
-    """fp32 GEMMs do not use TF32, which NVIDIA's containers turn on, and bf16 GEMMs sum in fp32."""
+    """Applies the job's choice of attention kernel and of determinism during the block.
+
+    It also turns off TF32, which NVIDIA's containers turn on, and makes bf16 GEMMs sum in fp32.
+    """
     matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
         # From torch 2.9 TF32 has a second switch. The first cannot be read once they disagree.

@@ -1,4 +1,4 @@
-"""A thread that ends this rank when its job is over, even while the rank waits in a collective."""
+"""Ends this rank from a thread when its launcher has ended, even while the rank waits in a collective."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ _TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 
 
 def end_with_the_job() -> None:
-    """For a rank that has nothing to save: Ctrl-C, or its launcher's end, ends it at once."""
+    """Makes a rank that has nothing to save exit at once on Ctrl-C, or when its launcher ends."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     _watch(lambda reason: os._exit(1), threading.Event())
@@ -26,7 +26,7 @@ def end_with_the_job() -> None:
 
 @contextmanager
 def watching_launchers(ask_to_stop: Callable[[str], None]) -> Iterator[None]:
-    """A rank that outlives its launcher would go on holding the run folder and its GPU."""
+    """Ends or stops this rank if its launcher ends, so that it does not keep the run folder and its GPU."""
     thread = _watch(ask_to_stop, done := threading.Event())
     try:
         yield
@@ -52,7 +52,7 @@ def _watch(ask_to_stop: Callable[[str], None], done: threading.Event) -> threadi
 
 
 def _launchers() -> tuple[list[psutil.Process], psutil.Process | None]:
-    """The processes without which this rank must end at once, and the outer `deepspeed` command."""
+    """Returns the processes whose end must end this rank at once, and the outer `deepspeed` command."""
     ancestors = psutil.Process().parents()
     parent, grandparent, *_ = [*ancestors, None, None]
     inner = parent if "deepspeed.launcher.launch" in command_of(parent) else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count, pairwise
 from typing import Literal, NamedTuple
 
-# Where the weights' gradients have a pass of their own, "backward" gives only the input's gradient.
+# In a schedule that has "weights" passes, "backward" computes only the input's gradient.
 Kind = Literal["forward", "backward", "weights"]
 
 
@@ -16,8 +16,11 @@ class Pass(NamedTuple):
 
 
 def interleaved(rank: int, ranks: int, chunks: int, micro_batches: int) -> list[Pass]:
-    """1F1B, with groups of micro-batches taking each chunk in turn (arXiv 2104.04473)."""
-    # A group smaller than the pipeline would wait for its own return, so the remainder enlarges the groups.
+    """Returns a rank's passes under 1F1B, where groups of micro-batches take the chunks in turn.
+
+    With one chunk this is plain 1F1B. See arXiv 2104.04473.
+    """
+    # A group with fewer micro-batches than ranks would leave ranks idle, so a remainder joins other groups.
     groups = max(1, micro_batches // ranks) if chunks > 1 else micro_batches
     bounds = [-(-micro_batches * group // groups) for group in range(groups + 1)]
     visits = [
@@ -31,9 +34,10 @@ def interleaved(rank: int, ranks: int, chunks: int, micro_batches: int) -> list[
 
 
 def zero_bubble(rank: int, ranks: int, chunks: int, micro_batches: int) -> list[Pass]:
-    """`interleaved`, with the weights' gradients put off to fill the step's end (arXiv 2401.10241).
+    """Returns `interleaved`'s order with the weights' gradients deferred to fill the end of the step.
 
-    A rank puts off as many as it runs fewer forward passes ahead than the first, so all hold equally many.
+    A later rank runs fewer forward passes ahead than the first rank, and defers that many more weight passes,
+    so all ranks hold equally many micro-batches. See arXiv 2401.10241.
     """
     order, put_off = [], deque[Pass]()
     for each in interleaved(rank, ranks, chunks, micro_batches):
@@ -46,7 +50,10 @@ def zero_bubble(rank: int, ranks: int, chunks: int, micro_batches: int) -> list[
 
 
 def dual_pipe_v(rank: int, ranks: int, chunks: int, micro_batches: int) -> list[Pass]:
-    """DeepSeek's DualPipeV: chunk 0 lies on the way out, and chunk 1 on the way back."""
+    """Returns a rank's passes under DeepSeek's DualPipeV.
+
+    A micro-batch visits chunk 0 on its way from the first rank to the last, and chunk 1 on its way back.
+    """
     out, back = _each_micro_batch("forward", 0), _each_micro_batch("forward", 1)
     grad_out, grad_back = _each_micro_batch("backward", 0), _each_micro_batch("backward", 1)
     after, up_to = ranks - 1 - rank, rank + 1
@@ -67,5 +74,8 @@ def _each_micro_batch(kind: Kind, chunk: int) -> Iterator[Pass]:
 
 
 def _lead(chunks: int) -> int:
-    """How many forward passes a rank runs ahead of the next. The second gives transfers time to arrive."""
+    """Returns how many forward passes a rank runs ahead of the next rank.
+
+    With several chunks it is two, and the extra pass gives transfers time to arrive.
+    """
     return 1 if chunks == 1 else 2

@@ -28,7 +28,7 @@ class Schedule:
 
     @classmethod
     def of(cls, name: ScheduleName, ranks: int, chunks: int) -> "Schedule":
-        """From the config's values. One rank has no bubble to shrink, and so holds one stage."""
+        """Builds the schedule from the config's values. A single rank has no bubble, so it gets one stage."""
         if ranks == 1:
             return cls()
         return cls(name, ranks, {"1f1b": 1, "dualpipev": 2}.get(name, chunks))
@@ -47,7 +47,7 @@ class Schedule:
         return self.stages if self.name == "dualpipev" else 1
 
     def stages_of(self, rank: int) -> list[int]:
-        """By chunk. Stages are dealt out to the ranks in turn, but DualPipeV folds them into a V."""
+        """Returns a rank's stages, by chunk. They are assigned round-robin, or in a V under DualPipeV."""
         if self.name == "dualpipev":
             return [rank, self.stages - 1 - rank]
         return list(range(rank, self.stages, self.ranks))
@@ -70,10 +70,10 @@ class Schedule:
     def peak_held(
         self, rank: int, micro_batches: int, saved: Sequence[int], deferred: Sequence[int] | None = None
     ) -> int:
-        """The most that a rank holds at once, in the unit of `saved` and `deferred`.
+        """Returns the peak of a rank's activation memory, in the unit of `saved` and `deferred`.
 
-        For each chunk, a micro-batch holds `saved` from its forward pass to its backward pass, and
-        `deferred` from then until its weights' pass, if the schedule has such passes.
+        Both have one size for each chunk. A micro-batch holds `saved` from its forward pass to its backward
+        pass. If the schedule defers weight gradients, it then holds `deferred` until its weights pass.
         """
         waiting = deferred if deferred and self.defers_weights else [0] * self.chunks
         changes = {

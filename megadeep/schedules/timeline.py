@@ -1,4 +1,4 @@
-"""When each pass of a schedule runs, given how long the passes take."""
+"""Simulates a schedule: computes when each pass runs, given how long the passes take."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class StageTimes(NamedTuple):
 
     forward: float
     backward: float  # without `weights`
-    weights: float = 0.0  # the gradients that can be put off; a schedule that does not runs them in backward
+    weights: float = 0.0  # the weights' gradients; part of the backward pass unless they are deferred
 
 
 class Timed(NamedTuple):
@@ -22,7 +22,7 @@ class Timed(NamedTuple):
 
 
 def neighbour(schedule: Schedule, stage: int, what: Pass, sign: int) -> int | None:
-    """The stage that takes a pass's result (`sign` 1), or that gives its input (-1), if there is one."""
+    """Returns the stage that receives a pass's result (`sign` 1) or sends its input (-1), if any."""
     other = stage + (sign if what.kind == "forward" else -sign)
     return other if what.kind != "weights" and 0 <= other < schedule.stages else None
 
@@ -30,9 +30,10 @@ def neighbour(schedule: Schedule, stage: int, what: Pass, sign: int) -> int | No
 def play(
     schedule: Schedule, orders: Sequence[Sequence[Pass]], times: Sequence[StageTimes], transfer: float = 0.0
 ) -> list[list[Timed]]:
-    """Each rank's passes, begun as soon as the rank is free and their input has arrived.
+    """Simulates a step, and returns each rank's passes with their start and end times.
 
-    `times` is by stage. A transfer between ranks takes `transfer`, and holds up only the pass that needs it.
+    A pass starts as soon as its rank is free and its input has arrived. `times` has one entry for each stage.
+    A transfer between ranks takes `transfer`, and delays only the pass that needs it.
     """
     if not schedule.defers_weights:
         times = [StageTimes(forward, backward + weights) for forward, backward, weights in times]
@@ -60,7 +61,7 @@ def play(
 def step_time(
     schedule: Schedule, micro_batches: int, times: Sequence[StageTimes], transfer: float = 0.0
 ) -> float:
-    """From a step's first pass to the end of its last, on any rank."""
+    """Returns the time from the start of a step's first pass to the end of its last, over all ranks."""
     orders = [schedule.order(rank, micro_batches) for rank in range(schedule.ranks)]
     return max(timeline[-1].end for timeline in play(schedule, orders, times, transfer))
 

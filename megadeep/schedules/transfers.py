@@ -1,9 +1,12 @@
-"""Where a rank begins its sends and receives, among its passes.
+"""Places a rank's sends and receives among its passes, in an order that cannot deadlock.
 
-NCCL matches transfers by their order alone, and a call may block until the peer makes its own: when a pair
-first connects, or when a kernel is first loaded or memory is freed while a transfer is pending. So all ranks
-play the same imagined step, and begin their transfers in its order. The earliest unfinished transfer then
-always has both its ranks at it, even if every call blocks, whatever the passes really take.
+NCCL matches transfers by their order alone, and a call may block until the peer makes the matching call. That
+happens when a pair first connects, or when a kernel is first loaded or memory is freed while a transfer is
+pending.
+
+So all ranks simulate the same step with made-up pass times, and start their transfers in the order of that
+simulation. Both ranks of the earliest unfinished transfer then always reach it, even if every call blocks,
+and however long the passes really take.
 """
 
 from collections.abc import Sequence
@@ -39,7 +42,11 @@ def evaluation_program(schedule: Schedule, rank: int, micro_batches: int) -> Pro
 
 
 def _program(schedule: Schedule, rank: int, orders: Sequence[Sequence[Pass]]) -> Program:
-    """A send begins as its pass ends. Its receive begins before the pass that the receiver is then in."""
+    """Returns a rank's passes and transfers in order.
+
+    A send starts when its pass ends. The matching receive is posted before the pass that the receiver is
+    running at that moment of the simulation.
+    """
     timelines = play(schedule, orders, [_IMAGINED_TIMES] * schedule.stages, _IMAGINED_TRANSFER)
     events: list[tuple[float, int, Pass | Transfer]] = [(end, -1, what) for what, _, end in timelines[rank]]
     for sender in {rank, (rank - 1) % schedule.ranks, (rank + 1) % schedule.ranks}:

@@ -1,4 +1,4 @@
-"""The one owner of a job's checkpoints: when they are saved, which are kept, and their way to the mirror."""
+"""Decides when a job saves checkpoints, which ones it keeps, and which go to the mirror."""
 
 import time
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ from megadeep.train.view import Rollback, State
 
 
 class CheckpointManager:
-    """Its methods are collective, but for `is_due`, `offer` and those that say otherwise."""
+    """Saves, prunes and mirrors the checkpoints of one job.
+
+    All ranks must call its methods together, except `is_due`, `offer` and those marked as rank 0's.
+    """
 
     def __init__(self, plan: ResumePlan, folder: RunFolder, hooks: Hooks, session: Session) -> None:
         self._folder, self._hooks, self._session, self._world = folder, hooks, session, session.world
@@ -42,7 +45,7 @@ class CheckpointManager:
         self._saved_at = 0.0  # seconds after the start
 
     def adopt(self, state: State) -> None:
-        """After each load: tidies the folder, and makes sure that it holds the state that was loaded."""
+        """Cleans up the run folder after a load, and saves the loaded state if it came from elsewhere."""
         phase, step = state.phase, state.progress.step
         plan, source = phase.plan, phase.plan.source
         if phase.is_new:
@@ -70,13 +73,16 @@ class CheckpointManager:
         return is_due
 
     def prepare(self, state: State) -> None:
-        """Takes the memory for background saves, if any will be made. Training has taken its own by now."""
+        """Allocates host memory for background saves, if the run will make any.
+
+        It is called after the first step, when training has allocated its own memory.
+        """
         config, last = state.phase.config.checkpoint, state.phase.plan.phases[-1].stop
         if config.every_minutes or any(every and every < last for every in (config.every, config.keep_every)):
             self._present_saver.prepare()
 
     def save(self, state: State, stream: bool = False, known_as: str = "") -> None:
-        """Saves the present step, unless it is on disk. With `stream`, it returns only once it is."""
+        """Saves the current step, unless it is saved already. With `stream`, it waits for the disk."""
         step, phase = state.progress.step, state.phase
         self._rescue_if_gone(state)
         self.wait()
@@ -94,18 +100,19 @@ class CheckpointManager:
             self.wait()
 
     def wait(self) -> None:
-        """Until no save is in flight. It raises a save's failure."""
+        """Waits for any background save to finish, and raises its error if it failed."""
         self._present_saver.wait()
         checkpoint, self._in_flight = self._in_flight, None
         if checkpoint is not None:
             self._hooks.notify("on_save", checkpoint)
 
     def offer(self) -> list[int]:
-        """This rank's counts for the collective after a step. `accept` takes the largest of each."""
+        """Returns this rank's save and upload status, for the max-reduction that follows each step."""
         saver, uploads = self._present_saver, self.mirroring.ranks.offer() if self.mirroring else []
         return [saver.busy, saver.failed, self._folder.gone, *uploads]
 
     def accept(self, state: State, counts: Sequence[int]) -> None:
+        """Acts on the maximum, over all ranks, of each value that `offer` returned."""
         is_writing, has_failed, is_gone, *uploads = counts
         if is_gone or has_failed:
             self._rescue_if_gone(state)
@@ -115,24 +122,24 @@ class CheckpointManager:
             self.wait()
 
     def restore(self, state: State, rollback: Rollback | None = None) -> ResumePlan:
-        """The plan that goes on from the checkpoint just saved, or from the one that a rollback asks for."""
+        """Returns the plan for the next load: of the checkpoint just saved, or of a rollback's target."""
         self.wait()
         plan, last = state.phase.plan, rollback.to_step if rollback else state.progress.step
         try:
             source = self._world.on_leader(lambda: self._newest_up_to(plan, last))
         except RunError:
-            self.save(state, stream=True)  # With no way back, the present step is all that the run has.
+            self.save(state, stream=True)  # No earlier checkpoint is left, so keep this step.
             raise
         undone = rollback and Undone(state.progress, merged([*state.skipped, _bounds(rollback.skip)]))
         return replace(plan, source=source, undone=undone, notes=())
 
     def finish(self, state: State, briefly: bool = False) -> ReportedError | None:
-        """Waits for the mirror. Returns the reason if the last checkpoint has not reached it."""
+        """Waits for uploads to the mirror. Returns an error if the last checkpoint has not reached it."""
         if self.mirroring is None or self._saved_step is None:
             return None
         outcome = self.mirroring.finish(self._saved_step, state.stop, briefly)
         if state.progress.step > state.phase.steps.start:
-            self._world.on_leader(self._prune)  # An upload may have held one back.
+            self._world.on_leader(self._prune)  # A checkpoint is not pruned while it uploads.
         return outcome
 
     @property
@@ -161,7 +168,8 @@ class CheckpointManager:
 
     def _wanted_at(self, state: State, kept: set[int] | None) -> Wanted:
         config, step = state.phase.config, state.progress.step
-        keep = config.checkpoint.keep if kept is not None else step + 1  # One could not say, so all stay.
+        # `kept` is None if a callback failed to say which checkpoints it needs. Then none is pruned.
+        keep = config.checkpoint.keep if kept is not None else step + 1
         origin = (each for each in self._milestones if str(self._store.path(each)) == config.train.init_from)
         return Wanted(step, keep, frozenset(self._milestones | (kept or set())), next(origin, None))
 
@@ -173,7 +181,7 @@ class CheckpointManager:
             self._rescue(state)
 
     def _rescue(self, state: State) -> NoReturn:
-        """Ends the run. Its memory may be all that is left of it, so that goes to a new folder first."""
+        """Saves the current step to a new folder and ends the run, because the run folder has vanished."""
         lost, plan = self._folder.path, state.phase.plan
         with suppress(RunError):
             self._present_saver.wait()
@@ -195,21 +203,25 @@ class CheckpointManager:
         self._write(state, stream=True)
         error = RunError(
             f"run.dir={lost} was moved, deleted or emptied during the run. Step {state.progress.step} "
-            f"is saved in {folder}; its config.yaml goes on"
+            f"is saved in {folder}; to resume, give `megadeep train` the config.yaml in that folder"
         )
         error.known_to_all_ranks = True
         raise error
 
-    # On rank 0 alone.
+    # The methods below run only on rank 0.
 
     def _milestones_at(self, state: State) -> set[int]:
-        """Multiples of `keep_every`, the ends of phases, and the weights that a folder was made with."""
+        """Returns the steps that pruning must keep.
+
+        They are the multiples of `keep_every`, the ends of phases, and what `import`, `grow` or `average`
+        wrote.
+        """
         plan, progress, saved = state.phase.plan, state.progress, state.phase.plan.source.saved
         if saved is None or plan.source.kind != "resume":
             return set()
         periods = state.phase.config.checkpoint.keep_every, saved.config["checkpoint"]["keep_every"]
         found = {step for step in self._store.steps() for every in periods if every and step % every == 0}
-        # A phase may have been added since, to begin just here.
+        # The user may have added a phase that begins right after this checkpoint.
         if state.phase.steps.number > phases_begun(
             plan.config, progress.step - 1, saved.tokens_before_last_step
         ):
@@ -217,7 +229,10 @@ class CheckpointManager:
         return {step for step in (*saved.milestones, *found) if step <= progress.step}
 
     def _tidy(self, state: State) -> None:
-        """Removals come before any write, so that a lower `keep` gets a run going on a full disk."""
+        """Removes partial saves and undone or old checkpoints, and renames damaged ones.
+
+        It removes before it writes, so that a lower `keep` lets a run resume on a full disk.
+        """
         store, plan, console, step = self._store, state.phase.plan, self._session.console, state.progress.step
         store.remove_leftovers()
         own = (
@@ -255,7 +270,7 @@ class CheckpointManager:
         self._store.prune(self._wanted.keep, self._wanted.spared)
 
     def _on_saved(self, saved: Saved) -> None:
-        """From the saver's thread, so that nothing need wait for a step's end."""
+        """Logs a finished save, prunes and starts the upload. It runs in the saver's thread."""
         details = {"mode": saved.mode, "pause_seconds": saved.pause_seconds, "seconds": saved.seconds}
         self._folder.event("save", saved.step, checkpoint=str(saved.path), **details)
         how = f"; training paused {saved.pause_seconds:.2f} s" if saved.mode == "background" else ", streamed"

@@ -1,4 +1,4 @@
-"""An exception in a user's callback or dataset. It is held until all ranks have saved the trained steps."""
+"""Delays an exception from a user's callback or dataset until all ranks have saved a checkpoint."""
 
 import socket
 import threading
@@ -14,26 +14,29 @@ from megadeep.runtime.step_agreement import StepAgreement
 
 
 class CutShort(Exception):
-    """Ends a hook on all ranks, since a failure that is already held has spoilt what it asked for."""
+    """Ends a hook on all ranks, because an exception that is already held has made its request fail."""
 
 
 class HeldFailure:
-    """The first such exception of a job. `patience` is how long a failed rank waits for the others."""
+    """Holds a job's first exception from user code, and tells the other ranks about it.
+
+    `patience` is how many seconds a failed rank waits for the others before it ends the job.
+    """
 
     def __init__(self, session: Session, agreement: StepAgreement, patience: float) -> None:
         self._session, self._agreement, self._patience = session, agreement, patience
         self._own: BaseException | None = None
-        self._first: ReportedError | None = None  # of any rank
+        self._first: ReportedError | None = None  # the job's first failure, once it is shared
         self._deadline: threading.Timer | None = None
 
     @property
     def is_agreed(self) -> bool:
-        """Whether all ranks know of one."""
+        """Whether all ranks know that user code has failed."""
         return self._first is not None
 
     @property
     def is_news(self) -> bool:
-        """Whether this rank has one to tell the others of."""
+        """Whether this rank holds an exception that the other ranks have not heard of."""
         return self._own is not None and self._first is None
 
     @contextmanager
@@ -51,16 +54,18 @@ class HeldFailure:
         self._session.console.log(message := str(_described(error, self._session.world.rank)))
         if self._own is None and self._first is None:
             self._own = error
-            if (
-                self._session.world.size > 1
-            ):  # The others may be waiting for it in a collective of the user's.
+            # The other ranks may be waiting for this one in a collective of the user's.
+            if self._session.world.size > 1:
                 self._deadline = threading.Timer(self._patience, self._session.failures.end_job, [message])
                 self._deadline.daemon = True
                 self._deadline.start()
 
     @contextmanager
     def reading(self) -> Iterator[Callable[[Exception], None]]:
-        """Collective, around an evaluation. It yields what takes the exceptions of this rank's reads."""
+        """Wraps an evaluation, and ends it on all ranks if any rank could not read its data. Collective.
+
+        It yields a function to which this rank passes the exceptions that its reads raise.
+        """
         errors: list[Exception] = []
         yield errors.append
         if errors:
@@ -70,12 +75,15 @@ class HeldFailure:
             raise CutShort
 
     def agree(self) -> None:
-        """Collective, for when no other collective is at hand to carry `is_news`."""
+        """Asks whether any rank holds a new exception, and shares it if so. Collective.
+
+        After a step this is not needed, because the step's own collective carries `is_news`.
+        """
         if self._agreement([self.is_news], [])[0][0]:
             self.share()
 
     def share(self) -> None:
-        """Collective, once all ranks have heard that one of them has news."""
+        """Sends the first held exception to all ranks, once they know that there is one. Collective."""
         world = self._session.world
         own = None if self._own is None else _described(self._own, world.rank)
         self._first = next(filter(None, world.all_gather(own)))
@@ -86,7 +94,7 @@ class HeldFailure:
             self._deadline.cancel()
 
     def raise_it(self, saved: Path | None) -> NoReturn:
-        """On all ranks. One that had an exception of its own raises that."""
+        """Raises the held exception. A rank that failed raises its own, and the others raise a copy."""
         error = self._own or self._first
         assert error is not None
         if saved and isinstance(error, ReportedError):
@@ -98,7 +106,7 @@ class HeldFailure:
 
 
 def _described(error: BaseException, rank: int) -> ReportedError:
-    """In a form that can travel to the other ranks."""
+    """Converts an exception to one that can be pickled and sent to the other ranks."""
     if isinstance(error, ReportedError):
         return (UserError if isinstance(error, UserError) else RunError)(str(error))
     trace = "".join(traceback.format_exception(error)).rstrip()

@@ -1,4 +1,4 @@
-"""The settings that a start trains with: what it was given, in the light of what the run was given before."""
+"""Works out a job's settings from its config and from the earlier settings that its checkpoint records."""
 
 import json
 import os
@@ -27,7 +27,10 @@ class Settled(NamedTuple):
 
 
 def settle(config: Config, saved: Manifest | None, weights_only: bool, resumes: bool) -> Settled:
-    """`saved` is the checkpoint that the start loads. It `resumes` if that is the run's own."""
+    """Returns the config to train with, after applying the run's stored defaults and its overrides.
+
+    `saved` is the checkpoint that the job loads. `resumes` is true if that checkpoint is the run's own.
+    """
     before = saved.history if saved else History()
     defaults, progress = _defaults_of(saved, weights_only), saved.progress if saved else Progress()
     if weights_only:
@@ -61,7 +64,7 @@ def settle(config: Config, saved: Manifest | None, weights_only: bool, resumes: 
 def _defaults_of(saved: Manifest | None, weights_only: bool) -> dict[str, Any]:
     if saved is None:
         return {}
-    # A stranger's checkpoint must not bring a class to import, or a place to write to.
+    # A checkpoint may be untrusted, so take no class to import and no path to write to from it.
     taken = ("model.",) if weights_only else ("model.", "optimizer.", "data.seq_len", "train.global_batch")
     defaults = {
         key: value
@@ -75,13 +78,13 @@ def _defaults_of(saved: Manifest | None, weights_only: bool) -> dict[str, Any]:
 
 
 def _overrides(config: Config, before: History, progress: Progress) -> dict[str, Override]:
-    """Each override, with the point of the run from which it has had its value."""
+    """Returns each command-line override, with the step at which it first had its current value."""
     now = config.sections()
 
     def is_as_before(key: str) -> bool:
         return value_at(before.given, key, absent=value_at(now, key)) == value_at(now, key)
 
-    # One that is no longer typed stays on record while a file gives its value, as the run's config.yaml does.
+    # Remember a dropped override as long as a file, such as the run's config.yaml, gives the same value.
     found = {key: override for key, override in before.overrides.items() if is_as_before(key)}
     for key, typed in config.provenance.overrides.items():
         earlier = before.overrides.get(key) or before.overrides.get(setting_of(key))
@@ -93,7 +96,7 @@ def _overrides(config: Config, before: History, progress: Progress) -> dict[str,
 
 
 def _laid_over_phases(config: Config, overrides: dict[str, Override]) -> Config:
-    """An override beats the phases that had begun when it was first given."""
+    """Writes each override into the phases that had already begun when it was first given."""
     for key in config.provenance.overrides:
         begun, value = phases_begun(config, overrides[key].step, overrides[key].tokens_read), _at(config, key)
         if begun and _at(phase_configs(config)[begun], key) != value:
@@ -113,12 +116,12 @@ def _replaced_overrides(config: Config, progress: Progress) -> Iterator[str]:
 
 
 def _setter(configs: Sequence[Config], key: str, present: int) -> int:
-    """The number in `phases` of the last one that has changed the key, up to the `present` one."""
+    """Returns the index in `phases` of the last phase that changed `key`, up to the `present` phase."""
     return max(n for n in range(present) if _at(configs[n], key) != _at(configs[n + 1], key))
 
 
 def _refuse_idle_edits(config: Config, before: History, progress: Progress) -> None:
-    """Refuses a value that is new in the user's files, and that no further step would train with."""
+    """Refuses an edit of the config file that no remaining step would use."""
     if not before.given:
         return
     configs, begun = phase_configs(config), phases_begun(config, progress.step, progress.tokens_read)
@@ -135,12 +138,15 @@ def _refuse_idle_edits(config: Config, before: History, progress: Progress) -> N
                 setter = _setter(configs, key, begun)
                 raise UserError(
                     f"the new value of {key} would apply to no step, as phases.{setter} has set that key "
-                    f"since. Change it there, or give {key}={json.dumps(value)} on the command line"
+                    f"again. Change it there, or give {key}={json.dumps(value)} on the command line"
                 )
 
 
 def _origin(config: Config) -> list[str]:
-    """The starting weights under each name that would stay the same if the run or the command moved."""
+    """Returns several spellings of the path in `init_from` or `branch_from`.
+
+    A resume recognises the run's origin by any of them, so one still matches after a folder is moved.
+    """
     return [
         f"{kind} {spelling}"
         for kind in _ORIGINS
@@ -154,7 +160,7 @@ def _origin(config: Config) -> list[str]:
 
 
 def _by_id(config: Config, checkpoint_id: str) -> str:
-    """The starting weights under the name that they keep wherever they are moved."""
+    """Names the run's origin by its checkpoint's id, which stays the same if the checkpoint moves."""
     return f"{'init_from' if config.train.init_from else 'branch_from'} id {checkpoint_id}"
 
 
@@ -169,7 +175,7 @@ def _refuse_another_origin(config: Config, origin: list[str], before: History) -
     holder = f"run.dir={config.run.dir}" + ", or its mirror," * bool(config.checkpoint.mirror)
     raise UserError(
         f"{key}={_at(config, key)} would have no effect, as {holder} holds a run that did not start from "
-        f"there. Give another run.dir for a new run, or {key}=null to go on"
+        f"there. Give another run.dir to start a new run, or {key}=null to resume this one"
     )
 
 

@@ -1,4 +1,4 @@
-"""`checkpoint.mirror` within a job: taking it, uploading beside the training, and the wait at the end."""
+"""Runs a job's mirror: claims it, uploads during training, and waits for the last upload at the end."""
 
 import time
 
@@ -19,7 +19,7 @@ _CLAIM_SECONDS = 10
 
 
 class Mirroring:
-    """One rank's part in it. Only rank 0 has the `uploader`."""
+    """Takes part in the uploads to `checkpoint.mirror`. Each rank has one; only rank 0 has an `uploader`."""
 
     def __init__(self, url: str, plan: ResumePlan, store: Store, folder: RunFolder, session: Session) -> None:
         self.mirror, self._plan, self._folder, self._session = Mirror(Url(url)), plan, folder, session
@@ -35,13 +35,16 @@ class Mirroring:
         return self.uploader.refusal if self.uploader else None
 
     def want(self, wanted: Wanted, after_rollback: bool = False) -> None:
-        """For rank 0, from any thread."""
+        """Tells the uploader which checkpoints the mirror should hold. Any thread of rank 0 may call it."""
         assert self.uploader is not None
-        self.uploader.warn_if_slow(f"an earlier upload is still on its way, and step {wanted.step} waits")
+        self.uploader.warn_if_slow(f"step {wanted.step} is waiting for an earlier upload to finish")
         self.uploader.want(wanted, after_rollback)
 
     def await_claim(self) -> None:
-        """For rank 0. Of two runs that have both found the mirror free, one is refused before it trains."""
+        """Waits on rank 0 until this job has claimed the mirror.
+
+        If two runs have both found the mirror free, this refuses one of them before it trains.
+        """
         uploader, deadline = self.uploader, time.monotonic() + _CLAIM_SECONDS
         assert uploader is not None
         while self._plan.mirrored is not None and time.monotonic() < deadline:
@@ -52,7 +55,7 @@ class Mirroring:
             time.sleep(_POLL_SECONDS)
 
     def finish(self, step: int, stop: StopRequest, briefly: bool = False) -> ReportedError | None:
-        """Collective. Waits for the uploads, and gives the reason if that step's is not there."""
+        """Waits for the uploads, and returns an error if `step` has not reached the mirror. Collective."""
         world, config, began = self._session.world, self._plan.config, time.monotonic()
         while True:
             waited, uploader = time.monotonic() - began, self.uploader
@@ -62,7 +65,7 @@ class Mirroring:
             if uploader is not None:
                 failing = time.monotonic() - max(uploader.failing_since or float("inf"), began)
                 is_over |= uploader.is_idle or failing > config.checkpoint.mirror_seconds
-                uploader.warn_if_slow("the end of the job waits for it")
+                uploader.warn_if_slow("the job is waiting for its last upload before it exits")
             ends, *calls = world.max([is_over, *self.ranks.offer()])
             if ends:
                 return world.on_leader(lambda: self._outcome(step))
@@ -76,7 +79,10 @@ class Mirroring:
         self.ranks.close()
 
     def _claim(self) -> MirrorRecord:
-        """The plan was made some time ago, or with no answer from the store, so this looks again."""
+        """Returns the `mirror.json` to write, after checking again that no other run owns the mirror.
+
+        The check at the job's start was some time ago, and the store may not have answered it.
+        """
         plan, listing, found = self._plan, self.mirror.listing(), self.mirror.record()
         record = MirrorRecord(
             identity=plan.identity,
@@ -94,8 +100,9 @@ class Mirroring:
             raise UserError(f"another run has taken checkpoint.mirror={self.mirror.url}; name another mirror")
         if plan.mirrored is None and ahead > plan.progress.step:
             self._session.console.warn(
-                f"{self.mirror.path(ahead)} is ahead of the checkpoint that this job went on from, and is "
-                "replaced as the job passes it. To go on from there instead, stop the job and start it again"
+                f"{self.mirror.path(ahead)} is newer than the checkpoint that this job resumed from, and "
+                "will be replaced when the job reaches that step. To resume from it instead, stop the job "
+                "and start it again"
             )
         return record.model_copy(update={"checkpoints": found.checkpoints, "undone": found.undone})
 
@@ -113,9 +120,9 @@ class Mirroring:
         if not uploader.has_uploaded(step):
             if step in uploader.passed_over:
                 return UserError(f"{saved}: {uploader.passed_over[step]}")
-            return MirrorUnavailable(f"{saved}: {trouble}. The same command tries again")
+            return MirrorUnavailable(f"{saved}: {trouble}. Run the same command to try again")
         if not uploader.is_idle:
             self._session.console.warn(
-                f"the last checkpoint is uploaded, but the mirror is not tidy: {trouble}"
+                f"the last checkpoint is uploaded, but older ones remain to be uploaded or pruned: {trouble}"
             )
         return None

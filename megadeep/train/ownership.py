@@ -1,4 +1,4 @@
-"""Whose a run folder and a mirror are. Nothing here changes a file."""
+"""Decides which run owns a run folder and a mirror. Nothing here changes a file."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from megadeep.train.changes import shapes_the_run
 
 
 def identity_of(folder: Path) -> Identity:
-    """That of the run that would train in this folder."""
+    """Returns the identity of the run that would train in this folder: a stored, copied or new one."""
     if (found := _stored_identity(folder)) is None:
         if logs := [name for name in (*LOGS, "layers.jsonl") if (folder / name).is_file()]:
             raise UserError(f"run.dir={folder} holds a {logs[0]} that is not megadeep's; name another folder")
@@ -34,7 +34,10 @@ def identity_of(folder: Path) -> Identity:
 
 
 def refuse_shared_checkpoints(folder: Path, saved_in: str) -> None:
-    """`saved_in` is the run folder of the checkpoint that `folder` would go on from."""
+    """Refuses a `checkpoints/` folder that another run shares, as through a symbolic link.
+
+    `saved_in` is the run folder that wrote the checkpoint from which `folder` would resume.
+    """
     here = Store(folder).folder
     if not is_same_folder(folder, saved_in) and is_same_folder(here, Store(Path(saved_in)).folder):
         raise UserError(f"{here} is also the checkpoints folder of the run in {saved_in}; give each its own")
@@ -59,9 +62,9 @@ def check_mirror_place(config: Config) -> None:
 def owner_of_mirror(
     config: Config, own: Identity, step: int | None, record: MirrorRecord, ahead: int
 ) -> Identity:
-    """The identity with which this start may use a mirror that is in use. It refuses another run's.
+    """Returns the identity under which this job may use an existing mirror, or refuses another run's mirror.
 
-    `step` is that of the run folder's newest checkpoint, and `ahead` that of the mirror's, or -1.
+    `step` is the newest step in the run folder. `ahead` is the newest step in the mirror, or -1.
     """
     theirs, folder = record.identity, Path(config.run.dir)
     same_place = is_same_folder(theirs.place, folder)
@@ -72,22 +75,23 @@ def owner_of_mirror(
             return own
         raise UserError(
             f"checkpoint.mirror={config.checkpoint.mirror} belongs to this run's copy in {theirs.place}, "
-            f"which has gone on since {folder} was copied. To go on from its newest step, copy its "
-            f"{MIRROR_FILE} into an empty run.dir. To go on from this folder's, name another mirror or null"
+            f"which has trained further since {folder} was copied. To resume from the mirror, copy its "
+            f"{MIRROR_FILE} into an empty run.dir. To resume from this folder, name another mirror or set "
+            "it to null"
         )
     same_command = record.run_dir == config.provenance.run_dir and not _lives_elsewhere(theirs, folder)
     if step is None and (same_place or same_command):
         return theirs.moved_to(folder) if ahead >= 0 else own
-    way = f"give run.dir={theirs.place}, or copy its {MIRROR_FILE} into an empty run.dir"
+    way = f"give run.dir={theirs.place}, or copy the mirror's {MIRROR_FILE} into an empty run.dir"
     raise UserError(
-        f"checkpoint.mirror={config.checkpoint.mirror} belongs to another run, that of {theirs.place}. "
-        f"Name another mirror, or set it to null. To go on with that run, "
+        f"checkpoint.mirror={config.checkpoint.mirror} belongs to another run, the one in {theirs.place}. "
+        f"Name another mirror, or set it to null. To resume that run, "
         + (f"move {folder} out of the way" if same_place else way)
     )
 
 
 def refuse_another_command(config: Config, given: dict[str, Any], known: list[dict[str, Any]]) -> None:
-    """An empty folder goes on from the mirror only with settings that the mirror's run is `known` to have."""
+    """Refuses to resume an empty folder from a mirror unless its settings match one of the `known` sets."""
     now = _experiment(given)
     differences = [
         [f"{key}={json.dumps(was)}" for key, was in each.items() if _differ(was, now.get(key, was))]
@@ -100,18 +104,18 @@ def refuse_another_command(config: Config, given: dict[str, Any], known: list[di
 def refuse_as_another_run(config: Config, difference: str) -> NoReturn:
     raise UserError(
         f"checkpoint.mirror={config.checkpoint.mirror} belongs to another run, which has {difference}. "
-        "Name another mirror, or set it to null. To go on with that run under new settings, copy its "
+        "Name another mirror, or set it to null. To resume that run with new settings, copy the mirror's "
         f"{MIRROR_FILE} into {config.run.dir}"
     )
 
 
 def is_known(folder: Path, identity: Identity) -> bool:
-    """Whether the folder says itself that it is this run's."""
+    """Whether the identity that is stored in the folder is this one."""
     return (found := _stored_identity(folder)) is not None and found.id == identity.id
 
 
 def _experiment(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those of a config's settings and phases that tell one experiment from another."""
+    """Returns the settings and phases that distinguish one experiment from another."""
 
     def shaping(values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if shapes_the_run(key)}
@@ -124,7 +128,7 @@ def _experiment(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """Another machine may keep the same files in other folders."""
+    """Whether two values differ, ignoring the folders of absolute paths, which vary between machines."""
     names = (re.sub(r'"/[^"]*/', '"', json.dumps(each, sort_keys=True)) for each in (first, second))
     return first != second and next(names) != next(names)
 
@@ -145,7 +149,7 @@ def _stored_identity(folder: Path) -> Identity | None:
 
 
 def _lives_elsewhere(identity: Identity, folder: Path) -> bool:
-    """Whether the run is still in the place where it last trained, and that is not `folder`."""
+    """Whether the run still exists in the folder where it last trained, so that `folder` is a copy."""
     place = Path(identity.place)
     if os.path.isdir(place) and not is_same_folder(place, folder):
         with suppress(ReportedError):

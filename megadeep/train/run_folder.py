@@ -1,4 +1,4 @@
-"""The run folder's lock, identity, config and logs. Only the leader writes them."""
+"""Manages the run folder's lock, identity, config and logs. Only rank 0 writes them."""
 
 import errno
 import fcntl
@@ -53,7 +53,7 @@ class JsonLines:
             self._file.flush()
 
     def last(self) -> dict[str, Any]:
-        """The last record; empty if there is none."""
+        """Returns the last record, or an empty dict if there is none."""
         with suppress(OSError, ValueError), open(self.path, "rb") as file:
             return dict(json.loads(b"".join(deque(file, maxlen=1))))
         return {}
@@ -96,7 +96,7 @@ def _is_whole_and_not_after(line: bytes, step: float) -> bool:
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replaces each NaN and infinity in `value` with None, since JSON has neither."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -115,19 +115,19 @@ class RunFolder:
         self._lock_file = path / ".lock"
         self._lock: int | None = None
         self._seen: set[str] = set()
-        self.backlog = Backlog("run-folder")  # A slow disk must not hold the leader, and with it all ranks.
+        self.backlog = Backlog("run-folder")  # A slow disk must not delay rank 0, and so all ranks.
         self.gone = self.has_stop_file = False  # at the last `look`
 
     def checkpoint(self, step: int) -> Path:
         return Store(self.path).path(step)
 
     def lock_if_present(self, session: Session) -> None:
-        """Keeps other jobs out of an existing run while this one decides how to go on. It is collective."""
+        """Locks an existing run folder, so that it cannot change while the resume is planned. Collective."""
         warn = session.console.warn
         session.world.on_leader(lambda: self._take_lock(warn) if self._lock_file.is_file() else None)
 
     def enter(self, session: Session, identity: Identity) -> None:
-        """Makes it this run's folder, for its lock, its ranks' logs and its failure. It is collective."""
+        """Claims the folder for this job, and sends the ranks' logs and failure report there. Collective."""
         world, console, hosts = session.world, session.console, session.hosts
         world.on_leader(lambda: self._claim(identity, console.warn))
         check_shared(self.path, world)
@@ -138,7 +138,7 @@ class RunFolder:
             )
         diversion = console.diverting_chatter(self.logs / f"rank-{world.rank}.log")
         world.together(lambda: session.resources.enter_context(diversion))
-        # A name for this start alone: a rank of an earlier job may still be about to fail.
+        # The name is unique to this job, because a rank of an earlier job may still be about to fail.
         name = f"failure-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.log"
         session.failures.notice = world.on_leader(lambda: self.logs / name)
 
@@ -155,7 +155,7 @@ class RunFolder:
         self.write_identity(identity)
 
     def _take_lock(self, warn: Callable[[str], None]) -> None:
-        """The kernel holds the lock for this process, so it ends with the process, however that ends."""
+        """Takes an `flock` on the folder. The operating system releases it however this process ends."""
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o666)
@@ -179,13 +179,14 @@ class RunFolder:
             time.sleep(0.1)
 
     def _lock_is_free(self) -> bool:
-        """For a rank on another host, while rank 0 holds the lock: some mounts lock for one host only."""
+        """Whether a rank on another host can take the lock that rank 0 holds, as some mounts allow."""
         with suppress(OSError), open(self._lock_file, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         return False
 
     def look(self) -> None:
+        """Checks whether the folder has vanished, and whether it holds a STOP file."""
         self.gone, self.has_stop_file = self.gone or self._is_gone(), self.stop_file.exists()
 
     def _is_gone(self) -> bool:
@@ -226,7 +227,7 @@ class RunFolder:
         self._replace(path.name, config_text(config).encode())
 
     def take_logs(self, read: Callable[[str], bytes]) -> None:
-        """Completes the logs from a copy that has more of them. `read` gives that copy's files by name."""
+        """Restores missing log lines from the mirror's copy. `read` returns a file of that copy by name."""
         metrics, events = read(self.metrics.path.name), read(self.events.path.name).splitlines(keepends=True)
         own = read_or_empty(self.path, self.events.path.name).splitlines(keepends=True)
         whole_lines = dict.fromkeys(line for line in (*events, *own) if line.endswith(b"\n"))
@@ -235,7 +236,7 @@ class RunFolder:
             self._replace(self.metrics.path.name, metrics)
 
     def _replace(self, name: str, content: bytes) -> None:
-        """In one move, and only if the content is new."""
+        """Replaces a file atomically, unless it already has this content."""
         path, scratch = self.path / name, self.path / f".{name}.incomplete"
         with named_failure("write", path):
             if read_or_empty(self.path, name) != content:

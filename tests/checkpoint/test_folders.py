@@ -56,7 +56,7 @@ def test_milestones_outlast_starts_without_keep_every(tmp_path):
 @pytest.mark.parametrize("on_spike", ["ignore", "stop", "rollback"])
 def test_a_diverged_run_ends_with_an_error_and_keeps_its_last_healthy_checkpoint(folder, on_spike):
     healthy = contents(folder / "checkpoints/step-00000005")
-    with pytest.raises(RunError, match=r"not finite.*the last good checkpoint is .*step-00000005"):
+    with pytest.raises(RunError, match=r"not finite.*the last healthy checkpoint is .*step-00000005"):
         train(folder, SHORT, {"optimizer.lr": 4e3, "train.steps": 60, "monitor.on_spike": on_spike})
     assert contents(folder / "checkpoints/step-00000005") == healthy
     assert not events(folder, "end")

@@ -116,7 +116,7 @@ def test_a_store_that_is_down_stops_no_step_and_fails_the_end(tmp_path, server, 
     status, out, err = run(
         *MEGADEEP, "train", PUBLISHED, *overrides(tmp_path, settings), env=server.environment
     )
-    assert (status, "is tried again" in err, "step-00000010 is saved, but not uploaded" in err) == (
+    assert (status, "will be retried" in err, "step-00000010 is saved, but not uploaded" in err) == (
         75,
         True,
         True,
@@ -169,7 +169,7 @@ def test_another_runs_mirror_is_left_alone(tmp_path, train, bucket):
     shutil.copytree(tmp_path / "first", tmp_path / "copy")
     writes = len(gate.writes)
     for name in ("second", "empty", "copy"):
-        with pytest.raises(UserError, match=f"belongs to another run, that of {tmp_path / 'first'}"):
+        with pytest.raises(UserError, match=f"belongs to another run, the one in {tmp_path / 'first'}"):
             train(tmp_path / name, settings)
     shutil.rmtree(tmp_path / "first")
     phased = {"phases": [{"after_step": 4, "set": {"optimizer.lr": 1e-3}}]}
@@ -316,7 +316,7 @@ def test_a_folder_from_an_old_backup_goes_on_from_the_mirrors_newer_checkpoint(t
     settings, folder = SHAPE | {"checkpoint.mirror": tmp_path / "mirror"}, tmp_path / "run"
     shutil.copytree(train(folder, settings, {"train.stop_after": 2}).folder, tmp_path / "backup")
     shutil.rmtree(train(folder, settings, {"train.stop_after": 7}).folder)
-    with pytest.raises(UserError, match="which has gone on since"):
+    with pytest.raises(UserError, match="which has trained further since"):
         train(tmp_path / "backup", settings)
     resumed = train((tmp_path / "backup").rename(folder), settings)
     assert (events(folder, "resume")[-1]["step"], resumed.column("loss")) == (7, unbroken.column("loss"))
@@ -353,7 +353,7 @@ def test_a_mirror_that_is_emptied_gets_its_milestones_again(tmp_path, train):
 
 def test_a_rescued_run_goes_on_with_its_mirror_and_gets_its_logs_back(tmp_path, train):
     settings = SHAPE | {"checkpoint.mirror": tmp_path / "mirror"}
-    with pytest.raises(RunError, match=r"its config\.yaml goes on"):
+    with pytest.raises(RunError, match=r"to resume, .* the config\.yaml in that folder"):
         train(tmp_path / "run", settings, callbacks=[Removes(tmp_path / "run")])
     (rescued,) = tmp_path.glob("run.rescued-*")
     train(rescued, settings)

@@ -126,7 +126,7 @@ def test_without_a_checkpoint_the_seed_gives_the_weights_to_go_back_to(tmp_path,
 @pytest.mark.slow
 def test_a_spike_can_stop_the_run_or_be_ignored(tmp_path, corpus, recovered):
     spike, good = first_spike(recovered), f"step-{decisions(recovered)[0][1]:08d}"
-    with pytest.raises(RunError, match=f"loss jumped .* at step {spike}.*last good checkpoint .*{good}"):
+    with pytest.raises(RunError, match=f"loss jumped .* at step {spike}.*last healthy checkpoint .*{good}"):
         harmed(tmp_path, corpus, {"monitor.on_spike": "stop"})
     ignoring = {"monitor.on_spike": "ignore", "checkpoint.keep": 1}
     assert (
@@ -134,7 +134,7 @@ def test_a_spike_can_stop_the_run_or_be_ignored(tmp_path, corpus, recovered):
         in harmed(tmp_path, corpus, ignoring, {"train.stop_after": 149}).output
     )
     for _ in range(2):
-        with pytest.raises(RunError, match=f"wrecked at the end.*last good checkpoint .*{good}"):
+        with pytest.raises(RunError, match=f"diverged at the end.*last healthy checkpoint .*{good}"):
             harmed(tmp_path, corpus, ignoring)
     assert [event["step"] for event in events(tmp_path, "spike")] == [spike, spike]
     assert (events(tmp_path, "rollback") + events(tmp_path, "end"), len(column(tmp_path, "step"))) == (
@@ -217,11 +217,11 @@ def test_a_little_of_another_kind_of_text_is_no_spike(tmp_path, kind, share):
 
 
 @pytest.mark.parametrize(
-    ("on_spike", "message"), [("rollback", "4 rollbacks"), ("ignore", "wrecked at the end")]
+    ("on_spike", "message"), [("rollback", "4 rollbacks"), ("ignore", "diverged at the end")]
 )
 def test_a_short_last_phase_that_wrecks_the_model_fails_the_run(tmp_path, on_spike, message):
     settings = {"model.layers": 1, "train.steps": 14, "train.micro_batch": 6, "monitor.on_spike": on_spike}
     phases = [{"after_step": 10, "set": {"train.global_batch": 6, "optimizer.lr": 3, "optimizer.min_lr": 3}}]
-    with pytest.raises(RunError, match=f"{message}.*last good checkpoint is .*step-00000010"):
+    with pytest.raises(RunError, match=f"{message}.*last healthy checkpoint is .*step-00000010"):
         train(tmp_path, settings, {"phases": phases})
     assert not events(tmp_path, "end")

@@ -37,7 +37,7 @@ def test_a_tracker_that_fails_is_dropped_with_one_warning(tmp_path):
     copies.start(0)
     copies.log({"step": 1, "loss": 1.0}, [])
     copies.close()
-    assert len(said) == 1 and "TensorBoard gets nothing more" in said[0]
+    assert len(said) == 1 and "logging to TensorBoard has failed" in said[0]
 
 
 def test_a_missing_package_is_named_before_the_run(monkeypatch):

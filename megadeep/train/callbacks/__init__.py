@@ -1,4 +1,4 @@
-"""megadeep's own callbacks. They use only what a user's callbacks are given."""
+"""megadeep's built-in callbacks. They use the same interface as a user's callbacks."""
 
 from megadeep.train.callback import Callback
 from megadeep.train.callbacks.plateau import PlateauWarning
@@ -7,5 +7,5 @@ from megadeep.train.callbacks.trackers import TrackerLog
 
 
 def built_in() -> list[Callback]:
-    """In the order of their calls, which follow those of the user's callbacks."""
+    """Returns the built-in callbacks in the order in which they run, which is after the user's."""
     return [TrackerLog(), PlateauWarning(), SpikeRecovery()]

@@ -1,4 +1,4 @@
-"""The warning of a loss that is stuck."""
+"""Warns when the loss is stuck at the data's unigram entropy."""
 
 from dataclasses import asdict
 from typing import Any
@@ -25,7 +25,7 @@ class PlateauWarning(Callback):
         if (entropy := self.watch.observe(trainer.result.loss, lambda: self._measured(trainer))) is not None:
             trainer.warn(
                 f"the loss is stuck at the data's unigram entropy ({entropy:.2f}): the model has learned how "
-                "often tokens occur and nothing more. Lower optimizer.lr; `megadeep probe` shows how far"
+                "often tokens occur and nothing more. Lower optimizer.lr; `megadeep probe` can test rates"
             )
             trainer.event("plateau", unigram_entropy=entropy)
 

@@ -1,4 +1,4 @@
-"""What a run does about a spike: go on, stop, or roll back and skip the batches around it."""
+"""Responds to a loss spike: continues, stops, or rolls back and skips the batches around it."""
 
 import math
 from collections.abc import Collection
@@ -17,7 +17,7 @@ _LEAST_FIXED, _MOST_FIXED = 8, 32  # sequences
 
 
 class SpikeRecovery(Callback):
-    """Follows `monitor.on_spike`, keeps the last healthy checkpoint, and fails a run that ends wrecked."""
+    """Applies `monitor.on_spike`, keeps the last healthy checkpoint, and fails a run that ends diverged."""
 
     def __init__(self) -> None:
         self.watch = SpikeWatch()
@@ -35,7 +35,7 @@ class SpikeRecovery(Callback):
             watch.window, is_new = [], True
         if is_new:
             watch.fixed_batch = trainer.progress.samples
-            if not watch.saved_high:  # A harmed model must not set the level by which it is judged.
+            if not watch.saved_high:  # A harmed model's loss must not become the healthy level.
                 watch.begin(trainer.step, self._fixed_loss(trainer))
         watch.harmed &= trainer.config.monitor.on_spike == "ignore" or trainer.step == trainer.last_step
 
@@ -70,7 +70,7 @@ class SpikeRecovery(Callback):
                 trainer.warn(f"the model has not recovered from a spike; {self._way_back(trainer)}")
         elif watch.is_wrecked(fixed, lambda: self._next_loss(trainer)):
             risen = f"its loss on a fixed batch has risen from {watch.lowest_fixed:.3g} to {fixed:.3g}"
-            self._fail(trainer, f"the model is wrecked at the end of the run, as {risen}", _ADVICE)
+            self._fail(trainer, f"the model has diverged at the end of the run, as {risen}", _ADVICE)
 
     def kept_checkpoints(self) -> Collection[int]:
         return () if self.watch.healthy_checkpoint is None else (self.watch.healthy_checkpoint,)
@@ -97,7 +97,7 @@ class SpikeRecovery(Callback):
             self._fail(trainer, str(spike), "monitor.on_spike=stop")
         if on_spike == "ignore":
             if spike.signal == "non-finite":
-                self._fail(trainer, str(spike), f"such steps train nothing. {_ADVICE}")
+                self._fail(trainer, str(spike), f"such steps change no weight. {_ADVICE}")
             return
         if watch.attempts >= MAX_ATTEMPTS:
             tried = f"{MAX_ATTEMPTS} rollbacks did not get past step {watch.troubled_step}"
@@ -113,7 +113,7 @@ class SpikeRecovery(Callback):
     def _way_back(self, trainer: TrainerView) -> str:
         if (healthy := self.watch.healthy_checkpoint) is None:
             return "the run has no healthy checkpoint"
-        return f"the last good checkpoint is {trainer.checkpoint(healthy)}"
+        return f"the last healthy checkpoint is {trainer.checkpoint(healthy)}"
 
 
 def _loss_from(trainer: TrainerView, first_sample: int) -> float:

@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases."""
+"""Sends the metrics to TensorBoard and Weights & Biases."""
 
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -10,7 +10,7 @@ from megadeep.train.view import TrainerView
 
 
 class TrackerLog(Callback):
-    """Rank 0 feeds the trackers from a thread, so no step waits for one."""
+    """Sends metrics to the trackers from a thread on rank 0, so that no step waits for them."""
 
     def __init__(self) -> None:
         self._resources = ExitStack()
