@@ -1,4 +1,4 @@
-"""Corpora and batches: from users' files to sample number k."""
+"""Reads users' files, tokenises them, and serves a run's samples by their numbers."""
 
 from megadeep.data.batch import IGNORE, Batch
 from megadeep.data.build import Data, open_data

@@ -26,7 +26,7 @@ class TokenArray(Protocol):
 
 
 class Row(NamedTuple):
-    """One sample, before padding. An empty one fills a batch and counts for nothing."""
+    """One sample, before padding. An empty row fills up a batch and adds nothing to the loss."""
 
     inputs: Tokens = NO_TOKENS
     targets: Tokens = NO_TOKENS
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 class Batch(NamedTuple):
     inputs: NDArray[np.int64]
-    """In a row of fine-tuning examples, each one's first id is marked, as ~id."""
+    """In a row of fine-tuning examples, the first id of each example is stored as ~id to mark its start."""
     targets: NDArray[np.int64]
     source: NDArray[np.int64] | None = None
     """The encoder's input in an encoder-decoder."""

@@ -1,4 +1,4 @@
-"""From the `data` section to the samples of a run."""
+"""Opens the data that the `data` section names, as a run's training and validation samples."""
 
 import os
 from collections.abc import Sequence
@@ -38,18 +38,18 @@ from megadeep.text import printable
 
 @dataclass(frozen=True)
 class _Opened:
-    """What does not depend on how far a run has come."""
+    """The parts of a run's data that do not depend on how far the run has read."""
 
     config: DataConfig
     sources: list[tuple[str, int]]
-    """The name of each, and its number of shards."""
+    """Each source's name and number of shards."""
     tasks: list[Task]
     separate: list[Span]
-    """Those of the paths in data.valid."""
+    """The shards of the validation data that data.valid names by path."""
     valid_parts: list[tuple[str, int, int | None]]
-    """For each separate set and then each source: its name, its number of shards, and its cap."""
+    """The name, number of shards and limit on samples of each validation set, and then of each source."""
     fresh: DataSchedule
-    """That of a new run."""
+    """The schedule of a new run, which has read nothing."""
     vocabulary: Vocabulary
 
 
@@ -94,7 +94,7 @@ class Data:
 
     @property
     def idle_settings(self) -> dict[str, str]:
-        """The keys that say how a kind of file is read of which there is none, each with that kind."""
+        """Maps each `data` key that is set but has no effect to the kind of file that it would apply to."""
         config = self._opened.config
         corpora = [task.corpus for task in (*self.tasks, *(span.task for span in self._opened.separate))]
         files = [corpus for corpus in corpora if corpus.files and not corpus.name.startswith(BUILTIN_PREFIX)]
@@ -110,7 +110,7 @@ class Data:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """JSON with all that a later start needs in order to go on. It holds no path."""
+        """The JSON that a checkpoint stores so that a resume can find its place. It holds no path."""
 
         def sized(span: Span) -> dict[str, Any]:
             return {"fingerprint": span.corpus.content.fingerprint, span.corpus.unit: len(span)}
@@ -123,9 +123,9 @@ class Data:
         }
 
     def continued(self, saved_data: dict[str, Any], position: int, skipped: Ranges = ()) -> "Data":
-        """This data, going on from a checkpoint with that `identity` and count of samples.
+        """Returns this data, resumed from a checkpoint's `identity` and its count of samples.
 
-        `skipped` are the sample numbers that the run gave up, which its epochs do not count.
+        `skipped` are the sample numbers that rollbacks have skipped, which do not count towards epochs.
         """
         opened = self._opened
         if "items" in saved_data["train"][0] and not isinstance(opened.tasks[0], Items):
@@ -158,7 +158,7 @@ class Data:
         return [printable(line) for line in (*lines, self.vocabulary.describe())]
 
     def epochs(self, samples: int) -> dict[str, float]:
-        """Of each source, when the run's count of samples is `samples`."""
+        """Returns how many epochs of each source the run has read after `samples` samples."""
         return epochs_by_source(self.train, self._opened.sources, self.train.order.slots_read(samples))
 
 
@@ -170,10 +170,10 @@ def open_data(
     tokenizer: Tokenizer | None = None,
     dataset: Dataset | None = None,
 ) -> Data:
-    """The data of a new run. It writes nothing, so every rank calls it.
+    """Opens the data of a new run. It writes nothing, so every rank can call it.
 
-    `vocab_size` None: from the tokenizer or the data. `tokenizer` stands in for data.tokenizer, whose file
-    may be gone. `dataset` replaces data.train.
+    If `vocab_size` is None, it comes from the tokenizer or the data. `tokenizer` replaces data.tokenizer,
+    whose file may be gone, and `dataset` replaces data.train.
     """
     pairs = arch == "encoder-decoder"
     if pairs and dataset is not None:
@@ -216,7 +216,7 @@ def open_data(
 def open_whole(
     config: DataConfig, tokenizer: Tokenizer | None, vocab_size: int, arch: Arch
 ) -> ValidationSamples:
-    """All of data.train, to score a trained model on. `tokenizer` is None if the model's is unknown."""
+    """Opens all of data.train to evaluate a trained model on. `tokenizer` is None if it is unknown."""
     corpora = _train_corpora(config, tokenizer or ByteTokenizer(), arch)
     vocabulary = trained_vocabulary(tokenizer, vocab_size, arch, corpora)
     tasks = _tasks(corpora, config, vocabulary, arch)
@@ -224,7 +224,7 @@ def open_whole(
 
 
 def vocabulary_unread(config: DataConfig, arch: Arch) -> Vocabulary | None:
-    """The run's vocabulary, with no text tokenised. None if only data that is not at hand could tell."""
+    """Finds the run's vocabulary without tokenising any text. Returns None if that needs missing files."""
     tokenizer = load_tokenizer(config.tokenizer)
     if config.tokenizer != BYTE_TOKENIZER:
         return trained_vocabulary(tokenizer, None, arch)

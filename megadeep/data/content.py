@@ -14,21 +14,21 @@ _LOOSE_END = 16  # Text that is appended replaces the end token, and may merge w
 
 @dataclass(frozen=True)
 class Content:
-    """A shard, or one of the text files in it."""
+    """The size and hashes that identify a shard, or one of the text files in it."""
 
     fingerprint: str
     tokens: int
     head: str = ""
-    """Of the first tokens, to look a file up by."""
+    """A hash of the first tokens, by which a file is looked up."""
     stem: str = ""
-    """Of three places, which appending leaves as they are."""
+    """A hash of three stretches of tokens that do not change when text is appended."""
     tail: str = ""
-    """Of the last tokens, which an edit before them leaves as they are."""
+    """A hash of the last tokens, which does not change when earlier text is edited."""
     slots: int = 0
 
     @classmethod
     def of(cls, tokens: TokenArray, fingerprint: str, count: int | None = None) -> "Content":
-        """`count`: of only that many of the first tokens."""
+        """Describes `tokens`, or only the first `count` of them."""
         count = len(tokens) if count is None else count
         head, tail = digest(tokens, (0, head_length(count))), digest(tokens, (max(0, count - _HEAD), count))
         return cls(fingerprint, count, head, stem(tokens, 0, count), tail)
@@ -39,7 +39,7 @@ def head_length(count: int) -> int:
 
 
 def stem(tokens: TokenArray, first: int, count: int) -> str:
-    """Of the `count` tokens from `first` on."""
+    """Hashes the start, the middle and nearly the end of the `count` tokens from `first` on."""
     length = _stem_length(count)
     window = min(_WINDOW, length)
     starts = sorted({first + (length - window) * half // 2 for half in range(3)})

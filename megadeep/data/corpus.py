@@ -51,7 +51,7 @@ class Corpus:
     example_lengths: TokenArray | None = None
     """The tokens in each fine-tuning example. Those that do not count in the loss are stored as ~id."""
     is_templated: bool = False
-    """It was prepared from chats, by the templates of `tokenizer`."""
+    """Whether it was prepared from chats, with the templates of `tokenizer`."""
 
     @property
     def unit(self) -> str:
@@ -60,7 +60,7 @@ class Corpus:
         return "pairs" if self.pairs else "items" if self.item_length else "tokens"
 
     def read(self, start: int, stop: int, vocab_size: int) -> Tokens:
-        """A range of tokens, none of them outside the vocabulary."""
+        """Reads a range of tokens, and refuses any id outside the vocabulary."""
         ids = self.tokens[start:stop]
         if int(ids.min()) >= 0 and int(ids.max()) < vocab_size:
             return ids

@@ -13,7 +13,10 @@ _SOURCES_SHOWN = 32
 def source_lines(
     train: TrainSamples, sources: Sequence[tuple[str, int]], read: Sequence[int]
 ) -> Iterator[str]:
-    """`sources`: the name of each, and its number of shards. `read`: each shard's slots by the run's end."""
+    """Yields a log line for each source, given by its name and its number of shards.
+
+    `read` is how many slots of each shard the run will have read by its end.
+    """
     shares = train.order.shares
     if len(sources) > _SOURCES_SHOWN:
         rest = sources[_SOURCES_SHOWN - 1 :]

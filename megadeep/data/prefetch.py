@@ -44,7 +44,7 @@ class Prefetcher(Generic[T]):
         wait([future for future in (*self._ahead, *self._dropped) if not future.cancelled()])
 
     def failure_ahead(self) -> BaseException | None:
-        """What the next result's fetch has raised, if it has ended."""
+        """Returns the exception of the next fetch, if that has already failed."""
         return self._ahead[0].exception() if self._ahead and self._ahead[0].done() else None
 
     def close(self) -> None:

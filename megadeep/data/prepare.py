@@ -29,13 +29,13 @@ _JOBS_AHEAD_PER_WORKER = 2
 @dataclass(frozen=True)
 class Prepared:
     sentence_pairs: bool
-    """If so, each counts as one document."""
+    """If true, each pair counts as one document."""
     documents: int
     tokens: int
     dtype: np.dtype
     empty_documents: int
     special_tokens: Counter[str]
-    """Those that were spelt out in the text, and became their ids."""
+    """How often each special token was spelt out in the text, and became its id."""
     bad_records: int
     first_bad_records: list[str]
     remarks: list[str]
@@ -51,7 +51,10 @@ def prepare(
     overwrite: bool = False,
     on_position: Callable[[int], None] = lambda position: None,
 ) -> Prepared:
-    """The output does not depend on `workers`. `on_position` hears how many bytes of `inputs` are read."""
+    """Tokenises `inputs` into the dataset `out`. The result does not depend on `workers`.
+
+    `on_position` is called with the number of input bytes read so far.
+    """
     check_destination(out, [file.path for file in inputs.files], overwrite=overwrite)
     if tokenizer.record.end_id is None:
         raise UserError(f"the tokenizer {tokenizer.record.name} has no usual end token; give --end-token")
@@ -91,7 +94,7 @@ def prepare(
 def _encode_in_order(
     jobs: Iterable[Job], tokenizer: Tokenizer, dtype: np.dtype, workers: int
 ) -> Generator[Encoded, None, None]:
-    """Threads suffice, because the tokenizer releases the GIL. Few jobs are in flight, so memory is flat."""
+    """Runs a few jobs at a time in threads, which suffice because the tokenizer releases the GIL."""
     in_flight: deque[Future[Encoded]] = deque()
     with _one_thread_per_call(), ThreadPoolExecutor(workers, thread_name_prefix="megadeep-prepare") as pool:
         for job in jobs:
@@ -104,7 +107,7 @@ def _encode_in_order(
 
 @contextmanager
 def _one_thread_per_call() -> Iterator[None]:
-    """Otherwise the library spreads each worker's job over every core."""
+    """Keeps the `tokenizers` library from spreading each worker's job over every core."""
     if OLD_LIBRARY:  # It has no such setting.
         yield
         return

@@ -10,7 +10,7 @@ from megadeep.data.corpus import Corpus
 from megadeep.errors import UserError
 
 _MOST_ALIKE = 16  # An opening or an ending that more files share is boilerplate, such as a licence.
-_LEAST_TOKENS = 272  # from which a `Content` has a head of full length
+_LEAST_TOKENS = 272  # A shorter file has too few tokens for a full `Content.head`.
 
 
 class _Piece(NamedTuple):
@@ -47,7 +47,7 @@ def check_separate(train: Sequence[Corpus], valid: Sequence[Corpus], share: floa
 
 
 def _refuse_shared_files(train: Sequence[Corpus], share: float) -> None:
-    """Equal shards set the same end aside. Any others that share a file might train on each other's."""
+    """Refuses different shards that share an input file, as one might train on what the other holds out."""
     holders: dict[str, Corpus] = {}
     for corpus in train:
         for file in (*corpus.origins, *corpus.files.values()):
@@ -74,7 +74,7 @@ def _refuse_cuts(train: Sequence[Corpus], valid: Sequence[Corpus], share: float)
 
 
 def _cuts(corpora: Sequence[Corpus]) -> Iterator[tuple[_Piece, _Piece]]:
-    """Each piece with which a longer one of another corpus begins or ends, as `head` and `cat` leave them."""
+    """Yields each (short, long) pair from different corpora in which `long` begins or ends with `short`."""
     alike: dict[tuple[bool, str], list[_Piece]] = defaultdict(list)
     for corpus in corpora:
         contents = corpus.parts or (corpus.content,)

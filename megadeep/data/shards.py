@@ -25,7 +25,7 @@ _VALIDATION = re.compile(r"(^|[._-])(val|valid|validation|test)[._-]", re.IGNORE
 
 
 def find_shards(location: Location, typed: bool) -> list[ShardFiles]:
-    """In name order; none if `location` is text. `typed`: whether data.token_dtype is set."""
+    """Lists a location's token files by name, or none if it is text. `typed`: data.token_dtype is set."""
     if not isinstance(location, str) or location.startswith(BUILTIN_PREFIX):
         return []
     if os.path.isfile(location) and not is_dataset(location):

@@ -14,14 +14,14 @@ from megadeep.data.tokenizer.loading import use_chat_template
 from megadeep.errors import UserError, blaming
 
 FEW_SHARDS = 64
-"""More are checked less closely on opening, and opened in threads, since each read may wait for a server."""
+"""With more shards than this, opening checks less and uses threads, as each read may wait for a server."""
 _THREADS = 16
 
 
 def open_sources(
     locations: Sequence[tuple[str, Location]], config: DataConfig, tokenizer: Tokenizer, *, pairs: bool
 ) -> list[list[Corpus]]:
-    """The shards of each location, which comes with its config key. Text is one shard.
+    """Opens the shards of each (config key, location). A location that holds text is one shard.
 
     `pairs`: whether the model takes sentence pairs or running text. The other kind is refused.
     """
@@ -72,7 +72,7 @@ def _open_shards(shards: Sequence[tuple[str, ShardFiles]], config: DataConfig, p
 
 
 def _take_markers(tokenizer: Tokenizer, stored: Sequence[Corpus]) -> None:
-    """All documents of a run start and end alike, and `prepare` may have had other tokens for that."""
+    """Gives the tokenizer the start and end tokens of the prepared datasets, which must all agree."""
     same = [
         (corpus, corpus.tokenizer)
         for corpus in stored
@@ -90,12 +90,12 @@ def _take_markers(tokenizer: Tokenizer, stored: Sequence[Corpus]) -> None:
 
 
 def _shows_start(corpus: Corpus) -> bool:
-    """A chat template writes its own start, and the sides of a pair have none."""
+    """Whether a corpus follows the tokenizer's start token. Pairs have none, and chats write their own."""
     return corpus.pairs is None and not (corpus.is_templated and corpus.tokenizer and corpus.tokenizer.chat)
 
 
 def _take_chat_template(tokenizer: Tokenizer, stored: Sequence[Corpus], file: str | None) -> None:
-    """A model must keep the template that it learns, and prepared examples have theirs rendered already."""
+    """Gives the tokenizer the chat template that the data is rendered with, so that checkpoints keep it."""
     records = {}
     if file is not None:
         with blaming("data.chat_template"):

@@ -10,7 +10,7 @@ _SOURCES_AT_FULL_SIZE = 8
 
 
 def source_names(config: DataConfig) -> list[str]:
-    """A source's file name without its suffixes, or its whole path where that would be taken twice."""
+    """Names each source by its file name without suffixes, or by its whole path if two names would clash."""
     if not isinstance(config.train, tuple):
         return [""]
     paths = [source.path for source in config.sources]
@@ -19,7 +19,7 @@ def source_names(config: DataConfig) -> list[str]:
 
 
 def source_cap(config: DataConfig, sources: Sequence[object]) -> int | None:
-    """The sequences of each source that an evaluation reads. A blend of many costs as much as one of few."""
+    """Returns the most sequences that an evaluation reads of each source, so that many cost no more."""
     cap = config.valid_samples
     return cap and max(1, min(cap, cap * _SOURCES_AT_FULL_SIZE // len(sources)))
 

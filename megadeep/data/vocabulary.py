@@ -14,7 +14,7 @@ from megadeep.errors import UserError
 from megadeep.rules import Arch
 
 MAX_SCANNED_BYTES = 512 * 2**20
-"""Up to this much of ids with no tokenizer on record is read whole before training."""
+"""Token files with no tokenizer on record are checked in full before training, up to this total size."""
 MAX_INFERRED_VOCAB_SIZE = 2**22
 
 _SPECIAL_TOKENS: dict[Arch, tuple[str, ...]] = {
@@ -59,7 +59,10 @@ class Vocabulary:
 def choose_vocabulary(
     corpora: Sequence[Corpus], stated: Tokenizer, size: int | None, arch: Arch
 ) -> Vocabulary:
-    """`stated` is data.tokenizer. `size` is model.vocab_size, which includes any added special token."""
+    """Chooses a new run's vocabulary, and checks the data's ids against it.
+
+    `stated` is data.tokenizer. `size` is model.vocab_size, which includes any added special token.
+    """
     recorded = [corpus.tokenizer for corpus in corpora if corpus.tokenizer is not None]
     for corpus in corpora:
         _check_same_tokenizer(corpus, stated.record)
@@ -88,7 +91,7 @@ def choose_vocabulary(
 def trained_vocabulary(
     tokenizer: Tokenizer | None, size: int | None, arch: Arch, corpora: Sequence[Corpus] = ()
 ) -> Vocabulary:
-    """That of a model with this tokenizer, or with an unknown one. `corpora` must suit it."""
+    """Returns a trained model's vocabulary, and refuses `corpora` that were made with another tokenizer."""
     for corpus in (corpus for corpus in corpora if corpus.tokenizer is not None):
         assert corpus.tokenizer is not None
         if tokenizer is None and corpus.prepared is None:

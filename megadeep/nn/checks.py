@@ -14,7 +14,7 @@ def check_positive(name: str, value: object) -> None:
 
 
 def check_constant(name: str, value: float) -> None:
-    """For α or β."""
+    """Checks that a user's α or β is in the allowed range."""
     check_positive(name, value)
     least, most = CONSTANTS_RANGE
     if not least <= value <= most:

@@ -93,7 +93,7 @@ def parameter_groups(
 
 
 def _groups(wrapper: DeepNorm, projections: list[Projection]) -> Iterator[tuple[Tensor, list[str]]]:
-    """Each of a wrapper's parameters, with the groups of `by_depth` that its rows belong to, if known."""
+    """Yields each parameter of a wrapper, with the names of its groups in `by_depth`, if they are known."""
     known: dict[Tensor | None, list[str]] = defaultdict(list)
     for _, weight, roles, bias in projections:
         groups = [f"{'ffn' if role in ('up', 'gate', 'down') else 'attn'}.{role}" for role in roles]

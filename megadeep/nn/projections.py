@@ -37,7 +37,7 @@ _ROLES_BY_STEM = {
     "gate": ("gate",),
     "down": ("down",),
 }
-_ANY_OTHER = ("out",)  # Told by identity from an "out" that the user has given.
+_ANY_OTHER = ("out",)  # For unknown names. `is` tells it apart from an "out" that the user has given.
 
 
 class Projection(NamedTuple):
@@ -50,7 +50,7 @@ class Projection(NamedTuple):
 def branch_projections(
     path: str, branch: nn.Module, roles: Mapping[str, Sequence[str]], width: int | None = None
 ) -> list[Projection]:
-    """All projections in `branch`. With the stream's `width`, those of a feed-forward are told apart."""
+    """Finds the projections in `branch`. Given the stream's `width`, it also tells `up` from `down`."""
     found = [
         projection
         for name, layer in branch.named_modules(prefix=path)

@@ -1,4 +1,4 @@
-"""The residual connection around any module, wired by the rule's row of data."""
+"""Wraps any module in a residual connection that follows one of the residual rules."""
 
 from typing import Any
 
@@ -110,6 +110,6 @@ def _parameters(norm: Norm) -> tuple[Tensor, Tensor | None]:
 
 
 def _widen_under_autocast(x: Tensor) -> Tensor:
-    """At depth a branch is far smaller than α·x, and a 16-bit stream would round it away."""
+    """Casts a 16-bit stream to fp32. At depth a branch is so much smaller than α·x that it would be lost."""
     is_half = x.dtype in (torch.bfloat16, torch.float16)
     return x.float() if is_half and not x.is_meta and torch.is_autocast_enabled(x.device.type) else x

@@ -208,7 +208,7 @@ def test_a_role_is_read_however_it_is_typed_and_an_unusual_one_is_counted(tmp_pa
     typed = [{"role": role, "content": "a"} for role in ("critic", "Human:", " \uff27PT")]
     ids, notes = stored(records(file, {"messages": typed}), tokenizer)
     assert ids == stored(records(file, {"messages": [typed[0], *turns("a", "a")]}), tokenizer)[0]
-    assert notes == "messages of an unusual role, which do not count: 1"
+    assert notes == "messages of an unusual role, which do not count in the loss: 1"
 
 
 def counted_text(path, tokenizer):

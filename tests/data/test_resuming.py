@@ -86,7 +86,7 @@ def test_a_new_shard_is_read_before_the_old_ones_repeat(a, tmp_path):
     second = after(first, 150, tmp_path, valid=0)
     everything = [*range(800), *range(1000, 1400)]
     assert sorted(before + read(second, 150, 300)) == sorted(read(second, 300, 600)) == everything
-    assert second.notices[1].endswith(f"new to the run or edited before its end: {b}")
+    assert second.notices[1].endswith(f"so it is read from the beginning: {b}")
 
 
 def test_appended_text_and_the_old_validation_data_join_the_epoch(a, tmp_path):
@@ -179,7 +179,7 @@ def test_nor_does_text_that_is_inserted_in_a_file(a, tmp_path, place):
     write_pair(tmp_path / "a", [range(place), range(1000, 2000), range(place, 801)])
     second = after(first, 5, a, valid=0.1)
     assert second.valid.batch([0]).inputs[0, 0] == 720  # As before.
-    assert "edited before its end" in second.notices[1]
+    assert "new or was edited" in second.notices[1]
 
 
 def test_the_validation_set_does_not_depend_on_the_weights_or_their_order(a, b):

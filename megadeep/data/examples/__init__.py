@@ -1,1 +1,1 @@
-"""Fine-tuning records to tokens: their forms, their text under a chat template, and what counts in it."""
+"""Turns fine-tuning records into tokens, and finds which of those count in the loss."""

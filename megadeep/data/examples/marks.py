@@ -1,4 +1,4 @@
-"""Following each part of a chat through a template.
+"""Finds where a template puts each part of a chat.
 
 A template is any program, so the chat is rendered a second time with numbered marks around each part. Where
 the marks come out tells whether the part was written, and where.
@@ -19,7 +19,7 @@ _ELEMENT = re.compile(r"(<(\w+)>)(.+)(</\2>)", re.DOTALL)
 _THINK, _END_THINK = "<think>", "</think>"
 
 STUB = _MARK.format(0) + _MARK.format(1)
-"""Stands for a text of which only the place matters."""
+"""A placeholder for a text whose position matters, but whose content does not."""
 
 
 class Part(NamedTuple):
@@ -45,9 +45,9 @@ class Traced(NamedTuple):
     text: str
     """Without marks."""
     found: list[Found]
-    """Ascending. A part that is cut is not among them, and one that is repeated is there each time."""
+    """The parts in the order of the text. A truncated part is absent, and a repeated one is there twice."""
     blocks: list[tuple[int, int]]
-    """What the template's {% generation %} blocks gave."""
+    """The start and stop of the text that each of the template's {% generation %} blocks wrote."""
 
 
 class MarkedChat:
@@ -102,7 +102,7 @@ class MarkedChat:
         }
 
     def _around(self, message: int | None, name: str, text: str) -> str:
-        """Inside the white space, which templates trim."""
+        """Puts marks around a text, but inside its outer white space, which templates may trim."""
         if not (core := text.strip()):
             return text
         before, _, after = text.partition(core)

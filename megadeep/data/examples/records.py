@@ -1,4 +1,4 @@
-"""The forms in which fine-tuning records are stored, each read into the one form that the rest works on."""
+"""Reads each supported form of fine-tuning record into a `Chat` or a `Completion`."""
 
 import json
 import unicodedata
@@ -42,7 +42,7 @@ class Chat(NamedTuple):
 
 
 def example_in(record: Json) -> Chat | Completion:
-    """It takes the fields that it reads out of `record`, and raises ValueError for a bad one."""
+    """Parses a record, and removes the fields that it reads from it. Raises ValueError for a bad record."""
     if (chat := chat_in(record)) is None:
         prompt, completion = record.pop("prompt", None), record.pop("completion", None)
         if not isinstance(prompt, str) or not isinstance(completion, str):
@@ -54,7 +54,7 @@ def example_in(record: Json) -> Chat | Completion:
 
 
 def chat_in(record: Json) -> Chat | None:
-    """The same, or None if the record holds no chat."""
+    """Parses a chat as `example_in` does, or returns None if the record holds no chat."""
     present = _present(record)
     if key := next((key for key in _CHAT_KEYS if key in present), None):
         messages = _messages(record.pop(key), key)
@@ -141,7 +141,7 @@ def _is_text(part: Json) -> bool:
 
 
 def _call(call: Json) -> Json:
-    """As OpenAI's API has it, but for the arguments, which templates take as an object."""
+    """Puts a tool call in OpenAI's form, but with its arguments as an object, as templates expect."""
     call = _present(call)
     flat = {key: call.pop(key) for key in ("name", *_ARGUMENT_KEYS) if key in call}
     function = _parsed(call.get("function")) or flat
@@ -167,7 +167,7 @@ def _objects(value: Any, name: str) -> list[Json]:
 
 
 def _parsed(value: Any) -> Any:
-    """Text that is not JSON stays as it is, for the caller to refuse."""
+    """Parses JSON text. Anything else is returned as it is, for the caller to refuse."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -175,12 +175,12 @@ def _parsed(value: Any) -> Any:
 
 
 def _text(holder: Json, key: str) -> str:
-    """It is taken out of `holder`."""
+    """Removes a text field from `holder` and returns it. An absent field gives an empty text."""
     if not isinstance(text := holder.pop(key, None), str | None):
         raise ValueError(f"{key!r} is not text")
     return text or ""
 
 
 def _present(holder: Mapping[str, Any]) -> Json:
-    """Whatever has passed through a table has, as null, each field that its neighbours have."""
+    """Drops null fields. A record that was stored in a table has a null for each field that it lacks."""
     return {key: value for key, value in holder.items() if value is not None}

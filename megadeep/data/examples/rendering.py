@@ -1,4 +1,4 @@
-"""A chat as text under its template, checked to have lost nothing, and the stretches of it that count."""
+"""Renders a chat with its template, checks that nothing is lost, and finds what counts in the loss."""
 
 import json
 import re
@@ -22,15 +22,15 @@ _PROBE_CALL = {"id": "call00001", "type": "function", "function": {"name": "prob
 class Rendered(NamedTuple):
     text: str
     counted: list[tuple[int, int]]
-    """Ascending stretches of characters."""
+    """The ranges of characters that count in the loss, in order."""
     is_open: bool
-    """The template has no marker with which the last of them ends."""
+    """Whether the template writes no end marker after the last counted turn."""
     contents: list[str]
-    """Of the messages, without the template's markers."""
+    """The messages' own texts, without the template's markers."""
 
 
 class _CallStyle(NamedTuple):
-    """What a template needs of a turn with tool calls. The first of each is what `transformers` asks for."""
+    """The form in which a template expects tool calls. `transformers` asks for (False, False, "")."""
 
     is_flat: bool
     as_text: bool
@@ -50,21 +50,24 @@ class _CallStyle(NamedTuple):
 
 
 class ChatRenderer:
-    """Its methods raise ValueError for a chat that the template cannot hold."""
+    """Renders chats with one template. Its methods raise ValueError if the template cannot write a chat."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._styles: dict[str, _CallStyle] = {}
         self.remarks = Counter[str]()
-        """What the chats so far have lost by design, for the log."""
+        """Counts for the log of harmless cases, such as empty answers that were left out."""
 
     def prompt(self, chat: Chat) -> str:
-        """The chat, and the opening of the assistant's next turn."""
+        """Renders a chat for generation, so that it ends with the opening of the assistant's next turn."""
         marked = MarkedChat(chat)
         return self._checked(chat, marked, dict(_contexts(marked.messages)), prompting=True)[0].text
 
     def example(self, chat: Chat) -> Rendered:
-        """Each turn is rendered with only a few others, so the time is in proportion to the length."""
+        """Renders a chat for training, and finds the assistant's turns in it.
+
+        To find a turn, it renders that turn with only a few others, so the time is linear in the length.
+        """
         marked = MarkedChat(chat)
         contexts = dict(_contexts(marked.messages))
         traced, own, remarks = self._checked(chat, marked, contexts, prompting=False)
@@ -75,16 +78,19 @@ class ChatRenderer:
             elif marked.messages[turn].get("weight", 1):
                 start, stop, is_open = self._stretch(traced, marked, turn, own[turn], context)
                 counted.append((start, stop))
-        remarks["chats given the end token, as their template ends a turn with nothing"] += is_open
+        remarks["chats given the end token, because their template has no end-of-turn marker"] += is_open
         others = sum(message["role"] not in USUAL_ROLES for message in chat.messages)
-        remarks["messages of an unusual role, which do not count"] += others
+        remarks["messages of an unusual role, which do not count in the loss"] += others
         self.remarks += remarks
         return Rendered(traced.text, counted, is_open, [message["content"] for message in chat.messages])
 
     def _checked(
         self, chat: Chat, marked: MarkedChat, contexts: dict[int, list[Json]], prompting: bool
     ) -> tuple[Traced, dict[int | None, list[int]], Counter[str]]:
-        """Also each message's places in `found`, and what the template has dropped by design."""
+        """Renders a chat, and checks that every part of it was written.
+
+        Also returns each message's indices in `found`, and counts of what the template drops on purpose.
+        """
         text = without_marks(self._render(chat, prompting))
         traced = trace(self._render(Chat(marked.messages, marked.tools, marked.options), prompting))
         places: dict[int, int] = {}
@@ -112,7 +118,7 @@ class ChatRenderer:
     def _drops_by_design(
         self, marked: MarkedChat, number: int, contexts: dict[int, list[Json]], prompting: bool
     ) -> bool:
-        """Whether a part is reasoning that the template knows, of a turn that is over."""
+        """Whether a missing part is an earlier turn's reasoning, which the template drops on purpose."""
         turn, name, _ = marked.parts[number]
         if turn not in contexts or (turn == len(marked.messages) - 1 and not prompting):
             return False
@@ -126,8 +132,8 @@ class ChatRenderer:
     ) -> tuple[int, int, bool]:
         """A turn's start and stop, and whether it lacks an end marker.
 
-        Between two parts lies the template's own text. Of that before the turn, the model is given what a
-        prompt would hold. Of that after it, the model writes what would end the chat.
+        The template writes text of its own around the turn. Before the turn, what a generation prompt would
+        hold does not count. After the turn, only what the template would end the chat with counts.
         """
         text, found, first, last = traced.text, traced.found, min(places), max(places)
         for inner in found[first:last]:
@@ -170,7 +176,7 @@ class ChatRenderer:
         return self._template.render(messages, tools, prompting, options)
 
     def _call_style(self, tools: list[Json] | None) -> _CallStyle:
-        """The first in which the template writes a call, and not as Python would print its arguments."""
+        """Finds the first style in which the template writes a whole call, and not as a Python dict."""
         styles = [_CallStyle(*each) for each in product((False, True), (False, True), ("", None))]
         probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}]
         marked = MarkedChat(Chat([probe[0], probe[1] | {"tool_calls": [_PROBE_CALL]}]))
@@ -210,7 +216,7 @@ def _by_blocks(traced: Traced, body: Found, start: int, stop: int) -> tuple[int,
 
 
 def _parameters(tools: list[Json]) -> Iterator[tuple[str, str]]:
-    """Each tool's name, with each of its parameters' that no template would escape."""
+    """Yields (tool name, parameter name) for each parameter whose name no template would escape."""
     for tool in tools:
         with suppress(KeyError, TypeError):  # It has none.
             function = tool.get("function", tool)
@@ -219,7 +225,7 @@ def _parameters(tools: list[Json]) -> Iterator[tuple[str, str]]:
 
 
 def _holds(written: str, text: str) -> bool:
-    """Templates escape a text and change its white space, but only a loss makes the rest shorter."""
+    """Whether `written` has all of `text`. Escaping only lengthens a text, and white space is ignored."""
     return len(written) >= len(text) or len("".join(written.split())) >= len("".join(text.split()))
 
 

@@ -27,7 +27,7 @@ Example = Completion | Rendered
 
 @dataclass(frozen=True)
 class WholeExamples:
-    """One with nothing to learn is dropped."""
+    """A job that tokenises examples. It drops any example in which no token counts in the loss."""
 
     examples: list[Example]
 
@@ -63,7 +63,7 @@ def gather_examples(examples: Iterable[Example]) -> Iterator[WholeExamples]:
 
 
 def _completion(example: Completion, tokenizer: Tokenizer) -> tuple[Tokens, np.ndarray]:
-    """The prompt gets the ids that it has alone, as it will in generation. The end token follows."""
+    """Tokenises the prompt on its own, as generation will, and adds the completion and the end token."""
     end, prompt = np.array([tokenizer.record.end_id]), encode_in_parts(example.prompt, tokenizer.encode)
     seam = example.prompt[-CONTEXT_CHARACTERS:], example.completion[:CONTEXT_CHARACTERS]
     left, right, joined = (ids.tolist() for ids in tokenizer.encode([*seam, "".join(seam)]))
@@ -99,7 +99,7 @@ def _chat(chat: Rendered, tokenizer: Tokenizer) -> tuple[Tokens, np.ndarray]:
 
 
 def _places(text: str, cuts: list[int], whole: Tokens, encode: Encode) -> Iterator[tuple[int, int]]:
-    """For each ascending cut: the tokens of `whole` that lie before it, without and with one that it splits.
+    """Yields for each cut the number of tokens before it, without and with a token that the cut splits.
 
     The text is tokenised once more, from cut to cut, each time with a little of what came before.
     """

@@ -30,7 +30,7 @@ class _Stamp(NamedTuple):
 
 
 class _Descriptor:
-    """Closed when neither the cache nor a thread that is reading holds it."""
+    """An open file, which is closed once neither the cache nor a reading thread holds it."""
 
     def __init__(self, path: str) -> None:
         self.number = os.open(path, os.O_RDONLY)
@@ -52,7 +52,7 @@ class FileArray:
             raise UserError(f"{path} cannot be read: {error.strerror}") from None
         self._count = (self._stamp.size - offset) // dtype.itemsize if count is None else count
         self.fingerprint: str | None = None
-        """If set, a file that is touched, or replaced by a copy, is still read while its probes give this."""
+        """If set, a file that is touched or replaced stays readable as long as it has this fingerprint."""
 
     def __len__(self) -> int:
         return self._count

@@ -38,7 +38,7 @@ class DatasetFiles:
         return (self.tokenizer, self.meta, self.bin, self.idx)
 
     def exists(self) -> bool:
-        """Whether either half of the pair does."""
+        """Whether the .bin or the .idx file exists."""
         return os.path.lexists(self.bin) or os.path.lexists(self.idx)
 
 

@@ -18,7 +18,7 @@ _MAX_BYTES = 2**27
 
 class Meta(BaseModel):
     version: Literal[1, 2] = 1
-    """2 if it holds examples, which a reader of 1 must not take for text."""
+    """2 for fine-tuning examples, so that a reader of version 1 cannot mistake them for text."""
     tokenizer: TokenizerRecord
     """Without its definition, which is in PREFIX.tokenizer.json."""
     sentence_pairs: bool = False
@@ -26,7 +26,7 @@ class Meta(BaseModel):
     examples: bool = False
     """Each document is a fine-tuning example, and an id that does not count in the loss is stored as ~id."""
     chats: bool = True
-    """False if no example is a chat, so that the chat template on record has shaped none of them."""
+    """False if no example is a chat, in which case the chat template on record was not used."""
     documents: int
     tokens: int
     probed_fingerprint: str
@@ -43,7 +43,7 @@ class Meta(BaseModel):
 
 
 def read_meta(dataset: IndexedDataset) -> Meta | None:
-    """None for a pair that another program wrote."""
+    """Reads and checks PREFIX.meta.json. Returns None for a pair that another program wrote."""
     path = dataset.files.meta
     if not os.path.lexists(path):
         return None

@@ -70,7 +70,7 @@ def _npy(path: str, header: bytes) -> FileArray:
 
 
 def _refuse_containers(path: str, header: bytes) -> None:
-    """Their files mix ids with offsets or padding, which must not be trained on."""
+    """Refuses LitGPT, LitData and MosaicML files, which mix the ids with offsets or padding."""
     folder, name = os.path.split(path)
     if header.startswith(b"LITPKDS"):
         kind = "a chunk of LitGPT's PackedDataset"

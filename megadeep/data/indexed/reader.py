@@ -38,7 +38,7 @@ def token_type_for(vocab_size: int) -> np.dtype:
 
 
 class IndexedDataset:
-    """Opening takes the same short time at any size: a large index is checked at its ends and by probes."""
+    """An open .bin/.idx pair. Opening is fast at any size, because a large index is only spot-checked."""
 
     def __init__(self, files: DatasetFiles, *, check_index: bool = True) -> None:
         """Without `check_index`, only the index's header, size and last entry are checked."""

@@ -25,7 +25,7 @@ def probes(length: int) -> Iterator[tuple[int, int]]:
 
 
 def probed_fingerprint(tokens: TokenArray, count: int | None = None) -> str:
-    """Of the length and the probed ids, whatever their type. `count`: of only that many of the first."""
+    """Hashes the length and a few stretches of `tokens`, or of their first `count`, whatever their type."""
     count = len(tokens) if count is None else count
     digest = xxhash.xxh3_128(str(count).encode())
     for start, stop in probes(count):

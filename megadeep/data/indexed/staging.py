@@ -1,4 +1,4 @@
-"""A dataset's files are written out of sight, and get their names only when all are whole."""
+"""Writes a dataset's files in a hidden folder, and moves them into place once all are complete."""
 
 import os
 import tempfile

@@ -29,7 +29,7 @@ class Lengths:
 
     min: int
     median: int
-    """Of evenly spaced documents when there are more than a million."""
+    """With more than a million documents, this is the median of evenly spaced ones."""
     mean: float
     max: int
 

@@ -41,7 +41,7 @@ class IndexedWriter:
         return self._digest.hexdigest()
 
     def add(self, tokens: Tokens, ends: Tokens) -> None:
-        """`ends` are the positions in `tokens` after each sequence. Empty: the sequence goes on."""
+        """Appends tokens. `ends` has the position after each sequence, and is empty if none ends here."""
         if self._unfinished_tokens + len(tokens) > MAX_DOCUMENT_TOKENS:
             raise UserError(
                 f"a text file is one document, and a document has at most {MAX_DOCUMENT_TOKENS:,} tokens; "
@@ -60,7 +60,7 @@ class IndexedWriter:
         self._unfinished_tokens = 0
 
     def _start_write_back(self) -> None:
-        """Otherwise the disk idles while tokens are made, and the final flush waits for all of them."""
+        """Starts flushing what is written, so that the disk works while more text is tokenised."""
         if (end := self._bin.tell()) - self._written_back >= _WRITE_BACK_BYTES:
             os.posix_fadvise(self._bin.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
             self._written_back = end

@@ -1,1 +1,1 @@
-"""Going on from a checkpoint: each shard is found by its content, and keeps its position."""
+"""Resumes the data from a checkpoint. Each shard is recognised by its content, and keeps its position."""

@@ -1,4 +1,4 @@
-"""Each shard's position, carried from a checkpoint's schedule into that of this start."""
+"""Transfers each shard's position from a checkpoint's data to the data that the run resumes with."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
     edited: bool
 
     def trained(self) -> list[tuple[int, int]]:
-        """Its tokens that samples were drawn from, as the new shard counts them."""
+        """Returns the ranges of its tokens that samples were drawn from, as positions in the new shard."""
         shift, end = self.new_token - self.token, self.token + self.tokens
         clipped = ((max(start, self.token), min(stop, end)) for start, stop in self.old.trained)
         return [(start + shift, stop + shift) for start, stop in clipped if start < stop]
@@ -35,7 +35,7 @@ class Stretch(NamedTuple):
 
 @dataclass
 class Carried:
-    """The positions, and what the user must hear about them."""
+    """The shards' positions after a resume, and the changes that the log must report."""
 
     shards: list[ShardPosition] = field(default_factory=list)
     absent: list[ShardPosition] = field(default_factory=list)
@@ -45,11 +45,11 @@ class Carried:
     grown: list[str] = field(default_factory=list)
     less_validation: list[str] = field(default_factory=list)
     rearranged: list[str] = field(default_factory=list)
-    """Shards that hold trained input files at places that cannot be told."""
+    """The shards that hold input files which were trained on, at unknown positions."""
 
 
 def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Task], reseed: bool) -> Carried:
-    """`old`: where the checkpoint's shards stand. `fresh`: this start's data, with nothing read."""
+    """Moves the checkpoint's positions, `old`, onto `fresh`, the present data with nothing read yet."""
     matches = find_matches(old, fresh.shards, [task.corpus.tokens for task in tasks])
     stretches = stretches_of(matches, old, tasks)
     known = [match for match in matches if match.kind != "edited"]
@@ -116,7 +116,10 @@ def _hides_trained_files(
 def refuse_trained(
     old: Sequence[ShardPosition], absent: Sequence[ShardPosition], tasks: Sequence[Task]
 ) -> None:
-    """`tasks` are a data.valid path's new shards, and `absent` the old ones that have left the data."""
+    """Refuses new validation shards, `tasks`, that hold text which the run has trained on.
+
+    `absent` are those of the `old` training shards that have been removed from the data.
+    """
     gone = {shard.content.fingerprint for shard in absent}
     trained = [shard for shard in old if shard.trained]
     origins = {origin for shard in trained for origin in shard.origins}
@@ -140,7 +143,7 @@ def refuse_trained(
 def stretches_of(
     matches: Iterable[Match], old: Sequence[ShardPosition], tasks: Sequence[Task]
 ) -> dict[int, list[Stretch]]:
-    """Those of each new shard, in order."""
+    """Joins adjacent matches into stretches, and returns each new shard's stretches in order."""
     by_shard: dict[int, list[Stretch]] = defaultdict(list)
     for was, now, kind in matches:
         shard = _with_token_counts(old[was.shard], tasks[now.shard])
@@ -159,7 +162,7 @@ def stretches_of(
 
 
 def _with_token_counts(shard: ShardPosition, task: Task) -> ShardPosition:
-    """For a shard whose size in tokens is not on record, and which has been found to be `task`'s corpus."""
+    """Fills in a shard's size in tokens from the matching `task`, if the checkpoint did not record it."""
     if shard.content.tokens:
         return shard
     trained = (task.tokens(0, task.cut(shard.valid_share)),) if shard.trained else ()
@@ -172,7 +175,7 @@ def _follows(last: Stretch, this: Stretch) -> bool:
 
 
 def _with_cut(shard: ShardPosition, stretches: Sequence[Stretch], task: Task) -> ShardPosition:
-    """Validation data begins after the last token that was trained on."""
+    """Moves the start of the validation share, if needed, past the last token that was trained on."""
     trained = tuple(each for stretch in stretches for each in stretch.trained())
     cut = max([shard.cut, *(task.slots_before(stop) for _, stop in trained)])
     before = max((stretch.old.valid_share for stretch in stretches if stretch.old.trained), default=1.0)
@@ -188,7 +191,10 @@ def _with_cut(shard: ShardPosition, stretches: Sequence[Stretch], task: Task) ->
 def _with_decks(
     shard: ShardPosition, stretches: Sequence[Stretch], task: Task, key: int, reseed: bool
 ) -> tuple[ShardPosition, int]:
-    """Also returns the slots that will repeat, because their samples cannot be cut to the new length."""
+    """Gives a shard the shuffles that its old stretches had begun.
+
+    Also returns how many slots will repeat, because their samples cannot be cut to the new length.
+    """
     decks: list[Deck] = []
     read = repeated = epoch = 0
     for stretch in (stretch for stretch in stretches if not stretch.edited):
@@ -214,7 +220,10 @@ def _with_decks(
 
 
 def _left_over(old: Sequence[ShardPosition], matches: Sequence[Match]) -> Iterable[ShardPosition]:
-    """What is no longer in the data. The files that are, stay as blanks to keep the others' places."""
+    """Yields the positions of trained shards and files that have been removed from the data.
+
+    If only some of a shard's files are gone, the others stay as blank entries, which keep the offsets right.
+    """
 
     def blank(content: Content) -> Content:
         return Content("", content.tokens, slots=content.slots)

@@ -1,4 +1,4 @@
-"""The schedule that goes on from a checkpoint's, and what to tell the user about it."""
+"""Builds the data schedule of a resumed run, and the log lines that say what has changed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,7 +21,10 @@ def continued_schedule(
     tasks: Sequence[Task],
     separate: Sequence[Task],
 ) -> tuple[DataSchedule, list[str]]:
-    """`fresh` is the schedule of a new run on `tasks`, and `separate` a data.valid path's new shards."""
+    """Returns the schedule that continues `saved` from sample `position`, and notices for the log.
+
+    `fresh` is the schedule that a new run on `tasks` would have. `separate` are the new validation shards.
+    """
     old = [*TrainOrder(saved).positions(position, skipped), *saved.absent]
     carried = carry(old, fresh, tasks, reseed=saved.seed != fresh.seed)
     refuse_trained(old, carried.absent, separate)
@@ -45,14 +48,17 @@ def continued_schedule(
 def _notices(carried: Carried, schedule: DataSchedule, tasks: Sequence[Task]) -> Iterator[str]:
     yield f"the data or its order has changed; from sample {schedule.start:,}, each source keeps its position"
     if carried.new:
-        yield f"read from the beginning, as new to the run or edited before its end: {_some(carried.new)}"
+        yield f"this data is new or was edited, so it is read from the beginning: {_some(carried.new)}"
     if carried.rearranged:
-        yield f"text that was read will repeat, as its files are rearranged in: {_some(carried.rearranged)}"
+        yield (
+            "text that was read will repeat, because this data holds the same files in another arrangement: "
+            + _some(carried.rearranged)
+        )
     if carried.grown:
-        yield f"what was appended joins the present epoch: {_some(carried.grown)}"
+        yield f"the text that was appended to this data joins the current epoch: {_some(carried.grown)}"
     if carried.less_validation:
         yield (
-            "less than data.valid is set aside, as the text before it was trained on: "
+            "less than data.valid is set aside, because the rest of that share has been trained on: "
             + _some(carried.less_validation)
         )
     for start, stop in pairwise(accumulate((pool.shards for pool in schedule.pools), initial=0)):
@@ -60,8 +66,8 @@ def _notices(carried: Carried, schedule: DataSchedule, tasks: Sequence[Task]) ->
             share = repeated / sum(shard.cut for shard in schedule.shards[start:stop])
             names = _some([task.corpus.name for task in tasks[start:stop]])
             yield (
-                f"the new data.seq_len cuts {names} anew: {_percent(share)} of that data, "
-                "which this epoch has read already, will repeat in it"
+                f"the new data.seq_len cuts {names} anew, so its epoch starts again: "
+                f"{_percent(share)} of that data has been read already, and will repeat"
             )
 
 

@@ -39,7 +39,7 @@ def past_items(saved_data: dict[str, Any], seq_len: int, numbers: range) -> list
 def past_samples(
     saved_data: dict[str, Any], numbers: range, data: Data, tokenizer: Tokenizer
 ) -> list[PastSample]:
-    """The samples with these global numbers. `data` holds their text today."""
+    """Returns the samples with these global numbers, reading their text from `data` as it is today."""
     order, tasks = TrainOrder(DataSchedule.from_json(saved_data["order"])), data.tasks
     old, length = order.schedule.shards, order.schedule.length
     matches = find_matches(old, data.train.order.schedule.shards, [task.corpus.tokens for task in tasks])

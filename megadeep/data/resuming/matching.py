@@ -1,4 +1,4 @@
-"""Where the text that a checkpoint knows lies in the data of this start."""
+"""Finds a checkpoint's shards and files in the data that the run resumes with."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,10 @@ class Match(NamedTuple):
 def find_matches(
     old: Sequence[ShardPosition], new: Sequence[ShardPosition], tokens: Sequence[TokenArray]
 ) -> list[Match]:
-    """In the order of `new`, whose `tokens` these are. Nothing is matched twice."""
+    """Pairs old shards and files with new ones, at most once each, in the order of `new`.
+
+    `tokens` are those of the new shards.
+    """
 
     def has_grown(was: Content, now: Located) -> bool:
         long_enough = now.content.tokens >= was.tokens

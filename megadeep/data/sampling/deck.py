@@ -1,4 +1,7 @@
-"""A stretch of a shard, cut into samples and shuffled, and how far it has been read."""
+"""A deck is a stretch of a shard that is cut into samples and shuffled, with a record of what is read.
+
+Positions are counted in slots, which `tasks/span.py` defines. To deal a sample is to give it to training.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,7 +15,7 @@ from megadeep.data.sampling.shuffle import Counter, shuffled
 
 
 class Round(NamedTuple):
-    """A shuffle of what the round before left unread, each sample of that cut into `split`."""
+    """One shuffle of the samples that the round before left unread, each first cut into `split` pieces."""
 
     key: int
     taken: int = 0
@@ -56,11 +59,11 @@ class Deck:
         return replace(self, rounds=(*self.rounds[:-1], last))
 
     def reshuffled(self, key: int, length: int) -> "Deck":
-        """`length` must divide the present one."""
+        """Shuffles the unread samples again, cut to `length`, which must divide their present length."""
         return replace(self, rounds=(*self.rounds, Round(key, 0, self.length // length)))
 
     def within(self, start: int, stop: int, shift: int = 0) -> "Deck | None":
-        """The part in these slots, moved by `shift`."""
+        """Returns the part of the deck that lies in these slots, moved by `shift`, or None if it is empty."""
         start, stop = max(start, self.window[0]), min(stop, self.window[1])
         if start >= stop:
             return None
@@ -68,7 +71,7 @@ class Deck:
 
     @cached_property
     def _places(self) -> range | NDArray[np.int64]:
-        """Those of the last round that are still to be dealt."""
+        """The places in the last round's shuffle whose samples are still to be dealt."""
         taken = self.rounds[-1].taken
         first, stop = (slot - self.start for slot in self.window)
         if (first, stop) == (0, self.rows * self.row_length):

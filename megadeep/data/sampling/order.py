@@ -12,11 +12,11 @@ from megadeep.data.sampling.deck import Deck
 from megadeep.data.sampling.schedule import DataSchedule, ShardPosition
 
 Ranges = Sequence[Sequence[int]]
-"""Each is a start and a stop. They do not overlap."""
+"""Ranges of sample numbers that do not overlap, each a start and a stop."""
 
 
 class TrainOrder:
-    """Endless: each shard gives each of its samples once an epoch, in a new order every epoch."""
+    """The endless order of training samples. A shard gives each sample once an epoch, freshly shuffled."""
 
     def __init__(self, schedule: DataSchedule) -> None:
         self.schedule = schedule
@@ -69,12 +69,12 @@ class TrainOrder:
 
 
 def _trained_to_cut(shard: ShardPosition) -> tuple[tuple[int, int], ...]:
-    """Pairs beyond the cut may have been trained on while they fitted."""
+    """Marks all tokens up to the cut as trained, and any later pairs that another seq_len trained on."""
     return ((0, max([shard.cut_token, *(stop for _, stop in shard.trained)])),)
 
 
 class _Pool:
-    """Shards that have their epochs together: what each has left of the present one, then whole ones."""
+    """Shards that go through their epochs together: first the rest of the current one, then whole ones."""
 
     def __init__(self, schedule: DataSchedule, shards: range, sizes: Sequence[int]) -> None:
         self._schedule, self._shards, self._sizes = schedule, shards, sizes
@@ -104,7 +104,10 @@ class _Pool:
         return counts
 
     def positions(self, drawn: int) -> list[ShardPosition]:
-        """An epoch ends with the next one's first sample, so text that is added just then still joins it."""
+        """Returns where each shard stands after `drawn` samples.
+
+        An epoch ends only with the next one's first sample, so text added just before that still joins it.
+        """
         was = self._schedule.shards
         if drawn <= self._unread:
             decks = {shard: [deck for deck in was[shard].decks if not deck.unread] for shard in self._shards}
@@ -142,10 +145,13 @@ class _Pool:
 
 
 class ValidationOrder:
-    """Each sample at most once, shard after shard. Under a cap, evenly spaced ones, shared by size."""
+    """The order of validation samples: each at most once, shard after shard.
+
+    If `cap` limits their number, each shard gives evenly spaced samples, in proportion to its size.
+    """
 
     def __init__(self, sizes: Sequence[int], names: Sequence[str], cap: int | None) -> None:
-        """`names` settle the rounding, so that the order of the shards does not."""
+        """Quotas are rounded in the order of `names`, so that they do not depend on the shards' order."""
         self.sizes = sizes
         self._quotas = list(sizes)
         if cap is not None and cap < sum(sizes):

@@ -26,7 +26,7 @@ class TrainSamples:
 
 class ValidationSamples:
     def __init__(self, spans: Sequence[Span], padding: Padding, cap: int | None, first: int = 0) -> None:
-        """`first`: the number of the first span in the whole, of which these may be a part."""
+        """If `spans` are only a part of the validation data, `first` is the first one's index in it."""
         self.spans, self._first = spans, first
         fingerprints = [span.corpus.content.fingerprint for span in spans]
         self.order = ValidationOrder([span.rows for span in spans], fingerprints, cap)
@@ -36,7 +36,7 @@ class ValidationSamples:
         return len(self.order)
 
     def part(self, start: int, stop: int, cap: int | None) -> "ValidationSamples":
-        """Those of some spans, under a cap of their own."""
+        """Returns the samples of the spans from `start` to `stop`, at most `cap` of them."""
         return ValidationSamples(self.spans[start:stop], self._padding, cap, start)
 
     @property
@@ -48,7 +48,7 @@ class ValidationSamples:
         return any(span.corpus.example_lengths is not None for span in self.spans)
 
     def batch(self, numbers: Sequence[int]) -> Batch:
-        """The samples with these numbers. One past the end is a filler row with no counted target."""
+        """Returns the samples with these numbers. A number past the end gives a row of padding."""
         return self._padding.batch([self._row(int(number)) for number in numbers])
 
     def _row(self, number: int) -> Row:

@@ -18,7 +18,7 @@ from megadeep.errors import UserError
 class ShardPosition:
     content: Content
     cut: int
-    """The slots before it are trained on."""
+    """The first slot of the validation share. The slots before it are training data."""
     cut_token: int
     valid_share: float = 0.0
     parts: tuple[Content, ...] = ()
@@ -27,32 +27,32 @@ class ShardPosition:
     epoch: int = 0
     """The number that keys the present epoch's shuffle."""
     decks: tuple[Deck, ...] = ()
-    """Those that this epoch has begun. The slots outside their windows are unread."""
+    """The decks that this epoch has begun to read. The slots outside their windows are unread."""
     read: int = 0
-    """Slots, over all epochs."""
+    """How many slots have been read, over all epochs."""
     trained: tuple[tuple[int, int], ...] = ()
     """The ranges of tokens that samples were drawn from."""
 
 
 class PoolShare(NamedTuple):
-    """Consecutive shards that have their epochs together."""
+    """A pool, which is a number of consecutive shards that go through their epochs together."""
 
     shards: int
     share: str
-    """Of the samples, as an exact fraction."""
+    """The pool's share of the samples, as an exact fraction."""
 
 
 @dataclass(frozen=True)
 class DataSchedule:
     start: int
-    """The global sample number at which the shards stood at these positions: that of the last change."""
+    """The sample number at which the data last changed. `shards` holds the positions at that moment."""
     seed: int
     length: int
     overlap: int
     pools: tuple[PoolShare, ...]
     shards: tuple[ShardPosition, ...]
     absent: tuple[ShardPosition, ...] = ()
-    """Those that were trained on and then taken out of the data."""
+    """The shards that were trained on and then taken out of the data."""
 
     def deals_like(self, other: "DataSchedule") -> bool:
         def settings(schedule: DataSchedule) -> tuple[object, ...]:
@@ -90,7 +90,7 @@ def new_position(task: Task, cut: int, valid_share: float) -> ShardPosition:
 
 
 def pool_shares(weights: Sequence[float | None], shards: Sequence[int]) -> tuple[PoolShare, ...]:
-    """A source with a weight is a pool. Sources without are one pool together."""
+    """Groups the shards into pools: one for each weighted source, or one for all if there are no weights."""
     if not any(weights):
         return (PoolShare(sum(shards), "1"),)
     shares = Blend([weight for weight in weights if weight]).shares

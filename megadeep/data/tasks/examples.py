@@ -11,7 +11,7 @@ from megadeep.data.corpus import Corpus
 from megadeep.errors import UserError
 
 MAX_EXAMPLES = 2**25
-"""In one shard. Every rank reads their lengths."""
+"""The most examples in one shard. There is a limit because every rank reads all their lengths."""
 
 
 class ExamplePacking:

@@ -13,7 +13,7 @@ _REPLACED_SHARE = 0.1
 
 
 class Masking:
-    """The end, pad and mask tokens are never chosen or drawn as replacements: they steer attention."""
+    """Masks a sequence. The end, pad and mask tokens steer attention, so they are never chosen or drawn."""
 
     def __init__(self, rate: float, vocabulary: Vocabulary) -> None:
         assert vocabulary.mask_id is not None

@@ -1,4 +1,8 @@
-"""What every task has in common: a corpus as a line of slots, and the spans of it that a run reads."""
+"""The interface of a task, which makes samples from a corpus, and the spans of a corpus that a run reads.
+
+A slot is the unit in which a task counts its corpus: a token of text, a sentence pair that fits, a packed
+row of fine-tuning examples, or an item of a dataset object. The order of samples is computed in slots.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,7 +12,7 @@ from megadeep.data.corpus import Corpus
 
 
 class Task(Protocol):
-    """Makes samples of one corpus. A slot is a token, a sentence pair that fits, or a dataset's item."""
+    """Makes the samples of one corpus."""
 
     @property
     def corpus(self) -> Corpus: ...

@@ -11,7 +11,7 @@ from megadeep.errors import UserError
 def aligned_records(
     source: str, target: str, encoding: str | None, on_position: OnPosition
 ) -> Iterator[Record]:
-    """A blank or bad line takes its partner with it. `on_position` hears how much of both files is read."""
+    """Yields each pair of lines, or a bad record if either is bad. `on_position` gets the bytes read."""
     lines, last_filled = zip(*(_count(TextFile(path, encoding)) for path in (source, target)), strict=True)
     if max(last_filled) > min(lines):  # Blank lines after the end of the other file do not matter.
         raise UserError(
@@ -38,7 +38,7 @@ def _count(file: TextFile) -> tuple[int, int]:
 
 
 def _sentences(file: TextFile) -> Iterator[str | BadRecord]:
-    """Scraped sentences hold stray CRs, so a CR ends a line only in a file that starts with no LF."""
+    """Yields a file's lines. Scraped text has stray CRs, so CR ends a line only if the head has no LF."""
     _, head = file.head()
     if looks_binary(head):
         raise UserError(f"{file.path} holds {BINARY}")

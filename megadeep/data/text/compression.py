@@ -35,7 +35,7 @@ def decompressed(file: io.BufferedReader) -> Any:
 
 
 class _AllStreams(io.RawIOBase):
-    """`BZ2File` and `LZMAFile` take padding, or a damaged later stream, for the end of the file."""
+    """Reads every stream of a file. `BZ2File` and `LZMAFile` stop silently at padding or a damaged stream."""
 
     def __init__(self, file: io.BufferedReader, new_decompressor: Callable[[], Any]) -> None:
         self._file, self._new_decompressor, self._stream = file, new_decompressor, new_decompressor()

@@ -16,7 +16,7 @@ from megadeep.errors import UserError
 
 BLOCK_BYTES = 2**18
 MAX_RECORD_BYTES = 64 * 2**20
-"""Of a line or a Parquet value. A text file has no such limit, because it is read in parts."""
+"""The limit on a line or a Parquet value. A text file has no such limit, because it is read in parts."""
 MAX_JSON_BYTES = 256 * 2**20
 
 BAD_BYTES = "\udcff"
@@ -33,7 +33,7 @@ _MARKED_ENCODINGS = {
 }
 
 OnPosition = Callable[[int], None]
-"""Hears how many bytes on disk are read."""
+"""A progress callback, which is given the number of bytes read from the disk so far."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class TextFile:
                 self.line += block.count("\n")
 
     def lines(self, newline: str | None = None) -> Generator[str | None, None, None]:
-        """Each line with its end, or None for one over the limit, of which the rest is never held."""
+        """Yields each line with its line end. A line over the limit gives None, and is never held whole."""
         with self._text(newline) as (text, file):
             while line := text.readline(MAX_RECORD_BYTES + 2):
                 if self.line % 1024 == 0:

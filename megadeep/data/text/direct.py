@@ -25,7 +25,7 @@ from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.errors import UserError
 
 MAX_TEXT_SIZE = 256 * 2**20
-"""Bytes on disk, and tokens, of a source that is not prepared: every rank holds all of it in memory."""
+"""The most bytes, and the most tokens, in a source that is not prepared. Every rank holds it in memory."""
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ def _holds_documents(path: str, encoding: str | None) -> bool:
 
 
 def _check_mostly_text(found: Sequence[str], not_text: Sequence[str]) -> None:
-    """Otherwise a folder of another tool's shards would give only its README."""
+    """Refuses a folder of another tool's shards, of which only the README would be read as text."""
     foreign = {
         path: message
         for path in filter(os.path.isfile, not_text)
@@ -137,7 +137,7 @@ def _check_mostly_text(found: Sequence[str], not_text: Sequence[str]) -> None:
 
 
 def matching(pattern: str) -> list[str]:
-    """The leading folders that exist are taken as they are spelt: one may be called `data [v2]`."""
+    """Expands a glob. Leading folders that exist are taken literally, as one may be called `data [v2]`."""
     root = os.path.dirname(pattern)
     while root and not os.path.isdir(root):
         root = os.path.dirname(root)
@@ -157,7 +157,7 @@ def walk(folder: str) -> Iterator[str]:
 
 
 def plain_suffix(path: str) -> str:
-    """In lower case, and without that of the compression."""
+    """Returns a file's suffix in lower case, ignoring that of its compression: .jsonl for a.JSONL.gz."""
     stem, suffix = os.path.splitext(path.lower())
     return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
 

@@ -129,7 +129,7 @@ _TABLE_HEADER = re.compile(r'("?\w*"?[,;\t])*"?(text|source|target)"?([,;\t]"?\w
 
 
 def foreign_format(formats: Sequence[ForeignFormat], path: str, head: tuple[bytes, str]) -> str | None:
-    """A message on the file, if it is in one of `formats`. `head` is as `TextFile.head` gives it."""
+    """Returns an error message if the file is in one of `formats`. `head` comes from `TextFile.head`."""
     content, text = head
     binary = looks_binary(text) or BAD_BYTES in text[:-1]
     for what, remedy, start, suffix in formats:
@@ -141,7 +141,7 @@ def foreign_format(formats: Sequence[ForeignFormat], path: str, head: tuple[byte
 
 
 def records_in_text(path: str, suffix: str, head: str) -> str | None:
-    """A message on a file that is named like text, if it holds records and is not one document."""
+    """Returns an error message if a file that is named like text holds JSON lines or a table."""
     as_text = "to read it as one document, give --format text (data.format in training)"
     if _JSON_LINES.match(head):
         return f"{path} holds JSON lines, but is not named .jsonl; give --format jsonl, or, {as_text}"

@@ -14,7 +14,7 @@ from megadeep.errors import UserError
 
 JOB_CHARACTERS = 2**20
 CONTEXT_CHARACTERS = 256
-"""So much of the text around a place decides how it is tokenised."""
+"""How many characters on each side of a position are assumed to affect its tokens."""
 
 _JOB_DOCUMENTS = 4096
 
@@ -31,7 +31,7 @@ class Encoded:
     """
     empty_documents: int = 0
     special_tokens: Counter[str] = field(default_factory=Counter)
-    """How often each one was spelt out in the text, and became its id."""
+    """How often each special token was spelt out in the text, and became its id."""
 
 
 class Job(Protocol):
@@ -129,7 +129,7 @@ def in_parts(name: str, blocks: Iterable[str], encode: Encode) -> Iterator[tuple
 
 
 def encode_in_parts(text: str, encode: Encode) -> Tokens:
-    """The ids of a text of any length. At once, a tokenizer would take a hundred times its size."""
+    """Tokenises a long text in parts, because all at once would take a hundred times its size in memory."""
     if len(text) < JOB_CHARACTERS:
         return encode([text])[0]
     step = JOB_CHARACTERS // 4
@@ -139,7 +139,7 @@ def encode_in_parts(text: str, encode: Encode) -> Tokens:
 
 
 def without_end_tokens(ids: Tokens, end_id: int | None) -> Tokens:
-    """Text may already end with the end token, spelt out."""
+    """Strips trailing end tokens, which the text may have spelt out itself."""
     while len(ids) and ids.item(-1) == end_id:
         ids = ids[:-1]
     return ids

@@ -36,7 +36,7 @@ class ReadOptions:
     encoding: str | None = None
     skip_bad: bool = False
     format: Format | None = None
-    """Of every file. None: by its name."""
+    """The format of every file. If None, each file's name decides."""
     special_tokens: Literal["ids", "text"] = "ids"
     """What a special token that is spelt out in the text becomes."""
     examples: bool = False
@@ -69,7 +69,7 @@ def evident_keys(inputs: InputFiles, encoding: str | None = None) -> tuple[str, 
 
 
 def holds_examples(inputs: InputFiles, encoding: str | None, rather: bool) -> bool:
-    """Judged by the first record. If it also has `text` or a sentence pair, `rather` decides."""
+    """Whether the first record is a fine-tuning example. If it has `text` or a pair too, `rather` decides."""
     structured = next((file for file in inputs.files if file.format != "text"), None)
     found = first_keys(structured, encoding) if structured else set()
     ours, others = EXAMPLE_KEYS, (TEXT_KEYS, PAIR_KEYS)
@@ -88,9 +88,9 @@ class DocumentReader:
     def __init__(
         self, tokenizer: Tokenizer, options: ReadOptions, on_position: OnPosition = lambda position: None
     ) -> None:
-        """`on_position` hears how many bytes of all the files are read."""
+        """`on_position` is called with the number of bytes read so far, over all the files."""
         self.tokenizer = tokenizer.with_special_as_text() if options.special_tokens == "text" else tokenizer
-        """The one to encode the jobs with."""
+        """The tokenizer that the jobs must be encoded with."""
         self.dtype: np.dtype = (
             EXAMPLE_TYPE if options.examples else token_type_for(tokenizer.record.vocab_size)
         )
@@ -105,7 +105,7 @@ class DocumentReader:
 
     @property
     def remarks(self) -> list[str]:
-        """Lines for the log, on what the examples so far have lost by design."""
+        """Lines for the log about what was left out of the examples without being an error."""
         counts = self._renderer.remarks.items() if self._renderer else ()
         lines = [f"{what}: {count:,}" for what, count in counts]
         if self._unread_fields:

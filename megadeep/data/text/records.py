@@ -73,7 +73,7 @@ def records(
 def whole_records(
     file: InputFile, encoding: str | None, on_position: OnPosition, read: Callable[[dict[str, Any]], _Read]
 ) -> Iterator[_Read | BadRecord]:
-    """What `read` makes of each line or row. It raises ValueError for a bad one."""
+    """Yields `read(record)` for each line or row, or a `BadRecord` if `read` raises ValueError."""
 
     def tried(record: dict[str, Any] | str) -> _Read | str:
         try:
@@ -93,7 +93,7 @@ def whole_records(
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object, as null, every field that another in its column has."""
+    """Drops null fields at any depth. Parquet fills in a null for each field that only other rows have."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -137,7 +137,7 @@ def _json_texts(file: TextFile) -> Generator[str | None, None, None]:
 
 
 def _array_items(file: TextFile) -> Generator[str, None, None]:
-    """`file.line` is where the item begins. Only one is held at a time."""
+    """Yields the items of a JSON array one at a time, and sets `file.line` to where each begins."""
     text, at, before, file.line = "", 0, "[", 1
     with closing(replace(file).blocks()) as blocks:
         while not ((gap := _GAP.match(text, at)) and gap[1].endswith("]")):

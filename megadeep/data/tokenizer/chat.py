@@ -1,4 +1,4 @@
-"""Chat templates. They are strangers' Jinja, so they run in its sandbox."""
+"""Renders chat templates. They are untrusted Jinja code, so they run in Jinja's sandbox."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,19 +22,19 @@ _TODAY = datetime(2025, 1, 1)  # Every rank and every resume must get the same t
 @dataclass(frozen=True)
 class ChatTemplate:
     sources: dict[str, str]
-    """By name. Most tokenizers have only `default`."""
+    """The templates' Jinja sources, by name. Most tokenizers have only `default`."""
     tokens: dict[str, str]
     """The special tokens that it may name, such as `eos_token`."""
 
     def source_for(self, tools: Any) -> str:
-        """As `transformers` chooses. It raises ValueError."""
+        """Chooses a template as `transformers` does. Raises ValueError if none applies."""
         name = "tool_use" if tools is not None and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise ValueError(f"of the chat templates {sorted(self.sources)}, none is named 'default'")
         return self.sources[name]
 
     def check(self) -> None:
-        """Raises ValueError unless it is Jinja."""
+        """Raises ValueError if the default template is not valid Jinja."""
         try:
             _compiled(self.source_for(None))
         except jinja2.TemplateSyntaxError as error:
@@ -47,7 +47,7 @@ class ChatTemplate:
         prompting: bool = False,
         options: Any = None,
     ) -> str:
-        """As `transformers` does. `prompting` opens the assistant's next turn. It raises ValueError."""
+        """Renders a chat as `transformers` does, or raises ValueError. `prompting` opens the next turn."""
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompting}
         source, parts, size = self.source_for(tools), [], 0
         try:

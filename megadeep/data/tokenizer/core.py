@@ -39,7 +39,7 @@ _USUAL_MASK_TOKENS = ("<mask>", "[MASK]", "<MASK>", "<|mask|>")
 class TokenizerRecord:
     name: str
     fingerprint: str
-    """Of the content, whatever its name, path or file format."""
+    """A hash of the tokenizer's content, which does not depend on its name, path or file format."""
     vocab_size: int
     """The largest id plus one."""
     end_id: int | None
@@ -48,11 +48,11 @@ class TokenizerRecord:
     """The text of tokenizer.json. None for the byte tokenizer and an unknown one."""
     chat_template: str | None = field(default=None, repr=False, compare=False)
     special_tokens: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """By role, such as `bos_token`, as a Hugging Face folder names them."""
+    """The special tokens by role, such as `bos_token`, as a Hugging Face folder names them."""
     named_templates: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     """The chat templates besides the default one, such as `tool_use`."""
     start_id: int | None = None
-    """The token that comes before each text, if the tokenizer has one do so."""
+    """The token that the tokenizer puts before each text, if there is one."""
 
     @property
     def templates(self) -> dict[str, str]:
@@ -67,7 +67,7 @@ class TokenizerRecord:
         return replace(self, chat_template=templates.get("default"), named_templates=named)
 
     def chatting_as(self, other: "TokenizerRecord") -> "TokenizerRecord":
-        """With that one's chat templates, and the special tokens that they name."""
+        """Returns this record with `other`'s chat templates, and the special tokens that they name."""
         kept = self.templates if self.chat_template == other.chat_template else {}
         tokens = self.special_tokens | other.special_tokens
         return replace(self.with_templates(kept | other.templates), special_tokens=tokens)
@@ -79,7 +79,7 @@ class TokenizerRecord:
 
     @classmethod
     def unknown(cls, vocab_size: int) -> "TokenizerRecord":
-        """For ids that came with no word on the tokenizer that made them."""
+        """Returns the record for token ids whose tokenizer is not known."""
         return cls("unknown", "unknown", vocab_size, None)
 
 
@@ -114,7 +114,7 @@ class Tokenizer(ABC):
 
     @property
     def starts_documents(self) -> bool:
-        """Where one token is both, the end of a document is the start of the next."""
+        """Whether documents get a start token. If that is also the end token, the previous end serves."""
         return self.record.start_id not in (None, self.record.end_id)
 
     def with_start(self, ids: Tokens) -> Tokens:
@@ -180,7 +180,7 @@ class LibraryTokenizer(Tokenizer):
     """Any tokenizer of the `tokenizers` library."""
 
     def __init__(self, name: str, definition: dict[str, Any], end_tokens: Sequence[str]) -> None:
-        """Documents end with the first of `end_tokens` that is special, or else in the vocabulary."""
+        """The end token is the first of `end_tokens` that is special, or else the first in the vocabulary."""
         definition = definition | {"padding": None, "truncation": None}
         if definition["model"].get("dropout"):
             # BPE dropout would give other ids on every rank and every run.

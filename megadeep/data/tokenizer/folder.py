@@ -1,4 +1,4 @@
-"""What a Hugging Face folder says of its tokenizer besides tokenizer.json, read as `transformers` 5 reads it.
+"""Reads the files beside a Hugging Face folder's tokenizer.json, in the way that `transformers` 5 does.
 
 `transformers` itself cannot be a dependency: it would replace `tokenizers` 1 by a far slower version.
 """
@@ -19,12 +19,12 @@ FILES = [
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
     *("chat_template.jinja", f"{_NAMED_TEMPLATES}/*.jinja"),
 ]
-"""All that may bear on a tokenizer."""
+"""Every file of a folder that may affect its tokenizer."""
 _UNNAMED_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# Of the models that can be imported. Their classes take only the vocabulary and the merges from the files.
+# The tokenizer class of each importable model. These take only the vocabulary and the merges from the files.
 _CLASS_OF_MODEL = {
     None: None,
     "llama": None,
@@ -51,12 +51,12 @@ class Folder:
 
     @cached_property
     def named_class(self) -> str | None:
-        """Without `Tokenizer` and `Fast`."""
+        """The tokenizer class that the folder names, without its suffixes `Tokenizer` and `Fast`."""
         named = self.settings.get("tokenizer_class") or self._object("config.json").get("tokenizer_class")
         return str(named).removesuffix("Fast").removesuffix("Tokenizer") if named else None
 
     def templates(self) -> dict[str, str]:
-        """By name. Files replace all that tokenizer_config.json has."""
+        """Returns the chat templates by name. Any .jinja files replace those of tokenizer_config.json."""
         files = {file.stem: file for file in sorted((self.path / _NAMED_TEMPLATES).glob("*.jinja"))}
         if (default := self.path / "chat_template.jinja").exists():
             files["default"] = default
@@ -105,7 +105,10 @@ class Folder:
         return {"model": model, "normalizer": {"type": "NFC"}, "pre_tokenizer": splitters}
 
     def _special_tokens(self, usual: dict[str, str]) -> tuple[dict[str, Part], list[Part]]:
-        """Those with a role, and the others. A folder that lists its added tokens has no older files read."""
+        """Returns the special tokens that have a role, and those that have none.
+
+        special_tokens_map.json is ignored if tokenizer_config.json lists the added tokens.
+        """
         older = {} if "added_tokens_decoder" in self.settings else self._object("special_tokens_map.json")
         settings = dict.fromkeys(_ROLES) | usual | self.settings | older
         named = {key: value for key, value in settings.items() if key.endswith("_token")}
@@ -141,7 +144,7 @@ class Folder:
 
 
 def _entry(token: str | Part, special: bool = True) -> Part:
-    """As tokenizer.json lists an added token."""
+    """Returns a token in the form in which tokenizer.json lists an added token."""
     given = {"content": token} if isinstance(token, str) else token
     special = special or bool(given.get("special"))
     flags = {"normalized": not special} | {flag: bool(given[flag]) for flag in _FLAGS if flag in given}

@@ -7,7 +7,7 @@ from typing import Any
 Part = dict[str, Any]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 END_TOKEN_KEY, START_TOKEN_KEY = "megadeep_end_token", "megadeep_start_token"
-"""Under "model", where every version of the library passes over a key that it does not know."""
+"""Our keys in tokenizer.json. They go under "model", where every version of the library ignores them."""
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -22,7 +22,7 @@ def first_format(model: Part, special: dict[str, int], **parts: Part) -> Part:
 
 
 def bytes_in_first_format(special: dict[str, int]) -> Part:
-    """Each byte's id is its value. It is spelt as in GPT-2, where the unprintable ones move past 255."""
+    """Builds a tokenizer.json for bytes. A byte's id is its value, and its spelling is GPT-2's."""
     printable = [byte for byte in range(33, 256) if not 127 <= byte <= 160 and byte != 173]
     moved = [byte for byte in range(256) if byte not in printable]
     vocab = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(moved)}
@@ -37,13 +37,13 @@ def gpt2_in_first_format(vocab: dict[str, int], merges: list[tuple[str, str]], s
 
 
 def with_model_keys(definition: str, keys: dict[str, str]) -> str:
-    """Edits the text, because parsing and writing a large vocabulary is slow."""
+    """Adds keys under "model" by editing the text, because parsing a large vocabulary is slow."""
     entry = "".join(f'"{key}":{json.dumps(value)},' for key, value in keys.items())
     return re.sub(r'"model":\s*\{', lambda start: start[0] + entry, definition, count=1)
 
 
 def without_special_pieces(definition: Part) -> Part:
-    """A Unigram model would find special tokens in text by itself, so they get spellings that no text has."""
+    """Respells a Unigram model's special tokens, which it would otherwise match in ordinary text."""
     if definition["model"].get("type") != "Unigram":
         return definition
     added = definition["added_tokens"]

@@ -7,7 +7,7 @@ from megadeep.errors import UserError
 
 
 def download(name: str, patterns: list[str], failure: str, with_progress: bool = False) -> Path:
-    """The cache's folder with the repository's files that match. `failure` follows the name in an error."""
+    """Downloads the matching files and returns their folder. In an error, `failure` follows the name."""
     try:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import tqdm

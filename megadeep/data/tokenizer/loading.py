@@ -64,9 +64,9 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
 
 
 def trained_tokenizer(name: str, trained: TokenizerRecord) -> Tokenizer:
-    """The tokenizer that weights were `trained` with if `name` is that one, and otherwise the one it names.
+    """Loads the tokenizer `name` for weights that were trained with the tokenizer `trained`.
 
-    The weights know their own start, end and chat template, whatever the files say today.
+    If the two are the same, the stored start token, end token and chat template override those of the files.
     """
     try:
         named = load_tokenizer(name)
@@ -88,7 +88,7 @@ def trained_tokenizer(name: str, trained: TokenizerRecord) -> Tokenizer:
 
 
 def use_chat_template(tokenizer: Tokenizer, path: str) -> None:
-    """Replaces all the tokenizer's own by that in a Jinja file."""
+    """Replaces all of the tokenizer's chat templates with the one in a Jinja file."""
     if path.lower().endswith(".json"):
         raise UserError(f"{path} is JSON; save the text of its chat_template as a .jinja file")
     record = tokenizer.record
@@ -125,7 +125,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _own_file(path: Path) -> Path:
-    """The file to read. In a folder that has neither of ours, it is the tokenizer.json that it lacks."""
+    """Returns a folder's tokenizer.json or vocab.json. If it has neither, returns the former's path."""
     if not path.is_dir():
         return path
     if not has_tokenizer(path):
@@ -159,7 +159,7 @@ def _by_transformers(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
 def _start_id(
     tokenizer: LibraryTokenizer, definition: dict[str, Any], folder: Folder | None, roles: dict[str, str]
 ) -> int | None:
-    """A decoder's tokenizer puts one token before a text. An encoder's frames it, which training does not."""
+    """Finds the start token. An encoder's tokens on both sides of a text, such as [CLS], do not count."""
     spelt = definition["model"].get(START_TOKEN_KEY)
     if spelt is None and folder and folder.settings:
         before, after = tokenizer.framing()
@@ -171,7 +171,7 @@ def _start_id(
 
 
 def _bare_fingerprint(name: str) -> str | None:
-    """That of a folder's own file, without what the other files add to it."""
+    """Returns the fingerprint of a tokenizer's main file, without what the folder's other files add."""
     with suppress(UserError, ValueError):
         if name != BYTE_TOKENIZER:
             file = _own_file(Path(name) if os.path.isabs(name) else _download(name))
@@ -228,7 +228,7 @@ def _read_merges(vocab_file: Path, vocab: dict[str, int]) -> list[tuple[str, str
 
 
 def _recorded(file: Path, record: TokenizerRecord) -> TokenizerRecord:
-    """A copy in a prepared dataset or a checkpoint has the start, the end and the chat templates of that."""
+    """Returns the record that a dataset or a checkpoint keeps beside this file, or else `record`."""
     is_prefixed = file.name.endswith(".tokenizer.json")
     beside = file.name.removesuffix("tokenizer.json") + "meta.json" if is_prefixed else "manifest.json"
     with suppress(UserError, KeyError, TypeError, AttributeError):  # There is none, or another program's.

@@ -1,4 +1,4 @@
-"""The settings of an imported model that its export carries on: all that the run has no say in."""
+"""Passes an imported model's settings on to its export, except for those that the run decides."""
 
 import re
 from typing import Any
@@ -19,7 +19,10 @@ _LOCAL_PATH = re.compile(r"(/[\w.-]+/|~/|\.\.?/|[A-Za-z]:\\)[\w.]")
 
 
 def carried_files(config: Json, generation_config: Json, tokenizer_config: Json) -> Imported:
-    """Without a generation_config.json, `transformers` generates by the ids in config.json."""
+    """Selects the source's settings that checkpoints keep.
+
+    If there is no generation_config.json, `transformers` generates with the token ids in config.json.
+    """
     generation = generation_config or {key: config[key] for key in _TOKEN_IDS if key in config}
     kept = _kept(config)
     if config.get("model_type") == "mistral":
@@ -34,7 +37,7 @@ def carried_config(ours: Json, imported: Imported, spec: ModelSpec) -> Json:
     is_mistral = (theirs.get("model_type"), ours["model_type"]) == ("mistral", "llama")
     if is_mistral and spec.context <= (
         window or spec.context
-    ):  # A Llama with a window that training never met.
+    ):  # It is still a Mistral if its context is no longer than its sliding window.
         ours = {key: value for key, value in ours.items() if not key.endswith("_bias")}
         longest = max(spec.context, theirs.get("max_position_embeddings", 0))
         ours |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
@@ -51,7 +54,10 @@ def carried_generation(imported: Imported, stop_ids: list[int], spec: ModelSpec)
 
 
 def carried_tokenizer(ours: Json, imported: Imported) -> Json:
-    """Its class has defaults of its own, so of ours only what says how training read text is added."""
+    """Merges our tokenizer settings into the source's.
+
+    The source's class has defaults of its own, so only our settings that affected training are added.
+    """
     theirs = imported.tokenizer_config
     of_training = "_token", "chat_template", "split_special_tokens"
     own = {key: value for key, value in ours.items() if key.endswith(of_training)}

@@ -1,4 +1,4 @@
-"""The exported files, run as the plain Transformer that their config describes, against the checkpoint.
+"""Checks an export by running its files as a plain Transformer, and comparing with the checkpoint.
 
 It knows nothing of α, and needs no `transformers`.
 """
@@ -22,7 +22,10 @@ _TOKENS = 32
 
 @torch.no_grad()
 def logit_error(checkpoint: Checkpoint, folder: Path) -> float:
-    """The largest difference, over the largest logit or 1. It holds one copy of the model at a time."""
+    """Returns the largest difference in logits, divided by the largest logit if that is above 1.
+
+    It holds only one copy of the model at a time.
+    """
     spec = checkpoint.manifest.spec
     shape = len(spec.config.stacks), 1, min(_TOKENS, spec.seq_len)
     inputs = torch.randint(spec.vocabulary.size, shape, generator=torch.Generator().manual_seed(0))

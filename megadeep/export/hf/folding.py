@@ -1,4 +1,4 @@
-"""Each Hugging Face tensor, as a recipe on one of the checkpoint's.
+"""Says how to compute each Hugging Face tensor from one of the checkpoint's tensors.
 
 A norm ignores the scale of its input, but for eps. So the exported stream is ours times a factor, which
 absorbs α, and the difference between our eps and the one that OPT and BART have built in.
@@ -37,7 +37,7 @@ def folds_embed_norm(config: ModelConfig, model_type: str) -> bool:
 
 
 def renamed(checkpoint: Checkpoint, model_type: str) -> dict[str, Recipe]:
-    """For a class that has our own equations."""
+    """Returns the tensors for a class that computes what our model does, so that only the names change."""
     config = checkpoint.manifest.spec.config
     ours = {name: _scaled(checkpoint, name, 1) for name in checkpoint.manifest.tensors}
     if folds_embed_norm(config, model_type):  # With rotary positions, its result depends on the token alone.
@@ -73,7 +73,7 @@ def folded(checkpoint: Checkpoint) -> dict[str, Recipe]:
 
 
 class Scales:
-    """The factor on each of our tensors in an export."""
+    """The factors by which an export multiplies our tensors, to fold α and eps into them."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self.config = spec, (config := spec.config)
@@ -127,7 +127,9 @@ class BertHead(NamedTuple):
 
 
 def bert_head(spec: ModelSpec) -> BertHead:
-    """BERT's head normalises a second time, which all but cancels eps.
+    """Returns the factors that make BERT's two last norms act like our one.
+
+    BERT's head normalises a second time, which all but cancels eps.
 
     At the usual eps a gain makes up for that. At a larger one the last sum shrinks until the two norms
     together are exactly ours, though that sublayer's weights are then awkward to fine-tune.
@@ -143,7 +145,11 @@ def bert_shift(config: ModelConfig) -> int:
 
 
 def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
-    """BERT's head is dense, activation, norm. A shift keeps the activation linear; the norm removes it."""
+    """Makes up the tensors that BERT has and we lack.
+
+    Its head is a dense layer, an activation and a norm. A large bias keeps the activation linear, and the
+    norm removes that bias again.
+    """
     config = spec.config
     hidden, ids = (config.hidden,), (spec.vocabulary.size,)
     ours = f"encoder.layers.{config.layers - 1}.ffn_norm"

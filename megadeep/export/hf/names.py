@@ -52,7 +52,7 @@ POSITION_OFFSET = {"decoder": 2, "encoder": 0, "encoder-decoder": 2}
 
 
 def hf_module(arch: Arch, ours: str) -> str:
-    """`ours` is a tensor's name without its `.weight` or `.bias`."""
+    """Returns OPT's, BERT's or BART's name for `ours`, a tensor's name without `.weight` or `.bias`."""
     if ours in _OUTSIDE_LAYERS[arch]:
         return _OUTSIDE_LAYERS[arch][ours]
     stack, _, number, part = ours.split(".", 3)

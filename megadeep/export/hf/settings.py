@@ -1,4 +1,4 @@
-"""config.json and generation_config.json."""
+"""Builds an export's config.json and generation_config.json."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _TASKS = {"decoder": "CausalLM", "encoder": "MaskedLM", "encoder-decoder": "Seq2
 
 
 def model_settings(spec: ModelSpec, stock: StockClass | None, dtype: torch.dtype) -> dict[str, Any]:
-    """Without a `stock` class, those of our own modelling file."""
+    """Returns config.json for a `stock` class, or for our own modelling file if `stock` is None."""
     config = spec.config
     if stock is None:
         own = _custom(spec)

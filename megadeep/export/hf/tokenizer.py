@@ -1,4 +1,4 @@
-"""tokenizer.json and tokenizer_config.json."""
+"""Builds an export's tokenizer.json and tokenizer_config.json."""
 
 import json
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def tokenizer_files(
 
 
 def templates_of(record: TokenizerRecord) -> dict[str, Any]:
-    """As tokenizer_config.json holds them."""
+    """Returns the chat templates in the form in which tokenizer_config.json holds them."""
     listed = [{"name": name, "template": source} for name, source in record.templates.items()]
     return {"chat_template": listed if record.named_templates else record.chat_template} if listed else {}
 
@@ -73,12 +73,12 @@ def _definition(tokenizer: Tokenizer, warn: Callable[[str], None]) -> Part:
             return older
     except ValueError:
         pass
-    warn("this tokenizer has no equal in the older format, so loading it needs tokenizers 1.0 or newer")
+    warn("this tokenizer cannot be written in the older format, so loading it needs tokenizers 1.0 or newer")
     return stored
 
 
 def _fit_the_mask(definition: Part, tokenizer: Tokenizer, mask_id: int) -> None:
-    """In training a mask replaces a word with its space, and changes none of the ids around it."""
+    """Sets the mask token's flags so that it replaces a word and the space before it, as in training."""
     one, two, three = (ids.tolist() for ids in tokenizer.encode(["a", "a a", "a a a"]))
     entry = next(token for token in definition["added_tokens"] if token["id"] == mask_id)
     for flags in ({}, {"lstrip": True}, {"normalized": True}):

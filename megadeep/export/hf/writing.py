@@ -1,4 +1,4 @@
-"""A checkpoint as a Hugging Face folder."""
+"""Writes a checkpoint as a Hugging Face folder."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +32,10 @@ def export_hf(
     warn: Callable[[str], None],
     custom_code: bool = False,
 ) -> str:
-    """Returns a line on what was written and checked. `custom_code` is used if a stock class lacks a part."""
+    """Writes the folder `out`, and returns a line that says what was written and checked.
+
+    `custom_code` allows our own modelling file, which is used only if no stock class fits exactly.
+    """
     spec = checkpoint.manifest.spec
     if classes := spec.config.own_classes:
         raise UserError(
@@ -50,7 +53,10 @@ def export_hf(
     files = _json_files(checkpoint, stock, dtype, warn)
     settings = files["config.json"]
     if not spec.config.attend_across_documents:
-        warn("the exported model attends across end tokens, unlike this one; give it one document a row")
+        warn(
+            "the exported model attends across end tokens, although this one was trained not to; "
+            "give it one document in each sequence"
+        )
     folds = stock is not None and spec.config.positions == "learned"
     tensors = folded(checkpoint) if folds else renamed(checkpoint, settings["model_type"])
     with new_folder(out) as folder:
@@ -101,7 +107,7 @@ def _check(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> str:
     if not error <= _ALLOWED_ERROR[dtype]:
         advice = "try --dtype fp32, or " if dtype != torch.float32 else ""
         raise RunError(
-            f"the exported logits are off by {error:.2g} of the largest, so nothing was written; "
+            f"the exported logits are off by {error:.2g} of the largest logit, so nothing was written; "
             f"{advice}use --no-check to write it all the same"
         )
-    return f"logits match the checkpoint's to {error:.1g} of the largest"
+    return f"logits match the checkpoint's to {error:.1g} of the largest logit"
