@@ -22,6 +22,7 @@ VERSION_2, VERSION_3 = VERSION_1.with_name("v2"), VERSION_1.with_name("v3")
 LOSSES = [6.304484, 5.805023, 5.821849, 6.02219, 5.947067, 5.863156]
 LOSSES_2 = [5.4238095, 5.452748, 5.3749953, 5.216015]
 MUON_LOSSES = [5.272441, 4.989349, 4.888566]
+OWN_LOSSES = [5.752732, 5.492662, 5.430459]
 PHASED_LOSSES = [6.205549, 5.667896, 5.712627, 5.708725, 5.317809, 5.318491, 5.147324]
 LOSSES_3 = [6.568902, 6.635855, 6.34985, 5.341542, 5.866268, 5.484312, 5.283142]
 GROWN_LOSSES = [5.708725, 5.298464, 5.280768]
@@ -69,6 +70,14 @@ def test_a_version_2_muon_run_goes_on_with_the_momentum_of_its_two_data_ranks(tm
     folder = shutil.copytree(VERSION_2 / "muon", tmp_path / "muon")
     in_a_process(_resume, folder / "config.yaml", [f"data.train={VERSION_1 / 'squares'}", "parallel.data=1"])
     assert column(folder, "loss")[3:] == pytest.approx(MUON_LOSSES, rel=1e-5)
+
+
+def test_a_version_2_run_goes_on_training_a_users_3_d_weight_at_a_vectors_rate(tmp_path):
+    folder = shutil.copytree(VERSION_2 / "own", tmp_path / "own")
+    for last in (4, 6):  # The second start reads what this release has saved.
+        words = [f"data.train={VERSION_1 / 'squares'}", f"train.stop_after={last}"]
+        in_a_process(_command_in, tmp_path, str(folder / "config.yaml"), words)
+    assert column(folder, "loss")[3:] == pytest.approx(OWN_LOSSES, rel=1e-5)
 
 
 def _command_in(folder, config, words):

@@ -69,7 +69,7 @@ class TextGenerator:
             if max(map(len, windows)) > spec.context:
                 half = (spec.context + 1) // 2
                 windows, cache = [ids[-half:] if len(ids) > spec.context else ids for ids in windows], None
-            if cached and cache is None and not spec.config.own_classes:  # Those read whole sequences.
+            if cached and cache is None and self._can_cache():
                 cache = self._new_cache(windows, left)
             logits = self._next_logits(windows, source, cache)
             logits[:, textless] = -torch.inf
@@ -81,6 +81,12 @@ class TextGenerator:
                         del generators[number]
             if not generators:
                 return
+
+    def _can_cache(self) -> bool:
+        """A user's branch reads whole sequences, and the cache keeps one call of each attention."""
+        rule = self.spec.traces.rule
+        calls = {trace.branch_calls for _, trace in rule.traces} if rule else {1}
+        return not self.spec.config.own_branches and calls == {1}
 
     def _new_cache(self, windows: list[list[int]], tokens_left: int) -> Cache:
         longest = max(map(len, windows))

@@ -1,14 +1,19 @@
 """Users' layers, sound and unsound."""
 
 import random
-import runpy
+import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 from torch import nn
 
-_EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/own_layers.py"))
-GatedAttention, ConvFeedForward = _EXAMPLE["GatedAttention"], _EXAMPLE["ConvFeedForward"]
+import megadeep
+
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+GatedAttention = resolve_name("own_layers:GatedAttention")
+ConvFeedForward = resolve_name("own_layers:ConvFeedForward")
+Gated, Sparse = resolve_name("gated_rule:Gated"), resolve_name("sparse_layer:Sparse")
 
 
 class Plain(nn.Sequential):
@@ -79,3 +84,44 @@ class Bare(nn.Module):
 
     def forward(self, x):
         return x @ self.matrix
+
+
+class SwiGlu(nn.Module):
+    """The built-in feed-forward of `recommended`, under names that say nothing but which one is the gate."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.first = nn.Linear(config.hidden, config.ffn_width, bias=config.bias)
+        self.gate = nn.Linear(config.hidden, config.ffn_width, bias=config.bias)
+        self.last = nn.Linear(config.ffn_width, config.hidden, bias=config.bias)
+
+    def forward(self, x):
+        return self.last(nn.functional.silu(self.gate(x)) * self.first(x))
+
+
+class Experts(nn.Module):
+    """Top-1 routing over stacked weights, with a balance loss for each sequence."""
+
+    def __init__(self, config):
+        super().__init__()
+        count = config.options.get("experts", 3)
+        self.router = nn.Linear(config.hidden, count, bias=False)
+        self.a = nn.Parameter(0.2 * torch.randn(count, config.hidden, 20))
+        self.b = nn.Parameter(0.2 * torch.randn(count, 20, config.hidden))
+
+    def forward(self, x):
+        shares = self.router(x).softmax(dim=-1)
+        megadeep.add_loss("balance", shares.mean(dim=1).square().sum(dim=-1))
+        (share, chosen), out = shares.max(dim=-1), torch.zeros_like(x)
+        for number in range(len(self.a)):
+            taken = chosen == number
+            out[taken] = (x[taken] @ self.a[number]).tanh() @ self.b[number]
+        return out * share[..., None]
+
+
+def _adding(name, values):
+    _plain_but(name, run=lambda self, x, out: (megadeep.add_loss("term", values(out)), out)[1])
+
+
+_adding("Scalar", lambda out: out.mean())
+_adding("Pooled", lambda out: (out - out.mean(dim=0)).square().mean(dim=(1, 2)))

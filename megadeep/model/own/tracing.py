@@ -83,11 +83,12 @@ class Tracer(TorchDispatchMode):
         self._alive += inputs + outputs
         if func.is_view or not outputs:
             return result
-        values = [self.weights.get(_storage(each)) for each in inputs if each.is_floating_point()]
+        read = [_storage(each) for each in inputs if each.is_floating_point()]  # Indices carry no scale.
+        values = [self.weights.get(storage) for storage in read]
         if values and None not in values:
             self.weights |= dict.fromkeys(map(_storage, outputs), _NONE.union(*filter(None, values)))
             return result
-        latest = _NONE.union(*(self.latest[_storage(each)] for each in inputs))
+        latest = _NONE.union(*(self.latest[storage] for storage in read))
         passed = self._count(func.overloadpacket.__name__, args, inputs, outputs)
         for path in passed:
             self.reads[path] |= latest
