@@ -59,6 +59,7 @@ struct CrossEntropy {
     kSummarise,      // logits to this rank's `summaries`
     kCombine,        // all ranks' `summaries` to `log_sums` and `losses`
     kDifferentiate,  // overwrites the logits with their gradient, given the losses' in `losses`
+                     // and, unless `summaries` is null, that of `log_sums` in it
   };
   enum Summary : int { kLogSum, kSum, kPicked, kSummaries };
 
@@ -70,7 +71,7 @@ struct CrossEntropy {
   float label_smoothing, z_loss;
   void* logits;
   const int64_t* targets;
-  float* summaries;  // [ranks][kSummaries][rows]
+  float* summaries;  // [ranks][kSummaries][rows], or [rows] in kDifferentiate
   float *log_sums, *losses;
 };
 

@@ -104,7 +104,8 @@ struct LogitGradient {
 
 MEGADEEP_INLINE LogitGradient logit_gradient(const CrossEntropy& call, int64_t row) {
   const float grad = call.losses[row];
-  return {grad * (1.0f + 2.0f * call.z_loss * call.log_sums[row]),
+  const float of_share = grad * (1.0f + 2.0f * call.z_loss * call.log_sums[row]);
+  return {call.summaries ? of_share + call.summaries[row] : of_share,
           grad * call.label_smoothing / float(call.vocabulary), grad * (1.0f - call.label_smoothing)};
 }
 

@@ -78,17 +78,22 @@ class TrainConfig(Section):
     label_smoothing: Decay = Field(0.0, description="Share of each target spread over the vocabulary.")
     z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")
     loss_class: ClassName | None = Field(
-        None, description="Your own `megadeep.Loss`, as `package.module:Class`; null: the cross-entropy."
+        None,
+        description="[Your own `megadeep.Loss`](python.md#a-loss-of-your-own), as `package.module:Class`; "
+        "null: the cross-entropy.",
     )
     freeze: tuple[Text, ...] = Field(
         (),
         description="Tensors that do not train, as globs over whole names, such as `decoder.layers.[0-3].*`.",
     )
-    benchmarks: dict[Text, UserPath] = Field(
+    benchmarks: dict[Annotated[Text, Field(min_length=1)], UserPath] = Field(
         default_factory=dict,
-        description="Multiple-choice JSONL files by name, scored at each validation as `benchmark/NAME`.",
+        description="[Multiple-choice JSONL files](python.md#benchmarks) by name, scored at each validation "
+        "and logged as `benchmark/NAME`.",
     )
-    eval_every: NonNegative = Field(0, description="Steps between validation losses; 0: at the end only.")
+    eval_every: NonNegative = Field(
+        0, description="Steps between validations, with their benchmarks; 0: at the end only."
+    )
     stop_after: NonNegative | None = Field(
         None, description="Save and exit 0 once this step is done; the schedule still spans the whole run."
     )

@@ -1,7 +1,7 @@
 """A model's loss on any layout, for training and for `megadeep eval`."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megadeep.engine import messages
 from megadeep.engine.links import Links
-from megadeep.model.stage import MicroBatch, Stage
+from megadeep.model.stage import Inputs, MicroBatch, Stage
 from megadeep.parallel.mesh import Mesh
 from megadeep.schedules.schedule import Schedule
 from megadeep.schedules.transfers import Transfer, evaluation_program
@@ -55,27 +55,41 @@ class Evaluator:
         """
         stage, links, batches = self.stage, self.links, iter(batches)
         totals = self._new_totals()
-        at_once = _ROUND_PER_RANK * self.schedule.ranks
-        for first in range(0, count, at_once):
-            size = min(at_once, count - first)
+        for size in map(len, self.rounds(count)):
             read = list(islice(batches, size)) if links.place == 0 or stage.plans[-1].last else []
             shared, targets = links.load([(messages.pack(inputs), wanted) for inputs, wanted in read], size)
-            for each in evaluation_program(self.schedule, links.place, size):
-                if isinstance(each, Transfer):
-                    links.begin(each)
-                    continue
-                inputs = messages.unpack(shared[each.micro_batch], self.shape[1], dropout)
-                stream = stage(inputs, links.take(each), each.chunk)
-                if stage.plans[each.chunk].last:
-                    wanted = targets[each.micro_batch].flatten()
-                    add_losses(totals, stage, stage.head.cross_entropy(stream, wanted), wanted)
-                else:
-                    links.put(each, stream)
-                on_progress()
+            inputs = [messages.unpack(message, self.shape[1], dropout) for message in shared]
+            for index, stream in self.last_streams(inputs, on_progress):
+                wanted = targets[index].flatten()
+                add_losses(totals, stage, stage.head.cross_entropy(stream, wanted), wanted)
         links.finish()
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
         return loss, int(tokens)
+
+    def rounds(self, count: int) -> list[range]:
+        """Divides `count` micro-batches into the groups that are on the device at one time."""
+        at_once = _ROUND_PER_RANK * self.schedule.ranks
+        return [range(first, min(first + at_once, count)) for first in range(0, count, at_once)]
+
+    def last_streams(
+        self, inputs: Sequence[Inputs], on_progress: Callable[[], None]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Runs this rank's forward passes and transfers for one round. Every rank must exhaust it.
+
+        On the last stage's rank, it yields each micro-batch's index and the stream that the head reads.
+        """
+        stage, links = self.stage, self.links
+        for each in evaluation_program(self.schedule, links.place, len(inputs)):
+            if isinstance(each, Transfer):
+                links.begin(each)
+                continue
+            stream = stage(inputs[each.micro_batch], links.take(each), each.chunk)
+            if stage.plans[each.chunk].last:
+                yield each.micro_batch, stream
+            else:
+                links.put(each, stream)
+            on_progress()
 
     def _new_totals(self) -> Tensor:
         return torch.zeros(2, dtype=torch.float64, device=self.links.device)

@@ -49,7 +49,7 @@ class Links:
         Only the ranks of the first and the last stage need `batches`. The inputs go down the line at once.
         """
         if self.place == 0:
-            inputs = self._on_device([message for message, _ in batches])
+            inputs = self.on_device([message for message, _ in batches])
         else:
             (sequences, length), stacks = self.shape, len(self.stage.spec.config.stacks)
             inputs = torch.empty(count, sequences, 1 + length * stacks, dtype=torch.int64, device=self.device)
@@ -58,7 +58,7 @@ class Links:
             self._send(inputs, self.place + 1)
         if not self.stage.plans[-1].last:
             return inputs.unbind(), ()
-        return inputs.unbind(), self._on_device([targets for _, targets in batches]).unbind()
+        return inputs.unbind(), self.on_device([targets for _, targets in batches]).unbind()
 
     def put(self, source: Pass, result: Tensor | None) -> None:
         """Keeps a pass's result, if it has one, for its transfer."""
@@ -101,8 +101,8 @@ class Links:
         while self._sends:
             _wait(self._sends.popleft()[1])
 
-    def _on_device(self, parts: list[Tensor]) -> Tensor:
-        """Stacked. A copy from memory that is not pinned would hold the host until the GPU has caught up."""
+    def on_device(self, parts: list[Tensor]) -> Tensor:
+        """Stacks and copies the parts from pinned memory, so that the host need not wait for the GPU."""
         stacked = torch.stack(parts)
         return (
             stacked.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else stacked

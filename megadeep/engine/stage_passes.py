@@ -5,6 +5,7 @@ from torch import Tensor
 from megadeep.config.training import TrainConfig
 from megadeep.engine import messages
 from megadeep.engine.evaluation import add_losses
+from megadeep.model.own.loss_class import LossClass, OwnLoss
 from megadeep.model.stage import Stage
 from megadeep.ops.deferral import Deferred, catch_up
 from megadeep.schedules.schedule import Schedule
@@ -17,6 +18,10 @@ class StagePasses:
         """The last stage adds its loss and its counted tokens to `totals`."""
         self.stage, self.train, self.totals, self.defers_weights = stage, train, totals, defers_weights
         self.loss_weight = 1.0
+        self._own_loss = None
+        if train.loss_class and stage.plans[-1].last:
+            own = LossClass.of(train.loss_class, stage.spec.config, stage.spec.vocabulary.size)
+            self._own_loss = OwnLoss(own, train, stage.head)
         self._ends: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}  # of each autograd graph
         self._deferred: dict[tuple[int, int], Deferred] = {}
 
@@ -45,8 +50,11 @@ class StagePasses:
         catch_up(self._deferred.pop((chunk, micro_batch)))
 
     def _loss(self, stream: Tensor, targets: Tensor) -> Tensor:
-        penalties = self.train.label_smoothing, self.train.z_loss
-        losses = self.stage.head.cross_entropy(stream, targets.flatten(), *penalties)
+        if self._own_loss is None:
+            penalties = self.train.label_smoothing, self.train.z_loss
+            losses = self.stage.head.cross_entropy(stream, targets.flatten(), *penalties)
+        else:
+            losses = self._own_loss(stream, targets.flatten())
         add_losses(self.totals, self.stage, losses, targets)
         return losses.sum() * self.loss_weight
 

@@ -44,13 +44,25 @@ class CrossEntropy:
         return log_sums, losses.where(targets >= 0, 0.0)
 
     def differentiate(
-        self, logits: Tensor, targets: Tensor, log_sums: Tensor, grad: Tensor, objective: Objective
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        log_sums: Tensor,
+        grad: Tensor,
+        objective: Objective,
+        log_sums_grad: Tensor | None = None,
     ) -> Tensor:
-        """Overwrites the logits with their gradient, given that of the losses."""
+        """Overwrites the logits with their gradient, given that of the losses and, optionally, of `log_sums`.
+
+        A row with a negative target gets zeros, whatever those two hold.
+        """
         ids, vocabulary, smoothing, z_loss = objective
         (columns, held), grad = find_ids(targets, ids), grad.where(targets >= 0, 0.0)
+        of_softmax = grad * (1 + 2 * z_loss * log_sums)
+        if log_sums_grad is not None:
+            of_softmax += log_sums_grad.where(targets >= 0, 0.0)
         terms = (
-            grad * (1 + 2 * z_loss * log_sums),
+            of_softmax,
             grad * (-smoothing / vocabulary),
             grad * held * (smoothing - 1),
         )

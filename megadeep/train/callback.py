@@ -15,48 +15,65 @@ States = dict[str, dict[str, Any]]  # of callbacks, by their names
 
 
 class Callback:
-    """Override the hooks that you need. Each runs on every rank, at the same point of the same step."""
+    """A callback watches or steers a run. Subclass it, and override the hooks that you need.
+
+    Pass an instance to `Trainer`, or name the class in `train.callbacks`. Each hook runs on every rank, at
+    the same point of the same step. If one raises an exception, the run saves a checkpoint and then fails.
+    """
 
     def on_start(self, trainer: TrainerView) -> None:
-        """Once in each start, before this callback's first step. The weights and its state are loaded."""
+        """Runs once each time that the run starts or resumes, when the weights and the state are loaded.
+
+        A callback that a later phase adds gets it at the start of that phase.
+        """
 
     def on_phase(self, trainer: TrainerView) -> None:
-        """When `trainer.model` and `trainer.config` are new: after `on_start`, and in each later phase."""
+        """Runs after `on_start`, and again at the start of each later phase.
+
+        `trainer.model` and `trainer.config` are new then, so this is the place to hook the model's layers.
+        """
 
     def before_step(self, trainer: TrainerView) -> None:
-        """`trainer.step` is still that of the step before."""
+        """Runs before each step, while `trainer.step` is still the number of the step before."""
 
     def on_step(self, trainer: TrainerView, metrics: Metrics) -> None:
-        """`metrics` is about to become the step's line of metrics.jsonl, with any number added to it."""
+        """Runs after each step. `metrics` becomes its line of metrics.jsonl, with what you add to it."""
 
     def on_eval(self, trainer: TrainerView, metrics: Metrics) -> None:
-        """After a validation, before that step's `on_step`. `metrics` holds the validation losses."""
+        """Runs after each validation, before that step's `on_step`. What you add to `metrics` is logged.
+
+        `metrics` holds `valid_loss` and each `valid_loss/NAME` if the run has validation data, and
+        `benchmark/NAME` for each of `train.benchmarks`.
+        """
 
     def before_save(self, trainer: TrainerView) -> None:
-        """Just before `state_dict` is read for a checkpoint."""
+        """Runs before a checkpoint is saved, just before `state_dict` is read for it."""
 
     def on_save(self, trainer: TrainerView, checkpoint: Path) -> None:
-        """Once a checkpoint is whole on disk. After a save in the background, that is some steps later."""
+        """Runs once the folder `checkpoint` is complete, which may be some steps after its save began."""
 
     def on_rollback(self, trainer: TrainerView) -> None:
-        """The run has gone back to `trainer.step`, and this callback's state with it."""
+        """Runs after a rollback. The run and this callback's state have gone back to `trainer.step`."""
 
     def on_end(self, trainer: TrainerView) -> None:
-        """After the last save of a run that is done or stopped, but not after a failure."""
+        """Runs after the last save of a run that is done or stopped, but not after a failure."""
 
     def on_exit(self, trainer: TrainerView) -> None:
-        """Last of all, also after a failure: the place to close files. It must not wait for other ranks."""
+        """Runs last of all, even after a failure, so it is the place to close files.
+
+        It must not wait for other ranks, and so must not call `trainer.score` or `trainer.evaluate`.
+        """
 
     def kept_checkpoints(self) -> Collection[int]:
-        """The steps whose checkpoints pruning must leave."""
+        """Returns the steps whose checkpoints must stay when older checkpoints are deleted."""
         return ()
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values to keep in each checkpoint. Rank 0's are saved."""
+        """Returns the callback's state as JSON values. Each checkpoint stores those of rank 0."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Gets on every rank what `state_dict` gave, at a resume and at a rollback."""
+        """Restores what `state_dict` returned. It runs on every rank, at a resume and at a rollback."""
 
 
 def import_callback(name: str) -> Callback:

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from torch.profiler import record_function
 
+from megadeep.config.programme import PhasePlan
 from megadeep.config.whole import Config
 from megadeep.data.user_dataset import Dataset
 from megadeep.garbage import sparing_older_objects
+from megadeep.model.own.loss_class import LossClass, try_loss
 from megadeep.monitor.time_shares import DATA_WAIT
 from megadeep.runtime.agreement import check_same, settings
 from megadeep.runtime.device import peak_memory
@@ -20,6 +23,7 @@ from megadeep.runtime.step_agreement import StepAgreement
 from megadeep.runtime.stopping import StopRequest
 from megadeep.train import announcing
 from megadeep.train.batches import Feed
+from megadeep.train.benchmarks import Benchmarks
 from megadeep.train.callback import Callback, Metrics, States
 from megadeep.train.checkpoints import CheckpointManager
 from megadeep.train.cuda_graphs import use_cuda_graphs
@@ -62,6 +66,7 @@ class Job:
     folder: RunFolder
     stop: StopRequest
     hooks: Hooks
+    benchmarks: Benchmarks
     checkpoints: CheckpointManager
     agreement: StepAgreement
     failure: HeldFailure
@@ -88,12 +93,19 @@ def train(
     folder.lock_if_present(session)
     plan = world.on_leader(lambda: plan_resume(config, session.progressed))
     builder = PhaseBuilder(plan, dataset, session)
+    vocabulary = builder._opened.data.vocabulary  # It is the same in all phases.
+    _try_losses(plan.phases, vocabulary.size, session)
+    benchmarks = Benchmarks(plan.phases, vocabulary.tokenizer, session)
     hooks = Hooks(view, callbacks, plan.phases, first_states, session, failure)
 
     folder.enter(session, plan.identity)
     announcing.decision(plan, folder, session)
-    checkpoints = CheckpointManager(plan, folder, hooks, session)
-    job = Job(view, session, folder, stop, hooks, checkpoints, agreement, failure, dataset is not None, began)
+    for notice in benchmarks.notices:
+        session.console.warn(notice)
+    checkpoints, has_dataset = CheckpointManager(plan, folder, hooks, session), dataset is not None
+    job = Job(
+        view, session, folder, stop, hooks, benchmarks, checkpoints, agreement, failure, has_dataset, began
+    )
     resources.callback(hide, view)
     resources.callback(hooks.close)
     try:
@@ -103,6 +115,14 @@ def train(
     finally:
         folder.backlog.settle(_LAST_LINES_SECONDS)
     return outcome
+
+
+def _try_losses(phases: Sequence[PhasePlan], vocab_size: int, session: Session) -> None:
+    """Each rank tries the `train.loss_class` of every phase."""
+    for config in (phase.config for phase in phases):
+        if config.train.loss_class:
+            own = LossClass.of(config.train.loss_class, config.model, vocab_size)
+            session.world.together(partial(try_loss, own, session.device))
 
 
 class Loop:
@@ -211,10 +231,10 @@ class Loop:
         if job.hooks.has_users:  # They may have kept the model's parameters.
             phase.engine.overlap.await_weights()
         every = phase.config.train.eval_every
-        if len(phase.data.valid) and (step == phase.steps.stop or (every and step % every == 0)):
-            metrics |= self._validate()
+        validated = self._validate() if step == phase.steps.stop or (every and step % every == 0) else {}
+        metrics |= validated
         ours = dict(metrics)
-        if "valid_loss" in metrics:
+        if validated:
             job.hooks.notify("on_eval", metrics)
         job.hooks.notify_users("on_step", metrics)
         metrics = ours | job.hooks.loggable(metrics)
@@ -227,9 +247,15 @@ class Loop:
         self.save_due |= job.checkpoints.is_due(state, self.seconds)
 
     def _validate(self) -> Metrics:
-        with suppress(CutShort), self.job.failure.reading() as failed:
-            return validation_losses(self.phase, self.job.session.progressed, failed)
-        return {}
+        """Returns the validation losses and the benchmarks' results, as far as the phase has them."""
+        job, phase, losses = self.job, self.phase, {}
+        if len(phase.data.valid):
+            try:
+                with job.failure.reading() as failed:
+                    losses = validation_losses(phase, job.session.progressed, failed)
+            except CutShort:
+                return {}
+        return losses | job.benchmarks.accuracies(phase)
 
     def _agree(self, readings: Readings = _NO_READINGS) -> tuple[Readings, int]:
         """One small collective carries all that the ranks must act on together, and their peak memory."""

@@ -54,6 +54,8 @@ class StepLog:
             named = (key.partition("/")[2] for key in metrics if key.startswith("valid_loss/"))
             parts = ", ".join(f"{name} {metrics[f'valid_loss/{name}']:.4f}" for name in named)
             console.say(f"step {step}: validation loss {metrics['valid_loss']:.4f}{parts and f' ({parts})'}")
+        for key in (key for key in metrics if key.startswith("benchmark/")):
+            console.say(f"step {step}: benchmark {key.partition('/')[2]}: {metrics[key]:.1%} right")
         if result.fault is not None:
             console.warn(f"step {step} changed no weight: {result.fault}")
             folder.event("skip", step, **result.fault._asdict())

@@ -15,9 +15,16 @@ from megadeep.train.view import TrainerView
 
 
 class Trainer(TrainerView):
-    """Trains a model, or goes on from the newest whole checkpoint in `config.run.dir`.
+    """Trains a model from Python, as `megadeep train` does from the command line.
 
-    `dataset` replaces `data.train`: anything with `len()` whose items are `data.seq_len` + 1 token ids.
+    If `config.run.dir` holds a checkpoint, the run resumes from the newest complete one. A trainer has all
+    members of `TrainerView`, for its callbacks to use.
+
+    Args:
+        config: The settings, from `megadeep.load_config`.
+        callbacks: Instances of `Callback`. They run after those that `train.callbacks` names.
+        dataset: Replaces `data.train`. It is anything with `len()` whose items are `data.seq_len` + 1 token
+            ids.
     """
 
     def __init__(
@@ -33,12 +40,19 @@ class Trainer(TrainerView):
                 raise TypeError(f"callbacks must be instances of megadeep.Callback, but one is {callback!r}")
 
     def fit(self) -> Result:
-        """Returns when the run is done or stopped. Under a launcher, every rank calls it."""
+        """Trains until the run is done or stopped.
+
+        Under a launcher, every rank calls it. Otherwise it starts the ranks that the layout needs. It raises
+        `UserError` for a mistake in the input, and `RunError` if the run fails.
+
+        The result has the last `step`, its `checkpoint` folder, its line of `metrics`, and a `stop_reason`,
+        which is None if all steps are trained.
+        """
         self._latest = None
         gc.collect()  # An earlier trainer is full of cycles, and may still hold the GPU's memory.
         with StopRequest().listening() as stop, torch_defaults():
             return start(lambda: self, stop, raises=True)
 
     def fit_in(self, session: Session, stop: StopRequest) -> Result:
-        """`fit`, for a rank that has joined its job."""
+        """Does the work of `fit` on a rank that has joined its job. Only megadeep itself calls it."""
         return train(self, self._given, self.callbacks, self.dataset, self._first_states, session, stop)

@@ -26,12 +26,21 @@ class NativeCrossEntropy(CrossEntropy):
         return log_sums, losses
 
     def differentiate(
-        self, logits: Tensor, targets: Tensor, log_sums: Tensor, grad: Tensor, objective: Objective
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        log_sums: Tensor,
+        grad: Tensor,
+        objective: Objective,
+        log_sums_grad: Tensor | None = None,
     ) -> Tensor:
         grad = grad.contiguous()
         require(log_sums, targets.shape, torch.float32)
         require(grad, targets.shape, torch.float32)
-        self._launch(_DIFFERENTIATE, objective, logits, targets, None, log_sums, grad)
+        if log_sums_grad is not None:
+            log_sums_grad = log_sums_grad.contiguous()[None]
+            require(log_sums_grad, (1, len(targets)), torch.float32)
+        self._launch(_DIFFERENTIATE, objective, logits, targets, log_sums_grad, log_sums, grad)
         return logits
 
     def _launch(

@@ -77,6 +77,7 @@ def _cross_entropy(backend: Backend, columns: int, ids: range, normal: Draw) -> 
     targets = torch.arange(-3, _ROWS - 3, device=backend.device) * (ids.stop // 60)
     summaries = torch.cat([steps.summarise(logits, targets, objective), other])
     log_sums, losses = steps.combine(summaries, targets, objective)
-    grad = steps.differentiate(logits, targets, log_sums, upstream, objective)
+    grad = steps.differentiate(logits.clone(), targets, log_sums, upstream, objective)
+    with_log_z = steps.differentiate(logits, targets, log_sums, upstream, objective, upstream.flip(0))
     name = f"the cross-entropy of {len(ids)} ids"
-    return {name: losses, f"the gradient of {name}": grad}
+    return {name: losses, f"the gradient of {name}": grad, f"the gradient of {name} and log Z": with_log_z}
