@@ -15,7 +15,7 @@ from megadeep.checkpoint import upgrade
 from megadeep.checkpoint.files import BLOCK_BYTES, FLOAT_BYTES, checksum, named_failure, write_durably
 from megadeep.checkpoint.url import Location, read_or_empty
 from megadeep.config.model import ModelConfig
-from megadeep.config.optimizer import OptimizerConfig, OptimizerName
+from megadeep.config.optimizer import OptimizerConfig
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.description.tensors import TensorSpec
 from megadeep.description.traced import Traces
@@ -24,7 +24,7 @@ from megadeep.garbage import without_collections
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.multipliers import Multipliers
 from megadeep.optim.scaling import Scaling
-from megadeep.optim.state import KINDS
+from megadeep.optim.traits import BUILT_IN, OptimizerTraits
 from megadeep.rules import Constants, StackName
 from megadeep.version import __version__
 
@@ -37,6 +37,7 @@ MAX_MANIFEST_BYTES = 1 << 30
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # as pydantic names it
 
 Count = Annotated[int, Field(ge=0)]
+StateName = Annotated[str, Field(pattern=r"^\w+$")]
 FileName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")
 ]  # so it cannot leave the folder
@@ -88,11 +89,14 @@ class TensorRecord(_Record):
     shape: tuple[Annotated[int, Field(gt=0)], ...] = Field(min_length=1, max_length=2)
     order: Literal["rows", "columns"]
     pieces: list[Piece]  # ascending
-    optimizer: OptimizerName = "adamw"
+    optimizer: str | None = "adamw"  # None: only the weight is stored, as of a frozen tensor
+    state: tuple[StateName, ...] = ()  # of a user's optimizer
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        return KINDS[self.optimizer]
+        """What is stored of it, in the order of a piece's offsets."""
+        built_in = BUILT_IN.get(self.optimizer or "")
+        return "weight", *(built_in.state if built_in else self.state)
 
     @property
     def numel(self) -> int:
@@ -165,6 +169,9 @@ class RunRecord(_Record):
     # What the run derived from its depth, so that a later version's formulas cannot change it.
     constants: dict[StackName, Constants]
     traces: Traces = Traces()  # of the user's classes
+    own_optimizer: OptimizerTraits | None = None  # of the user's class in `optimizer.name`
+    # By tensor: the run's updates before its state began, as when it was frozen until then. Absent: none.
+    missed_updates: dict[str, Count] = Field(default_factory=dict)
     lr_multipliers: dict[str, float] = Field(default_factory=dict)
     eps_multipliers: dict[str, float] = Field(default_factory=dict)
     decay_multipliers: dict[str, float] = Field(default_factory=dict)
@@ -177,7 +184,14 @@ class RunRecord(_Record):
             group: Multipliers(lr, eps.get(group, 1.0), decay.get(group, 1.0))
             for group, lr in self.lr_multipliers.items()
         }
-        return Scaling(self.spec, OptimizerConfig.model_validate(self.config["optimizer"]), groups)
+        return Scaling(
+            self.spec, OptimizerConfig.model_validate(self.config["optimizer"]), groups, self.traits
+        )
+
+    @property
+    def traits(self) -> OptimizerTraits:
+        """Those of the run's optimizer."""
+        return self.own_optimizer or BUILT_IN[self.config["optimizer"]["name"]]
 
     def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
         """The tokens that end generation: an imported model's, the end of a text, and the end of a turn."""
@@ -191,7 +205,8 @@ class RunRecord(_Record):
             f"{kind}_multipliers": {group: getattr(each, kind) for group, each in scaling.groups.items()}
             for kind in Multipliers._fields
         }
-        return self.model_copy(update=tables)
+        own = scaling.traits if scaling.optimizer.has_own_class else None
+        return self.model_copy(update={**tables, "own_optimizer": own})
 
     @property
     def spec(self) -> ModelSpec:
@@ -230,6 +245,8 @@ class Manifest(Progress, RunRecord):
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
+        if (self.config["optimizer"]["name"] in BUILT_IN) != (self.own_optimizer is None):
+            raise ValueError("own_optimizer does not describe optimizer.name")
         for name, file in self.files.items():
             if len(file.checksums) != -(-file.size // self.block_bytes):
                 raise ValueError(f"{name} has the wrong number of checksums")
@@ -254,6 +271,15 @@ class Manifest(Progress, RunRecord):
     @property
     def parameters(self) -> int:
         return sum(tensor.numel for tensor in self.tensors.values())
+
+    def missed_updates_in(self, spec: ModelSpec) -> dict[str, int]:
+        """For a run that continues from here with `spec`. A tensor with no stored state begins one now."""
+        stateless = {name: self.updates for name, tensor in self.tensors.items() if tensor.optimizer is None}
+        if not self.updates or not (missed := self.missed_updates | stateless):
+            return {}
+        return {
+            each.name: missed[each.name] for each in spec.tensors() if each.trains and each.name in missed
+        }
 
     @property
     def tokens_before_last_step(self) -> int:

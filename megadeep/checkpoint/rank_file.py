@@ -11,7 +11,8 @@ from torch import Tensor
 
 from megadeep.checkpoint.files import safetensors_header, write_durably
 from megadeep.checkpoint.manifest import stored_name
-from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.optim.state import OptimizerShard
+from megadeep.optim.traits import BUILT_IN
 from megadeep.parallel.shard import Shard
 
 _FETCHED_AT_ONCE = 1 << 24  # elements brought from a device for one write
@@ -83,20 +84,22 @@ class RankFile:
         size, checksums = write_durably(folder / self.name, self._chunks(header, state))
         tensors = {}
         for owned in self.optimizer_shards:
-            optimizer = owned.optimizer
+            names = list(owned.state)[1:]
+            state_of_own = {"state": names} if names and owned.optimizer not in BUILT_IN else {}
             for shard, _ in owned.shards:
-                offsets = [starts[stored_name(shard.name, kind)] for kind in KINDS[optimizer]]
+                offsets = [starts[stored_name(shard.name, kind)] for kind in owned.state]
                 tensors[shard.name] = {
                     "shape": shard.shape,
                     "order": "columns" if shard.column_major else "rows",
                     "pieces": [(self.name, shard.span.start, shard.span.stop, offsets)],
-                    "optimizer": optimizer,
+                    "optimizer": owned.optimizer,
+                    **state_of_own,
                 }
         return Contribution({self.name: {"size": size, "checksums": checksums}}, tensors)
 
     def _order(self) -> list[tuple[str, int]]:
         """Kinds and optimizer shards as the file has them. The weights come first, to be read alone."""
-        kinds = dict.fromkeys(kind for kinds in KINDS.values() for kind in kinds)
+        kinds = dict.fromkeys(kind for state in self.live for kind in state)
         return [(kind, index) for kind in kinds for index, state in enumerate(self.live) if kind in state]
 
     def _chunks(self, header: bytes, state: State) -> Iterator[bytes | memoryview]:

@@ -36,19 +36,39 @@ class Checkpoint:
         self._block_held: tuple[str, int] | None = None
 
     def fill(self, optimizer_shards: list[OptimizerShard], weights_only: bool = False) -> None:
-        """Before the first update the state is all zeros, whichever optimizer it is stored for."""
+        """Loads the weights and their state. A tensor that was frozen has none stored, and gets zeros.
+
+        Before the first update the state is all zeros, whichever optimizer it is stored for.
+        """
         weights_only = weights_only or self.manifest.updates == 0
-        wanted = [
-            (shard, kind, out)
-            for held in optimizer_shards
-            for kind in (["weight"] if weights_only else held.state)
-            for shard, out in held.views(kind)
-        ]
+        wanted = []
+        for held in optimizer_shards:
+            for kind in ["weight"] if weights_only else held.state:
+                for shard, out in held.views(kind):
+                    if kind != "weight" and self._is_stateless(shard.name):
+                        out.zero_()
+                    else:
+                        wanted.append((shard, kind, out))
         self.read(request for request in wanted if not self._is_resized_table(request[0]))
         for shard, kind, out in (request for request in wanted if self._is_resized_table(request[0])):
             # Copies of the learned rows keep what neighbouring positions have in common.
             flat = self.whole_tensor(shard.name, kind).flatten()
             out.copy_(flat[torch.arange(shard.span.start, shard.span.stop) % len(flat)])
+
+    def read_weights_of_another_model(self, weights: Iterable[tuple[Shard, Tensor]]) -> None:
+        """As `read`, but a matrix may be stored by columns where it is wanted by rows, or the reverse."""
+        alike = []
+        for shard, out in weights:
+            if (self.manifest.tensors[shard.name].order == "columns") == shard.column_major:
+                alike.append((shard, "weight", out))
+            else:
+                whole = self.whole_tensor(shard.name)
+                flat = (whole.t() if shard.column_major else whole).flatten()
+                out.copy_(flat[shard.span.start : shard.span.stop])
+        self.read(alike)
+
+    def _is_stateless(self, name: str) -> bool:
+        return name in self.manifest.tensors and self.manifest.tensors[name].optimizer is None
 
     def _is_resized_table(self, shard: Shard) -> bool:
         return shard.tensor.role == "positions" and shard.shape[0] != self.manifest.spec.context
@@ -124,7 +144,7 @@ class Checkpoint:
                 )
                 raise UserError(
                     f"{' or '.join(classes)} has changed since {self.folder} was saved: {name} was {then}, "
-                    f"and is now {present}"
+                    f"and is now {present}. A new run can take the other tensors with train.init_partial=true"
                 )
 
     def record_of(self, shard: Shard) -> TensorRecord:

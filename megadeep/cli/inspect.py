@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from megadeep.cli import arguments, inspect_batch, inspect_dataset
+from megadeep.cli import arguments, inspect_batch, inspect_dataset, inspect_rates
 from megadeep.cli.output import print_json, print_rows, warn
 from megadeep.errors import UserError
 from megadeep.text import byte_size
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--verify", action="store_true", help="read and check every byte")
+    what.add_argument("--rates", action="store_true", help="list each tensor's learning rate, eps and decay")
     what.add_argument(
         "--batch",
         metavar="STEP",
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> None:
         inspect_batch.run(args.path, args.batch, as_json=args.json)
         return
     if inspect_dataset.is_dataset(args.path):
+        if args.rates:
+            raise UserError(f"--rates needs a checkpoint or a run folder, and {args.path} is a dataset")
         inspect_dataset.run(args.path, verify=args.verify, as_json=args.json)
         return
     if not is_url(args.path) and not Path(args.path).expanduser().is_dir():
@@ -43,6 +46,9 @@ def run(args: argparse.Namespace) -> None:
 
     # A check must fail on damage, so it does not fall back to an older checkpoint.
     paths = candidates(args.path)[: 1 if args.verify else None]
+    if args.rates:
+        inspect_rates.show(use_newest_whole(paths, lambda checkpoint: checkpoint, warn, World()), args.json)
+        return
     summary = use_newest_whole(paths, lambda checkpoint: summarise(checkpoint, args.verify), warn, World())
     if args.json:
         print_json(summary)

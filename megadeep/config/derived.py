@@ -76,7 +76,9 @@ def micro_batch(model: ModelConfig, parallel: ParallelConfig, length: int, batch
 
 def learning_rate(model: ModelConfig, optimizer: OptimizerConfig) -> float:
     """The rate that suits hidden 32, lowered for whatever width and depth the multipliers do not cover."""
-    rate = _TUNED_RATE[optimizer.name] * min(1, _TUNED_HIDDEN / (optimizer.base_hidden or model.hidden))
+    # Nothing is known of a user's optimizer, so it gets AdamW's rate, and the log warns of that.
+    tuned = _TUNED_RATE["adamw" if optimizer.has_own_class else optimizer.name]
+    rate = tuned * min(1, _TUNED_HIDDEN / (optimizer.base_hidden or model.hidden))
     if model.hidden > _WIDEST_MEASURED and optimizer.name == "muon":
         rate /= 2  # Such models train for far longer than the runs in which its best rate was found.
     if optimizer.depth_scaling != "derived" or model.residual == "post-ln":

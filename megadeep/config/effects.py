@@ -21,15 +21,21 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
         lambda c: c.parallel.schedule in ("interleaved", "zero-bubble"),
     ),
     "train.eval_every": ("data.valid", lambda c: bool(c.data.valid_share or c.data.valid_sets)),
-    "optimizer.min_lr": ("an optimizer.schedule that decays", lambda c: c.optimizer.schedule != "constant"),
+    "optimizer.min_lr": (
+        "an optimizer.schedule that decays, and is built in",
+        lambda c: c.optimizer.schedule != "constant" and not c.optimizer.has_own_schedule,
+    ),
     "optimizer.decay_share": ("optimizer.schedule=wsd", lambda c: c.optimizer.schedule == "wsd"),
-    "optimizer.momentum": ("optimizer.name=muon", lambda c: c.optimizer.name == "muon"),
+    "optimizer.momentum": ("optimizer.name=muon", lambda c: c.optimizer.name != "adamw"),
+    "optimizer.options": ("your own class in optimizer.name", lambda c: c.optimizer.has_own_class),
+    "train.init_partial": ("train.init_from", lambda c: c.train.init_from is not None),
     "optimizer.warmup_steps": ("optimizer.warmup_tokens=null", lambda c: c.optimizer.warmup_tokens is None),
 }
 
 
 def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:
     """`key` is set in the first of `phases`. Zero, null and the default ask for nothing, so they pass."""
+    key = "optimizer.options" if key.startswith("optimizer.options.") else key
     if key not in _NEEDS:
         return
     (name, _, field), (needed, acts) = key.partition("."), _NEEDS[key]

@@ -18,6 +18,7 @@ from megadeep.config.derived import DERIVED_KEYS, with_derived
 from megadeep.config.effects import refuse_without_effect
 from megadeep.config.files import ConfigFile
 from megadeep.config.model import RopeScaling
+from megadeep.config.optimizer import RateGroup
 from megadeep.config.phases import PhaseConfig
 from megadeep.config.section import Section, as_spelt
 from megadeep.config.whole import Config, Provenance
@@ -29,6 +30,7 @@ _ALTERNATIVES = (("steps", "tokens"), ("init_from", "branch_from"))  # keys of `
 _NESTED: dict[str, type[Section]] = {
     "model.rope_scaling": RopeScaling,
     "data.valid": NamedSets,
+    "optimizer.groups": RateGroup,
     "phases.": PhaseConfig,
 }
 

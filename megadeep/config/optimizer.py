@@ -1,18 +1,43 @@
 """The section on the optimizer and its learning rates."""
 
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from megadeep.config.section import Decay, NonNegative, Number, Positive, Section
+from megadeep.config.section import (
+    Decay,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Text,
+    choices,
+    one_of_or_own,
+)
 
 Factor = Annotated[Number, Field(ge=0)]
-OptimizerName = Literal["adamw", "muon"]
+_SCHEDULES = ("constant", "linear", "cosine", "inverse-sqrt", "wsd")
+
+
+class RateGroup(Section):
+    """An entry of `optimizer.groups`."""
+
+    match: Text = Field(min_length=1, description="A glob over whole tensor names.")
+    lr_scale: Factor = Field(1.0, description="A factor on these tensors' learning rate.")
+    weight_decay: Factor | None = Field(
+        None, description="Replaces `optimizer.weight_decay` for them, even for norms and biases."
+    )
 
 
 class OptimizerConfig(Section):
-    name: OptimizerName = Field(
-        "adamw", description="muon trains the layers' matrices with Muon, and the rest with AdamW."
+    name: Annotated[str, AfterValidator(one_of_or_own("adamw", "muon"))] = Field(
+        "adamw",
+        description="`adamw`; `muon`, which trains the layers' matrices and leaves the rest to AdamW; or "
+        "your own `megadeep.Optimizer` as `package.module:Class`.",
+    )
+    options: dict[Text, JsonValue] = Field(
+        default_factory=dict, description="Arguments for your own optimizer, which reads `config.options`."
     )
     lr: Number = Field(ge=0, description="The peak learning rate.")
     min_lr: Factor | None = Field(
@@ -22,8 +47,10 @@ class OptimizerConfig(Section):
     warmup_tokens: NonNegative | None = Field(
         None, description="With `train.tokens`, a warm-up in tokens, which replaces `warmup_steps`."
     )
-    schedule: Literal["constant", "linear", "cosine", "inverse-sqrt", "wsd"] = Field(
-        "cosine", description="The learning-rate schedule after the warm-up."
+    schedule: Annotated[str, AfterValidator(one_of_or_own(*_SCHEDULES))] = Field(
+        "cosine",
+        description=f"The learning-rate schedule after the warm-up: {choices(*_SCHEDULES)}, or your own "
+        "`package.module:function`, where `function(step, steps)` is a factor on `lr`.",
     )
     decay_share: Number = Field(
         0.1, gt=0, le=1, description="Under the wsd schedule, the last share of the run that decays."
@@ -53,14 +80,27 @@ class OptimizerConfig(Section):
         None,
         description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
     )
+    groups: tuple[RateGroup, ...] = Field(
+        (),
+        description="Other rates for some tensors, as a list of `{match: GLOB, lr_scale: 1, weight_decay: "
+        "null}`. A tensor takes the last group that matches its whole name.",
+    )
+
+    @property
+    def has_own_class(self) -> bool:
+        return ":" in self.name
+
+    @property
+    def has_own_schedule(self) -> bool:
+        return ":" in self.schedule
 
     @property
     def final_lr(self) -> float:
         return self.lr / 100 if self.min_lr is None else self.min_lr
 
-    def optimizer_of(self, is_layer_matrix: bool) -> OptimizerName:
-        """Which optimizer trains a tensor."""
-        return self.name if is_layer_matrix else "adamw"
+    def group_of(self, name: str) -> RateGroup | None:
+        """The last of `groups` that matches a tensor's whole name."""
+        return next((group for group in reversed(self.groups) if fnmatchcase(name, group.match)), None)
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:

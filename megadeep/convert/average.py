@@ -60,7 +60,9 @@ def _averaged(
     )
     for shard, state in states.items():
         state["weight"].copy_(sums[shard].div_(len(checkpoints)))
-    return [OptimizerShard([(shard, 0)], primary=True, state=state) for shard, state in states.items()]
+    return [
+        OptimizerShard([(s, 0)], True, state, latest.record_of(s).optimizer) for s, state in states.items()
+    ]
 
 
 def _refuse_unlike(checkpoint: Checkpoint, latest: Checkpoint) -> None:

@@ -56,8 +56,10 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
     record = _grown_record(saved, settings, config)
     origins = Origins(saved.spec, record.spec, growth.method)
     checkpoint.check_sizes()
-    fields, shards = continuing(saved, record), whole_tensors(record.spec)
+    shards = whole_tensors(record.spec)
     origin_of = {shard: origins.of(shard.tensor) for shard in shards}
+    missed = {shard.name: saved.missed_updates.get(each.source.name) for shard, each in origin_of.items()}
+    fields = continuing(saved, record) | {"missed_updates": {name: n for name, n in missed.items() if n}}
 
     def state_of(shards: list[Shard]) -> list[OptimizerShard]:
         return grown_state(checkpoint, {shard: origin_of[shard] for shard in shards}, config.run.seed)
@@ -100,4 +102,4 @@ def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: 
     constants = {depth.stack: spec.constants_of(depth) for depth in config.model.stacks}
     fields |= {"megadeep": __version__, "config": settings, "constants": constants, "traces": traces}
     record = RunRecord.model_validate(fields)
-    return record.with_scaling(Scaling.new(record.spec, config.optimizer))
+    return record.with_scaling(Scaling.new(record.spec, config.optimizer, traits=saved.traits))

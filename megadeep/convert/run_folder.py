@@ -26,7 +26,7 @@ ELEMENTS_PER_FILE = 1 << 24
 
 def moved_settings(saved: Manifest, out: Path) -> dict[str, dict[str, Any]]:
     """The stored settings, for a new run in `out`."""
-    train: dict[str, Any] = {"init_from": None, "branch_from": None}
+    train: dict[str, Any] = {"init_from": None, "init_partial": False, "branch_from": None}
     if (saved.config["train"]["stop_after"] or 0) <= saved.step:
         train["stop_after"] = None
     train["profile"] = [step for step in saved.config["train"]["profile"] if step > saved.step]

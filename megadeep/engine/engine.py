@@ -1,7 +1,7 @@
 """One rank's stage, optimizer state and training step."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -30,6 +30,7 @@ from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.optim.buckets import plan_buckets
+from megadeep.optim.memory import FlatMemory, FrozenMemory
 from megadeep.optim.overlap import Overlap
 from megadeep.optim.replicas import ReplicaGroups
 from megadeep.optim.scaling import Scaling
@@ -68,16 +69,16 @@ class Engine:
         self.reads_data |= uses_offsets(spec.config, device, compute.dtype)  # to count the documents
         self.evaluator = Evaluator(self.stage, mesh, (train.micro_batch, spec.seq_len), schedule)
         self.replicas = ReplicaGroups.of(
-            mesh, group, token_holders(spec, self.plans), optimizer.name == "muon"
+            mesh, group, token_holders(spec, self.plans), self.scaling.traits.whole_matrices
         )
 
         buckets = plan_buckets(self.stage.plans, mesh.size(*REPLICAS))
-        self.optimizer = ShardedOptimizer(self.stage, buckets, self.replicas, optimizer, self.scaling, device)
+        self.optimizer = ShardedOptimizer(self.stage, buckets, self.replicas, self.scaling, device)
         self.overlap = Overlap(
             buckets, self.optimizer.memory, self.replicas, self.stage.deferral.run, parallel.overlap
         )
         self.stage.watch(self.overlap)
-        self.signals = LayerSignals(self.stage, self.optimizer.memory, mesh.index(*REPLICAS))
+        self.signals = LayerSignals(self.stage, self.optimizer.memory, mesh.index(*REPLICAS), device)
         self.micro_batches = layout.micro_batches(train.global_batch, train.micro_batch)
         shape = train.global_batch, spec.seq_len
         self.update = Update(self.optimizer, self.signals, shape, optimizer.clip_norm, spec.traces.losses)
@@ -106,8 +107,8 @@ class Engine:
         self.evaluator.connect()
         self.evaluator.links.connect(training_program(self.schedule, self.stage_number, self.micro_batches))
         self.overlap.finish_reduction()
-        for muon in self.optimizer.muons:
-            muon.exchange.transform_gradients(lambda matrices: None)
+        for exchange in self.optimizer.exchanges:
+            exchange.connect()
         for sums in (self.update.sums, self.signals.sums):
             dist.all_reduce(sums)
 
@@ -123,7 +124,11 @@ class Engine:
     def optimizer_shards(self) -> list[OptimizerShard]:
         """This rank's optimizer state, to read or write until the next step."""
         self.overlap.await_weights()
-        return [held.owned for held in self.optimizer.memory]
+        return [held.owned for held in self._all_memory]
+
+    @property
+    def _all_memory(self) -> list[FlatMemory | FrozenMemory]:
+        return [*self.optimizer.memory, *self.optimizer.frozen]
 
     def initialise(self, seed: int) -> None:
         """Train from the seed's initial weights."""
@@ -132,9 +137,13 @@ class Engine:
         )
         self.adopt_optimizer_shards(updates=0)
 
-    def adopt_optimizer_shards(self, updates: int) -> None:
-        """Train from what has been written into `optimizer_shards`, as the state after `updates` updates."""
-        self.optimizer.restart(updates)
+    def adopt_optimizer_shards(self, updates: int, missed_updates: Mapping[str, int] | None = None) -> None:
+        """Train from what has been written into `optimizer_shards`, as the state after `updates` updates.
+
+        `missed_updates` says, by name, how many of them came before a tensor's state began.
+        """
+        self.optimizer.restart(updates, missed_updates or {})
+        self.optimizer.publish_frozen_weights()
         self.overlap.publish_weights()
         self.overlap.await_weights()
 
@@ -179,7 +188,7 @@ class Engine:
         """Raises on all ranks if the replicas of a parameter differ."""
         if world.size > 1:
             self.overlap.await_weights()
-            buffers = [(held.buffer, held.weights) for held in self.optimizer.memory]
+            buffers = [(held.buffer, held.weights) for held in self._all_memory]
             world.together(lambda: drift.audit(buffers, self.stage_number, self.replicas.tensor.rank, world))
 
     def _find_fault(self, batches: Sequence[MicroBatch], loss: float, layers: list[dict[str, Any]]) -> Fault:

@@ -21,7 +21,8 @@ _COLUMNS = (*signals.COLUMNS, "gradient", "weight", "update")
 
 
 class LayerSignals:
-    def __init__(self, stage: Stage, memory: list[FlatMemory], data_rank: int) -> None:
+    def __init__(self, stage: Stage, memory: list[FlatMemory], data_rank: int, device: torch.device) -> None:
+        """`memory` holds the tensors that train. Frozen ones count in no signal."""
         self.stage, self.memory, self.data_rank = stage, memory, data_rank
         self.optimizer_shards = [held.owned for held in memory]
         stacks = stage.spec.config.stacks
@@ -29,7 +30,6 @@ class LayerSignals:
         firsts = accumulate((depth.layers for depth in stacks), initial=0)
         self.first_row = {depth.stack: first for depth, first in zip(stacks, firsts, strict=False)}
         # The last row takes what belongs to no layer: embeddings, head and final norms.
-        device = memory[0].weights.device
         self.sums = torch.zeros(len(self.places) + 1, len(_COLUMNS), dtype=torch.float64, device=device)
         self.active = False
         self._weights_before: list[Tensor] = []
@@ -66,7 +66,7 @@ class LayerSignals:
             "grad_norm": gradient.sqrt(),
             "activation_variance": variance / tokens,
             "branch_ratio": (branch / skip).sqrt(),
-            "update_ratio": (update / weight).sqrt(),
+            "update_ratio": (update / weight.where(update != 0, 1)).sqrt(),  # 0 in a frozen layer
         }
         rows = torch.stack(list(columns.values()), dim=1).tolist()
         return [

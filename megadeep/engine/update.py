@@ -40,7 +40,7 @@ class Update:
         self.sequences, self.batch_tokens = batch_shape[0], math.prod(batch_shape)
         # No rank knows beforehand how many of the batch's tokens count. The passes assume that all do.
         self.loss_weight = 1 / self.batch_tokens
-        device = optimizer.memory[0].weights.device
+        device = optimizer.device
         self.sums = torch.zeros(4 + len(added_names), dtype=torch.float64, device=device)
         self.totals = self.sums[:2]  # the passes add [loss, counted tokens]
         self._squared_norm, self._flops = self.sums[2:4]

@@ -15,7 +15,7 @@ from megadeep.export.folder import new_folder
 from megadeep.model.own.trust import require_trust
 from megadeep.model.transformer import Transformer
 from megadeep.ops.compat import torch_defaults
-from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard, slots_of
 from megadeep.version import __version__
 from megadeep.world import World
@@ -62,15 +62,13 @@ def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
     _refuse_other_parameters(model)
     weights = list(model.flat_weights())
     zeros = torch.zeros(max(len(flat) for _, flat in weights))
-    shards = []
-    for shard, flat in weights:
-        state = dict.fromkeys(KINDS["adamw"], zeros[: len(flat)]) | {"weight": flat.float()}
-        shards.append(OptimizerShard([(shard, 0)], primary=True, state=state))
+    shards = [OptimizerShard.before_training(shard, flat.float(), zeros) for shard, flat in weights]
     file, out = RankFile(0, shards), Path(out).expanduser().absolute()
     with new_folder(out) as folder:
         files, tensors = file.write(folder, file.live)
         fields = Progress().model_dump() | model.run_record | {"megadeep": __version__}
         fields |= {"run_id": new_id(), "checkpoint_id": new_id(), "history": {"defaults": model.defaults}}
+        fields |= {"missed_updates": {}}
         write_manifest(folder, fields, files, tensors, model.tokenizer_definition)
     return out
 

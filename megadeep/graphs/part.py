@@ -55,9 +55,9 @@ class Part:
 
     @property
     def gradients(self) -> dict[str, Tensor]:
-        """Where a backward pass adds the parameters' gradients."""
+        """Where a backward pass adds the gradients of the parameters that train."""
         parameters: Any = self.module.named_parameters()
-        return {name: each.main_grad for name, each in parameters if each.numel()}
+        return {name: each.main_grad for name, each in parameters if each.numel() and each.requires_grad}
 
     def sample(self, seed: int) -> tuple[Operands, Tensor]:
         """Random operands and a gradient for the output. The ranks of a tensor group draw the same."""

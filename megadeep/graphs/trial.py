@@ -32,7 +32,7 @@ class Trial:
         # A copy of the gradients might not fit. The replays must bring their negative back to zero.
         for each in gradients.values():
             each.mul_(-len(slots))
-        sizes = _norms(list(gradients.values()))
+        sizes = _norms(list(gradients.values())) if gradients else None
         with self._apart_from_training():  # All are in flight at once.
             outputs = [self._error(0, slot.forward(self.operands)) for slot in slots]
             streams = [
@@ -40,9 +40,11 @@ class Trial:
                 for slot in slots
                 for number, found in enumerate(slot.backward(self.gradient), start=1)
             ]
-        left = _norms(list(gradients.values())) / (sizes + _NEGLIGIBLE * sizes.max()).clamp(min=1e-30)
         names = ["the output", "the input's gradient", *(f"the gradient of {name}" for name in gradients)]
-        errors = [torch.stack(outputs).max().item(), torch.stack(streams).max().item(), *left.tolist()]
+        errors = [torch.stack(outputs).max().item(), torch.stack(streams).max().item()]
+        if sizes is not None:
+            left = _norms(list(gradients.values())) / (sizes + _NEGLIGIBLE * sizes.max()).clamp(min=1e-30)
+            errors += left.tolist()
         for name, error in zip(names, errors, strict=True):
             if not error <= tolerance:
                 return f"in a replay of {self.part}, {name} is off by {error:.2g} of its norm"

@@ -1,5 +1,7 @@
 """A rank's share of a checkpoint's weights, with no gradients and no optimizer."""
 
+from dataclasses import replace
+
 import torch
 
 from megadeep.checkpoint.reader import Checkpoint
@@ -14,7 +16,7 @@ _ELEMENTS_AT_ONCE = 1 << 26
 def load_stage(checkpoint: Checkpoint, plan: StagePlan, runtime: Runtime, examples: bool = False) -> Stage:
     """`examples`: it is to run on packed fine-tuning examples."""
     checkpoint.check_sizes()
-    spec = checkpoint.manifest.spec
+    spec = replace(checkpoint.manifest.spec, freeze=())
     stage = Stage(spec.for_examples() if examples else spec, [plan], runtime)
     checkpoint.check_own_layers(shard for slot in slots_of(stage) for shard in slot.shards)
     groups: list[list[Slot]] = [[]]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from megadeep.errors import UserError
 from megadeep.model.cache import Cache
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.cuts import StagePlan
@@ -20,7 +21,7 @@ from megadeep.model.spec import ModelSpec
 from megadeep.model.stack import StackPart
 from megadeep.model.watcher import LayerWatcher
 from megadeep.ops.deferral import Deferral
-from megadeep.parallel.shard import Shard
+from megadeep.parallel.shard import Shard, Slot, slots_of
 from megadeep.parallel.vocabulary import VocabularyTable
 from megadeep.rules import StackName
 
@@ -96,6 +97,22 @@ class Stage(nn.Module):
         finally:
             for module, training in modes.items():
                 module.training = training
+
+    def refuse_changed_requires_grad(self, culprit: str) -> None:
+        """The buffers are laid out for the tensors that train, so nothing may freeze or thaw one later."""
+        changed = [slot for slot, parameter, trains in self._bound if parameter.requires_grad != trains]
+        for slot in changed:
+            getattr(slot.module, slot.attribute).requires_grad = slot.trains
+        if changed:
+            raise UserError(
+                f"{culprit} has set requires_grad={not changed[0].trains} on {changed[0].shards[0].name}, "
+                "which cannot change while the model trains. Name the frozen tensors in train.freeze; a "
+                "phase or a resume may change that"
+            )
+
+    @cached_property
+    def _bound(self) -> list[tuple[Slot, Tensor, bool]]:
+        return [(slot, getattr(slot.module, slot.attribute), slot.trains) for slot in slots_of(self)]
 
     def watch(self, watcher: LayerWatcher | None) -> None:
         for part in self.parts.values():

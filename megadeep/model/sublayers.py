@@ -14,7 +14,7 @@ from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.norms import HeadNorm, Norm
 from megadeep.model.runtime import Runtime
 from megadeep.ops.attention import Heads
-from megadeep.parallel.linear import Branch, ColumnParallelLinear, RowParallelLinear
+from megadeep.parallel.linear import Branch, ColumnParallelLinear, PartlyFrozenLinear, RowParallelLinear
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,11 @@ class Pieces:
 
     def from_stream(
         self, *roles: str, fanned_out: bool = False, adds_bias_gradient: bool = True
-    ) -> ColumnParallelLinear:
-        group, backend = self.runtime.group, self.runtime.backend
-        return ColumnParallelLinear(self._of(*roles), group, backend, fanned_out, adds_bias_gradient)
+    ) -> ColumnParallelLinear | PartlyFrozenLinear:
+        tensors, group, backend = self._of(*roles), self.runtime.group, self.runtime.backend
+        if PartlyFrozenLinear.is_needed(tensors):
+            return PartlyFrozenLinear(tensors, group, backend, fanned_out)
+        return ColumnParallelLinear(tensors, group, backend, fanned_out, adds_bias_gradient)
 
     def to_stream(self, role: str) -> RowParallelLinear:
         return RowParallelLinear(self._of(role), self.runtime.group, self.runtime.backend)

@@ -1,6 +1,7 @@
 """The unsplit model, as an ordinary module in one process."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,14 @@ from megadeep.parallel.shard import Shard, shaped, slots_of
 class Transformer(nn.Module):
     """Its weights are zero until they are loaded or initialised. It applies no dropout.
 
+    `train.freeze` is a matter of training, so it does not apply either.
     `vet` sees all its shards before memory is taken for them.
     """
 
     def __init__(self, spec: ModelSpec, vet: Callable[[list[Shard]], None] = lambda shards: None) -> None:
         super().__init__()
         self.spec = spec
-        self.stage = Stage(spec, plan_stages(spec, 1), Runtime())
+        self.stage = Stage(replace(spec, freeze=()), plan_stages(spec, 1), Runtime())
         slots = slots_of(self.stage)
         vet([shard for slot in slots for shard in slot.shards])
         for slot in slots:

@@ -1,32 +1,60 @@
-"""AdamW from NVIDIA Apex or from PyTorch: one multi-tensor call for each set of hyperparameters."""
+"""AdamW: its formula, and the fused kernels of NVIDIA Apex and of PyTorch, which training uses."""
 
-from typing import Protocol
+import math
 
 import torch
+from torch import Tensor
 
 from megadeep.ops import compat
 from megadeep.ops.apex import apex_runs_on, apex_status
-from megadeep.optim.runs import Hyperparameters, Runs
+from megadeep.optim.interface import Optimizer
+from megadeep.optim.runs import Runs
+from megadeep.optim.scaling import Hyperparameters
+from megadeep.optim.traits import BUILT_IN
 
 
-class AdamW(Protocol):
-    def update(self, lr: float, number: int) -> None:
-        """Updates count from 1; the bias correction depends on their `number`."""
+class AdamW(Optimizer):
+    """What `optimizer.name=adamw` computes. Subclass it to try a variant."""
+
+    state = BUILT_IN["adamw"].state
+
+    def update(
+        self,
+        weight: Tensor,
+        grad: Tensor,
+        state: dict[str, Tensor],
+        *,
+        lr: float,
+        weight_decay: float,
+        step: int,
+        eps: float | None = None,
+    ) -> None:
+        beta1, beta2 = self.config.betas
+        mean = state["exp_avg"].lerp_(grad, 1 - beta1)
+        squares = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        size = squares.sqrt().div_(math.sqrt(1 - beta2**step)).add_(self.config.eps if eps is None else eps)
+        weight.mul_(1 - lr * weight_decay).addcdiv_(mean, size, value=-lr / (1 - beta1**step))
 
 
 class PyTorchAdamW:
+    """One multi-tensor call for each set of hyperparameters."""
+
     def __init__(
         self, groups: dict[Hyperparameters, Runs], betas: tuple[float, float], device: torch.device
     ) -> None:
-        self.groups, self.betas, self.number = groups, betas, torch.zeros((), device=device)
+        self.groups, self.betas = groups, betas
+        self.numbers = {
+            missed: torch.zeros((), device=device) for missed in {g.missed_updates for g in groups}
+        }
 
     def update(self, lr: float, number: int) -> None:
-        self.number.fill_(number)
-        for (multiplier, eps, weight_decay), runs in self.groups.items():
+        for missed, own_number in self.numbers.items():
+            own_number.fill_(number - missed)
+        for (multiplier, eps, weight_decay, missed), runs in self.groups.items():
             compat.fused_adamw(
                 *(runs[kind] for kind in ("weight", "gradient", "exp_avg", "exp_avg_sq")),
                 [],
-                [self.number] * len(runs["weight"]),
+                [self.numbers[missed]] * len(runs["weight"]),
                 lr=lr * multiplier,
                 beta1=self.betas[0],
                 beta2=self.betas[1],
@@ -41,10 +69,10 @@ class ApexAdamW:
     def __init__(self, groups: dict[Hyperparameters, Runs], betas: tuple[float, float]) -> None:
         from apex.optimizers import FusedAdam
 
-        self.multipliers = [hyperparameters.lr_multiplier for hyperparameters in groups]
+        self.hyperparameters = list(groups)
         param_groups = [
-            {"params": runs["weight"], "eps": eps, "weight_decay": weight_decay}
-            for (_, eps, weight_decay), runs in groups.items()
+            {"params": runs["weight"], "eps": own.eps, "weight_decay": own.weight_decay}
+            for own, runs in groups.items()
         ]
         self.apex = FusedAdam(param_groups, betas=betas, adam_w_mode=True)
         for runs in groups.values():
@@ -53,14 +81,14 @@ class ApexAdamW:
                 self.apex.state[weight] = {kind: runs[kind][index] for kind in ("exp_avg", "exp_avg_sq")}
 
     def update(self, lr: float, number: int) -> None:
-        for group, multiplier in zip(self.apex.param_groups, self.multipliers, strict=True):
-            group["lr"], group["step"] = lr * multiplier, number - 1
+        for group, own in zip(self.apex.param_groups, self.hyperparameters, strict=True):
+            group["lr"], group["step"] = lr * own.lr_multiplier, number - own.missed_updates - 1
         self.apex.step()
 
 
 def build_adam(
     groups: dict[Hyperparameters, Runs], betas: tuple[float, float], device: torch.device
-) -> AdamW:
+) -> ApexAdamW | PyTorchAdamW:
     # Apex refuses an empty list, and a data rank's ranges of a small model may be all padding.
     return (
         ApexAdamW(groups, betas) if groups and apex_runs_on(device) else PyTorchAdamW(groups, betas, device)

@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from megadeep.config.optimizer import OptimizerName
 from megadeep.parallel.shard import ParameterGroup, Shard, Slot
 
 PARAMETER_ALIGNMENT = 64  # elements; vector loads and tensor cores want aligned operands
@@ -22,7 +21,7 @@ class BufferKey(NamedTuple):
     """What the parameters of one buffer have in common."""
 
     parameter_group: ParameterGroup
-    optimizer: OptimizerName = "adamw"
+    optimizer: str | None = "adamw"  # None: they are frozen
     bucket: int | None = None  # None: needed before the first layer, or final only after the last pass
 
 
@@ -50,9 +49,10 @@ class FlatBuffer:
         slots = (slot.on_tensor_rank(rank, size) for slot, _ in self.slots)
         return self.packed(self.key, slots, self.data_ranks)
 
-    def bind(self, memory: Tensor, gradient: Tensor) -> None:
+    def bind(self, memory: Tensor, gradient: Tensor | None = None) -> None:
         for slot, offset in self.slots:
-            slot.bind(memory[offset : offset + slot.numel], gradient[offset : offset + slot.numel])
+            place = slice(offset, offset + slot.numel)
+            slot.bind(memory[place], None if gradient is None else gradient[place])
 
     def partitioned(self) -> Iterator[tuple[int, Shard, int]]:
         """The shards, cut where the ranges meet: each with its data rank, and its offset in that range."""

@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megadeep.description.tensors import TensorSpec
 from megadeep.optim.buffers import FlatBuffer
 from megadeep.optim.memory import FlatMemory
+from megadeep.parallel.shard import shaped
 
 _ELEMENTS_PER_ROUND = 1 << 25  # that one owner takes, which bounds the temporaries
 
@@ -28,8 +30,13 @@ class Piece(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    shape: tuple[int, ...]  # as it is stored: transposed, if it is column-major
+    tensor: TensorSpec
     pieces: list[Piece]  # ascending
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As it is stored: transposed, if it is column-major."""
+        return self.tensor.stored_shape
 
     @property
     def cost(self) -> int:
@@ -45,7 +52,7 @@ def find_matrices(buffers: Sequence[FlatBuffer], tensor_ranks: int) -> list[Matr
         for number, buffer in enumerate(buffers):
             theirs = buffer.on_tensor_rank(tensor_rank, tensor_ranks) if tensor_ranks > 1 else buffer
             for data_rank, shard, offset in theirs.partitioned():
-                matrix = found.setdefault(shard.name, Matrix(shard.tensor.stored_shape, []))
+                matrix = found.setdefault(shard.name, Matrix(shard.tensor, []))
                 rank = data_rank * tensor_ranks + tensor_rank
                 matrix.pieces.append(Piece(shard.span.start, len(shard.span), rank, number, offset))
     return list(found.values())
@@ -76,18 +83,25 @@ class Round:
 
     sent_sizes: list[int]  # by rank, as is the next
     received_sizes: list[int]
-    sent: list[Tensor] = field(default_factory=list)  # views of the gradients, by owner
+    sent: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by kind, then by owner
     pieces: list[Piece] = field(default_factory=list)  # of this rank's matrices, one after another
-    shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)  # of those, in their order
+    tensors: list[TensorSpec] = field(default_factory=list)  # those matrices, in their order
+    shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)  # the same, counted by shape
 
 
 class MatrixExchange:
-    """Applies a function of whole matrices to gradients that lie in pieces on a group's ranks."""
+    """Applies a function of whole matrices to tensors that lie in pieces on a group's ranks."""
 
     def __init__(
-        self, memory: list[FlatMemory], group: dist.ProcessGroup, tensor_ranks: int, dtype: torch.dtype
+        self,
+        memory: list[FlatMemory],
+        group: dist.ProcessGroup,
+        tensor_ranks: int,
+        dtype: torch.dtype,
+        kinds: Sequence[str] = ("gradient",),
     ) -> None:
-        """`group` has the data ranks of `tensor_ranks` tensor ranks. The matrices travel in `dtype`."""
+        """`group` has the data ranks of `tensor_ranks` tensor ranks. The `kinds` travel, in `dtype`."""
+        self.memory, self.kinds, flats = memory, kinds, [held.own_tensors for held in memory]
         self.group, self.dtype, self.nothing = group, dtype, memory[0].gradients.new_empty(0)
         rank, size = group.rank(), group.size()
         owned = choose_owners(find_matrices([held.buffer for held in memory], tensor_ranks), size)
@@ -99,13 +113,16 @@ class MatrixExchange:
                 taken += min(math.prod(matrix.shape), _ELEMENTS_PER_ROUND)
                 for piece in matrix.pieces:
                     if piece.rank == rank:
-                        gradients = memory[piece.buffer].own_gradients
-                        round_.sent.append(gradients.narrow(0, piece.offset, piece.length))
+                        for kind in kinds:
+                            round_.sent[kind].append(
+                                flats[piece.buffer][kind].narrow(0, piece.offset, piece.length)
+                            )
                         round_.sent_sizes[owner] += piece.length
                     if owner == rank:
                         round_.pieces.append(piece)
                         round_.received_sizes[piece.rank] += piece.length
                 if owner == rank:
+                    round_.tensors.append(matrix.tensor)
                     round_.shapes[matrix.shape] += 1
         self.rounds = [rounds[number] for number in sorted(rounds)]
         self.arrivals = [_Arrival(round_.pieces) for round_ in self.rounds]
@@ -113,15 +130,42 @@ class MatrixExchange:
     def transform_gradients(self, in_place: Callable[[Tensor], None]) -> None:
         """Calls `in_place` with batches [count, rows, columns], so that one rank does each matrix."""
         for round_, arrival in zip(self.rounds, self.arrivals, strict=True):
-            flat = torch.cat(round_.sent or [self.nothing]).to(self.dtype)
-            flat = arrival.to_matrices(self._all_to_all(flat, round_.sent_sizes, round_.received_sizes))
-            start = 0
+            flat, start = self._collect("gradient", round_, arrival), 0
             for shape, count in round_.shapes.items():
                 in_place(flat.narrow(0, start, count * math.prod(shape)).view(count, *shape))
                 start += count * math.prod(shape)
-            flat = self._all_to_all(arrival.by_sender(flat), round_.received_sizes, round_.sent_sizes)
-            if round_.sent:
-                torch._foreach_copy_(round_.sent, flat.split(list(map(torch.numel, round_.sent))))
+            self._hand_back(flat, "gradient", round_, arrival)
+
+    def transform_state(self, in_place: Callable[[TensorSpec, dict[str, Tensor]], None]) -> None:
+        """Calls `in_place` with each matrix's `kinds`, as [out, in]. All but the gradient then go back."""
+        for round_, arrival in zip(self.rounds, self.arrivals, strict=True):
+            flats, start = {kind: self._collect(kind, round_, arrival) for kind in self.kinds}, 0
+            for tensor in round_.tensors:
+                views = {
+                    kind: shaped(flat.narrow(0, start, tensor.numel), tensor.shape, tensor.split == "columns")
+                    for kind, flat in flats.items()
+                }
+                in_place(tensor, matrices := {kind: view.contiguous() for kind, view in views.items()})
+                for kind, view in views.items():
+                    if kind != "gradient" and matrices[kind] is not view:
+                        view.copy_(matrices[kind])
+                start += tensor.numel
+            for kind, flat in flats.items():
+                if kind != "gradient":
+                    self._hand_back(flat, kind, round_, arrival)
+
+    def connect(self) -> None:
+        """Makes each transfer once, while the gradients are zero. The other kinds have the same sizes."""
+        self.transform_gradients(lambda matrices: None)
+
+    def _collect(self, kind: str, round_: Round, arrival: "_Arrival") -> Tensor:
+        flat = torch.cat(round_.sent[kind] or [self.nothing]).to(self.dtype)
+        return arrival.to_matrices(self._all_to_all(flat, round_.sent_sizes, round_.received_sizes))
+
+    def _hand_back(self, flat: Tensor, kind: str, round_: Round, arrival: "_Arrival") -> None:
+        flat = self._all_to_all(arrival.by_sender(flat), round_.received_sizes, round_.sent_sizes)
+        if sent := round_.sent[kind]:
+            torch._foreach_copy_(sent, flat.split(list(map(torch.numel, sent))))
 
     def _all_to_all(self, flat: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
         if self.group.size() == 1:

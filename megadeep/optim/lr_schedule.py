@@ -1,12 +1,19 @@
 """The learning rate, as a function of the steps or the tokens so far."""
 
 import math
+from numbers import Real
 
 from megadeep.config.optimizer import OptimizerConfig
+from megadeep.config.own_code import import_named
+from megadeep.errors import UserError
+
+_STEPS_TRIED = 10_000
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     """Steps count from 1. It peaks on the warm-up's last step, and is `min_lr` on step `steps`."""
+    if config.has_own_schedule:
+        return config.lr * min(1, step / max(config.warmup_steps, 1)) * _own_factor(config, step, steps)
     return _rate(config, step, max(config.warmup_steps, 1), steps)
 
 
@@ -14,11 +21,41 @@ def learning_rate_by_tokens(
     config: OptimizerConfig, step: int, read: int, read_in_warmup: int, tokens: int
 ) -> float:
     """`read` includes this step's tokens, and `read_in_warmup` is what it was on the last warm-up step."""
+    if config.has_own_schedule:
+        # The run's length at the mean batch size so far, so that step / steps is the share of tokens read.
+        steps = max(step, -(-tokens * step // read))
+        if config.warmup_tokens is None:
+            return learning_rate(config, step, steps)
+        return config.lr * min(1, read / max(config.warmup_tokens, 1)) * _own_factor(config, step, steps)
     if config.warmup_tokens is not None:
         return _rate(config, min(read, tokens), max(config.warmup_tokens, 1), tokens)
     if step <= max(config.warmup_steps, 1):
         return learning_rate(config, step, step)
     return _rate(config, min(read, tokens), read_in_warmup, tokens)
+
+
+def try_schedule(config: OptimizerConfig, steps: int) -> None:
+    """Refuses a user's function that would fail later in the run, or that the ranks would not agree on."""
+    for step in (*range(1, steps, -(-steps // _STEPS_TRIED) or 1), max(steps, 1)):
+        if _own_factor(config, step, max(steps, 1)) != _own_factor(config, step, max(steps, 1)):
+            raise UserError(
+                f"optimizer.schedule={config.schedule} gives two results for step {step}; it must depend on "
+                "its arguments alone"
+            )
+
+
+def _own_factor(config: OptimizerConfig, step: int, steps: int) -> float:
+    function = import_named(setting := f"optimizer.schedule={config.schedule}")
+    try:
+        factor = function(step, steps)
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise UserError(f"{setting} failed when called with ({step}, {steps}): {problem}") from error
+    if not isinstance(factor, Real) or not 0 <= float(factor) < math.inf:
+        raise UserError(
+            f"{setting} gives {factor!r} at step {step} of {steps}, not a finite number from 0 up"
+        )
+    return float(factor)
 
 
 def _rate(config: OptimizerConfig, now: int, peak: int, end: int) -> float:

@@ -1,6 +1,6 @@
 """What a rank allocates for one flat buffer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from megadeep.optim.buffers import FlatBuffer
-from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.optim.state import OptimizerShard
 
 LONGEST_PIECE = 1 << 30  # PyTorch's fused CUDA kernels have 32-bit offsets in 2.8.
+_ROUNDED_AT_ONCE = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,21 +27,63 @@ class FlatMemory:
 
     @classmethod
     def allocate(
-        cls, buffer: FlatBuffer, data_rank: int, primary: bool, dtype: torch.dtype, device: torch.device
+        cls,
+        buffer: FlatBuffer,
+        state_names: Sequence[str],
+        data_rank: int,
+        primary: bool,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> Self:
         """The layers' parameters become views of it. `dtype` is that of the GEMMs."""
-        dtype = dtype if buffer.parameter_group.low_precision else torch.float32
-        weights = torch.zeros(buffer.numel, dtype=dtype, device=device)
-        gradients = torch.zeros(buffer.numel, device=device)
+        weights, gradients = _weights(buffer, dtype, device), torch.zeros(buffer.numel, device=device)
         buffer.bind(weights, gradients)
         own_weights, own_gradients = (
             flat.chunk(buffer.data_ranks)[data_rank] for flat in (weights, gradients)
         )
         # An fp32 buffer is its own master, which saves 4 bytes a parameter and a copy each step.
         state = {"weight": own_weights.float()}
-        state |= {kind: torch.zeros_like(own_gradients) for kind in KINDS[buffer.key.optimizer][1:]}
-        owned = OptimizerShard(buffer.owned_by(data_rank), primary, state)
+        state |= {kind: torch.zeros_like(own_gradients) for kind in state_names}
+        owned = OptimizerShard(buffer.owned_by(data_rank), primary, state, buffer.key.optimizer)
         return cls(buffer, weights, gradients, own_weights, own_gradients, owned)
+
+    @property
+    def own_tensors(self) -> dict[str, Tensor]:
+        """All that an update reads: the master weights, the state, and the "gradient"."""
+        return self.owned.state | {"gradient": self.own_gradients}
+
+
+@dataclass(frozen=True, eq=False)
+class FrozenMemory:
+    """A buffer of frozen weights. It has no gradients and no optimizer state."""
+
+    buffer: FlatBuffer
+    weights: Tensor
+    own_weights: Tensor
+    owned: OptimizerShard
+
+    @classmethod
+    def allocate(
+        cls, buffer: FlatBuffer, data_rank: int, primary: bool, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        buffer.bind(weights := _weights(buffer, dtype, device))
+        master = own_weights = weights.chunk(buffer.data_ranks)[data_rank]
+        if weights.dtype != torch.float32:  # Only checkpoints need the fp32 bits, so those stay on the host.
+            master = torch.zeros(len(own_weights), device="cpu")
+        owned = OptimizerShard(buffer.owned_by(data_rank), primary, {"weight": master}, None)
+        return cls(buffer, weights, own_weights, owned)
+
+    def round_master(self) -> None:
+        if (master := self.owned.state["weight"]) is not self.own_weights:
+            for own, exact in zip(
+                *(flat.split(_ROUNDED_AT_ONCE) for flat in (self.own_weights, master)), strict=True
+            ):
+                own.copy_(exact.to(own.dtype))
+
+
+def _weights(buffer: FlatBuffer, dtype: torch.dtype, device: torch.device) -> Tensor:
+    dtype = dtype if buffer.parameter_group.low_precision else torch.float32
+    return torch.zeros(buffer.numel, dtype=dtype, device=device)
 
 
 def round_masters(memory: list[FlatMemory]) -> None:

@@ -9,11 +9,13 @@ import math
 import torch
 from torch import Tensor
 
+from megadeep.description.tensors import TensorSpec
 from megadeep.ops.chunks import elements_at_once
 from megadeep.optim.exchange import MatrixExchange
-from megadeep.optim.memory import FlatMemory
-from megadeep.optim.runs import Hyperparameters, HyperparametersOf, runs_alike
-from megadeep.parallel.shard import ParameterGroup, Shard
+from megadeep.optim.interface import Optimizer
+from megadeep.optim.runs import HyperparametersOf, runs_alike
+from megadeep.optim.scaling import Hyperparameters
+from megadeep.optim.traits import BUILT_IN
 
 NEWTON_SCHULZ_STEPS = 5
 _QUINTIC = 3.4445, -4.7750, 2.0315
@@ -22,27 +24,52 @@ _UPDATE_RMS = 0.2  # about AdamW's, so that one learning rate suits both (Liu et
 _LEAST_NORM = 1e-15
 
 
-class Muon:
-    """Updates this rank's ranges of some buffers of matrices. It is collective."""
+class Muon(Optimizer):
+    """What `optimizer.name=muon` computes for a matrix. Subclass it to try a variant."""
 
-    def __init__(
-        self, memory: list[FlatMemory], of: HyperparametersOf, momentum: float, exchange: MatrixExchange
+    state = BUILT_IN["muon"].state
+    whole_matrices = True
+
+    def update(
+        self,
+        weight: Tensor,
+        grad: Tensor,
+        state: dict[str, Tensor],
+        *,
+        lr: float,
+        weight_decay: float,
+        step: int,
     ) -> None:
-        def with_shape(shard: Shard, group: ParameterGroup) -> Hyperparameters:
+        momentum = self.config.momentum
+        direction = grad.lerp_(state["momentum"].lerp_(grad, 1 - momentum), momentum)
+        orthogonalise_(direction.unsqueeze(0))
+        scale = _UPDATE_RMS * math.sqrt(max(weight.shape))
+        weight.mul_(1 - lr * weight_decay).sub_(direction, alpha=lr * scale)
+
+
+class ShardedMuon:
+    """The fast path of `Muon`: only the direction travels, in the GEMMs' dtype. It is collective."""
+
+    def __init__(self, exchange: MatrixExchange, of: HyperparametersOf, momentum: float) -> None:
+        def with_shape(tensor: TensorSpec) -> Hyperparameters:
             """An orthogonal matrix has an RMS of 1/√(longer side). The decay must not grow with the rate."""
-            (multiplier, _, weight_decay), scale = of(shard, group), _UPDATE_RMS * math.sqrt(max(shard.shape))
-            return Hyperparameters(multiplier * scale, 0.0, weight_decay / scale)
+            own, scale = of(tensor), _UPDATE_RMS * math.sqrt(max(tensor.shape))
+            return Hyperparameters(own.lr_multiplier * scale, 0.0, own.weight_decay / scale)
 
-        self.groups, self.momentum, self.exchange = runs_alike(memory, with_shape), momentum, exchange
-        self.flats = [(held.own_gradients, held.owned.state["momentum"]) for held in memory]
+        self.groups, self.momentum, self.exchange = (
+            runs_alike(exchange.memory, with_shape),
+            momentum,
+            exchange,
+        )
+        self.flats = [(held.own_gradients, held.owned.state["momentum"]) for held in exchange.memory]
 
-    def update(self, lr: float) -> None:
+    def update(self, lr: float, number: int) -> None:
         """The gradients' memory holds the direction, and then the update."""
         for gradient, average in self.flats:
             average.lerp_(gradient, 1 - self.momentum)
             gradient.lerp_(average, self.momentum)
         self.exchange.transform_gradients(orthogonalise_)
-        for (multiplier, _, weight_decay), runs in self.groups.items():
+        for (multiplier, _, weight_decay, _), runs in self.groups.items():
             if weight_decay:
                 torch._foreach_mul_(runs["weight"], 1 - lr * multiplier * weight_decay)
             torch._foreach_add_(runs["weight"], runs["gradient"], alpha=-lr * multiplier)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megadeep.config.layout import REPLICAS, STAGE
 from megadeep.ops import compat
-from megadeep.optim.memory import FlatMemory
+from megadeep.optim.memory import FlatMemory, FrozenMemory
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.mesh import Mesh
 from megadeep.parallel.shard import ParameterGroup
@@ -24,7 +24,7 @@ class ReplicaGroups:
 
     data: dist.ProcessGroup
     tensor: TensorGroup
-    stage: dist.ProcessGroup | None  # the data and tensor ranks together, where Muon needs them
+    stage: dist.ProcessGroup | None  # the data and tensor ranks together, for an optimizer of whole matrices
     stages: dist.ProcessGroup | None  # those with the token embedding, where they are several
     first_stage: bool
 
@@ -59,7 +59,7 @@ class ReplicaGroups:
 
         return add_up
 
-    def start_gather(self, held: FlatMemory) -> Wait:
+    def start_gather(self, held: FlatMemory | FrozenMemory) -> Wait:
         """Starts to all-gather a buffer's weights over the data ranks, in place."""
         if self.data.size() == 1:
             return lambda: None

@@ -2,35 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import groupby
-from typing import NamedTuple
 
 from torch import Tensor
 
+from megadeep.description.tensors import TensorSpec
 from megadeep.optim.memory import LONGEST_PIECE, FlatMemory
-from megadeep.parallel.shard import ParameterGroup, Shard
+from megadeep.optim.scaling import Hyperparameters
 
-
-class Hyperparameters(NamedTuple):
-    """Those of one whole tensor."""
-
-    lr_multiplier: float
-    eps: float
-    weight_decay: float
-
-
-HyperparametersOf = Callable[[Shard, ParameterGroup], Hyperparameters]
+HyperparametersOf = Callable[[TensorSpec], Hyperparameters]
 Runs = dict[str, list[Tensor]]  # parallel lists of flat views, by the state's kinds and "gradient"
 
 
-def runs_alike(memory: Iterable[FlatMemory], of: HyperparametersOf) -> dict[Hyperparameters, Runs]:
-    """Neighbours that agree form one run, with the padding between them, which stays zero."""
+def runs_alike(
+    memory: Iterable[FlatMemory], of: HyperparametersOf, across_padding: bool = True
+) -> dict[Hyperparameters, Runs]:
+    """Neighbours that agree form one run. It spans the padding between them, which AdamW leaves at zero."""
     found: dict[Hyperparameters, Runs] = defaultdict(lambda: defaultdict(list))
     for held in memory:
-        flats, group = held.owned.state | {"gradient": held.own_gradients}, held.buffer.parameter_group
-        spans = [(of(shard, group), offset, offset + len(shard.span)) for shard, offset in held.owned.shards]
-        for hyperparameters, neighbours in groupby(spans, key=lambda span: span[0]):
-            run = list(neighbours)
-            for kind, flat in flats.items():
-                found[hyperparameters][kind] += flat[run[0][1] : run[-1][2]].split(LONGEST_PIECE)
+        spans: list[tuple[Hyperparameters, int, int]] = []
+        for shard, start in held.owned.shards:
+            hyperparameters, stop = of(shard.tensor), start + len(shard.span)
+            if spans and spans[-1][0] == hyperparameters and (across_padding or spans[-1][2] == start):
+                start = spans.pop()[1]
+            spans.append((hyperparameters, start, stop))
+        for hyperparameters, start, stop in spans:
+            for kind, flat in held.own_tensors.items():
+                found[hyperparameters][kind] += flat[start:stop].split(LONGEST_PIECE)
     return dict(found)

@@ -1,19 +1,29 @@
-"""From a tensor's description to its multipliers of the learning rate, eps and weight decay."""
+"""From a tensor's description to its optimizer, and its learning rate, eps and weight decay."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.description.tensors import TensorSpec
 from megadeep.errors import UserError
 from megadeep.model.spec import ModelSpec
 from megadeep.multipliers import Multipliers, Recipe, by_depth, by_width, with_same_decay
+from megadeep.optim.traits import BUILT_IN, OptimizerTraits, optimizer_traits
 from megadeep.rules import Depth
 
 _NOT_BRANCHES = ("stream_norms", "input_norms")
 _UNSCALED = Multipliers()
 _LEAST_EPS = 1e-35  # fp32 ends near 1e-38, and the width has a multiplier too
+
+
+class Hyperparameters(NamedTuple):
+    """Those of one whole tensor."""
+
+    lr_multiplier: float
+    eps: float
+    weight_decay: float
+    missed_updates: int = 0  # the run's updates before its state began, as when it was frozen until then
 
 
 @dataclass(frozen=True)
@@ -23,22 +33,31 @@ class Scaling:
     spec: ModelSpec
     optimizer: OptimizerConfig
     groups: dict[str, Multipliers]  # for depth, by names such as "decoder.attn.q"
+    traits: OptimizerTraits  # of `optimizer.name`
 
     @classmethod
     def new(
-        cls, spec: ModelSpec, optimizer: OptimizerConfig, stored: Mapping[str, Multipliers] | None = None
+        cls,
+        spec: ModelSpec,
+        optimizer: OptimizerConfig,
+        stored: Mapping[str, Multipliers] | None = None,
+        traits: OptimizerTraits | None = None,
     ) -> Self:
-        """`stored` are the groups that `optimizer.depth_scaling=stored` takes."""
+        """`stored` are the groups that `optimizer.depth_scaling=stored` takes.
+
+        Without `traits`, it imports a user's optimizer to learn them.
+        """
+        traits = traits or optimizer_traits(optimizer)
         groups: dict[str, Multipliers] = {}
         for depth in spec.config.stacks:
             if optimizer.depth_scaling != "stored":
-                own = _by_depth(spec, depth, optimizer.depth_scaling, optimizer.name == "muon")
+                own = _by_depth(spec, depth, optimizer.depth_scaling, traits.whole_matrices)
             elif stored:
                 named = (name.partition(".") for name in stored)
                 own = {group: stored[f"{of}.{group}"] for of, _, group in named if of == depth.stack}
             else:
                 raise UserError(
-                    "optimizer.depth_scaling=stored is for a run that goes on from a checkpoint; "
+                    "optimizer.depth_scaling=stored is for a run that continues from a checkpoint; "
                     "set it to derived for a new one"
                 )
             if optimizer.branch_rate is not None:
@@ -53,9 +72,28 @@ class Scaling:
                 f"optimizer.eps={optimizer.eps:g} scales to {least:.1g} under this α and β, which fp32 "
                 "cannot hold; raise it, or bring model.alpha and model.beta nearer to 1"
             )
-        return cls(spec, optimizer, groups)
+        return cls(spec, optimizer, groups, traits)
+
+    def optimizer_of(self, tensor: TensorSpec) -> str | None:
+        """The name of the optimizer that trains a tensor, or None if it is frozen."""
+        if not tensor.trains:
+            return None
+        return self.optimizer.name if tensor.is_layer_matrix or not self.traits.whole_matrices else "adamw"
+
+    def traits_of(self, name: str) -> OptimizerTraits:
+        return BUILT_IN.get(name, self.traits)
+
+    def hyperparameters(self, tensor: TensorSpec) -> Hyperparameters:
+        """What a tensor trains with: the `optimizer` section, its multipliers and its group together."""
+        config, (lr, eps, decay) = self.optimizer, self.of(tensor)
+        weight_decay = config.weight_decay * tensor.decays
+        if config.groups and (group := config.group_of(tensor.name)):
+            lr *= group.lr_scale
+            weight_decay = weight_decay if group.weight_decay is None else group.weight_decay
+        return Hyperparameters(lr, config.eps * eps, weight_decay * decay)
 
     def of(self, tensor: TensorSpec) -> Multipliers:
+        """A tensor's multipliers for depth and width."""
         names = (f"{tensor.stack}.{group}" for group in self._groups(tensor))
         for_depth = next((self.groups[name] for name in names if name in self.groups), _UNSCALED)
         return for_depth.times(self._for_width(tensor)) if self.optimizer.base_hidden else for_depth
@@ -66,8 +104,10 @@ class Scaling:
 
     def describe(self) -> str:
         """For the log: where the multipliers come from."""
-        base, hidden = self.optimizer.base_hidden, self.spec.config.hidden
-        return self.optimizer.depth_scaling + (f", and for hidden {base} -> {hidden}" if base else "")
+        base = self.optimizer.base_hidden
+        return f"optimizer.depth_scaling={self.optimizer.depth_scaling}" + f" (base_hidden={base})" * bool(
+            base
+        )
 
     def _groups(self, tensor: TensorSpec) -> list[str]:
         """The groups that may hold a tensor, the narrowest first."""
@@ -93,7 +133,7 @@ class Scaling:
         model, rule = self.spec.config, self.spec.rule
         ratio = model.hidden / (self.optimizer.base_hidden or model.hidden)
         if tensor.is_layer_matrix or tensor.kind == "array":
-            return by_width(ratio, tensor.is_layer_matrix and self.optimizer.name == "muon")
+            return by_width(ratio, tensor.is_layer_matrix and self.traits.whole_matrices)
         # With no norm before it, the first branch's biases meet embeddings that shrink with the width.
         is_bare = rule.stream_norm == "sum" and not rule.input_norm and not model.has_embed_norm
         in_first_branch = (tensor.layer, tensor.sublayer) == (0, "attn") and tensor.role != "stream_norm"

@@ -1,20 +1,30 @@
 """The sharded optimizer (ZeRO-1): each data rank updates its range of every flat buffer."""
 
+from collections.abc import Mapping
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
-from megadeep.config.optimizer import OptimizerConfig
+from megadeep.description.tensors import TensorSpec
 from megadeep.model.stage import Stage
 from megadeep.optim.adam import build_adam, describe_adam
 from megadeep.optim.buckets import Bucket
 from megadeep.optim.buffers import BufferKey, FlatBuffer, plan_buffers, row_norms
 from megadeep.optim.exchange import MatrixExchange
-from megadeep.optim.memory import FlatMemory, pieces
-from megadeep.optim.muon import Muon
+from megadeep.optim.memory import FlatMemory, FrozenMemory, pieces
+from megadeep.optim.muon import ShardedMuon
+from megadeep.optim.own import OnMatrices, OnRanges, caller
 from megadeep.optim.replicas import ReplicaGroups
-from megadeep.optim.runs import Hyperparameters, HyperparametersOf, runs_alike
-from megadeep.optim.scaling import Scaling
-from megadeep.parallel.shard import ParameterGroup, Shard, Slot, slots_of
+from megadeep.optim.runs import runs_alike
+from megadeep.optim.scaling import Hyperparameters, Scaling
+from megadeep.optim.traits import own_optimizer
+from megadeep.parallel.shard import Slot, slots_of
+
+
+class Updater(Protocol):
+    def update(self, lr: float, number: int) -> None:
+        """Updates a part of a rank's weights. `number` counts the run's updates from 1."""
 
 
 class ShardedOptimizer:
@@ -25,40 +35,77 @@ class ShardedOptimizer:
         stage: Stage,
         buckets: list[Bucket],
         replicas: ReplicaGroups,
-        config: OptimizerConfig,
         scaling: Scaling,
         device: torch.device,
     ) -> None:
-        def hyperparameters(shard: Shard, group: ParameterGroup) -> Hyperparameters:
-            lr, eps, decay = scaling.of(shard.tensor)
-            return Hyperparameters(lr, config.eps * eps, config.weight_decay * decay * group.decay)
+        self.scaling, self.replicas, self.device = scaling, replicas, device
+        config, traits, dtype, data = scaling.optimizer, scaling.traits, stage.runtime.dtype, replicas.data
+        self.memory: list[FlatMemory] = []  # of the tensors that train
+        self.frozen: list[FrozenMemory] = []
+        for buffer in _plan_buffers(stage, buckets, scaling, data.size()):
+            place = data.rank(), replicas.is_primary(buffer.parameter_group), dtype, device
+            if (name := buffer.key.optimizer) is None:
+                self.frozen.append(FrozenMemory.allocate(buffer, *place))
+            else:
+                self.memory.append(FlatMemory.allocate(buffer, scaling.traits_of(name).state, *place))
 
-        self.updates, dtype, data = 0, stage.runtime.dtype, replicas.data
-        self.memory = [
-            FlatMemory.allocate(
-                buffer, data.rank(), replicas.is_primary(buffer.parameter_group), dtype, device
-            )
-            for buffer in _plan_buffers(stage, buckets, config, hyperparameters, data.size())
-        ]
-        for_adam = [held for held in self.memory if held.buffer.key.optimizer == "adamw"]
-        for_muon = [held for held in self.memory if held.buffer.key.optimizer == "muon"]
-        self.adam, self.muons = build_adam(runs_alike(for_adam, hyperparameters), config.betas, device), []
+        self.exchanges: list[MatrixExchange] = []
+        chosen = self._trained_by(config.name) if traits.whole_matrices else []
         # Tensor ranks share the work on split matrices. A user's layer is whole on each of them.
         for split, group in ((True, replicas.stage or data), (False, data)):
-            if matrices := [held for held in for_muon if held.buffer.parameter_group.split == split]:
-                exchange = MatrixExchange(matrices, group, group.size() // data.size(), dtype)
-                self.muons.append(Muon(matrices, hyperparameters, config.momentum, exchange))
-        self.description = describe_adam(device)
-        if config.name == "muon":
-            self.description = f"Muon for the layers' matrices; for the rest, {self.description}"
+            if matrices := [held for held in chosen if held.buffer.parameter_group.split == split]:
+                ranks, kinds = group.size() // data.size(), tuple(matrices[0].own_tensors)
+                self.exchanges.append(
+                    MatrixExchange(matrices, group, ranks, torch.float32, kinds)
+                    if config.has_own_class
+                    else MatrixExchange(matrices, group, ranks, dtype)
+                )
+        self.updates = 0
+        self.updaters: list[Updater] = []  # made by `restart`
 
-    def restart(self, updates: int) -> None:
-        """Takes the state to be that after so many updates. Before the first, only the weights count."""
-        self.updates = updates
+    @property
+    def description(self) -> str:
+        name, adam = self.scaling.optimizer.name, describe_adam(self.device)
+        if self.scaling.traits.whole_matrices:
+            return f"{'Muon' if name == 'muon' else name} for the layers' matrices; for the rest, {adam}"
+        return adam if name == "adamw" else name
+
+    def restart(self, updates: int, missed_updates: Mapping[str, int]) -> None:
+        """Takes the state to be that after so many updates. Before the first, only the weights count.
+
+        `missed_updates` says, by name, how many of them came before a tensor's state began.
+        """
+        self.updates, config = updates, self.scaling.optimizer
         if updates == 0:
             for held in self.memory:
                 for kind in held.owned.state.keys() - {"weight"}:
                     held.owned.state[kind].zero_()
+
+        def of(tensor: TensorSpec) -> Hyperparameters:
+            own = self.scaling.hyperparameters(tensor)
+            if not self.scaling.traits.takes_eps and self.scaling.optimizer_of(tensor) == config.name:
+                own = own._replace(eps=0.0)  # so that it splits no run
+            return (
+                own._replace(missed_updates=missed_updates[tensor.name])
+                if tensor.name in missed_updates
+                else own
+            )
+
+        self.updaters = [build_adam(runs_alike(self._trained_by("adamw"), of), config.betas, self.device)]
+        if not config.has_own_class:
+            self.updaters += [ShardedMuon(exchange, of, config.momentum) for exchange in self.exchanges]
+            return
+        call = caller(own_optimizer(config), self.scaling.traits)
+        if self.scaling.traits.whole_matrices:
+            self.updaters += [OnMatrices(call, exchange, of) for exchange in self.exchanges]
+        else:
+            self.updaters.append(OnRanges(call, self.memory, of))
+
+    def publish_frozen_weights(self) -> None:
+        """Rounds and all-gathers them. That is needed only when they have been loaded. It is collective."""
+        for held in self.frozen:
+            held.round_master()
+            self.replicas.start_gather(held)()
 
     def add_squared_norm(self, total: Tensor) -> None:
         """Adds this rank's term of the whole model's squared gradient norm to a float64 scalar."""
@@ -68,23 +115,20 @@ class ShardedOptimizer:
     def update(self, lr: float, gradient_scale: float) -> None:
         """Updates the master weights from the reduced gradients, which it overwrites. It is collective."""
         self.updates += 1
-        if gradient_scale != 1:
+        if gradient_scale != 1 and self.memory:
             torch._foreach_mul_(pieces(held.own_gradients for held in self.memory), gradient_scale)
-        self.adam.update(lr, self.updates)
-        for muon in self.muons:
-            muon.update(lr)
+        for updater in self.updaters:
+            updater.update(lr, self.updates)
 
     def clear_gradients(self) -> None:
-        torch._foreach_zero_(pieces(held.gradients for held in self.memory))
+        if self.memory:
+            torch._foreach_zero_(pieces(held.gradients for held in self.memory))
+
+    def _trained_by(self, name: str) -> list[FlatMemory]:
+        return [held for held in self.memory if held.buffer.key.optimizer == name]
 
 
-def _plan_buffers(
-    stage: Stage,
-    buckets: list[Bucket],
-    config: OptimizerConfig,
-    hyperparameters: HyperparametersOf,
-    data_ranks: int,
-) -> list[FlatBuffer]:
+def _plan_buffers(stage: Stage, buckets: list[Bucket], scaling: Scaling, data_ranks: int) -> list[FlatBuffer]:
     blocks = stage.blocks()
     bucket_of = {
         slot.module: number
@@ -97,12 +141,9 @@ def _plan_buffers(
 
     def key_of(slot: Slot) -> BufferKey:
         # Norms and biases are too small to be worth collectives of their own in each bucket.
-        bucket, shard = bucket_of.get(slot.module) if len(slot.shape) > 1 else None, slot.shards[0]
-        return BufferKey(slot.parameter_group, config.optimizer_of(shard.tensor.is_layer_matrix), bucket)
+        bucket = bucket_of.get(slot.module) if len(slot.shape) > 1 and slot.trains else None
+        return BufferKey(slot.parameter_group, scaling.optimizer_of(slot.shards[0].tensor), bucket)
 
     # Parameters that train alike become neighbours, so that the update is a few long runs.
-    slots = sorted(
-        slots_of(stage),
-        key=lambda slot: [hyperparameters(shard, slot.parameter_group) for shard in slot.shards],
-    )
+    slots = sorted(slots_of(stage), key=lambda slot: [scaling.hyperparameters(s.tensor) for s in slot.shards])
     return plan_buffers(slots, data_ranks, key_of)

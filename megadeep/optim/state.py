@@ -5,14 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megadeep.config.optimizer import OptimizerName
+from megadeep.optim.traits import BUILT_IN
 from megadeep.parallel.shard import Shard
-
-# What each optimizer keeps of a tensor, all in fp32.
-KINDS: dict[OptimizerName, tuple[str, ...]] = {
-    "adamw": ("weight", "exp_avg", "exp_avg_sq"),
-    "muon": ("weight", "momentum"),
-}
 
 
 @dataclass(frozen=True)
@@ -21,11 +15,14 @@ class OptimizerShard:
 
     shards: list[tuple[Shard, int]]  # each with its offset in the flat tensors
     primary: bool  # true on exactly one of the ranks that hold these elements
-    state: dict[str, Tensor]  # by the `KINDS` of one optimizer
+    state: dict[str, Tensor]  # "weight" first, and then what the optimizer keeps
+    optimizer: str | None  # None: there is only the weight, as of a frozen tensor
 
-    @property
-    def optimizer(self) -> OptimizerName:
-        return next(name for name, kinds in KINDS.items() if self.state.keys() == set(kinds))
+    @classmethod
+    def before_training(cls, shard: Shard, weight: Tensor, zeros: Tensor) -> "OptimizerShard":
+        """A tensor for a checkpoint at step 0, with AdamW's moments at zero. Any optimizer can use it."""
+        state = {"weight": weight} | dict.fromkeys(BUILT_IN["adamw"].state, zeros[: len(weight)])
+        return cls([(shard, 0)], True, state, "adamw")
 
     def views(self, kind: str) -> Iterator[tuple[Shard, Tensor]]:
         return self.views_of(self.state[kind])

@@ -1,15 +1,22 @@
 """Linear layers split over tensor ranks. A column-parallel one feeds a row-parallel one with no transfer."""
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.description.tensors import TensorSpec
 from megadeep.ops.activations import Activation
 from megadeep.ops.backends import Backend
-from megadeep.parallel.accumulating import LinearOperands, column_parallel, row_parallel
+from megadeep.parallel.accumulating import (
+    LinearOperands,
+    column_parallel,
+    joined_column_parallel,
+    row_parallel,
+)
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import Shard, ShardedModule
 
@@ -63,6 +70,42 @@ class ColumnParallelLinear(ShardedModule):
         gemms = self.backend.gemms(self.weight)
         return LinearOperands(
             self.weight, self.bias, self.group, self.backend, gemms, self.adds_bias_gradient
+        )
+
+
+class PartlyFrozenLinear(ShardedModule):
+    """Stands in for a `ColumnParallelLinear` that would pack frozen tensors with ones that train.
+
+    Each tensor is a parameter of its own, so that a frozen one needs no gradient and no GEMM for it.
+    """
+
+    bias = None  # It adds its biases' gradients itself, so it has none to leave to another kernel.
+
+    def __init__(
+        self, tensors: list[TensorSpec], group: TensorGroup, backend: Backend, fanned_out: bool
+    ) -> None:
+        super().__init__()
+        self.group, self.backend = TensorGroup() if fanned_out else group, backend
+        self.weight_names = [f"{each.role}_weight" for each in tensors if each.kind == "matrix"]
+        self.bias_names = [f"{each.role}_bias" for each in tensors if each.kind == "bias"]
+        for tensor in tensors:
+            shard, inputs = Shard.of(tensor, group.rank, group.size), tensor.shape[1:]
+            name = f"{tensor.role}_{'weight' if inputs else 'bias'}"
+            self.declare(name, (len(shard.span) // math.prod(inputs), *inputs), shard)
+
+    @staticmethod
+    def is_needed(tensors: list[TensorSpec]) -> bool:
+        return len({(each.kind, each.trains) for each in tensors}) > len({each.kind for each in tensors})
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = [getattr(self, name) for name in self.weight_names]
+        biases = [getattr(self, name) for name in self.bias_names]
+        if self.backend.fuses_accumulation():
+            operands = LinearOperands(weights, biases, self.group, self.backend, self.backend.pytorch_gemms)
+            return joined_column_parallel(x, operands)
+        x = self.group.fan_out(x)
+        return torch.cat(
+            [F.linear(x, w, biases[n] if biases else None) for n, w in enumerate(weights)], dim=1
         )
 
 

@@ -69,12 +69,7 @@ class ParameterGroup:
 
     @classmethod
     def of(cls, tensor: TensorSpec) -> "ParameterGroup":
-        return cls(
-            tensor.split is not None,
-            tensor.decays and tensor.trains,
-            tensor.low_precision,
-            tensor.role == "tokens",
-        )
+        return cls(tensor.split is not None, tensor.decays, tensor.low_precision, tensor.role == "tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +86,11 @@ class Slot:
         return ParameterGroup.of(self.shards[0].tensor)
 
     @property
+    def trains(self) -> bool:
+        """Its shards agree on this."""
+        return self.shards[0].tensor.trains
+
+    @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
@@ -105,7 +105,10 @@ class Slot:
             offset += len(shard.span)
 
     def bind(self, memory: Tensor, gradient: Tensor | None = None) -> None:
-        """Make the parameter a view of flat `memory`, and its `main_grad` a view of flat fp32 `gradient`."""
+        """Make the parameter a view of flat `memory`, and its `main_grad` a view of flat fp32 `gradient`.
+
+        A frozen parameter has no gradient: its `main_grad` is None, which the fused backward passes go by.
+        """
         column_major = self.shards[0].column_major
         values = shaped(memory, self.shape, column_major)
         parameter: Any = getattr(self.module, self.attribute, None)
@@ -113,7 +116,9 @@ class Slot:
             setattr(self.module, self.attribute, parameter := nn.Parameter(values))
         else:  # A user's module may refer to it from several places.
             parameter.data = values
-        if gradient is not None:
+        if not self.trains:
+            parameter.requires_grad, parameter.main_grad = False, None
+        elif gradient is not None:
             parameter.main_grad = shaped(gradient, self.shape, column_major)
             if parameter.dtype == gradient.dtype:
                 parameter.grad = parameter.main_grad

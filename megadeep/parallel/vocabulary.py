@@ -22,16 +22,19 @@ class VocabularyTable(ShardedModule):
 
     def __init__(self, table: TensorSpec, group: TensorGroup, backend: Backend) -> None:
         super().__init__()
-        size, hidden = table.shape
+        (size, hidden), self.is_frozen = table.shape, not table.trains
         self.size, self.ids, self.group, self.backend = size, group.share(size), group, backend
         self.declare("weight", (padded_rows(len(self.ids)), hidden), Shard.of(table, group.rank, group.size))
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[tokens] to [held tokens, hidden]."""
         if self.group.size == 1:
-            return self._look_up(tokens)
-        rows, held = find_ids(tokens, self.ids)
-        return self.group.sum(self._look_up(rows) * held.unsqueeze(-1))
+            x = self._look_up(tokens)
+        else:
+            rows, held = find_ids(tokens, self.ids)
+            x = self.group.sum(self._look_up(rows) * held.unsqueeze(-1))
+        # Autograd does not see the fused layers' parameters, so it runs their backward passes only for x.
+        return x.requires_grad_() if self.is_frozen and torch.is_grad_enabled() else x
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's share of the logits, in fp32."""

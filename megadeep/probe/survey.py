@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -13,13 +14,15 @@ from megadeep.config.programme import programme
 from megadeep.config.ranges import refuse_beyond_fp32
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
+from megadeep.model.own.trial import try_own_classes
+from megadeep.model.spec import ModelSpec
 from megadeep.probe.narrowing import ALONE, Room, changed, differences, narrowed, with_heads
 from megadeep.runtime.compute import choose_compute
 from megadeep.runtime.device import choose_device, free_memory
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.process_group import join_world
 from megadeep.train.batches import Batches
-from megadeep.train.inputs import checked_data, vocabulary_of
+from megadeep.train.inputs import check_optimizer, checked_data, spec_for, vocabulary_of
 
 STEPS_TO_SEE = 200
 
@@ -32,10 +35,11 @@ class Survey:
         for hidden in widths:
             if hidden % (head := config.model.head_width):
                 raise UserError(f"--hidden {hidden} must be a multiple of the config's head width, {head}")
-        config = self._sized(config, max(depths, default=0), max(widths, default=0))
+        own, config = config, self._sized(config, max(depths, default=0), max(widths, default=0))
         self.device = choose_device(config.run.device, Launch())
         refuse_beyond_fp32(config)
         self.data = checked_data(config)
+        self._check_optimizer(own)
         room = Room(self.device.type, free_memory(self.device))
         self.config = narrowed(config, vocabulary_of(self.data), room, bool(widths), self.data.has_examples)
         self.narrowed = differences(config, self.config)
@@ -85,6 +89,14 @@ class Survey:
             "its starting weights": bool(self.config.train.init_from or self.config.train.branch_from),
         }
         return [gap for gap, exists in gaps.items() if exists]
+
+    def _check_optimizer(self, config: Config) -> None:
+        """Patterns must match the config's own model. A trial of another depth may lack their layers."""
+        spec = ModelSpec(
+            config.model, vocabulary_of(self.data), config.data.seq_len, freeze=config.train.freeze
+        )
+        traces = try_own_classes(spec_for(self.data, spec).config, spec.seq_len, self.device).traces
+        check_optimizer(config, replace(spec, traces=traces), self.device)
 
     @property
     def _own_warmup(self) -> int:

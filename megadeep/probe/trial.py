@@ -61,9 +61,11 @@ def run_trial(
         changes.append(float((after - before).norm() / before.norm()))
         spreads.append(float((after - after.mean(dim=0)).square().sum() / after.square().sum()))
         before = after
+    training = {(tensor.stack, tensor.layer) for tensor in spec.tensors() if tensor.trains}
+    rows = [row for row in result.layers if (row["stack"], row["layer"]) in training]
     gradients: dict[str, list[float]] = {
-        depth.stack: _by_part([row["grad_norm"] for row in result.layers if row["stack"] == depth.stack])
-        for depth in config.model.stacks
+        stack: _by_part([row["grad_norm"] for row in rows if row["stack"] == stack])
+        for stack in dict.fromkeys(row["stack"] for row in rows)
     }
     return {
         "rule": config.model.residual,

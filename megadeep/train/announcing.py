@@ -10,6 +10,7 @@ from megadeep.config.loading import value_at
 from megadeep.errors import MirrorUnavailable, ReportedError
 from megadeep.model.cuts import StagePlan
 from megadeep.model.spec import ModelSpec
+from megadeep.optim.rates import role_table
 from megadeep.runtime.device import GpuMemory, fullest_gpu
 from megadeep.runtime.session import Session
 from megadeep.train.layout_advice import give_advice
@@ -26,7 +27,7 @@ def decision(plan: ResumePlan, folder: RunFolder, session: Session) -> None:
     for _, problem in plan.source.damaged:
         session.console.warn(f"{problem}; falling back to {plan.source.checkpoint}")
     if plan.source.silent_mirror:
-        session.console.warn("checkpoint.mirror has not answered, so the run goes on from its own folder")
+        session.console.warn("checkpoint.mirror has not answered, so the run resumes from its own folder")
     session.world.on_leader(lambda: _fetch_logs(plan, folder))
 
 
@@ -54,7 +55,7 @@ def end(state: State, reason: str | None, not_uploaded: ReportedError | None) ->
     console.close()
     if any(progress.given_up.values()):
         steps, samples = progress.steps_given_up, progress.samples_given_up
-        console.say(f"rollbacks gave up {steps:,} step(s) and {samples:,} sequence(s)")
+        console.say(f"rollbacks undid {steps:,} step(s), and skipped {samples:,} sequence(s) of the data")
     details: dict[str, Any] = progress.given_up | ({"reason": reason} if reason else {})
     folder.event("stop" if reason else "end", progress.step, **details)
     if not_uploaded:
@@ -62,11 +63,17 @@ def end(state: State, reason: str | None, not_uploaded: ReportedError | None) ->
     folder.remove_stop_file()
     if reason is None:
         skipped = progress.step - progress.updates
-        unused = f"; {skipped:,} of them were not finite, and changed no weight" if skipped else ""
+        unused = (
+            f"; {skipped:,} of them changed no weight, as the loss or gradient was not finite"
+            if skipped
+            else ""
+        )
         console.say(f"done: all {progress.step} steps are trained and saved in {folder.path}{unused}")
     else:
-        advice = "raise or remove it to go on" if reason == "train.stop_after" else "the same command goes on"
-        console.say(f"stopped at step {progress.step} by {reason}; {advice}")
+        advice = (
+            "raise or remove that setting" if reason == "train.stop_after" else "run the same command again"
+        )
+        console.say(f"stopped at step {progress.step} by {reason}; to resume, {advice}")
 
 
 def _fetch_logs(plan: ResumePlan, folder: RunFolder) -> None:
@@ -88,18 +95,21 @@ def _record_load(state: State, is_first: bool) -> None:
         folder.event(
             "rollback", plan.undone.progress.step, to_step=step, skipped=state.skipped, **given_up, **data
         )
-        console.warn(f"rolled back to step {step}; {ahead:,} sequences ahead will be skipped")
+        console.warn(f"rolled back to step {step}; training will skip {ahead:,} sequences of the data")
     elif repeated and source.kind == "new":
         console.warn(f"starting again from step 0: the run logged {repeated} step(s) but has no checkpoint")
     elif repeated:
-        console.say(f"{repeated} step(s) will repeat")
+        console.say(f"{repeated} step(s) were logged after this checkpoint, and will be trained again")
     for key, change in () if plan.undone else phase.changes.items():
         console.say(f"changed {key}: {json.dumps(change['from'])} -> {json.dumps(change['to'])}")
     for notice in phase.data.notices:
         console.say(notice)
     details = {"changes": phase.changes, "data_changed": phase.data.changed}
+    for line in phase.match.describe() if phase.match else ():
+        console.say(line)
     if is_first and source.kind != "new":
-        folder.event(source.kind, step, checkpoint=str(source.checkpoint), **details)
+        matched = {"tensors": phase.match.to_json()} if phase.match else {}
+        folder.event(source.kind, step, checkpoint=str(source.checkpoint), **details, **matched)
     saved = source.continued
     if phase.is_new and saved and len(saved.phases) > len(phase.config.phases) and phase.steps.number:
         folder.event("phase", step, phase=phase.steps.number + 1, **details)
@@ -127,7 +137,16 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
     if engine.schedule.ranks > 1:
         say(f"schedule: {engine.schedule_description}")
     say(f"optimizer: {engine.optimizer.description}")
-    say(f"learning-rate multipliers: {engine.scaling.describe()}")
+    if config.optimizer.has_own_class and "optimizer.lr" in derived and not steps.number:
+        state.session.console.warn(
+            f"optimizer.lr is not set, so {config.optimizer.name} gets AdamW's default of "
+            f"{config.optimizer.lr:g}, which may not suit it"
+        )
+    if frozen := sum(tensor.numel for tensor in engine.spec.tensors() if not tensor.trains):
+        say(f"frozen: {frozen:,} parameters; the other {parameters - frozen:,} train")
+    say(f"peak learning rates, from optimizer.lr={config.optimizer.lr:g} and {engine.scaling.describe()}:")
+    for line in role_table(engine.scaling):
+        say(line)
     for line in phase.data.describe(state.progress.samples + steps.samples, state.skipped):
         say(line)
     state.folder.event(
@@ -140,6 +159,7 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         **compute.facts(config),
         gpu_memory=memory and memory._asdict(),
         parameters=parameters,
+        frozen_parameters=frozen,
         optimizer=engine.optimizer.description,
         depth_scaling=config.optimizer.depth_scaling,
         lr_multipliers=engine.scaling.lr_multipliers,

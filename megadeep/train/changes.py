@@ -15,6 +15,7 @@ from megadeep.optim.scaling import Scaling
 
 _LOSS_KEYS = {f"model.{key}" for key in FREE_KEYS} | {"data.seq_len", "data.mask_rate"}
 _LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss", "train.loss_class"}
+_LOSS_KEYS |= {"train.freeze"}  # It moves the gradient norm.
 # Besides the data and the optimizer: what a run's config.yaml would claim of steps trained without it.
 _TRAINING_KEYS = _LOSS_KEYS | {"run.seed"}
 _MULTIPLIER_KEYS = {f"optimizer.{key}" for key in ("name", "depth_scaling", "norm_rate", "branch_rate")}
@@ -22,7 +23,7 @@ _MULTIPLIER_KEYS = {f"optimizer.{key}" for key in ("name", "depth_scaling", "nor
 Changes = dict[str, dict[str, Any]]
 
 
-def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_only: bool = False) -> None:
+def refuse_other_tokens(saved: RunRecord, now: RunRecord, path: object) -> None:
     if saved.tokenizer["fingerprint"] != now.tokenizer["fingerprint"]:
         raise UserError(
             f"data.tokenizer cannot change: {path} was trained with {saved.tokenizer['name']}, "
@@ -38,6 +39,10 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
             f"the start token cannot change: {path} was trained with {token_name(start)} before each text, "
             f"and the prepared data has {token_name(other)}; prepare it with the checkpoint's tokenizer.json"
         )
+
+
+def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_only: bool = False) -> None:
+    refuse_other_tokens(saved, now, path)
     was = fixed_settings(saved)
     for key, value in fixed_settings(pinned(saved, now, with_optimizer=False)).items():
         if key == "data.seq_len" and value != was[key]:
@@ -49,7 +54,11 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
         elif value != was[key]:
             raise UserError(
                 f"{key} cannot change: {path} has {json.dumps(was[key])}, not {json.dumps(value)}. "
-                "Set it back, or start a new model in another run.dir"
+                + (
+                    "Set it back, or load only the tensors that match with train.init_partial=true"
+                    if weights_only
+                    else "Set it back, or start a new model in another run.dir"
+                )
             )
 
 
@@ -64,6 +73,14 @@ def refuse_unfit(saved: Manifest, now: RunRecord, path: object, weights_only: bo
         raise UserError(
             f"optimizer.name cannot change: {path} holds the state of {was}, not of {name}. "
             f"Set it back, or {weights_alone}"
+        )
+    had, has = (
+        f"state {each.state}, whole_matrices={each.whole_matrices}" for each in (saved.traits, now.traits)
+    )
+    if saved.updates and had != has:
+        raise UserError(
+            f"optimizer.name={name} has changed since {path} was saved: it had {had}, and now has {has}. "
+            f"Change it back, or {weights_alone}"
         )
     train = TrainConfig.model_validate(now.config["train"])
     read = saved.tokens_before_last_step  # The last step may pass `train.tokens`.
@@ -96,8 +113,8 @@ def pinned(saved: RunRecord, now: RunRecord, with_optimizer: bool) -> RunRecord:
     if not with_optimizer:
         return now
     now = now.model_copy(update={"traces": now.traces.with_roles_of(saved.traces)})
-    scaling = Scaling.new(now.spec, now.scaling.optimizer, saved.scaling.groups)
-    if not changed & _MULTIPLIER_KEYS:
+    scaling = Scaling.new(now.spec, now.scaling.optimizer, saved.scaling.groups, now.traits)
+    if not changed & _MULTIPLIER_KEYS and saved.traits.whole_matrices == now.traits.whole_matrices:
         scaling = replace(scaling, groups=saved.scaling.groups)
     return now.with_scaling(scaling)
 

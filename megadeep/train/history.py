@@ -35,6 +35,8 @@ def settle(config: Config, saved: Manifest | None, weights_only: bool, resumes: 
     defaults, progress = _defaults_of(saved, weights_only), saved.progress if saved else Progress()
     if weights_only:
         before, progress = History(), Progress()
+        if saved and config.train.init_partial and config.model.hidden != saved.spec.config.hidden:
+            defaults = {}  # They were derived for another width.
     unstated, today = unstated_keys(config), dotted(config.sections())
     kept = {key: value for key, value in defaults.items() if key in unstated}
     moved = [f"{key}={json.dumps(value)}" for key, value in kept.items() if value != today[key]]
@@ -69,7 +71,11 @@ def _defaults_of(saved: Manifest | None, weights_only: bool) -> dict[str, Any]:
     defaults = {
         key: value
         for key, value in saved.history.defaults.items()
-        if (key.startswith(taken) and not key.endswith("_class"))
+        if (
+            key.startswith(taken)
+            and not key.endswith("_class")
+            and not (isinstance(value, str) and ":" in value)
+        )
         or (key == "train.steps" and not weights_only)
     }
     if not saved.step:  # The warm-up follows from the run's length, which may be known only now.

@@ -4,10 +4,11 @@ import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from megadeep.config.programme import PhasePlan
 from megadeep.errors import UserError, blaming
+from megadeep.model.stage import Stage
 from megadeep.runtime.agreement import check_same
 from megadeep.runtime.session import Session
 from megadeep.train.callback import Callback, Metrics, States, as_json, import_callback, state_of
@@ -113,10 +114,15 @@ class Hooks:
                 closing.callback(callback.on_exit, self._view)
 
     def _call(self, users: Iterable[Callback], hook: str, *arguments: Any) -> None:
-        """What they print reaches the screen."""
+        """What they print reaches the screen. Changing a parameter's `requires_grad` counts as a failure."""
         for callback in users:
             with self._failure.holding(), self._session.console.on_screen():
-                getattr(callback, hook)(self._view, *arguments)
+                method = getattr(callback, hook)
+                method(self._view, *arguments)
+                if hook != "on_end" and getattr(method, "__func__", None) is not getattr(Callback, hook):
+                    cast(Stage, self._view.model).refuse_changed_requires_grad(
+                        f"{type(callback).__name__}.{hook}"
+                    )
 
     def _of_phase(self, phase: PhasePlan) -> tuple[dict[str, Callback], bool]:
         """The user's callbacks, and whether one of them has a `before_step`."""

@@ -4,6 +4,8 @@ import os
 from dataclasses import asdict
 from typing import NamedTuple
 
+import torch
+
 from megadeep.checkpoint.manifest import RunRecord
 from megadeep.config.layout import Layout
 from megadeep.config.model import ModelConfig
@@ -18,7 +20,10 @@ from megadeep.errors import UserError, blaming
 from megadeep.model.own.trial import try_own_classes
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.monitor.trackers import check_installed
+from megadeep.optim.lr_schedule import try_schedule
+from megadeep.optim.patterns import check_patterns
 from megadeep.optim.scaling import Scaling
+from megadeep.optim.trial import try_optimizer
 from megadeep.runtime import agreement
 from megadeep.runtime.session import Session
 from megadeep.runtime.torch_settings import torch_settings
@@ -41,6 +46,12 @@ class Learned(NamedTuple):
 
     tokenizer: TokenizerRecord
     run: RunRecord
+    is_partial: bool = False  # They are another model's, and only some of them are loaded.
+
+    def context_for(self, model: ModelConfig) -> int:
+        """The longest sequences that they were trained on, if that says anything about this model."""
+        spec = self.run.spec
+        return 0 if self.is_partial and spec.config.positions != model.positions else spec.context
 
     def stands_in_for(self, key: str, path: str | None) -> bool:
         """Whether that `data` key names the weights' own file, which has since been moved or deleted."""
@@ -82,11 +93,12 @@ def open_inputs(
         )
     agreement.check_same(agreement.contents(data), world, hosts)
     world.together(lambda: agreement.check_tensor_groups(layout, hosts))
-    context = learned.run.spec.context if learned else 0
+    context = learned.context_for(config.model) if learned else 0
     traces = _tried(config, spec_for(data, ModelSpec(config.model, vocabulary_of(data), 1)).config, session)
     spec = ModelSpec(
         config.model, vocabulary_of(data), config.data.seq_len, None, context, traces, config.train.freeze
     )
+    world.together(lambda: check_optimizer(config, spec, session.device))
     check_memory(config, spec_for(data, spec), layout, session.device, world, session.console.warn)
     record = RunRecord(
         megadeep=__version__,
@@ -101,9 +113,19 @@ def open_inputs(
         imported=learned and learned.run.imported,
         constants={depth.stack: spec.constants_of(depth) for depth in config.model.stacks},
     )
-    multipliers = learned.run.scaling.groups if learned else None
+    multipliers = learned.run.scaling.groups if learned and not learned.is_partial else None
     scaling = world.together(lambda: Scaling.new(spec, config.optimizer, stored=multipliers))
     return Opened(layout, data, record.with_scaling(scaling))
+
+
+def check_optimizer(config: Config, spec: ModelSpec, device: torch.device) -> None:
+    """Checks the patterns over tensor names, and tries the user's optimizer and schedule."""
+    optimizer, train = config.optimizer, config.train
+    check_patterns(spec, optimizer)
+    if optimizer.has_own_class:
+        try_optimizer(optimizer, device)
+    if optimizer.has_own_schedule:
+        try_schedule(optimizer, train.steps or -(-(train.tokens or 0) // config.tokens_per_step))
 
 
 def _tried(config: Config, model: ModelConfig, session: Session) -> Traces:

@@ -26,7 +26,8 @@ from megadeep.runtime.session import Session
 from megadeep.train import changes, ownership
 from megadeep.train.batches import Batches
 from megadeep.train.inputs import Learned, Opened, open_inputs
-from megadeep.train.resume import ResumePlan
+from megadeep.train.partial import Match, match_tensors
+from megadeep.train.resume import ResumePlan, Source
 
 if TYPE_CHECKING:
     from megadeep.engine.engine import Engine
@@ -44,6 +45,7 @@ class Phase:
     changes: changes.Changes  # of the settings, since the checkpoint that it has loaded
     is_new: bool  # False after a rollback within it, which keeps the engine
     resources: ExitStack  # released with the engine
+    match: Match | None = None  # what `train.init_partial` has loaded
 
     @property
     def steps(self) -> PhasePlan:
@@ -90,20 +92,27 @@ class PhaseBuilder:
         if self._engine is None:
             self._engine = build_engine(steps.config, self._opened, session, self._resources)
         engine, (layout, data, record), saved = self._engine, self._opened, plan.source.continued
+        match, missed = None, dict[str, int]()
         if plan.source.checkpoint is None:
             engine.initialise(steps.config.run.seed)
+        elif plan.is_partial:
+            match = session.world.together(partial(self._load_matching, plan, engine))
+            engine.adopt_optimizer_shards(0)
         else:
-            data = session.world.together(partial(self._load, plan, engine))
-            engine.adopt_optimizer_shards(plan.progress.updates)
+            data, missed = session.world.together(partial(self._load, plan, engine))
+            engine.adopt_optimizer_shards(plan.progress.updates, missed)
         share = engine.mesh.index(*BATCH), engine.mesh.size(*BATCH)
         batches = Batches(data, steps.config.train, steps.config.run.seed, *share)
         changed = changes.changed_settings(saved, record) if saved else {}
         is_new, self._is_new = self._is_new, False
-        record = record.model_copy(update={"data": data.identity})
-        return Phase(plan, layout, record, engine, batches, changed, is_new, self._resources)
+        record = record.model_copy(update={"data": data.identity, "missed_updates": missed})
+        return Phase(plan, layout, record, engine, batches, changed, is_new, self._resources, match)
 
-    def _load(self, plan: ResumePlan, engine: "Engine") -> Data:
-        """Fills this rank's share of the weights and the optimizer's state. The data goes on from there."""
+    def _load(self, plan: ResumePlan, engine: "Engine") -> tuple[Data, dict[str, int]]:
+        """Fills this rank's share of the weights and the optimizer's state.
+
+        It returns the data at the checkpoint's position, and the updates that thawed tensors have missed.
+        """
         source = plan.source
         assert source.checkpoint is not None and source.saved is not None
         changes.refuse_unfit(source.saved, self._opened.record, source.checkpoint, source.kind == "init_from")
@@ -113,7 +122,22 @@ class PhaseBuilder:
             checkpoint.fill(engine.optimizer_shards, weights_only=source.kind == "init_from")
         except StoreError as error:
             raise MirrorUnavailable(str(error)) if source.kind == "resume" else error from None
-        return continued_data(self._opened.data, source.continued)
+        missed = checkpoint.manifest.missed_updates_in(engine.spec) if source.continued else {}
+        return continued_data(self._opened.data, source.continued), missed
+
+    def _load_matching(self, plan: ResumePlan, engine: "Engine") -> Match:
+        """Fills this rank's share of the weights from another model's checkpoint, and else from the seed."""
+        match = _match(plan.source, self._opened.record)
+        assert plan.source.checkpoint is not None
+        names = {tensor.name for tensor in match.loaded}
+        weights = [view for owned in engine.optimizer_shards for view in owned.views("weight")]
+        engine.stage.initialise(
+            plan.phases[0].config.run.seed, [w for w in weights if w[0].name not in names]
+        )
+        Checkpoint(plan.source.checkpoint).read_weights_of_another_model(
+            w for w in weights if w[0].name in names
+        )
+        return match
 
     def _release(self) -> None:
         """Gives back a phase's memory, threads and process groups, before the next one takes its own."""
@@ -135,8 +159,11 @@ class PhaseBuilder:
         source, saved = plan.source, plan.source.saved
         if saved is None or source.tokenizer is None:
             return open_inputs(plan.phases[0].config, self._dataset, self._session)
-        learned = Learned(source.tokenizer, saved)
+        learned = Learned(source.tokenizer, saved, plan.is_partial)
         opened = open_inputs(plan.phases[0].config, self._dataset, self._session, learned)
+        if plan.is_partial:  # The model may differ, so it has its own α, β and multipliers.
+            self._session.world.together(lambda: _match(source, opened.record))
+            return opened
         weights_only = source.kind == "init_from"
         self._session.world.together(
             lambda: changes.refuse_unfit(saved, opened.record, source.checkpoint, weights_only)
@@ -199,6 +226,12 @@ def continued_data(data: Data, saved: Manifest | None) -> Data:
         return data
     position = upgrade.data_position(saved.data, saved.config, data.tasks)
     return data.continued(position, saved.samples, saved.skipped)
+
+
+def _match(source: Source, now: RunRecord) -> Match:
+    assert source.saved is not None
+    changes.refuse_other_tokens(source.saved, now, source.checkpoint)
+    return match_tensors(source.saved.spec, now.spec, source.checkpoint)
 
 
 def _follows(earlier: Opened, opened: Opened, data: Data | None, samples: int) -> Data | None:

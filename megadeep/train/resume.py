@@ -18,6 +18,7 @@ from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import Store, candidates
 from megadeep.checkpoint.uploader import in_a_thread
 from megadeep.checkpoint.url import Location, StoreError, Url
+from megadeep.config.effects import refuse_without_effect
 from megadeep.config.programme import PhasePlan, programme
 from megadeep.config.whole import Config
 from megadeep.data import TokenizerRecord
@@ -75,7 +76,7 @@ class Source:
         damaged = (*self.damaged, (self.checkpoints[0], str(damage)))
         if len(self.checkpoints) > 1:
             return replace(self, checkpoints=self.checkpoints[1:], damaged=damaged)
-        none = f"; none of the {len(damaged)} checkpoints is whole" if len(damaged) > 1 else ""
+        none = f"; none of the {len(damaged)} checkpoints is intact" if len(damaged) > 1 else ""
         if self.silent_mirror:
             raise MirrorUnavailable(f"{damage}{none}, and {self.silent_mirror}")
         advice = "Nothing was changed; restore it from a backup, or start in another run.dir"
@@ -86,7 +87,7 @@ class Undone(NamedTuple):
     """What a rollback leaves behind."""
 
     progress: Progress
-    skipped: Ranges  # with the samples that it gives up
+    skipped: Ranges  # with the samples that it skips
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,11 @@ class ResumePlan:
         """The one that trains next, and those after it."""
         return programme(self.config, self.progress.step, self.progress.tokens_read)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it takes only the tensors that match from another model's checkpoint."""
+        return self.source.kind == "init_from" and self.config.train.init_partial
+
     def describe(self) -> str:
         kind, checkpoint = self.source.kind, self.source.checkpoint
         return {
@@ -134,7 +140,7 @@ class ResumePlan:
 
 
 def plan_resume(config: Config, progressed: Callable[[], None] = lambda: None) -> ResumePlan:
-    """Decides how a start goes on, or refuses it. `progressed` is called while it waits for a mirror."""
+    """Decides where a job's weights come from, or refuses to start. `progressed` is called while it waits for a mirror."""
     folder, url = Path(config.run.dir), config.checkpoint.mirror
     identity, store = ownership.identity_of(folder), Store(folder)
     steps = _own_steps(store, identity)
@@ -162,7 +168,9 @@ def plan_resume(config: Config, progressed: Callable[[], None] = lambda: None) -
     if resumes and saved is not None and isinstance(source.checkpoint, Path):
         ownership.refuse_shared_checkpoints(folder, saved.config["run"]["dir"])
         if source.checkpoint.name != folder_name(saved.step):
-            raise UserError(f"{source.checkpoint} holds step {saved.step}; give it its own name back")
+            raise UserError(
+                f"{source.checkpoint} holds step {saved.step}; rename it to {folder_name(saved.step)}"
+            )
     config, history, notes = settle(config, saved, source.kind == "init_from", resumes)
     is_presumed = record is not None and resumes and not ownership.is_known(folder, identity)
     if is_presumed and record is not None and saved is not None:
@@ -197,9 +205,10 @@ def _source(config: Config, store: Store, own: Sequence[Location], silent_mirror
         return Source("resume", own, silent_mirror=silent_mirror).first_readable()
     if damaged := store.damaged():
         raise UserError(
-            f"{store.folder} holds no whole checkpoint, only damaged ones such as {damaged[-1].name}; "
+            f"{store.folder} holds no intact checkpoint, only damaged ones such as {damaged[-1].name}; "
             "restore one from a backup, or start again in another run.dir"
         )
+    refuse_without_effect("train.init_partial", [config])
     kind: Kind = "init_from" if config.train.init_from else "branch_from"
     if (named := config.train.init_from or config.train.branch_from) is None:
         return Source()
@@ -210,7 +219,7 @@ def _source(config: Config, store: Store, own: Sequence[Location], silent_mirror
 def _look(
     mirror: Mirror, patience: float | None, progressed: Callable[[], None]
 ) -> tuple[MirrorRecord | None, list[int]]:
-    """The mirror's record and its whole steps. With no `patience`, it is asked once, and briefly."""
+    """The mirror's record and the steps that it holds in full. With no `patience`, it is asked once, and briefly."""
 
     def look() -> tuple[MirrorRecord | None, list[int]]:
         listing = mirror.listing()
@@ -227,6 +236,6 @@ def _look(
             time.sleep(_PAUSE_SECONDS)
             answer = in_a_thread(look)
     raise MirrorUnavailable(
-        f"checkpoint.mirror={mirror.url} has not answered, so it is unknown what it holds"
-        f"{f' ({trouble})' if trouble else ''}. Nothing was changed; the same command tries again"
+        f"checkpoint.mirror={mirror.url} has not answered{f' ({trouble})' if trouble else ''}, and it may "
+        "hold a checkpoint to resume from. Nothing was changed; run the same command to try again"
     )

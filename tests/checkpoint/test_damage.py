@@ -78,11 +78,11 @@ def test_a_step_damaged_twice_keeps_both(folder):
 def test_with_none_whole_the_run_refuses_to_start(folder, whole):
     for checkpoint in folder.glob("checkpoints/*"):
         flip(checkpoint / SHARD)
-    with pytest.raises(UserError, match="none of the 2 checkpoints is whole"):
+    with pytest.raises(UserError, match="none of the 2 checkpoints is intact"):
         train(folder, SETTINGS)
     for checkpoint in list(folder.glob("checkpoints/*")):
         checkpoint.rename(f"{checkpoint}.damaged")
-    with pytest.raises(UserError, match="no whole checkpoint"):
+    with pytest.raises(UserError, match="no intact checkpoint"):
         train(folder, SETTINGS)
     assert (folder / "metrics.jsonl").read_bytes() == (whole.folder / "metrics.jsonl").read_bytes()
 

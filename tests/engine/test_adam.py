@@ -8,7 +8,8 @@ from megadeep.optim import adam, runs
 from megadeep.optim.adam import ApexAdamW, PyTorchAdamW, build_adam, describe_adam
 from megadeep.optim.buffers import plan_buffers
 from megadeep.optim.memory import FlatMemory
-from megadeep.optim.runs import Hyperparameters, runs_alike
+from megadeep.optim.runs import runs_alike
+from megadeep.optim.scaling import Hyperparameters
 from megadeep.parallel.shard import Shard, Slot
 from tests.ops.apex_stand_in import NVIDIA_APEX, installed
 
@@ -34,14 +35,14 @@ def allocated():
         )
         for names in (["q", "k", "v"], ["out"])
     ]
-    held = FlatMemory.allocate(*plan_buffers(slots, 1), 0, True, torch.float32, CPU)
+    held = FlatMemory.allocate(*plan_buffers(slots, 1), adam.AdamW.state, 0, True, torch.float32, CPU)
     for _, weight in held.owned.views("weight"):
         weight.copy_(torch.linspace(-1, 1, 6))
     return held
 
 
 def groups_of(held):
-    return runs_alike([held], lambda shard, _: OF_NAME[shard.name])
+    return runs_alike([held], lambda tensor: OF_NAME[tensor.name])
 
 
 def train(held, device, numbers):

@@ -48,7 +48,7 @@ def _flipped_in_random_cases(world, seeds):
         spec = spec_of(arch=pick.choice(ARCHS), activation=pick.choice(["gelu", "swiglu"]), **shape)
         (data_rank, tensor_rank), data = divmod(world.rank, tensor), world.size // tensor
         memory = [
-            FlatMemory.allocate(buffer, data_rank, True, torch.float32, torch.device("cpu"))
+            FlatMemory.allocate(buffer, (), data_rank, True, torch.float32, torch.device("cpu"))
             for buffer in matrix_buffers(spec, tensor_rank, tensor, data, pick.randint(1, 3))
         ]
         pieces = [piece for held in memory for piece in held.owned.views_of(held.own_gradients)]

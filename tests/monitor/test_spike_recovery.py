@@ -92,7 +92,7 @@ def test_the_end_and_the_report_say_what_was_given_up(tmp_path, recovered):
     samples = recovered.column("first_sample")[-1] - 149 * 4
     (end,) = events(recovered.folder, "end")
     assert (end["steps_given_up"], end["samples_given_up"]) == (steps, samples) > (0, 0)
-    assert f"gave up {steps} step(s) and {samples} sequence(s)" in recovered.output
+    assert f"undid {steps} step(s), and skipped {samples} sequence(s)" in recovered.output
     write_report([recovered.folder], tmp_path / "report.html")
     assert f"{steps} steps, {samples} sequences" in (tmp_path / "report.html").read_text()
 

@@ -25,7 +25,7 @@ from megadeep.cli.main import main
 from megadeep.config.layout import Layout
 from megadeep.convert.run_folder import whole_tensors
 from megadeep.engine.results import StepResult
-from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.mesh import Mesh
 from megadeep.runtime.stopping import StopRequest
 from megadeep.schedules.schedule import Schedule
@@ -64,9 +64,7 @@ class FakeEngine:
         self.kill_after, self.trail = kill_after, trail
         self.mesh, self.schedule = Mesh(Layout(), 0), Schedule()
         self.optimizer_shards = [
-            OptimizerShard(
-                [(shard, 0)], True, {kind: torch.zeros(len(shard.span)) for kind in KINDS["adamw"]}
-            )
+            OptimizerShard.before_training(shard, *torch.zeros(2, len(shard.span)))
             for shard in whole_tensors(opened.spec)
         ]
         self.table = next(each for each in self.optimizer_shards if each.shards[0][0].name == TABLE).state[
@@ -77,7 +75,7 @@ class FakeEngine:
         self.table[0] = stirred(seed)
         self.adopt_optimizer_shards(0)
 
-    def adopt_optimizer_shards(self, updates):
+    def adopt_optimizer_shards(self, updates, missed_updates=None):
         self.trail[:] = [(updates, self.table[0].item())]
 
     def step(self, batches, lr, monitored):

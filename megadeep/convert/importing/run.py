@@ -26,7 +26,7 @@ from megadeep.export.hf.carrying import carried_files
 from megadeep.model.own.trust import require_trust
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.optim.scaling import Scaling
-from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.shard import Shard
 from megadeep.version import __version__
 
@@ -167,6 +167,4 @@ def _state(shard: Shard, fetch: Fetch, found: Described, name: str) -> Optimizer
             f"{name} has {list(values.shape)} for {shard.name}, but its config gives {list(shard.shape)}"
         )
     zeros, weight = torch.zeros(len(shard.span)), (values.t() if shard.column_major else values).flatten()
-    return OptimizerShard(
-        [(shard, 0)], primary=True, state=dict.fromkeys(KINDS["adamw"], zeros) | {"weight": weight}
-    )
+    return OptimizerShard.before_training(shard, weight, zeros)
