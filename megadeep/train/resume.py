@@ -140,7 +140,7 @@ class ResumePlan:
 
 
 def plan_resume(config: Config, progressed: Callable[[], None] = lambda: None) -> ResumePlan:
-    """Decides where a job's weights come from, or refuses to start. `progressed` is called while it waits for a mirror."""
+    """Decides where a job's weights come from, or refuses. `progressed` is called in a wait for a mirror."""
     folder, url = Path(config.run.dir), config.checkpoint.mirror
     identity, store = ownership.identity_of(folder), Store(folder)
     steps = _own_steps(store, identity)
@@ -219,7 +219,7 @@ def _source(config: Config, store: Store, own: Sequence[Location], silent_mirror
 def _look(
     mirror: Mirror, patience: float | None, progressed: Callable[[], None]
 ) -> tuple[MirrorRecord | None, list[int]]:
-    """The mirror's record and the steps that it holds in full. With no `patience`, it is asked once, and briefly."""
+    """The mirror's record and its complete steps. With no `patience`, it is asked once, and briefly."""
 
     def look() -> tuple[MirrorRecord | None, list[int]]:
         listing = mirror.listing()

@@ -61,7 +61,7 @@ def reference(numbers):
     weights = [torch.linspace(-1, 1, 6) for _ in OF_NAME]
     groups = [
         {"params": [weight], "lr": LR * multiplier, "eps": eps, "weight_decay": decay}
-        for weight, (multiplier, eps, decay) in zip(weights, OF_NAME.values(), strict=True)
+        for weight, (multiplier, eps, decay, _) in zip(weights, OF_NAME.values(), strict=True)
     ]
     optimizer = torch.optim.AdamW(groups, betas=BETAS, foreach=False)
     for number in numbers:
@@ -77,6 +77,17 @@ def test_each_tensor_gets_its_own_hyperparameters_and_the_state_moves_between_th
     train(held := allocated(), first, range(1, 4))
     torch.testing.assert_close(train(held, then, range(4, 7)), reference(range(1, 7)))
     assert not held.weights[18:64].any()
+
+
+@pytest.mark.parametrize("device", [CPU, CUDA], ids=["pytorch", "apex"])
+def test_the_bias_correction_of_a_thawed_tensor_counts_its_own_updates(device):
+    held = allocated()
+    groups = runs_alike([held], lambda tensor: SLOW._replace(missed_updates=999 * (tensor.name == "v")))
+    held.gradients.fill_(1)
+    build_adam(groups, BETAS, device).update(LR, 1000)
+    moved = {shard.name: torch.linspace(-1, 1, 6) - weight for shard, weight in held.owned.views("weight")}
+    torch.testing.assert_close(moved["v"], torch.full((6,), 0.01 / 1.001))
+    torch.testing.assert_close(moved["q"], torch.full((6,), 0.01 * 0.2 / (0.1**0.5 + 1e-3)))
 
 
 def test_neighbours_that_train_alike_are_one_run_across_the_padding():
