@@ -27,6 +27,10 @@ from megadeep.text import without_credentials
 
 _NEAR = 0.65  # difflib's ratio: `warmup` is near `warmup_steps`, and `lr_decay` is not near `weight_decay`
 _ALTERNATIVES = (("steps", "tokens"), ("init_from", "branch_from"))  # keys of `train`
+_WITH_GLOBS = {
+    "train.freeze": '["*.layers.[0-3].*"]',
+    "optimizer.groups": '[{match: "*.attn.*", lr_scale: 2}]',
+}
 _NESTED: dict[str, type[Section]] = {
     "model.rope_scaling": RopeScaling,
     "data.valid": NamedSets,
@@ -74,7 +78,7 @@ def resolve_config(
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UserError(f"the override {override!r} must look like section.key=value")
-        value = yaml_text.parse_value(text, f"override {key}")
+        value = _parsed(key, text)
         settings = _changed(settings, key, value)
         is_section = isinstance(value, dict) and "." not in key
         changed = {f"{key}.{part}": each for part, each in value.items()} if is_section else {key: value}
@@ -97,6 +101,15 @@ def resolve_config(
         run_dir=os.path.normpath(str(as_spelt(settings["run"]["dir"]))),
     )
     return config.with_provenance(provenance)
+
+
+def _parsed(key: str, text: str) -> Any:
+    try:
+        return yaml_text.parse_value(text, f"override {key}")
+    except UserError as error:
+        if example := _WITH_GLOBS.get(key):  # YAML gives * and [ ] meanings of its own.
+            error.args = (f"{error}; put each pattern in quotes, as in '{key}={example}'",)
+        raise
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:

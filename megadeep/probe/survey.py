@@ -95,8 +95,10 @@ class Survey:
         spec = ModelSpec(
             config.model, vocabulary_of(self.data), config.data.seq_len, freeze=config.train.freeze
         )
-        traces = try_own_classes(spec_for(self.data, spec).config, spec.seq_len, self.device).traces
-        check_optimizer(config, replace(spec, traces=traces), self.device)
+        if spec.freeze or config.optimizer.groups:
+            tried = try_own_classes(spec_for(self.data, spec).config, spec.seq_len, self.device)
+            spec = replace(spec, traces=tried.traces)
+        check_optimizer(config, spec, self.device)
 
     @property
     def _own_warmup(self) -> int:

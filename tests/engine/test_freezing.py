@@ -201,6 +201,11 @@ def test_idle_patterns_are_refused(tmp_path, settings, message):
         check_patterns(spec_of(config, VocabularySpec(259)), config.optimizer)
 
 
+def test_an_unquoted_pattern_gets_advice():
+    with pytest.raises(UserError, match="put each pattern in quotes"):
+        megadeep.load_config("tiny", ["train.freeze=[*.attn.*]"])
+
+
 def test_a_later_phases_pattern_is_refused_before_the_first_step(tmp_path):
     phases = [{"after_step": 2, "set": {"train.freeze": ["*.layers.9.*"]}}]
     with pytest.raises(UserError, match=r"phases\.0: train\.freeze: .* matches no tensor"):
