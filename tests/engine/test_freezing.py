@@ -9,6 +9,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import megadeep
+from megadeep.checkpoint.reader import Checkpoint
+from megadeep.convert.grow import Growth, grow
 from megadeep.data import open_data
 from megadeep.errors import UserError
 from megadeep.model.spec import VocabularySpec
@@ -143,6 +145,25 @@ def test_a_frozen_encoder_and_half_of_a_cross_attention(tmp_path):
     split = train(tmp_path / "split", settings, layout(2, 2))
     assert_same_run(split, train(tmp_path / "one", settings))
     assert not [name for name in split.gradients if is_frozen(name, patterns)]
+
+
+@pytest.mark.slow
+def test_a_grown_model_keeps_what_is_frozen_and_what_a_thawed_tensor_has_missed(tmp_path):
+    phases = [{"after_step": 2, "set": {"train.freeze": ["embed.*"]}}]
+    begun = train(
+        tmp_path / "run",
+        SHAPE,
+        {"train.freeze": ["embed.*", "*.1.*"], "phases": phases},
+        {"train.stop_after": 3},
+    )
+    grown = grow(
+        Checkpoint(tmp_path / "run/checkpoints/step-00000003"), tmp_path / "grown", Growth(8, method="stack")
+    )
+    missed = grown.manifest.missed_updates
+    assert missed == {each.name: 2 for each in grown.manifest.spec.tensors() if each.layer in (1, 5)}
+    ended = train(tmp_path / "grown", SHAPE, {"train.freeze": ["embed.*"], "model.layers": 8})
+    assert torch.equal(ended.last["embed.tokens.weight"], begun.last["embed.tokens.weight"])
+    assert Checkpoint(tmp_path / "grown/checkpoints/step-00000004").manifest.missed_updates == missed
 
 
 def _costs(world, configs):

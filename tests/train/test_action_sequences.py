@@ -53,7 +53,8 @@ def stirred(*values):
 class FakeEngine:
     """`trail` gets the step and the stirred weight: once loaded, and after each step."""
 
-    reads_data, data_rank, plans, stage = False, 0, (), torch.nn.Module()
+    reads_data, data_rank, plans = False, 0, ()
+    stage = SimpleNamespace(modules=list, refuse_changed_requires_grad=lambda culprit: None)
     overlap = SimpleNamespace(await_weights=lambda: None)
     optimizer = SimpleNamespace(description="none")
     compute = SimpleNamespace(device=torch.device("cpu"), dtype=None, precision="fp32", describe=lambda _: [])
