@@ -36,9 +36,6 @@ class OptimizerConfig(Section):
         description="`adamw`; `muon`, which trains the layers' matrices and leaves the rest to AdamW; or "
         "your own `megadeep.Optimizer` as `package.module:Class`.",
     )
-    options: dict[Text, JsonValue] = Field(
-        default_factory=dict, description="Arguments for your own optimizer, which reads `config.options`."
-    )
     lr: Number = Field(ge=0, description="The peak learning rate.")
     min_lr: Factor | None = Field(
         None, description="The learning rate at which the decay ends; null: a hundredth of `lr`."
@@ -79,6 +76,9 @@ class OptimizerConfig(Section):
     branch_rate: Factor | None = Field(
         None,
         description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
+    )
+    options: dict[Text, JsonValue] = Field(
+        default_factory=dict, description="Arguments for your own optimizer, which reads `config.options`."
     )
     groups: tuple[RateGroup, ...] = Field(
         (),
