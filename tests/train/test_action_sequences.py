@@ -25,7 +25,7 @@ from megadeep.cli.main import main
 from megadeep.config.layout import Layout
 from megadeep.convert.run_folder import whole_tensors
 from megadeep.engine.results import StepResult
-from megadeep.optim.state import KINDS, OptimizerShard
+from megadeep.optim.state import OptimizerShard
 from megadeep.parallel.mesh import Mesh
 from megadeep.runtime.stopping import StopRequest
 from megadeep.schedules.schedule import Schedule
@@ -53,7 +53,8 @@ def stirred(*values):
 class FakeEngine:
     """`trail` gets the step and the stirred weight: once loaded, and after each step."""
 
-    reads_data, data_rank, plans, stage = False, 0, (), torch.nn.Module()
+    reads_data, data_rank, plans = False, 0, ()
+    stage = SimpleNamespace(modules=list, refuse_changed_requires_grad=lambda culprit: None)
     overlap = SimpleNamespace(await_weights=lambda: None)
     optimizer = SimpleNamespace(description="none")
     compute = SimpleNamespace(device=torch.device("cpu"), dtype=None, precision="fp32", describe=lambda _: [])
@@ -64,9 +65,7 @@ class FakeEngine:
         self.kill_after, self.trail = kill_after, trail
         self.mesh, self.schedule = Mesh(Layout(), 0), Schedule()
         self.optimizer_shards = [
-            OptimizerShard(
-                [(shard, 0)], True, {kind: torch.zeros(len(shard.span)) for kind in KINDS["adamw"]}
-            )
+            OptimizerShard.before_training(shard, *torch.zeros(2, len(shard.span)))
             for shard in whole_tensors(opened.spec)
         ]
         self.table = next(each for each in self.optimizer_shards if each.shards[0][0].name == TABLE).state[
@@ -77,7 +76,7 @@ class FakeEngine:
         self.table[0] = stirred(seed)
         self.adopt_optimizer_shards(0)
 
-    def adopt_optimizer_shards(self, updates):
+    def adopt_optimizer_shards(self, updates, missed_updates=None):
         self.trail[:] = [(updates, self.table[0].item())]
 
     def step(self, batches, lr, monitored):
