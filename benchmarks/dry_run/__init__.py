@@ -2,6 +2,7 @@
 
     python -m benchmarks.dry_run deep-7b [key=value ...] --devices 64 [--json]
 
-It counts what the ranks ask of their GPUs, and replays that through the model of an H100 cluster in
-megadeep/plan/hardware.py. The counts are exact, and the times are estimates. See docs/planning.md.
+It counts what the ranks ask of their GPUs, and replays that through megadeep/plan/replay.py, as `plan`
+does with the events that it counts. The counts are exact, and the times are estimates.
+See docs/planning.md.
 """

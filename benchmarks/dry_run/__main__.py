@@ -88,6 +88,7 @@ def _print_step(found: dict[str, Any]) -> None:
             "host's time for launches": f"{found['estimated_host_seconds']:.3f} s",
             "bubble": f"{found['bubble']:.1%}",
             "optimizer's share": f"{found['estimated_optimizer_share']:.1%}",
+            "peak memory of a GPU": byte_size(found["estimated_peak_memory"]),
             "tokens/s": f"{found['estimated_tokens_per_second']:,.0f}",
             "MFU": f"{found['estimated_mfu']:.1%}",
         }

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
-from benchmarks.dry_run.ranks import Job, trace_job
-from megadeep.config.layout import Layout, padded_rows
+from benchmarks.dry_run.ranks import Job, Traced, trace_job
+from megadeep.config.layout import BATCH, REPLICAS, Layout
+from megadeep.description.tensors import padded_rows
 from megadeep.monitor.time_shares import OPTIMIZER
-from tests.standin.hollow.trace import (
+from megadeep.plan.events import (
     Collective,
     HostCollective,
     Launch,
@@ -19,6 +21,7 @@ from tests.standin.hollow.trace import (
 )
 
 _REDUCTIONS = ("all-reduce", "reduce", "reduce-scatter")
+_outermost = cache(Layout.outermost)
 
 
 def last_step(trace: RankTrace, kind: type) -> list:
@@ -30,7 +33,7 @@ def layer_kernels(job: Job) -> list[dict]:
 
     They are what grows with both the layers and the micro-batches, in four short jobs without a pipeline.
     """
-    config, spec, layout = job
+    config, spec, _ = job
     unit = math.lcm(2, config.parallel.recompute_every or 1)
     launches, moved = Counter(), Counter()
     for depth, batches in product((1, 2), (2, 3)):
@@ -38,9 +41,9 @@ def layer_kernels(job: Job) -> list[dict]:
         parallel = config.parallel.model_copy(update={"pipeline": 1, "schedule": "1f1b"})
         train = {"global_batch": batches * config.train.micro_batch, "cuda_graphs": False}
         sections = {"model": model, "parallel": parallel, "train": config.train.model_copy(update=train)}
-        short = Job(config.model_copy(update=sections), replace(spec, config=model), Layout(layout.tensor))
+        short = Job(config.model_copy(update=sections), replace(spec, config=model), parallel.layout(data=1))
         sign = 1 if (depth, batches) in ((1, 2), (2, 3)) else -1
-        for _, kernel, label in last_step(trace_job(short, warm_up=False)[0], Launch):
+        for _, kernel, label in last_step(trace_job(short, warm_up=False)[0].trace, Launch):
             launches[kernel[:3]] += sign * (label != OPTIMIZER)
             moved[kernel[:3]] += sign * (label != OPTIMIZER) * kernel.moved
     rows = [(*key, count / unit, moved[key] / unit) for key, count in launches.items() if count]
@@ -51,10 +54,10 @@ def layer_kernels(job: Job) -> list[dict]:
 def bytes_per_logit(job: Job, traces: list[RankTrace]) -> float:
     """Moved outside the head's GEMMs, by the kernels whose rows are as long as a rank's vocabulary."""
     config, spec, layout = job
-    ids = spec.vocabulary.size // layout.tensor
+    ids = spec.vocabulary.size // layout.size("tensor")
     kernels = [launch.kernel for trace in traces for launch in last_step(trace, Launch)]
     moved = sum(k.moved for k in kernels if k.kind == "other" and k.row_length in (ids, padded_rows(ids)))
-    return moved / (ids * spec.seq_len * config.train.global_batch // layout.data)
+    return moved / (ids * spec.seq_len * config.train.global_batch // layout.size(*BATCH))
 
 
 def host_waits(trace: RankTrace) -> Counter[str]:
@@ -68,19 +71,14 @@ def bytes_sent(trace: RankTrace) -> int:
     return sum(sends) + sum(event.sent for event in last_step(trace, Collective))
 
 
-def group_name(ranks: tuple[int, ...], layout: Layout) -> str:
-    """Which kind of ranks a group joins."""
-    if len({layout.index(rank, "pipeline") for rank in ranks}) > 1:
-        return "stages"
-    if len({layout.index(rank, "data") for rank in ranks}) > 1:
-        return "data"
-    return "tensor"
+def crosses_replicas(event: Collective, layout: Layout) -> bool:
+    return _outermost(layout, event.ranks) in REPLICAS
 
 
-def data_bytes_per_parameter(traces: list[RankTrace], layout: Layout) -> float:
-    events = [event for trace in traces for event in last_step(trace, Collective)]
-    sent = sum(event.sent for event in events if group_name(event.ranks, layout) == "data")
-    return sent / sum(trace.parameters for trace in traces)
+def data_bytes_per_parameter(ranks: list[Traced], layout: Layout) -> float:
+    events = [event for rank in ranks for event in last_step(rank.trace, Collective)]
+    sent = sum(event.sent for event in events if crosses_replicas(event, layout))
+    return sent / sum(rank.parameters for rank in ranks)
 
 
 def overlapped_share(traces: list[RankTrace], layout: Layout) -> float | None:
@@ -92,6 +90,6 @@ def overlapped_share(traces: list[RankTrace], layout: Layout) -> float | None:
             if type(event) is Launch and event.kernel.kind == "gemm" and event.label != OPTIMIZER:
                 before_gemm = so_far
             elif type(event) is Collective and event.name in _REDUCTIONS:
-                so_far += event.sent * (group_name(event.ranks, layout) == "data")
+                so_far += event.sent * crosses_replicas(event, layout)
         early, total = early + before_gemm, total + so_far
     return early / total if total else None

@@ -12,20 +12,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megadeep.config.layout import Layout
+from megadeep.config.layout import BATCH, Layout
 from megadeep.config.whole import Config
 from megadeep.data import Batch
 from megadeep.engine.engine import Engine
 from megadeep.model.spec import ModelSpec
 from megadeep.ops import KernelStatus
 from megadeep.parallel.shard import slots_of
+from megadeep.plan.events import RankTrace
 from megadeep.runtime.compute import Compute
 from megadeep.runtime.step_agreement import StepAgreement
 from megadeep.train.batches import Batches
 from megadeep.world import World
 from tests.standin import hollow
 from tests.standin.hollow.group import BACKEND
-from tests.standin.hollow.trace import RankTrace
 
 
 class Job(NamedTuple):
@@ -34,18 +34,26 @@ class Job(NamedTuple):
     layout: Layout
 
 
-def trace_job(job: Job, warm_up: bool = True) -> list[RankTrace]:
+class Traced(NamedTuple):
+    """One rank's events, and the bytes of its tensors."""
+
+    trace: RankTrace
+    parameters: int
+    trained_parameters: int
+    state: int  # before the first step
+    peak: int  # in the last
+
+
+def trace_job(job: Job, warm_up: bool = True) -> list[Traced]:
     """Of the first rank of each pipeline stage. This process must have the stand-in."""
-    traces = []
-    for stage in range(job.layout.pipeline):
+    traced = []
+    for rank in job.layout.members(0, "pipeline"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), faulthandler.enable) as process:
-            traces.append(
-                process.submit(_play, job, job.layout.members(0, "pipeline")[stage], warm_up).result()
-            )
-    return traces
+            traced.append(process.submit(_play, job, rank, warm_up).result())
+    return traced
 
 
-def _play(job: Job, rank: int, warm_up: bool) -> RankTrace:
+def _play(job: Job, rank: int, warm_up: bool) -> Traced:
     config, spec, layout = job
     os.environ["LOCAL_RANK"] = "0"
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's
@@ -61,10 +69,10 @@ def _play(job: Job, rank: int, warm_up: bool) -> RankTrace:
     if config.train.cuda_graphs:  # Without values, there is nothing to compare a replay with.
         engine.use_graphs(World(), lambda *outcome: None).trusted = True
     data = SimpleNamespace(train=SimpleNamespace(batch=lambda samples: _batch(spec, len(samples))))
-    batches = Batches(data, config.train, config.run.seed, 0, layout.data)
+    batches = Batches(data, config.train, config.run.seed, 0, layout.size(*BATCH))
     agree = StepAgreement(World(rank, layout.ranks), compute.device)
 
-    steps, captures = [], None
+    steps, captures, state = [], None, ledger.held
     while len(steps) < 1 + warm_up or trace.captures != captures:
         captures = trace.captures
         ledger.reset_peak()
@@ -72,8 +80,10 @@ def _play(job: Job, rank: int, warm_up: bool) -> RankTrace:
         assert result.fault is None, f"the step was skipped: {result.fault}"
         agree([0], [0.0])  # as the trainer does after each step
         steps.append(trace.take())
-    parameters = sum(len(shard.span) for slot in slots_of(engine.stage) for shard in slot.shards)
-    return RankTrace(rank, steps, ledger.peak, parameters)
+    shards = [shard for slot in slots_of(engine.stage) for shard in slot.shards]
+    parameters = sum(len(shard.span) for shard in shards)
+    trained = sum(len(shard.span) for shard in shards if shard.tensor.trains)
+    return Traced(RankTrace(rank, steps), parameters, trained, state, ledger.peak)
 
 
 def _batch(spec: ModelSpec, rows: int) -> Batch:

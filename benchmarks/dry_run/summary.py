@@ -5,17 +5,19 @@ from typing import Any
 
 from benchmarks.dry_run import counts
 from benchmarks.dry_run.ranks import Job, trace_job
-from benchmarks.dry_run.replay import collective_seconds, host_seconds, kernel_seconds, step_seconds
 from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.garbage import without_collections
-from megadeep.model.cuts import model_flops
-from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.model.spec import VocabularySpec
 from megadeep.monitor.time_shares import OPTIMIZER
-from megadeep.plan import hardware
+from megadeep.plan.events import Collective, Launch, RankTrace, Transfer
+from megadeep.plan.memory import gpu_peak
+from megadeep.plan.pricing import collective_seconds, host_seconds, kernel_seconds, transfer_seconds
+from megadeep.plan.replay import step_seconds
+from megadeep.plan.speed import mfu
+from megadeep.plan.summary import setting_of, spec_of
 from megadeep.plan.vocabulary import vocabulary_size
-from tests.standin.hollow.trace import Collective, Launch, RankTrace, Transfer
 
 _LARGEST = 12
 
@@ -24,9 +26,8 @@ def job_of(config: Config, devices: int) -> Job:
     if config.train.compile:
         raise UserError("a dry run cannot see the kernels that train.compile would generate; set it to false")
     pad_id = None if config.model.arch == "decoder" else 1
-    spec = ModelSpec(config.model, VocabularySpec(vocabulary_size(config)[0], 0, pad_id), config.data.seq_len)
-    layout = config.layout(devices)
-    return Job(config, spec, layout)
+    spec = spec_of(config, VocabularySpec(vocabulary_size(config)[0], 0, pad_id))
+    return Job(config, spec, config.layout(devices))
 
 
 def summarise_layer(job: Job) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def summarise_layer(job: Job) -> dict[str, Any]:
 @without_collections()  # They would search millions of events, again and again.
 def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
     config, spec, layout = job
-    traces = trace_job(job)
+    ranks, setting = trace_job(job), setting_of(config, spec, layout, on_gpu=True)
+    traces = [rank.trace for rank in ranks]
     seconds, tokens = step_seconds(traces, per_node), config.train.global_batch * spec.seq_len
     alone = [step_seconds([trace], per_node) for trace in traces]
     busiest = traces[alone.index(max(alone))]
@@ -52,28 +54,30 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         "bytes_per_logit": counts.bytes_per_logit(job, traces),
         "host_syncs_per_step": waits.total(),
         "host_syncs": dict(waits),
-        "data_parallel_bytes_per_parameter": counts.data_bytes_per_parameter(traces, layout),
+        "data_parallel_bytes_per_parameter": counts.data_bytes_per_parameter(ranks, layout),
         "overlapped_share": counts.overlapped_share(traces, layout),
         "bytes_sent_by_rank": list(map(counts.bytes_sent, traces)),
-        "peak_memory": max(trace.peak_memory for trace in traces),
-        "peak_memory_by_rank": [trace.peak_memory for trace in traces],
+        "peak_memory": max(rank.peak for rank in ranks),
+        "peak_memory_by_rank": [rank.peak for rank in ranks],
+        "estimated_peak_memory": max(
+            gpu_peak(setting, rank.trained_parameters, rank.state, rank.peak - rank.state) for rank in ranks
+        ),
         "bubble": 1 - max(alone) / seconds,
         "estimated_step_seconds": seconds,
         "estimated_host_seconds": sum(map(host_seconds, busiest.steps[-1])),
         "estimated_optimizer_share": max(_optimizer_seconds(trace, per_node) for trace in traces) / seconds,
         "estimated_tokens_per_second": tokens / seconds,
-        "estimated_mfu": 3 * model_flops(spec) * tokens / (seconds * layout.ranks * hardware.PEAK_FLOPS),
+        "estimated_mfu": mfu(setting, seconds),
         "largest_items": _largest_items(busiest, layout, per_node),
     }
 
 
 def _optimizer_seconds(trace: RankTrace, per_node: int) -> float:
     """The update's kernels, and Muon's exchanges. Gradients and weights would travel under any optimizer."""
-    kernels = [event.kernel for event in counts.last_step(trace, Launch) if event.label == OPTIMIZER]
+    launches = [event for event in counts.last_step(trace, Launch) if event.label == OPTIMIZER]
     exchanges = [event for event in counts.last_step(trace, Collective) if event.name == "all-to-all"]
-    return sum(max(kernel_seconds(kernel), hardware.HOST_SECONDS_PER_LAUNCH) for kernel in kernels) + sum(
-        collective_seconds(event.name, event.sent, event.ranks, per_node) for event in exchanges
-    )
+    seconds = sum(max(kernel_seconds(launch.kernel), host_seconds(launch)) for launch in launches)
+    return seconds + sum(collective_seconds(event, per_node) for event in exchanges)
 
 
 def _largest_items(trace: RankTrace, layout: Layout, per_node: int) -> list[dict[str, Any]]:
@@ -83,12 +87,11 @@ def _largest_items(trace: RankTrace, layout: Layout, per_node: int) -> list[dict
         name = kernel.kind if kernel.kind != "other" else f"{kernel.name} {kernel.place}".strip()
         items[name].append((kernel.moved, kernel_seconds(kernel)))
     for event in counts.last_step(trace, Collective):
-        seconds = collective_seconds(event.name, event.sent, event.ranks, per_node)
-        items[f"{event.name} ({counts.group_name(event.ranks, layout)})"].append((event.sent, seconds))
-    for _, _, peer, sends, size in counts.last_step(trace, Transfer):
-        if sends:
-            same_node = peer // per_node == trace.rank // per_node
-            items["send"].append((size, hardware.transfer_seconds(size, same_node)))
+        name = f"{event.name} ({layout.outermost(event.ranks)})"
+        items[name].append((event.sent, collective_seconds(event, per_node)))
+    for event in counts.last_step(trace, Transfer):
+        if event.sends:
+            items["send"].append((event.size, transfer_seconds(event, trace.rank, per_node)))
     rows = [(name, len(calls), *map(sum, zip(*calls, strict=True))) for name, calls in items.items()]
     rows.sort(key=lambda row: -row[-1])
     return [

@@ -8,6 +8,7 @@ from typing import Any
 
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows, print_table
+from megadeep.config.layout import AXES, Layout
 from megadeep.errors import RunError, UserError
 from megadeep.text import byte_size, printable
 
@@ -88,16 +89,22 @@ def _print_plan(plan: dict[str, Any]) -> None:
 
 
 def _facts(plan: dict[str, Any]) -> dict[str, str]:
-    export = plan["hf_export"]
+    frozen = plan["parameters"] - plan["trained_parameters"]
     return {
-        "parameters": f"{plan['parameters']:,}",
+        "parameters": f"{plan['parameters']:,}" + f", of which {frozen:,} are frozen" * bool(frozen),
         "vocabulary": f"{plan['vocab_size']:,} ids, from {plan['vocab_size_from']}",
         **{stack: f"α {c['alpha']:.6f}, β {c['beta']:.6f}" for stack, c in plan["constants"].items()},
         "checkpoint": byte_size(plan["checkpoint_bytes"]),
-        "Hugging Face": f"exports as {export['class']}"
-        if export["class"]
-        else f"exports with --custom-code, because of {' and '.join(export['obstacles'])}",
+        "Hugging Face": _export(plan["hf_export"]),
     }
+
+
+def _export(export: dict[str, Any]) -> str:
+    if "refused" in export:
+        return f"cannot be exported, because of {' and '.join(export['refused'])}"
+    if export["class"]:
+        return f"exports as {export['class']}"
+    return f"exports with --custom-code, because of {' and '.join(export['obstacles'])}"
 
 
 def _print_ranking(plan: dict[str, Any]) -> None:
@@ -130,7 +137,7 @@ def _print_ranking(plan: dict[str, Any]) -> None:
 
 def _print_stages(plan: dict[str, Any]) -> None:
     layout, stages = plan["layout"], plan["stages"]
-    degrees = " × ".join(f"{name} {layout[name]}" for name in ("tensor", "pipeline", "data"))
+    degrees = Layout(**{axis: layout[axis] for axis in AXES})
     print(
         f"\n{degrees} on {plan['device']} in {plan['precision']}: {plan['micro_batches']} micro-batch(es) "
         f"of {layout['micro_batch']} a step, and an estimated bubble of {plan['estimated_bubble']:.0%}"

@@ -1,6 +1,8 @@
 """The arithmetic of the mesh: its named axes, and where each rank sits on them. It needs no torch."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Literal, get_args
@@ -29,6 +31,11 @@ class Layout:
     def ranks(self) -> int:
         return self.size(*AXES)
 
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Each axis's size by its name, which is also its key in the `parallel` section."""
+        return dict(vars(self))
+
     def size(self, *axes: Axis) -> int:
         """The number of ranks in a group that spans these axes."""
         return math.prod(getattr(self, axis) for axis in axes)
@@ -50,6 +57,11 @@ class Layout:
         """All groups that span these axes. Each rank is in one of them."""
         return [self.members(first, *axes) for first in self.members(0, *(set(AXES) - set(axes)))]
 
+    def outermost(self, ranks: Sequence[int]) -> Axis:
+        """The outermost axis along which these ranks differ. It names the kind of their traffic."""
+        differing = (axis for axis in AXES if len({self.index(rank, axis) for rank in ranks}) > 1)
+        return next(differing, AXES[-1])
+
     def micro_batches(self, global_batch: int, micro_batch: int) -> int:
         """The number of micro-batches that each rank runs in a step."""
         return global_batch // (micro_batch * self.size(*BATCH))
@@ -62,4 +74,9 @@ class Layout:
         return self.size(*AXES[AXES.index(axis) + 1 :])
 
     def __str__(self) -> str:
-        return " × ".join(f"{axis} {size}" for axis, size in vars(self).items())
+        return " × ".join(f"{axis} {size}" for axis, size in self.degrees.items())
+
+
+def fewest_in_a_node(ranks: Iterable[int], per_node: int) -> int:
+    """The least number of these ranks that any of their nodes has. A node holds `per_node` neighbours."""
+    return min(Counter(rank // per_node for rank in ranks).values())

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from megadeep.description import kernels
 from megadeep.description.sublayer import Flops, PartSpec
 from megadeep.description.tensors import TensorSpec, norm_tensors
+from megadeep.description.work import Passes, Workload
 from megadeep.multipliers import Influence, Stack, projection
 
 
@@ -29,6 +31,49 @@ class SelfAttentionSpec(PartSpec):
         stack = self.site.stack
         return attention_influences(self.name, stack, stack.reads, self.site.config.qk_norm)
 
+    def passes(self, load: Workload) -> Passes:
+        passes = kernels.from_stream(load, self.with_roles("q", "k", "v"))
+        if self.site.config.positions == "rope":
+            passes += kernels.elementwise("rotation", load, 2 * sum(self._widths(load)), 0)
+        return passes + self._after_projections(load, causal=self.site.depth.stack == "decoder")
+
+    def saved(self, load: Workload) -> int:
+        """Its input, the queries, keys and values, and the heads' output."""
+        config, narrow, (queries, keys) = self.site.config, load.gemm_bytes, self._widths(load)
+        values = 2 * (queries + keys)
+        if not load.on_gpu and not load.native and load.bf16:  # It runs on fp32 copies.
+            size = 4 * values + narrow * queries
+        else:
+            repeats_keys = load.on_gpu and keys < queries and (self._needs_mask() or not load.bf16)
+            size = narrow * (values + 2 * queries * repeats_keys)
+        size += 4 * (queries + keys) * config.qk_norm
+        return load.tokens * size + narrow * load.held_tokens * config.hidden
+
+    def deferred(self, load: Workload) -> int:
+        return kernels.deferred_operands(load, self.with_roles("q", "k", "v"), self.with_roles("out"))
+
+    def _widths(self, load: Workload) -> tuple[int, int]:
+        """The widths of one tensor rank's queries and keys."""
+        return load.share(self.site.config.attention_width), load.share(self.site.config.key_width)
+
+    def _needs_mask(self) -> bool:
+        """In bf16, a decoder's kernel can take the documents' offsets in place of a mask."""
+        config, depth = self.site.config, self.site.depth
+        by_offsets = depth.stack == "decoder" and config.head_width in range(8, 193, 8)
+        return config.is_masked(depth) and not by_offsets
+
+    def _after_projections(self, load: Workload, causal: bool) -> Passes:
+        config, (queries, keys) = self.site.config, self._widths(load)
+        flops = 4 * load.tokens * load.seq_len * queries / (2 if causal else 1)
+        passes = kernels.attention(load, flops, 2 * (queries + keys), config.head_width)
+        packed = 2 * (queries + 2 * keys)
+        passes += kernels.elementwise("pack gradients", load, 0, packed)
+        if config.qk_norm:  # Their results are packed again, as are their gradients.
+            packing = kernels.moving("pack", load.gemm_bytes * load.tokens * packed, 1, False)
+            passes += Passes(packing, packing) + kernels.plain_norm(config, load.tokens * queries)
+            passes += kernels.plain_norm(config, load.tokens * keys)
+        return passes + kernels.to_stream(load, self.with_roles("out"))
+
 
 @dataclass(frozen=True, eq=False)
 class CrossAttentionSpec(SelfAttentionSpec):
@@ -44,6 +89,17 @@ class CrossAttentionSpec(SelfAttentionSpec):
 
     def influences(self) -> dict[str, Influence]:
         return attention_influences(self.name, self.site.stack, 1.0, self.site.config.qk_norm)
+
+    def passes(self, load: Workload) -> Passes:
+        # The encoder's output is on every tensor rank already, so the keys and values need no collective.
+        passes = kernels.from_stream(load, self.with_roles("q"))
+        passes += kernels.packed_linear(load, self.with_roles("k", "v"))
+        summing = kernels.moving("encoder's gradient", 18 * load.tokens * self.site.config.hidden, 3, False)
+        passes += Passes(backward=kernels.moving("pack gradients", 0, 3) + summing)
+        return passes + self._after_projections(load, causal=False)
+
+    def _needs_mask(self) -> bool:
+        return True
 
 
 def attention_influences(name: str, stack: Stack, source: float, qk_norm: bool) -> dict[str, Influence]:

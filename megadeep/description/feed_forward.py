@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from megadeep.description import kernels
 from megadeep.description.sublayer import Flops, PartSpec
 from megadeep.description.tensors import TensorSpec
+from megadeep.description.work import Passes, Workload
 from megadeep.multipliers import Influence, Stack, projection
 
 
@@ -20,6 +22,25 @@ class FeedForwardSpec(PartSpec):
 
     def flops(self) -> Flops:
         return Flops(2 * sum(tensor.numel for tensor in self.tensors if tensor.kind == "matrix"))
+
+    def passes(self, load: Workload) -> Passes:
+        values = self._raised(load) + load.share(self.site.config.ffn_width)
+        # The activation's backward pass also computes its output again.
+        passes = kernels.elementwise("activation", load, values, 2 * values)
+        passes += kernels.from_stream(load, self.with_roles("up", "gate"))
+        return passes + kernels.to_stream(load, self.with_roles("down"))
+
+    def saved(self, load: Workload) -> int:
+        """Its input, and the activation's."""
+        values = load.held_tokens * self.site.config.hidden + load.tokens * self._raised(load)
+        return load.gemm_bytes * values
+
+    def deferred(self, load: Workload) -> int:
+        return kernels.deferred_operands(load, self.with_roles("up", "gate"), self.with_roles("down"))
+
+    def _raised(self, load: Workload) -> int:
+        """The values that the activation reads for each token, on one tensor rank."""
+        return load.share(self.site.config.ffn_width) * (2 if self.is_gated else 1)
 
     def influences(self) -> dict[str, Influence]:
         return feed_forward_influences(self.name, self.site.stack, self.is_gated)

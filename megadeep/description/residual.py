@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from megadeep.description.kernels import moving, plain_norm
 from megadeep.description.sublayer import ConnectionSpec
 from megadeep.description.tensors import TensorSpec, norm_tensors
+from megadeep.description.work import Kernel, Passes, Workload
 from megadeep.rules import StreamNorm
 
 
@@ -19,3 +21,26 @@ class NormConnectionSpec(ConnectionSpec):
         input_name = f"{name}_input_norm" if rule.stream_norm else f"{name}_norm"
         of_input = norm_tensors(input_name, "input_norm", config) if rule.input_norm else ()
         return of_input + (norm_tensors(f"{name}_norm", "stream_norm", config) if self.stream_norm else ())
+
+    def passes(self, load: Workload) -> Passes:
+        config, input_norm = self.site.config, self.site.rule.input_norm
+        elements = load.held_tokens * config.hidden
+        if self._is_fused(load):
+            fused = (Kernel("add and norm", "", "norm", elements * (8 + 3 * load.gemm_bytes)),)
+            return Passes(fused, fused) + plain_norm(config, elements) * input_norm
+        adds = moving("add", 20 * elements, 2, False)
+        return Passes(adds, adds) + plain_norm(config, elements) * (input_norm + bool(self.stream_norm))
+
+    def saved(self, load: Workload) -> int:
+        """What the norms keep, with their statistics, and dropout's mask where no kernel draws it again."""
+        config, fused = self.site.config, self._is_fused(load)
+        by_pytorch = 8 if config.norm == "rmsnorm" else 4  # An RMSNorm keeps its scaled input too.
+        size = by_pytorch * self.site.rule.input_norm + (config.dropout > 0 and not fused)
+        if self.stream_norm == "sum":
+            size += load.gemm_bytes if fused else by_pytorch
+        elif self.stream_norm == "skip":  # In fp32, the norm and the branch keep the same input.
+            size += (4 if fused else by_pytorch) - 4 * (not load.bf16)
+        return load.held_tokens * (config.hidden * size + 8)
+
+    def _is_fused(self, load: Workload) -> bool:
+        return load.native and self.stream_norm is not None

@@ -3,11 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from megadeep.config.model import ModelConfig
 from megadeep.description.tensors import TensorSpec
+from megadeep.description.work import Passes, Workload
 from megadeep.multipliers import Influence, Stack
 from megadeep.rules import Depth, RuleSpec
 
@@ -74,7 +75,10 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class PartSpec(ABC):
-    """A branch F, such as an attention, or the residual connection around one."""
+    """A branch F, such as an attention, or the residual connection around one.
+
+    A subclass says all that the rest of megadeep knows of its kind: its tensors, and what its passes cost.
+    """
 
     name: str  # of the sublayer: "attn", "cross" or "ffn"
     site: Site
@@ -87,8 +91,23 @@ class PartSpec(ABC):
     def describe_tensors(self) -> tuple[TensorSpec, ...]:
         """By their names within a layer, such as `attn.q.weight`."""
 
+    def with_roles(self, *roles: str) -> list[TensorSpec]:
+        return [tensor for tensor in self.tensors if tensor.role in roles]
+
     def flops(self) -> Flops:
         return Flops()
+
+    @abstractmethod
+    def passes(self, load: Workload) -> Passes:
+        """The kernels and collectives of one rank's forward and backward pass over a micro-batch."""
+
+    @abstractmethod
+    def saved(self, load: Workload) -> int:
+        """The bytes that a rank keeps from the forward pass for the backward pass, with a branch's input."""
+
+    def deferred(self, load: Workload) -> int:
+        """The bytes that a rank keeps from the backward pass, while its weights' gradients are put off."""
+        return 0
 
     def influences(self) -> dict[str, Influence]:
         """For the groups of tensors that get multipliers of their own, such as "attn.q"."""
@@ -122,11 +141,24 @@ class LayerSpec:
         return [part for sublayer in self.sublayers for part in sublayer]
 
     @cached_property
+    def calls(self) -> list[PartSpec]:
+        """The parts, each as often as a pass runs it."""
+        return [
+            part for branch, around in self.sublayers for part in (*[branch] * around.branch_calls, around)
+        ]
+
+    @cached_property
     def flops(self) -> Flops:
-        total = Flops()
-        for branch, connection in self.sublayers:
-            total = total.plus(branch.flops().times(connection.branch_calls)).plus(connection.flops())
-        return total
+        return reduce(Flops.plus, (part.flops() for part in self.calls))
+
+    def passes(self, load: Workload) -> Passes:
+        return sum((part.passes(load) for part in self.calls), Passes())
+
+    def saved(self, load: Workload) -> int:
+        return sum(part.saved(load) for part in self.calls)
+
+    def deferred(self, load: Workload) -> int:
+        return sum(part.deferred(load) for part in self.calls)
 
     def flops_per_token(self, length: int) -> int:
         """In full sequences of this length."""

@@ -8,9 +8,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from megadeep.description import kernels
 from megadeep.description.feed_forward import feed_forward_influences
 from megadeep.description.sublayer import ConnectionSpec, Flops, PartSpec
 from megadeep.description.tensors import Kind, TensorSpec
+from megadeep.description.work import Exchange, Kernel, Passes, Workload
 from megadeep.multipliers import Influence
 from megadeep.rules import DEFAULT_EPS, Constants, RuleSpec, StackName, StreamNorm
 
@@ -118,6 +120,29 @@ class TracedBranchSpec(PartSpec):
     def flops(self) -> Flops:
         return Flops(self.trace.flops, self.trace.flops_per_score)
 
+    def passes(self, load: Workload) -> Passes:
+        trace, config, scores = self.trace, self.site.config, load.tokens * load.seq_len
+        passes, fused = Passes(), trace.flops_per_score and not trace.saved_per_score
+        if fused:
+            flops = trace.flops_per_score * scores / (2 if self.site.depth.stack == "decoder" else 1)
+            passes += kernels.attention(load, flops, trace.flops_per_score, config.head_width)
+        elif trace.flops_per_score:  # Two GEMMs write and read all the scores, and a softmax lies between.
+            size, flops = load.gemm_bytes * scores * trace.saved_per_score, trace.flops_per_score * scores / 2
+            products = (Kernel("gemm", "", "gemm", size, flops, config.head_width, load.bf16),) * 2
+            passes += Passes(products, products * 2)
+        gemms = trace.gemms - len(passes.forward)
+        passes += _traced_passes(self, load, load.tokens, gemms, load.bf16)
+        if load.splits_tokens:  # It needs all tokens, and the gradient of its output is padded to them.
+            size = load.gemm_bytes * load.tokens * config.hidden
+            gather, scatter = (Exchange(name, ("tensor",), size) for name in ("all-gather", "reduce-scatter"))
+            passes += Passes((gather,), (scatter, *kernels.moving("pad", 2 * size)))
+        return passes
+
+    def saved(self, load: Workload) -> int:
+        """Under autocast, each micro-batch also keeps its own rounded copy of the weights."""
+        values = load.tokens * (self.trace.saved + load.seq_len * self.trace.saved_per_score)
+        return load.gemm_bytes * (values + load.bf16 * sum(t.numel for t in self.tensors if t.decays))
+
     def influences(self) -> dict[str, Influence]:
         roles, stack = {tensor.role for tensor in self.tensors}, self.site.stack
         found = feed_forward_influences(self.name, stack, "gate" in roles) if "down" in roles else {}
@@ -155,6 +180,46 @@ class TracedConnectionSpec(ConnectionSpec):
     def flops(self) -> Flops:
         return Flops(self.trace.flops)
 
+    def passes(self, load: Workload) -> Passes:
+        """Around each call of the branch, its input is rounded, and its output widened and dropped out."""
+        config = self.site.config
+        elements, launches = load.held_tokens * config.hidden, load.bf16 + 1 + (config.dropout > 0)
+        around = kernels.moving("cast", (4 + load.gemm_bytes) * elements * launches, launches, False)
+        own = _traced_passes(self, load, load.held_tokens, self.trace.gemms, bf16=False)
+        return own + Passes(around, around) * self.branch_calls
+
+    def saved(self, load: Workload) -> int:
+        masks = self.branch_calls * self.site.config.hidden * (self.site.config.dropout > 0)
+        return load.held_tokens * (4 * self.trace.saved + masks)
+
     def influences(self) -> dict[str, Influence]:
         has_arrays = any(tensor.kind == "array" for tensor in self.tensors)
         return {"branch_arrays": self.site.stack.any_matrix._replace(muon_rate=None)} if has_arrays else {}
+
+
+def _traced_passes(
+    part: TracedBranchSpec | TracedConnectionSpec, load: Workload, tokens: int, gemms: int, bf16: bool
+) -> Passes:
+    """Estimates the passes through a traced module, apart from its attention.
+
+    A trace has only the totals of a forward pass. So each weight is taken to read the same share of the
+    tokens, and the backward pass to move twice the bytes in twice the launches.
+    """
+    trace, size = part.trace, 2 if bf16 else 4
+    shapes = {tensor.path: tensor.shape for tensor in trace.tensors if tensor.kind in ("matrix", "array")}
+    trained = {tensor.path for tensor in trace.tensors if load.trains(part.described(tensor))}
+    if not (gemms and trace.flops):
+        shapes = {}
+    elif not shapes:  # It multiplies by something that is no parameter.
+        shapes = {"": (part.site.config.hidden,) * 2}
+    rows = tokens * trace.flops // max(1, 2 * sum(map(math.prod, shapes.values())))
+    moves = kernels.moving("own", size * tokens * trace.moved, trace.launches, False)
+    passes = Passes(moves, moves * 2) + Passes(*[kernels.moving("own", 0, max(0, gemms - len(shapes)))] * 2)
+    for path, shape in shapes.items():
+        product = kernels.gemm(rows, math.prod(shape[1:]), shape[0], bf16)
+        passes += Passes((product,), (product,) * (1 + (path in trained)))
+    for tensor in trace.tensors:  # Autocast rounds the weights, and autograd adds up their gradients.
+        numel = math.prod(tensor.shape)
+        cast = kernels.moving("cast", 6 * numel, bf16 and bool(shapes), False)
+        passes += Passes(cast, (cast + kernels.moving("accumulate", 12 * numel)) * (tensor.path in trained))
+    return passes

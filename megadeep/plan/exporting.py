@@ -69,7 +69,7 @@ def nearest_class(config: ModelConfig) -> StockClass:
 
 def hf_obstacles(config: ModelConfig) -> list[str]:
     """The settings that keep a model from the stock class that it is nearest to."""
-    return nearest_class(config).obstacles(config) + config.own_classes
+    return list(dict.fromkeys(nearest_class(config).obstacles(config) + config.own_classes))
 
 
 def table() -> str:

@@ -1,4 +1,4 @@
-"""The model of an H100 cluster, which `plan` and `benchmarks.dry_run` share. docs/planning.md states it.
+"""The speeds of an H100 cluster, by which `pricing` times events. docs/planning.md states them.
 
 Every figure is an assumption. None has been measured on a GPU.
 """
@@ -17,8 +17,6 @@ _NVLINK, _NODE_CARDS, _ONE_LINK = 350e9, 350e9, 35e9  # the cards of a full node
 _CARDS_PER_NODE = 8
 _SHORTEST_KERNEL, _NCCL_LATENCY, _GLOO_HOP = 2e-6, 15e-6, 75e-6
 _HOST_SECONDS_PER_GRAPH_NODE = 1e-6
-
-ATTENTION_BACKWARD = 2.5  # its FLOPs over the forward pass's, as it computes the scores again
 
 
 def gemm_seconds(flops: float, moved: float, shortest_side: int, bf16: bool) -> float:

@@ -1,9 +1,14 @@
-"""An estimate of one rank's peak memory. `benchmarks.memory` and `benchmarks.dry_run` check it."""
+"""An estimate of one rank's peak memory. `benchmarks.memory` measures it on CPUs."""
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
-from megadeep.model.cuts import StagePlan, streams_crossing
-from megadeep.plan.parameters import held_parameters, layer_matrices, muon_parameters
+from megadeep.config.layout import REPLICAS, STAGE
+from megadeep.description.ends import head_temporaries, saved_by_stack, table_temporaries
+from megadeep.description.work import Workload
+from megadeep.plan.contents import Contents, Layer
+from megadeep.plan.parameters import held_parameters, layer_parameters, weight_bytes
 from megadeep.plan.setting import Setting
 from megadeep.rules import Depth
 
@@ -16,7 +21,7 @@ _GPU_PROCESS = 3_000_000_000
 _GPU_FRAGMENTED_SHARE = 0.05
 _GPU_ALL_TO_ALL_PEER, _PEERS_IN_NODE = 450_000_000, 7  # NCCL's buffers; other nodes' peers share theirs
 _STREAMS_IN_TRANSIT = 4
-_MUON_ROUND, _MUON_BYTES_IN_ROUND = 1 << 25, 12  # elements orthogonalised at a time, and their copies
+_WHOLE_MATRIX_ROUND, _BYTES_IN_ROUND = 1 << 25, 12  # elements gathered at a time, and their copies
 
 
 class Memory(NamedTuple):
@@ -31,130 +36,109 @@ class Memory(NamedTuple):
     overhead: int  # the part of `buffers` that no tensor holds
 
     @property
+    def state(self) -> int:
+        """What stays from step to step."""
+        return self.weights + self.gradients + self.optimizer
+
+    @property
     def peak(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
+        return self.state + self.activations + self.buffers
 
 
-def rank_memory(setting: Setting, rank: int, plans: list[StagePlan]) -> Memory:
-    """Of pipeline rank `rank`, which holds `plans`."""
-    spec, tensor = setting.spec, setting.parallel.tensor
-    held = held_parameters(spec, plans, tensor)
-    with_muon = muon_parameters(spec, plans) // tensor if setting.muon else 0
-    weights = setting.gemm_bytes * held.in_gemms + 4 * held.in_fp32
-    moments = 8 * held.total - 4 * with_muon
-    optimizer = (moments + 4 * held.in_gemms * setting.bf16) // setting.data
-    activations, buffers = _activations(setting, rank, plans), _temporaries(setting, plans)
-    # The update's temporaries come once the activations are gone.
-    freed = buffers + activations * (not setting.cuda_graphs)
-    buffers += max(0, _MUON_BYTES_IN_ROUND * min(_MUON_ROUND, with_muon // setting.data) - freed)
+def gpu_peak(setting: Setting, parameters: int, state: int, transient: int) -> int:
+    """Turns the bytes of a rank's tensors into its GPU's peak, for `plan` and for the dry run.
+
+    `state` stays from step to step, and `transient` is the most that an ordinary step holds beyond it.
+    """
+    layout = setting.layout
+    transient = max(
+        transient, 4 * parameters // layout.size(*REPLICAS)
+    )  # A monitored step copies the masters.
+    peers = min(_PEERS_IN_NODE, layout.size(*STAGE) - 1) * setting.optimizer.whole_matrices
+    fragmented = round(_GPU_FRAGMENTED_SHARE * transient)
+    return state + transient + fragmented + _GPU_PROCESS + _GPU_ALL_TO_ALL_PEER * peers
+
+
+def rank_memory(setting: Setting, rank: int) -> Memory:
+    """Of pipeline rank `rank`."""
+    stages, replicas = setting.shares[rank].contents, setting.layout.size(*REPLICAS)
+    held = held_parameters(stages, setting.layout)
+    weights, gradients = weight_bytes(held.total, held.low_precision, setting.bf16), 4 * held.trained
+    states = 4 * held.states(setting.optimizer)
+    optimizer = (states + 4 * held.low_precision * setting.bf16) // replicas  # with the fp32 masters
+    activations, buffers = _activations(setting, rank), _temporaries(setting, stages)
+    if setting.optimizer.whole_matrices:  # The update's temporaries come once the activations are gone.
+        freed = buffers + activations * (not setting.cuda_graphs)
+        buffers += max(0, _BYTES_IN_ROUND * min(_WHOLE_MATRIX_ROUND, held.matrices // replicas) - freed)
     if setting.on_gpu:
-        overhead = max(0, 4 * held.total // setting.data - activations)  # a monitored step copies the masters
-        overhead += _GPU_PROCESS + round(_GPU_FRAGMENTED_SHARE * (activations + buffers + overhead))
-        overhead += _GPU_ALL_TO_ALL_PEER * min(_PEERS_IN_NODE, setting.data * tensor - 1) * setting.muon
+        state, transient = weights + gradients + optimizer, activations + buffers
+        overhead = gpu_peak(setting, held.trained, state, transient) - state - transient
     else:
-        layers = [sum(map(len, plan.layers.values())) for plan in plans]
+        layers = [stage.layers for stage in stages]
         overhead = _CPU_PROCESS + _CPU_OBJECTS_PER_LAYER * sum(layers)
         overhead += _CPU_NODES_PER_LAYER * setting.schedule.peak_held(rank, _telling_count(setting), layers)
-        overhead += weights * (setting.data > 1)  # gloo gathers the weights through a copy
-    host_copy = (4 * held.total + moments) // setting.data
-    return Memory(weights, 4 * held.total, optimizer, activations, buffers + overhead, host_copy, overhead)
+        if replicas > 1:  # gloo gathers the weights through a copy.
+            overhead += weight_bytes(held.trained, held.trained_low_precision, setting.bf16)
+    host_copy = (4 * held.total + states) // replicas
+    return Memory(weights, gradients, optimizer, activations, buffers + overhead, host_copy, overhead)
 
 
 def saved_by_layer(setting: Setting, depth: Depth) -> int:
-    """The bytes that one layer keeps of one micro-batch for the backward pass."""
-    config, narrow = setting.spec.config, setting.gemm_bytes
-    by_offsets = depth.stack == "decoder" and config.head_width in range(8, 193, 8)  # in bf16, without a mask
-    split = _saved_by_attention(setting, config.is_masked(depth) and not by_offsets)
-    split += _saved_by_attention(setting, masked=True) * depth.has_cross_attention
-    split += narrow * config.ffn_width * (2 if config.activation == "swiglu" else 1)
-    on_stream = config.hidden * _saved_on_stream(setting) + 8  # with the norm's statistics
-    sublayers = depth.sublayers // depth.layers
-    return setting.tokens * split // setting.parallel.tensor + setting.held_tokens * sublayers * on_stream
+    """The most bytes that a layer of the stack keeps of one micro-batch for the backward pass."""
+    runs = setting.model.whole(0).runs
+    return max(_kept(setting.load, layer)[0] for layer, _, _ in runs if layer.spec.depth == depth)
 
 
-def _saved_by_attention(setting: Setting, masked: bool) -> int:
-    """For each token: q, k, v and the output."""
-    config, narrow = setting.spec.config, setting.gemm_bytes
-    values = 2 * config.attention_width + 2 * config.key_heads * config.head_width
-    normed = 4 * (config.attention_width + config.key_heads * config.head_width) * config.qk_norm
-    if not setting.on_gpu and not setting.native and setting.bf16:  # It runs on fp32 copies.
-        return 4 * values + narrow * config.attention_width + normed
-    repeats_keys = setting.on_gpu and config.key_heads < config.heads and (masked or not setting.bf16)
-    return narrow * (values + 2 * config.attention_width * repeats_keys) + normed
+@lru_cache(1024)
+def _kept(load: Workload, layer: Layer) -> tuple[int, int]:
+    """The bytes that a layer saves, and those that it holds while its weights' gradients are deferred."""
+    return layer.spec.saved(layer.under(load)), layer.spec.deferred(layer.under(load))
 
 
-def _saved_on_stream(setting: Setting) -> int:
-    """For each token and hidden dimension of a sublayer: the branch's input, and what the norms keep."""
-    config, narrow, rule = setting.spec.config, setting.gemm_bytes, setting.spec.rule
-    fused = setting.native and rule.stream_norm is not None
-    by_pytorch = (
-        8 if config.norm == "rmsnorm" else 4
-    )  # its input and, where it is not fused, its scaled input
-    saved = narrow + by_pytorch * rule.input_norm + (config.dropout > 0 and not fused)
-    if rule.stream_norm == "sum":
-        return saved + (narrow if fused else by_pytorch)
-    if rule.stream_norm == "skip":  # In fp32, the norm and the branch keep the same input.
-        return saved + (4 if fused else by_pytorch) - 4 * (not setting.bf16)
-    return saved
-
-
-def _activations(setting: Setting, rank: int, plans: list[StagePlan]) -> int:
+def _activations(setting: Setting, rank: int) -> int:
     """At the schedule's fullest moment. CUDA graphs keep each chunk's own fullest for good."""
-    schedule, count = setting.schedule, _telling_count(setting)
-    saved = [_saved_by_stage(setting, plan) for plan in plans]
-    deferred = [_deferred_by_stage(setting, plan) for plan in plans]
+    schedule, count, stages = setting.schedule, _telling_count(setting), setting.shares[rank].contents
+    saved = [_saved_by_stage(setting, stage) for stage in stages]
+    deferred = [
+        sum(kept * _kept(setting.load, layer)[1] for layer, kept, _ in stage.runs) * schedule.defers_weights
+        for stage in stages
+    ]
     if not setting.cuda_graphs:
         return schedule.peak_held(rank, count, saved, deferred)
-    working = saved_by_layer(setting, setting.spec.config.stacks[-1]) + 2 * _stream(setting)
+    working = _largest_layer(setting, stages) + 2 * _stream(setting)
     slots = zip(schedule.in_flight(rank, count), saved, deferred, strict=True)
     return sum(number * (max(before, after) + working) for number, before, after in slots)
 
 
 def _telling_count(setting: Setting) -> int:
     """Fewer micro-batches, if they would fill the schedule as much."""
-    ranks = setting.parallel.pipeline
+    ranks = setting.schedule.ranks
     return min(setting.micro_batches, 3 * ranks + setting.micro_batches % ranks)
 
 
 def _stream(setting: Setting) -> int:
-    return 4 * setting.held_tokens * setting.spec.config.hidden
+    return 4 * setting.load.held_tokens * math.prod(setting.spec.stream_shape)
 
 
-def _saved_by_stage(setting: Setting, plan: StagePlan) -> int:
-    saved = _stream(setting) * sum(streams_crossing(setting.spec, plan))  # its input and its output
-    for depth, layers in plan.layers.items():
-        again = setting.recomputed(layers)
-        saved += again * _stream(setting) + (len(layers) - again) * saved_by_layer(setting, depth)
-        if depth.has_cross_attention:
-            saved += setting.tokens * setting.spec.config.hidden * (4 + 2 * setting.bf16)
-    return saved
+def _largest_layer(setting: Setting, stages: tuple[Contents, ...]) -> int:
+    return max(_kept(setting.load, run.layer)[0] for stage in stages for run in stage.runs)
 
 
-def _deferred_by_stage(setting: Setting, plan: StagePlan) -> int:
-    """Each linear layer's input and its output's gradient, for all tokens."""
-    if not setting.schedule.defers_weights:
-        return 0
-    config, values = setting.spec.config, 0
-    attention = 2 * config.attention_width + 2 * config.key_heads * config.head_width
-    for depth, layers in plan.layers.items():
-        split = attention * (1 + depth.has_cross_attention)
-        split += config.ffn_width * (3 if config.activation == "swiglu" else 2)
-        on_stream = 2 * config.hidden * depth.sublayers // depth.layers
-        values += (len(layers) - setting.recomputed(layers)) * (split // setting.parallel.tensor + on_stream)
-    return setting.gemm_bytes * setting.tokens * values
+def _saved_by_stage(setting: Setting, stage: Contents) -> int:
+    load = setting.load
+    saved = 4 * load.held_tokens * stage.hidden * sum(stage.streams)  # its input and its output
+    for layer, kept, recomputed in stage.runs:
+        saved += kept * _kept(load, layer)[0] + recomputed * _stream(setting)
+    stacks = {run.layer.spec.depth for run in stage.runs}
+    return saved + sum(saved_by_stack(load, depth, stage.hidden) for depth in stacks)
 
 
-def _temporaries(setting: Setting, plans: list[StagePlan]) -> int:
-    spec, tensor = setting.spec, setting.parallel.tensor
-    depth = spec.config.stacks[-1]
-    working = saved_by_layer(setting, depth) * (2 if setting.parallel.recompute_every else 1)
+def _temporaries(setting: Setting, stages: tuple[Contents, ...]) -> int:
+    load = setting.load
+    working = _largest_layer(setting, stages) * (2 if setting.parallel.recompute_every else 1)
     if setting.bf16 and not setting.on_gpu:  # The GEMMs' operands may be widened.
-        working += working + 4 * layer_matrices(spec, depth, tensor) // 3
-    working += _STREAMS_IN_TRANSIT * _stream(setting) * (setting.parallel.pipeline > 1)
-    rows = setting.table_rows
-    if plans[-1].last:
-        widened = 4 * (setting.bf16 and not setting.on_gpu)
-        working += setting.tokens * rows * (setting.gemm_bytes + widened)
-    if any(plan.holds_tokens(spec.config.tie_embeddings) for plan in plans):
-        working += 4 * rows * spec.config.hidden  # the lookup's gradient, or a tied head's rounded copy
-    return working
+        layers = (layer_parameters(run.layer, setting.layout) for stage in stages for run in stage.runs)
+        working += working + 4 * max(layer.low_precision for layer in layers) // 3
+    working += _STREAMS_IN_TRANSIT * _stream(setting) * (setting.schedule.ranks > 1)
+    working += sum(head_temporaries(load, stage.head) for stage in stages if stage.head)
+    return working + sum(table_temporaries(load, table) for table in {s.table for s in stages} if table)

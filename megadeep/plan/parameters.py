@@ -1,71 +1,81 @@
-"""Exact parameter counts, without building a model."""
+"""Exact parameter counts, from the description's tensors."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from megadeep.model.cuts import StagePlan
+from megadeep.config.layout import Layout
+from megadeep.description.tensors import TensorSpec
 from megadeep.model.spec import ModelSpec
-from megadeep.rules import Depth
+from megadeep.plan.contents import Contents, CutModel, Layer
+from megadeep.plan.setting import OptimizerNeeds
 
 
 class Parameters(NamedTuple):
-    """On the fullest rank of a tensor group."""
+    """Counts on the fullest rank of a tensor group."""
 
-    in_gemms: int  # these take the GEMMs' dtype
-    in_fp32: int
+    total: int = 0
+    low_precision: int = 0  # These take the GEMMs' dtype.
+    # The rest count only what trains.
+    trained: int = 0
+    trained_low_precision: int = 0
+    unsplit: int = 0  # Every tensor rank has a copy of these.
+    matrices: int = 0  # of the layers
+    low_precision_matrices: int = 0
 
-    @property
-    def total(self) -> int:
-        return self.in_gemms + self.in_fp32
+    def plus(self, other: "Parameters", times: int = 1) -> "Parameters":
+        return Parameters(*(own + times * theirs for own, theirs in zip(self, other, strict=True)))
+
+    def states(self, optimizer: OptimizerNeeds) -> int:
+        """The fp32 values that the optimizer keeps for them, besides the weights."""
+        return optimizer.matrix_states * self.matrices + optimizer.other_states * (
+            self.trained - self.matrices
+        )
+
+
+def weight_bytes(count: int, low_precision: int, bf16: bool) -> int:
+    """The size of `count` weights, of which `low_precision` take the GEMMs' dtype."""
+    return 4 * count - 2 * low_precision * bf16
 
 
 def parameter_count(spec: ModelSpec) -> int:
-    whole = StagePlan({depth: range(depth.layers) for depth in spec.config.stacks}, last=True)
-    return held_parameters(spec, [whole], tensor=1).total
+    return whole_parameters(CutModel(spec)).total
 
 
-def held_parameters(spec: ModelSpec, plans: list[StagePlan], tensor: int) -> Parameters:
-    config, rule = spec.config, spec.rule
-    norm = config.hidden * (1 + config.norm_bias)
-    table = -(-spec.vocabulary.size // tensor) * config.hidden
-    in_gemms = table * (plans[-1].last and not config.tie_embeddings)
-    in_fp32 = table * any(plan.holds_tokens(config.tie_embeddings) for plan in plans)
-    for depth, layers in (part for plan in plans for part in plan.layers.items()):
-        in_gemms += len(layers) * layer_matrices(spec, depth, tensor)
-        per_sublayer = config.hidden * config.bias + norm * (rule.input_norm + (rule.stream_norm is not None))
-        in_fp32 += len(layers) * depth.sublayers // depth.layers * per_sublayer
-        head_norms = 2 * config.qk_norm * (1 + depth.has_cross_attention)
-        in_fp32 += len(layers) * head_norms * config.head_width * (1 + config.norm_bias)
-        if layers.start == 0:
-            in_fp32 += spec.context * config.hidden * (config.positions == "learned")
-            in_fp32 += norm * (config.has_embed_norm - rule.gentle_first_layer)
-        in_fp32 += norm * (layers.stop == depth.layers and rule.final_norm)
-    return Parameters(in_gemms, in_fp32)
+def whole_parameters(model: CutModel) -> Parameters:
+    return held_parameters((model.whole(0),), Layout())
 
 
-def layer_matrices(spec: ModelSpec, depth: Depth, tensor: int) -> int:
-    """With the biases of the projections that read the stream."""
-    config, hidden = spec.config, spec.config.hidden
-    qkv, inner = (
-        config.attention_width + 2 * config.key_heads * config.head_width,
-        -(-config.ffn_width // tensor),
-    )
-    attention = (qkv * (hidden + config.bias) + hidden * config.attention_width) // tensor
-    feed_forward = inner * ((hidden + config.bias) * (2 if config.activation == "swiglu" else 1) + hidden)
-    return attention * (2 if depth.has_cross_attention else 1) + feed_forward
+@lru_cache(1024)
+def held_parameters(stages: tuple[Contents, ...], layout: Layout) -> Parameters:
+    """Of a rank that holds these stages. They share one token table."""
+    tables = {tensor for stage in stages for tensor in (stage.table, stage.head) if tensor}
+    held = count_tensors([*tables, *(tensor for stage in stages for tensor in stage.others)], layout)
+    for layer, kept, recomputed in (run for stage in stages for run in stage.runs):
+        held = held.plus(layer_parameters(layer, layout), kept + recomputed)
+    return held
 
 
-def muon_parameters(spec: ModelSpec, plans: list[StagePlan]) -> int:
-    """Of a whole tensor group."""
-    return sum(count * short * long for (short, long), count in muon_matrices(spec, plans).items())
+@lru_cache(1024)
+def layer_parameters(layer: Layer, layout: Layout) -> Parameters:
+    return count_tensors(layer.tensors, layout)
 
 
-def muon_matrices(spec: ModelSpec, plans: list[StagePlan]) -> Counter[tuple[int, int]]:
-    """The stages' whole logical matrices, counted by their shorter and their longer side."""
-    config, found = spec.config, Counter[tuple[int, int]]()
-    attention = [config.attention_width, config.key_heads * config.head_width] * 2
-    feed_forward = [config.ffn_width] * (3 if config.activation == "swiglu" else 2)
-    for depth, layers in (part for plan in plans for part in plan.layers.items()):
-        for side in attention * (1 + depth.has_cross_attention) + feed_forward:
-            found[min(side, config.hidden), max(side, config.hidden)] += len(layers)
+def count_tensors(tensors: Iterable[TensorSpec], layout: Layout) -> Parameters:
+    total, ranks = Parameters(), layout.size("tensor")
+    for tensor in tensors:
+        low, matrix = tensor.low_precision, tensor.is_layer_matrix
+        trained = (True, low, tensor.split is None, matrix, matrix and low) if tensor.trains else ()
+        total = total.plus(Parameters(1, low, *trained), len(tensor.span(ranks - 1, ranks)))
+    return total
+
+
+def trained_matrices(stages: Sequence[Contents]) -> Counter[tuple[bool, int, int]]:
+    """The layers' whole matrices, counted by whether tensor ranks split them and by their sides, in order."""
+    found = Counter[tuple[bool, int, int]]()
+    for layer, kept, recomputed in (run for stage in stages for run in stage.runs):
+        for tensor in layer.tensors:
+            if tensor.is_layer_matrix and tensor.trains:
+                found[tensor.split is not None, min(tensor.shape), max(tensor.shape)] += kept + recomputed
     return found

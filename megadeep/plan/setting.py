@@ -2,58 +2,59 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+from megadeep.config.layout import Layout
 from megadeep.config.parallel import ParallelConfig
-from megadeep.description.tensors import padded_rows
+from megadeep.description.work import Workload
 from megadeep.model.spec import ModelSpec
+from megadeep.plan.contents import CutModel, Share
 from megadeep.schedules.schedule import Schedule
+
+
+class OptimizerNeeds(NamedTuple):
+    """All that `plan` knows of an optimizer."""
+
+    matrix_states: int  # the fp32 tensors like the weight that it keeps for each of the layers' matrices
+    other_states: int  # and for each other tensor
+    whole_matrices: bool = False  # One rank gathers each of those matrices, and works on it as Muon does.
+
+
+ADAMW, MUON = OptimizerNeeds(2, 2), OptimizerNeeds(1, 2, whole_matrices=True)
 
 
 @dataclass(frozen=True)
 class Setting:
-    spec: ModelSpec
-    parallel: ParallelConfig
-    data: int
+    model: CutModel
+    parallel: ParallelConfig  # for the schedule and the options; the degrees are the layout's business
+    layout: Layout
     micro_batch: int
     global_batch: int
     bf16: bool
     on_gpu: bool
     native: bool = True  # the kernels; else plain PyTorch's
-    muon: bool = False
+    optimizer: OptimizerNeeds = ADAMW
     cuda_graphs: bool = False
     devices_per_node: int = 8
 
     @property
-    def devices(self) -> int:
-        return self.parallel.tensor * self.parallel.pipeline * self.data
+    def spec(self) -> ModelSpec:
+        return self.model.spec
 
     @cached_property
     def schedule(self) -> Schedule:
         return self.parallel.pipeline_schedule
 
-    @property
-    def tokens(self) -> int:
-        """Of a micro-batch."""
-        return self.micro_batch * self.spec.seq_len
+    @cached_property
+    def shares(self) -> list[Share]:
+        """What each pipeline rank holds."""
+        return self.model.shares(self.parallel)
 
-    @property
-    def held_tokens(self) -> int:
-        """Those whose stream one tensor rank holds."""
-        return self.tokens // (self.parallel.tensor if self.parallel.sequence else 1)
+    @cached_property
+    def load(self) -> Workload:
+        how = self.parallel.splits_tokens, self.bf16, self.native, self.on_gpu
+        return Workload(self.micro_batch, self.spec.seq_len, self.layout, *how)
 
-    @property
-    def table_rows(self) -> int:
-        """Of the token table, on one tensor rank."""
-        return padded_rows(-(-self.spec.vocabulary.size // self.parallel.tensor))
-
-    @property
+    @cached_property
     def micro_batches(self) -> int:
-        return self.global_batch // (self.micro_batch * self.data)
-
-    @property
-    def gemm_bytes(self) -> int:
-        return 2 if self.bf16 else 4
-
-    def recomputed(self, layers: range) -> int:
-        every = self.parallel.recompute_every
-        return len(range(layers.start + -layers.start % every, layers.stop, every)) if every else 0
+        return self.layout.micro_batches(self.global_batch, self.micro_batch)

@@ -1,88 +1,82 @@
-"""An estimate of a step's time on the cluster that `hardware` models."""
+"""An estimate of a step's time, from a replay of the events that `step` counts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from megadeep.model.cuts import StagePlan, model_flops, streams_crossing
+from megadeep.model.cuts import model_flops
 from megadeep.plan import hardware
-from megadeep.plan.kernels import Parts, Passes
+from megadeep.plan.contents import Contents
+from megadeep.plan.passes import PassBundles, stage_bundles
+from megadeep.plan.pricing import host_seconds
+from megadeep.plan.replay import step_seconds
 from megadeep.plan.setting import Setting
-from megadeep.plan.update_time import DataTransfers, tied_table_seconds, update_seconds
-from megadeep.schedules.timeline import StageTimes, Timed, play
+from megadeep.plan.step import RankStep, rank_steps
 
 _PLAYED_PER_RANK = 3  # micro-batches; any more only lengthen the schedule's steady middle
+_HOST_AHEAD = hardware.LAUNCHES_AHEAD * hardware.HOST_SECONDS_PER_LAUNCH
 
 
 class Speed(NamedTuple):
     seconds: float  # of a step
-    bubble: float  # the share of it in which the busiest rank waits for other stages
+    bubble: float  # the share of it that the busiest rank would save if it never waited for other stages
     host_bound: bool  # whether that rank takes longer to launch its kernels than to run them
 
 
-def step_speed(setting: Setting, ranks: list[list[StagePlan]], parts: Parts | None = None) -> Speed:
-    """`ranks` is what each pipeline rank holds."""
-    schedule, parts = setting.schedule, parts or Parts(setting)
-    by_rank = [[parts.of_stage(setting, plan) for plan in plans] for plans in ranks]
-    paced = [_paced(passes) for passes in by_rank]
-    times = [paced[rank][0][chunk] for rank, chunk in map(schedule.place_of, range(schedule.stages))]
-    streams = max(streams_crossing(setting.spec, plan)[1] for plans in ranks for plan in plans)
-    size = streams * 4 * setting.tokens * setting.spec.config.hidden / setting.parallel.tensor
-    transfer = hardware.transfer_seconds(size, setting.devices <= setting.devices_per_node)
-    busy, host_bound = max((sum(map(sum, chunks)), bound) for chunks, bound in paced)  # for a micro-batch
-    timelines, middle = _timelines(setting, times, transfer, busy)
-
-    data = [DataTransfers(setting, plans) for plans in ranks]
-    seconds = max(map(DataTransfers.start_delay, data, timelines)) + middle
-    seconds += max(map(DataTransfers.reduced_at, data, timelines)) + tied_table_seconds(setting, ranks)
-    seconds += max(update_seconds(setting, plans) for plans in ranks)
-    waiting = max(timeline[-1].end for timeline in timelines) + middle - setting.micro_batches * busy
-    return Speed(seconds, max(0.0, waiting / seconds) if schedule.ranks > 1 else 0.0, host_bound)
+def step_speed(setting: Setting) -> Speed:
+    steps = rank_steps(setting)
+    busiest = max(steps, key=lambda step: max(_busy(step.bundles)))
+    device, host = _busy(busiest.bundles)
+    seconds = _played(setting, steps, max(device, host))
+    alone = _played(setting, [busiest], max(device, host)) if steps[1:] else seconds
+    return Speed(seconds, max(0.0, 1 - alone / seconds), host > device)
 
 
-def least_seconds(setting: Setting, parts: Parts, ranks: list[list[StagePlan]] | None = None) -> float:
-    """A quick lower bound on a step, with free transfers and no update. Without `ranks`, stages are equal."""
-    schedule = setting.schedule
-    whole = [[StagePlan({depth: range(depth.layers) for depth in parts.layers}, last=True)]]
+def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
+    """A quick lower bound on a step, with free transfers and no update. `equal_stages` is quicker still."""
+    schedule, count = setting.schedule, setting.micro_batches
+
+    def bound(device: float, host: float, filling: float) -> float:
+        """While a GPU waits for the pipeline to fill, its host can launch only so much."""
+        return max(count * device + filling, count * host + max(0.0, filling - _HOST_AHEAD))
+
+    def there_and_back(bundles: PassBundles, share: float = 1.0) -> float:
+        passes = bundles[: 1 if schedule.defers_weights else 2]
+        return sum(max(share * each.seconds, share * host_seconds(each) - _HOST_AHEAD) for each in passes)
+
+    if equal_stages:
+        whole = stage_bundles(setting, setting.model.whole(setting.parallel.recompute_every))
+        (device, host), filling = _busy([whole]), there_and_back(whole, 1 / schedule.stages)
+        return bound(device / schedule.ranks, host / schedule.ranks, filling * (schedule.ranks - 1))
     least = filling = 0.0
-    for plans in ranks or whole:
-        times, _ = _paced([parts.of_stage(setting, plan) for plan in plans])
-        busy = setting.micro_batches * sum(map(sum, times))
-        there_and_back = times[0].forward + times[0].backward * (not schedule.defers_weights)
-        if not ranks:
-            return busy / schedule.ranks + there_and_back * (schedule.ranks - 1) / schedule.stages
-        least, filling = max(least, filling + busy), filling + there_and_back
+    known: dict[tuple[Contents, ...], tuple[float, float, float]] = {}
+    for _, stages in setting.shares:
+        if (times := known.get(stages)) is None:
+            bundles = [stage_bundles(setting, stage) for stage in stages]
+            times = known[stages] = *_busy(bundles), there_and_back(bundles[0])
+        least, filling = max(least, bound(times[0], times[1], filling)), filling + times[2]
     return least
 
 
 def mfu(setting: Setting, seconds: float) -> float:
     """Model FLOPs over the GPUs' bf16 peak. Padding counts as work, and recomputation does not."""
     flops = 3 * model_flops(setting.spec) * setting.global_batch * setting.spec.seq_len
-    return flops / (seconds * setting.devices * hardware.PEAK_FLOPS)
+    return flops / (seconds * setting.layout.ranks * hardware.PEAK_FLOPS)
 
 
-def _paced(chunks: list[Passes]) -> tuple[list[StageTimes], bool]:
-    """A rank's times by chunk, and whether the host sets them. It runs ahead, so only its total counts."""
-    works = [(passes.forward, passes.backward, passes.weights) for passes in chunks]
-    device = [StageTimes(*(work.seconds for work in chunk)) for chunk in works]
-    host = [
-        StageTimes(*(work.launches * hardware.HOST_SECONDS_PER_LAUNCH for work in chunk)) for chunk in works
-    ]
-    host_bound = sum(map(sum, host)) > sum(map(sum, device))
-    return host if host_bound else device, host_bound
+def _busy(chunks: Sequence[PassBundles]) -> tuple[float, float]:
+    """The seconds that one micro-batch takes of a rank's GPU, and of its host."""
+    bundles = [bundle for passes in chunks for bundle in passes]
+    return sum(bundle.seconds for bundle in bundles), sum(map(host_seconds, bundles))
 
 
-def _timelines(
-    setting: Setting, times: list[StageTimes], transfer: float, busy: float
-) -> tuple[list[list[Timed]], float]:
-    """Each rank's passes in a step that may have been shortened, and the seconds left out of its middle."""
-    schedule, count = setting.schedule, setting.micro_batches
+def _played(setting: Setting, steps: list[RankStep], busy: float) -> float:
+    """A long step is shortened. Two lengths tell what each further micro-batch adds, at least `busy`."""
+    count, ranks = setting.micro_batches, setting.schedule.ranks
 
-    def played(count: int) -> list[list[Timed]]:
-        return play(
-            schedule, [schedule.order(rank, count) for rank in range(schedule.ranks)], times, transfer
-        )
+    def seconds(micro_batches: int) -> float:
+        return step_seconds([step.trace(micro_batches) for step in steps], setting.devices_per_node)
 
-    if count <= (most := _PLAYED_PER_RANK * schedule.ranks):
-        return played(count), 0.0
-    longer, shorter = played(most), played(most - schedule.ranks)
-    growth = max(timeline[-1].end for timeline in longer) - max(timeline[-1].end for timeline in shorter)
-    return longer, (count - most) * max(busy, growth / schedule.ranks)
+    if count <= (most := _PLAYED_PER_RANK * ranks):
+        return seconds(count)
+    longer, shorter = seconds(most), seconds(most - ranks)
+    return longer + (count - most) * max(busy, (longer - shorter) / ranks)

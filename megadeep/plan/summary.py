@@ -4,20 +4,22 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from megadeep.config.layout import AXES, Layout
 from megadeep.config.loading import resolve_config
 from megadeep.config.programme import PhasePlan, programme
 from megadeep.config.whole import Config
 from megadeep.errors import UserError, blaming
-from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.plan.contents import CutModel
 from megadeep.plan.exporting import hf_obstacles, stock_class
 from megadeep.plan.hardware import GPU_MEMORY
 from megadeep.plan.memory import rank_memory
-from megadeep.plan.parameters import muon_parameters, parameter_count
+from megadeep.plan.parameters import whole_parameters
 from megadeep.plan.phases import epochs_by_phase
 from megadeep.plan.search import Choice, Cluster, Search, fits
-from megadeep.plan.setting import Setting
+from megadeep.plan.setting import ADAMW, MUON, OptimizerNeeds, Setting
 from megadeep.plan.speed import Speed, mfu, step_speed
+from megadeep.plan.step import rank_steps
 from megadeep.plan.traffic import rank_traffic
 from megadeep.plan.vocabulary import vocabulary_size
 from megadeep.schedules.timeline import StageTimes, bubble
@@ -40,19 +42,24 @@ def spec_of(config: Config, vocabulary: VocabularySpec, device: str = "cpu") -> 
     return replace(spec, traces=try_own_classes(config.model, length, torch.device(device)).traces)
 
 
-def setting_of(config: Config, spec: ModelSpec, data: int, on_gpu: bool) -> Setting:
+def optimizer_needs(config: Config) -> OptimizerNeeds:
+    return MUON if config.optimizer.name == "muon" else ADAMW
+
+
+def setting_of(config: Config, spec: ModelSpec, layout: Layout | int, on_gpu: bool) -> Setting:
+    """In place of a layout, give the data-parallel size to take the other degrees from the config."""
     train = config.train
     bf16 = train.precision == "bf16" or (train.precision == "auto" and on_gpu)
     return Setting(
-        spec,
+        CutModel(spec),
         config.parallel,
-        data,
+        layout if isinstance(layout, Layout) else config.parallel.layout(layout),
         train.micro_batch,
         train.global_batch,
         bf16,
         on_gpu,
         native=config.run.kernels != "torch",
-        muon=config.optimizer.name == "muon",
+        optimizer=optimizer_needs(config),
         cuda_graphs=on_gpu and train.cuda_graphs,
     )
 
@@ -66,15 +73,16 @@ def plan_config(
     """
     room = cluster.device_memory if cluster else gpu_memory if on_gpu else None
     phases = programme(config)
-    plan = _plan_phase(phases[0], on_gpu, cluster, room)
+    size, origin = vocabulary_size(phases[0].config)
+    spec = spec_of(phases[0].config, VocabularySpec(size))
+    plan = _plan_phase(phases[0], spec, on_gpu, cluster, room)
+    plan["vocab_size_from"] = origin
     if not config.phases:
         return plan
-    layout = plan["layout"]
-    ranks = layout["tensor"] * layout["pipeline"] * layout["data"]
+    ranks = Layout(**{axis: plan["layout"][axis] for axis in AXES}).ranks
     if cluster and plan["layouts"]:
         whole = resolve_config(config.model_dump(mode="json"), plan["layouts"][0]["overrides"])
         phases = programme(whole)
-    spec = spec_of(config, VocabularySpec(plan["vocab_size"]))
     rows = zip(phases, epochs_by_phase(phases), strict=True)
     return plan | {
         "phases": [_summarise_phase(phase, spec, ranks, on_gpu, room) | epochs for phase, epochs in rows]
@@ -84,9 +92,10 @@ def plan_config(
 def _summarise_phase(
     phase: PhasePlan, first: ModelSpec, ranks: int, on_gpu: bool, room: int | None
 ) -> dict[str, Any]:
-    config, spec = phase.config, replace(first, config=phase.config.model, seq_len=phase.config.data.seq_len)
+    config = phase.config
+    spec = replace(first, config=config.model, seq_len=config.data.seq_len, freeze=config.train.freeze)
     with blaming(f"phases.{phase.number - 1}"):
-        own = _summarise(setting_of(config, spec, config.layout(ranks).data, on_gpu), phase.steps, room)
+        own = _summarise(setting_of(config, spec, config.layout(ranks), on_gpu), phase.steps, room)
     return {
         "first_step": phase.start + 1,
         "last_step": phase.stop,
@@ -101,28 +110,28 @@ def _summarise_phase(
     }
 
 
-def _plan_phase(phase: PhasePlan, on_gpu: bool, cluster: Cluster | None, room: int | None) -> dict[str, Any]:
-    config = phase.config
-    size, origin = vocabulary_size(config)
-    spec = spec_of(config, VocabularySpec(size))
-    plan: dict[str, Any] = {"vocab_size_from": origin, "steps": phase.steps, "tokens": phase.tokens}
-    stock = stock_class(config.model)
+def _plan_phase(
+    phase: PhasePlan, spec: ModelSpec, on_gpu: bool, cluster: Cluster | None, room: int | None
+) -> dict[str, Any]:
+    config, stock = phase.config, stock_class(phase.config.model)
+    plan: dict[str, Any] = {"steps": phase.steps, "tokens": phase.tokens}
     plan["hf_export"] = {"class": stock and stock.name, "obstacles": hf_obstacles(config.model)}
+    if config.model.own_classes:  # Not even --custom-code can export these.
+        plan["hf_export"]["refused"] = config.model.own_classes
     best = None
     if cluster:
         best, ranking = _summarise_search(phase, Search(setting_of(config, spec, 1, on_gpu), cluster))
         plan |= ranking
-    setting = best or setting_of(config, spec, config.layout().data, on_gpu)
+    setting = best or setting_of(config, spec, config.layout(), on_gpu)
     return _summarise(setting, phase.steps, room) | plan
 
 
 def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]:
     """`room` is a device's memory, where that is known."""
-    spec, parallel, parameters = setting.spec, setting.parallel, parameter_count(setting.spec)
-    ranks = plan_ranks(spec, parallel)
+    spec, parallel, parameters = setting.spec, setting.parallel, whole_parameters(setting.model)
     stages, peak = [], 0
-    for rank, plans in enumerate(ranks):
-        memory = rank_memory(setting, rank, plans)
+    for rank, step in enumerate(rank_steps(setting)):
+        memory, plans = rank_memory(setting, rank), setting.shares[rank].plans
         peak = max(peak, memory.peak)
         parts = [part for plan in plans for part in plan.layers.items()]
         stages.append(
@@ -132,29 +141,29 @@ def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]
                     {"stack": depth.stack, "first": held[0], "last": held[-1]} for depth, held in parts
                 ],
                 "estimated_memory": {key: getattr(memory, key) for key in _MEMORY_KEYS},
-                "estimated_traffic": rank_traffic(setting, plans)._asdict(),
+                "estimated_traffic": rank_traffic(setting, step),
             }
         )
     does_fit = None if room is None else fits(peak, room)
     if setting.on_gpu:
-        speed = _summarise_speed(setting, step_speed(setting, ranks), steps, bool(does_fit))
+        speed = _summarise_speed(setting, step_speed(setting), steps, bool(does_fit))
     else:  # There is no model of a CPU, so its stages count as equal.
         times = [StageTimes(1, 1, 1)] * parallel.stages
         speed = {"estimated_bubble": bubble(setting.schedule, setting.micro_batches, times)}
-    with_muon = setting.muon * sum(muon_parameters(spec, plans) for plans in ranks)
     return {
-        "parameters": parameters,
+        "parameters": parameters.total,
+        "trained_parameters": parameters.trained,
         "vocab_size": spec.vocabulary.size,
         "constants": {depth.stack: spec.constants_of(depth)._asdict() for depth in spec.config.stacks},
         "device": "cuda" if setting.on_gpu else "cpu",
         "precision": "bf16" if setting.bf16 else "fp32",
-        "layout": parallel.model_dump() | {"data": setting.data, "micro_batch": setting.micro_batch},
+        "layout": parallel.model_dump() | setting.layout.degrees | {"micro_batch": setting.micro_batch},
         "micro_batches": setting.micro_batches,
         "estimated_peak_memory": peak,
         "device_memory": room,
         "fits": does_fit,
         **speed,
-        "checkpoint_bytes": 12 * parameters - 4 * with_muon,  # Muon has one moment
+        "checkpoint_bytes": 4 * (parameters.total + parameters.states(setting.optimizer)),
         "stages": stages,
     }
 
@@ -166,7 +175,7 @@ def _summarise_speed(setting: Setting, speed: Speed, steps: int, does_fit: bool)
         "estimated_tokens_per_second": setting.global_batch * setting.spec.seq_len / speed.seconds,
         "estimated_mfu": mfu(setting, speed.seconds),
         "estimated_days": hours / 24,
-        "estimated_gpu_hours": hours * setting.devices,
+        "estimated_gpu_hours": hours * setting.layout.ranks,
         "estimated_host_bound": speed.host_bound,
     }
     return {"estimated_bubble": speed.bubble, **(timed if does_fit else dict.fromkeys(timed))}
@@ -189,7 +198,7 @@ def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None,
 
     ranking: dict[str, Any] = {"cluster": search.cluster._asdict(), "own_layout": None}
     with suppress(UserError):  # It may not suit so many devices.
-        own = replace(search.base, data=phase.config.layout(search.cluster.devices).data)
+        own = replace(search.base, layout=phase.config.layout(search.cluster.devices))
         ranking["own_layout"] = row(search.judge(own))
     ranking["layouts"] = [row(choice) for choice in fitting]
     if not fitting:

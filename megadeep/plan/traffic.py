@@ -1,55 +1,27 @@
 """The bytes that a rank sends in a step, with ring collectives."""
 
-from itertools import pairwise
-from typing import NamedTuple
-
-from megadeep.model.cuts import StagePlan, streams_crossing
-from megadeep.plan.parameters import held_parameters, muon_parameters
+from megadeep.config.layout import Axis
+from megadeep.plan.events import Collective, Event, events_of
+from megadeep.plan.passes import message_bytes, stage_work
 from megadeep.plan.setting import Setting
+from megadeep.plan.step import RankStep
 
 
-class Traffic(NamedTuple):
-    tensor: int
-    pipeline: int
-    data: int
+def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
+    """By axis. A group that spans several counts under the outermost."""
+    layout, count, sent = setting.layout, setting.micro_batches, dict.fromkeys(setting.layout.degrees, 0)
+    by_group: dict[str, Axis] = {}
 
+    def add(events: list[Event], times: int) -> None:
+        for event in events:
+            if isinstance(event, Collective):
+                if event.group not in by_group:
+                    by_group[event.group] = layout.outermost(event.ranks)
+                sent[by_group[event.group]] += times * event.sent
 
-def rank_traffic(setting: Setting, plans: list[StagePlan]) -> Traffic:
-    config, parallel = setting.spec.config, setting.parallel
-    held, elements = held_parameters(setting.spec, plans, parallel.tensor), setting.tokens * config.hidden
-    streams = sum(sum(streams_crossing(setting.spec, plan)) for plan in plans)  # as many arrive as leave
-    streams -= sum(2 * streams_crossing(setting.spec, a)[1] for a, b in pairwise(plans) if _follows(a, b))
-    gathered = _tensor_transfers(setting, plans) * setting.gemm_bytes + 4 * streams * (not parallel.sequence)
-    tensor = gathered * elements * (parallel.tensor - 1) // parallel.tensor
-    pipeline = streams * 4 * elements // parallel.tensor
-    weights = setting.gemm_bytes * held.in_gemms + 4 * held.in_fp32
-    data = (4 * held.total + weights) * (setting.data - 1) // setting.data + 2 * muon_exchange(setting, plans)
-    return Traffic(setting.micro_batches * tensor, setting.micro_batches * pipeline, data)
-
-
-def _follows(stage: StagePlan, other: StagePlan) -> bool:
-    """Whether `other` is the next stage, as where DualPipeV turns back."""
-    (depth, layers), (next_depth, next_layers) = (
-        list(stage.layers.items())[-1],
-        next(iter(other.layers.items())),
-    )
-    if depth == next_depth:
-        return layers.stop == next_layers.start
-    return layers.stop == depth.layers and next_layers.start == 0
-
-
-def muon_exchange(setting: Setting, plans: list[StagePlan]) -> int:
-    """Each way between the ranks that own a matrix's parts and the one that orthogonalises it."""
-    if not setting.muon:
-        return 0
-    ranks = setting.parallel.tensor * setting.data
-    return setting.gemm_bytes * muon_parameters(setting.spec, plans) * (ranks - 1) // ranks**2
-
-
-def _tensor_transfers(setting: Setting, plans: list[StagePlan]) -> int:
-    """Gathers and scatters of a micro-batch's activation. An all-reduce is one of each."""
-    count = 0
-    for depth, layers in (part for plan in plans for part in plan.layers.items()):
-        per_sublayer = (5 if setting.parallel.sequence else 4) * len(layers) + 2 * setting.recomputed(layers)
-        count += per_sublayer * depth.sublayers // depth.layers
-    return count
+    add(step.trace(setting.schedule.least_micro_batches).steps[0], 1)  # Its bundles hide their collectives.
+    for stage in step.contents:
+        sent["pipeline"] += count * message_bytes(setting.load, stage, sum(stage.linked))
+        for times, passes in stage_work(setting, stage):
+            add(events_of(sum(passes, ()), layout), count * times)
+    return sent

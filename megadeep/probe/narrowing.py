@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from megadeep.config.layout import Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
-from megadeep.model.cuts import model_flops, plan_ranks
+from megadeep.model.cuts import model_flops
 from megadeep.model.spec import VocabularySpec
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.summary import setting_of, spec_of
 from megadeep.text import byte_size
 
-ALONE = {"tensor": 1, "pipeline": 1, "data": 1, "sequence": False, "schedule": "1f1b"}
+ALONE = Layout().degrees | {"sequence": False, "schedule": "1f1b"}
 _FLOPS_PER_STEP = {"cpu": 5e10, "cuda": 1e14}
 _LEAST_BATCH, _LEAST_LENGTH, _LEAST_HIDDEN, _LEAST_HEAD_WIDTH = 8, 64, 32, 16
 _SHOWN = {"model": ("hidden", "heads", "kv_heads", "ffn_hidden"), "data": ("seq_len",)}
@@ -31,11 +32,11 @@ def narrowed(
     # Pairs and examples are never cut, so a shorter length could leave none.
     for candidate in _candidates(config, keep_width, examples or config.model.arch == "encoder-decoder"):
         spec = spec_of(candidate, vocabulary, room.device_type)
-        setting = setting_of(candidate, spec, 1, room.device_type == "cuda")
-        memory = rank_memory(setting, 0, plan_ranks(spec, candidate.parallel)[0]).peak
+        setting = setting_of(candidate, spec, Layout(), room.device_type == "cuda")
+        memory = rank_memory(setting, 0).peak
         if (
             memory <= room.memory
-            and 3 * model_flops(spec) * setting.tokens <= _FLOPS_PER_STEP[room.device_type]
+            and 3 * model_flops(spec) * setting.load.tokens <= _FLOPS_PER_STEP[room.device_type]
         ):
             return candidate
     if memory > room.memory:

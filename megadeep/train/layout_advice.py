@@ -14,7 +14,7 @@ _WORTH_A_RESTART = 3600  # seconds saved
 
 
 def give_advice(phase: Phase, session: Session) -> None:
-    if session.world.leads and session.device.type == "cuda" and not phase.config.model.own_classes:
+    if session.world.leads and session.device.type == "cuda":
         memory = torch.cuda.get_device_properties(session.device).total_memory
         cluster = Cluster(session.world.size, memory, session.launch.local_size)
         if advice := advise(phase.config, phase.engine.spec, cluster, phase.steps.steps):
@@ -22,7 +22,7 @@ def give_advice(phase: Phase, session: Session) -> None:
 
 
 def advise(config: Config, spec: ModelSpec, cluster: Cluster, steps: int) -> str | None:
-    search = Search(setting_of(config, spec, config.layout(cluster.devices).data, on_gpu=True), cluster)
+    search = Search(setting_of(config, spec, config.layout(cluster.devices), on_gpu=True), cluster)
     seconds = search.judge(search.base).speed.seconds
     within = min(seconds / _MUCH_FASTER, seconds - _WORTH_A_RESTART / max(steps, 1))
     if within <= 0 or not (found := search.fastest(1, within)):

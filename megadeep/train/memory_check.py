@@ -9,7 +9,6 @@ import torch
 from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
-from megadeep.model.cuts import plan_ranks
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.summary import setting_of
@@ -28,10 +27,8 @@ def check_memory(
 ) -> None:
     """Refuses a model whose state alone is too large, and warns if the estimated peak is."""
     stage, on_gpu = layout.index(world.rank, "pipeline"), device.type == "cuda"
-    memory = rank_memory(
-        setting_of(config, spec, layout.data, on_gpu), stage, plan_ranks(spec, config.parallel)[stage]
-    )
-    state, peak = memory.weights + memory.gradients + memory.optimizer, memory.peak
+    memory = rank_memory(setting_of(config, spec, layout, on_gpu), stage)
+    state, peak = memory.state, memory.peak
     if on_gpu:
         place = f"the GPU of rank {world.rank}"
         room = total = torch.cuda.mem_get_info(device)[1]

@@ -1,8 +1,8 @@
 """The dry run's clock, on traces whose times can be worked out by hand."""
 
 import pytest
-
 from benchmarks.dry_run.replay import step_seconds
+
 from megadeep.errors import RunError
 from tests.standin.hollow.trace import (
     Collective,

@@ -4,7 +4,8 @@ Large tensors have an address and no memory, and kernels give only their results
 1 KiB do hold values, so that flags, counts and shapes still steer the program.
 """
 
-from tests.standin.hollow.trace import Kernel, Trace
+from megadeep.description.work import Kernel
+from tests.standin.hollow.trace import Trace
 
 _trace = None
 

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from megadeep.plan.hardware import ATTENTION_BACKWARD
-from tests.standin.hollow.trace import Kernel
+from megadeep.description.kernels import ATTENTION_BACKWARD
+from megadeep.description.work import Kernel
 from tests.standin.pending import tensors_in
 
 _GEMMS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}

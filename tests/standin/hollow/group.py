@@ -6,8 +6,9 @@ from functools import cached_property
 import torch
 import torch.distributed as dist
 
+from megadeep.description.work import bytes_sent
+from megadeep.plan.events import Collective, HostCollective, Transfer
 from tests.standin.hollow.memory import is_hollow
-from tests.standin.hollow.trace import Collective, HostCollective, Transfer
 from tests.standin.host_view import on_host
 
 BACKEND = "hollow"
@@ -53,7 +54,7 @@ class Group(dist.ProcessGroup):
         return self._collective("barrier", [torch.empty(0)], 0)
 
     def allreduce(self, tensors, opts):
-        return self._collective("all-reduce", tensors, 2 * tensors[0].nbytes)
+        return self._collective("all-reduce", tensors, tensors[0].nbytes)
 
     def reduce(self, tensors, opts):
         return self._collective("reduce", tensors, tensors[0].nbytes)
@@ -90,11 +91,10 @@ class Group(dist.ProcessGroup):
         return self._transfer(tensors[0], peer, sends=False)
 
     def _collective(self, name, tensors, size, ring=True):
-        """A ring sends all of `size` but one rank's part."""
         if not tensors[0].is_cuda:
             self.trace.events.append(HostCollective(name, self._name, self.ranks))
             return Work(self.trace, tensors)
-        sent = size * (self.size() - 1) // self.size() if ring else size
+        sent = bytes_sent(name, size, self.size()) if ring else size
         event = Collective(self._streams[None], name, self._name, self.ranks, sent)
         return Work(self.trace, tensors, self._begin(event))
 

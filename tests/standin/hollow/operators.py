@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
+from megadeep.errors import UserError
 from tests.standin.hollow.costs import describe, place_of
 from tests.standin.hollow.memory import is_hollow, replace_kernel
 from tests.standin.host_view import on_host
@@ -43,7 +44,8 @@ def _read(trace, op, *args, **options):
     if any(map(is_hollow, tensors_in(args))):
         answers = {"equal": True, "_local_scalar_dense": 0}
         if op._opname not in answers:
-            raise RuntimeError(f"{op} needs the values of a tensor that has none")
+            place = place_of(sys._getframe(1))
+            raise UserError(f"a dry run holds no values, but {op} needs them; it was called under {place}")
         return answers[op._opname]
     return _computed(op, args, options)
 

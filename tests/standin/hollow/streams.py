@@ -7,8 +7,8 @@ from itertools import count
 import torch
 from torch.profiler import record_function
 
+from megadeep.plan.events import Graph, Mark, Wait
 from tests.standin.hollow.costs import place_of
-from tests.standin.hollow.trace import Graph, Mark, Wait
 
 
 def install(trace, ledger):

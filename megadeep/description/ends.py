@@ -1,0 +1,48 @@
+"""What a model costs outside its layers: the token lookup, the head, and the encoder's output."""
+
+from megadeep.description.kernels import column_parallel, linear, moving
+from megadeep.description.tensors import TensorSpec, padded_rows
+from megadeep.description.work import Exchange, Passes, Workload
+from megadeep.rules import Depth
+
+
+def table_rows(load: Workload, table: TensorSpec) -> int:
+    """The rows of the token table or the head that one tensor rank holds."""
+    return padded_rows(load.share(table.shape[0]))
+
+
+def lookup_passes(load: Workload, table: TensorSpec) -> Passes:
+    """The table's gradient is a whole table, which is cleared and then added."""
+    stream, held = (4 * table.shape[1] * rows for rows in (load.tokens, table_rows(load, table)))
+    backward = moving("lookup", 4 * held + 2 * stream, 4) if table.trains else ()
+    passes = Passes(moving("lookup", 6 * stream, 4, False), backward)
+    if not load.splits_tokens:
+        return passes + Passes((Exchange("all-reduce", ("tensor",), stream),))
+    scatter, gather = (Exchange(name, ("tensor",), stream) for name in ("reduce-scatter", "all-gather"))
+    return passes + Passes((scatter,), (gather,))
+
+
+def head_passes(load: Workload, head: TensorSpec) -> Passes:
+    """The logits and the loss. `head` is the token table, if that serves as the head."""
+    rows, hidden = table_rows(load, head), head.shape[1]
+    logits = load.tokens * rows * load.gemm_bytes
+    loss = Passes(moving("loss", logits), moving("loss", 2 * logits)) * (1 if load.native else 12)
+    rounding = moving("round", 6 * rows * hidden, load.bf16 and not head.low_precision, False)
+    by_token = Passes(moving("loss", 0, 25) + rounding, moving("loss", 0, 15))
+    return column_parallel(load, linear(load, hidden, rows, rows * head.trains), hidden) + loss + by_token
+
+
+def head_temporaries(load: Workload, head: TensorSpec) -> int:
+    """The bytes of the logits. A CPU's GEMM may make them in fp32 first."""
+    widened = 4 * (load.bf16 and not load.on_gpu)
+    return load.tokens * table_rows(load, head) * (load.gemm_bytes + widened)
+
+
+def table_temporaries(load: Workload, table: TensorSpec) -> int:
+    """The bytes of the lookup's gradient, or of a tied head's rounded copy."""
+    return 4 * table_rows(load, table) * table.shape[1]
+
+
+def saved_by_stack(load: Workload, depth: Depth, hidden: int) -> int:
+    """The bytes that a stack's layers on one stage share: the encoder's output, and its rounded copy."""
+    return load.tokens * hidden * (4 + 2 * load.bf16) * depth.has_cross_attention

@@ -1,0 +1,90 @@
+"""The records in which a part says what its passes do. They count bytes and FLOPs, and know no hardware."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megadeep.config.layout import Axis, Layout
+from megadeep.description.tensors import TensorSpec
+
+
+class Workload(NamedTuple):
+    """One micro-batch, and the way in which a rank computes it."""
+
+    sequences: int
+    seq_len: int
+    layout: Layout
+    splits_tokens: bool  # sequence parallelism
+    bf16: bool
+    native: bool  # megadeep's kernels; else plain PyTorch's
+    on_gpu: bool
+    frozen: frozenset[str] = frozenset()  # the names, within the layer, that `train.freeze` matches
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * self.seq_len
+
+    @property
+    def held_tokens(self) -> int:
+        """The tokens whose residual stream one rank holds."""
+        return self.share(self.tokens) if self.splits_tokens else self.tokens
+
+    @property
+    def gemm_bytes(self) -> int:
+        """The size of a value that a GEMM reads or writes."""
+        return 2 if self.bf16 else 4
+
+    def share(self, count: int) -> int:
+        """The largest part of `count` rows that one tensor rank gets."""
+        return -(-count // self.layout.size("tensor"))
+
+    def trains(self, tensor: TensorSpec) -> bool:
+        return tensor.trains and tensor.name not in self.frozen
+
+
+class Kernel(NamedTuple):
+    """One launch on a GPU. The dry run writes the same record for each kernel that it sees."""
+
+    name: str
+    place: str  # in the source, if it was traced
+    kind: str  # gemm, attention, norm (the fused op) or other
+    moved: int  # bytes read and written
+    flops: float = 0
+    width: int = 0  # a GEMM's shortest side, or a head's width
+    bf16: bool = True
+    vectorised: bool = True  # PyTorch's kernels are not, where they cast, broadcast, stride or sum
+    row_length: int = 0  # of the largest operand, along its memory
+    deferrable: bool = False  # It computes a weight's gradient, which a schedule may put off.
+
+
+class Exchange(NamedTuple):
+    """A collective within a pass. In a group of one rank, only the kernels `beside` it run."""
+
+    name: str  # all-reduce, all-gather, reduce-scatter or all-to-all
+    axes: tuple[Axis, ...]
+    size: int  # the bytes of the whole tensor; in an all-to-all, of all that one rank hands in
+    beside: tuple[Kernel, ...] = ()  # These run while it is on its way.
+
+    def sent(self, layout: Layout) -> int:
+        return bytes_sent(self.name, self.size, layout.size(*self.axes))
+
+
+def bytes_sent(collective: str, size: int, members: int) -> int:
+    """Each member sends all of a tensor but its own part. An all-reduce does that twice."""
+    return size * (2 if collective == "all-reduce" else 1) * (members - 1) // members
+
+
+Work = tuple[Kernel | Exchange, ...]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What one rank does for one micro-batch. Only what runs `beside` an exchange has an order."""
+
+    forward: Work = ()
+    backward: Work = ()
+
+    def __add__(self, other: "Passes") -> "Passes":
+        return Passes(self.forward + other.forward, self.backward + other.backward)
+
+    def __mul__(self, times: int) -> "Passes":
+        return Passes(self.forward * times, self.backward * times)

@@ -1,0 +1,116 @@
+"""A stage's passes over one micro-batch: the work that the description counts, and its time."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from megadeep.description.ends import head_passes, lookup_passes
+from megadeep.description.kernels import moving
+from megadeep.description.work import Exchange, Kernel, Passes, Work, Workload
+from megadeep.plan.contents import Contents, Layer
+from megadeep.plan.events import Bundle, events_of
+from megadeep.plan.pricing import as_graph
+from megadeep.plan.replay import bundled
+from megadeep.plan.setting import Setting
+
+
+class PassWork(NamedTuple):
+    """The work of each kind of pass in a schedule."""
+
+    forward: Work
+    backward: Work
+    weights: Work = ()
+
+
+class PassBundles(NamedTuple):
+    forward: Bundle = Bundle()
+    backward: Bundle = Bundle()
+    weights: Bundle = Bundle()
+
+    def plus(self, other: "PassBundles", times: int = 1) -> "PassBundles":
+        return PassBundles(*(own.plus(theirs, times) for own, theirs in zip(self, other, strict=True)))
+
+
+def stage_work(setting: Setting, stage: Contents) -> Iterator[tuple[int, PassWork]]:
+    """The pieces of a stage's passes, each with the number of times that it occurs."""
+    for count, layer, recomputed, defers in _layers(stage, setting.schedule.defers_weights):
+        yield count, _layer_work(setting.load, layer, recomputed, defers)
+    yield 1, _outer_work(setting.load, stage._replace(runs=()), setting.cuda_graphs)
+
+
+def stage_bundles(setting: Setting, stage: Contents) -> PassBundles:
+    options = setting.schedule.defers_weights, setting.cuda_graphs, setting.devices_per_node
+    return _stage_bundles(setting.load, stage, *options)
+
+
+def message_bytes(load: Workload, stage: Contents, streams: int) -> int:
+    """What a rank sends to the next stage or the one before. Each tensor rank sends a part."""
+    return load.share(4 * streams * load.tokens * stage.hidden)
+
+
+def _layers(stage: Contents, defers: bool) -> Iterator[tuple[int, Layer, bool, bool]]:
+    """For each kind of layer: how many there are, and whether they are recomputed and whether they defer."""
+    for layer, kept, recomputed in stage.runs:
+        yield from [(kept, layer, False, defers)] * bool(kept)
+        yield from [(recomputed, layer, True, False)] * bool(recomputed)
+
+
+@lru_cache(1024)
+def _layer_passes(load: Workload, layer: Layer) -> Passes:
+    return layer.spec.passes(layer.under(load))
+
+
+def _layer_work(load: Workload, layer: Layer, recomputed: bool, defers: bool) -> PassWork:
+    passes = _layer_passes(load, layer)
+    if not defers:
+        return PassWork(passes.forward, passes.forward * recomputed + passes.backward)
+    now: list[Kernel | Exchange] = []
+    later: list[Kernel] = []
+    for each in passes.backward:
+        if isinstance(each, Exchange):
+            now.append(each._replace(beside=tuple(kernel for kernel in each.beside if not kernel.deferrable)))
+            later += [kernel for kernel in each.beside if kernel.deferrable]
+        elif each.deferrable:
+            later.append(each)
+        else:
+            now.append(each)
+    return PassWork(passes.forward, tuple(now), tuple(later))
+
+
+def _outer_work(load: Workload, stage: Contents, graphs: bool) -> PassWork:
+    """All that lies outside the layers. No CUDA graph holds it, and none of it is deferred."""
+    passes = lookup_passes(load, stage.table) * stage.lookups if stage.table else Passes()
+    passes += head_passes(load, stage.head) if stage.head else Passes()
+    if not load.splits_tokens:  # The tensor ranks put together the parts that they have received.
+        sizes = (4 * streams * load.tokens * stage.hidden for streams in stage.linked)
+        passes += Passes(*((Exchange("all-gather", ("tensor",), size),) * bool(size) for size in sizes))
+    if graphs:  # into the graphs' own tensors, and out of them
+        copies = moving("copy", 16 * load.held_tokens * stage.hidden, 4)
+        passes += Passes(copies, copies)
+    return PassWork(passes.forward, passes.backward)
+
+
+@lru_cache(16384)
+def _stage_bundles(load: Workload, stage: Contents, defers: bool, graphs: bool, per_node: int) -> PassBundles:
+    layers = PassBundles()
+    for count, layer, recomputed, deferring in _layers(stage, defers):
+        layers = layers.plus(_layer_bundles(load, layer, recomputed, deferring, per_node), count)
+    if graphs:
+        layers = PassBundles(*map(as_graph, layers))
+    return layers.plus(_outer_bundles(load, stage._replace(runs=()), graphs, per_node))
+
+
+@lru_cache(4096)
+def _layer_bundles(
+    load: Workload, layer: Layer, recomputed: bool, defers: bool, per_node: int
+) -> PassBundles:
+    return _bundles(_layer_work(load, layer, recomputed, defers), load, per_node)
+
+
+@lru_cache(4096)
+def _outer_bundles(load: Workload, stage: Contents, graphs: bool, per_node: int) -> PassBundles:
+    return _bundles(_outer_work(load, stage, graphs), load, per_node)
+
+
+def _bundles(work: PassWork, load: Workload, per_node: int) -> PassBundles:
+    return PassBundles(*(bundled(events_of(each, load.layout), per_node) for each in work))
