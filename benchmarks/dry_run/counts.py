@@ -1,7 +1,8 @@
 """What can be counted in a trace, with no model of the hardware."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -9,6 +10,7 @@ from itertools import product
 from benchmarks.dry_run.ranks import Job, Traced, trace_job
 from megadeep.config.layout import BATCH, REPLICAS, Layout
 from megadeep.description.tensors import padded_rows
+from megadeep.description.work import Kernel
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.plan.events import (
     Collective,
@@ -66,9 +68,27 @@ def host_waits(trace: RankTrace) -> Counter[str]:
     return Counter(names + [f"gloo {event.name}" for event in last_step(trace, HostCollective)])
 
 
-def bytes_sent(trace: RankTrace) -> int:
-    sends = (event.size for event in last_step(trace, Transfer) if event.sends)
-    return sum(sends) + sum(event.sent for event in last_step(trace, Collective))
+def pass_kernels(trace: RankTrace) -> dict[str, dict[str, float]]:
+    """The totals of a step's kernels by kind, without the optimizer's."""
+    launches = Counter(last_step(trace, Launch))
+    return totals((launch.kernel, times) for launch, times in launches.items() if launch.label != OPTIMIZER)
+
+
+def totals(kernels: Iterable[tuple[Kernel, int]]) -> dict[str, dict[str, float]]:
+    """Of kernels that each run so many times."""
+    found: dict[str, Counter] = defaultdict(Counter)
+    for kernel, times in kernels:
+        found[kernel.kind].update(launches=times, bytes=times * kernel.moved, flops=times * kernel.flops)
+    return {kind: dict(total) for kind, total in found.items()}
+
+
+def traffic(trace: RankTrace, layout: Layout) -> dict[str, int]:
+    """The bytes that the rank sends, by axis."""
+    sent = dict.fromkeys(layout.degrees, 0)
+    sent["pipeline"] = sum(event.size for event in last_step(trace, Transfer) if event.sends)
+    for event in last_step(trace, Collective):
+        sent[_outermost(layout, event.ranks)] += event.sent
+    return sent
 
 
 def crosses_replicas(event: Collective, layout: Layout) -> bool:

@@ -48,6 +48,7 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
     seconds, tokens = step_seconds(traces, per_node), config.train.global_batch * spec.seq_len
     alone = [step_seconds([trace], per_node) for trace in traces]
     busiest = traces[alone.index(max(alone))]
+    traffic = [counts.traffic(trace, layout) for trace in traces]
     waits = max(map(counts.host_waits, traces), key=lambda waits: waits.total())
     return {
         "layout": str(layout),
@@ -56,7 +57,11 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         "host_syncs": dict(waits),
         "data_parallel_bytes_per_parameter": counts.data_bytes_per_parameter(ranks, layout),
         "overlapped_share": counts.overlapped_share(traces, layout),
-        "bytes_sent_by_rank": list(map(counts.bytes_sent, traces)),
+        "bytes_sent_by_rank": [sum(sent.values()) for sent in traffic],
+        "traffic_by_rank": traffic,
+        "kernels_by_rank": list(map(counts.pass_kernels, traces)),
+        "parameters_by_rank": [rank.parameters for rank in ranks],
+        "state_by_rank": [rank.state for rank in ranks],
         "peak_memory": max(rank.peak for rank in ranks),
         "peak_memory_by_rank": [rank.peak for rank in ranks],
         "estimated_peak_memory": max(

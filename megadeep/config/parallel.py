@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from megadeep.config.layout import Layout
+from megadeep.config.model import ModelConfig
 from megadeep.config.section import Positive, Section
 from megadeep.schedules.schedule import Schedule, ScheduleName
 
@@ -61,6 +62,18 @@ class ParallelConfig(Section):
         if self.schedule == "dualpipev":
             return f"{ranks}, which parallel.schedule=dualpipev doubles,"
         return ranks if self.stages == self.pipeline else f"{ranks} × parallel.chunks={self.chunks}"
+
+    def obstacle(self, model: ModelConfig) -> str | None:
+        """Why the model cannot be split in this way, if it cannot."""
+        for name, heads in (("heads", model.heads), ("kv_heads", model.key_heads)):
+            if heads % self.tensor:
+                return f"model.{name}={heads} must be a multiple of parallel.tensor={self.tensor}"
+        if model.ffn_width < self.tensor:
+            return f"model.ffn_hidden={model.ffn_width} is below parallel.tensor={self.tensor}"
+        if self.stages > (layers := model.layers + model.encoder_layers):
+            counted = "model.encoder_layers + model.layers" if model.encoder_layers else "model.layers"
+            return f"{self.describe_stages()} is more stages than {counted}={layers}"
+        return None
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

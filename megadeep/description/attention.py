@@ -47,7 +47,7 @@ class SelfAttentionSpec(PartSpec):
             repeats_keys = load.on_gpu and keys < queries and (self._needs_mask() or not load.bf16)
             size = narrow * (values + 2 * queries * repeats_keys)
         size += 4 * (queries + keys) * config.qk_norm
-        return load.tokens * size + narrow * load.held_tokens * config.hidden
+        return load.tokens * size + kernels.saved_input(load, self.with_roles("q", "k", "v"))
 
     def deferred(self, load: Workload) -> int:
         return kernels.deferred_operands(load, self.with_roles("q", "k", "v"), self.with_roles("out"))

@@ -1,8 +1,8 @@
 """What a model costs outside its layers: the token lookup, the head, and the encoder's output."""
 
-from megadeep.description.kernels import column_parallel, linear, moving
+from megadeep.description.kernels import column_parallel, linear, moving, summed_into_stream
 from megadeep.description.tensors import TensorSpec, padded_rows
-from megadeep.description.work import Exchange, Passes, Workload
+from megadeep.description.work import Passes, Workload
 from megadeep.rules import Depth
 
 
@@ -15,11 +15,7 @@ def lookup_passes(load: Workload, table: TensorSpec) -> Passes:
     """The table's gradient is a whole table, which is cleared and then added."""
     stream, held = (4 * table.shape[1] * rows for rows in (load.tokens, table_rows(load, table)))
     backward = moving("lookup", 4 * held + 2 * stream, 4) if table.trains else ()
-    passes = Passes(moving("lookup", 6 * stream, 4, False), backward)
-    if not load.splits_tokens:
-        return passes + Passes((Exchange("all-reduce", ("tensor",), stream),))
-    scatter, gather = (Exchange(name, ("tensor",), stream) for name in ("reduce-scatter", "all-gather"))
-    return passes + Passes((scatter,), (gather,))
+    return Passes(moving("lookup", 6 * stream, 4, False), backward) + summed_into_stream(load, stream)
 
 
 def head_passes(load: Workload, head: TensorSpec) -> Passes:
@@ -29,7 +25,7 @@ def head_passes(load: Workload, head: TensorSpec) -> Passes:
     loss = Passes(moving("loss", logits), moving("loss", 2 * logits)) * (1 if load.native else 12)
     rounding = moving("round", 6 * rows * hidden, load.bf16 and not head.low_precision, False)
     by_token = Passes(moving("loss", 0, 25) + rounding, moving("loss", 0, 15))
-    return column_parallel(load, linear(load, hidden, rows, rows * head.trains), hidden) + loss + by_token
+    return column_parallel(load, linear(load, hidden, rows, [rows] * head.trains), hidden) + loss + by_token
 
 
 def head_temporaries(load: Workload, head: TensorSpec) -> int:

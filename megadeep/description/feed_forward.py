@@ -32,8 +32,8 @@ class FeedForwardSpec(PartSpec):
 
     def saved(self, load: Workload) -> int:
         """Its input, and the activation's."""
-        values = load.held_tokens * self.site.config.hidden + load.tokens * self._raised(load)
-        return load.gemm_bytes * values
+        of_activation = load.gemm_bytes * load.tokens * self._raised(load)
+        return kernels.saved_input(load, self.with_roles("up", "gate")) + of_activation
 
     def deferred(self, load: Workload) -> int:
         return kernels.deferred_operands(load, self.with_roles("up", "gate"), self.with_roles("down"))

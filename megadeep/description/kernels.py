@@ -42,33 +42,40 @@ def gemm(rows: int, inputs: int, outputs: int, bf16: bool, weight_bytes: int | N
     return Kernel("gemm", "", "gemm", moved, 2 * rows * inputs * outputs, min(rows, inputs, outputs), bf16)
 
 
-def linear(load: Workload, inputs: int, outputs: int, trained_outputs: int) -> Passes:
-    """The backward pass has the input's gradient and then, if any of the weight trains, the weight's."""
+def linear(load: Workload, inputs: int, outputs: int, trained: Sequence[int]) -> Passes:
+    """`trained` has the outputs of each part of the weight that needs a gradient."""
     product = gemm(load.tokens, inputs, outputs, load.bf16)
-    # It reads and writes the fp32 gradient.
-    of_weight = gemm(load.tokens, inputs, trained_outputs, load.bf16, 8)._replace(deferrable=True)
-    return Passes((product,), (product, of_weight) if trained_outputs else (product,))
+    # These read and write the fp32 gradient.
+    of_weights = (gemm(load.tokens, inputs, part, load.bf16, 8)._replace(deferrable=True) for part in trained)
+    return Passes((product,), (product, *of_weights))
 
 
 def packed_linear(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
     """The projections of one input, of whose outputs each tensor rank computes a share."""
     weights = [tensor for tensor in tensors if tensor.kind == "matrix"]
-    outputs = sum(load.share(weight.shape[0]) for weight in weights)
-    trained = sum(load.share(weight.shape[0]) for weight in weights if load.trains(weight))
-    return linear(load, weights[0].shape[1], outputs, trained)
+    inputs, outputs = weights[0].shape[1], sum(load.share(weight.shape[0]) for weight in weights)
+    trained = [load.share(weight.shape[0]) for weight in weights if load.trains(weight)]
+    if len(trained) in (0, len(weights)):
+        return linear(load, inputs, outputs, [outputs] * bool(trained))
+    # Frozen weights lie apart from the others, so each pass joins them.
+    joining = moving("join", 2 * load.gemm_bytes * inputs * outputs)
+    return linear(load, inputs, outputs, trained) + Passes(joining, joining)
 
 
 def column_parallel(load: Workload, gemms: Passes, inputs: int) -> Passes:
     """Adds a column-parallel layer's collectives to its GEMMs, behind which the backward pass hides them."""
     size = load.gemm_bytes * load.tokens * inputs
-    of_input, *of_weight = (each for each in gemms.backward if isinstance(each, Kernel))
+    backward = [each for each in gemms.backward if isinstance(each, Kernel)]
+    of_input = tuple(kernel for kernel in backward if not kernel.deferrable)
+    of_weight = tuple(kernel for kernel in backward if kernel.deferrable)
     if not load.splits_tokens:
-        return Passes(gemms.forward, (of_input, Exchange("all-reduce", ("tensor",), size, (*of_weight,))))
+        return Passes(gemms.forward, (*of_input, Exchange("all-reduce", ("tensor",), size, of_weight)))
     gather = Exchange("all-gather", ("tensor",), size)
-    scatter = Exchange("reduce-scatter", ("tensor",), size, (*of_weight,))
     # Only the weight's gradient needs the other ranks' tokens again.
-    first = gather._replace(beside=(of_input,)) if of_weight else of_input
-    return Passes((gather, *gemms.forward), (first, scatter))
+    first = (gather._replace(beside=of_input),) if of_weight else of_input
+    return Passes(
+        (gather, *gemms.forward), (*first, Exchange("reduce-scatter", ("tensor",), size, of_weight))
+    )
 
 
 def from_stream(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
@@ -81,12 +88,22 @@ def from_stream(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
 def to_stream(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
     """The passes of the projection that `Site.to_stream` describes."""
     outputs, inputs = (weight := tensors[0]).shape
-    gemms = linear(load, load.share(inputs), outputs, outputs * load.trains(weight))
-    size = load.gemm_bytes * load.tokens * outputs
+    gemms = linear(load, load.share(inputs), outputs, [outputs] * load.trains(weight))
+    return gemms + summed_into_stream(load, load.gemm_bytes * load.tokens * outputs)
+
+
+def summed_into_stream(load: Workload, size: int) -> Passes:
+    """The collectives that add up the tensor ranks' terms, of `size` bytes each, for the tokens they hold."""
     if not load.splits_tokens:
-        return gemms + Passes((Exchange("all-reduce", ("tensor",), size),))
+        return Passes((Exchange("all-reduce", ("tensor",), size),))
     scatter, gather = (Exchange(name, ("tensor",), size) for name in ("reduce-scatter", "all-gather"))
-    return gemms + Passes((scatter,), (gather,))
+    return Passes((scatter,), (gather,))
+
+
+def saved_input(load: Workload, tensors: Sequence[TensorSpec]) -> int:
+    """The bytes of the stream that these projections keep. Only their weights' gradients need it."""
+    trains = any(load.trains(tensor) for tensor in tensors if tensor.kind == "matrix")
+    return load.gemm_bytes * load.held_tokens * tensors[0].shape[1] * trains
 
 
 def deferred_operands(load: Workload, *linears: Sequence[TensorSpec]) -> int:

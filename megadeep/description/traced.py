@@ -125,13 +125,23 @@ class TracedBranchSpec(PartSpec):
         passes, fused = Passes(), trace.flops_per_score and not trace.saved_per_score
         if fused:
             flops = trace.flops_per_score * scores / (2 if self.site.depth.stack == "decoder" else 1)
-            passes += kernels.attention(load, flops, trace.flops_per_score, config.head_width)
+            values = trace.flops_per_score  # One for each value of a query, a key, a value and an output.
+            passes += kernels.attention(load, flops, values, config.head_width)
         elif trace.flops_per_score:  # Two GEMMs write and read all the scores, and a softmax lies between.
             size, flops = load.gemm_bytes * scores * trace.saved_per_score, trace.flops_per_score * scores / 2
             products = (Kernel("gemm", "", "gemm", size, flops, config.head_width, load.bf16),) * 2
             passes += Passes(products, products * 2)
-        gemms = trace.gemms - len(passes.forward)
-        passes += _traced_passes(self, load, load.tokens, gemms, load.bf16)
+        rest = replace(trace, gemms=trace.gemms - len(passes.forward))
+        passes += _traced_passes(self, rest, load, load.tokens, load.bf16)
+        # The gradients of the queries, keys and values are joined and transposed.
+        passes += Passes(
+            backward=kernels.moving(
+                "pack",
+                3 * load.gemm_bytes * load.tokens * trace.flops_per_score,
+                2 * bool(trace.flops_per_score),
+                False,
+            )
+        )
         if load.splits_tokens:  # It needs all tokens, and the gradient of its output is padded to them.
             size = load.gemm_bytes * load.tokens * config.hidden
             gather, scatter = (Exchange(name, ("tensor",), size) for name in ("all-gather", "reduce-scatter"))
@@ -185,8 +195,10 @@ class TracedConnectionSpec(ConnectionSpec):
         config = self.site.config
         elements, launches = load.held_tokens * config.hidden, load.bf16 + 1 + (config.dropout > 0)
         around = kernels.moving("cast", (4 + load.gemm_bytes) * elements * launches, launches, False)
-        own = _traced_passes(self, load, load.held_tokens, self.trace.gemms, bf16=False)
-        return own + Passes(around, around) * self.branch_calls
+        # The trace had one kernel in place of each call.
+        trace, calls = self.trace, self.branch_calls
+        rest = replace(trace, launches=trace.launches - calls, moved=trace.moved - 2 * config.hidden * calls)
+        return _traced_passes(self, rest, load, load.held_tokens, bf16=False) + Passes(around, around) * calls
 
     def saved(self, load: Workload) -> int:
         masks = self.branch_calls * self.site.config.hidden * (self.site.config.dropout > 0)
@@ -198,14 +210,14 @@ class TracedConnectionSpec(ConnectionSpec):
 
 
 def _traced_passes(
-    part: TracedBranchSpec | TracedConnectionSpec, load: Workload, tokens: int, gemms: int, bf16: bool
+    part: TracedBranchSpec | TracedConnectionSpec, trace: Trace, load: Workload, tokens: int, bf16: bool
 ) -> Passes:
     """Estimates the passes through a traced module, apart from its attention.
 
     A trace has only the totals of a forward pass. So each weight is taken to read the same share of the
-    tokens, and the backward pass to move twice the bytes in twice the launches.
+    tokens, and the backward pass to move 1.5 times the bytes in twice the launches.
     """
-    trace, size = part.trace, 2 if bf16 else 4
+    gemms, size = trace.gemms, 2 if bf16 else 4
     shapes = {tensor.path: tensor.shape for tensor in trace.tensors if tensor.kind in ("matrix", "array")}
     trained = {tensor.path for tensor in trace.tensors if load.trains(part.described(tensor))}
     if not (gemms and trace.flops):
@@ -213,13 +225,20 @@ def _traced_passes(
     elif not shapes:  # It multiplies by something that is no parameter.
         shapes = {"": (part.site.config.hidden,) * 2}
     rows = tokens * trace.flops // max(1, 2 * sum(map(math.prod, shapes.values())))
-    moves = kernels.moving("own", size * tokens * trace.moved, trace.launches, False)
-    passes = Passes(moves, moves * 2) + Passes(*[kernels.moving("own", 0, max(0, gemms - len(shapes)))] * 2)
+    moved, others = size * tokens * trace.moved, kernels.moving("own", 0, max(0, gemms - len(shapes)))
+    passes = Passes(
+        kernels.moving("own", moved, trace.launches) + others,
+        kernels.moving("own", 3 * moved // 2, 2 * trace.launches, False) + others * 2,
+    )
     for path, shape in shapes.items():
         product = kernels.gemm(rows, math.prod(shape[1:]), shape[0], bf16)
         passes += Passes((product,), (product,) * (1 + (path in trained)))
     for tensor in trace.tensors:  # Autocast rounds the weights, and autograd adds up their gradients.
         numel = math.prod(tensor.shape)
-        cast = kernels.moving("cast", 6 * numel, bf16 and bool(shapes), False)
-        passes += Passes(cast, (cast + kernels.moving("accumulate", 12 * numel)) * (tensor.path in trained))
+        cast = kernels.moving(
+            "cast", 6 * numel, bf16 and (tensor.path in shapes or tensor.kind == "bias"), False
+        )
+        summing = kernels.moving("sum", size * rows * numel, tensor.kind == "bias" and bool(shapes), False)
+        gradient = summing + cast + kernels.moving("accumulate", 12 * numel)
+        passes += Passes(cast, gradient * (tensor.path in trained))
     return passes

@@ -65,7 +65,10 @@ def rank_memory(setting: Setting, rank: int) -> Memory:
     held = held_parameters(stages, setting.layout)
     weights, gradients = weight_bytes(held.total, held.low_precision, setting.bf16), 4 * held.trained
     states = 4 * held.states(setting.optimizer)
-    optimizer = (states + 4 * held.low_precision * setting.bf16) // replicas  # with the fp32 masters
+    masters = (
+        held.trained_low_precision if setting.on_gpu else held.low_precision
+    )  # Frozen ones are on the host.
+    optimizer = (states + 4 * masters * setting.bf16) // replicas
     activations, buffers = _activations(setting, rank), _temporaries(setting, stages)
     if setting.optimizer.whole_matrices:  # The update's temporaries come once the activations are gone.
         freed = buffers + activations * (not setting.cuda_graphs)

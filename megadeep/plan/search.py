@@ -84,10 +84,9 @@ class Search:
         return Choice(setting, _peak(setting), step_speed(setting))
 
     def _layouts(self) -> Iterator[Layout]:
-        """All degrees that use the cluster and suit the model. A new axis is enumerated here."""
-        spec, (devices, _, per_node) = self.base.spec, self.cluster
-        most_tensor = min(spec.config.ffn_width, spec.vocabulary.size, per_node)
-        for tensor in _divisors(math.gcd(spec.config.key_heads, per_node, devices), most_tensor):
+        """All degrees that use the whole cluster. A new axis is enumerated here."""
+        devices, _, per_node = self.cluster
+        for tensor in _divisors(math.gcd(per_node, devices), self.base.spec.vocabulary.size):
             for pipeline in _divisors(devices // tensor, _MOST_PIPELINE_RANKS):
                 yield Layout(tensor, pipeline, devices // (tensor * pipeline))
 
@@ -106,15 +105,14 @@ class Search:
                             yield replace(base, parallel=parallel, layout=layout, micro_batch=size)
 
     def _options(self, layout: Layout, sequence: bool) -> Iterator[tuple[ParallelConfig, int]]:
-        """Each with the least number of micro-batches that it needs."""
-        layers = sum(depth.layers for depth in self.base.spec.config.stacks)
+        """Those that suit the model, each with the least number of micro-batches that it needs."""
         schedules = _SCHEDULES if layout.size("pipeline") > 1 else _SCHEDULES[:1]
         for (name, chunks), recompute in product(schedules, _RECOMPUTE):
             options = {"sequence": sequence, "schedule": name, "chunks": chunks, "recompute": recompute}
             parallel = self.base.parallel.model_copy(update=layout.degrees | options)
             schedule = parallel.pipeline_schedule
             has_nothing_to_defer = schedule.defers_weights and recompute == "full"
-            if schedule.stages <= layers and not has_nothing_to_defer:
+            if not (has_nothing_to_defer or parallel.obstacle(self.base.spec.config)):
                 yield parallel, schedule.least_micro_batches
 
 

@@ -91,8 +91,9 @@ def _whole_matrix_work(stages: tuple[Contents, ...], layout: Layout, bf16: bool)
         ranks, elements = layout.size(*axes), 0
         for (kind, short, long), count in matrices.items():
             if kind == split:
-                flops = -(-count // ranks) * _NEWTON_SCHULZ_STEPS * (4 * short * short * long + 2 * short**3)
-                work.append(Kernel("Newton-Schulz", "", "gemm", 0, flops, short, bf16))
+                flops = -(-count // ranks) * (4 * short * short * long + 2 * short**3)
+                product = Kernel("Newton-Schulz", "", "gemm", 0, flops / 3, short, bf16)
+                work += [product] * 3 * _NEWTON_SCHULZ_STEPS
                 elements += count * short * long
         work += [Exchange("all-to-all", axes, (2 if bf16 else 4) * elements // ranks)] * 2
     return tuple(work)

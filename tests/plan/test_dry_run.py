@@ -1,23 +1,29 @@
-"""The dry run: against ranks that have values, against `plan`, and the targets that it holds.
+"""The dry run: against ranks with values, against the description's counts, and the targets it holds.
 
 tests/gpu/test_kernel_costs.py has the targets for a layer's kernels and for the logits.
 """
 
 import json
 import multiprocessing
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
 from megadeep import load_config
-from megadeep.model.cuts import plan_ranks
-from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.description.work import Exchange
+from megadeep.errors import UserError
+from megadeep.model.spec import VocabularySpec
+from megadeep.plan.events import Collective, Launch, Transfer
 from megadeep.plan.memory import rank_memory
+from megadeep.plan.parameters import held_parameters
+from megadeep.plan.passes import stage_work
 from megadeep.plan.speed import step_speed
-from megadeep.plan.summary import setting_of
+from megadeep.plan.step import rank_steps
+from megadeep.plan.summary import setting_of, spec_of
 from megadeep.plan.traffic import rank_traffic
 from tests import standin
 from tests.gpu.support import standin_only
+from tests.plan.own import BRANCHES, RULE
 from tests.ranks import on_ranks, start
 from tests.runs import build_phase, small_config
 
@@ -48,18 +54,39 @@ def dry_run(tmp_path):
     return run
 
 
-def assert_plan_agrees(config, devices, found, time, memory):
-    spec = ModelSpec(config.model, VocabularySpec(50_304), config.data.seq_len)
-    setting, ranks = (
-        setting_of(config, spec, config.layout(devices).data, True),
-        plan_ranks(spec, config.parallel),
-    )
-    planned = [rank_memory(setting, rank, plans) for rank, plans in enumerate(ranks)]
-    assert step_speed(setting, ranks).seconds == pytest.approx(found["estimated_step_seconds"], rel=time)
+def described_kernels(setting, stages):
+    """A step's launches, FLOPs and bytes, by the kind of kernel."""
+    totals = defaultdict(Counter)
+    for times, passes in (piece for stage in stages for piece in stage_work(setting, stage)):
+        count = times * setting.micro_batches
+        for each in sum(passes, ()):
+            for kernel in each.beside if isinstance(each, Exchange) else [each]:
+                totals[kernel.kind].update(
+                    launches=count, flops=count * kernel.flops, bytes=count * kernel.moved
+                )
+    return totals
+
+
+def assert_plan_agrees(config, devices, found, time, memory, other_bytes=0.25):
+    """`other_bytes` bounds the kernels besides GEMMs, attention and the fused op, which are not exact."""
+    setting = setting_of(config, spec_of(config, VocabularySpec(50_304)), config.layout(devices), True)
+    planned = [rank_memory(setting, rank) for rank in range(config.parallel.pipeline)]
+    for rank, step in enumerate(rank_steps(setting)):
+        described, traced = described_kernels(setting, step.contents), found["kernels_by_rank"][rank]
+        assert described.keys() == traced.keys()
+        assert described.pop("other")["bytes"] == pytest.approx(traced["other"]["bytes"], rel=other_bytes)
+        for kind, totals in described.items():
+            assert (totals["launches"], totals["flops"]) == (traced[kind]["launches"], traced[kind]["flops"])
+            assert totals["bytes"] == pytest.approx(traced[kind]["bytes"], rel=0.02), kind
+        sent, really_sent = rank_traffic(setting, step), found["traffic_by_rank"][rank]
+        # Muon's matrices do not divide evenly among the ranks.
+        assert sent == pytest.approx(really_sent, rel=0.05 if setting.optimizer.whole_matrices else 0.005)
+        assert held_parameters(step.contents, setting.layout).total == found["parameters_by_rank"][rank]
+        assert planned[rank].state == pytest.approx(found["state_by_rank"][rank], rel=0.002)
+    assert step_speed(setting).seconds == pytest.approx(found["estimated_step_seconds"], rel=time)
     tensors = [each.peak - each.overhead for each in planned]
     assert tensors == pytest.approx(found["peak_memory_by_rank"], rel=memory)
-    sent = [sum(rank_traffic(setting, plans)) for plans in ranks]
-    assert sent == pytest.approx(found["bytes_sent_by_rank"], rel=0.1)
+    assert max(each.peak for each in planned) == pytest.approx(found["estimated_peak_memory"], rel=memory)
 
 
 @pytest.mark.parametrize(("name", "least_mfu"), [("deep-1b", 0.35), ("deep-7b", 0.48)])
@@ -107,6 +134,50 @@ def test_plan_agrees_on_other_settings(dry_run, name, overrides):
     assert_plan_agrees(config, 16, dry_run(config, 16), time=0.1, memory=0.1)
 
 
+def test_plan_agrees_where_the_hosts_run_ahead_of_a_filling_pipeline(dry_run):
+    layout = [
+        "parallel.pipeline=2",
+        "parallel.schedule=zero-bubble",
+        "parallel.chunks=4",
+        "train.micro_batch=1",
+    ]
+    config = load_config("deep-1b", layout)
+    assert_plan_agrees(config, 512, dry_run(config, 512), time=0.1, memory=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("deep-1b", [*BRANCHES, "parallel.pipeline=2", "parallel.schedule=zero-bubble"]),
+        ("deep-1b-muon", [*BRANCHES, "parallel.tensor=2", "parallel.sequence=true"]),
+        ("deep-1b", [RULE, "parallel.tensor=2", "parallel.pipeline=2", "parallel.recompute=2"]),
+    ],
+)
+def test_plan_is_near_with_own_classes(dry_run, name, overrides):
+    config = load_config(
+        name, ["model.layers=48", "model.positions=learned", "train.global_batch=128", *overrides]
+    )
+    assert_plan_agrees(config, 16, dry_run(config, 16), time=0.15, memory=0.15)
+
+
+def test_plan_agrees_with_frozen_tensors(dry_run):
+    freeze = 'train.freeze=["decoder.layers.[2-4].*", "*.attn.q.*", "*.ffn.down.*"]'
+    layout = ["parallel.tensor=2", "parallel.sequence=true", "parallel.pipeline=2", "parallel.chunks=2"]
+    config = load_config("deep-7b", ["model.layers=12", "train.global_batch=32", freeze, *layout])
+    assert_plan_agrees(config, 16, dry_run(config, 16), time=0.1, memory=0.1)
+
+
+def refusal(job):
+    with pytest.raises(UserError) as caught:
+        summary(job)
+    return str(caught.value)
+
+
+def test_a_class_that_needs_values_is_refused(dry_run):
+    config = load_config("deep-1b", ["model.layers=2", "model.ffn_class=tests.plan.own:Choosy"])
+    assert "a dry run holds no values" in dry_run(config, 64, refusal)
+
+
 def counted_with_values(world, config):
     from megadeep.runtime.step_agreement import StepAgreement
 
@@ -128,7 +199,6 @@ def counted_with_values(world, config):
 def counted_without(job):
     from benchmarks.dry_run import counts
     from benchmarks.dry_run.ranks import trace_job
-    from tests.standin.hollow.trace import Collective, Launch, Transfer
 
     def count(trace):
         kernels = [launch.kernel for launch in counts.last_step(trace, Launch)]
@@ -136,11 +206,11 @@ def counted_without(job):
             "gemms": Counter(kernel.kind for kernel in kernels)["gemm"],
             "fused": sum(kernel.name.startswith("megadeep::") for kernel in kernels),
             "calls": len(counts.last_step(trace, Collective) + counts.last_step(trace, Transfer)),
-            "sent": counts.bytes_sent(trace),
+            "sent": sum(counts.traffic(trace, job.layout).values()),
             "waits": counts.host_waits(trace).total(),
         }
 
-    return list(map(count, trace_job(job)))
+    return [count(rank.trace) for rank in trace_job(job)]
 
 
 def test_it_counts_what_ranks_with_values_do(dry_run, tmp_path):

@@ -7,18 +7,21 @@ import pytest
 
 from benchmarks.runs import PUBLISHED
 from megadeep import load_config
+from megadeep.config.layout import Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.parallel import ParallelConfig
-from megadeep.model.cuts import plan_ranks
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Stage
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import slots_of
+from megadeep.plan.contents import CutModel
 from megadeep.plan.parameters import held_parameters, parameter_count
+from megadeep.plan.summary import spec_of
 from megadeep.rules import RULES
 from megadeep.train import memory_check
 from tests.commands import call
+from tests.plan.own import BRANCHES, RULE
 from tests.ranks import on_ranks
 from tests.runs import build_phase, small_config
 
@@ -53,10 +56,80 @@ def test_the_count_is_that_of_the_built_stages(seed):
     )
     spec, tensor = ModelSpec(config, VocabularySpec(101), 9), pick([1, 2])
     parallel = ParallelConfig(**pick([{}, {"pipeline": 3}, {"pipeline": 2, "schedule": "dualpipev"}]))
-    for plans in plan_ranks(spec, parallel):
+    assert_counts_are_those_built(spec, parallel, tensor)
+
+
+def assert_counts_are_those_built(spec, parallel, tensor):
+    for plans, contents in CutModel(spec).shares(parallel):
         stage = Stage(spec, plans, Runtime(TensorGroup(tensor - 1, tensor)))
-        built = sum(len(shard.span) for slot in slots_of(stage) for shard in slot.shards)
-        assert held_parameters(spec, plans, tensor).total == built
+        shards = [shard for slot in slots_of(stage) for shard in slot.shards]
+        held = held_parameters(contents, Layout(tensor))
+        assert held.total == sum(len(shard.span) for shard in shards)
+        assert held.trained == sum(len(shard.span) for shard in shards if shard.tensor.trains)
+
+
+def test_the_count_is_that_of_built_stages_with_own_classes_and_frozen_tensors():
+    freeze = 'train.freeze=["decoder.layers.[1-2].*", "*.ffn.up.*", "embed.*"]'
+    config = load_config(PUBLISHED, [*BRANCHES, RULE, freeze, "model.layers=5", "parallel.pipeline=2"])
+    assert_counts_are_those_built(spec_of(config, VocabularySpec(101)), config.parallel, tensor=2)
+
+
+@pytest.mark.parametrize(
+    "globs",
+    [
+        ["decoder.layers.[0-3].*"],
+        ["*.layers.1*", "*7.ffn.*"],
+        ["*.layers.?.attn.q.*", "*.layers.[!1]?.*norm*"],
+        ["*0*0*", "*.12[]3].*", "*.[.*"],
+    ],
+)
+def test_frozen_runs_are_what_matching_every_name_gives(globs):
+    spec = ModelSpec(ModelConfig(layers=230, hidden=8, heads=2), VocabularySpec(9), 4, freeze=tuple(globs))
+    (depth,) = spec.config.stacks
+    found = [layer.frozen for run, layer in CutModel(spec).layers(depth, range(230)) for _ in run]
+    layers = (spec.layer_tensors(depth, number) for number in range(230))
+    assert found == [{tensor.local_name for tensor in layer if not tensor.trains} for layer in layers]
+    assert len(set(found)) > 1
+
+
+def test_a_frozen_tensor_costs_only_its_weight(capsys):
+    words = "deep-1b", "run.device=cuda", "parallel.data=4", "model.bias=false"
+    trains, frozen = (plan(capsys, *words, *more) for more in ([], ['train.freeze=["*.layers.?.ffn.up.*"]']))
+    count = 10 * 768 * 3072
+    assert frozen["parameters"] == trains["parameters"] == frozen["trained_parameters"] + count
+    assert trains["checkpoint_bytes"] - frozen["checkpoint_bytes"] == 8 * count
+    assert frozen["estimated_step_seconds"] < trains["estimated_step_seconds"]
+
+    def spared(kind, key):
+        return trains["stages"][0][f"estimated_{kind}"][key] - frozen["stages"][0][f"estimated_{kind}"][key]
+
+    assert [spared("memory", key) / count for key in ("weights", "gradients", "optimizer")] == [0, 4, 12 / 4]
+    assert spared("traffic", "data") == (4 + 2) * count * 3 // 4
+
+
+@pytest.mark.parametrize("freeze", ["[]", '["decoder.layers.1??.*"]'])
+def test_a_million_layers_come_to_a_few_runs(freeze):
+    config = load_config(PUBLISHED, ["model.layers=1000000", "model.residual=keel", f"train.freeze={freeze}"])
+    model, (depth,) = CutModel(spec_of(config, VocabularySpec(101))), config.model.stacks
+    bounds = [run.stop for run, _ in model.layers(depth, range(10**6))]
+    assert bounds == ([1, 10**6] if freeze == "[]" else [1, 100, 200, 10**6])
+
+
+def test_own_classes_are_planned_in_a_search_and_in_phases(capsys):
+    phases = "phases=[{after_step: 9, set: {train.micro_batch: 1, train.freeze: ['*.attn.*']}}]"
+    words = PUBLISHED, *BRANCHES, RULE, phases, "model.layers=4", "--devices=2"
+    found = plan(capsys, *words)
+    assert all(map(is_timed, [found, *found["layouts"], *found["phases"]]))
+    assert found["hf_export"]["obstacles"].count(RULE) == 1
+    assert (
+        f"cannot be exported, because of {' and '.join([*BRANCHES, RULE])}" in call(capsys, "plan", *words)[1]
+    )
+
+
+def test_a_wider_stream_sends_more_between_stages(capsys):
+    usual, wide = (plan(capsys, PUBLISHED, "parallel.pipeline=2", *more) for more in ([], [RULE]))
+    sent = [found["stages"][0]["estimated_traffic"]["pipeline"] for found in (usual, wide)]
+    assert sent[1] - sent[0] == 4 * 64 * 16 * 64
 
 
 def test_the_count_is_the_published_one_of_qwen3():
@@ -72,7 +145,8 @@ def test_the_plan_of_the_quickstart(capsys):
     assert found["constants"]["decoder"] == pytest.approx({"alpha": 48**0.25, "beta": 192**-0.25})
     assert found["estimated_bubble"] == pytest.approx(1 / 5) and "estimated_mfu" not in found
     assert [stage["layers"][0]["last"] for stage in found["stages"]] == [11, 23]
-    assert found["stages"][0]["estimated_traffic"] == {"tensor": 0, "pipeline": 16 * 64 * 64 * 4, "data": 0}
+    between_stages = 4 * 64 * (16 * 64 + found["vocab_size"])  # the stream, and the tied table's gradient
+    assert found["stages"][0]["estimated_traffic"] == {"tensor": 0, "pipeline": between_stages, "data": 0}
     assert found["hf_export"] == {"class": "OPTForCausalLM", "obstacles": []}
 
 
@@ -173,7 +247,9 @@ def warnings_with_little_memory(world, config, free):
     return said
 
 
-def test_train_warns_of_a_run_that_cannot_fit(tmp_path):
-    config = small_config(tmp_path, {"train.global_batch": 9000, "train.micro_batch": 9000})
+@pytest.mark.parametrize("own", [[], [BRANCHES[1], RULE]])
+def test_train_warns_of_a_run_that_cannot_fit(tmp_path, own):
+    classes = dict(word.split("=") for word in own)
+    config = small_config(tmp_path, {"train.global_batch": 9000, "train.micro_batch": 9000}, classes)
     assert on_ranks(1, warnings_with_little_memory, config, 10**11) == [[]]
     assert "unlikely to fit" in on_ranks(1, warnings_with_little_memory, config, 10**9)[0][0]

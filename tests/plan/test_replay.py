@@ -1,13 +1,14 @@
-"""The dry run's clock, on traces whose times can be worked out by hand."""
+"""The clock of `plan` and of the dry run, on traces whose times can be worked out by hand."""
+
+import random
 
 import pytest
-from benchmarks.dry_run.replay import step_seconds
 
+from megadeep.description.work import Kernel
 from megadeep.errors import RunError
-from tests.standin.hollow.trace import (
+from megadeep.plan.events import (
     Collective,
     Graph,
-    Kernel,
     Launch,
     Mark,
     RankTrace,
@@ -15,6 +16,7 @@ from tests.standin.hollow.trace import (
     Transfer,
     Wait,
 )
+from megadeep.plan.replay import bundled, step_seconds
 
 
 def kernel(milliseconds):
@@ -53,3 +55,22 @@ def test_two_ranks_that_both_send_first_would_hang():
     ranks = [(rank, [Transfer(0, "world", 1 - rank, sends, 8) for sends in (True, False)]) for rank in (0, 1)]
     with pytest.raises(RunError, match="would hang"):
         milliseconds(*ranks)
+
+
+def test_a_prefetched_transfer_holds_up_only_a_receiver_that_is_early():
+    send, receive = (Transfer(0, "on", peer, bool(peer), 3.5e9, prefetched=True) for peer in (1, 0))  # 10 ms
+    assert milliseconds((0, [kernel(5), send, kernel(9)]), (1, [receive, kernel(3)])) == pytest.approx(
+        18, abs=0.1
+    )
+    assert milliseconds((0, [send]), (1, [kernel(20), receive, kernel(3)])) == pytest.approx(23, abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_bundles_take_as_long_as_their_launches(seed):
+    """Some of them keep the host waiting for the GPU, and some the GPU for the host."""
+    pick = random.Random(seed).choice
+    passes = [[kernel(pick([0.002, 0.02, 0.1]))] * pick([1, 40, 700, 2500]) for _ in range(12)]
+    one_by_one = milliseconds((0, [launch for launches in passes for launch in launches]))
+    assert milliseconds((0, [bundled(launches, 8) for launches in passes])) == pytest.approx(
+        one_by_one, rel=1e-6
+    )

@@ -7,13 +7,20 @@ import pytest
 from megadeep import load_config
 from megadeep.config.files import shipped_configs
 from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.plan.memory import rank_memory
+from megadeep.plan.parameters import parameter_count
 from megadeep.plan.search import Cluster, Search, fits
+from megadeep.plan.setting import OptimizerNeeds
+from megadeep.plan.speed import least_seconds, step_speed
 from megadeep.plan.summary import plan_config, setting_of
 from megadeep.runtime.console import Console
 from megadeep.train.layout_advice import advise, give_advice
 from tests.gpu.support import standin_only
+from tests.plan.own import BRANCHES, RULE
 from tests.ranks import on_ranks
 from tests.runs import build_phase, joined, small_config
+
+OWN = dict(word.split("=") for word in (BRANCHES[1], RULE))
 
 
 def inputs(name, devices, *overrides):
@@ -23,7 +30,7 @@ def inputs(name, devices, *overrides):
 
 
 def search_of(config, spec, cluster):
-    return Search(setting_of(config, spec, config.layout(cluster.devices).data, True), cluster)
+    return Search(setting_of(config, spec, config.layout(cluster.devices), True), cluster)
 
 
 def test_the_figures_follow_from_the_step():
@@ -48,17 +55,25 @@ def test_muon_keeps_one_moment_of_the_layers_matrices():
         assert with_adamw - with_muon == spared // 2
 
 
+def test_each_state_of_an_optimizer_costs_memory_and_time():
+    base = search_of(*inputs("deep-1b", 2)).base
+    none, matrices, all_ = (replace(base, optimizer=OptimizerNeeds(*n)) for n in ((0, 0), (3, 0), (3, 3)))
+    least, *more = (rank_memory(setting, 0).optimizer for setting in (none, matrices, all_))
+    assert [size - least for size in more] == [6 * 128 * 12 * 768**2, 6 * parameter_count(base.spec)]
+    assert step_speed(none).seconds < step_speed(matrices).seconds < step_speed(all_).seconds
+
+
 @pytest.mark.slow
 def test_the_bounds_rule_out_no_better_layout():
     small = ["model.layers=16", "train.global_batch=32", "parallel.pipeline=1"]
     config, spec, cluster = inputs("deep-7b", 4, *small)
     search = search_of(config, spec, cluster._replace(device_memory=16 * 10**9))
-    judged = [search.judge(setting) for setting, _ in search._candidates()]
+    judged = [search.judge(setting) for setting in search._candidates()]
     fitting = [choice for choice in judged if fits(choice.peak_memory, 16 * 10**9)]
     assert 0 < len(fitting) < len(judged)
+    assert all(least_seconds(choice.setting) <= choice.speed.seconds for choice in judged)
     for found in search.fastest(8):
-        degrees = found.setting.parallel.tensor, found.setting.data
-        rivals = [c.speed.seconds for c in fitting if (c.setting.parallel.tensor, c.setting.data) == degrees]
+        rivals = [c.speed.seconds for c in fitting if c.setting.layout == found.setting.layout]
         assert found.speed.seconds == pytest.approx(min(rivals), rel=0.006)
     assert search.fastest(1)[0].speed.seconds == pytest.approx(
         min(c.speed.seconds for c in fitting), rel=0.006
@@ -108,8 +123,8 @@ def warnings_at_the_start(world, config):
 
 @standin_only
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "warnings"), [("cuda", 1), ("cpu", 0)])
-def test_train_gives_the_advice_once_and_only_on_gpus(tmp_path, device, warnings):
+@pytest.mark.parametrize(("device", "own", "warnings"), [("cuda", {}, 1), ("cuda", OWN, 1), ("cpu", {}, 0)])
+def test_train_gives_the_advice_once_and_only_on_gpus(tmp_path, device, own, warnings):
     long = {"run.device": device, "train.steps": 10**7, "train.micro_batch": 1, "parallel.tensor": 2}
-    said = on_ranks(2, warnings_at_the_start, small_config(tmp_path, long), device=device)
+    said = on_ranks(2, warnings_at_the_start, small_config(tmp_path, long, own), device=device)
     assert [sum("another layout" in line for line in lines) for lines in said] == [warnings, 0]

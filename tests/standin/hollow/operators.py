@@ -44,8 +44,7 @@ def _read(trace, op, *args, **options):
     if any(map(is_hollow, tensors_in(args))):
         answers = {"equal": True, "_local_scalar_dense": 0}
         if op._opname not in answers:
-            place = place_of(sys._getframe(1))
-            raise UserError(f"a dry run holds no values, but {op} needs them; it was called under {place}")
+            raise _needs_values(op, sys._getframe(1))
         return answers[op._opname]
     return _computed(op, args, options)
 
@@ -57,7 +56,12 @@ def _launch(trace, op, known, *args, **options):
     key = caller.f_code, caller.f_lasti, _signature(args), *options, _signature(options.values())
     if key not in known:
         meta_args, meta_options = tree_map(_on_meta, (args, options))
-        result = _call(op, meta_args, meta_options)
+        try:
+            result = _call(op, meta_args, meta_options)
+        except (
+            NotImplementedError
+        ) as error:  # Its result's shape depends on values, as with a mask for an index.
+            raise _needs_values(op, caller) from error
         outputs = {each.name: meta_options[each.name] for each in op._schema.arguments if each.is_out}
         known[key] = describe(op, meta_args, meta_options, result, place_of(caller)), result, outputs
     kernel, result, outputs = known[key]
@@ -74,6 +78,13 @@ def _launch(trace, op, known, *args, **options):
         return None
     written = [options[name] for name in outputs] or args[:1]
     return written[0] if len(written) == 1 else tuple(written)
+
+
+def _needs_values(op, caller):
+    return UserError(
+        f"a dry run holds no values, but {op} needs them (under {place_of(caller)}); "
+        "`megadeep plan` can still estimate this model"
+    )
 
 
 def _copy_across(trace, caller, to, source, non_blocking=False):
