@@ -121,37 +121,39 @@ class TracedBranchSpec(PartSpec):
         return Flops(self.trace.flops, self.trace.flops_per_score)
 
     def passes(self, load: Workload) -> Passes:
-        trace, config, scores = self.trace, self.site.config, load.tokens * load.seq_len
-        passes, fused = Passes(), trace.flops_per_score and not trace.saved_per_score
-        if fused:
-            flops = trace.flops_per_score * scores / (2 if self.site.depth.stack == "decoder" else 1)
-            values = trace.flops_per_score  # One for each value of a query, a key, a value and an output.
-            passes += kernels.attention(load, flops, values, config.head_width)
-        elif trace.flops_per_score:  # Two GEMMs write and read all the scores, and a softmax lies between.
-            size, flops = load.gemm_bytes * scores * trace.saved_per_score, trace.flops_per_score * scores / 2
-            products = (Kernel("gemm", "", "gemm", size, flops, config.head_width, load.bf16),) * 2
-            passes += Passes(products, products * 2)
+        trace, config, passes = self.trace, self.site.config, self._attention(load)
         rest = replace(trace, gemms=trace.gemms - len(passes.forward))
         passes += _traced_passes(self, rest, load, load.tokens, load.bf16)
-        # The gradients of the queries, keys and values are joined and transposed.
-        passes += Passes(
-            backward=kernels.moving(
-                "pack",
-                3 * load.gemm_bytes * load.tokens * trace.flops_per_score,
-                2 * bool(trace.flops_per_score),
-                False,
-            )
-        )
         if load.splits_tokens:  # It needs all tokens, and the gradient of its output is padded to them.
             size = load.gemm_bytes * load.tokens * config.hidden
             gather, scatter = (Exchange(name, ("tensor",), size) for name in ("all-gather", "reduce-scatter"))
-            passes += Passes((gather,), (scatter, *kernels.moving("pad", 2 * size)))
+            passes += Passes((gather,), (scatter, *kernels.moving("pad", 3 * size - load.share(size), 2)))
         return passes
 
+    def _attention(self, load: Workload) -> Passes:
+        """The kernels whose cost grows with the number of scores."""
+        trace, scores, width = self.trace, load.tokens * load.seq_len, self.site.config.head_width
+        if not trace.flops_per_score:
+            return Passes()
+        # A score takes one FLOP for each value of a token's query, key, value and output.
+        flops, values = trace.flops_per_score * scores, trace.flops_per_score
+        packing = Passes(
+            backward=kernels.moving("pack", 3 * load.gemm_bytes * load.tokens * values, 2, False)
+        )
+        if trace.saved_per_score:  # No kernel fuses it, so two GEMMs write and read all the scores.
+            count = scores * trace.saved_per_score
+            products = (Kernel("gemm", "", "gemm", load.gemm_bytes * count, flops / 2, width, load.bf16),) * 2
+            # A mask and a softmax, which autocast runs in fp32 between two casts.
+            softmax = kernels.moving("softmax", (24 if load.bf16 else 16) * count, 1 + 2 * load.bf16, False)
+            return Passes(products + softmax, products * 2 + softmax) + packing
+        is_causal = self.site.depth.stack == "decoder"
+        return kernels.attention(load, flops / (2 if is_causal else 1), values, width) + packing
+
     def saved(self, load: Workload) -> int:
-        """Under autocast, each micro-batch also keeps its own rounded copy of the weights."""
-        values = load.tokens * (self.trace.saved + load.seq_len * self.trace.saved_per_score)
-        return load.gemm_bytes * (values + load.bf16 * sum(t.numel for t in self.tensors if t.decays))
+        """Autocast keeps a rounded copy of the weights for each micro-batch, and of a softmax's result."""
+        copies = load.bf16 * sum(tensor.numel for tensor in self.tensors if tensor.decays)
+        scores = load.tokens * load.seq_len * self.trace.saved_per_score
+        return load.gemm_bytes * (load.tokens * self.trace.saved + copies) + (4 + 2 * load.bf16) * scores
 
     def influences(self) -> dict[str, Influence]:
         roles, stack = {tensor.role for tensor in self.tensors}, self.site.stack

@@ -4,6 +4,7 @@ Streams and marks are numbers. Stream 0 is the default stream, on which the pass
 """
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megadeep.config.layout import Layout
@@ -118,6 +119,7 @@ def events_of(work: Work, layout: Layout, rank: int = 0) -> list[Event]:
     return events
 
 
+@lru_cache(4096)
 def collective_of(exchange: Exchange, layout: Layout, rank: int, stream: int) -> Collective:
     ranks = tuple(layout.members(rank, *exchange.axes))
     return Collective(stream, exchange.name, " ".join(exchange.axes), ranks, exchange.sent(layout))

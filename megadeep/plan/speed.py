@@ -6,6 +6,7 @@ from typing import NamedTuple
 from megadeep.model.cuts import model_flops
 from megadeep.plan import hardware
 from megadeep.plan.contents import Contents
+from megadeep.plan.events import Bundle
 from megadeep.plan.passes import PassBundles, stage_bundles
 from megadeep.plan.pricing import host_seconds
 from megadeep.plan.replay import step_seconds
@@ -32,29 +33,37 @@ def step_speed(setting: Setting) -> Speed:
 
 
 def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
-    """A quick lower bound on a step, with free transfers and no update. `equal_stages` is quicker still."""
+    """A quick lower bound on a step, with free transfers and no update. `equal_stages` is quicker still.
+
+    A step is no shorter than any rank's work with the wait for its first input, nor than one micro-batch's
+    way through all stages and back.
+    """
     schedule, count = setting.schedule, setting.micro_batches
+    waited_for = 1 if schedule.defers_weights else 2  # Deferred work can fill the wait for the way back.
 
-    def bound(device: float, host: float, filling: float) -> float:
-        """While a GPU waits for the pipeline to fill, its host can launch only so much."""
-        return max(count * device + filling, count * host + max(0.0, filling - _HOST_AHEAD))
+    def working(device: float, host: float, waiting: float) -> float:
+        return max(count * device + waiting, count * host + max(0.0, waiting - _HOST_AHEAD))
 
-    def there_and_back(bundles: PassBundles, share: float = 1.0) -> float:
-        passes = bundles[: 1 if schedule.defers_weights else 2]
+    def latency(passes: Sequence[Bundle], share: float = 1.0) -> float:
+        """While a GPU waits for its input, the host can launch only so much of the pass."""
         return sum(max(share * each.seconds, share * host_seconds(each) - _HOST_AHEAD) for each in passes)
 
     if equal_stages:
         whole = stage_bundles(setting, setting.model.whole(setting.parallel.recompute_every))
-        (device, host), filling = _busy([whole]), there_and_back(whole, 1 / schedule.stages)
-        return bound(device / schedule.ranks, host / schedule.ranks, filling * (schedule.ranks - 1))
-    least = filling = 0.0
-    known: dict[tuple[Contents, ...], tuple[float, float, float]] = {}
+        (device, host), ranks = _busy([whole]), schedule.ranks
+        waiting = latency(whole[:waited_for], 1 / schedule.stages) * (ranks - 1)
+        way = latency(whole[:2], 1 / schedule.stages) * schedule.stages
+        return max(working(device / ranks, host / ranks, waiting), way)
+    least = waiting = way = 0.0
+    known: dict[tuple[Contents, ...], tuple[float, float, float, float]] = {}
     for _, stages in setting.shares:
-        if (times := known.get(stages)) is None:
-            bundles = [stage_bundles(setting, stage) for stage in stages]
-            times = known[stages] = *_busy(bundles), there_and_back(bundles[0])
-        least, filling = max(least, bound(times[0], times[1], filling)), filling + times[2]
-    return least
+        if stages not in known:
+            chunks = [stage_bundles(setting, stage) for stage in stages]
+            through = sum(latency(chunk[:2]) for chunk in chunks)
+            known[stages] = *_busy(chunks), latency(chunks[0][:waited_for]), through
+        device, host, delay, through = known[stages]
+        least, waiting, way = max(least, working(device, host, waiting)), waiting + delay, way + through
+    return max(least, way)
 
 
 def mfu(setting: Setting, seconds: float) -> float:

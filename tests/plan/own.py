@@ -23,6 +23,13 @@ class Attention(nn.Module):
         return self.out((self.gates.sigmoid() * heads).transpose(1, 2).flatten(2))
 
 
+class UnfusedAttention(Attention):
+    def forward(self, x, attn_mask, is_causal):
+        q, k, v = self.qkv(x).unflatten(-1, (3, len(self.gates), -1)).permute(2, 0, 3, 1, 4)
+        later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        return self.out(((q @ k.mT).masked_fill(later, -1e4).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
 class FeedForward(nn.Module):
     def __init__(self, config):
         super().__init__()

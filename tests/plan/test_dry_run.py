@@ -157,7 +157,18 @@ def test_plan_is_near_with_own_classes(dry_run, name, overrides):
     config = load_config(
         name, ["model.layers=48", "model.positions=learned", "train.global_batch=128", *overrides]
     )
-    assert_plan_agrees(config, 16, dry_run(config, 16), time=0.15, memory=0.15)
+    assert_plan_agrees(config, 16, dry_run(config, 16), time=0.15, memory=0.15, other_bytes=0.3)
+
+
+def test_plan_is_near_with_an_attention_that_writes_out_its_scores(dry_run):
+    own = "model.attention_class=tests.plan.own:UnfusedAttention"
+    config = load_config("deep-1b", ["model.layers=12", "model.positions=learned", own])
+    found, setting = (
+        dry_run(config, 64),
+        setting_of(config, spec_of(config, VocabularySpec(50_304)), 64, True),
+    )
+    assert step_speed(setting).seconds == pytest.approx(found["estimated_step_seconds"], rel=0.15)
+    assert rank_memory(setting, 0).peak == pytest.approx(found["estimated_peak_memory"], rel=0.15)
 
 
 def test_plan_agrees_with_frozen_tensors(dry_run):

@@ -64,6 +64,13 @@ def test_each_state_of_an_optimizer_costs_memory_and_time():
 
 
 @pytest.mark.slow
+def test_the_bounds_hold_where_the_host_sets_the_pace():
+    search = search_of(*inputs("deepnet-200", 4, "train.global_batch=8", "train.micro_batch=1"))
+    for setting in list(search._candidates())[::3]:
+        assert least_seconds(setting) <= step_speed(setting).seconds
+
+
+@pytest.mark.slow
 def test_the_bounds_rule_out_no_better_layout():
     small = ["model.layers=16", "train.global_batch=32", "parallel.pipeline=1"]
     config, spec, cluster = inputs("deep-7b", 4, *small)
