@@ -8,9 +8,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from megadeep.description import kernels
 from megadeep.description.feed_forward import feed_forward_influences
 from megadeep.description.sublayer import ConnectionSpec, Flops, PartSpec
 from megadeep.description.tensors import Kind, TensorSpec
+from megadeep.description.work import Exchange, Kernel, Passes, Workload
 from megadeep.multipliers import Influence
 from megadeep.rules import DEFAULT_EPS, Constants, RuleSpec, StackName, StreamNorm
 
@@ -118,6 +120,41 @@ class TracedBranchSpec(PartSpec):
     def flops(self) -> Flops:
         return Flops(self.trace.flops, self.trace.flops_per_score)
 
+    def passes(self, load: Workload) -> Passes:
+        trace, config, passes = self.trace, self.site.config, self._attention(load)
+        rest = replace(trace, gemms=trace.gemms - len(passes.forward))
+        passes += _traced_passes(self, rest, load, load.tokens, load.bf16)
+        if load.splits_tokens:  # It needs all tokens, and the gradient of its output is padded to them.
+            size = load.gemm_bytes * load.tokens * config.hidden
+            gather, scatter = (Exchange(name, ("tensor",), size) for name in ("all-gather", "reduce-scatter"))
+            passes += Passes((gather,), (scatter, *kernels.moving("pad", 3 * size - load.share(size), 2)))
+        return passes
+
+    def _attention(self, load: Workload) -> Passes:
+        """The kernels whose cost grows with the number of scores."""
+        trace, scores, width = self.trace, load.tokens * load.seq_len, self.site.config.head_width
+        if not trace.flops_per_score:
+            return Passes()
+        # A score takes one FLOP for each value of a token's query, key, value and output.
+        flops, values = trace.flops_per_score * scores, trace.flops_per_score
+        packing = Passes(
+            backward=kernels.moving("pack", 3 * load.gemm_bytes * load.tokens * values, 2, False)
+        )
+        if trace.saved_per_score:  # No kernel fuses it, so two GEMMs write and read all the scores.
+            count = scores * trace.saved_per_score
+            products = (Kernel("gemm", "", "gemm", load.gemm_bytes * count, flops / 2, width, load.bf16),) * 2
+            # A mask and a softmax, which autocast runs in fp32 between two casts.
+            softmax = kernels.moving("softmax", (24 if load.bf16 else 16) * count, 1 + 2 * load.bf16, False)
+            return Passes(products + softmax, products * 2 + softmax) + packing
+        is_causal = self.site.depth.stack == "decoder"
+        return kernels.attention(load, flops / (2 if is_causal else 1), values, width) + packing
+
+    def saved(self, load: Workload) -> int:
+        """Autocast keeps a rounded copy of the weights for each micro-batch, and of a softmax's result."""
+        copies = load.bf16 * sum(tensor.numel for tensor in self.tensors if tensor.decays)
+        scores = load.tokens * load.seq_len * self.trace.saved_per_score
+        return load.gemm_bytes * (load.tokens * self.trace.saved + copies) + (4 + 2 * load.bf16) * scores
+
     def influences(self) -> dict[str, Influence]:
         roles, stack = {tensor.role for tensor in self.tensors}, self.site.stack
         found = feed_forward_influences(self.name, stack, "gate" in roles) if "down" in roles else {}
@@ -155,6 +192,55 @@ class TracedConnectionSpec(ConnectionSpec):
     def flops(self) -> Flops:
         return Flops(self.trace.flops)
 
+    def passes(self, load: Workload) -> Passes:
+        """Around each call of the branch, its input is rounded, and its output widened and dropped out."""
+        config = self.site.config
+        elements, launches = load.held_tokens * config.hidden, load.bf16 + 1 + (config.dropout > 0)
+        around = kernels.moving("cast", (4 + load.gemm_bytes) * elements * launches, launches, False)
+        # The trace had one kernel in place of each call.
+        trace, calls = self.trace, self.branch_calls
+        rest = replace(trace, launches=trace.launches - calls, moved=trace.moved - 2 * config.hidden * calls)
+        return _traced_passes(self, rest, load, load.held_tokens, bf16=False) + Passes(around, around) * calls
+
+    def saved(self, load: Workload) -> int:
+        masks = self.branch_calls * self.site.config.hidden * (self.site.config.dropout > 0)
+        return load.held_tokens * (4 * self.trace.saved + masks)
+
     def influences(self) -> dict[str, Influence]:
         has_arrays = any(tensor.kind == "array" for tensor in self.tensors)
         return {"branch_arrays": self.site.stack.any_matrix._replace(muon_rate=None)} if has_arrays else {}
+
+
+def _traced_passes(
+    part: TracedBranchSpec | TracedConnectionSpec, trace: Trace, load: Workload, tokens: int, bf16: bool
+) -> Passes:
+    """Estimates the passes through a traced module, apart from its attention.
+
+    A trace has only the totals of a forward pass. So each weight is taken to read the same share of the
+    tokens, and the backward pass to move 1.5 times the bytes in twice the launches.
+    """
+    gemms, size = trace.gemms, 2 if bf16 else 4
+    shapes = {tensor.path: tensor.shape for tensor in trace.tensors if tensor.kind in ("matrix", "array")}
+    trained = {tensor.path for tensor in trace.tensors if load.trains(part.described(tensor))}
+    if not (gemms and trace.flops):
+        shapes = {}
+    elif not shapes:  # It multiplies by something that is no parameter.
+        shapes = {"": (part.site.config.hidden,) * 2}
+    rows = tokens * trace.flops // max(1, 2 * sum(map(math.prod, shapes.values())))
+    moved, others = size * tokens * trace.moved, kernels.moving("own", 0, max(0, gemms - len(shapes)))
+    passes = Passes(
+        kernels.moving("own", moved, trace.launches) + others,
+        kernels.moving("own", 3 * moved // 2, 2 * trace.launches, False) + others * 2,
+    )
+    for path, shape in shapes.items():
+        product = kernels.gemm(rows, math.prod(shape[1:]), shape[0], bf16)
+        passes += Passes((product,), (product,) * (1 + (path in trained)))
+    for tensor in trace.tensors:  # Autocast rounds the weights, and autograd adds up their gradients.
+        numel = math.prod(tensor.shape)
+        cast = kernels.moving(
+            "cast", 6 * numel, bf16 and (tensor.path in shapes or tensor.kind == "bias"), False
+        )
+        summing = kernels.moving("sum", size * rows * numel, tensor.kind == "bias" and bool(shapes), False)
+        gradient = summing + cast + kernels.moving("accumulate", 12 * numel)
+        passes += Passes(cast, gradient * (tensor.path in trained))
+    return passes

@@ -1,0 +1,117 @@
+"""The kernels and collectives of the operations that parts are made of, such as a split linear layer."""
+
+from collections.abc import Sequence
+
+from megadeep.config.model import ModelConfig
+from megadeep.description.tensors import TensorSpec
+from megadeep.description.work import Exchange, Kernel, Passes, Workload
+
+ATTENTION_BACKWARD = 2.5  # its FLOPs over the forward pass's, as it computes the scores again
+
+
+def moving(name: str, moved: int, launches: int = 1, vectorised: bool = True) -> tuple[Kernel, ...]:
+    """Kernels that only read and write, `moved` bytes in all."""
+    return (Kernel(name, "", "other", moved // max(launches, 1), vectorised=vectorised),) * launches
+
+
+def elementwise(name: str, load: Workload, forward: int, backward: int) -> Passes:
+    """A fused kernel that reads and writes so many values for each token. PyTorch would take several."""
+    size = load.tokens * load.gemm_bytes
+    fused = Passes(*(moving(name, size * values, bool(values)) for values in (forward, backward)))
+    return fused * (1 if load.native else 3)
+
+
+def plain_norm(config: ModelConfig, elements: int) -> Passes:
+    """In fp32, between two casts. A LayerNorm is one operator, and an RMSNorm is a formula of many."""
+    if config.norm == "layernorm":
+        return Passes(moving("norm", 14 * elements, 2, False), moving("norm", 18 * elements, 4, False))
+    return Passes(moving("norm", 36 * elements, 8, False), moving("norm", 95 * elements, 18, False))
+
+
+def attention(load: Workload, flops: float, values: int, head_width: int) -> Passes:
+    """A fused attention whose forward pass reads and writes `values` for each token."""
+    moved = load.gemm_bytes * load.tokens * values
+    forward = Kernel("attention", "", "attention", moved, flops, head_width, load.bf16)
+    return Passes((forward,), (forward._replace(moved=2 * moved, flops=ATTENTION_BACKWARD * flops),))
+
+
+def gemm(rows: int, inputs: int, outputs: int, bf16: bool, weight_bytes: int | None = None) -> Kernel:
+    """Between [rows, inputs] and [rows, outputs]. Each element of the weight moves `weight_bytes`."""
+    size = 2 if bf16 else 4
+    moved = size * rows * (inputs + outputs) + (weight_bytes or size) * inputs * outputs
+    return Kernel("gemm", "", "gemm", moved, 2 * rows * inputs * outputs, min(rows, inputs, outputs), bf16)
+
+
+def linear(load: Workload, inputs: int, outputs: int, trained: Sequence[int]) -> Passes:
+    """`trained` has the outputs of each part of the weight that needs a gradient."""
+    product = gemm(load.tokens, inputs, outputs, load.bf16)
+    # These read and write the fp32 gradient.
+    of_weights = (gemm(load.tokens, inputs, part, load.bf16, 8)._replace(deferrable=True) for part in trained)
+    return Passes((product,), (product, *of_weights))
+
+
+def packed_linear(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
+    """The projections of one input, of whose outputs each tensor rank computes a share."""
+    weights = [tensor for tensor in tensors if tensor.kind == "matrix"]
+    inputs, outputs = weights[0].shape[1], sum(load.share(weight.shape[0]) for weight in weights)
+    trained = [load.share(weight.shape[0]) for weight in weights if load.trains(weight)]
+    if len(trained) in (0, len(weights)):
+        return linear(load, inputs, outputs, [outputs] * bool(trained))
+    # Frozen weights lie apart from the others, so each pass joins them.
+    joining = moving("join", 2 * load.gemm_bytes * inputs * outputs)
+    return linear(load, inputs, outputs, trained) + Passes(joining, joining)
+
+
+def column_parallel(load: Workload, gemms: Passes, inputs: int) -> Passes:
+    """Adds a column-parallel layer's collectives to its GEMMs, behind which the backward pass hides them."""
+    size = load.gemm_bytes * load.tokens * inputs
+    backward = [each for each in gemms.backward if isinstance(each, Kernel)]
+    of_input = tuple(kernel for kernel in backward if not kernel.deferrable)
+    of_weight = tuple(kernel for kernel in backward if kernel.deferrable)
+    if not load.splits_tokens:
+        return Passes(gemms.forward, (*of_input, Exchange("all-reduce", ("tensor",), size, of_weight)))
+    gather = Exchange("all-gather", ("tensor",), size)
+    # Only the weight's gradient needs the other ranks' tokens again.
+    first = (gather._replace(beside=of_input),) if of_weight else of_input
+    return Passes(
+        (gather, *gemms.forward), (*first, Exchange("reduce-scatter", ("tensor",), size, of_weight))
+    )
+
+
+def from_stream(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
+    """The passes of the projections that `Site.from_stream` describes, packed into one GEMM."""
+    sums_bias = any(tensor.kind == "bias" and load.trains(tensor) for tensor in tensors)
+    passes = column_parallel(load, packed_linear(load, tensors), tensors[0].shape[1])
+    return passes + Passes(backward=moving("bias", 0, sums_bias))
+
+
+def to_stream(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
+    """The passes of the projection that `Site.to_stream` describes."""
+    outputs, inputs = (weight := tensors[0]).shape
+    gemms = linear(load, load.share(inputs), outputs, [outputs] * load.trains(weight))
+    return gemms + summed_into_stream(load, load.gemm_bytes * load.tokens * outputs)
+
+
+def summed_into_stream(load: Workload, size: int) -> Passes:
+    """The collectives that add up the tensor ranks' terms, of `size` bytes each, for the tokens they hold."""
+    if not load.splits_tokens:
+        return Passes((Exchange("all-reduce", ("tensor",), size),))
+    scatter, gather = (Exchange(name, ("tensor",), size) for name in ("reduce-scatter", "all-gather"))
+    return Passes((scatter,), (gather,))
+
+
+def saved_input(load: Workload, tensors: Sequence[TensorSpec]) -> int:
+    """The bytes of the stream that these projections keep. Only their weights' gradients need it."""
+    trains = any(load.trains(tensor) for tensor in tensors if tensor.kind == "matrix")
+    return load.gemm_bytes * load.held_tokens * tensors[0].shape[1] * trains
+
+
+def deferred_operands(load: Workload, *linears: Sequence[TensorSpec]) -> int:
+    """The bytes of each linear layer's input and of its output's gradient, for all tokens."""
+    values = 0
+    for tensors in linears:
+        weights = [tensor for tensor in tensors if tensor.kind == "matrix"]
+        if any(map(load.trains, weights)):
+            values += sum(load.share(weight.stored_shape[0]) for weight in weights)
+            values += weights[0].stored_shape[1]
+    return load.gemm_bytes * load.tokens * values
