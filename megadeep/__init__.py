@@ -11,14 +11,18 @@ if TYPE_CHECKING:
     from megadeep.checkpoint.run_config import load_config
     from megadeep.errors import RunError, UserError
     from megadeep.export.module import load, save
+    from megadeep.model.loss import Loss
     from megadeep.model.own.losses import add_loss
     from megadeep.model.rule import Rule
+    from megadeep.optim.interface import Optimizer
     from megadeep.train.callback import Callback
     from megadeep.train.trainer import Trainer
     from megadeep.train.view import TrainerView
 
 __all__ = [
     "Callback",
+    "Loss",
+    "Optimizer",
     "Rule",
     "RunError",
     "Trainer",
@@ -34,10 +38,20 @@ __all__ = [
     "save",
 ]
 
-_HOMES = {"Callback": "train.callback", "Trainer": "train.trainer", "load_config": "checkpoint.run_config"}
-_HOMES |= {"load": "export.module", "save": "export.module", "RunError": "errors", "UserError": "errors"}
-_HOMES |= {"TrainerView": "train.view", "Rule": "model.rule", "add_loss": "model.own.losses"}
-_HOMES |= {"Loss": "model.loss", "Optimizer": "optim.interface"}
+_HOMES = {
+    "Callback": "train.callback",
+    "Loss": "model.loss",
+    "Optimizer": "optim.interface",
+    "Rule": "model.rule",
+    "RunError": "errors",
+    "Trainer": "train.trainer",
+    "TrainerView": "train.view",
+    "UserError": "errors",
+    "add_loss": "model.own.losses",
+    "load": "export.module",
+    "load_config": "checkpoint.run_config",
+    "save": "export.module",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from megadeep.cli import api_reference
 from megadeep.config.reference import reference
 from megadeep.plan.exporting import table
 
@@ -12,6 +13,11 @@ PAGES = sorted(ROOT.glob("docs/*.md"))
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs/configuration.md").read_text().endswith(reference())
+
+
+def test_the_api_reference_is_current_and_describes_every_name():
+    assert not [name for name, found in api_reference.public_objects() if not found.__doc__]
+    assert (ROOT / "docs/api.md").read_text() == api_reference.reference()
 
 
 def test_the_table_of_stock_classes_is_current():

@@ -23,7 +23,9 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.convert.average import average
 
     if len(args.checkpoints) < 2:
-        raise UserError("give two or more checkpoints; for all of one run, give RUN/checkpoints/step-*")
+        raise UserError(
+            "give two or more checkpoints; a run keeps several if checkpoint.every is below its steps"
+        )
     # A damaged one is an error: an older checkpoint in its place would give another mean.
     checkpoints = [Checkpoint(candidates(name)[0]) for name in args.checkpoints]
     out = Path(args.out).expanduser().resolve()

@@ -20,7 +20,10 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
         "parallel.schedule=interleaved or zero-bubble",
         lambda c: c.parallel.schedule in ("interleaved", "zero-bubble"),
     ),
-    "train.eval_every": ("data.valid", lambda c: bool(c.data.valid_share or c.data.valid_sets)),
+    "train.eval_every": (
+        "data.valid or train.benchmarks",
+        lambda c: bool(c.data.valid_share or c.data.valid_sets or c.train.benchmarks),
+    ),
     "optimizer.min_lr": (
         "an optimizer.schedule that decays, and is built in",
         lambda c: c.optimizer.schedule != "constant" and not c.optimizer.has_own_schedule,

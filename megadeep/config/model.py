@@ -3,15 +3,15 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from megadeep.config.section import (
     ClassName,
     NonNegative,
     Number,
+    Options,
     Positive,
     Section,
-    Text,
     choices,
     one_of_or_own,
 )
@@ -123,7 +123,7 @@ class ModelConfig(Section):
     ffn_class: ClassName | None = Field(
         None, description="Your own feed-forward module, as `package.module:Class`; null: the built-in one."
     )
-    options: dict[Text, JsonValue] = Field(
+    options: Options = Field(
         default_factory=dict, description="Arguments for your own classes, which read `config.options`."
     )
 

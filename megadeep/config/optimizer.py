@@ -3,12 +3,13 @@
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from megadeep.config.section import (
     Decay,
     NonNegative,
     Number,
+    Options,
     Positive,
     Section,
     Text,
@@ -77,7 +78,7 @@ class OptimizerConfig(Section):
         None,
         description="Learning-rate multiplier of attention and feed-forward; null: from `depth_scaling`.",
     )
-    options: dict[Text, JsonValue] = Field(
+    options: Options = Field(
         default_factory=dict, description="Arguments for your own optimizer, which reads `config.options`."
     )
     groups: tuple[RateGroup, ...] = Field(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter
 
 from megadeep.text import without_credentials
 
@@ -78,6 +78,8 @@ Decay = Annotated[Number, Field(ge=0, lt=1)]
 Positive = Annotated[Integer, Field(gt=0)]
 NonNegative = Annotated[Integer, Field(ge=0)]
 Text = Annotated[str, BeforeValidator(as_spelt)]
+# Any JSON values. They are typed as `Any`, so that a user's class needs no casts.
+Options = dict[Text, Annotated[Any, AfterValidator(TypeAdapter(JsonValue).validate_python)]]
 ClassName = Annotated[str, AfterValidator(_check_class_name)]
 UserPath = Annotated[Text, Field(min_length=1), AfterValidator(resolve_path)]
 PathOrUrl = Annotated[

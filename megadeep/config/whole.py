@@ -77,15 +77,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:
-        model, tensor, stages = self.model, self.parallel.tensor, self.parallel.stages
-        for name, heads in (("heads", model.heads), ("kv_heads", model.key_heads)):
-            if heads % tensor:
-                raise ValueError(f"model.{name}={heads} must be a multiple of parallel.tensor={tensor}")
-        if model.ffn_width < tensor:
-            raise ValueError(f"model.ffn_hidden={model.ffn_width} is below parallel.tensor={tensor}")
-        if stages > (layers := model.layers + model.encoder_layers):
-            counted = "model.encoder_layers + model.layers" if model.encoder_layers else "model.layers"
-            raise ValueError(f"{self.parallel.describe_stages()} is more stages than {counted}={layers}")
+        if obstacle := self.parallel.obstacle(self.model):
+            raise ValueError(obstacle)
+        tensor = self.parallel.tensor
         if self.parallel.sequence and self.train.micro_batch * self.data.seq_len % tensor:
             raise ValueError(
                 f"parallel.sequence=true needs train.micro_batch={self.train.micro_batch} × "

@@ -24,7 +24,7 @@ from megadeep.garbage import without_collections
 from megadeep.graphs.stage_graphs import StageGraphs
 from megadeep.model.context import uses_offsets
 from megadeep.model.cuts import plan_ranks, token_holders
-from megadeep.model.flops import training_flops
+from megadeep.model.flops import TrainingFlops
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
@@ -81,8 +81,11 @@ class Engine:
         self.signals = LayerSignals(self.stage, self.optimizer.memory, mesh.index(*REPLICAS), device)
         self.micro_batches = layout.micro_batches(train.global_batch, train.micro_batch)
         shape = train.global_batch, spec.seq_len
-        self.update = Update(self.optimizer, self.signals, shape, optimizer.clip_norm, spec.traces.losses)
-        self.stage.added_losses = self.update.added_losses if spec.config.own_branches else None
+        added_names = spec.traces.losses if spec.config.own_branches else None
+        self.update = Update(self.optimizer, self.signals, shape, optimizer.clip_norm, added_names)
+        self.stage.added_losses = self.update.added_losses
+        # Of the ranks that run the same sequences, one counts their FLOPs and their tokens.
+        self._flops = TrainingFlops(spec) if mesh.index(*(set(AXES) - set(BATCH))) == 0 else None
         self.passes = StagePasses(self.stage, train, self.update.totals, schedule.defers_weights)
         self.passes.loss_weight = self.update.loss_weight
         self.schedule_description = describe_schedule(schedule, self.stage)
@@ -152,8 +155,7 @@ class Engine:
 
         The host waits for the device once. When it returns, the new weights may still be on their way.
         """
-        # Of the ranks that run the same sequences, one counts them.
-        counted = batches if self.mesh.index(*(set(AXES) - set(BATCH))) == 0 else []
+        counted = batches if self._flops else []
         if monitored:
             self.signals.begin()
         graphs = (
@@ -161,7 +163,7 @@ class Engine:
         )
         # Collections would take an eighth of a step of 5,000 layers.
         with self.stage.expecting(batches), without_collections(), graphs:
-            self.update.begin(lr, training_flops(self.spec, counted) if counted else 0, counted)
+            self.update.begin(lr, self._flops.of(counted) if self._flops else 0, counted)
             self.overlap.begin_step(self.micro_batches)
             self.pipeline.run_step((messages.pack(inputs), targets) for inputs, targets in batches)
         loss, grad_norm, tokens, skipped, flops, added_losses = self.update.outcome

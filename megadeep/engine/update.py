@@ -33,42 +33,43 @@ class Update:
         signals: LayerSignals,
         batch_shape: tuple[int, int],
         clip_norm: float,
-        added_names: tuple[str, ...] = (),
+        added_names: tuple[str, ...] | None = None,
     ) -> None:
-        """`batch_shape` is the whole batch's. `added_names` are those of the losses that the layers add."""
+        """`batch_shape` is the whole batch's. `added_names` are the losses of a user's layers, if any."""
         self.optimizer, self.signals, self.clip_norm = optimizer, signals, clip_norm
         self.sequences, self.batch_tokens = batch_shape[0], math.prod(batch_shape)
         # No rank knows beforehand how many of the batch's tokens count. The passes assume that all do.
         self.loss_weight = 1 / self.batch_tokens
         device = optimizer.device
-        self.sums = torch.zeros(4 + len(added_names), dtype=torch.float64, device=device)
+        self.added_names = added_names or ()
+        self.sums = torch.zeros(4 + len(self.added_names), dtype=torch.float64, device=device)
         self.totals = self.sums[:2]  # the passes add [loss, counted tokens]
         self._squared_norm, self._flops = self.sums[2:4]
-        weight = torch.full((), 1 / self.sequences, device=device)
-        self.added_losses = AddedLosses(added_names, self.sums[4:], weight)
+        self.added_losses: AddedLosses | None = None
+        if added_names is not None:
+            weight = torch.full((), 1 / self.sequences, device=device)
+            self.added_losses = AddedLosses(added_names, self.sums[4:], weight)
         self.lr, self.outcome = 0.0, Outcome()
 
     def begin(self, lr: float, flops: int, counted: Sequence[MicroBatch]) -> None:
         """`flops` and `counted` are this rank's terms of the whole batch's FLOPs and micro-batches."""
         self.lr = lr
-        if self.added_losses.names:
-            self._weigh_added_losses(sum(int((targets >= 0).sum()) for _, targets in counted))
+        if self.added_losses is not None and self.added_names:
+            self._weigh(self.added_losses, sum(int((targets >= 0).sum()) for _, targets in counted))
         self.sums.zero_()
         if flops:
             self._flops.fill_(float(flops))
 
-    def _weigh_added_losses(self, own_tokens: int) -> None:
-        """They are means over sequences, so their weight must undo the scale that `run` applies."""
+    def _weigh(self, added: AddedLosses, own_tokens: int) -> None:
+        """Added losses are means over sequences, so their weight must undo the scale that `run` applies."""
         dist.all_reduce(self.sums.fill_(own_tokens))
-        self.added_losses.weight.copy_(self.sums[0].clamp(min=1) / (self.batch_tokens * self.sequences))
+        added.weight.copy_(self.sums[0].clamp(min=1) / (self.batch_tokens * self.sequences))
 
     def run(self) -> None:
         self.optimizer.add_squared_norm(self._squared_norm)
         dist.all_reduce(self.sums)
         total, tokens, squared_norm, flops, *terms = self.sums.tolist()
-        added = {
-            name: term / self.sequences for name, term in zip(self.added_losses.names, terms, strict=True)
-        }
+        added = {name: term / self.sequences for name, term in zip(self.added_names, terms, strict=True)}
         loss, scale = total / max(tokens, 1) + sum(added.values()), self.batch_tokens / max(tokens, 1)
         norm = scale * math.sqrt(squared_norm)
         skipped = not math.isfinite(loss + norm)

@@ -2,11 +2,12 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from megadeep.config.parallel import ParallelConfig
+from megadeep.description.tensors import TensorSpec
 from megadeep.model.spec import ModelSpec
 from megadeep.rules import Depth
 
@@ -29,6 +30,11 @@ def head_flops(spec: ModelSpec) -> int:
 def model_flops(spec: ModelSpec) -> int:
     """Of the forward pass, for each token of a full sequence."""
     return sum(count * cost for count, cost in _layer_costs(spec)) + head_flops(spec)
+
+
+def frozen_flops(tensors: Iterable[TensorSpec]) -> int:
+    """The FLOPs for each token that a backward pass saves, as frozen matrices need no gradient."""
+    return 2 * sum(tensor.numel for tensor in tensors if tensor.kind == "matrix" and not tensor.trains)
 
 
 def streams_crossing(spec: ModelSpec, plan: StagePlan) -> tuple[int, int]:

@@ -5,32 +5,42 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megadeep.model.cuts import head_flops, model_flops
+from megadeep.model.cuts import frozen_flops, head_flops, model_flops
 from megadeep.model.documents import document_numbers
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch
 
 
-def training_flops(spec: ModelSpec, batches: Sequence[MicroBatch]) -> int:
-    """Of the forward and backward passes, without padding, and with no score between separate documents."""
-    config = spec.config
-    if config.arch == "decoder" and config.attend_across_documents:  # Its rows are full, and all alike.
-        return 3 * model_flops(spec) * sum(targets.numel() for _, targets in batches)
-    targets = torch.cat([targets for _, targets in batches])
-    flops, sources = 0, targets.new_zeros(len(targets))
-    for depth in config.stacks:
-        tokens = torch.cat([inputs.of(depth.stack) for inputs, _ in batches])
-        real = _unpadded(tokens, spec) if depth.stack == "encoder" else _up_to_the_last_target(targets)
-        lengths = real.sum(dim=1)
-        documents = (
-            lengths if config.attend_across_documents else document_numbers(tokens, spec)[real].bincount()
-        )
-        count = int(lengths.sum())
-        counts = count, int(documents.square().sum()), int(sources.sum()), int(sources @ lengths)
-        for numbers, layer in spec.layers(depth):
-            flops += len(numbers) * layer.flops.total(*counts, causal=depth.stack == "decoder")
-        sources = lengths
-    return 3 * (flops + count * head_flops(spec))
+class TrainingFlops:
+    """Counts those of the forward and backward passes. Padding and scores between documents do not count."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self._head = 3 * head_flops(spec) - frozen_flops([spec.head or spec.token_table])
+        self._frozen = dict.fromkeys(spec.config.stacks, 0)
+        for depth in spec.config.stacks if spec.freeze or spec.config.own_classes else ():
+            self._frozen[depth] = sum(frozen_flops(spec.layer_tensors(depth, n)) for n in range(depth.layers))
+
+    def of(self, batches: Sequence[MicroBatch]) -> int:
+        spec, config = self.spec, self.spec.config
+        if config.arch == "decoder" and config.attend_across_documents:  # Its rows are full, and all alike.
+            layers = 3 * (model_flops(spec) - head_flops(spec)) - sum(self._frozen.values())
+            return (layers + self._head) * sum(targets.numel() for _, targets in batches)
+        targets = torch.cat([targets for _, targets in batches])
+        flops, sources = 0, targets.new_zeros(len(targets))
+        for depth in config.stacks:
+            tokens = torch.cat([inputs.of(depth.stack) for inputs, _ in batches])
+            real = _unpadded(tokens, spec) if depth.stack == "encoder" else _up_to_the_last_target(targets)
+            lengths = real.sum(dim=1)
+            documents = (
+                lengths if config.attend_across_documents else document_numbers(tokens, spec)[real].bincount()
+            )
+            count = int(lengths.sum())
+            counts = count, int(documents.square().sum()), int(sources.sum()), int(sources @ lengths)
+            for numbers, layer in spec.layers(depth):
+                flops += 3 * len(numbers) * layer.flops.total(*counts, causal=depth.stack == "decoder")
+            flops, sources = flops - count * self._frozen[depth], lengths
+        return flops + count * self._head
 
 
 def _unpadded(tokens: Tensor, spec: ModelSpec) -> Tensor:

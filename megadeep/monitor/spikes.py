@@ -23,7 +23,7 @@ _LEAST_LOSS_JUMP = 0.25  # nats
 _LEAST_GRADIENT_JUMPS = {1: math.log(100), 2: math.log(10)}
 _CHECK_EVERY, _RECHECK_EVERY = 25, 5  # steps between fixed-batch losses: normally, and under suspicion
 _STEPS_TO_HEAL = 10
-_WRECKED_RISE = 1.0  # nats
+_DIVERGED_RISE = 1.0  # nats
 _LEVEL_STEPS = 100  # Harm is a rise over the best level of this many steps.
 
 
@@ -130,11 +130,11 @@ class SpikeWatch:
     def lowest_fixed(self) -> float:
         return (self.lowest or self._best).fixed
 
-    def is_wrecked(self, fixed: float, next_loss: Callable[[], float]) -> bool:
+    def has_diverged(self, fixed: float, next_loss: Callable[[], float]) -> bool:
         """Whether the model has diverged at the end of a run, by a spike or by a slow but large rise."""
         lowest = self.lowest or self._best
-        is_far_above = fixed > lowest.fixed + _WRECKED_RISE
-        return self.harmed or (is_far_above and next_loss() > lowest.training + _WRECKED_RISE)
+        is_far_above = fixed > lowest.fixed + _DIVERGED_RISE
+        return self.harmed or (is_far_above and next_loss() > lowest.training + _DIVERGED_RISE)
 
     def begin(self, step: int, fixed: float) -> None:
         """Resets the healthy level to the model's current loss."""

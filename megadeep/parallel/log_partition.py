@@ -17,7 +17,7 @@ def cross_entropy_and_log_z(
     Where a target is negative, the two values mean nothing, and their gradients reach no logit.
     """
     objective = Objective(head.ids, head.size, label_smoothing)
-    return _CrossEntropyAndLogZ.apply(head._padded_logits(x), targets.long().contiguous(), objective, head)
+    return _CrossEntropyAndLogZ.apply(head.padded_logits(x), targets.long().contiguous(), objective, head)
 
 
 class _CrossEntropyAndLogZ(torch.autograd.Function):

@@ -38,14 +38,14 @@ class VocabularyTable(ShardedModule):
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's share of the logits, in fp32."""
-        return widen(self._padded_logits(x)[:, : len(self.ids)])
+        return widen(self.padded_logits(x)[:, : len(self.ids)])
 
     def cross_entropy(
         self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> Tensor:
         """Each token's loss, or 0 where its target is negative. Three numbers a token cross the ranks."""
         objective = Objective(self.ids, self.size, label_smoothing, z_loss)
-        logits, targets = self._padded_logits(x), targets.long().contiguous()
+        logits, targets = self.padded_logits(x), targets.long().contiguous()
         return _CrossEntropy.apply(logits, targets, objective, self.backend.cross_entropy, self.group)
 
     def _look_up(self, rows: Tensor) -> Tensor:
@@ -53,7 +53,8 @@ class VocabularyTable(ShardedModule):
             return _LookUp.apply(self.weight, rows)
         return F.embedding(rows, self.weight)
 
-    def _padded_logits(self, x: Tensor) -> Tensor:
+    def padded_logits(self, x: Tensor) -> Tensor:
+        """This rank's logits in the GEMMs' dtype, with a column for each row of the padded table."""
         if self.backend.fuses_accumulation():
             return column_parallel(
                 x, LinearOperands(self.weight, None, self.group, self.backend, self.backend.pytorch_gemms)

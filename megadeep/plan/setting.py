@@ -20,7 +20,7 @@ class OptimizerNeeds(NamedTuple):
     whole_matrices: bool = False  # One rank gathers each of those matrices, and works on it as Muon does.
 
 
-ADAMW, MUON = OptimizerNeeds(2, 2), OptimizerNeeds(1, 2, whole_matrices=True)
+ADAMW = OptimizerNeeds(2, 2)
 
 
 @dataclass(frozen=True)

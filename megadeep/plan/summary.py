@@ -10,6 +10,8 @@ from megadeep.config.programme import PhasePlan, programme
 from megadeep.config.whole import Config
 from megadeep.errors import UserError, blaming
 from megadeep.model.spec import ModelSpec, VocabularySpec
+from megadeep.optim.patterns import check_patterns
+from megadeep.optim.traits import optimizer_traits
 from megadeep.plan.contents import CutModel
 from megadeep.plan.exporting import hf_obstacles, stock_class
 from megadeep.plan.hardware import GPU_MEMORY
@@ -17,7 +19,7 @@ from megadeep.plan.memory import rank_memory
 from megadeep.plan.parameters import whole_parameters
 from megadeep.plan.phases import epochs_by_phase
 from megadeep.plan.search import Choice, Cluster, Search, fits
-from megadeep.plan.setting import ADAMW, MUON, OptimizerNeeds, Setting
+from megadeep.plan.setting import ADAMW, OptimizerNeeds, Setting
 from megadeep.plan.speed import Speed, mfu, step_speed
 from megadeep.plan.step import rank_steps
 from megadeep.plan.traffic import rank_traffic
@@ -43,17 +45,18 @@ def spec_of(config: Config, vocabulary: VocabularySpec, device: str = "cpu") -> 
 
 
 def optimizer_needs(config: Config) -> OptimizerNeeds:
-    return MUON if config.optimizer.name == "muon" else ADAMW
+    traits = optimizer_traits(config.optimizer)
+    others = ADAMW.other_states if traits.whole_matrices else len(traits.state)
+    return OptimizerNeeds(len(traits.state), others, traits.whole_matrices)
 
 
-def setting_of(config: Config, spec: ModelSpec, layout: Layout | int, on_gpu: bool) -> Setting:
-    """In place of a layout, give the data-parallel size to take the other degrees from the config."""
+def setting_of(config: Config, spec: ModelSpec, layout: Layout, on_gpu: bool) -> Setting:
     train = config.train
     bf16 = train.precision == "bf16" or (train.precision == "auto" and on_gpu)
     return Setting(
         CutModel(spec),
         config.parallel,
-        layout if isinstance(layout, Layout) else config.parallel.layout(layout),
+        layout,
         train.micro_batch,
         train.global_batch,
         bf16,
@@ -75,6 +78,7 @@ def plan_config(
     phases = programme(config)
     size, origin = vocabulary_size(phases[0].config)
     spec = spec_of(phases[0].config, VocabularySpec(size))
+    check_patterns(spec, phases[0].config.optimizer)
     plan = _plan_phase(phases[0], spec, on_gpu, cluster, room)
     plan["vocab_size_from"] = origin
     if not config.phases:
@@ -120,7 +124,9 @@ def _plan_phase(
         plan["hf_export"]["refused"] = config.model.own_classes
     best = None
     if cluster:
-        best, ranking = _summarise_search(phase, Search(setting_of(config, spec, 1, on_gpu), cluster))
+        best, ranking = _summarise_search(
+            phase, Search(setting_of(config, spec, config.parallel.layout(1), on_gpu), cluster)
+        )
         plan |= ranking
     setting = best or setting_of(config, spec, config.layout(), on_gpu)
     return _summarise(setting, phase.steps, room) | plan

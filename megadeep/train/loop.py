@@ -93,7 +93,7 @@ def train(
     folder.lock_if_present(session)
     plan = world.on_leader(lambda: plan_resume(config, session.progressed))
     builder = PhaseBuilder(plan, dataset, session)
-    vocabulary = builder._opened.data.vocabulary  # It is the same in all phases.
+    vocabulary = builder.vocabulary
     _try_losses(plan.phases, vocabulary.size, session)
     benchmarks = Benchmarks(plan.phases, vocabulary.tokenizer, session)
     hooks = Hooks(view, callbacks, plan.phases, first_states, session, failure)
@@ -301,7 +301,7 @@ class Loop:
     def _end(self) -> Result:
         job, state, world = self.job, self.state, self.job.session.world
         if not job.failure.is_agreed:
-            job.hooks.notify_ours("on_end")  # They fail a run whose model is wrecked.
+            job.hooks.notify_ours("on_end")  # They fail a run whose model has diverged.
         if not job.failure.is_agreed:
             job.hooks.notify_users("on_end")
             job.failure.agree()

@@ -18,6 +18,7 @@ from megadeep.config.programme import PhasePlan
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.data.user_dataset import Dataset
+from megadeep.data.vocabulary import Vocabulary
 from megadeep.errors import MirrorUnavailable, UserError, blaming
 from megadeep.parallel.shard import slots_of
 from megadeep.runtime.compute import ComputeRequest, choose_compute
@@ -72,6 +73,11 @@ class PhaseBuilder:
         self._is_new = True
         data = session.world.together(lambda: self._check_first(plan) if session.world.leads else None)
         self._check_later(plan, data)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The vocabulary and its tokenizer, which are the same in all phases."""
+        return self._opened.data.vocabulary
 
     def build(self, plan: ResumePlan) -> Phase:
         """If the plan's checkpoint proves damaged, the phase comes from the one before it."""

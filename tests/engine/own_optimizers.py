@@ -2,14 +2,13 @@
 
 import math
 import random
-import runpy
-from pathlib import Path
 
 import torch
 
 import megadeep
+from tests.model import own_classes
 
-Lion = runpy.run_path(str(Path(__file__).parents[2] / "examples/lion.py"))["Lion"]
+Lion = own_classes.Lion
 
 
 class Muon(megadeep.Optimizer):

@@ -40,7 +40,8 @@ def per_layer(world, folder, settings, measure):
         found.append(Counter(measure(lambda job=job, batches=batches: job.engine.step(batches, 0.0))))
     config = job.config
     planned = saved_by_layer(
-        setting_of(config, job.engine.spec, 1, config.run.device == "cuda"), config.model.stacks[0]
+        setting_of(config, job.engine.spec, config.layout(), config.run.device == "cuda"),
+        config.model.stacks[0],
     )
     return {key: (found[1][key] - found[0][key]) / 2 for key in found[1]}, found[1], planned
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -59,7 +58,6 @@ def test_lions_first_step_is_its_formula_at_the_rates_that_inspect_lists(lion, c
         torch.testing.assert_close(after.whole_tensor(name), want, rtol=1e-6, atol=1e-9)
         momentum = after.whole_tensor(name, "momentum")
         torch.testing.assert_close(momentum, 0.2 * clip * lion.gradients[name], rtol=1e-4, atol=1e-12)
-    assert len((Path(__file__).parents[2] / "examples/lion.py").read_text().splitlines()) < 40
 
 
 @pytest.mark.slow

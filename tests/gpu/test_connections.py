@@ -44,7 +44,7 @@ def test_every_group_gets_torchs_first_nccl_back_end(tmp_path, monkeypatch, vari
         monkeypatch.setenv(variable, value)
     config = small_config(tmp_path, SHORT, layout(pipeline=2))
     for groups, backend in on_ranks(2, _groups_and_backend, config, device="cuda"):
-        assert (groups > 4, backend) == (True, name)
+        assert (groups, backend) == (4, name)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from torch import nn
 import megadeep
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
+Lion, TokenWeighted = resolve_name("lion:Lion"), resolve_name("weighted_loss:TokenWeighted")
 GatedAttention = resolve_name("own_layers:GatedAttention")
 ConvFeedForward = resolve_name("own_layers:ConvFeedForward")
 Gated, Sparse = resolve_name("gated_rule:Gated"), resolve_name("sparse_layer:Sparse")

@@ -165,7 +165,7 @@ def test_plan_is_near_with_an_attention_that_writes_out_its_scores(dry_run):
     config = load_config("deep-1b", ["model.layers=12", "model.positions=learned", own])
     found, setting = (
         dry_run(config, 64),
-        setting_of(config, spec_of(config, VocabularySpec(50_304)), 64, True),
+        setting_of(config, spec_of(config, VocabularySpec(50_304)), config.parallel.layout(64), True),
     )
     assert step_speed(setting).seconds == pytest.approx(found["estimated_step_seconds"], rel=0.15)
     assert rank_memory(setting, 0).peak == pytest.approx(found["estimated_peak_memory"], rel=0.15)

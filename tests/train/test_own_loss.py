@@ -3,8 +3,6 @@
 import json
 import random
 import re
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,10 +15,11 @@ from megadeep.model.loss import Loss
 from megadeep.model.own.loss_class import LossClass, try_loss
 from tests.engine.comparison import assert_same_gradients, assert_same_run
 from tests.gpu.support import BRIEF, GPU, Counted, standin_only
+from tests.model import own_classes
 from tests.model.reference import Reference
 from tests.runs import assert_same_bits, layout, small_config, train
 
-TokenWeighted = runpy.run_path(str(Path(__file__).parents[2] / "examples/weighted_loss.py"))["TokenWeighted"]
+TokenWeighted = own_classes.TokenWeighted
 OPTIONS = {"ids": [10, 32, 101], "weight": 3.0}
 WEIGHTED = BRIEF | {
     "model.layers": 4,

@@ -1,6 +1,7 @@
 """What `mfu` and `tokens_per_second` count."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import megadeep
 from megadeep.config.model import ModelConfig
-from megadeep.model.flops import training_flops
+from megadeep.model.flops import TrainingFlops
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.model.stage import Inputs
 from megadeep.model.transformer import Transformer
@@ -51,14 +52,14 @@ def test_only_scores_within_a_document_count(keys, rows, documents):
         torch.tensor(rows),
     )
     batches = [(Inputs(row), row) for row in tokens.split(1)]
-    assert training_flops(spec, batches) == counted_by_torch(spec, documents)
+    assert TrainingFlops(spec).of(batches) == counted_by_torch(spec, documents)
 
 
 def test_packed_examples_count_with_their_prompts_and_without_padding():
     spec = ModelSpec(ModelConfig(**SHAPE), VocabularySpec(10, END), 7).for_examples()
     tokens = torch.tensor([[~1, END, 1, ~1, 1, 0, 0], [1, 1, END, 1, 1, 1, 1]])  # The second row is text.
     targets = torch.tensor([[IGNORED, IGNORED, END, IGNORED, END, IGNORED, IGNORED], [1] * 7])
-    assert training_flops(spec, [(Inputs(tokens), targets)]) == counted_by_torch(spec, [3, 2, 7])
+    assert TrainingFlops(spec).of([(Inputs(tokens), targets)]) == counted_by_torch(spec, [3, 2, 7])
 
 
 def test_pairs_count_without_padding():
@@ -68,14 +69,25 @@ def test_pairs_count_without_padding():
     source = torch.tensor([[1, 1, 1, 1, PAD], [1, PAD, PAD, PAD, PAD]])
     tokens = torch.tensor([[1, 1, PAD, PAD, PAD], [1] * 5])
     batch = Inputs(tokens, source), tokens.where(tokens != PAD, IGNORED)
-    assert training_flops(spec, [batch]) == counted_by_torch(spec, [2, 5], sources=[4, 1])
+    assert TrainingFlops(spec).of([batch]) == counted_by_torch(spec, [2, 5], sources=[4, 1])
+
+
+@pytest.mark.parametrize("keys", [{}, APART])
+def test_a_frozen_matrix_saves_one_of_its_three_products(keys):
+    spec, tokens = (
+        ModelSpec(ModelConfig(**SHAPE, **keys), VocabularySpec(10, END), 6),
+        torch.ones(2, 6).long(),
+    )
+    frozen = replace(spec, freeze=("embed.*", "*.positions.*", "*.layers.1.attn.q.*"))
+    whole, less = (TrainingFlops(each).of([(Inputs(tokens), tokens)]) for each in (spec, frozen))
+    assert whole - less == 12 * 2 * spec.config.hidden * (10 + spec.config.attention_width)
 
 
 class Recount(megadeep.Callback):
     def on_step(self, trainer, metrics):
         first, spec = metrics["first_sample"], trainer.model.spec
         batch = trainer.samples(range(first, first + trainer.config.train.global_batch))
-        metrics["flops"] = training_flops(spec, [as_tensors(batch, None)])
+        metrics["flops"] = TrainingFlops(spec).of([as_tensors(batch, None)])
 
 
 @standin_only

@@ -160,8 +160,8 @@ def _check_length(found: Described, config: Config, warn: Callable[[str], None])
 
 
 def _state(shard: Shard, fetch: Fetch, found: Described, name: str) -> OptimizerShard:
-    has_none = shard.name.endswith(tuple(f".{role}.bias" for role in found.absent_biases))
-    values = torch.zeros(shard.shape) if has_none else fetch(shard.name, shard.shape)
+    has_none = shard.tensor.kind == "bias" and shard.tensor.role in found.absent_biases
+    values = torch.zeros(shard.shape) if has_none else fetch(shard.tensor)
     if values.shape != shard.shape and (values.dim() in (1, 2) or values.numel() != len(shard.span)):
         raise UserError(
             f"{name} has {list(values.shape)} for {shard.name}, but its config gives {list(shard.shape)}"

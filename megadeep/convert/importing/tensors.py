@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from megadeep.convert.importing.source import Source
+from megadeep.description.tensors import TensorSpec
 from megadeep.errors import UserError
 from megadeep.export.hf import names
-from megadeep.export.hf.folding import Scales, bert_head, bert_shift
+from megadeep.export.hf.folding import Scales, bert_head, bert_last_norm, bert_shift
 from megadeep.model.spec import ModelSpec
 from megadeep.rules import Arch
 
-Fetch = Callable[[str, tuple[int, ...]], Tensor]  # from our name and shape
+Fetch = Callable[[TensorSpec], Tensor]
 
 FOLDED = ("opt", "bert", "bart", "mbart")
 # Masks and tables that older versions of `transformers` saved with the weights.
@@ -23,14 +24,14 @@ _BUFFERS = re.compile(r".*(\.attn\.(masked_)?bias|\.inv_freq|\.position_ids)")
 _HEADS = {"bert": "cls.predictions.decoder.weight"}
 _GPT2_LAYER = {"attn_norm": "ln_1", "ffn_norm": "ln_2", "attn.out": "attn.c_proj"}
 _GPT2_LAYER |= {"ffn.up": "mlp.c_fc", "ffn.down": "mlp.c_proj"} | {f"attn.{x}": "attn.c_attn" for x in "qkv"}
-_GPT2_REST = {"embed.tokens": "wte", "decoder.positions": "wpe", "decoder.final_norm": "ln_f"}
+_GPT2_REST = {"tokens": "wte", "decoder.positions": "wpe", "decoder.final_norm": "ln_f"}
 
 
 def table_name(model_type: str, arch: Arch) -> str:
     """What the source calls the token embedding."""
     if model_type in FOLDED:
-        return f"{names.hf_module(arch, 'embed.tokens')}.weight"
-    own = names.renamed(model_type, "embed.tokens.weight", layers=0)
+        return f"{names.hf_module(arch, names.Module('tokens'))}.weight"
+    own = names.renamed(model_type, TensorSpec("embed.tokens.weight", (), "tokens"), layers=0)
     return "transformer.wte.weight" if model_type == "gpt2" else own
 
 
@@ -39,7 +40,7 @@ def fetcher(source: Source, model_type: str, spec: ModelSpec) -> Fetch:
         return partial(_from_gpt2, source)
     if model_type in FOLDED:
         return partial(_unfolded, source, spec, Scales(spec))
-    return lambda name, shape: source.tensor(names.renamed(model_type, name, spec.config.layers))
+    return lambda tensor: source.tensor(names.renamed(model_type, tensor, spec.config.layers))
 
 
 def unused_tensors(source: Source, model_type: str, spec: ModelSpec) -> list[str]:
@@ -56,8 +57,8 @@ def unused_tensors(source: Source, model_type: str, spec: ModelSpec) -> list[str
     for name in filter(source.unread.__contains__, unread):
         values = source.tensor(name)
         if name.endswith(table):
-            own = fetcher(source, model_type, spec)("embed.tokens.weight", values.shape)
-            scale = Scales(spec).of("embed.tokens", "weight") if model_type in FOLDED else 1
+            own = fetcher(source, model_type, spec)(spec.token_table)
+            scale = Scales(spec).of(spec.token_table) if model_type in FOLDED else 1
             if values.shape == own.shape and torch.equal(values / scale, own):
                 continue
             raise UserError(
@@ -87,35 +88,34 @@ def restorable(source: Source, model: dict[str, Any], wanted: dict[str, Any]) ->
     return restored
 
 
-def _from_gpt2(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
-    module, _, kind = name.rpartition(".")
-    if module == "head":
+def _from_gpt2(source: Source, tensor: TensorSpec) -> Tensor:
+    key, kind = names.Module.of(tensor).key, names.suffix(tensor)
+    if tensor.role == "head":
         return source.tensor("lm_head.weight")
-    if module in _GPT2_REST:
-        return source.tensor(f"transformer.{_GPT2_REST[module]}.{kind}")
-    _, _, number, part = module.split(".", 3)
-    values = source.tensor(f"transformer.h.{number}.{_GPT2_LAYER[part]}.{kind}").t()  # It has [in, out].
-    return values.chunk(3)["qkv".index(part[-1])] if _GPT2_LAYER[part].endswith("c_attn") else values
+    if tensor.layer is None:
+        return source.tensor(f"transformer.{_GPT2_REST[key]}.{kind}")
+    values = source.tensor(f"transformer.h.{tensor.layer}.{_GPT2_LAYER[key]}.{kind}").t()  # It has [in, out].
+    return values.chunk(3)["qkv".index(tensor.role)] if tensor.role in ("q", "k", "v") else values
 
 
-def _unfolded(source: Source, spec: ModelSpec, scales: Scales, name: str, shape: tuple[int, ...]) -> Tensor:
-    config, (module, _, kind) = spec.config, name.rpartition(".")
-    if config.arch == "encoder" and module == f"encoder.layers.{config.layers - 1}.ffn_norm":
-        return source.tensor(f"{names.BERT_HEAD_NORM}.{kind}") / (
-            bert_head(spec).gain if kind == "weight" else 1
-        )
+def _unfolded(source: Source, spec: ModelSpec, scales: Scales, tensor: TensorSpec) -> Tensor:
+    config, module, kind = spec.config, names.Module.of(tensor), names.suffix(tensor)
+    if config.arch == "encoder" and module == bert_last_norm(config):
+        gain = bert_head(spec).gain if kind == "weight" else 1
+        return source.tensor(f"{names.BERT_HEAD_NORM}.{kind}") / gain
     values = source.tensor(f"{names.hf_module(config.arch, module)}.{kind}")
-    if module.endswith(".positions"):
+    if tensor.role == "positions":
         values = values[names.POSITION_OFFSET[config.arch] :]
-    elif module.endswith((".k", ".v")) and config.key_heads < config.heads:
-        values = values.view(config.key_heads, config.heads // config.key_heads, -1)[:, 0].reshape(shape)
-    return values / scales.of(module, kind)
+    elif tensor.role in ("k", "v") and config.key_heads < config.heads:
+        grouped = values.view(config.key_heads, config.heads // config.key_heads, -1)
+        values = grouped[:, 0].reshape(tensor.shape)
+    return values / scales.of(tensor)
 
 
 def _check_bert_head(source: Source, spec: ModelSpec) -> None:
     """Ours has no dense layer, so only the head that an export makes up can be taken off again."""
     config = spec.config
-    last_norm = names.hf_module("encoder", f"encoder.layers.{config.layers - 1}.ffn_norm")
+    last_norm = names.hf_module("encoder", bert_last_norm(config))
     made_up = {f"{last_norm}.weight": 1, f"{names.BERT_HEAD_DENSE}.bias": bert_shift(config)}
     for name, value in (made_up | {f"{names.BERT_HEAD_DENSE}.weight": torch.eye(config.hidden)}).items():
         if not (source.tensor(name) == value).all():

@@ -14,6 +14,7 @@ from torch import Tensor
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.export.hf import names
 from megadeep.export.hf.folding import BUILT_IN_EPS
+from megadeep.export.hf.names import Module
 from megadeep.export.module import LoadedTransformer
 from megadeep.rules import Arch, Depth
 
@@ -53,31 +54,31 @@ class _Exported:
             x = self._norm(
                 self.activation(F.linear(x, *self._pair(names.BERT_HEAD_DENSE))), names.BERT_HEAD_NORM
             )
-        return x @ self._table("embed.tokens" if self.config["tie_word_embeddings"] else "head").float().T
+        return x @ self._table("tokens" if self.config["tie_word_embeddings"] else "head").float().T
 
     def _stack(self, tokens: Tensor, depth: Depth, memory: Tensor | None) -> Tensor:
         stack, places = depth.stack, torch.arange(len(tokens)) + names.POSITION_OFFSET[self.arch]
-        x = self._table("embed.tokens")[tokens].float() + self._table(f"{stack}.positions")[places]
+        x = self._table("tokens")[tokens].float() + self._table("positions", stack)[places]
         if self.arch != "decoder":
-            x = self._norm(x, names.hf_module(self.arch, f"{stack}.embed_norm"))
+            x = self._norm(x, self._name(Module("embed_norm", stack)))
         for layer in range(depth.layers):
-            for role in ("attn", "ffn") if memory is None else ("attn", "cross", "ffn"):
-                name = f"{stack}.layers.{layer}.{role}"
-                norm = names.hf_module(self.arch, f"{name}_norm")
-                x = x + self._branch(self._norm(x, norm) if self.norms_first else x, name, memory)
+            for sublayer in ("attn", "ffn") if memory is None else ("attn", "cross", "ffn"):
+                place = Module("stream_norm", stack, layer, sublayer)
+                norm = self._name(place)
+                x = x + self._branch(self._norm(x, norm) if self.norms_first else x, place, memory)
                 x = x if self.norms_first else self._norm(x, norm)
-        return self._norm(x, names.hf_module(self.arch, f"{stack}.final_norm")) if self.norms_first else x
+        return self._norm(x, self._name(Module("final_norm", stack))) if self.norms_first else x
 
-    def _branch(self, x: Tensor, name: str, memory: Tensor | None) -> Tensor:
-        def linear(x: Tensor, part: str) -> Tensor:
-            return F.linear(x, *self._pair(names.hf_module(self.arch, f"{name}.{part}")))
+    def _branch(self, x: Tensor, place: Module, memory: Tensor | None) -> Tensor:
+        def linear(x: Tensor, role: str) -> Tensor:
+            return F.linear(x, *self._pair(self._name(place._replace(role=role))))
 
-        if name.endswith("ffn"):
+        if place.sublayer == "ffn":
             return linear(self.activation(linear(x, "up")), "down")
-        read = memory if memory is not None and name.endswith("cross") else x
+        read = memory if memory is not None and place.sublayer == "cross" else x
         parts = linear(x, "q"), linear(read, "k"), linear(read, "v")
         q, k, v = (part.unflatten(1, (self.heads, -1)).transpose(0, 1) for part in parts)
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=name.startswith("decoder") and read is x)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=place.stack == "decoder" and read is x)
         return linear(out.transpose(0, 1).flatten(1), "out")
 
     def _norm(self, x: Tensor, module: str) -> Tensor:
@@ -88,5 +89,8 @@ class _Exported:
     def _pair(self, module: str) -> tuple[Tensor, Tensor]:
         return self.tensors[f"{module}.weight"].float(), self.tensors[f"{module}.bias"].float()
 
-    def _table(self, ours: str) -> Tensor:
-        return self.tensors[f"{names.hf_module(self.arch, ours)}.weight"]
+    def _table(self, role: str, stack: str | None = None) -> Tensor:
+        return self.tensors[f"{self._name(Module(role, stack))}.weight"]
+
+    def _name(self, module: Module) -> str:
+        return names.hf_module(self.arch, module)

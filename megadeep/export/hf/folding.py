@@ -15,9 +15,10 @@ from torch import Tensor
 
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.config.model import ModelConfig
+from megadeep.description.tensors import TensorSpec
 from megadeep.export.hf import names
 from megadeep.model.spec import ModelSpec
-from megadeep.rules import RULES
+from megadeep.parallel.shard import Shard
 
 BUILT_IN_EPS = 1e-5
 _GELU_IS_LINEAR_FROM = 6
@@ -39,15 +40,15 @@ def folds_embed_norm(config: ModelConfig, model_type: str) -> bool:
 
 def renamed(checkpoint: Checkpoint, model_type: str) -> dict[str, Recipe]:
     """Returns the tensors for a class that computes what our model does, so that only the names change."""
-    config = checkpoint.manifest.spec.config
-    ours = {name: _scaled(checkpoint, name, 1) for name in checkpoint.manifest.tensors}
+    spec = checkpoint.manifest.spec
+    config, ours = spec.config, {tensor: _scaled(checkpoint, tensor, 1) for tensor in spec.tensors()}
     if folds_embed_norm(config, model_type):  # With rotary positions, its result depends on the token alone.
-        table, gain = ours["embed.tokens.weight"], ours.pop("decoder.embed_norm.weight")
-        ours.setdefault("head.weight", table)
-        ours["embed.tokens.weight"] = table._replace(
+        table, gain = ours[spec.token_table], ours.pop(spec.entry_tensors(config.stacks[0])[0])
+        ours.setdefault(spec.head or TensorSpec("head.weight", table.shape, "head"), table)
+        ours[spec.token_table] = table._replace(
             make=lambda: F.rms_norm(table.make(), gain.shape, gain.make(), config.eps)
         )
-    found = {names.renamed(model_type, name, config.layers): recipe for name, recipe in ours.items()}
+    found = {names.renamed(model_type, tensor, config.layers): recipe for tensor, recipe in ours.items()}
     routers = range(config.layers) if model_type == "minimax" else ()  # Each has one expert to choose.
     return found | {names.ROUTER.format(layer): _filled((1, config.hidden), 0) for layer in routers}
 
@@ -56,16 +57,16 @@ def folded(checkpoint: Checkpoint) -> dict[str, Recipe]:
     spec = checkpoint.manifest.spec
     config, scales = spec.config, Scales(spec)
     found = {}
-    for name in checkpoint.manifest.tensors:
-        module, _, kind = name.rpartition(".")
-        recipe = _scaled(checkpoint, name, scales.of(module, kind))
-        if module.endswith(".positions"):
+    for tensor in spec.tensors():
+        recipe = _scaled(checkpoint, tensor, scales.of(tensor))
+        if tensor.role == "positions":
             recipe = _with_rows_before(recipe, names.POSITION_OFFSET[config.arch])
-        elif module.endswith((".k", ".v")):
+        elif tensor.role in ("k", "v"):
             recipe = _one_for_each_query_head(recipe, config)
-        found[f"{names.hf_module(config.arch, module)}.{kind}"] = recipe
-        if not config.bias and (".layers." in module or module.endswith("_norm")):
-            found[f"{names.hf_module(config.arch, module)}.bias"] = _filled(recipe.shape[:1], 0)
+        module = names.hf_module(config.arch, names.Module.of(tensor))
+        found[f"{module}.{names.suffix(tensor)}"] = recipe
+        if not config.bias and (tensor.layer is not None or tensor.kind == "gain"):
+            found[f"{module}.bias"] = _filled(recipe.shape[:1], 0)
     if config.arch == "encoder":
         return found | _bert_extras(checkpoint, spec)
     if config.arch == "encoder-decoder" and not config.tie_embeddings:  # BART unties all of them at once.
@@ -81,27 +82,24 @@ class Scales:
         self.depths = {str(depth.stack): depth for depth in config.stacks}
         self.for_eps = math.sqrt(exported_eps(config) / config.eps)
 
-    def of(self, module: str, kind: str) -> float:
-        config, (stack, *path) = self.config, module.split(".")
-        if module == "head":
+    def of(self, tensor: TensorSpec) -> float:
+        role, stack = tensor.role, str(tensor.stack)
+        if role == "head":
             return 1.0
-        if module == "embed.tokens" or path == ["positions"]:
+        if role in ("tokens", "positions"):
             return self._embeddings
-        if path == ["embed_norm"]:
-            return self._stream(stack, 0)
-        if path == ["final_norm"]:
-            return self._output(stack)
-        role, part = path[2].removesuffix("_norm"), path[-1]
-        roles = ["attn", "cross", "ffn"] if self.depths[stack].has_cross_attention else ["attn", "ffn"]
-        sublayer = int(path[1]) * len(roles) + roles.index(role)
-        if part in ("out", "down"):
+        if tensor.layer is None:
+            return self._stream(stack, 0) if role == "embed_norm" else self._output(stack)
+        order = [each.branch.name for each in self.spec.layer(self.depths[stack], tensor.layer).sublayers]
+        sublayer = tensor.layer * len(order) + order.index(str(tensor.sublayer))
+        if role in ("out", "down"):
             return self._sum(stack, sublayer)
-        if RULES[config.residual].input_norm:
+        if self.spec.rule.input_norm:
             return 1.0
-        if part.endswith("_norm"):
+        if role == "stream_norm":
             last = sublayer == self.depths[stack].sublayers - 1
             return self._output(stack) if last else self._stream(stack, sublayer + 1)
-        reads_stream = kind == "weight" and (role, part) not in (("cross", "k"), ("cross", "v"))
+        reads_stream = tensor.kind == "matrix" and not (tensor.sublayer == "cross" and role in ("k", "v"))
         return 1 / self._stream(stack, sublayer) if reads_stream else 1.0
 
     def _sum(self, stack: str, sublayer: int) -> float:
@@ -141,6 +139,10 @@ def bert_head(spec: ModelSpec) -> BertHead:
     return BertHead(math.sqrt(eps / (1 + eps)), math.sqrt(1 + eps))
 
 
+def bert_last_norm(config: ModelConfig) -> names.Module:
+    return names.Module("stream_norm", "encoder", config.layers - 1, "ffn")
+
+
 def bert_shift(config: ModelConfig) -> int:
     return 8 * math.ceil((_GELU_IS_LINEAR_FROM + math.sqrt(config.hidden)) / 8)  # whole in bf16 too
 
@@ -153,23 +155,26 @@ def _bert_extras(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Recipe]:
     """
     config = spec.config
     hidden, ids = (config.hidden,), (spec.vocabulary.size,)
-    ours = f"encoder.layers.{config.layers - 1}.ffn_norm"
+    ours = bert_last_norm(config)
     last_norm = names.hf_module("encoder", ours)
+    tensors = spec.layer_tensors(config.stacks[0], config.layers - 1)
+    gain, *bias = (tensor for tensor in tensors if names.Module.of(tensor) == ours)
     biases = ["cls.predictions.bias", *["cls.predictions.decoder.bias"] * (not config.tie_embeddings)]
-    norm_bias = _scaled(checkpoint, f"{ours}.bias", 1) if config.bias else _filled(hidden, 0)
+    norm_bias = _scaled(checkpoint, bias[0], 1) if bias else _filled(hidden, 0)
     return dict.fromkeys(biases, _filled(ids, 0)) | {
         f"{names.BERT_TYPES}.weight": _filled((2, config.hidden), 0),
         f"{last_norm}.weight": _filled(hidden, 1),
         f"{last_norm}.bias": _filled(hidden, 0),
         f"{names.BERT_HEAD_DENSE}.weight": Recipe(2 * hidden, partial(torch.eye, config.hidden)),
         f"{names.BERT_HEAD_DENSE}.bias": _filled(hidden, bert_shift(config)),
-        f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, f"{ours}.weight", bert_head(spec).gain),
+        f"{names.BERT_HEAD_NORM}.weight": _scaled(checkpoint, gain, bert_head(spec).gain),
         f"{names.BERT_HEAD_NORM}.bias": norm_bias,
     }
 
 
-def _scaled(checkpoint: Checkpoint, name: str, factor: float) -> Recipe:
-    return Recipe(checkpoint.manifest.tensors[name].shape, lambda: checkpoint.whole_tensor(name).mul_(factor))
+def _scaled(checkpoint: Checkpoint, tensor: TensorSpec, factor: float) -> Recipe:
+    checkpoint.record_of(Shard.of(tensor))
+    return Recipe(tensor.shape, lambda: checkpoint.whole_tensor(tensor.name).mul_(factor))
 
 
 def _filled(shape: tuple[int, ...], value: float) -> Recipe:

@@ -1,6 +1,36 @@
 """What Hugging Face's classes call the parts of a model."""
 
+from typing import NamedTuple, Self
+
+from megadeep.description.tensors import TensorSpec
 from megadeep.rules import Arch
+
+LAYER_NORMS = ("stream_norm", "input_norm")  # A stock class has only one of them for each sublayer.
+
+
+class Module(NamedTuple):
+    """The place of a weight and its bias in our model."""
+
+    role: str
+    stack: str | None = None
+    layer: int | None = None
+    sublayer: str | None = None
+
+    @classmethod
+    def of(cls, tensor: TensorSpec) -> Self:
+        return cls(tensor.role, tensor.stack, tensor.layer, tensor.sublayer)
+
+    @property
+    def key(self) -> str:
+        """Its key in the tables of names."""
+        if self.role in LAYER_NORMS:
+            return f"{self.sublayer}_norm"
+        return ".".join(filter(None, (self.sublayer or self.stack, self.role)))
+
+
+def suffix(tensor: TensorSpec) -> str:
+    return "bias" if tensor.kind == "bias" else "weight"
+
 
 _ATTENTION = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "out": "out_proj"}
 _OPT_AND_BART_LAYER = {
@@ -24,18 +54,18 @@ _BERT_LAYER = {
 }
 _OUTSIDE_LAYERS = {
     "decoder": {
-        "embed.tokens": "model.decoder.embed_tokens",
+        "tokens": "model.decoder.embed_tokens",
         "decoder.positions": "model.decoder.embed_positions",
         "decoder.final_norm": "model.decoder.final_layer_norm",
         "head": "lm_head",
     },
     "encoder": {
-        "embed.tokens": "bert.embeddings.word_embeddings",
+        "tokens": "bert.embeddings.word_embeddings",
         "encoder.positions": "bert.embeddings.position_embeddings",
         "encoder.embed_norm": "bert.embeddings.LayerNorm",
         "head": "cls.predictions.decoder",
     },
-    "encoder-decoder": {"embed.tokens": "model.shared", "head": "lm_head"}
+    "encoder-decoder": {"tokens": "model.shared", "head": "lm_head"}
     | {
         f"{stack}.{ours}": f"model.{stack}.{theirs}"
         for stack in ("encoder", "decoder")
@@ -51,14 +81,13 @@ BERT_HEAD_DENSE, BERT_HEAD_NORM = "cls.predictions.transform.dense", "cls.predic
 POSITION_OFFSET = {"decoder": 2, "encoder": 0, "encoder-decoder": 2}
 
 
-def hf_module(arch: Arch, ours: str) -> str:
-    """Returns OPT's, BERT's or BART's name for `ours`, a tensor's name without `.weight` or `.bias`."""
-    if ours in _OUTSIDE_LAYERS[arch]:
-        return _OUTSIDE_LAYERS[arch][ours]
-    stack, _, number, part = ours.split(".", 3)
+def hf_module(arch: Arch, ours: Module) -> str:
+    """Returns OPT's, BERT's or BART's name for one of our modules."""
+    if ours.layer is None:
+        return _OUTSIDE_LAYERS[arch][ours.key]
     if arch == "encoder":
-        return f"bert.encoder.layer.{number}.{_BERT_LAYER[part]}"
-    return f"model.{stack}.layers.{number}.{_OPT_AND_BART_LAYER[part]}"
+        return f"bert.encoder.layer.{ours.layer}.{_BERT_LAYER[ours.key]}"
+    return f"model.{ours.stack}.layers.{ours.layer}.{_OPT_AND_BART_LAYER[ours.key]}"
 
 
 _LLAMA_LAYER = {
@@ -73,7 +102,7 @@ _MINIMAX_LAYER = _LLAMA_LAYER | {
     "attn_norm": "post_attention_layernorm",
 }
 _OUTSIDE_LLAMAS_LAYERS = {
-    "embed.tokens": "model.embed_tokens",
+    "tokens": "model.embed_tokens",
     "decoder.embed_norm": "model.layers.0.input_layernorm",
     "decoder.final_norm": "model.norm",
     "head": "lm_head",
@@ -81,19 +110,17 @@ _OUTSIDE_LLAMAS_LAYERS = {
 ROUTER = "model.layers.{}.block_sparse_moe.gate.weight"
 
 
-def renamed(model_type: str, ours: str, layers: int) -> str:
+def renamed(model_type: str, tensor: TensorSpec, layers: int) -> str:
     """A tensor's name in the Llama family, in MiniMax, or in our own modelling file."""
-    module, _, kind = ours.rpartition(".")
     if model_type == "megadeep":
-        return ours
-    if module in _OUTSIDE_LLAMAS_LAYERS:
-        return f"{_OUTSIDE_LLAMAS_LAYERS[module]}.{kind}"
-    _, _, number, part = module.split(".", 3)
-    if model_type == "minimax" and part == "ffn_norm":  # It has each norm before the next sublayer.
-        following = int(number) + 1
+        return tensor.name
+    key, kind = Module.of(tensor).key, suffix(tensor)
+    if tensor.layer is None:
+        return f"{_OUTSIDE_LLAMAS_LAYERS[key]}.{kind}"
+    if model_type == "minimax" and key == "ffn_norm":  # It has each norm before the next sublayer.
+        following = tensor.layer + 1
         return (
             f"model.layers.{following}.input_layernorm.{kind}" if following < layers else f"model.norm.{kind}"
         )
-    return (
-        f"model.layers.{number}.{(_MINIMAX_LAYER if model_type == 'minimax' else _LLAMA_LAYER)[part]}.{kind}"
-    )
+    table = _MINIMAX_LAYER if model_type == "minimax" else _LLAMA_LAYER
+    return f"model.layers.{tensor.layer}.{table[key]}.{kind}"

@@ -95,10 +95,7 @@ def _custom(spec: ModelSpec) -> dict[str, Any]:
         "is_encoder_decoder": bool(config.encoder_layers),
         "decoder_start_token_id": spec.vocabulary.end_id if config.encoder_layers else None,
         "alpha": {depth.stack: spec.constants_of(depth).alpha for depth in config.stacks},
-        **{
-            name: getattr(RULES[config.residual], name)
-            for name in ("stream_norm", "input_norm", "gentle_first_layer")
-        },
+        **{name: getattr(spec.rule, name) for name in ("stream_norm", "input_norm", "gentle_first_layer")},
         **config.model_dump(include={"activation", "norm", "bias", "qk_norm"}),
         "norm_eps": config.eps,
         "embed_norm": config.has_embed_norm,

@@ -68,7 +68,7 @@ class SpikeRecovery(Callback):
         if trainer.step < trainer.last_step:
             if watch.harmed:
                 trainer.warn(f"the model has not recovered from a spike; {self._way_back(trainer)}")
-        elif watch.is_wrecked(fixed, lambda: self._next_loss(trainer)):
+        elif watch.has_diverged(fixed, lambda: self._next_loss(trainer)):
             risen = f"its loss on a fixed batch has risen from {watch.lowest_fixed:.3g} to {fixed:.3g}"
             self._fail(trainer, f"the model has diverged at the end of the run, as {risen}", _ADVICE)
 
