@@ -28,6 +28,8 @@ def assert_same_run(split, single, precision="fp32"):
             torch.cat([run.gradients[n].flatten() for n in single.gradients]) for run in (split, single)
         )
         assert (found - want).norm() <= tolerance * want.norm()
+        # A small tensor's gradient is noisier than the whole, but none may be missing or doubled.
+        assert_same_gradients(split.gradients, single.gradients, 0.25)
     for key in ("loss", "grad_norm"):
         torch.testing.assert_close(split.column(key), single.column(key), rtol=tolerance, atol=0)
     signals = [lines(run.folder / "layers.jsonl") for run in (split, single)]

@@ -27,8 +27,8 @@ def maybe(*choices):
     return [*choices, *[{}] * len(choices)]
 
 
-def phase(**settings):
-    return {"phases": [{"after_step": 1 + len(settings), "set": settings}]}
+def phase(after_step, settings):
+    return {"phases": [{"after_step": after_step, "set": settings}]}
 
 
 FEATURES = [
@@ -60,12 +60,12 @@ FEATURES = [
     maybe({"optimizer.schedule": f"{__name__}:steps_down"}, {"optimizer.schedule": "wsd"}),
     maybe({"optimizer.base_hidden": 16}),
     maybe({"optimizer.groups": [{"match": "*.layers.1.*", "lr_scale": 0.3, "weight_decay": 0.5}]}),
-    maybe(*either("train.freeze", ["embed.*", "*.layers.0.*"], ["*.layers.[12].attn.[kv]*", "*.3.ffn*"])),
+    maybe(*either("train.freeze", ["embed.*", "*.layers.0.*"], ["*.layers.[12].attn.[ko]*", "*.3.ffn*"])),
     maybe({"run.kernels": "torch"}),
     maybe(
-        phase(**{"train.global_batch": 16}),
-        phase(**{"train.freeze": ["*.layers.2.*"]}),
-        phase(**{"model.dropout": 0.0, "optimizer.lr": 1e-3}),
+        phase(3, {"train.global_batch": 16}),
+        phase(3, {"train.freeze": ["*.layers.2.*"]}),
+        phase(2, {"model.dropout": 0.0, "optimizer.lr": 1e-3}),
     ),
 ]
 
@@ -126,10 +126,15 @@ def assert_same_steps(split, single, steps):
             assert different.sum() <= bool(change) * (1 + want.numel() // 100), name
 
 
-SEEDS = range(24)
+def record_only_the_first_phase(trainer):
+    trainer.record = lambda loop: None
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS[1:])])
+SEEDS = range(90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_config_trains_alike_on_two_layouts_and_in_one_process(tmp_path, seed):
     settings, (first, second) = draw_config(seed)
     print(settings, first, second, sep="\n")
@@ -137,9 +142,10 @@ def test_any_config_trains_alike_on_two_layouts_and_in_one_process(tmp_path, see
     split = train(tmp_path / "split", settings, first, half)
     assert_same_steps(split, train(tmp_path / "one", settings, half), slice(2))
     shutil.copytree(split.folder, tmp_path / "copy")
-    resumed = train(split.folder, settings, second)
+    resumed = train(split.folder, settings, second, before=record_only_the_first_phase)
     assert_same_bits({name: resumed.first[name] for name in split.parameters}, split.parameters)
-    assert_same_steps(resumed, train(tmp_path / "copy", settings), slice(2, 4))
+    single = train(tmp_path / "copy", settings, before=record_only_the_first_phase)
+    assert_same_steps(resumed, single, slice(2, 4))
 
 
 def test_the_seeds_draw_every_feature():
