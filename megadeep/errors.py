@@ -10,13 +10,13 @@ class ReportedError(Exception):
 
 
 class UserError(ReportedError):
-    """A mistake in the user's input. The message names the key, or the file and line."""
+    """Raised for a mistake in the user's input. The message names the key, or the file and line."""
 
     exit_status = 2
 
 
 class RunError(ReportedError):
-    """A run failed for a cause outside the program, such as a full disk."""
+    """Raised when a run fails for a cause outside the program, such as a full disk."""
 
 
 class MirrorUnavailable(RunError):

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """For work that makes many objects and few cycles. Threads may overlap in it."""
+    """Pauses the garbage collector, for work that makes many objects and few cycles.
+
+    Several threads may use it at once.
+    """
     if not gc.isenabled():
         yield
         return

@@ -96,7 +96,7 @@ def by_width(ratio: float, muon: bool) -> Multipliers:
 
 
 def with_same_decay(lr: float, eps: float = 1.0) -> Multipliers:
-    """A step shrinks weights by lr × decay, so all of them forget over the same number of steps."""
+    """Adjusts the weight decay so that lr × decay, by which a step shrinks weights, is the same for all."""
     return Multipliers(lr, eps, 1 / lr)
 
 

@@ -122,9 +122,12 @@ def stack_depths(arch: str, layers: int, encoder_layers: int = 0) -> list[Depth]
 def deepnorm_constants(
     arch: str = "decoder", layers: int = 0, encoder_layers: int = 0, rule: str = "deepnorm"
 ) -> dict[str, Constants]:
-    """α and β for each stack ("encoder", "decoder") of a model.
+    """Returns DeepNorm's constants for a model of this depth, as a dict from stack to `(alpha, beta)`.
 
-    `layers` counts the only stack, or the decoder of an encoder-decoder, over the whole model.
+    The stacks are "encoder" and "decoder". α weights the skip connection, and β scales the initial weights.
+    `arch`, `layers` and `encoder_layers` are as in the `model` section, and `rule` is a built-in value of
+    `model.residual`. So `layers` counts the only stack, or an encoder-decoder's decoder, over all pipeline
+    stages.
     """
     constants = find_rule(rule).constants
     return {depth.stack: constants(depth) for depth in stack_depths(arch, layers, encoder_layers)}

@@ -1,4 +1,4 @@
-"""Text for people."""
+"""Helpers that format text for the screen and the logs."""
 
 import re
 
@@ -8,12 +8,12 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]+")
 
 
 def printable(text: str) -> str:
-    """Control characters in a user's file or path must not steer the terminal."""
+    """Escapes control characters, so that a user's file or path cannot steer the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def without_credentials(text: str) -> str:
-    """With the password and the query of each URL in it blanked."""
+    """Blanks the password and the query of each URL in the text."""
     return _QUERY.sub(r"\1?…", _PASSWORD.sub("://…@", text))
 
 

@@ -13,7 +13,10 @@ _CGROUP_FILES = {
 
 
 def available_bytes() -> int:
-    """Slurm and containers limit a job by cgroup, far below what the machine has free."""
+    """Returns how much more host memory this job may take.
+
+    Slurm and containers limit a job by cgroup, far below what the machine has free.
+    """
     return min(
         [psutil.virtual_memory().available, *cgroup_room(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
     )

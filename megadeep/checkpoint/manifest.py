@@ -103,7 +103,7 @@ class TensorRecord(_Record):
         return math.prod(self.shape)
 
     def described(self, name: str) -> TensorSpec:
-        """With only what it takes to read and write it."""
+        """Returns a `TensorSpec` with only what is needed to read and write this tensor."""
         return TensorSpec(name, self.shape, split="columns" if self.order == "columns" else None)
 
 
@@ -138,7 +138,7 @@ class Override(_Record):
 
 
 class History(_Record):
-    """What a run has been told so far, from which a later start tells what is new."""
+    """The settings that a run has been given so far. A later start compares its own with them."""
 
     given: dict[str, Any] = Field(default_factory=dict)  # the latest start's config, with all its phases
     overrides: dict[str, Override] = Field(default_factory=dict)
@@ -190,7 +190,7 @@ class RunRecord(_Record):
 
     @property
     def traits(self) -> OptimizerTraits:
-        """Those of the run's optimizer."""
+        """The traits of the run's optimizer, such as the names of its state."""
         return self.own_optimizer or BUILT_IN[self.config["optimizer"]["name"]]
 
     def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
@@ -273,7 +273,10 @@ class Manifest(Progress, RunRecord):
         return sum(tensor.numel for tensor in self.tensors.values())
 
     def missed_updates_in(self, spec: ModelSpec) -> dict[str, int]:
-        """For a run that continues from here with `spec`. A tensor with no stored state begins one now."""
+        """Returns how many updates each tensor's optimizer state has missed, for a run that resumes here.
+
+        Only tensors that train under `spec` count. One with no stored state has missed all updates so far.
+        """
         stateless = {name: self.updates for name, tensor in self.tensors.items() if tensor.optimizer is None}
         if not self.updates or not (missed := self.missed_updates | stateless):
             return {}
@@ -292,7 +295,7 @@ class Manifest(Progress, RunRecord):
 
 
 class Inventory(_Record):
-    """Whose a checkpoint is, and which files make it up."""
+    """The run that a checkpoint belongs to, and the files that make it up."""
 
     run_id: str
     checkpoint_id: str
@@ -305,7 +308,10 @@ def folder_name(step: int) -> str:
 
 
 def inventory(folder: Location) -> Inventory | None:
-    """None if the folder has no manifest that says so much. It is far quicker than `read_manifest`."""
+    """Reads a checkpoint's ids and file sizes, far more quickly than `read_manifest`.
+
+    Returns None if the folder has no manifest that holds them.
+    """
     try:
         content = json.loads(raw := (folder / MANIFEST).read_bytes())
         run_id, checkpoint_id = upgrade.ids_of(content)
@@ -399,7 +405,10 @@ def _place(error: Mapping[str, Any]) -> str:
 def _from_another_version(
     path: Location, content: dict[str, Any], section: str, error: Mapping[str, Any]
 ) -> UserError:
-    """Its checksum holds, so it is no damage, and must not be set aside."""
+    """Returns the error for a manifest that is intact, but that this version does not accept.
+
+    Its checksum is right, so the checkpoint must not be set aside as damaged.
+    """
     problem = "is unknown here" if error["type"] in _UNKNOWN_KEY else f"is not accepted here: {error['msg']}"
     return UserError(
         f"{path} is whole, but its {section}{_place(error)} {problem}. It was written by megadeep "

@@ -57,7 +57,10 @@ class RankFile:
         return self._copy is not None
 
     def reserve_copy(self) -> None:
-        """Touching fresh pages takes ten times as long as copying into them, so it is done once, ahead."""
+        """Allocates and touches the memory for the copy ahead of the first save.
+
+        Touching fresh pages takes ten times as long as copying into them.
+        """
         self._copy = [{kind: _host_blocks(flat) for kind, (flat,) in state.items()} for state in self.live]
 
     def snapshot(self) -> State:
@@ -111,7 +114,10 @@ class RankFile:
 
 
 def _host_blocks(flat: Tensor) -> list[Tensor]:
-    """Room for a copy. A GPU's is pinned, in powers of two, to which PyTorch would round each block up."""
+    """Allocates host memory for a copy of the state.
+
+    For a GPU it is pinned, and comes in powers of two, because PyTorch would round each block up to one.
+    """
     if flat.is_cpu:
         return [torch.from_numpy(np.full(len(flat), 0, np.float32))]
     sizes = [1 << bit for bit in reversed(range(len(flat).bit_length())) if len(flat) >> bit & 1]

@@ -56,7 +56,7 @@ class Checkpoint:
             out.copy_(flat[torch.arange(shard.span.start, shard.span.stop) % len(flat)])
 
     def read_weights_of_another_model(self, weights: Iterable[tuple[Shard, Tensor]]) -> None:
-        """As `read`, but a matrix may be stored by columns where it is wanted by rows, or the reverse."""
+        """Reads weights like `read`, but transposes a matrix that is stored in the other memory order."""
         alike = []
         for shard, out in weights:
             if (self.manifest.tensors[shard.name].order == "columns") == shard.column_major:
@@ -103,7 +103,7 @@ class Checkpoint:
         return b"".join(map(bytes, self._blocks(TOKENIZER))) if TOKENIZER in self.manifest.files else None
 
     def tokenizer(self) -> Tokenizer | None:
-        """None if the run's data came without one."""
+        """Returns the run's tokenizer, or None if its data came without one."""
         definition = self.tokenizer_definition()
         text = None if definition is None else definition.decode()
         return restore_tokenizer(TokenizerRecord(**self.manifest.tokenizer, definition=text))

@@ -18,7 +18,11 @@ HEADER = "# The settings of this run's latest start. `megadeep train` accepts th
 
 
 def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
-    """Reads a YAML file or a shipped config, applies `section.key=value` overrides, and checks the result."""
+    """Reads a config, applies overrides, and returns the checked settings for `Trainer`.
+
+    `name` is a YAML file or a shipped config such as "tiny". `overrides` is a list of strings as on the
+    command line, such as `["model.layers=48"]`. A mistake raises `UserError`.
+    """
     if isinstance(overrides, str):
         raise TypeError(f"overrides must be a list, such as [{overrides!r}]")
     *bases, last = read_chain(os.fspath(name))
@@ -30,7 +34,7 @@ def config_text(config: Config) -> str:
 
 
 def _as_of_today(file: ConfigFile, is_base: bool = False) -> ConfigFile:
-    """A file that a run wrote, in today's format and with the paths of the folder in which it lies now."""
+    """Upgrades a config file that a run wrote, and points its paths at the folder that holds it now."""
     if not file.text.startswith(HEADER.rstrip()):
         return file
     path = Path(os.path.abspath(file.path))
@@ -50,7 +54,7 @@ def _as_of_today(file: ConfigFile, is_base: bool = False) -> ConfigFile:
 
 
 def _relocated(value: Any, old: str, new: str) -> Any:
-    """With each path into the `old` folder led to the `new` one, unless its file has stayed behind."""
+    """Redirects each path inside the `old` folder to the `new` one, unless its file stayed behind."""
     if isinstance(value, dict):
         return {key: _relocated(each, old, new) for key, each in value.items()}
     if isinstance(value, list):

@@ -81,7 +81,10 @@ def manifest(content: Json, checksum: str, read: Read) -> Json:
 
 
 def _traces(model: ModelConfig, tensors: Json) -> Traces:
-    """A user's tensors had no roles, and one that was stored flat trained as a vector. The run keeps that."""
+    """Builds traces of a user's classes for a checkpoint that stored none.
+
+    Its tensors had no roles, and one that was stored flat trained as a vector. The run keeps that.
+    """
     branches = {}
     for sublayer in model.own_branches:
         prefix = f"{model.stacks[0].stack}.layers.0.{sublayer}."
@@ -121,7 +124,10 @@ def run_config(settings: Json, read: Read) -> Json:
 
 
 def identity(read: Read) -> Identity | None:
-    """That of a run folder or mirror that has no record of it. None if no earlier release wrote there."""
+    """Works out the identity of a run folder or mirror that has no record of it.
+
+    Returns None if no earlier release wrote there.
+    """
     settings, marks = _settings(read), read("mirror-id").decode(errors="replace").split()
     if not (marks or _events(read)):
         return None
@@ -175,7 +181,10 @@ def data_position(saved_data: Json, saved_config: Json, tasks: Sequence["Task"])
 
 
 def first_sample(step: int, events: Iterable[Json], saved_step: int, samples: int, batch: int) -> int:
-    """For a step that was logged without one. It follows from the step, if nothing ever moved the data."""
+    """Works out the first sample of a step that was logged without it.
+
+    That is possible only if the run never rolled back, or changed its data, seed or batch size.
+    """
     keys = ("data.", "run.seed", "train.global_batch")
     moved = any(
         event.get("event") == "rollback"

@@ -29,7 +29,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 
 def add_trust_code(parser: argparse.ArgumentParser) -> None:
-    what = "allow the layers and callbacks that the checkpoint names to be imported"
+    what = "allow importing the custom classes and functions that the model's settings name"
     parser.add_argument("--trust-code", action="store_true", help=f"{what}, which runs their code")
 
 

@@ -102,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prompts(args: argparse.Namespace) -> tuple[list["Prompt"], list["Prompt"]]:
-    """As they were given, and as the model gets them."""
+    """Returns the prompts twice: as the user gave them, and as the model gets them."""
     from megadeep.data.examples.records import Chat
     from megadeep.inference.prompts import read_prompts
 
@@ -120,7 +120,7 @@ def _prompts(args: argparse.Namespace) -> tuple[list["Prompt"], list["Prompt"]]:
 
 
 def _answers(writer: "TextGenerator", args: argparse.Namespace) -> Iterator[tuple[Iterator[str], list[int]]]:
-    """For each prompt: its text as it comes, and its ids, which are complete once that is read."""
+    """Yields each prompt's answer as a stream of text, and a list of ids that fills as it is read."""
     from megadeep.inference.generation import pieces_of_text
     from megadeep.inference.sampling import Sampling
 

@@ -60,7 +60,7 @@ def run(path: str, step: int, *, as_json: bool) -> None:
 
 
 def _records(path: "Location") -> Iterator[Record]:
-    """A line that a crash left unfinished is passed over."""
+    """Reads a JSONL log, and skips a line that a crash left unfinished."""
     try:
         with path.open("rb") as lines:
             for line in lines:

@@ -12,7 +12,7 @@ def warn(text: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    """A number that is not finite becomes null."""
+    """Prints JSON, with null for each number that is not finite."""
     print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
-    """So that a job that its scheduler ends still removes its partial files."""
+    """Turns SIGTERM into `SystemExit`, so that a job that its scheduler ends removes its partial files."""
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         yield

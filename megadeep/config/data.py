@@ -123,8 +123,9 @@ class DataConfig(Section):
     )
     valid: SerializeAsAny[Annotated[float | Location | NamedSets, PlainValidator(_validate_valid)]] = Field(
         default=0.01,
-        description="The validation data: the share to set aside at the end of each training source or shard "
-        "(0: none), the path of separate data, or named sets: `{sets: {NAME: PATH, …}, share}`.",
+        description="The validation data. A number is the share to set aside at the end of each training "
+        "source or shard, and 0 sets none aside. A path names separate data. Several named sets are given as "
+        "`{sets: {NAME: PATH, …}, share}`.",
     )
     valid_samples: Positive | None = Field(
         default=1024,
@@ -132,8 +133,9 @@ class DataConfig(Section):
     )
     tokenizer: Annotated[str, AfterValidator(resolve_tokenizer)] = Field(
         default=BYTE_TOKENIZER,
-        description="`bytes` (ids 0-255, 256 end and start, 257 pad, 258 mask), a tokenizer.json, "
-        "a vocab.json with its merges beside it, or a Hugging Face name or folder.",
+        description="`bytes`, a tokenizer.json, a vocab.json with its merges beside it, or a Hugging Face "
+        "name or folder. Under `bytes`, ids 0-255 are the bytes, 256 starts and ends a document, 257 is "
+        "padding and 258 is the mask.",
     )
     chat_template: UserPath | None = Field(
         default=None,
@@ -152,16 +154,18 @@ class DataConfig(Section):
     )
     key: Text = Field(
         default="text",
-        description="The JSON key or Parquet column that holds a document, in text that is not prepared. "
-        "Dots reach nested fields.",
+        description="The JSON key or Parquet column that holds a document, in files that have not been "
+        "through `megadeep prepare`. Dots reach nested fields.",
     )
     pair_keys: tuple[Text, Text] = Field(
         default=("source", "target"),
-        description="The JSON keys or Parquet columns that hold the two sides of a sentence pair, in text "
-        "that is not prepared. Dots reach nested fields.",
+        description="The JSON keys or Parquet columns that hold the two sides of a sentence pair, in files "
+        "that have not been through `megadeep prepare`. Dots reach nested fields.",
     )
     format: Literal["text", "jsonl", "parquet"] | None = Field(
-        default=None, description="The format of every text file that is not prepared. null: by its name."
+        default=None,
+        description="The format of all files that have not been through `megadeep prepare`. null: each "
+        "file's name decides.",
     )
     encoding: Text | None = Field(
         default=None,
@@ -169,8 +173,8 @@ class DataConfig(Section):
     )
     special_tokens: Literal["ids", "text"] = Field(
         default="ids",
-        description="What a special token that is spelt out in text that is not prepared, such as HTML's "
-        "`</s>`, becomes: its id, or ordinary text. The log counts those that became ids.",
+        description="How raw text that spells out a special token, such as HTML's `</s>`, is tokenised: as "
+        "that token's id (`ids`), or as ordinary text (`text`). The log counts those that became ids.",
     )
 
     @property

@@ -87,7 +87,7 @@ def learning_rate(model: ModelConfig, optimizer: OptimizerConfig) -> float:
 
 
 def warmup(model: ModelConfig, steps: int) -> int:
-    """As many steps as the model is wide, but at most a tenth of the run."""
+    """Returns the default warm-up: `model.hidden` steps, but at most a tenth of the run."""
     return min(model.hidden, steps // 10)
 
 

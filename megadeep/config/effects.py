@@ -1,4 +1,4 @@
-"""Settings that do nothing beside certain others. Whoever sets one is told so."""
+"""Refuses a setting that would have no effect, given the other settings."""
 
 from collections.abc import Callable, Sequence
 
@@ -37,7 +37,10 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
 
 
 def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:
-    """`key` is set in the first of `phases`. Zero, null and the default ask for nothing, so they pass."""
+    """Raises `UserError` if `key`, as the first of `phases` sets it, has no effect in any of them.
+
+    Zero, null and the key's default always pass.
+    """
     key = "optimizer.options" if key.startswith("optimizer.options.") else key
     if key not in _NEEDS:
         return

@@ -66,7 +66,7 @@ def _read(path: str) -> ConfigFile:
 
 
 def _text(path: str) -> str:
-    """From UTF-8, or from UTF-16 with a byte-order mark."""
+    """Reads a config file as UTF-8, or as UTF-16 if it has that byte-order mark."""
     try:
         with open(path, "rb") as file:
             raw = file.read(yaml_text.MAX_BYTES + 1)

@@ -135,7 +135,7 @@ def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def setting_of(key: str) -> str:
-    """`data.train` for `data.train.0.weight`."""
+    """Cuts a dotted key down to `section.key`: `data.train.0.weight` becomes `data.train`."""
     return ".".join(key.split(".")[:2])
 
 
@@ -162,7 +162,7 @@ def phase_configs(config: Config) -> list[Config]:
 
 
 def _with_resolved_phases(config: Config) -> Config:
-    """With each phase's values as its config holds them: paths are absolute, so they hold in any folder."""
+    """Replaces the values that each phase sets by their checked forms, in which paths are absolute."""
     phases = []
     for phase, own in zip(config.phases, phase_configs(config)[1:], strict=True):
         settings = own.sections()
@@ -183,7 +183,7 @@ def _refuse_idle_settings(config: Config, overridden: Collection[str]) -> None:
 
 
 def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """With one override applied."""
+    """Returns a copy of the settings with one override applied."""
     if found := re.fullmatch(r"phases\.(\d+)\.set\.(.+)", key):  # Its keys hold dots, and apply in order.
         phases, (number, own) = settings.get("phases"), (int(found[1]), found[2])
         if isinstance(phases, list) and number < len(phases) and isinstance(phases[number], dict):
@@ -198,7 +198,7 @@ def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
 
 
 def _displaced(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """Setting one of two alternatives, such as a length in steps or in tokens, clears the other."""
+    """Clears the alternative of the key that is being set, such as `train.tokens` for `train.steps`."""
     given = value if key == "train" and isinstance(value, dict) else {key.removeprefix("train."): value}
     for names in _ALTERNATIVES:
         train = settings.get("train")
@@ -262,7 +262,7 @@ def _explain(key: str, error: Mapping[str, Any]) -> str:
 
 
 def _advice(key: str, value: Any) -> str:
-    """For an unknown key: the known one that it nearly is, or else the keys that its place takes."""
+    """Returns a hint for an unknown key: the nearest known key, or else the keys that are valid there."""
     keys = [f"{name}.{field}" for name, section in sections().items() for field in section.model_fields]
     if key in keys:  # Written with a dot in the file.
         return "in a file, a key is indented under its section"

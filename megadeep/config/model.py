@@ -47,11 +47,13 @@ class RopeScaling(Section):
 class ModelConfig(Section):
     arch: Arch = Field("decoder", description="The model family.")
     layers: Positive = Field(
-        le=MAX_LAYERS, description="Layers of the only stack, or of the decoder, over all stages."
+        le=MAX_LAYERS,
+        description="The model's depth, over all pipeline stages. In an encoder-decoder, the decoder's "
+        "depth.",
     )
     encoder_layers: NonNegative = Field(0, le=MAX_LAYERS, description="Encoder layers of an encoder-decoder.")
     hidden: Positive = Field(description="The hidden dimension: the width of the residual stream.")
-    heads: Positive = Field(description="Attention heads.")
+    heads: Positive = Field(description="The number of attention heads.")
     kv_heads: Positive | None = Field(
         None, description="Key and value heads, for grouped-query attention; null: `model.heads`."
     )
@@ -59,7 +61,9 @@ class ModelConfig(Section):
         None, description="The width of a head; null: `model.hidden` / `model.heads`."
     )
     ffn_hidden: Positive | None = Field(None, description="Feed-forward width; null: from `model.ffn_ratio`.")
-    ffn_ratio: Number = Field(4.0, gt=0, le=1024, description="The feed-forward width over `model.hidden`.")
+    ffn_ratio: Number = Field(
+        4.0, gt=0, le=1024, description="The feed-forward width as a multiple of `model.hidden`."
+    )
     activation: Literal["gelu", "gelu-tanh", "relu", "swiglu"] = Field(
         "gelu", description="Feed-forward activation. gelu-tanh is GPT-2's approximation."
     )
@@ -69,19 +73,22 @@ class ModelConfig(Section):
     rope_base: Number = Field(10_000.0, gt=1, description="Base of the rotary wavelengths.")
     rope_scaling: RopeScaling | None = Field(
         None,
-        description="Stretches them for a [longer context](phases.md#a-longer-context): "
-        "`{type, factor, original_length}`, with type linear, yarn or llama3.",
+        description="Stretches the rotary wavelengths for a [longer context](phases.md#a-longer-context). "
+        "Give `{type, factor, original_length}`, where `type` is linear, yarn or llama3.",
     )
     norm: Literal["layernorm", "rmsnorm"] = Field(
         "layernorm", description="The kind of every norm in the model."
     )
     norm_eps: PositiveNumber | None = Field(
-        None, description="The norms' epsilon; null: the residual rule's own."
+        None, description="The norms' epsilon; null: the residual rule's default."
     )
-    bias: bool = Field(True, description="The projections and LayerNorms have biases; false: none do.")
-    qk_norm: bool = Field(False, description="A norm on each head's queries and keys, before RoPE.")
+    bias: bool = Field(True, description="Whether the linear layers and LayerNorms have biases.")
+    qk_norm: bool = Field(
+        False, description="Whether each head's queries and keys are normalised, before RoPE."
+    )
     embed_norm: bool | None = Field(
-        None, description="A norm on the embeddings; null: in every family but the decoder."
+        None,
+        description="Whether the embeddings are normalised; null: true, unless `model.arch` is `decoder`.",
     )
     residual: Annotated[str, AfterValidator(one_of_or_own(*RULES))] = Field(
         "deepnorm",
@@ -97,25 +104,31 @@ class ModelConfig(Section):
     )
     beta_placement: BetaPlacement = Field(
         "published",
-        description="The feed-forward's β: on each matrix, or as β² on `down` alone (`output`).",
+        description="Where β scales the feed-forward's initial weights. `published` scales each matrix by β, "
+        "and `output` scales only the last one (`down`), by β².",
     )
     init_std: PositiveNumber | None = Field(
         None,
-        description="Megatron-LM's initialisation in place of the rule's: normal with this deviation, which "
-        "`out` and `down` divide by √(2 × layers).",
+        description="If set, Megatron-LM's initialisation replaces the rule's. Weights are normal with this "
+        "standard deviation, divided by √(2 × layers) for the output projections `out` and `down`.",
     )
     dropout: Number = Field(
         0.0, ge=0, lt=1, description="Dropout probability, on the embeddings and on every branch's output."
     )
-    tie_embeddings: bool = Field(True, description="The head shares the token embedding's weight.")
+    tie_embeddings: bool = Field(
+        True, description="Whether the output head shares the token embedding's weight."
+    )
     vocab_size: Positive | None = Field(
         None, description="Token ids in the vocabulary; null: from the tokenizer or the data."
     )
     attend_across_documents: bool = Field(
-        True, description="Attention crosses the ends of documents in a packed sequence; false masks that."
+        True, description="Whether a token may attend to other documents that are packed into its sequence."
     )
     embedding_gradient: Number = Field(
-        1.0, ge=0, le=1, description="Factor on the gradient that reaches the token embedding from below."
+        1.0,
+        ge=0,
+        le=1,
+        description="A factor on the gradient that the first layer sends to the token embedding.",
     )
     attention_class: ClassName | None = Field(
         None, description="Your own self-attention module, as `package.module:Class`; null: the built-in one."
@@ -181,7 +194,7 @@ class ModelConfig(Section):
 
     @property
     def attention_width(self) -> int:
-        """Of all heads' queries together."""
+        """The width of all heads' queries together."""
         return self.heads * self.head_width
 
     @property
@@ -207,7 +220,10 @@ class ModelConfig(Section):
 
     @property
     def has_embed_norm(self) -> bool:
-        """By default as in BERT and BART, which those two families can then be exported to."""
+        """Whether the embeddings get a norm.
+
+        By default all families but the decoder do, so that they can be exported as BERT and BART.
+        """
         return self.arch != "decoder" if self.embed_norm is None else self.embed_norm
 
     @property

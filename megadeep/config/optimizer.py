@@ -51,7 +51,11 @@ class OptimizerConfig(Section):
         "`package.module:function`, where `function(step, steps)` is a factor on `lr`.",
     )
     decay_share: Number = Field(
-        0.1, gt=0, le=1, description="Under the wsd schedule, the last share of the run that decays."
+        0.1,
+        gt=0,
+        le=1,
+        description="Under the `wsd` schedule, the share of the run at its end in which the learning rate "
+        "decays.",
     )
     betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
     momentum: Decay = Field(0.95, description="Decay of Muon's Nesterov momentum.")
@@ -64,11 +68,14 @@ class OptimizerConfig(Section):
     )
     depth_scaling: Literal["derived", "none", "stored"] = Field(
         "derived",
-        description="Learning-rate multipliers for depth. derived: for each role, from α and β; none: one "
-        "rate, as published; stored: those in the checkpoint that the run goes on from.",
+        description="How each tensor's learning rate is [scaled for depth](scaling.md#settings). `derived` "
+        "computes a multiplier for each kind of tensor from α and β. `none` gives all tensors one rate, as "
+        "in the DeepNet paper. `stored` keeps the multipliers of the checkpoint that the run continues from.",
     )
     base_hidden: Positive | None = Field(
-        None, description="The `model.hidden` at which `lr` was tuned; null: this model's."
+        None,
+        description="The `model.hidden` at which `lr` was tuned. Each tensor's rate is [scaled from that "
+        "width](scaling.md#width) to this model's; null: no scaling for width.",
     )
     norm_rate: Factor | None = Field(
         None,
@@ -83,8 +90,8 @@ class OptimizerConfig(Section):
     )
     groups: tuple[RateGroup, ...] = Field(
         (),
-        description="Other rates for some tensors, as a list of `{match: GLOB, lr_scale: 1, weight_decay: "
-        "null}`. A tensor takes the last group that matches its whole name.",
+        description="Changes the learning rate or weight decay of some tensors. Give a list of `{match: "
+        "GLOB, lr_scale: 1, weight_decay: null}`. A tensor takes the last group that matches its full name.",
     )
 
     @property

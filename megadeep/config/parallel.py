@@ -29,9 +29,15 @@ class ParallelConfig(Section):
     schedule: ScheduleName = Field(
         "1f1b", description="[Pipeline schedule](pipelines.md). All but 1f1b shrink the bubble."
     )
-    chunks: Positive = Field(2, description="Stages on each pipeline rank under interleaved and zero-bubble.")
+    chunks: Positive = Field(
+        2,
+        description="The stages that each pipeline rank holds under the `interleaved` and `zero-bubble` "
+        "schedules, like Megatron-LM's virtual stages.",
+    )
     overlap: bool = Field(
-        True, description="Hide the data ranks' reduce-scatter and all-gather behind the passes."
+        True,
+        description="Overlap the data-parallel reduce-scatter with the backward pass, and the all-gather "
+        "with the forward pass.",
     )
     recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
         "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."

@@ -16,7 +16,7 @@ _SETTLED = {
 class PhaseConfig(Section):
     after_step: NonNegative | None = Field(None, description="The phase begins once this step is done.")
     after_tokens: NonNegative | None = Field(
-        None, description="In place of `after_step`: it begins once so many tokens are read."
+        None, description="The phase begins once this many tokens are read. Give this or `after_step`."
     )
     set: dict[str, Any] = Field(
         min_length=1, description="Dotted keys and their new values, which hold in later phases too."
@@ -25,7 +25,7 @@ class PhaseConfig(Section):
     @field_validator("set")
     @classmethod
     def _dotted(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """A whole section stands for its keys."""
+        """Turns a whole section, such as `optimizer: {lr: 0.1}`, into dotted keys, and checks them."""
         dotted: dict[str, Any] = {}
         for name, value in settings.items():
             whole = "." not in name and isinstance(value, dict)
@@ -45,6 +45,6 @@ class PhaseConfig(Section):
 
     @property
     def start(self) -> str:
-        """As the user wrote it."""
+        """The setting that starts this phase, such as "after_step=100", for messages."""
         by_step = self.after_tokens is None
         return f"after_step={self.after_step}" if by_step else f"after_tokens={self.after_tokens}"

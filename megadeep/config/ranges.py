@@ -12,7 +12,7 @@ _RANGES |= dict.fromkeys(("model.norm_eps", "optimizer.eps"), (1e-30, 1e6))
 
 
 def refuse_beyond_fp32(config: Config, trained_with: Mapping[str, Mapping[str, Any]] | None = None) -> None:
-    """A value that the weights were `trained_with` has proved itself, and may stay."""
+    """Refuses a setting that is out of fp32's range, unless the weights were `trained_with` that value."""
     for name, (least, most) in _RANGES.items():
         section, key = name.split(".")
         value = getattr(getattr(config, section), key)

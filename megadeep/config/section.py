@@ -15,7 +15,7 @@ class Section(BaseModel):
 
 
 def is_url(location: str) -> bool:
-    """fsspec's chains, such as `simplecache::s3://bucket`, count too."""
+    """Whether this is a URL. An fsspec chain, such as `simplecache::s3://bucket`, counts as one."""
     return re.match(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://", location) is not None
 
 
@@ -68,7 +68,7 @@ def one_of_or_own(*built_in: str) -> Callable[[str], str]:
 
 
 def choices(*names: str) -> str:
-    """For a key's description."""
+    """Lists the values that a key accepts, for its description."""
     return " / ".join(f"`{name}`" for name in names)
 
 

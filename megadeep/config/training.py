@@ -21,21 +21,29 @@ Seconds = Annotated[Number, Field(ge=5, le=1e7)]
 
 
 class RunConfig(Section):
-    dir: UserPath = Field(description="The run folder, which every rank must see.")
+    dir: UserPath = Field(
+        description="The folder for the run's checkpoints and logs. Every rank must be able to reach it."
+    )
     seed: NonNegative = Field(0, description="Fixes the initial weights, the data order and dropout.")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: CUDA where torch finds it.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where the run trains. `auto` uses CUDA if PyTorch finds it."
+    )
     kernels: Literal["auto", "native", "torch"] = Field(
         "auto",
-        description="Our C++/CUDA kernels, or plain PyTorch. auto: native if it passes its self-check.",
+        description="`native` is megadeep's C++/CUDA kernels, and `torch` is plain PyTorch. `auto` uses the "
+        "native ones if they pass their self-check.",
     )
     attention: Literal["auto", "cudnn", "flash", "efficient"] = Field(
         "auto",
-        description="[Attention's kernel on a GPU](kernels.md#choosing-the-kernel). auto: PyTorch chooses.",
+        description="The [attention kernel on a GPU](kernels.md#choosing-the-kernel). With `auto`, PyTorch "
+        "chooses.",
     )
     join_seconds: Seconds = Field(
         600.0, description="The job fails if its ranks have not all joined within this time."
     )
-    silence_seconds: Seconds = Field(120.0, description="A rank that is silent this long ends the job.")
+    silence_seconds: Seconds = Field(
+        120.0, description="The job fails if a rank sends no heartbeat for this long."
+    )
     stall_seconds: Seconds = Field(
         1800.0,
         description="The job fails if its start-up, or a step with its validation and save, takes this long.",
@@ -43,7 +51,7 @@ class RunConfig(Section):
 
     @classmethod
     def by_default(cls) -> Self:
-        """For work that has no run folder."""
+        """Returns the default settings, for a command that has no run folder."""
         return cls.model_validate({"dir": "/"})
 
 
@@ -53,18 +61,22 @@ class TrainConfig(Section):
     )
     tokens: Positive | None = Field(
         None,
-        description="In place of `steps`: the run ends once its sequences × `data.seq_len` reach this, and "
-        "the learning-rate schedule counts tokens.",
+        description="The run's length in tokens, in place of `steps`. Each sequence counts as `data.seq_len` "
+        "tokens, and the learning-rate schedule then counts tokens too.",
     )
     global_batch: Positive = Field(description="Sequences per step, whatever the layout.")
     micro_batch: Positive = Field(
         description="Sequences per forward pass on a rank; gradient accumulation makes up `global_batch`."
     )
     precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="auto: bf16 on a GPU that has it, else fp32."
+        "auto",
+        description="The precision of the passes. `auto` is bf16 on a GPU that supports it, and fp32 "
+        "otherwise.",
     )
     compile: bool = Field(
-        False, description="Compile one layer with `torch.compile`, and run all layers on it."
+        False,
+        description="Compile the layers with `torch.compile`. Layers of the same shape share one compiled "
+        "graph.",
     )
     cuda_graphs: bool = Field(
         False, description="Replay the layers' passes as CUDA graphs, which saves the host's time on a GPU."
@@ -75,8 +87,12 @@ class TrainConfig(Section):
     profile: tuple[Positive, ...] = Field(
         (), description="Steps to trace into `profile/` in the run folder, such as `[5, 6]`."
     )
-    label_smoothing: Decay = Field(0.0, description="Share of each target spread over the vocabulary.")
-    z_loss: Number = Field(0.0, ge=0, description="Weight of the squared log-sum-exp of the logits.")
+    label_smoothing: Decay = Field(
+        0.0, description="Label smoothing: the share of each target that is spread over the vocabulary."
+    )
+    z_loss: Number = Field(
+        0.0, ge=0, description="The weight of the z-loss, which is the squared log-sum-exp of the logits."
+    )
     loss_class: ClassName | None = Field(
         None,
         description="[Your own `megadeep.Loss`](python.md#a-loss-of-your-own), as `package.module:Class`; "
@@ -84,12 +100,13 @@ class TrainConfig(Section):
     )
     freeze: tuple[Text, ...] = Field(
         (),
-        description="Tensors that do not train, as globs over whole names, such as `decoder.layers.[0-3].*`.",
+        description="Tensors that do not train, as globs over their full names, such as "
+        "`decoder.layers.[0-3].*`.",
     )
     benchmarks: dict[Annotated[Text, Field(min_length=1)], UserPath] = Field(
         default_factory=dict,
-        description="[Multiple-choice JSONL files](python.md#benchmarks) by name, scored at each validation "
-        "and logged as `benchmark/NAME`.",
+        description="[Multiple-choice JSONL files](python.md#benchmarks), as `{NAME: PATH}`. Each is scored "
+        "at every validation, and logged as `benchmark/NAME`.",
     )
     eval_every: NonNegative = Field(
         0, description="Steps between validations, with their benchmarks; 0: at the end only."
@@ -105,7 +122,9 @@ class TrainConfig(Section):
     )
     init_from: PathOrUrl | None = Field(None, description="A new run starts with this checkpoint's weights.")
     init_partial: bool = Field(
-        False, description="`train.init_from` loads only the tensors that match by name and shape."
+        False,
+        description="If true, `train.init_from` loads only the tensors that match by name and shape, and the "
+        "others start from `run.seed`.",
     )
     branch_from: PathOrUrl | None = Field(
         None,
@@ -142,26 +161,29 @@ class CheckpointConfig(Section):
         None, description="Also save when this many minutes have passed since the last save."
     )
     keep: Positive = Field(
-        3, description="Pruning leaves this many of the newest checkpoints, besides the milestones."
+        3, description="How many of the newest checkpoints are kept, besides those of `keep_every`."
     )
     keep_every: Positive | None = Field(
-        None, description="Multiples of this step are saved as milestones, which are never pruned."
+        None, description="A checkpoint is also saved at each multiple of this step, and is never pruned."
     )
     mode: Literal["auto", "background", "stream"] = Field(
-        "auto", description="auto: write from a copy in the background where it fits in memory, else stream."
+        "auto",
+        description="`background` copies the state in memory, and writes it while training continues. "
+        "`stream` writes it directly while training waits. `auto` saves in the background if the copy fits.",
     )
     mirror: PathOrUrl | None = Field(
         None, description="An fsspec URL, such as `s3://bucket/run`, that gets a copy of each checkpoint."
     )
     mirror_seconds: Seconds = Field(
-        60.0, description="How long a start, or a stop by a signal, waits for the mirror."
+        60.0, description="How long a job waits for the mirror when it starts, or when a signal stops it."
     )
 
 
 class MonitorConfig(Section):
     layers_every: NonNegative = Field(100, description="Steps between entries in `layers.jsonl`; 0: none.")
     on_spike: Literal["rollback", "stop", "ignore"] = Field(
-        "rollback", description="What follows a loss spike that has harmed the model."
+        "rollback",
+        description="What the run does after a [loss spike](monitoring.md#spikes) that has harmed the model.",
     )
     tensorboard: bool = Field(False, description="Also log to `tensorboard/` in the run folder.")
     wandb: str | None = Field(None, min_length=1, description="Also log to this Weights & Biases project.")

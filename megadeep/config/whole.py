@@ -53,7 +53,7 @@ class Config(Section):
 
     @property
     def tokens_per_step(self) -> int:
-        """With padding, and with those that the loss does not count."""
+        """The tokens in a step's batch, including padding and tokens that have no label."""
         return self.train.global_batch * self.data.seq_len
 
     @property

@@ -18,7 +18,7 @@ _SPELT = {kind: type(kind.__name__, (kind,), {}) for kind in (int, float)}
 
 
 def _number(constructor: SafeConstructor, node: ScalarNode) -> Any:
-    """It keeps its spelling, in case it names a folder: `1.10` is not `1.1`."""
+    """Parses a number and keeps its spelling, in case it names a folder: `1.10` is not `1.1`."""
     if re.match(r"[-+]?(0[0-9box]|0?_)", node.value):
         return node.value
     value = SafeConstructor.yaml_constructors[node.tag](constructor, node)

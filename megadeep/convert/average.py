@@ -23,7 +23,10 @@ from megadeep.version import __version__
 
 
 def average(checkpoints: Sequence[Checkpoint], out: Path, trust_code: bool = False) -> Checkpoint:
-    """All but the weights comes from the checkpoint of the latest step, which it returns."""
+    """Writes a run folder with the mean of the checkpoints' weights.
+
+    Everything else comes from the checkpoint of the latest step, which is returned.
+    """
     latest = max(reversed(checkpoints), key=lambda each: each.manifest.step)
     saved = latest.manifest
     require_trust_in_settings(latest, trust_code)
@@ -76,7 +79,7 @@ def _refuse_unlike(checkpoint: Checkpoint, latest: Checkpoint) -> None:
 
 
 def _described(saved: Manifest) -> dict[str, object]:
-    """All that the weights' meaning depends on."""
+    """Returns the settings and shapes that checkpoints must share for their weights to be averaged."""
     model = saved.spec.config
     return {
         "the tokenizer's fingerprint": saved.tokenizer["fingerprint"],

@@ -22,7 +22,7 @@ class LogitChange(NamedTuple):
 
 
 def logit_change(old: Checkpoint, new: Checkpoint) -> LogitChange:
-    """On one sequence of random tokens, in fp32."""
+    """Compares two checkpoints' logits on one sequence of random tokens, in fp32."""
     spec = old.manifest.spec
     shape = len(spec.config.stacks), 1, min(_TOKENS, spec.seq_len)
     inputs = Inputs(*torch.randint(spec.vocabulary.size, shape, generator=torch.Generator().manual_seed(0)))

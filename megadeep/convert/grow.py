@@ -31,7 +31,7 @@ from megadeep.version import __version__
 
 
 class Growth(NamedTuple):
-    """What is asked for."""
+    """The options of one `megadeep grow` command."""
 
     layers: int
     encoder_layers: int | None = None  # None: as before
@@ -93,7 +93,7 @@ def _new_depths(model: ModelConfig, growth: Growth) -> dict[str, int]:
 
 
 def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: Config) -> RunRecord:
-    """α, β and the multipliers are those of the new depth."""
+    """Returns the grown run's record, with the α, β and multipliers of the new depth."""
     fields = saved.model_dump(include=set(RunRecord.model_fields))
     traces = saved.traces
     if config.model.has_own_rule:  # Its constants and its instances depend on the depth.

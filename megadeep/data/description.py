@@ -50,7 +50,7 @@ def _by_source(
 def validation_line(title: str, valid: ValidationSamples, separate: bool) -> str:
     return (
         f"{title}: {_size(valid.spans)}; an evaluation reads {len(valid):,} of their "
-        f"{sum(valid.order.sizes):,} sequences{_notes(valid.spans) if separate else ''}"
+        f"{_counted(sum(valid.order.sizes), 'sequences')}{_notes(valid.spans) if separate else ''}"
     )
 
 
@@ -59,7 +59,11 @@ def _size(spans: Sequence[Span]) -> str:
     by_unit = Counter[str]()
     for span in spans:
         by_unit[span.corpus.unit] += len(span)
-    return " and ".join(f"{count:,} {unit}" for unit, count in by_unit.items()) + shards
+    return " and ".join(_counted(count, unit) for unit, count in by_unit.items()) + shards
+
+
+def _counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
 def _notes(spans: Sequence[Span]) -> str:

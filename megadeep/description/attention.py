@@ -38,7 +38,7 @@ class SelfAttentionSpec(PartSpec):
         return passes + self._after_projections(load, causal=self.site.depth.stack == "decoder")
 
     def saved(self, load: Workload) -> int:
-        """Its input, the queries, keys and values, and the heads' output."""
+        """The bytes saved for backward: the input, the queries, keys and values, and the heads' output."""
         config, narrow, (queries, keys) = self.site.config, load.gemm_bytes, self._widths(load)
         values = 2 * (queries + keys)
         if not load.on_gpu and not load.native and load.bf16:  # It runs on fp32 copies.
@@ -57,7 +57,10 @@ class SelfAttentionSpec(PartSpec):
         return load.share(self.site.config.attention_width), load.share(self.site.config.key_width)
 
     def _needs_mask(self) -> bool:
-        """In bf16, a decoder's kernel can take the documents' offsets in place of a mask."""
+        """Whether attention needs a mask tensor even in bf16.
+
+        A decoder's bf16 kernel can take the documents' offsets in place of a mask.
+        """
         config, depth = self.site.config, self.site.depth
         by_offsets = depth.stack == "decoder" and config.head_width in range(8, 193, 8)
         return config.is_masked(depth) and not by_offsets
@@ -77,7 +80,7 @@ class SelfAttentionSpec(PartSpec):
 
 @dataclass(frozen=True, eq=False)
 class CrossAttentionSpec(SelfAttentionSpec):
-    """It has the same tensors, but makes its keys and values from the encoder's output."""
+    """Describes cross-attention: self-attention's tensors, with keys and values from the encoder."""
 
     def flops(self) -> Flops:
         config = self.site.config

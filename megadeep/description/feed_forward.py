@@ -31,7 +31,7 @@ class FeedForwardSpec(PartSpec):
         return passes + kernels.to_stream(load, self.with_roles("down"))
 
     def saved(self, load: Workload) -> int:
-        """Its input, and the activation's."""
+        """The bytes saved for backward: the feed-forward's input, and the activation's input."""
         of_activation = load.gemm_bytes * load.tokens * self._raised(load)
         return kernels.saved_input(load, self.with_roles("up", "gate")) + of_activation
 

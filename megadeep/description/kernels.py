@@ -22,7 +22,10 @@ def elementwise(name: str, load: Workload, forward: int, backward: int) -> Passe
 
 
 def plain_norm(config: ModelConfig, elements: int) -> Passes:
-    """In fp32, between two casts. A LayerNorm is one operator, and an RMSNorm is a formula of many."""
+    """Returns the kernels of an unfused norm, which runs in fp32 between two casts.
+
+    A LayerNorm is one operator, and an RMSNorm is a formula of many.
+    """
     if config.norm == "layernorm":
         return Passes(moving("norm", 14 * elements, 2, False), moving("norm", 18 * elements, 4, False))
     return Passes(moving("norm", 36 * elements, 8, False), moving("norm", 95 * elements, 18, False))
@@ -36,7 +39,7 @@ def attention(load: Workload, flops: float, values: int, head_width: int) -> Pas
 
 
 def gemm(rows: int, inputs: int, outputs: int, bf16: bool, weight_bytes: int | None = None) -> Kernel:
-    """Between [rows, inputs] and [rows, outputs]. Each element of the weight moves `weight_bytes`."""
+    """Describes a GEMM from [rows, inputs] to [rows, outputs]. Each weight element moves `weight_bytes`."""
     size = 2 if bf16 else 4
     moved = size * rows * (inputs + outputs) + (weight_bytes or size) * inputs * outputs
     return Kernel("gemm", "", "gemm", moved, 2 * rows * inputs * outputs, min(rows, inputs, outputs), bf16)

@@ -28,7 +28,7 @@ class Flops(NamedTuple):
         return Flops(*(count * each for each in self))
 
     def total(self, tokens: int, scores: int, sources: int, source_scores: int, causal: bool) -> int:
-        """A causal mask leaves half of a sequence's scores."""
+        """Adds up the FLOPs of a batch. A causal mask halves a sequence's attention scores."""
         own = self.per_token * tokens + self.per_score * scores // (2 if causal else 1)
         return own + self.per_source_token * sources + self.per_source_score * source_scores
 
@@ -89,7 +89,7 @@ class PartSpec(ABC):
 
     @abstractmethod
     def describe_tensors(self) -> tuple[TensorSpec, ...]:
-        """By their names within a layer, such as `attn.q.weight`."""
+        """Returns this part's tensors, under their names within a layer, such as `attn.q.weight`."""
 
     def with_roles(self, *roles: str) -> list[TensorSpec]:
         return [tensor for tensor in self.tensors if tensor.role in roles]
@@ -110,7 +110,7 @@ class PartSpec(ABC):
         return 0
 
     def influences(self) -> dict[str, Influence]:
-        """For the groups of tensors that get multipliers of their own, such as "attn.q"."""
+        """Returns the `Influence` of each group of tensors that has its own multipliers, such as "attn.q"."""
         return {}
 
 
@@ -161,5 +161,5 @@ class LayerSpec:
         return sum(part.deferred(load) for part in self.calls)
 
     def flops_per_token(self, length: int) -> int:
-        """In full sequences of this length."""
+        """Returns the layer's forward FLOPs for each token, in full sequences of this length."""
         return self.flops.total(1, length, 1, length, self.depth.stack == "decoder")

@@ -60,7 +60,10 @@ class Trace:
     branch_calls: int = 0  # of a residual rule
 
     def with_roles_of(self, earlier: "Trace") -> "Trace":
-        """A run keeps the kinds and roles that it began with, as its multipliers follow from them."""
+        """Returns this trace with the tensor kinds and roles of an earlier one.
+
+        A run keeps the kinds and roles that it began with, as its multipliers follow from them.
+        """
         was = {tensor.path: tensor for tensor in earlier.tensors}
         pairs = ((tensor, was.get(tensor.path, tensor)) for tensor in self.tensors)
         return replace(self, tensors=tuple(replace(now, kind=old.kind, role=old.role) for now, old in pairs))
@@ -86,7 +89,7 @@ class RuleTrace:
 
 @dataclass(frozen=True)
 class Traces:
-    """Those of all classes that the `model` section names."""
+    """The traces of all the user's classes that the `model` section names."""
 
     branches: dict[str, Trace] = field(default_factory=dict)  # by sublayer: "attn" or "ffn"
     rule: RuleTrace | None = None
@@ -150,7 +153,10 @@ class TracedBranchSpec(PartSpec):
         return kernels.attention(load, flops / (2 if is_causal else 1), values, width) + packing
 
     def saved(self, load: Workload) -> int:
-        """Autocast keeps a rounded copy of the weights for each micro-batch, and of a softmax's result."""
+        """The bytes saved for backward.
+
+        Autocast keeps a rounded copy of the weights for each micro-batch, and of a softmax's result.
+        """
         copies = load.bf16 * sum(tensor.numel for tensor in self.tensors if tensor.decays)
         scores = load.tokens * load.seq_len * self.trace.saved_per_score
         return load.gemm_bytes * (load.tokens * self.trace.saved + copies) + (4 + 2 * load.bf16) * scores
@@ -184,7 +190,7 @@ class TracedConnectionSpec(ConnectionSpec):
         return tuple(map(self.described, self.trace.tensors))
 
     def described(self, tensor: OwnTensor) -> TensorSpec:
-        """Its vectors train like the norms of a built-in rule."""
+        """Describes a tensor of the user's rule. A vector trains like the norms of a built-in rule."""
         found = tensor.described(self.prefix)
         norms = "stream_norm" if self.site.rule.stream_norm or not self.site.rule.input_norm else "input_norm"
         return found if found.kind in ("matrix", "array") else found._replace(role=norms)

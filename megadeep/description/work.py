@@ -69,7 +69,10 @@ class Exchange(NamedTuple):
 
 
 def bytes_sent(collective: str, size: int, members: int) -> int:
-    """Each member sends all of a tensor but its own part. An all-reduce does that twice."""
+    """Returns the bytes that each member of a collective sends.
+
+    That is all of the tensor but its own part, and twice as much in an all-reduce.
+    """
     return size * (2 if collective == "all-reduce" else 1) * (members - 1) // members
 
 

@@ -30,7 +30,7 @@ _CHECKED_WIDTHS = (33, 1024, 12288)  # the kernels' paths for odd, narrow and wi
 
 
 def diagnose(gpus: list[torch.device] | None = None) -> dict[str, Any]:
-    """`gpus`: by default all."""
+    """Reports what this installation can do. It checks the given `gpus`, or by default all of them."""
     versions = {"megadeep": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {name: _installed_version(name) for name in _PACKAGES}
     usable, reason = ops.apex_status()
@@ -44,7 +44,7 @@ def diagnose(gpus: list[torch.device] | None = None) -> dict[str, Any]:
 
 
 def diagnose_job(load_config: Callable[[], Config | None], launch: Launch) -> dict[str, Any]:
-    """Also each rank's device, and each link. All of a launcher's ranks call it."""
+    """Returns the report of `diagnose`, with each rank's device and each link. All ranks must call it."""
     load_config = functools.cache(load_config)
 
     def run_settings() -> RunConfig:
@@ -61,7 +61,10 @@ def diagnose_job(load_config: Callable[[], Config | None], launch: Launch) -> di
 
 
 def _layout(config: Config | None, hosts: list[str]) -> Layout:
-    """Without a config, a host is a tensor group and a stage, so that both kinds of link are measured."""
+    """Returns the layout whose links are measured, which is the config's if there is one.
+
+    Otherwise each host is one tensor group and one stage, so that both kinds of link are measured.
+    """
     if config is not None:
         return config.layout(len(hosts))
     on_each = math.gcd(*Counter(hosts).values())

@@ -19,7 +19,7 @@ Exchange = Callable[[Tensor], bool]  # says whether the right values arrived
 
 
 def measure_links(layout: Layout, device: torch.device, world: World) -> list[dict[str, Any]]:
-    """All ranks call it, and get all records."""
+    """Measures each link of the layout. All ranks must call it, and each gets all the records."""
     found, mesh = [], Mesh(layout, world.rank)
     for axis in (axis for axis in reversed(AXES) if axis != "pipeline"):
         if (count := mesh.size(axis)) > 1:

@@ -151,9 +151,10 @@ class Engine:
         self.overlap.await_weights()
 
     def step(self, batches: Sequence[MicroBatch], lr: float, monitored: bool = False) -> StepResult:
-        """One update, with gradient accumulation over `batches`. `monitored` adds each layer's signals.
+        """Trains one step, with gradient accumulation over `batches`.
 
-        The host waits for the device once. When it returns, the new weights may still be on their way.
+        If `monitored`, the result includes each layer's signals. The host waits for the device once. When
+        this returns, the all-gather of the new weights may still be running.
         """
         counted = batches if self._flops else []
         if monitored:

@@ -76,7 +76,7 @@ class LayerSignals:
 
     @functools.cached_property
     def _rows(self) -> list[Tensor]:
-        """For each aligned chunk of this rank's range of each buffer, the row of its layer."""
+        """Maps each aligned chunk of this rank's range of each buffer to its layer's row in the sums."""
         row_of = {
             slot.module: self.first_row[stack] + layer
             for (stack, layer), block in self.stage.blocks().items()

@@ -44,9 +44,10 @@ class Links:
     def load(
         self, batches: Sequence[tuple[Tensor, Tensor]], count: int
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """On the device: `count` micro-batches' packed inputs and, on the last stage's rank, their targets.
+        """Returns `count` micro-batches' packed inputs and targets, on the device.
 
-        Only the ranks of the first and the last stage need `batches`. The inputs go down the line at once.
+        Only the last stage's rank gets targets, and only the first and the last stage's ranks need `batches`.
+        The inputs are passed on to the next pipeline rank at once.
         """
         if self.place == 0:
             inputs = self.on_device([message for message, _ in batches])

@@ -7,7 +7,10 @@ from megadeep.model.stage import Inputs
 
 
 def pack(inputs: Inputs) -> Tensor:
-    """Columns: the sample's key, its tokens, and its source if it has one. The shape never changes."""
+    """Packs the inputs into one tensor, whose shape never changes.
+
+    Its columns are the sample's key, its tokens, and its source if it has one.
+    """
     tokens, source, keys = inputs
     key_column = torch.zeros_like(tokens[:, :1]) if keys is None else keys.unsqueeze(1)
     return torch.cat([key_column, tokens] if source is None else [key_column, tokens, source], dim=1)

@@ -118,7 +118,7 @@ class HookedEngine(PipelineEngine):
         self.train_batch(batches)
 
     def register_compile_pass(self, *args: Any) -> None:
-        """On a GPU it would import all of Inductor, for DeepCompile, which is not used."""
+        """Does nothing. On a GPU, DeepSpeed's own would import all of Inductor for the unused DeepCompile."""
 
     def _configure_optimizer(self, build: Callable[[Any], UpdateHooks], parameters: Any) -> None:
         """The base class would take it for a torch optimizer, and wrap it."""

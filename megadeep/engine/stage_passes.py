@@ -36,7 +36,7 @@ class StagePasses:
         return output if targets is None else None
 
     def backward(self, chunk: int, micro_batch: int, gradient: Tensor | None) -> Tensor | None:
-        """From the gradient of what `forward` returned to that of what it received."""
+        """Runs a backward pass from the output's gradient, and returns the received input's, if any."""
         received, output = self._ends.pop((chunk, micro_batch))
         if self.defers_weights:
             with self.stage.deferral.collecting() as self._deferred[chunk, micro_batch]:
@@ -60,7 +60,7 @@ class StagePasses:
 
 
 def describe_schedule(schedule: Schedule, stage: Stage) -> str:
-    """With what its passes for the weights' gradients cannot take on."""
+    """Describes the schedule for the log, and says which weight gradients it cannot defer."""
     if not schedule.defers_weights:
         return str(schedule)
     if stage.runtime.compile or stage.runtime.recompute_every == 1:

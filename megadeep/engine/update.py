@@ -61,7 +61,10 @@ class Update:
             self._flops.fill_(float(flops))
 
     def _weigh(self, added: AddedLosses, own_tokens: int) -> None:
-        """Added losses are means over sequences, so their weight must undo the scale that `run` applies."""
+        """Sets the weight of the losses that a user's layers add.
+
+        They are means over sequences, so the weight must undo the scale that `run` applies.
+        """
         dist.all_reduce(self.sums.fill_(own_tokens))
         added.weight.copy_(self.sums[0].clamp(min=1) / (self.batch_tokens * self.sequences))
 

@@ -45,10 +45,13 @@ class LoadedTransformer(Transformer):
 
 @torch_defaults()
 def load(path: str | os.PathLike[str], trust_code: bool = False) -> LoadedTransformer:
-    """The unsplit fp32 model, in eval mode, of a checkpoint or of a run's newest whole checkpoint.
+    """Loads a checkpoint as an ordinary `torch.nn.Module`: the whole model, in fp32 and in eval mode.
 
-    `trust_code` lets it import the classes that the checkpoint names in `model.attention_class` and
-    `model.ffn_class`.
+    `path` is a checkpoint, or a run folder, whose newest complete checkpoint is used. `model(tokens)` returns
+    logits of the shape [batch, length, vocabulary]. An encoder-decoder is called as `model(source, target)`.
+
+    If the checkpoint names your own attention, feed-forward or residual rule, pass `trust_code=True`, because
+    importing those classes runs their code.
     """
     paths = candidates(path)
     return use_newest_whole(paths, lambda found: LoadedTransformer(found, trust_code), warnings.warn, World())
@@ -56,7 +59,10 @@ def load(path: str | os.PathLike[str], trust_code: bool = False) -> LoadedTransf
 
 @torch_defaults()
 def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
-    """Writes a model from `load` into a new folder, as a checkpoint at step 0 with Adam's moments at zero."""
+    """Saves a model from `megadeep.load` as a checkpoint in the new folder `out`, and returns its path.
+
+    The checkpoint is at step 0, with Adam's moments at zero. Name it in `train.init_from` to train from it.
+    """
     if not isinstance(model, LoadedTransformer):
         raise TypeError(f"megadeep.save takes a model from megadeep.load, not {type(model).__name__}")
     _refuse_other_parameters(model)
@@ -74,7 +80,7 @@ def save(model: LoadedTransformer, out: str | os.PathLike[str]) -> Path:
 
 
 def _refuse_other_parameters(model: LoadedTransformer) -> None:
-    """A checkpoint has room for the config's tensors only, and none may be dropped in silence."""
+    """Refuses parameters that the config does not describe, as a checkpoint would silently drop them."""
     slots = slots_of(model)
     shapes = {id(getattr(slot.module, slot.attribute)): slot.shape for slot in slots}
     for name, parameter in model.named_parameters():

@@ -35,7 +35,7 @@ def export_safetensors(
     dtype: torch.dtype = torch.float32,
     trust_code: bool = False,
 ) -> None:
-    """`dtype` is that of the weights. The optimizer's state stays fp32."""
+    """Writes a checkpoint's whole tensors: the weights in `dtype`, and any optimizer state in fp32."""
     checkpoint.check_sizes()
     shape_of = _shapes(checkpoint, trust_code)
 

@@ -1,4 +1,4 @@
-"""What is captured as one: a chunk's layers of one stack, without the token lookup, the head or the loss."""
+"""The unit of capture: a chunk's layers of one stack, without the token lookup, the head or the loss."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Operands(NamedTuple):
 
     @property
     def streams(self) -> list[Tensor]:
-        """Those that get gradients."""
+        """The operands that get gradients."""
         return [self.x] if self.encoded is None else [self.x, self.encoded]
 
     @property

@@ -70,7 +70,7 @@ class StageGraphs:
             torch.cuda.empty_cache()
 
     def abandon(self) -> None:
-        """As `release`, but it does not wait for the device, which a failed job must not."""
+        """Frees the graphs like `release`, but without waiting for the device, as a failed job must."""
         for graph in self._graphs():
             graph.reset()
         self._slots = {}
@@ -164,7 +164,7 @@ def _in_a_free_slot(
 
 @contextmanager
 def _refusing_synchronisations(refusing: bool) -> Iterator[None]:
-    """PyTorch then raises before CUDA sees the call and spoils the capture. This binds all threads."""
+    """Makes PyTorch raise on a synchronising call, in all threads, before that spoils the capture."""
     if not refusing:
         yield
         return

@@ -11,7 +11,7 @@ from megadeep.ops import compat
 
 
 class Tape:
-    """Its graphs allocate from `pool`, so they must replay in the order in which they were captured."""
+    """The CUDA graphs of one pass. They share `pool`, so they must replay in the order of their capture."""
 
     def __init__(self, pool: Any) -> None:
         self.pool = pool

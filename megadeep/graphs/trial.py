@@ -16,7 +16,10 @@ _NEGLIGIBLE = 1e-3  # of the largest gradient: one that should be zero is nothin
 
 
 class Trial:
-    """It adds to the parameters' gradients, which the caller must clear. Tensor ranks run it together."""
+    """An eager pass on random operands, against which the captured graphs are checked.
+
+    It adds to the parameters' gradients, which the caller must clear. Tensor ranks run it together.
+    """
 
     def __init__(self, part: Part) -> None:
         self.part, (self.operands, self.gradient) = part, part.sample(seed=0)
@@ -57,7 +60,7 @@ class Trial:
 
     @contextmanager
     def _apart_from_training(self) -> Iterator[None]:
-        """No bucket is reduced, and the weights' gradients come last if the schedule defers them."""
+        """Runs passes without reducing any bucket. Deferred weight gradients are computed at the end."""
         with self.part.watched_by(None):
             if self.part.defers_weights:
                 with self.part.stage.deferral.collecting() as deferred:

@@ -40,7 +40,7 @@ _Samples = tuple[ValidationSamples, dict[str, ValidationSamples]]  # all, and th
 
 
 def first_config(request: Request) -> Config:
-    """From the newest manifest that can be read."""
+    """Returns the evaluation's config, from the newest checkpoint whose manifest can be read."""
     paths = candidates(request.checkpoint)
     return use_newest_whole(paths, lambda found: request.config(found.manifest), lambda _: None, World())
 

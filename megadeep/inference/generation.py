@@ -83,7 +83,10 @@ class TextGenerator:
                 return
 
     def _can_cache(self) -> bool:
-        """A user's branch reads whole sequences, and the cache keeps one call of each attention."""
+        """Whether the key-value cache can be used.
+
+        A user's branch reads whole sequences, and the cache keeps only one call of each attention.
+        """
         rule = self.spec.traces.rule
         calls = {trace.branch_calls for _, trace in rule.traces} if rule else {1}
         return not self.spec.config.own_branches and calls == {1}

@@ -140,7 +140,7 @@ class _Metered(nn.Module):
 
 
 def _degrees(a: Tensor, b: Tensor) -> Tensor:
-    """Between the rows of a and b. The arc cosine would lose the small angles of a deep model."""
+    """Returns the angles between the rows of a and b. An arc cosine would lose a deep model's small ones."""
     a, b = F.normalize(a.flatten(1), dim=1), F.normalize(b.flatten(1), dim=1)
     return torch.rad2deg(2 * torch.atan2((a - b).norm(dim=1), (a + b).norm(dim=1)))
 

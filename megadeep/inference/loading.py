@@ -14,7 +14,7 @@ _ELEMENTS_AT_ONCE = 1 << 26
 
 
 def load_stage(checkpoint: Checkpoint, plan: StagePlan, runtime: Runtime, examples: bool = False) -> Stage:
-    """`examples`: it is to run on packed fine-tuning examples."""
+    """Loads this rank's stage. `examples` says that it will run on packed fine-tuning examples."""
     checkpoint.check_sizes()
     spec = replace(checkpoint.manifest.spec, freeze=())
     stage = Stage(spec.for_examples() if examples else spec, [plan], runtime)

@@ -25,7 +25,7 @@ class Start(NamedTuple):
 
 
 def read_prompts(path: str) -> list[Prompt]:
-    """A text file has one on each line that is not blank. JSONL has `prompt` or `messages` in each record."""
+    """Reads prompts: one from each non-blank line of text, or each JSONL record's `prompt` or `messages`."""
     if plain_suffix(path) not in (".jsonl", ".ndjson", ".json"):
         prompts: list[Prompt] = [line for line in read_text(path, MAX_FILE_BYTES).split("\n") if line.strip()]
     else:

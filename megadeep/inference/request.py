@@ -71,7 +71,10 @@ class Request:
         return config
 
     def layout(self, config: Config, launched_ranks: int | None) -> Layout:
-        """Unless told otherwise, a launcher's ranks become stages, so that the largest model fits."""
+        """Returns the layout to evaluate on.
+
+        Unless `parallel.pipeline` is given, a launcher's ranks become stages, so that the largest model fits.
+        """
         tensor, pipeline, data = config.parallel.tensor, config.parallel.pipeline, config.parallel.data
         if launched_ranks is None:
             return Layout(tensor, pipeline, data or 1)

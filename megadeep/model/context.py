@@ -118,7 +118,7 @@ class Context(NamedTuple):
         )
 
     def repeated(self) -> "Context":
-        """For a recomputation, which must not be counted a second time."""
+        """Returns the context for a recomputed pass, whose signals and losses must not count twice."""
         return self._replace(recorder=None, added_losses=self.added_losses and self.added_losses.uncounted())
 
     def dropout(self, site: int) -> Dropout | None:
@@ -134,7 +134,7 @@ def uses_offsets(config: ModelConfig, device: torch.device, dtype: torch.dtype) 
 def _pattern(
     stack: StackName, tokens: Tensor, first: int, slots: int | None, spec: ModelSpec, dtype: torch.dtype
 ) -> Pattern:
-    """For the queries from `first` on."""
+    """Returns the attention pattern for the queries from position `first` on."""
     batch, length = tokens.shape
     if not first and length > 1 and uses_offsets(spec.config, tokens.device, dtype):
         slots = document_slots([tokens], spec) if slots is None else slots
@@ -148,7 +148,10 @@ def _pattern(
 def _left_padded(
     tokens: Tensor, places: Tensor, padding: Tensor, spec: ModelSpec, dtype: torch.dtype
 ) -> Pattern:
-    """For a decoder's queries at `places`. Padding sees itself, as a softmax needs some key."""
+    """Returns a decoder's attention pattern for the queries at `places`, in left-padded sequences.
+
+    A padding token attends to itself, because a softmax needs at least one key.
+    """
     keys, queries = torch.arange(tokens.shape[1], device=tokens.device), places[:, None]
     visible = ((keys >= padding[:, None]) & (keys <= queries)) | (keys == queries)
     if not spec.config.attend_across_documents:
@@ -180,7 +183,10 @@ def _unpadded(tokens: Tensor, pad_id: int | None) -> Tensor | None:
 
 
 def _additive(visible: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """Attention would convert a boolean mask, and keep the copy for backward, once per layer."""
+    """Turns a boolean mask into an additive one.
+
+    Otherwise each layer's attention would convert it, and keep its own copy for backward.
+    """
     if visible is None:
         return None
     return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)

@@ -23,12 +23,12 @@ class StagePlan:
 
 
 def head_flops(spec: ModelSpec) -> int:
-    """Of the forward pass, for each token."""
+    """Returns the head's forward FLOPs for each token."""
     return 2 * spec.token_table.numel
 
 
 def model_flops(spec: ModelSpec) -> int:
-    """Of the forward pass, for each token of a full sequence."""
+    """Returns the whole model's forward FLOPs for each token of a full sequence."""
     return sum(count * cost for count, cost in _layer_costs(spec)) + head_flops(spec)
 
 
@@ -50,7 +50,7 @@ def streams_crossing(spec: ModelSpec, plan: StagePlan) -> tuple[int, int]:
 
 
 def _layer_costs(spec: ModelSpec) -> list[tuple[int, int]]:
-    """For each run of equal layers, their number and the FLOPs of one."""
+    """Returns a pair for each run of equal layers: their number, and one layer's FLOPs for each token."""
     runs = (run for depth in spec.config.stacks for run in spec.layers(depth))
     return [(len(numbers), layer.flops_per_token(spec.seq_len)) for numbers, layer in runs]
 

@@ -23,7 +23,7 @@ def document_numbers(tokens: Tensor, spec: ModelSpec) -> Tensor:
 
 
 def token_ids(tokens: Tensor, spec: ModelSpec) -> Tensor:
-    """Without the marks."""
+    """Returns the plain token ids, without the marks on each example's first token."""
     return tokens.maximum(~tokens) if spec.packs_examples else tokens
 
 

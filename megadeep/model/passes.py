@@ -34,7 +34,7 @@ def _eager(block: nn.Module, x: Stream, context: Context) -> Stream:
 
 @functools.cache
 def _compiled() -> Pass:
-    """A layer's parameters are inputs of the graph, so layers of the same shape share it."""
+    """Compiles a layer's pass. The parameters are inputs of the graph, so equal layers share it."""
     return many_recompilations(torch.compile(_eager, fullgraph=True, dynamic=False), limit=32)
 
 

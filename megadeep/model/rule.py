@@ -8,19 +8,21 @@ from megadeep.rules import VALUE_PATH, Depth, StreamNorm
 
 
 class Rule(nn.Module):
-    """A residual rule says how a sublayer reads the residual stream, and how its output joins that.
+    """A residual rule says how a sublayer reads the residual stream, and how its output is added back.
 
     Name a subclass in `model.residual`. Each sublayer gets an instance, made as `Class(config, index)`, where
     `config` is the `model` section and `index` numbers the sublayers of a stack from 0, over all pipeline
-    stages. The instance must treat each token by itself. From the first pass on, `self.alpha` and `self.beta`
-    hold the stack's constants.
+    stages. A sublayer is one attention or one feed-forward, and a stack is the encoder or the decoder.
+
+    The instance must treat each token by itself. From the first forward pass on, `self.alpha` and `self.beta`
+    hold the stack's α and β, so they cannot be read in `__init__`.
 
     Attributes:
         stream_norm: Where the rule normalises the stream: "sum" after the branch is added, "skip" on the skip
             connection alone, or None. The learning-rate multipliers follow from it. Unless it is "sum", the
             stack ends with a final norm.
         input_norm: Whether the branch reads the stream through a norm of its own, as in Pre-LN.
-        scaled_by_beta: The roles of the weights that start scaled by β.
+        scaled_by_beta: The weights whose initial values are multiplied by β, by role, such as "v" or "down".
     """
 
     stream_norm: StreamNorm | None = "sum"
@@ -30,9 +32,10 @@ class Rule(nn.Module):
     beta: float
 
     def forward(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        """Returns the next stream, in fp32 and in the shape of `x`, which is [..., hidden] by default.
+        """Returns the residual stream after this sublayer, such as `x + branch(x)`.
 
-        `branch` runs the sublayer on [..., hidden], with its bias and its dropout, and returns fp32.
+        The result is fp32 and has the shape of `x`, which is [..., hidden] by default. `branch` runs the
+        sublayer on [..., hidden], with its bias and its dropout, and returns fp32.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, branch)")
 
@@ -40,7 +43,7 @@ class Rule(nn.Module):
     def constants(depth: Depth) -> tuple[float, float]:
         """Returns α and β for a stack of `depth.layers` layers and `depth.sublayers` sublayers.
 
-        `depth.stack` is "encoder" or "decoder". `model.alpha` and `model.beta` replace the result.
+        `depth.stack` is "encoder" or "decoder". If set, `model.alpha` and `model.beta` replace the result.
         """
         return 1.0, 1.0
 
@@ -48,14 +51,16 @@ class Rule(nn.Module):
     def lr_multipliers(depth: Depth) -> dict[str, float]:
         """Returns learning-rate multipliers that replace derived ones, by group, such as "attn.out".
 
-        The rule's own vectors are in the group "stream_norms". Only `optimizer.depth_scaling=derived` asks.
+        The rule's own vectors are in the group "stream_norms". It is used only under
+        `optimizer.depth_scaling=derived`.
         """
         return {}
 
     def expand(self, embeddings: Tensor) -> Tensor:
-        """Makes the stream from [..., hidden]. It is called on the instance of a stack's first sublayer.
+        """Makes the residual stream from the embeddings, which are [..., hidden].
 
-        A token's stream may have any shape whose size is a multiple of `model.hidden`.
+        Override it, and `collapse`, for a wider stream. A token's stream may have any shape whose size is a
+        multiple of `model.hidden`. It is called on the instance of a stack's first sublayer.
         """
         return embeddings
 

@@ -84,12 +84,15 @@ class ModelSpec:
 
     @property
     def token_table(self) -> TensorSpec:
-        """It stays fp32: it starts the stream, and a frequent token's gradient is a long sum."""
+        """The token embedding.
+
+        It stays fp32, because it starts the residual stream, and a frequent token's gradient is a long sum.
+        """
         return self._table("embed.tokens.weight", "tokens", self.vocabulary.size)._replace(split="rows")
 
     @property
     def head(self) -> TensorSpec | None:
-        """None if the token table serves as the head."""
+        """The output head's weight, or None if it is tied to the token embedding."""
         table = self._table("head.weight", "head", self.vocabulary.size)
         return None if self.config.tie_embeddings else table._replace(split="rows", low_precision=True)
 
@@ -110,7 +113,7 @@ class ModelSpec:
         return [tensor for part in parts for tensor in self.placed(part.tensors, depth, number, part.name)]
 
     def tensors(self) -> Iterator[TensorSpec]:
-        """All of the model's, in the order in which a forward pass reads them."""
+        """Yields all of the model's tensors, in the order in which a forward pass reads them."""
         yield self.token_table
         for depth in self.config.stacks:
             yield from self.entry_tensors(depth)

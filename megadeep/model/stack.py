@@ -68,7 +68,7 @@ class Block(nn.ModuleDict):
 
 
 class Entry(ShardedModule):
-    """From embedded tokens to the first layer's input."""
+    """Turns embedded tokens into the first layer's input: adds positions, and applies norm and dropout."""
 
     positions: Tensor | None
 

@@ -133,7 +133,7 @@ class Stage(nn.Module):
         return cast(StackPart, self.parts[_part_name(stack, chunk)])
 
     def blocks(self) -> dict[tuple[StackName, int], nn.Module]:
-        """By stack and global layer number."""
+        """Returns this rank's layers, by stack and global layer number."""
         return {
             (depth.stack, layer): self.get_submodule(f"parts.{_part_name(depth.stack, chunk)}.layers.{layer}")
             for chunk, plan in enumerate(self.plans)

@@ -14,10 +14,10 @@ from megadeep.parallel.shard import Shard, shaped, slots_of
 
 
 class Transformer(nn.Module):
-    """Its weights are zero until they are loaded or initialised. It applies no dropout.
+    """The whole model as an ordinary module. Its weights are zero until they are loaded or initialised.
 
-    `train.freeze` is a matter of training, so it does not apply either.
-    `vet` sees all its shards before memory is taken for them.
+    It applies no dropout, and ignores `train.freeze`. `vet` is called with all its shards before any memory
+    is allocated for them.
     """
 
     def __init__(self, spec: ModelSpec, vet: Callable[[list[Shard]], None] = lambda shards: None) -> None:

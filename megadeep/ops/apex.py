@@ -12,7 +12,7 @@ _MODULES = ("apex.optimizers", "apex.normalization.fused_layer_norm")
 
 @functools.cache
 def apex_status() -> tuple[bool, str]:
-    """Whether NVIDIA Apex can be used on this machine's GPUs, and why or why not."""
+    """Returns whether NVIDIA Apex can be used on this machine's GPUs, and a sentence that says why."""
     if importlib.util.find_spec("apex") is None:
         return False, "NVIDIA Apex is not installed"
     missing = [name for name in _EXTENSIONS if importlib.util.find_spec(name) is None]

@@ -53,7 +53,7 @@ def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def constant_to_compiler(function: F) -> F:
-    """As `torch.compiler.assume_constant_result`, which would import the whole compiler, for seconds."""
+    """Marks a function like `torch.compiler.assume_constant_result`, without the compiler's slow import."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -65,7 +65,7 @@ def many_recompilations(function: F, limit: int) -> F:
 
 @contextmanager
 def compiled_apart(tag: str) -> Iterator[None]:
-    """For a setting that the compiler's caches ignore: inside and outside share no compiled graph."""
+    """Keeps the graphs compiled inside it apart from all others, for a setting that the caches ignore."""
     config = import_module("torch.compiler.config")
 
     def forget_graphs() -> None:
@@ -84,7 +84,10 @@ _ABANDONED_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
 def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    """After `capture_end` has raised, older allocators go on waiting for it, and point at the graph."""
+    """Cleans up after `capture_end` has raised.
+
+    Older allocators go on waiting for the capture to end, and keep a pointer to the graph.
+    """
     _ABANDONED_GRAPHS.append(graph)
     with suppress(RuntimeError):  # Newer ones have stopped.
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)

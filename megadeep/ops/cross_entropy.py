@@ -24,7 +24,10 @@ def find_ids(wanted: Tensor, ids: range) -> tuple[Tensor, Tensor]:
 
 
 class CrossEntropy:
-    """Its three steps. They take a few rows at a time, so that there is no fp32 copy of all the logits."""
+    """Computes the cross-entropy in three steps: `summarise`, `combine` and `differentiate`.
+
+    They take a few rows at a time, so that there is no fp32 copy of all the logits.
+    """
 
     def summarise(self, logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
         """[1, 3, rows]: the log-sum-exp of this rank's logits, their sum, and the target's or else zero."""
@@ -36,7 +39,7 @@ class CrossEntropy:
         return torch.cat(parts, dim=1)[None]
 
     def combine(self, summaries: Tensor, targets: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
-        """From all ranks' summaries, each row's log-sum-exp, and its loss: 0 if its target is negative."""
+        """Returns each row's log-sum-exp and loss from all ranks' summaries. A negative target costs 0."""
         log_sums, (total, target) = summaries[:, 0].logsumexp(dim=0), summaries[:, 1:].sum(dim=0)
         if objective.label_smoothing:
             target = torch.lerp(target, total / objective.vocabulary, objective.label_smoothing)
@@ -76,7 +79,7 @@ class CrossEntropy:
 
 
 def _chunks(logits: Tensor, objective: Objective, *by_row: Tensor) -> "zip[tuple[Tensor, ...]]":
-    """Of the logits without their padding, and of values for each row, as columns."""
+    """Splits the unpadded logits into chunks of rows, each with its part of `by_row` as columns."""
     width = len(objective.ids)
     rows = max(1, elements_at_once(logits, 4) // width)
     return zip(logits[:, :width].split(rows), *(x[:, None].split(rows) for x in by_row), strict=True)

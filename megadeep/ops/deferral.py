@@ -12,7 +12,10 @@ Deferred = deque[Callable[[], object]]
 
 
 class Deferral:
-    """One stage's choice between now and later. It is no thread's own, as autograd has a thread for a GPU."""
+    """Decides whether a stage computes its weight gradients at once or queues them.
+
+    It is not thread-local, because autograd runs a GPU's backward pass in a thread of its own.
+    """
 
     def __init__(self) -> None:
         self._queue: Deferred | None = None
@@ -36,7 +39,7 @@ class Deferral:
 
 @torch.no_grad()
 def catch_up(deferred: Deferred) -> None:
-    """Each GEMM's operands are freed as soon as it has been launched."""
+    """Runs the deferred work. Each GEMM's operands are freed as soon as it has been launched."""
     while deferred:
         deferred.popleft()()
 

@@ -12,15 +12,22 @@ _COLUMN_STRIDE = 0x9E3779B9 - 2**32
 
 
 class Dropout(NamedTuple):
+    """The dropout that an op applies. Its mask is a function of the keys, so it needs no random generator.
+
+    Attributes:
+        rate: The probability that an element is zeroed, from 0 up to but not including 1.
+        row_keys: One random int64 for each row, in the shape of the input without its last dimension. The
+            same keys give the same mask, so use new ones at each step.
+        site: A number from 0 that tells apart the places that use the same keys, such as the sublayers.
+    """
+
     rate: float
     row_keys: Tensor
-    """int64, one key for each row: the shape of the input without its last dimension."""
     site: int
-    """Tells apart the places that use the same keys, such as the sublayers of a model."""
 
 
 def apply_dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
-    """Zeroes a share `rate` of x and scales up the rest."""
+    """Zeroes a share `dropout.rate` of x, and scales the rest by 1 / (1 - rate). With None, it returns x."""
     if dropout is None:
         return x
     check_dropout(x, dropout)

@@ -72,13 +72,13 @@ def describe_gemms(device: torch.device, dtype: torch.dtype) -> str:
 
 @functools.cache
 def _cpu_multiplies_bf16() -> bool:
-    """Without the instructions, PyTorch's bf16 GEMMs are 5 to 60 times slower than its fp32 ones."""
+    """Whether the CPU has bf16 instructions. Without them, bf16 GEMMs are 5 to 60 times slower than fp32."""
     return compat.cpu_has_bf16(platform.machine() == "x86_64")
 
 
 @functools.cache
 def _adds_into_fp32(device: torch.device) -> bool:
-    """Tried rather than assumed: it depends on the device and on PyTorch's version."""
+    """Tries whether a GEMM can add into fp32, which depends on the device and on PyTorch's version."""
     ones = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
     total = torch.full((8, 8), 1e3, dtype=torch.float32, device=device)
     try:

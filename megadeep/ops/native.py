@@ -79,12 +79,15 @@ def with_index(device: torch.device | str) -> torch.device:
 
 
 def backend(device: torch.device | str) -> KernelKind:
-    """What `kernels="auto"` runs on this device."""
+    """Returns what `kernels="auto"` runs on this device: "native" (C++/CUDA) or "torch" (plain PyTorch)."""
     return "torch" if why_unavailable(with_index(device)) else "native"
 
 
 def build_info() -> dict[str, Any]:
-    """What the extension holds, as JSON values. `missing` maps each absent part to the reason."""
+    """Describes the compiled extension as JSON values: its file, CPU instructions and CUDA architectures.
+
+    The entry `missing` maps each part that was not built to the reason.
+    """
     try:
         module = extension()
     except KernelsUnavailable as error:

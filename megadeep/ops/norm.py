@@ -9,7 +9,7 @@ from megadeep.ops.checks import check_tensors, is_rms
 
 
 def widen(x: Tensor) -> Tensor:
-    """In fp32, or in float64 if it is already."""
+    """Casts x to fp32, unless it is float64."""
     return x if x.dtype == torch.float64 else x.float()
 
 
@@ -23,7 +23,10 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: b
 
 
 def plain_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm: str = "layernorm") -> Tensor:
-    """N(x) in x's dtype, by Apex's fused norm where that runs, else by PyTorch's."""
+    """Returns the norm of x over its last dimension, in x's dtype. `norm` is "layernorm" or "rmsnorm".
+
+    It uses Apex's fused norm where that can run, and PyTorch's otherwise.
+    """
     rms = is_rms(norm)
     check_tensors(x, None, weight, bias, None)
     # The compiler fuses PyTorch's norm with its neighbours, and Apex would launch an empty grid for no rows.

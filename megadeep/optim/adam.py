@@ -37,7 +37,7 @@ class AdamW(Optimizer):
 
 
 class PyTorchAdamW:
-    """One multi-tensor call for each set of hyperparameters."""
+    """Runs PyTorch's fused AdamW, in one multi-tensor call for each set of hyperparameters."""
 
     def __init__(
         self, groups: dict[Hyperparameters, Runs], betas: tuple[float, float], device: torch.device
@@ -96,7 +96,7 @@ def build_adam(
 
 
 def describe_adam(device: torch.device) -> str:
-    """Which of the two runs on `device`, and why."""
+    """Says whether Apex's AdamW or PyTorch's runs on `device`, and why."""
     usable, reason = apex_status()
     if apex_runs_on(device):
         return f"Apex FusedAdam ({reason})"

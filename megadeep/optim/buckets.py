@@ -14,7 +14,7 @@ class Bucket(NamedTuple):
 
 
 def plan_buckets(plans: list[StagePlan], data_ranks: int) -> list[Bucket]:
-    """In the order of the forward pass. A lone data rank sends nothing, and gets none."""
+    """Cuts a rank's layers into buckets, in forward order. A lone data rank sends nothing, so has none."""
     if data_ranks == 1:
         return []
     full = -(-sum(len(layers) for plan in plans for layers in plan.layers.values()) // _FULL_BUCKETS)

@@ -75,7 +75,7 @@ def plan_buffers(
     data_ranks: int,
     key_of: Callable[[Slot], BufferKey] = lambda slot: BufferKey(slot.parameter_group),
 ) -> list[FlatBuffer]:
-    """One buffer for each key, in the order in which a forward pass needs them."""
+    """Packs the parameters into one buffer for each key, in the order that a forward pass needs them."""
     alike: dict[BufferKey, list[Slot]] = defaultdict(list)
     for slot in slots:
         alike[key_of(slot)].append(slot)
@@ -84,7 +84,10 @@ def plan_buffers(
 
 
 def row_norms(flat: Tensor) -> Tensor:
-    """One fp32 sum over a whole buffer loses digits, and how many would depend on the layout."""
+    """Returns the norm of each fixed-length row of a flat buffer.
+
+    One fp32 sum over a whole buffer loses digits, and how many would depend on the layout.
+    """
     return torch.linalg.vector_norm(flat.view(-1, _ROW), dim=1)
 
 

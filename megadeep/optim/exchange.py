@@ -35,18 +35,21 @@ class Matrix(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As it is stored: transposed, if it is column-major."""
+        """The matrix's shape in memory, which is transposed if it is column-major."""
         return self.tensor.stored_shape
 
     @property
     def cost(self) -> int:
-        """In proportion to the FLOPs of a Newton-Schulz step."""
+        """A number that is proportional to the FLOPs of one Newton-Schulz step on this matrix."""
         short, long = sorted(self.shape)
         return short * short * (2 * long + short)
 
 
 def find_matrices(buffers: Sequence[FlatBuffer], tensor_ranks: int) -> list[Matrix]:
-    """All ranks find the same by arithmetic. Ranks are numbered as in the layout, tensor ranks together."""
+    """Lists the buffers' matrices, and which rank holds each piece of them.
+
+    All ranks compute the same list. Ranks are numbered as in the layout, with tensor ranks adjacent.
+    """
     found: dict[str, Matrix] = {}
     for tensor_rank in range(tensor_ranks):
         for number, buffer in enumerate(buffers):

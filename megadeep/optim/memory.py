@@ -87,12 +87,15 @@ def _weights(buffer: FlatBuffer, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def round_masters(memory: list[FlatMemory]) -> None:
-    """Into this rank's range of the weights. An fp32 buffer is its own master."""
+    """Rounds the fp32 master weights into this rank's range of the weights. fp32 weights need none."""
     if narrow := [held for held in memory if held.own_weights.dtype != torch.float32]:
         masters = pieces(held.owned.state["weight"] for held in narrow)
         torch._foreach_copy_(pieces(held.own_weights for held in narrow), masters)
 
 
 def pieces(flats: Iterable[Tensor]) -> list[Tensor]:
-    """For one `_foreach` launch: after the step's synchronisation, the GPU waits for each launch."""
+    """Splits flat tensors into pieces for a single `_foreach` launch.
+
+    A single launch matters: after the step's synchronisation, the GPU waits for each one.
+    """
     return [piece for flat in flats for piece in flat.split(LONGEST_PIECE)]

@@ -52,7 +52,10 @@ class ShardedMuon:
 
     def __init__(self, exchange: MatrixExchange, of: HyperparametersOf, momentum: float) -> None:
         def with_shape(tensor: TensorSpec) -> Hyperparameters:
-            """An orthogonal matrix has an RMS of 1/√(longer side). The decay must not grow with the rate."""
+            """Adjusts the rate for a matrix's shape, but not its decay.
+
+            An orthogonal matrix has an RMS of 1/√(longer side).
+            """
             own, scale = of(tensor), _UPDATE_RMS * math.sqrt(max(tensor.shape))
             return Hyperparameters(own.lr_multiplier * scale, 0.0, own.weight_decay / scale)
 

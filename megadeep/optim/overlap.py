@@ -50,7 +50,7 @@ class Overlap:
             self.await_weights()
 
     def await_weights(self) -> None:
-        """Must precede any use of the weights or masters outside a step's passes."""
+        """Waits for the gathered weights. Call it before using weights or masters outside a step's passes."""
         for bucket in list(self._gathering):
             self._await(bucket)
 

@@ -46,7 +46,7 @@ def role_table(scaling: Scaling) -> list[str]:
 
 
 def layer_ranges(layers: Iterable[int]) -> str:
-    """Such as "0-3, 7". A long list is cut short."""
+    """Formats layer numbers as ranges, such as "0-3, 7". A long list is cut short."""
     ranges: list[list[int]] = []
     for layer in sorted(set(layers)):
         if ranges and ranges[-1][1] == layer - 1:

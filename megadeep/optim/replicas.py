@@ -30,7 +30,10 @@ class ReplicaGroups:
 
     @classmethod
     def of(cls, mesh: Mesh, tensor: TensorGroup, token_holders: list[int], whole_matrices: bool) -> Self:
-        """It is collective. `token_holders` are the pipeline ranks that hold the token embedding."""
+        """Makes the process groups, so all ranks must call it.
+
+        `token_holders` are the pipeline ranks that hold the token embedding.
+        """
         stages = mesh.new_group("pipeline", indices=token_holders) if token_holders[1:] else None
         stage = mesh.group(*STAGE) if whole_matrices and tensor.size > 1 else None
         return cls(mesh.group(*REPLICAS), tensor, stage, stages, mesh.index("pipeline") == 0)

@@ -18,7 +18,7 @@ _LEAST_EPS = 1e-35  # fp32 ends near 1e-38, and the width has a multiplier too
 
 
 class Hyperparameters(NamedTuple):
-    """Those of one whole tensor."""
+    """The hyperparameters with which one whole tensor trains."""
 
     lr_multiplier: float
     eps: float
@@ -103,7 +103,7 @@ class Scaling:
         return {group: multipliers.lr for group, multipliers in self.groups.items()}
 
     def describe(self) -> str:
-        """For the log: where the multipliers come from."""
+        """Names the settings that the multipliers come from, for the log."""
         base = self.optimizer.base_hidden
         return f"optimizer.depth_scaling={self.optimizer.depth_scaling}" + f" (base_hidden={base})" * bool(
             base

@@ -28,7 +28,10 @@ BUILT_IN = {
 
 
 def optimizer_traits(config: OptimizerConfig) -> OptimizerTraits:
-    """Those of `optimizer.name`. It imports a user's class; for a built-in optimizer it needs no torch."""
+    """Returns what the optimizer in `optimizer.name` declares about itself.
+
+    It imports a user's class. For a built-in optimizer it needs no torch.
+    """
     if config.name in BUILT_IN:
         return BUILT_IN[config.name]
     optimizer, setting = own_optimizer(config), f"optimizer.name={config.name}"

@@ -59,7 +59,10 @@ class _ColumnParallel(torch.autograd.Function):
 
 
 class _JoinedColumnParallel(torch.autograd.Function):
-    """For a tuple of weights and one of biases. They are joined for each GEMM, and the copy is not kept."""
+    """A column-parallel linear layer over a tuple of weights and a tuple of biases.
+
+    They are concatenated for each GEMM, and the copy is not kept.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, operands: LinearOperands) -> Tensor:

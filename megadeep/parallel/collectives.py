@@ -33,7 +33,7 @@ class TensorGroup:
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def held(self, rows: Tensor) -> Tensor:
-        """Of a value for every token, the part that goes with this rank's stream."""
+        """Returns the rows of the tokens that this rank holds: all, unless it is sequence-parallel."""
         return rows.chunk(self.size)[self.rank] if self.sequence else rows
 
     def fan_out(self, x: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class TensorGroup:
         return own if self.size == 1 else replace(self, sequence=True).gather(own)
 
     def gather(self, held: Tensor, backend: Backend = AUTOGRAD, pending: list[Any] | None = None) -> Tensor:
-        """All rows, outside autograd. With `pending`, it only starts, and leaves there what to wait for."""
+        """All-gathers the rows, outside autograd. With `pending`, it only starts, and appends its handle."""
         if not self.sequence:
             return held
         rows = backend.empty(held, (self.size * held.shape[0], *held.shape[1:]))

@@ -21,7 +21,7 @@ def cross_entropy_and_log_z(
 
 
 class _CrossEntropyAndLogZ(torch.autograd.Function):
-    """Backward overwrites the logits with their gradient."""
+    """Computes the cross-entropy and the log-sum-exp. Backward overwrites the logits with their gradient."""
 
     @staticmethod
     def forward(

@@ -87,7 +87,7 @@ class Slot:
 
     @property
     def trains(self) -> bool:
-        """Its shards agree on this."""
+        """Whether the parameter trains. All its shards agree on this."""
         return self.shards[0].tensor.trains
 
     @property
@@ -127,7 +127,10 @@ class Slot:
 
 
 def _add_to_main_grad(parameter: Any) -> None:
-    """Autograd, which compiled layers use, gives a 16-bit parameter a 16-bit gradient."""
+    """Adds a parameter's gradient to its fp32 `main_grad`.
+
+    Autograd, which compiled layers use, gives a 16-bit parameter a 16-bit gradient.
+    """
     parameter.main_grad.add_(parameter.grad)
     parameter.grad = None
 

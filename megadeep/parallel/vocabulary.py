@@ -78,7 +78,7 @@ class _LookUp(torch.autograd.Function):
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Backward overwrites the logits with their gradient."""
+    """Computes the cross-entropy of split logits. Backward overwrites them with their gradient."""
 
     @staticmethod
     def forward(

@@ -75,7 +75,7 @@ class CutModel:
         self.whole = cache(self._whole)
 
     def shares(self, parallel: ParallelConfig) -> list[Share]:
-        """By pipeline rank."""
+        """Returns what each pipeline rank holds under these settings."""
         return self._shares(parallel.pipeline_schedule, parallel.recompute_every)
 
     def layers(self, depth: Depth, numbers: range) -> Iterator[tuple[range, Layer]]:
@@ -143,7 +143,7 @@ def _runs_with_freezing(spec: ModelSpec, depth: Depth) -> list[tuple[range, Laye
 
 
 def _numbers_alike(prefix: str, globs: tuple[str, ...], count: int) -> list[int]:
-    """For each layer's number, an example of the numbers that no glob can tell from it.
+    """Maps each layer number to one representative of the numbers that the globs cannot tell from it.
 
     Matching every name of a million layers would take minutes. But two texts that match the same beginnings
     of a glob still do so when the same digit is added to both, so few numbers have to be matched.

@@ -30,7 +30,10 @@ def attention_seconds(flops: float, moved: float, head_width: int, bf16: bool) -
 
 
 def memory_seconds(moved: float, vectorised: bool = True) -> float:
-    """Of a kernel that only moves bytes. PyTorch's are slower where they cast, broadcast, stride or sum."""
+    """Returns the time of a kernel that only moves bytes.
+
+    PyTorch's are slower where they cast, broadcast, stride or sum.
+    """
     return max(moved / (_VECTORISED if vectorised else _STRIDED), _SHORTEST_KERNEL)
 
 
@@ -40,22 +43,25 @@ def graph_seconds(kernels: float) -> float:
 
 
 def ring_seconds(sent: float, members: int, members_per_node: int) -> float:
-    """Of a collective in which each rank sends so many bytes. It uses the cards of its members in a node."""
+    """Returns the time of a ring collective in which each rank sends `sent` bytes.
+
+    Between nodes, it uses the network cards of its members in each node.
+    """
     cards = _NODE_CARDS * min(1, members_per_node / _CARDS_PER_NODE)
     return _NCCL_LATENCY + sent / (_NVLINK if members <= members_per_node else cards)
 
 
 def all_to_all_seconds(sent: float, members: int, members_per_node: int) -> float:
-    """What leaves the node goes through each GPU's own card."""
+    """Returns the time of an all-to-all. What leaves the node goes through each GPU's own network card."""
     leaving = sent * max(0, members - members_per_node) / max(1, members - 1)
     return _NCCL_LATENCY + max(leaving / _ONE_LINK, (sent - leaving) / _NVLINK)
 
 
 def transfer_seconds(sent: float, same_node: bool) -> float:
-    """From one GPU to another."""
+    """Returns the time to send `sent` bytes from one GPU to another."""
     return _NCCL_LATENCY + sent / (_NVLINK if same_node else _ONE_LINK)
 
 
 def gloo_seconds(members: int) -> float:
-    """Of a small all-reduce between the hosts, which goes twice around the ring."""
+    """Returns the time of a small all-reduce between the hosts, which goes twice around the ring."""
     return 2 * (members - 1) * _GLOO_HOP

@@ -25,7 +25,7 @@ _WHOLE_MATRIX_ROUND, _BYTES_IN_ROUND = 1 << 25, 12  # elements gathered at a tim
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """One rank's memory, in bytes, by its use."""
 
     weights: int
     gradients: int
@@ -60,7 +60,7 @@ def gpu_peak(setting: Setting, parameters: int, state: int, transient: int) -> i
 
 
 def rank_memory(setting: Setting, rank: int) -> Memory:
-    """Of pipeline rank `rank`."""
+    """Estimates the memory of pipeline rank `rank`."""
     stages, replicas = setting.shares[rank].contents, setting.layout.size(*REPLICAS)
     held = held_parameters(stages, setting.layout)
     weights, gradients = weight_bytes(held.total, held.low_precision, setting.bf16), 4 * held.trained
@@ -99,7 +99,7 @@ def _kept(load: Workload, layer: Layer) -> tuple[int, int]:
 
 
 def _activations(setting: Setting, rank: int) -> int:
-    """At the schedule's fullest moment. CUDA graphs keep each chunk's own fullest for good."""
+    """Returns the bytes of activations at the schedule's peak. CUDA graphs keep each chunk's own peak."""
     schedule, count, stages = setting.schedule, _telling_count(setting), setting.shares[rank].contents
     saved = [_saved_by_stage(setting, stage) for stage in stages]
     deferred = [
@@ -114,7 +114,7 @@ def _activations(setting: Setting, rank: int) -> int:
 
 
 def _telling_count(setting: Setting) -> int:
-    """Fewer micro-batches, if they would fill the schedule as much."""
+    """Returns a number of micro-batches, no more than the real one, that reaches the same peak memory."""
     ranks = setting.schedule.ranks
     return min(setting.micro_batches, 3 * ranks + setting.micro_batches % ranks)
 

@@ -49,7 +49,7 @@ def whole_parameters(model: CutModel) -> Parameters:
 
 @lru_cache(1024)
 def held_parameters(stages: tuple[Contents, ...], layout: Layout) -> Parameters:
-    """Of a rank that holds these stages. They share one token table."""
+    """Counts the parameters of a rank that holds these stages, which share one token embedding."""
     tables = {tensor for stage in stages for tensor in (stage.table, stage.head) if tensor}
     held = count_tensors([*tables, *(tensor for stage in stages for tensor in stage.others)], layout)
     for layer, kept, recomputed in (run for stage in stages for run in stage.runs):

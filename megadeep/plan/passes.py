@@ -49,7 +49,7 @@ def message_bytes(load: Workload, stage: Contents, streams: int) -> int:
 
 
 def _layers(stage: Contents, defers: bool) -> Iterator[tuple[int, Layer, bool, bool]]:
-    """For each kind of layer: how many there are, and whether they are recomputed and whether they defer."""
+    """Yields each kind of layer as (count, layer, whether recomputed, whether it defers gradients)."""
     for layer, kept, recomputed in stage.runs:
         yield from [(kept, layer, False, defers)] * bool(kept)
         yield from [(recomputed, layer, True, False)] * bool(recomputed)
@@ -78,7 +78,7 @@ def _layer_work(load: Workload, layer: Layer, recomputed: bool, defers: bool) ->
 
 
 def _outer_work(load: Workload, stage: Contents, graphs: bool) -> PassWork:
-    """All that lies outside the layers. No CUDA graph holds it, and none of it is deferred."""
+    """Returns a stage's work outside its layers. No CUDA graph holds it, and none of it is deferred."""
     passes = lookup_passes(load, stage.table) * stage.lookups if stage.table else Passes()
     passes += head_passes(load, stage.head) if stage.head else Passes()
     if not load.splits_tokens:  # The tensor ranks put together the parts that they have received.

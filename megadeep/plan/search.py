@@ -26,7 +26,7 @@ _TIE, _SLOWEST_LISTED = 1.005, 1.5  # ratios of times
 
 
 def fits(peak_memory: int, device_memory: int) -> bool:
-    """With a tenth to spare, for the estimate's error."""
+    """Whether the peak fits the device with a tenth to spare, for the estimate's error."""
     return peak_memory <= 0.9 * device_memory
 
 
@@ -49,7 +49,7 @@ class Choice(NamedTuple):
 
 
 class Search:
-    """Over the degrees, the schedule and its chunks, the memory options and the micro-batch."""
+    """Searches the parallel degrees, the schedule and its chunks, the memory options and the micro-batch."""
 
     def __init__(self, base: Setting, cluster: Cluster) -> None:
         self.base, self.cluster = replace(base, devices_per_node=cluster.devices_per_node), cluster
@@ -84,7 +84,7 @@ class Search:
         return Choice(setting, _peak(setting), step_speed(setting))
 
     def _layouts(self) -> Iterator[Layout]:
-        """All degrees that use the whole cluster. A new axis is enumerated here."""
+        """Yields each layout that uses the whole cluster. A new axis is enumerated here."""
         devices, _, per_node = self.cluster
         for tensor in _divisors(math.gcd(per_node, devices), self.base.spec.vocabulary.size):
             for pipeline in _divisors(devices // tensor, _MOST_PIPELINE_RANKS):
@@ -105,7 +105,7 @@ class Search:
                             yield replace(base, parallel=parallel, layout=layout, micro_batch=size)
 
     def _options(self, layout: Layout, sequence: bool) -> Iterator[tuple[ParallelConfig, int]]:
-        """Those that suit the model, each with the least number of micro-batches that it needs."""
+        """Yields the `parallel` settings that suit the model, each with the fewest micro-batches it needs."""
         schedules = _SCHEDULES if layout.size("pipeline") > 1 else _SCHEDULES[:1]
         for (name, chunks), recompute in product(schedules, _RECOMPUTE):
             options = {"sequence": sequence, "schedule": name, "chunks": chunks, "recompute": recompute}
@@ -117,7 +117,10 @@ class Search:
 
 
 def _peak(setting: Setting) -> int:
-    """Of ranks that hold the same, the first or the last has the most activations in flight."""
+    """Returns the highest peak memory of any pipeline rank.
+
+    Of ranks that hold the same, the first or the last has the most activations in flight.
+    """
     alike = defaultdict(list)
     for rank, share in enumerate(setting.shares):
         alike[share.contents].append(rank)

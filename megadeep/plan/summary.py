@@ -32,7 +32,7 @@ _MEMORY_KEYS = ("weights", "gradients", "optimizer", "activations", "buffers", "
 
 
 def spec_of(config: Config, vocabulary: VocabularySpec, device: str = "cpu") -> ModelSpec:
-    """A user's classes are imported, and traced on short sequences. Only they need torch."""
+    """Returns the model's description. A user's classes are imported and traced, and only they need torch."""
     spec = ModelSpec(config.model, vocabulary, config.data.seq_len, freeze=config.train.freeze)
     if not config.model.own_classes:
         return spec
@@ -70,9 +70,10 @@ def setting_of(config: Config, spec: ModelSpec, layout: Layout, on_gpu: bool) ->
 def plan_config(
     config: Config, on_gpu: bool, cluster: Cluster | None, gpu_memory: int = GPU_MEMORY
 ) -> dict[str, Any]:
-    """Of the config's own layout or, for a cluster, of the best one that fits. Later phases inherit it.
+    """Plans the config's own layout or, given a `cluster`, the best layout that fits it.
 
-    A layout that does not fit the cluster's devices, or without a cluster `gpu_memory`, gets no time.
+    Later phases inherit that layout. One that does not fit the cluster's devices, or `gpu_memory` if there is
+    no cluster, gets no estimate of its time.
     """
     room = cluster.device_memory if cluster else gpu_memory if on_gpu else None
     phases = programme(config)

@@ -8,7 +8,10 @@ from megadeep.plan.step import RankStep
 
 
 def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
-    """By axis. A group that spans several counts under the outermost."""
+    """Returns the bytes that a rank sends in a step, by axis.
+
+    A group that spans several axes counts under the outermost.
+    """
     layout, count, sent = setting.layout, setting.micro_batches, dict.fromkeys(setting.layout.degrees, 0)
     by_group: dict[str, Axis] = {}
 

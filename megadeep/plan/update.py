@@ -73,7 +73,7 @@ def table_holders(setting: Setting) -> tuple[list[int], int]:
 def update_work(
     stages: tuple[Contents, ...], layout: Layout, optimizer: OptimizerNeeds, bf16: bool, buckets: int
 ) -> Work:
-    """From the summed gradients to the new weights that the rank owns."""
+    """Returns the work of the update: from the summed gradients to the new weights that the rank owns."""
     held, replicas = held_parameters(stages, layout), layout.size(*REPLICAS)
     moved = _BYTES_IN_PLACE * held.trained + _BYTES_PER_STATE * held.states(optimizer)
     moved += (_BYTES_IF_WHOLE - _BYTES_IN_PLACE) * held.matrices * optimizer.whole_matrices

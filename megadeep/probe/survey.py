@@ -71,7 +71,7 @@ class Survey:
             dist.destroy_process_group()
 
     def steps_to_see(self) -> int:
-        """Enough for a collapse to show, unless the run itself is shorter."""
+        """The steps of a trial: enough for a collapse to show, unless the run itself is shorter."""
         return max(2, min(STEPS_TO_SEE, self.phases[-1].stop))
 
     def warmup_of(self, steps: int) -> int:
@@ -107,7 +107,10 @@ class Survey:
         return config.optimizer.warmup_steps if tokens is None else -(-tokens // config.tokens_per_step)
 
     def _sized(self, config: Config, layers: int, hidden: int) -> Config:
-        """With the proportions of the user's model, its two stacks' included. 0 leaves a size as it is."""
+        """Returns the config at this depth and width, with the proportions of the user's model.
+
+        That includes the ratio of its two stacks. 0 leaves a size as it is.
+        """
         model, keys = self.model, {}
         if layers:
             keys = {

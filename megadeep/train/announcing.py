@@ -32,7 +32,7 @@ def decision(plan: ResumePlan, folder: RunFolder, session: Session) -> None:
 
 
 def load(state: State, is_first: bool) -> None:
-    """Collective."""
+    """Logs that weights were loaded, and describes the phase if it is new. All ranks must call it."""
     phase, world = state.phase, state.session.world
     world.on_leader(lambda: _record_load(state, is_first))
     if phase.is_new:
@@ -44,13 +44,16 @@ def load(state: State, is_first: bool) -> None:
 
 
 def first_step(state: State) -> None:
-    """A resume's settings stand in config.yaml only once they have trained a step."""
+    """Writes the settings to config.yaml. A resume's are written only once they have trained a step."""
     if state.session.world.leads and not state.folder.gone:
         state.folder.backlog.add(state.folder.write_config, state.phase.plan.config)
 
 
 def end(state: State, reason: str | None, not_uploaded: ReportedError | None) -> None:
-    """For rank 0. It raises `not_uploaded`, and then leaves the STOP file for the start that uploads."""
+    """Logs the end of the run or a stop. Only rank 0 calls it.
+
+    If `not_uploaded` is given, it is raised, and the STOP file stays for the start that will upload.
+    """
     folder, progress, console = state.folder, state.progress, state.session.console
     console.close()
     if any(progress.given_up.values()):

@@ -96,7 +96,7 @@ class Feed:
         return self._first_sample(done.step + 1), next(self._ahead) if self._ahead else []
 
     def settle(self) -> None:
-        """Until the thread has nothing left to read. It then rests until the next `take`."""
+        """Waits until the prefetch thread has nothing left to read. It then rests until the next `take`."""
         if self._ahead is not None:
             self._ahead.settle()
 
@@ -117,7 +117,7 @@ class Feed:
 
 
 def merged(ranges: Ranges) -> list[tuple[int, int]]:
-    """Ascending, with none that is empty or touches another."""
+    """Merges ranges into ascending order, with none that is empty or touches another."""
     result: list[tuple[int, int]] = []
     for start, stop in sorted((start, stop) for start, stop in ranges if start < stop):
         if result and start <= result[-1][1]:
@@ -128,7 +128,10 @@ def merged(ranges: Ranges) -> list[tuple[int, int]]:
 
 
 def skipped_after_rollback(saved: Ranges, later: Ranges, position: int) -> list[tuple[int, int]]:
-    """What lies before the checkpoint's `position` stays as it was, trained or skipped."""
+    """Returns the ranges of samples to skip after a rollback.
+
+    What lies before the checkpoint's `position` stays as it was, trained or skipped.
+    """
     past = [(start, min(stop, position)) for start, stop in saved if start < position]
     return past + [(max(start, position), stop) for start, stop in later if stop > position]
 

@@ -89,7 +89,7 @@ def refuse_unfit(saved: Manifest, now: RunRecord, path: object, weights_only: bo
 
 
 def fixed_settings(run: RunRecord) -> dict[str, Any]:
-    """With defaults worked out, so that `null` equals the value it stands for."""
+    """Returns the settings that the weights depend on, with each `null` replaced by its actual value."""
     spec = run.spec
     model = spec.config
     values = model.model_dump(exclude=FREE_KEYS | {"ffn_ratio"})
@@ -120,7 +120,7 @@ def pinned(saved: RunRecord, now: RunRecord, with_optimizer: bool) -> RunRecord:
 
 
 def refuse_idle_change(saved: Manifest, now: RunRecord, data_changed: bool, path: object) -> None:
-    """New settings for a run that has no step left would look as if they had been tried."""
+    """Refuses new settings for a run with no step left, as they would look as if they had been tried."""
     train = TrainConfig.model_validate(now.config["train"])
     done = (
         saved.step >= train.steps
@@ -142,7 +142,7 @@ def refuse_idle_change(saved: Manifest, now: RunRecord, data_changed: bool, path
 
 
 def refuse_idle_profile(phases: Sequence[PhasePlan]) -> None:
-    """Each step of `train.profile` must be one that is still to be trained."""
+    """Refuses a step in `train.profile` that is not still to be trained."""
     asked = {step for phase in phases for step in phase.config.train.profile}
     traced = {n for phase in phases for n in phase.config.train.profile if phase.start < n <= phase.stop}
     if asked - traced:

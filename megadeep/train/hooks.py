@@ -48,7 +48,7 @@ class Hooks:
         return bool(self._users)
 
     def load(self, phase: PhasePlan, states: States) -> None:
-        """A callback of which the checkpoint knows nothing goes back to the state that it came with."""
+        """Restores the callbacks' state. One that the checkpoint lacks goes back to its initial state."""
         self._users, self.has_before_step = self._of_phase(phase)
         named = self._users | self._ours
         for name, callback in _stateful(named).items():
@@ -81,7 +81,7 @@ class Hooks:
                 getattr(callback, hook)(self._view, *arguments)
 
     def loggable(self, metrics: Metrics) -> Metrics:
-        """Without what a callback has added and JSON cannot hold, which counts as its failure."""
+        """Returns the metrics without values that JSON cannot hold, which count as a callback's failure."""
         if not self._users:
             return metrics
         kept: Metrics = {}
@@ -91,7 +91,10 @@ class Hooks:
         return kept
 
     def for_a_save(self) -> tuple[States, set[int] | None]:
-        """Collective. Their state, and the steps that they keep from pruning, or None if one cannot say."""
+        """Returns the callbacks' state, and the steps that they keep from pruning.
+
+        The steps are None if a callback fails to give them. All ranks must call it.
+        """
         states, kept, answers = dict(self._carried), set[int](), 0
         stateful = _stateful(named := self._users | self._ours)
         for name, callback in named.items():
@@ -108,13 +111,13 @@ class Hooks:
         return states, kept if answers == len(named) else None
 
     def close(self) -> None:
-        """Each that has started gets `on_exit`, whichever of the others fails."""
+        """Calls `on_exit` of each callback that has started, even if another one fails."""
         with ExitStack() as closing:
             for callback in self._started:
                 closing.callback(callback.on_exit, self._view)
 
     def _call(self, users: Iterable[Callback], hook: str, *arguments: Any) -> None:
-        """What they print reaches the screen. Changing a parameter's `requires_grad` counts as a failure."""
+        """Calls a hook, and shows what it prints. Changing a parameter's `requires_grad` is a failure."""
         for callback in users:
             with self._failure.holding(), self._session.console.on_screen():
                 method = getattr(callback, hook)
@@ -133,7 +136,7 @@ class Hooks:
         return users, bool(world.max([any(hook is not Callback.before_step for hook in hooks)])[0])
 
     def _named(self, phase: PhasePlan) -> dict[str, Callback]:
-        """By class, and numbered from a class's second instance on."""
+        """Returns the user's callbacks by class name. A class's further instances get a number too."""
         listed = phase.config.train.callbacks
         keys = [(name, listed[:place].count(name)) for place, name in enumerate(listed)]
         self._imported |= {key: import_callback(key[0]) for key in keys if key not in self._imported}

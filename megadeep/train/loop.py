@@ -59,7 +59,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """What lasts for a whole start, through its phases and rollbacks."""
+    """The objects that last from a job's start to its end, through its phases and rollbacks."""
 
     view: TrainerView
     session: Session
@@ -258,7 +258,7 @@ class Loop:
         return losses | job.benchmarks.accuracies(phase)
 
     def _agree(self, readings: Readings = _NO_READINGS) -> tuple[Readings, int]:
-        """One small collective carries all that the ranks must act on together, and their peak memory."""
+        """Shares the ranks' requests (stop, save, roll back) and peak memory, in one small collective."""
         job, state, world, reason = self.job, self.state, self.job.session.world, self._reason_to_stop()
         peak = peak_memory(job.session.device, self.phase.config.train.cuda_graphs)
         flags = [bool(reason), state.save_asked, state.rollback is not None, job.failure.is_news]

@@ -35,7 +35,7 @@ class Match(NamedTuple):
 
 
 def match_tensors(saved: ModelSpec, now: ModelSpec, path: object) -> Match:
-    """It refuses two models that have no tensor in common."""
+    """Sorts tensors into loaded, new and unused, by name and shape. It refuses models with no match."""
     was, present = _by_name_and_shape(saved), _by_name_and_shape(now)
     loaded = [tensor for key, tensor in present.items() if key in was]
     if not loaded:
@@ -49,13 +49,13 @@ def match_tensors(saved: ModelSpec, now: ModelSpec, path: object) -> Match:
 
 
 def _by_name_and_shape(spec: ModelSpec) -> dict[tuple[str, tuple[int, ...]], TensorSpec]:
-    """A branch's array is stored flat, so its shape comes from the trace."""
+    """Indexes the tensors by name and shape. A branch's array is stored flat, so a trace gives its shape."""
     own = {f"{name}.{t.path}": t.shape for name, trace in spec.traces.branches.items() for t in trace.tensors}
     return {(each.name, own.get(each.local_name, each.shape)): each for each in spec.tensors()}
 
 
 def _listed(tensors: list[TensorSpec]) -> list[str]:
-    """One line for each set of layers, with the names that those layers have in the list."""
+    """Formats the tensors for the log, with one line for each set of layers that has the same names."""
     layers: dict[tuple[str | None, str], list[int]] = defaultdict(list)
     for tensor in tensors:
         if tensor.layer is not None:

@@ -80,7 +80,7 @@ class PhaseBuilder:
         return self._opened.data.vocabulary
 
     def build(self, plan: ResumePlan) -> Phase:
-        """If the plan's checkpoint proves damaged, the phase comes from the one before it."""
+        """Builds the plan's phase. If its checkpoint proves damaged, it falls back to the one before."""
         world = self._session.world
         while True:
             try:
@@ -192,7 +192,7 @@ class PhaseBuilder:
         return data
 
     def _check_later(self, plan: ResumePlan, data: Data | None) -> None:
-        """Only rank 0 has the `data` that goes on from the checkpoint."""
+        """Checks the later phases before training. Only rank 0 has the `data` that follows the checkpoint."""
         opened, samples = self._opened, plan.progress.samples
         for before, phase in pairwise(plan.phases):
             samples += before.samples
@@ -252,7 +252,7 @@ def _brings_data(saved: Manifest, now: RunRecord) -> bool:
 
 
 def _refuse_idle_reading(plan: ResumePlan, data: Data) -> None:
-    """An override of how files are read needs such a file, here or in a phase to come."""
+    """Refuses an override of how files are read if no such file is read, now or in a later phase."""
     if not any(key.startswith("data.") for phase in plan.phases[0].config.phases for key in phase.set):
         for key, needed in data.idle_settings.items():
             if plan.config.provenance.overrides.get(key) is not None:
@@ -260,7 +260,7 @@ def _refuse_idle_reading(plan: ResumePlan, data: Data) -> None:
 
 
 def _refuse_other_training_data(plan: ResumePlan, is_overridden: bool) -> None:
-    """A dataset object replaces `data.train` for the whole run."""
+    """Refuses other training data beside a dataset object, which replaces `data.train` for the whole run."""
     reason = "would have no effect, as Trainer(dataset=...) replaces it"
     for number, phase in enumerate(plan.config.phases):
         if any(f"{key}.".startswith("data.train.") for key in phase.set):

@@ -15,7 +15,7 @@ _MOST_ROWS = 16
 
 @contextmanager
 def traced(state: State) -> Iterator[None]:
-    """Around the next step. It traces that step if `train.profile` lists it."""
+    """Wraps the next step, and traces it if `train.profile` lists it."""
     session, step = state.session, state.progress.step + 1
     if step not in state.phase.config.train.profile:
         yield

@@ -92,7 +92,7 @@ class Undone(NamedTuple):
 
 @dataclass(frozen=True)
 class ResumePlan:
-    """Who the run is, what it trains with, and where its state comes from."""
+    """The run's identity, its settings, and where its state comes from."""
 
     config: Config  # with all its phases
     identity: Identity
@@ -187,7 +187,10 @@ def own_checkpoints(config: Config, here: Sequence[int], mirrored: Sequence[int]
 
 
 def _own_steps(store: Store, identity: Identity) -> list[int]:
-    """Without older checkpoints of other runs. A newer one is refused, as the run would reach its name."""
+    """Returns the steps of this run's checkpoints, without older checkpoints of other runs.
+
+    Another run's newer checkpoint is refused, because this run would later save under its name.
+    """
     steps: list[int] = []
     for step in store.steps():
         if (found := store.inventory(step)) is None or identity.descends_from(found.run_id):

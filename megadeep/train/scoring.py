@@ -16,7 +16,10 @@ from megadeep.train.phase import Phase
 
 
 def score(phase: Phase, session: Session, given: Iterable[Any]) -> list[Tensor]:
-    """Collective. A mistake on any rank raises the same `UserError` on all, before any pass."""
+    """Scores the sequences, on all ranks together.
+
+    A mistake on any rank raises the same `UserError` on all, before any pass.
+    """
     world, sequences, problem = session.world, list[Tokens](), ""
     try:
         sequences = _checked(given, phase.engine.spec)

@@ -91,8 +91,9 @@ class TrainerView:
     def result(self) -> StepResult:
         """The latest step's `loss`, `grad_norm`, `tokens` and `flops`, which are the same on all ranks.
 
-        `layers` holds each layer's signals if the step was monitored. `fault` is None unless the step changed
-        no weight because a value was not finite. Before the first `on_step`, there is no result to read.
+        `layers` holds each layer's gradient, update and activation statistics, on the steps that
+        `monitor.layers_every` selects. `fault` is None unless the step changed no weight because a value was
+        not finite. Before the first `on_step`, there is no result to read.
         """
         if self._state.result is None:
             raise RuntimeError("trainer.result is there from on_step on")
@@ -100,7 +101,7 @@ class TrainerView:
 
     @property
     def loaded(self) -> Loaded:
-        """Where the weights came from, at the start, at a new phase or at a rollback.
+        """Where the weights were last loaded from: at the start, at a new phase or at a rollback.
 
         `kind` is "new", "resume", "init_from" or "branch_from". `moves_the_loss` is true if the data or a
         setting changed there, so that earlier losses cannot be compared with later ones.
@@ -206,10 +207,10 @@ class TrainerView:
 
 
 def show(view: TrainerView, state: State | None) -> None:
-    """For the loop: makes the view one of this state. None lets go of the model, before the next is built."""
+    """Points the view at this state. None releases the model, before the loop builds the next one."""
     view._latest, view._running = state, state is not None
 
 
 def hide(view: TrainerView) -> None:
-    """For the end of a job: `config` is the one that was given again. The model stays, to be looked at."""
+    """Ends the view's job: `config` is the given one again, and the model stays for inspection."""
     view._running = False

@@ -22,7 +22,7 @@ _HEAD = "lm_head.weight"
 
 class Source:
     def __init__(self, name: str) -> None:
-        """Of a model on the Hub, it fetches only the settings, which may be refused."""
+        """Opens a folder or a Hub model. It fetches only the settings, since those may be refused."""
         self.name, path = name, Path(name).expanduser()
         self.on_hub = not (os.path.lexists(path) or name.startswith(("/", ".", "~")))
         self.folder = path.absolute()
@@ -35,7 +35,7 @@ class Source:
         self._aliases: dict[str, str] = {}
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Reads one of the model's JSON files. A missing file gives an empty dict."""
         return read_object(path) if (path := self.folder / name).is_file() else {}
 
     def open_tensors(self) -> None:
@@ -73,7 +73,10 @@ class Source:
         return values.float()
 
     def _weight_files(self) -> list[str]:
-        """As `transformers` chooses: the file that the config names, or else one file before an index."""
+        """Returns the names of the weight files, chosen as `transformers` would.
+
+        The file that the config names comes first, then a single file, then an index of several.
+        """
         named = self.json("config.json").get("transformers_weights")
         for first in [str(named)] if named else [_WHOLE, _INDEX]:
             if not self._lacking([first]):
@@ -89,7 +92,7 @@ class Source:
         return shards
 
     def _lacking(self, names: list[str]) -> list[str]:
-        """Those of the files that are not in the folder, once they are fetched."""
+        """Fetches these files, and returns the names of those that are still missing."""
         if outside := [name for name in names if os.path.isabs(name) or ".." in Path(name).parts]:
             raise UserError(f"{self.name} names {outside[0]} for its weights, which is outside its folder")
         self._fetch(list(map(glob.escape, names)), with_progress=True)

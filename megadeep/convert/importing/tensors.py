@@ -72,7 +72,10 @@ def unused_tensors(source: Source, model_type: str, spec: ModelSpec) -> list[str
 
 
 def restorable(source: Source, model: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    """Of a folded export's `bias` and `kv_heads`, those that further training elsewhere has not undone."""
+    """Returns the original `bias` and `kv_heads` of a folded export, where the weights still allow them.
+
+    Further training elsewhere may have made the zero biases nonzero, or the repeated heads differ.
+    """
     layers = [name for name in source.shapes if re.search(r"\.layers?\.", name)]
     of_norms = [name for name in source.shapes if re.search("norm", name, re.IGNORECASE)]
     restored = {}

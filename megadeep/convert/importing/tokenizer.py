@@ -52,7 +52,7 @@ def imported_tokenizer(
 
 
 def write_tokenizer(tokenizer: Tokenizer, run_folder: Path) -> None:
-    """As a Hugging Face folder, which is what `data.tokenizer` then names."""
+    """Writes the tokenizer into the run folder in Hugging Face's format, for `data.tokenizer` to name."""
     record, folder = tokenizer.record, run_folder / FOLDER
     folder.mkdir()
     (folder / "tokenizer.json").write_text(tokenizer.standalone_definition() or "", encoding="utf-8")
@@ -63,7 +63,7 @@ def write_tokenizer(tokenizer: Tokenizer, run_folder: Path) -> None:
 
 
 def _cut_to(record: TokenizerRecord, size: int) -> TokenizerRecord:
-    """Without the added tokens from that id on."""
+    """Returns the tokenizer without the added tokens whose ids are `size` or more."""
     definition = json.loads(record.definition or "")
     added = [token for token in definition["added_tokens"] if token["id"] < size]
     cut = LibraryTokenizer(record.name, definition | {"added_tokens": added}, ())

@@ -58,7 +58,10 @@ class Backend:
     def self_attention(
         self, qkv: Tensor, heads: Heads, pattern: Pattern, rotation: Rotation | None, bias: Tensor | None
     ) -> Tensor:
-        """It may overwrite `qkv`. The projection's `bias` is for `attention_adds_bias_gradient`."""
+        """Computes self-attention from the packed `qkv`, which it may overwrite.
+
+        `bias` is the projection's. Only a backend with `attention_adds_bias_gradient` uses it.
+        """
         qkv = qkv if rotation is None else self.rotate(qkv, heads, rotation)
         return self.attention(qkv, None, heads, pattern)
 

@@ -21,7 +21,10 @@ class Launcher(Protocol):
 
 
 def row_groups(rows: int) -> int:
-    """It depends on the rows alone, so no bit of a bias's gradient depends on threads or multiprocessors."""
+    """Returns the number of groups of rows in which a bias's gradient is summed.
+
+    It depends on the rows alone, so the result is bit-equal for any number of threads or multiprocessors.
+    """
     return min(-(-rows // _ROWS_PER_GROUP), _MOST_GROUPS)
 
 

@@ -14,7 +14,7 @@ from megadeep.ops.rotary import Rotation
 
 
 class _Rotated(torch.autograd.Function):
-    """For an attention that reads the packed rows."""
+    """Applies rotary positions in place, for an attention that reads the packed rows."""
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, heads: Heads, rotation: Rotation, launcher: Launcher) -> Tensor:
@@ -31,9 +31,9 @@ class _Rotated(torch.autograd.Function):
 
 
 class _Unpacked(torch.autograd.Function):
-    """For an attention that reads queries, keys and values apart, as [batch, heads, length, width].
+    """Splits the packed rows into queries, keys and values, each [batch, heads, length, width].
 
-    The rotation is optional. So is the projection's bias, which comes in a tuple to get no node.
+    The rotation is optional. So is the projection's bias, which comes in a tuple to get no autograd node.
     """
 
     @staticmethod
@@ -94,7 +94,10 @@ def _pack(
 def _numbers(
     sources: Sequence[Tensor], heads: Heads, rotation: Rotation | None, inverse: bool
 ) -> tuple[int, ...]:
-    """Those of `Rotary`. Autograd has given the gradients the shapes and the dtype of the views."""
+    """Returns the integer arguments of `Rotary` in csrc/elementwise.h.
+
+    Autograd has given the gradients the shapes and the dtype of the views.
+    """
     q, k, v = sources
     batch, _, length, width = q.shape
     if rotation is not None:

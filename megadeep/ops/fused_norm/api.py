@@ -31,7 +31,15 @@ def residual_norm(
     norm: str = "layernorm",
     kernels: str = "auto",
 ) -> Tensor:
-    """N(alpha * x + drop(branch + branch_bias)), in x's dtype."""
+    """Returns `N(alpha * x + drop(branch + branch_bias))` in x's dtype: DeepNorm's residual, as one fused op.
+
+    `x` is the residual stream and `branch` is the sublayer's output, both [..., hidden]. `branch` has x's
+    dtype, or may be bf16 or fp16 if x is fp32. N is the `norm`, "layernorm" or "rmsnorm", with `weight`,
+    `bias` and `eps`. `drop` applies `dropout`, which is a `Dropout` or None.
+
+    `kernels` is "native" for the C++/CUDA kernels, "torch" for plain PyTorch, or "auto" for native wherever
+    it can run.
+    """
     parameters = NormParameters(weight, bias, branch_bias)
     settings = NormSettings(False, is_rms(norm), alpha, eps)
     return checked_add_norm(x, branch, parameters, settings, dropout, False, kernels)[0]
@@ -50,7 +58,10 @@ def skip_norm(
     norm: str = "layernorm",
     kernels: str = "auto",
 ) -> Tensor:
-    """alpha * N(x) + drop(branch + branch_bias), in x's dtype."""
+    """Returns `alpha * N(x) + drop(branch + branch_bias)` in x's dtype: the deepnorm-skip rule, as one op.
+
+    The arguments are those of `residual_norm`.
+    """
     parameters = NormParameters(weight, bias, branch_bias)
     settings = NormSettings(True, is_rms(norm), alpha, eps)
     return checked_add_norm(x, branch, parameters, settings, dropout, False, kernels)[0]
@@ -69,7 +80,10 @@ def residual_norm_with_copy(
     norm: str = "layernorm",
     kernels: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`residual_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
+    """Returns the result of `residual_norm` twice: in x's dtype, and in the branch's.
+
+    The copy spares the next sublayer a cast. If the dtypes are equal, both are the same tensor.
+    """
     parameters = NormParameters(weight, bias, branch_bias)
     settings = NormSettings(False, is_rms(norm), alpha, eps)
     out, copy = checked_add_norm(x, branch, parameters, settings, dropout, True, kernels)
@@ -89,7 +103,10 @@ def skip_norm_with_copy(
     norm: str = "layernorm",
     kernels: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`skip_norm`, and its result in the branch's dtype: the same tensor if the dtypes are equal."""
+    """Returns the result of `skip_norm` twice: in x's dtype, and in the branch's.
+
+    The copy spares the next sublayer a cast. If the dtypes are equal, both are the same tensor.
+    """
     parameters = NormParameters(weight, bias, branch_bias)
     settings = NormSettings(True, is_rms(norm), alpha, eps)
     out, copy = checked_add_norm(x, branch, parameters, settings, dropout, True, kernels)
@@ -99,7 +116,7 @@ def skip_norm_with_copy(
 def add_branch(
     x: Tensor, branch: Tensor, *, branch_bias: Tensor | None = None, dropout: Dropout | None = None
 ) -> Tensor:
-    """x + drop(branch + branch_bias), in x's dtype."""
+    """Returns `x + drop(branch + branch_bias)` in x's dtype: a residual sum with no norm, as in Pre-LN."""
     check_tensors(x, branch, None, None, branch_bias)
     return (x + formulas.dropped_branch(branch, branch_bias, dropout)).to(x.dtype)
 

@@ -12,7 +12,7 @@ from megadeep.ops.norm import normalize, widen
 
 
 class NormParameters(NamedTuple):
-    """Each is [width]."""
+    """The op's parameters, each of the shape [width]."""
 
     weight: Tensor
     bias: Tensor | None

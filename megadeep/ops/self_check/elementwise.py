@@ -71,7 +71,7 @@ def _rotary(backend: Backend, heads: Heads, normal: Draw) -> dict[str, Tensor]:
 
 
 def _cross_entropy(backend: Backend, columns: int, ids: range, normal: Draw) -> dict[str, Tensor]:
-    """As one of two ranks. Some targets are the other's, and some do not count."""
+    """Runs the cross-entropy as one of two ranks. Some targets are the other's, and some are ignored."""
     steps, objective = backend.cross_entropy, Objective(ids, 2 * len(ids), label_smoothing=0.1, z_loss=0.01)
     logits, other, upstream = 3 * normal(_ROWS, columns), normal(1, 3, _ROWS).float(), normal(_ROWS).float()
     targets = torch.arange(-3, _ROWS - 3, device=backend.device) * (ids.stop // 60)

@@ -27,18 +27,29 @@ _EPS = 1e-2  # keeps rows of one or two columns well conditioned
 
 
 class KernelStatus(NamedTuple):
+    """The result of `check_kernels`.
+
+    Attributes:
+        backend: The kernels that this rank can use, "native" or "torch".
+        reason: A description of the native kernels, or the reason why they are not used.
+        self_check: One of "passed", "failed: …" and "not run".
+    """
+
     backend: native.KernelKind
-    """What this rank can use."""
     reason: str
     self_check: str
-    """One of "passed", "failed: …" and "not run"."""
 
 
 @torch_defaults()
 def check_kernels(
     device: torch.device | str, width: int, branch_dtype: torch.dtype, requested: str, norm: str = "layernorm"
 ) -> KernelStatus:
-    """Checks the kernels for an fp32 stream. A failure is reported, not raised: the ranks decide together."""
+    """Compares the native kernels with plain PyTorch on a device, and returns a `KernelStatus`.
+
+    It checks an fp32 residual stream of this `width`, with a branch in `branch_dtype`. `requested` is "auto",
+    "native" or "torch", and "torch" skips the check. A failed check is returned and not raised, so that all
+    ranks can decide together what to run.
+    """
     if requested not in ("auto", "native", "torch"):
         raise ValueError(f"kernels must be 'auto', 'native' or 'torch', not {requested!r}")
     if requested == "torch":
@@ -94,7 +105,7 @@ def first_elementwise_mismatch(device: torch.device, dtype: torch.dtype) -> str:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _first_branch_mismatch(device: torch.device, dtype: torch.dtype) -> str:
-    """Of the kernels that only a CPU has."""
+    """Checks the GEMM and attention kernels that only a CPU has, and describes the first mismatch."""
     generator, heads = torch.Generator().manual_seed(0), Heads(queries=4, keys=2, width=20)
     x, upstream = (torch.randn(2 * _ROWS, width, generator=generator).to(dtype) for width in (160, 80))
     weight, whole = x[:16] / 16, Pattern(2, None, causal=False)
@@ -117,7 +128,10 @@ def _first_branch_mismatch(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def _rows_to_check(device: torch.device, width: int) -> int:
-    """On a GPU, enough that each block of the backward kernel sums over several rows, as in training."""
+    """Returns how many rows to check.
+
+    On a GPU there are enough that each block of the backward kernel sums over several, as in training.
+    """
     if device.type != "cuda":
         return _ROWS
     rows_per_multiprocessor = min(

@@ -16,7 +16,7 @@ _PLAIN, _TRANSPOSED_RIGHT, _ADD_TRANSPOSED_LEFT = range(3)  # the forms of `Prod
 
 
 def fastest(weight: Tensor, kernels: Any) -> Gemms | None:
-    """None where our kernel has nothing to offer."""
+    """Returns the fastest GEMMs for this weight, or None if plain PyTorch's should be used."""
     if weight.dtype not in native.IS_BFLOAT16 or any(size % _SIZE_MULTIPLE for size in weight.shape):
         return None
     if weight.numel() <= _most_own_weights(weight.dtype) and max(weight.shape) <= _LONGEST_SIDE:
@@ -32,7 +32,7 @@ def describe_limits(dtype: torch.dtype) -> str:
 
 @functools.cache
 def _most_own_weights(dtype: torch.dtype) -> int:
-    """Beyond these, PyTorch is the faster one."""
+    """The size of the largest weight for our GEMM kernel. Beyond it, PyTorch's is faster."""
     instructions = native.extension().instruction_sets()[0]
     if dtype == torch.float32:
         return 1 << 16
@@ -84,7 +84,7 @@ class OwnGemms(Gemms):
 
 
 class _WideGemms(Gemms):
-    """PyTorch's, but for the single rows of generation, on which it uses only one core."""
+    """PyTorch's GEMMs, except for the single rows of generation, on which PyTorch uses only one core."""
 
     def __init__(self, kernels: Any) -> None:
         super().__init__(empty)
