@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 _PACKAGES = ("megadeep", "megadeep.nn", "megadeep.ops")
+_INTERNAL = ("extra_repr", "fit_in")
 _OPENING = """# API reference
 
 This page lists the names that a program may rely on. It is made from the docstrings, which `help` shows too:
@@ -28,7 +29,7 @@ def public_objects() -> Iterator[tuple[str, Any]]:
                 members = vars(found).items() if inspect.isclass(found) else ()
                 for member, value in members:
                     is_described = inspect.isroutine(value) or isinstance(value, property)
-                    if is_described and not member.startswith("_") and member != "extra_repr":
+                    if is_described and not member.startswith("_") and member not in _INTERNAL:
                         yield f"{name}.{member}", getattr(found, member)
 
 
@@ -51,8 +52,8 @@ def _arguments(found: Any) -> str:
 
 
 def _markdown(docstring: str) -> str:
-    """A docstring's list of attributes becomes a Markdown list."""
-    text, _, attributes = inspect.cleandoc(docstring).partition("\nAttributes:\n")
+    """A docstring's list of attributes or arguments becomes a Markdown list."""
+    text, _, attributes = inspect.cleandoc(docstring).replace("\nArgs:\n", "\nAttributes:\n").partition("\nAttributes:\n")
     items = re.sub(r"(?m)^ {8}", "  ", re.sub(r"(?m)^ {4}(\w+):", r"- `\1`:", attributes))
     return f"{text}\n{items}".strip()
 

@@ -106,11 +106,12 @@ class StackPart(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """A stream of another shape enters and leaves as rows of the hidden dimension, several a token."""
-        x = self._shaped(x, self.stream_shape) if self.entry is None else self.expand(self.entry(x, context))
-        stream = Stream(x)
+        stream = Stream(self._shaped(x, self.stream_shape) if self.entry is None else self.entry(x, context))
         for number, block in zip(self.numbers, self.layers.values(), strict=True):
             if self.watcher is not None and (action := self.watcher.entering(self.stack, number)):
                 stream = after_backward(stream, action)
+            if number == 0:  # `expand` may read this layer's parameters, so it comes after the watcher.
+                stream = Stream(self.expand(stream.exact))
             stream = run_layer(block, number, stream, context, self.runtime)
         if self.collapse is None:
             return self._shaped(stream.exact, (self.hidden,))

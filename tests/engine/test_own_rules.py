@@ -19,7 +19,7 @@ from tests.engine.test_families import ENCODER, PAIRS
 from tests.gpu.support import BF16, GPU
 from tests.gpu.test_cuda_graphs import EXACT, GRAPHS, assert_same_results, verdicts
 from tests.model.models import named_gradients, spec_of
-from tests.runs import ALL_MEMORY_OPTIONS, assert_same_bits, layout, lines, small_config, train
+from tests.runs import ALL_MEMORY_OPTIONS, assert_same_bits, layout, lines, multipliers_by_name, small_config, train
 
 RULES, LAYERS = "tests.model.own_rules:", "tests.model.own_classes:"
 SHORT = {"model.layers": 4, "train.steps": 4, "train.micro_batch": 3}
@@ -74,7 +74,7 @@ def test_a_rule_that_a_user_writes_matches_the_built_in_one(tmp_path, own, built
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "split"),
-    [({}, layout(2, 2) | ALL_MEMORY_OPTIONS), (PAIRS, layout(pipeline=4)), (ENCODER | GPU, layout(2, 2))],
+    [({}, layout(2, 2) | ALL_MEMORY_OPTIONS), (PAIRS, layout(pipeline=4)), (ENCODER | GPU, layout(1, 2, 2))],
     ids=["decoder", "pairs", "encoder on GPUs"],
 )
 def test_a_wider_stream_crosses_the_stages(tmp_path, family, split):
@@ -146,6 +146,11 @@ def test_add_loss_does_nothing_outside_a_layer():
 def test_what_would_depend_on_the_layout_is_refused_by_name(key, name, message):
     with pytest.raises(UserError, match=f"model.{key}={name} .*{message}"):
         spec_of(**{key: name})
+
+
+def test_a_rules_own_multiplier_replaces_the_derived_one():
+    found = multipliers_by_name(small_config("unused", STREAMS))
+    assert found["decoder.layers.1.attn_rule.read"].lr == 0.5
 
 
 def test_a_multiplier_for_no_group_is_refused_before_any_work(tmp_path):

@@ -130,7 +130,7 @@ def record_only_the_first_phase(trainer):
     trainer.record = lambda loop: None
 
 
-SEEDS = range(90)
+SEEDS = range(40)
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ class Streams(megadeep.Rule):
 
     @staticmethod
     def lr_multipliers(depth):
-        return {"attn.out": 0.5}
+        return {"stream_norms": 0.5}
 
 
 def _deepnorm_but(name, **members):
