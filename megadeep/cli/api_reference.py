@@ -53,7 +53,9 @@ def _arguments(found: Any) -> str:
 
 def _markdown(docstring: str) -> str:
     """A docstring's list of attributes or arguments becomes a Markdown list."""
-    text, _, attributes = inspect.cleandoc(docstring).replace("\nArgs:\n", "\nAttributes:\n").partition("\nAttributes:\n")
+    text, _, attributes = (
+        inspect.cleandoc(docstring).replace("\nArgs:\n", "\nAttributes:\n").partition("\nAttributes:\n")
+    )
     items = re.sub(r"(?m)^ {8}", "  ", re.sub(r"(?m)^ {4}(\w+):", r"- `\1`:", attributes))
     return f"{text}\n{items}".strip()
 

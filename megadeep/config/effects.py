@@ -13,6 +13,7 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
     ),
     "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
     "model.ffn_ratio": ("model.ffn_hidden=null", lambda c: c.model.ffn_hidden is None),
+    "model.options": ("a class of your own that reads it", lambda c: bool(c.own_code)),
     "data.mask_rate": ("model.arch=encoder", lambda c: c.model.arch == "encoder"),
     "data.pair_keys": ("model.arch=encoder-decoder", lambda c: c.model.arch == "encoder-decoder"),
     "data.key": ("documents; pairs take data.pair_keys", lambda c: c.model.arch != "encoder-decoder"),
@@ -41,7 +42,7 @@ def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:
 
     Zero, null and the key's default always pass.
     """
-    key = "optimizer.options" if key.startswith("optimizer.options.") else key
+    key = "".join(key.partition(".options")[:2])
     if key not in _NEEDS:
         return
     (name, _, field), (needed, acts) = key.partition("."), _NEEDS[key]

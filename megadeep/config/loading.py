@@ -253,6 +253,7 @@ def _explain(key: str, error: Mapping[str, Any]) -> str:
         return f"{key} must hold keys and values, not {reprlib.repr(error['input'])}"
     message = str(error["msg"]).removeprefix("Value error, ").replace("Input should", "must")
     message = message.replace("a valid tuple", "a list, in [brackets]")
+    message = message.replace("a valid dictionary", f"keys and values, as in {key}.NAME=VALUE")
     if not key or key in sections():  # A check that spans several keys names them itself.
         return message
     if key.startswith("phases."):

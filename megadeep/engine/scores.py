@@ -37,7 +37,13 @@ def log_probabilities(
     It is collective. All ranks must pass the same valid ids, so they need send each other no inputs.
     """
     stage, links, mesh = evaluator.stage, evaluator.links, evaluator.mesh
-    own = _plan(sequences, evaluator.shape, mesh.size(*BATCH))[mesh.index(*BATCH) :: mesh.size(*BATCH)]
+    # A user's layer may take no other length than the one that it trains on.
+    lengths = (
+        [evaluator.shape[1]] if stage.spec.config.own_branches else list(_row_lengths(evaluator.shape[1]))
+    )
+    own = _plan(sequences, evaluator.shape, lengths, mesh.size(*BATCH))[
+        mesh.index(*BATCH) :: mesh.size(*BATCH)
+    ]
     losses: dict[int, Tensor] = {}  # by micro-batch; they stay on the device, so that no pass waits
     for numbers in evaluator.rounds(len(own)):
         batches = [_padded(own[number], sequences, evaluator) for number in numbers]
@@ -62,10 +68,11 @@ def log_probabilities(
     return [place.clone() for place in places]
 
 
-def _plan(sequences: Sequence[Tokens], shape: tuple[int, int], data_ranks: int) -> list[_Rows]:
+def _plan(
+    sequences: Sequence[Tokens], shape: tuple[int, int], lengths: list[int], data_ranks: int
+) -> list[_Rows]:
     """The micro-batches of all data ranks. Their number is a multiple of those, as the ranks keep in step."""
     by_length: dict[int, list[int]] = {}
-    lengths = list(_row_lengths(shape[1]))
     for number, ids in enumerate(sequences):
         if len(ids) > 1:
             by_length.setdefault(min(each for each in lengths if each >= len(ids) - 1), []).append(number)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from megadeep.config.model import ModelConfig
 from megadeep.rules import VALUE_PATH, Depth, StreamNorm
 
 
@@ -15,7 +16,7 @@ class Rule(nn.Module):
     stages. A sublayer is one attention or one feed-forward, and a stack is the encoder or the decoder.
 
     The instance must treat each token by itself. From the first forward pass on, `self.alpha` and `self.beta`
-    hold the stack's α and β, so they cannot be read in `__init__`.
+    hold the stack's α and β, unless the rule has attributes of its own by those names.
 
     Attributes:
         stream_norm: Where the rule normalises the stream: "sum" after the branch is added, "skip" on the skip
@@ -31,11 +32,15 @@ class Rule(nn.Module):
     alpha: float
     beta: float
 
+    def __init__(self, config: ModelConfig | None = None, index: int | None = None) -> None:
+        """Override it to make parameters or to read `config.options`, and call `super().__init__()`."""
+        super().__init__()
+
     def forward(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
         """Returns the residual stream after this sublayer, such as `x + branch(x)`.
 
-        The result is fp32 and has the shape of `x`, which is [..., hidden] by default. `branch` runs the
-        sublayer on [..., hidden], with its bias and its dropout, and returns fp32.
+        The result is fp32 and has the shape of `x`, which is [tokens, hidden] by default. `branch` runs the
+        sublayer on [tokens, hidden], with its bias and its dropout, and returns fp32.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, branch)")
 

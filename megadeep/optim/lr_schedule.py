@@ -4,7 +4,7 @@ import math
 from numbers import Real
 
 from megadeep.config.optimizer import OptimizerConfig
-from megadeep.config.own_code import import_named
+from megadeep.config.own_code import import_named, reporting
 from megadeep.errors import UserError
 
 _STEPS_TRIED = 10_000
@@ -46,11 +46,8 @@ def try_schedule(config: OptimizerConfig, steps: int) -> None:
 
 def _own_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     function = import_named(setting := f"optimizer.schedule={config.schedule}")
-    try:
+    with reporting(f"{setting} failed when called with ({step}, {steps})"):
         factor = function(step, steps)
-    except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
-        raise UserError(f"{setting} failed when called with ({step}, {steps}): {problem}") from error
     if not isinstance(factor, Real) or not 0 <= float(factor) < math.inf:
         raise UserError(
             f"{setting} gives {factor!r} at step {step} of {steps}, not a finite number from 0 up"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from megadeep.config.optimizer import OptimizerConfig
-from megadeep.config.own_code import import_class
+from megadeep.config.own_code import import_class, reporting
 from megadeep.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,7 +50,5 @@ def own_optimizer(config: OptimizerConfig) -> "Optimizer":
 
     setting = f"optimizer.name={config.name}"
     kind = import_class(setting, Optimizer, "the optimizer's config as its one argument", arguments=1)
-    try:
+    with reporting(f"{setting} could not be built", "optimizer.options"):
         return kind(config)
-    except Exception as error:
-        raise UserError(f"{setting} could not be built: {type(error).__name__}: {error}") from error

@@ -1,6 +1,5 @@
 """Trying a user's optimizer before the run, to refuse one whose result would depend on the layout."""
 
-import traceback
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megadeep.config.optimizer import OptimizerConfig
+from megadeep.config.own_code import reporting
 from megadeep.errors import UserError
 from megadeep.optim.own import Call, Tensors, caller
 from megadeep.optim.scaling import Hyperparameters
@@ -64,17 +64,12 @@ def try_optimizer(config: OptimizerConfig, device: torch.device) -> None:
 def _stepped(call: Call, before: Tensors, step: int, setting: str, cuts: tuple[int, ...] = ()) -> Tensors:
     """A copy of the weight and the state after one step: in one call, or in one between each two `cuts`."""
     tensors = {kind: each.clone() for kind, each in before.items()}
-    try:
-        for start, stop in pairwise(cuts or (0, None)):
-            call({kind: each[start:stop] for kind, each in tensors.items()}, _HYPERPARAMETERS, _LR, step)
-    except UserError:
-        raise
-    except Exception as error:
-        place, shape = traceback.extract_tb(error.__traceback__)[-1], list(before["weight"][start:stop].shape)
-        raise UserError(
-            f"{setting} failed on a weight of shape {shape}: {type(error).__name__}: {error} "
-            f"({place.filename}, line {place.lineno})"
-        ) from error
+    for start, stop in pairwise(cuts or (0, None)):
+        part = {kind: each[start:stop] for kind, each in tensors.items()}
+        with reporting(
+            f"{setting} failed on a weight of shape {list(part['weight'].shape)}", "optimizer.options"
+        ):
+            call(part, _HYPERPARAMETERS, _LR, step)
     del tensors["gradient"]
     return tensors
 

@@ -110,6 +110,10 @@ def _record_load(state: State, is_first: bool) -> None:
     details = {"changes": phase.changes, "data_changed": phase.data.changed}
     for line in phase.match.describe() if phase.match else ():
         console.say(line)
+    if phase.match and (idle := [each.name for each in phase.match.from_seed if not each.trains]):
+        console.warn(
+            f"{len(idle):,} frozen tensor(s), such as {idle[0]}, are not loaded, and so stay as drawn"
+        )
     if is_first and source.kind != "new":
         matched = {"tensors": phase.match.to_json()} if phase.match else {}
         folder.event(source.kind, step, checkpoint=str(source.checkpoint), **details, **matched)

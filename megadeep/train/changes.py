@@ -11,6 +11,7 @@ from megadeep.config.programme import PhasePlan
 from megadeep.config.training import TrainConfig
 from megadeep.data.tokenizer.core import token_name
 from megadeep.errors import UserError
+from megadeep.model.spec import ModelSpec
 from megadeep.optim.scaling import Scaling
 
 _LOSS_KEYS = {f"model.{key}" for key in FREE_KEYS} | {"data.seq_len", "data.mask_rate"}
@@ -60,6 +61,35 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
                     else "Set it back, or start a new model in another run.dir"
                 )
             )
+    _refuse_other_rule(saved, now, path)
+
+
+def refuse_other_tensors(earlier: ModelSpec, now: ModelSpec) -> None:
+    """Refuses a phase whose `model.options` give a user's class other parameters."""
+    if now.config.own_classes:
+        was, present = ({(each.name, each.shape) for each in spec.tensors()} for spec in (earlier, now))
+        if was != present:
+            raise UserError(
+                f"model.options cannot add, remove or reshape a parameter: {min(was ^ present)[0]}"
+            )
+
+
+def _refuse_other_rule(saved: RunRecord, now: RunRecord, path: object) -> None:
+    """A run keeps the constants and multipliers that it began with, so an edit of those would do nothing."""
+    if saved.traces.rule and now.traces.rule:
+        for name in ("constants", "lr_multipliers", "stream_norm", "input_norm"):
+            was, present = (getattr(each.traces.rule, name) for each in (saved, now))
+            if _rounded(was) != _rounded(present):
+                raise UserError(
+                    f"model.residual={now.config['model']['residual']} has changed its {name}: {path} has "
+                    f"{json.dumps(was)}, not {json.dumps(present)}. Set that back, or load those weights "
+                    "with train.init_from and train.init_partial=true in another run.dir"
+                )
+
+
+def _rounded(value: Any) -> Any:
+    """Returns it as JSON values, without the last digits, in which two hosts' powers may differ."""
+    return json.loads(json.dumps(value), parse_float=lambda text: f"{float(text):.9g}")
 
 
 def refuse_unfit(saved: Manifest, now: RunRecord, path: object, weights_only: bool) -> None:

@@ -242,6 +242,7 @@ def _match(source: Source, now: RunRecord) -> Match:
 
 def _follows(earlier: Opened, opened: Opened, data: Data | None, samples: int) -> Data | None:
     changes.refuse_incompatible(earlier.record, opened.record, "the phase before")
+    changes.refuse_other_tensors(earlier.record.spec, opened.record.spec)
     return data and opened.data.continued(data.identity, samples)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import megadeep
 from megadeep.data import open_data
@@ -18,8 +19,19 @@ from tests.engine.comparison import assert_same_gradients, assert_same_run
 from tests.engine.test_families import ENCODER, PAIRS
 from tests.gpu.support import BF16, GPU
 from tests.gpu.test_cuda_graphs import EXACT, GRAPHS, assert_same_results, verdicts
-from tests.model.models import named_gradients, spec_of
-from tests.runs import ALL_MEMORY_OPTIONS, assert_same_bits, layout, lines, multipliers_by_name, small_config, train
+from tests.model import own_rules
+from tests.model.models import named_gradients, random_model, spec_of
+from tests.ranks import on_ranks
+from tests.runs import (
+    ALL_MEMORY_OPTIONS,
+    assert_same_bits,
+    build_phase,
+    layout,
+    lines,
+    multipliers_by_name,
+    small_config,
+    train,
+)
 
 RULES, LAYERS = "tests.model.own_rules:", "tests.model.own_classes:"
 SHORT = {"model.layers": 4, "train.steps": 4, "train.micro_batch": 3}
@@ -139,6 +151,16 @@ def test_add_loss_does_nothing_outside_a_layer():
         ("residual", RULES + "Unbound", "static method"),
         ("residual", RULES + "Vanishing", "α and β between"),
         ("residual", RULES + "Misplaced", "stream_norm"),
+        ("residual", RULES + "Normalising", "mixes tokens in forward"),
+        ("residual", RULES + "DropsInTheMiddle", "draws random numbers"),
+        ("residual", RULES + "WarmsUp", "changes calls in each forward pass"),
+        ("residual", RULES + "Orphan", r"must call super\(\).__init__"),
+        (
+            "residual",
+            RULES + "Needy",
+            r"KeyError: 'gain' \(.*own_rules.py, line \d+\); set model.options.gain$",
+        ),
+        ("residual", RULES + "Branchless", "failed in its trial, with the index 0: TypeError"),
         ("ffn_class", LAYERS + "Scalar", "one value for each of its 2 sequences"),
         ("ffn_class", LAYERS + "Pooled", "mixes the sequences of a batch in its loss 'term'"),
     ],
@@ -146,6 +168,47 @@ def test_add_loss_does_nothing_outside_a_layer():
 def test_what_would_depend_on_the_layout_is_refused_by_name(key, name, message):
     with pytest.raises(UserError, match=f"model.{key}={name} .*{message}"):
         spec_of(**{key: name})
+
+
+def test_a_rule_keeps_an_alpha_of_its_own():
+    def alpha(name):
+        return random_model(residual=RULES + name).stage.blocks()["decoder", 1].rules[0].module.alpha
+
+    assert (alpha("Bare"), alpha("DeepNorm"), type(alpha("ReZero"))) == (3, 6**0.25, nn.Parameter)
+
+
+def test_a_phase_cannot_reshape_a_parameter(tmp_path):
+    phases = {"phases": [{"after_step": 2, "set": {"model.options.width": 32}}]}
+    with pytest.raises(
+        UserError, match=r"phases\.0: model\.options cannot .* decoder\.layers\.0\.attn_rule\.alpha"
+    ):
+        train(tmp_path / "run", {"model.residual": RULES + "ReZero"}, phases)
+    assert not (tmp_path / "run").exists()
+
+
+def _resume_with_other_constants(world, config):
+    own_rules.DeepNorm.constants = staticmethod(lambda depth: (3, 1))
+    build_phase(world, config)
+
+
+def test_a_resume_refuses_a_rule_whose_constants_were_edited(tmp_path):
+    settings = SHORT | {"model.residual": RULES + "DeepNorm"}
+    train(tmp_path, settings, {"train.stop_after": 1})
+    with pytest.raises(UserError, match="has changed its constants"):
+        on_ranks(1, _resume_with_other_constants, small_config(tmp_path, settings))
+
+
+def test_options_that_no_class_would_read_are_refused():
+    with pytest.raises(UserError, match=r"model\.options would have no effect"):
+        small_config("unused", {"model.options.width": 2})
+
+
+@pytest.mark.slow
+def test_a_layer_that_takes_one_length_is_scored_at_that(tmp_path):
+    (tmp_path / "quiz.jsonl").write_text('{"context": "a", "choices": ["b", "c"], "answer": 0}')
+    settings = {"model.attention_class": LAYERS + "Mixer", "data.seq_len": 64, "train.steps": 1}
+    run = train(tmp_path / "run", SHORT, settings, {"train.benchmarks.quiz": tmp_path / "quiz.jsonl"})
+    assert run.column("benchmark/quiz")[0] in (0, 1)
 
 
 def test_a_rules_own_multiplier_replaces_the_derived_one():

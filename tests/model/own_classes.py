@@ -120,6 +120,15 @@ class Experts(nn.Module):
         return out * share[..., None]
 
 
+class Mixer(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.across, self.out = nn.Parameter(torch.eye(64)), nn.Linear(config.hidden, config.hidden)
+
+    def forward(self, x):
+        return self.out(self.across.tril() @ x)
+
+
 def _adding(name, values):
     _plain_but(name, run=lambda self, x, out: (megadeep.add_loss("term", values(out)), out)[1])
 

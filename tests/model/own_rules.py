@@ -63,6 +63,48 @@ class Streams(megadeep.Rule):
         return {"stream_norms": 0.5}
 
 
+class Bare(megadeep.Rule):
+    """It has no constructor, and an α of its own."""
+
+    alpha = 3.0
+
+    def forward(self, x, branch):
+        return F.rms_norm(self.alpha * x + branch(x), x.shape[-1:])
+
+
+class ReZero(megadeep.Rule):
+    stream_norm = None
+
+    def __init__(self, config, index):
+        super().__init__()
+        self.alpha = nn.Parameter(torch.zeros(config.options.get("width", 1)))
+
+    def forward(self, x, branch):
+        return x + self.alpha * branch(x)
+
+
+class Normalising(ReZero):
+    def forward(self, x, branch):
+        return x + self.alpha * (out := branch(x)) / out.std()
+
+
+class DropsInTheMiddle(DeepNorm):
+    def __init__(self, config, index):
+        super().__init__(config, index)
+        self.rate = 0.1 * (index == 3)
+
+    def forward(self, x, branch):
+        return self.norm(x + F.dropout(branch(x), self.rate))
+
+
+class WarmsUp(DeepNorm):
+    calls = 0
+
+    def forward(self, x, branch):
+        self.calls += 1
+        return self.norm(x + min(1, self.calls / 1e6) * branch(x))
+
+
 def _deepnorm_but(name, **members):
     globals()[name] = type(name, (DeepNorm,), members)
 
@@ -82,6 +124,9 @@ _deepnorm_but(
 _deepnorm_but("Formless", forward=megadeep.Rule.forward)
 _deepnorm_but("Unbound", constants=lambda self, depth: (1, 1))
 _deepnorm_but("Vanishing", constants=staticmethod(lambda depth: (1, 0)))
+_deepnorm_but("Orphan", __init__=lambda self, config, index: None)
+_deepnorm_but("Needy", __init__=lambda self, config, index: config.options["gain"])
+_deepnorm_but("Branchless", forward=lambda self, x: x)
 _deepnorm_but("Misplaced", stream_norm="after")
 _deepnorm_but("Indexless", __init__=lambda self, config: None)
 _deepnorm_but("Misnamed", lr_multipliers=staticmethod(lambda depth: {"attn.o": 2}))

@@ -29,6 +29,9 @@ WEIGHTED = BRIEF | {
 }
 
 
+NO_CLASS = {"train.loss_class": None, "model.options": {}}
+
+
 def own(kind):
     return {"train.loss_class": f"{__name__}:{kind.__name__}"}
 
@@ -115,7 +118,7 @@ def test_validation_is_the_plain_cross_entropy_and_the_identity_changes_no_bit(t
     frozen = WEIGHTED | {"train.steps": 1, "optimizer.lr": 1e-30, "optimizer.min_lr": 0}
     frozen |= {"train.label_smoothing": 0.1}
     weighted = train(tmp_path / "weighted", frozen)
-    plain = train(tmp_path / "plain", frozen, {"train.loss_class": None})
+    plain = train(tmp_path / "plain", frozen, NO_CLASS)
     identity = train(tmp_path / "identity", frozen, own(Plain))
     assert weighted.column("valid_loss") == plain.column("valid_loss")
     assert weighted.column("loss") > identity.column("loss") == plain.column("loss")
@@ -136,7 +139,7 @@ def test_on_gpus_it_matches_one_process_and_adds_no_wait_and_no_collective(tmp_p
     counted = {"callbacks": [CountedExactly("sync", "nccl", "connect")]}
     run = train(tmp_path / "gpu", settings, split, **counted)
     assert_same_run(run, train(tmp_path / "cpu", settings))
-    plain = train(tmp_path / "plain", settings, split, {"train.loss_class": None}, **counted)
+    plain = train(tmp_path / "plain", settings, split, NO_CLASS, **counted)
     assert all(plain.column("sync")) and all(plain.column("nccl"))
     for kind in ("sync", "nccl", "connect"):
         assert run.column(kind) == plain.column(kind)

@@ -24,11 +24,11 @@ class Checks:
         self.module = own.build("trial", index=index)
         self._check_construction(own.build("trial", index=index))
 
-    def perturb(self) -> None:
+    def perturb(self, size: float) -> None:
         """A projection that starts at zero would hide all that comes before it."""
         with torch.no_grad():
             for parameter in self.module.to(self.device).parameters():
-                parameter.add_(self.noise(parameter.shape), alpha=0.02)
+                parameter.add_(self.noise(parameter.shape), alpha=size)
 
     def checked_pass(
         self, run: Callable[[Tensor], Any], given: Tensor, tracer: Tracer
@@ -54,6 +54,16 @@ class Checks:
                 "draws random numbers, which would depend on the layout; model.dropout acts on its output"
             )
         return out, terms
+
+    @torch.no_grad()
+    def check_repeat(self, run: Callable[[Tensor], Tensor], given: Tensor, out: Tensor) -> None:
+        """A second pass must give the first one's `out`. It may have filled a cache, but no counter moves."""
+        before, again = self._numbers(), run(given.clone())
+        for name, now in self._numbers().items():
+            if abs(now - before.get(name, now)) > _ROUNDING * abs(now) * isinstance(now, float):
+                self.refuse(f"changes {name} in each forward pass; such state would depend on the layout")
+        if not is_close(again, out):
+            self.refuse("gives another result each time, so the result would depend on the layout")
 
     def unreached(self, *results: Tensor) -> list[str]:
         """The parameters that should train, but that none of the results depends on."""
@@ -92,6 +102,15 @@ class Checks:
 
     def _state(self) -> dict[str, Any]:
         return self.module.state_dict(keep_vars=True) | dict(self.module.named_buffers())
+
+    def _numbers(self) -> dict[str, Any]:
+        """The attributes that hold a number, or a tensor of one number."""
+        return {
+            f"{path}.{name}".lstrip("."): value.item() if isinstance(value, Tensor) else value
+            for path, part in self.module.named_modules()
+            for name, value in vars(part).items()
+            if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+        }
 
     def _generator_state(self) -> Tensor:
         of_device = getattr(torch.get_device_module(self.device), "get_rng_state", torch.get_rng_state)

@@ -8,12 +8,13 @@ from torch import nn
 
 from megadeep import rng
 from megadeep.config.model import ModelConfig
-from megadeep.config.own_code import import_class
+from megadeep.config.own_code import import_class, reporting
 from megadeep.description.sublayer import Site
 from megadeep.description.traced import OwnTensor, Trace
 from megadeep.errors import UserError
 from megadeep.model.rule import Rule
 from megadeep.nn import apply_beta
+from megadeep.rules import Constants
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ class OwnClass:
     def build(self, *position: int | str, index: int | None = None) -> nn.Module:
         """An instance on the host, whose constructor drew from a generator seeded by `position`."""
         kind = self.imported()
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), reporting(f"{self} could not be built"):
             torch.default_generator.manual_seed(rng.key(*position))
             module: nn.Module = kind(self.config) if index is None else kind(self.config, index)
+        if not hasattr(module, "training"):
+            raise UserError(f"{self} must call super().__init__() in its constructor")
         for name, parameter in module.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise UserError(f"{self} makes {name} lazily; give it its shape in the constructor")
@@ -47,6 +50,13 @@ class OwnClass:
     def takes_mask(self, module: nn.Module) -> bool:
         wanted = {"attn_mask", "is_causal"}
         return self.key == "attention_class" and wanted <= inspect.signature(module.forward).parameters.keys()
+
+
+def give_constants(rule: Rule, constants: Constants) -> None:
+    """Sets a rule's `alpha` and `beta`, unless it has attributes of its own by those names."""
+    for name, value in constants._asdict().items():
+        if not hasattr(rule, name):
+            setattr(rule, name, value)
 
 
 def own_tensors(module: nn.Module) -> tuple[OwnTensor, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megadeep.config.model import ModelConfig
-from megadeep.config.own_code import import_class
+from megadeep.config.own_code import import_class, reporting
 from megadeep.config.training import TrainConfig
 from megadeep.model.loss import Loss
 from megadeep.model.own.checks import Checks
@@ -58,7 +58,8 @@ class OwnLoss:
 @torch.enable_grad()
 def try_loss(own: LossClass, device: torch.device) -> None:
     """Raises if the class cannot be trained with, or if its result would depend on the layout."""
-    _LossTrial(own, device).run()
+    with reporting(f"{own} failed in its trial"):
+        _LossTrial(own, device).run()
 
 
 class _LossTrial(Checks):
@@ -81,6 +82,7 @@ class _LossTrial(Checks):
         for name, now in self._buffers().items():
             if name not in before or not torch.equal(now, before[name]):
                 self.refuse(f"changes {name} in a forward pass; such state would depend on the layout")
+        self.check_repeat(lambda first: self.module(first, *tokens[1:]), tokens[0], whole[0])
         if not _same(self._call(*tokens), whole):
             self.refuse("gives another result each time, so the result would depend on the layout")
         pieces = zip(*(values.split(_TOKENS_AT_ONCE) for values in tokens), strict=True)

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from megadeep.description.traced import TracedBranchSpec, TracedConnectionSpec
 from megadeep.errors import UserError
 from megadeep.model.context import Context
-from megadeep.model.own.classes import OwnClass, own_tensors, scale_by_beta
+from megadeep.model.own.classes import OwnClass, give_constants, own_tensors, scale_by_beta
 from megadeep.model.own.losses import check_terms, with_terms
 from megadeep.model.rule import Rule
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.parallel.linear import Branch
 from megadeep.parallel.shard import Shard, ShardedModule, Slot
+from megadeep.rules import Constants
 
 Traced = TracedBranchSpec | TracedConnectionSpec
 
@@ -90,8 +91,8 @@ class OwnRule(OwnModule, Rule):
         super().__init__()
         build = partial(OwnClass("residual", spec.config).build, index=index)
         self.module = cast(Rule, self.adopt(build, connection, layer, spec, runtime))
-        self.alpha = self.module.alpha = connection.site.alpha
-        self.beta = self.module.beta = connection.site.beta
+        self.alpha, self.beta = connection.site.alpha, connection.site.beta
+        give_constants(self.module, Constants(self.alpha, self.beta))
 
     def forward(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
         return self.module(x, branch)

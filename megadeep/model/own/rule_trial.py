@@ -8,10 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from megadeep.config.own_code import reporting
 from megadeep.description.traced import RuleTrace, Trace
 from megadeep.errors import UserError
 from megadeep.model.own.checks import Checks, is_close
-from megadeep.model.own.classes import OwnClass, own_tensors
+from megadeep.model.own.classes import OwnClass, give_constants
 from megadeep.model.own.tracing import Tracer
 from megadeep.model.rule import Rule
 from megadeep.nn.projections import ROLES
@@ -26,10 +27,10 @@ class _RuleTrial(Checks):
     def __init__(self, own: OwnClass, device: torch.device, index: int, constants: Constants) -> None:
         super().__init__(own, device, index)
         self.rule, self.calls = cast(Rule, self.module), 0
-        self.rule.alpha, self.rule.beta = constants
-        self.embeddings = self.noise((_TOKENS, own.config.hidden))
+        give_constants(self.rule, constants)
+        self.embeddings = self._tokens((own.config.hidden,))
         self.results: list[Tensor] = []
-        self.perturb()
+        self.perturb(0.3)
 
     def expand(self) -> tuple[int, ...]:
         """Returns the shape of a token's stream."""
@@ -44,23 +45,30 @@ class _RuleTrial(Checks):
         return tuple(stream.shape[1:])
 
     def collapse(self, shape: tuple[int, ...]) -> None:
-        out = self._token_by_token("collapse", self.rule.collapse, self.noise((_TOKENS, *shape)))
+        out = self._token_by_token("collapse", self.rule.collapse, self._tokens(shape))
         if out.shape != self.embeddings.shape:
             self.refuse(
                 f"must collapse its stream to {list(self.embeddings.shape)}, not to {list(out.shape)}"
             )
 
     def run(self, shape: tuple[int, ...]) -> Trace:
-        x = self.noise((_TOKENS, *shape))
+        x = self._tokens(shape)
         tracer = Tracer(self.rule, x, None)
-        _, terms = self.checked_pass(self._forward, x, tracer)
+        out, terms = self.checked_pass(self._forward, x, tracer)
         if terms:
             self.refuse(
                 "calls add_loss, which needs whole sequences; call it in an attention or a feed-forward"
             )
         trace = replace(tracer.trace(), branch_calls=self.calls)
+        self.check_repeat(self._forward, x, out.detach())
         self._token_by_token("forward", self._forward, x)
         return trace
+
+    def _tokens(self, shape: tuple[int, ...]) -> Tensor:
+        """Random ones, whose halves differ so much that no statistic of one half fits the other."""
+        x = self.noise((_TOKENS, *shape))
+        x[: _TOKENS // 2].mul_(3).add_(1)
+        return x
 
     def _forward(self, x: Tensor) -> Any:
         def branch(read: Tensor) -> Tensor:
@@ -82,8 +90,10 @@ class _RuleTrial(Checks):
         return out
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def try_rule(own: OwnClass, device: torch.device) -> tuple[RuleTrace, list[str]]:
-    """Tries the instances that begin and end a stack, and each one whose parameters are of a new kind."""
+    """Tries the instance of every sublayer, as what a rule does may depend on its index."""
     config, kind = own.config, cast(type[Rule], own.imported())
     if kind.forward is Rule.forward:
         raise UserError(f"{own} must define forward(self, x, branch)")
@@ -94,20 +104,20 @@ def try_rule(own: OwnClass, device: torch.device) -> tuple[RuleTrace, list[str]]
         )
     constants = {depth.stack: _constants(own, kind, depth) for depth in config.stacks}
     alpha, beta = constants[config.stacks[-1].stack]
-    lasts, shape = {depth.sublayers - 1 for depth in config.stacks}, (config.hidden,)
+    lasts = {depth.sublayers - 1 for depth in config.stacks}
+    shape: tuple[int, ...] = ()
     traces: list[tuple[int, Trace]] = []
     warnings: list[str] = []
     for index in range(max(lasts) + 1):
-        is_new = not traces or own_tensors(own.build("trial", index=index)) != traces[-1][1].tensors
-        if is_new or index in lasts:
-            trial = _RuleTrial(own, device, index, Constants(config.alpha or alpha, config.beta or beta))
-            shape = trial.expand() if index == 0 else shape  # type: ignore[assignment]
+        trial = _RuleTrial(own, device, index, Constants(config.alpha or alpha, config.beta or beta))
+        with reporting(f"{own} failed in its trial, with the index {index}"):
+            shape = trial.expand() if index == 0 else shape
             trace = trial.run(shape)
-            traces += [(index, trace)] * is_new
             if index in lasts:
                 trial.collapse(shape)
-            trial.warn_of_unreached(trial.unreached(*trial.results))
-            warnings += trial.warnings
+        traces += [] if traces and trace == traces[-1][1] else [(index, trace)]
+        trial.warn_of_unreached(trial.unreached(*trial.results))
+        warnings += trial.warnings
     multipliers = {depth.stack: _multipliers(own, kind, depth) for depth in config.stacks}
     traits = kind.stream_norm, bool(kind.input_norm), tuple(kind.scaled_by_beta)
     return RuleTrace(*traits, constants, multipliers, shape, tuple(traces)), warnings[:1]
@@ -134,10 +144,8 @@ def _multipliers(own: OwnClass, kind: type[Rule], depth: Depth) -> dict[str, flo
 
 
 def _declared(own: OwnClass, kind: type[Rule], method: str, depth: Depth) -> Any:
-    try:
+    with reporting(f"{own} failed in {method}(depth), which must be a static method"):
         return getattr(kind, method)(depth)
-    except TypeError as error:
-        raise UserError(f"{own} must define {method}(depth) as a static method: {error}") from None
 
 
 def _within(value: object, least: float, most: float) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megadeep.config.model import ModelConfig
+from megadeep.config.own_code import reporting
 from megadeep.description.traced import Trace, Traces
 from megadeep.model.own.checks import Checks, is_close
 from megadeep.model.own.classes import OwnClass, scale_by_beta
@@ -29,7 +30,8 @@ def try_own_classes(config: ModelConfig, length: int, device: torch.device) -> T
     spec, branches = ModelSpec(config, VocabularySpec(1), length, traces=Traces(rule=rule)), {}
     for sublayer, key in config.own_branches.items():
         trial = _BranchTrial(OwnClass(key, config), length, device)
-        branches[sublayer] = trial.run(spec)
+        with reporting(f"{trial.own} failed in its trial, on input of shape {list(trial.x.shape)}"):
+            branches[sublayer] = trial.run(spec)
         warnings += trial.warnings
     return Tried(Traces(branches, rule), warnings)
 
@@ -40,6 +42,7 @@ class _BranchTrial(Checks):
     def __init__(self, own: OwnClass, length: int, device: torch.device) -> None:
         super().__init__(own, device)
         self.x, self.causal = self.noise((2, length, own.config.hidden)), own.config.arch != "encoder"
+        self.x[0] *= 2  # so that a statistic of both sequences differs from one of the second
         self.options = {"attn_mask": None, "is_causal": self.causal} if own.takes_mask(self.module) else {}
 
     def run(self, spec: ModelSpec) -> Trace:
@@ -51,7 +54,7 @@ class _BranchTrial(Checks):
                 self.warn(
                     "takes no attn_mask and is_causal, so it sees padding, and cannot tell the stacks apart"
                 )
-        self.perturb()
+        self.perturb(0.02)
         tracer = Tracer(self.module, self.x, self.x.shape[1])
         out, terms = self.checked_pass(lambda x: self.module(x, **self.options), self.x, tracer)
         check_terms(terms, len(self.x), own)
@@ -66,8 +69,7 @@ class _BranchTrial(Checks):
 
     @torch.no_grad()
     def _check_independence(self, out: Tensor, losses: dict[str, Tensor]) -> None:
-        if not is_close(self._call(self.x)[0], out):
-            self.refuse("gives another result each time, so the result would depend on the layout")
+        self.check_repeat(lambda x: self._call(x)[0], self.x, out)
         alone, own_losses = self._call(self.x[1:])
         if not is_close(alone, out[1:]):
             self.refuse("mixes the sequences of a batch, so its result would depend on the layout")
