@@ -70,11 +70,11 @@ def test_so_is_the_last_update_which_no_training_loss_shows():
     assert not spikes_in(healthy(310, noise=0.02), fixed)
 
 
-def test_a_rise_that_is_too_slow_for_a_spike_still_wrecks_the_end():
+def test_a_rise_that_is_too_slow_for_a_spike_is_a_divergence_at_the_end():
     watch, rising = SpikeWatch(), [(2 + step / 1000, 1) for step in range(2000)]
     assert not spikes_in(rising, lambda step: 2 + step / 1000, watch)
-    assert watch.is_wrecked(4.0, lambda: 4.0)
-    assert not watch.is_wrecked(2.9, lambda: 2.9) and not watch.is_wrecked(4.0, lambda: 2.0)
+    assert watch.has_diverged(4.0, lambda: 4.0)
+    assert not watch.has_diverged(2.9, lambda: 2.9) and not watch.has_diverged(4.0, lambda: 2.0)
 
 
 def test_forgetting_the_fixed_batch_is_no_harm():
