@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 Arch = Literal["decoder", "encoder", "encoder-decoder"]
-RuleName = Literal["deepnorm", "deepnorm-skip", "post-ln", "pre-ln", "keel"]
 BetaPlacement = Literal["published", "output"]
 StackName = Literal["encoder", "decoder"]
 StreamNorm = Literal["sum", "skip"]

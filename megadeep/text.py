@@ -1,6 +1,7 @@
 """Helpers that format text for the screen and the logs."""
 
 import re
+from collections.abc import Sequence
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PASSWORD = re.compile(r"://[^\s/:@]*:\S*@")
@@ -23,3 +24,9 @@ def byte_size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns an indented line for each row, with the columns aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -60,6 +60,14 @@ def layout(tensor=1, pipeline=1, data=1):
     return {"parallel.tensor": tensor, "parallel.pipeline": pipeline, "parallel.data": data}
 
 
+# The splits on which each example of an own class must give one process's losses.
+EXAMPLE_SPLITS = {
+    "sequence": layout(tensor=2) | {"parallel.sequence": True},
+    "zero-bubble": layout(pipeline=2, data=2) | {"parallel.schedule": "zero-bubble"},
+    "micro-batch": {"train.micro_batch": 4},
+}
+
+
 def overrides(folder, *settings):
     merged = SMALL | {"run.dir": folder}
     for setting in settings:

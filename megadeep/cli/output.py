@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-from megadeep.text import printable
+from megadeep.text import printable, table_lines
 
 
 def warn(text: str) -> None:
@@ -17,9 +17,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print("\n".join(table_lines([header, *rows])))
 
 
 def print_rows(rows: dict[str, str]) -> None:

@@ -1,8 +1,10 @@
 """Which sublayers each layer of a stack has. A new kind of sublayer is chosen here."""
 
 from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
+from typing import TypeVar
 
 from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
 from megadeep.description.feed_forward import FeedForwardSpec
@@ -10,6 +12,7 @@ from megadeep.description.residual import NormConnectionSpec
 from megadeep.description.sublayer import ConnectionSpec, LayerSpec, PartSpec, Site, SublayerSpec
 from megadeep.description.traced import TracedBranchSpec, TracedConnectionSpec, Traces
 
+T = TypeVar("T")
 _BUILT_IN = {"attn": SelfAttentionSpec, "cross": CrossAttentionSpec, "ffn": FeedForwardSpec}
 
 
@@ -41,3 +44,12 @@ def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]
     changes |= {bound for first in firsts for bound in (first // len(names), -(-first // len(names)))}
     bounds = sorted(bound for bound in changes if bound <= depth.layers)
     return [(range(start, stop), layer(start)) for start, stop in pairwise(bounds)]
+
+
+def runs_within(runs: Sequence[tuple[range, T]], numbers: range) -> Iterator[tuple[range, T]]:
+    """Yields the parts of a stack's ascending `runs` that hold the layers with these numbers."""
+    for index in range(bisect_right(runs, numbers.start, key=lambda run: run[0].stop), len(runs)):
+        run, layer = runs[index]
+        if not (shared := range(max(run.start, numbers.start), min(run.stop, numbers.stop))):
+            return
+        yield shared, layer

@@ -24,9 +24,6 @@ class Flops(NamedTuple):
     def plus(self, other: "Flops") -> "Flops":
         return Flops(*map(sum, zip(self, other, strict=True)))
 
-    def times(self, count: int) -> "Flops":
-        return Flops(*(count * each for each in self))
-
     def total(self, tokens: int, scores: int, sources: int, source_scores: int, causal: bool) -> int:
         """Adds up the FLOPs of a batch. A causal mask halves a sequence's attention scores."""
         own = self.per_token * tokens + self.per_score * scores // (2 if causal else 1)

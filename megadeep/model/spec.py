@@ -1,6 +1,5 @@
 """The description of a whole model: its layers, and every tensor with its whole name. It needs no torch."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -8,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from megadeep.config.model import ModelConfig
-from megadeep.description.layers import describe_layers
+from megadeep.description.layers import describe_layers, runs_within
 from megadeep.description.sublayer import LayerSpec, Site
 from megadeep.description.tensors import TensorSpec, norm_tensors
 from megadeep.description.traced import Traces
@@ -72,12 +71,7 @@ class ModelSpec:
 
     def layers(self, depth: Depth, numbers: range | None = None) -> Iterator[tuple[range, LayerSpec]]:
         """A stack's layers, or those with the given numbers, as runs of equal ones."""
-        runs, numbers = self._runs[depth], range(depth.layers) if numbers is None else numbers
-        for index in range(bisect_right(runs, numbers.start, key=lambda run: run[0].stop), len(runs)):
-            run, layer = runs[index]
-            if not (shared := range(max(run.start, numbers.start), min(run.stop, numbers.stop))):
-                return
-            yield shared, layer
+        return runs_within(self._runs[depth], range(depth.layers) if numbers is None else numbers)
 
     def layer(self, depth: Depth, number: int) -> LayerSpec:
         return next(self.layers(depth, range(number, number + 1)))[1]

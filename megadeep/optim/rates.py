@@ -6,6 +6,7 @@ from typing import Any
 
 from megadeep.description.tensors import TensorSpec
 from megadeep.optim.scaling import Scaling
+from megadeep.text import table_lines
 
 _PLURALS = {"matrix": "matrices", "array": "arrays", "gain": "gains", "bias": "biases", "vector": "vectors"}
 _RANGES_SHOWN = 3
@@ -41,8 +42,7 @@ def role_table(scaling: Scaling) -> list[str]:
     for role, by_rate in roles.items():
         everything = [tensor for tensors in by_rate.values() for tensor in tensors]
         rows += [(role + _which(tensors, everything), *rate) for rate, tensors in by_rate.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return table_lines(rows)
 
 
 def layer_ranges(layers: Iterable[int]) -> str:

@@ -38,14 +38,20 @@ class VocabularyTable(ShardedModule):
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's share of the logits, in fp32."""
-        return widen(self.padded_logits(x)[:, : len(self.ids)])
+        return widen(self._padded_logits(x)[:, : len(self.ids)])
 
     def cross_entropy(
         self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> Tensor:
         """Each token's loss, or 0 where its target is negative. Three numbers a token cross the ranks."""
+        return self.cross_entropy_and_log_z(x, targets, label_smoothing, z_loss)[0]
+
+    def cross_entropy_and_log_z(
+        self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """Also returns each token's log-sum-exp. Where a target is negative, no gradient reaches a logit."""
         objective = Objective(self.ids, self.size, label_smoothing, z_loss)
-        logits, targets = self.padded_logits(x), targets.long().contiguous()
+        logits, targets = self._padded_logits(x), targets.long().contiguous()
         return _CrossEntropy.apply(logits, targets, objective, self.backend.cross_entropy, self.group)
 
     def _look_up(self, rows: Tensor) -> Tensor:
@@ -53,7 +59,7 @@ class VocabularyTable(ShardedModule):
             return _LookUp.apply(self.weight, rows)
         return F.embedding(rows, self.weight)
 
-    def padded_logits(self, x: Tensor) -> Tensor:
+    def _padded_logits(self, x: Tensor) -> Tensor:
         """This rank's logits in the GEMMs' dtype, with a column for each row of the padded table."""
         if self.backend.fuses_accumulation():
             return column_parallel(
@@ -78,7 +84,7 @@ class _LookUp(torch.autograd.Function):
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Computes the cross-entropy of split logits. Backward overwrites them with their gradient."""
+    """The cross-entropy and log-sum-exp of split logits. Backward overwrites those with their gradient."""
 
     @staticmethod
     def forward(
@@ -88,20 +94,17 @@ class _CrossEntropy(torch.autograd.Function):
         objective: Objective,
         steps: CrossEntropy,
         group: TensorGroup,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         summaries = group.from_all(steps.summarise(logits, targets, objective))
         log_sums, losses = steps.combine(summaries, targets, objective)
         ctx.save_for_backward(logits, targets, log_sums)
+        ctx.set_materialize_grads(False)
         ctx.call = steps, objective
-        return losses
+        return losses, log_sums
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, of_log_sums: Tensor | None) -> tuple[Tensor | None, ...]:
         (logits, targets, log_sums), (steps, objective) = ctx.saved_tensors, ctx.call
-        return (
-            steps.differentiate(logits.detach(), targets, log_sums, grad, objective),
-            None,
-            None,
-            None,
-            None,
-        )
+        grad = torch.zeros_like(log_sums) if grad is None else grad
+        found = steps.differentiate(logits.detach(), targets, log_sums.detach(), grad, objective, of_log_sums)
+        return found, None, None, None, None

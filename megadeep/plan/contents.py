@@ -1,7 +1,6 @@
 """What each pipeline stage holds, as a few runs of equal layers. No cost here grows with a run's length."""
 
 import re
-from bisect import bisect_right
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
@@ -9,6 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from megadeep.config.parallel import ParallelConfig
+from megadeep.description.layers import runs_within
 from megadeep.description.sublayer import LayerSpec
 from megadeep.description.tensors import TensorSpec
 from megadeep.description.work import Workload
@@ -80,12 +80,7 @@ class CutModel:
 
     def layers(self, depth: Depth, numbers: range) -> Iterator[tuple[range, Layer]]:
         """The given layers of a stack, as runs of equal ones."""
-        runs = self._runs[depth]
-        for index in range(bisect_right(runs, numbers.start, key=lambda run: run[0].stop), len(runs)):
-            run, layer = runs[index]
-            if run.start >= numbers.stop:
-                return
-            yield range(max(run.start, numbers.start), min(run.stop, numbers.stop)), layer
+        return runs_within(self._runs[depth], numbers)
 
     def _whole(self, recompute_every: int) -> Contents:
         return self._contents(self._stages(1)[0], recompute_every, (False, False))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from megadeep.model.cuts import frozen_flops, model_flops
 from megadeep.plan import hardware
-from megadeep.plan.contents import Contents, CutModel
+from megadeep.plan.contents import Contents
 from megadeep.plan.events import Bundle
 from megadeep.plan.passes import PassBundles, stage_bundles
 from megadeep.plan.pricing import host_seconds
@@ -68,7 +68,7 @@ def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
 
 def mfu(setting: Setting, seconds: float) -> float:
     """Model FLOPs over the GPUs' bf16 peak. Padding counts as work, and recomputation does not."""
-    spec, whole = setting.spec, CutModel(setting.spec).whole(0)
+    spec, whole = setting.spec, setting.model.whole(0)
     frozen = sum(run.kept * frozen_flops(run.layer.tensors) for run in whole.runs)
     per_token = 3 * model_flops(spec) - frozen - frozen_flops([spec.head or spec.token_table])
     flops = per_token * setting.global_batch * spec.seq_len

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from megadeep.config.layout import REPLICAS, STAGE, Axis, Layout
 from megadeep.description.kernels import moving
 from megadeep.description.work import Exchange, Kernel, Work
+from megadeep.model.cuts import token_holders
 from megadeep.optim.buckets import plan_buckets
 from megadeep.plan.contents import Contents
 from megadeep.plan.parameters import (
@@ -64,7 +65,7 @@ def rank_buckets(setting: Setting, rank: int) -> tuple[list[list[Bucket]], list[
 
 def table_holders(setting: Setting) -> tuple[list[int], int]:
     """The pipeline ranks that sum the token table's gradient, and the bytes of the part that a rank owns."""
-    holders = [rank for rank, share in enumerate(setting.shares) if any(s.table for s in share.contents)]
+    holders = token_holders(setting.spec, [share.plans for share in setting.shares])
     trained = count_tensors([setting.spec.token_table], setting.layout).trained
     return holders if trained and holders[1:] else [], 4 * trained // setting.layout.size(*REPLICAS)
 

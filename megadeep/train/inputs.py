@@ -1,7 +1,7 @@
 """The user's data and layout, checked before any rank trains."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import torch
@@ -94,10 +94,14 @@ def open_inputs(
     agreement.check_same(agreement.contents(data), world, hosts)
     world.together(lambda: agreement.check_tensor_groups(layout, hosts))
     context = learned.context_for(config.model) if learned else 0
-    traces = _tried(config, spec_for(data, ModelSpec(config.model, vocabulary_of(data), 1)).config, session)
     spec = ModelSpec(
-        config.model, vocabulary_of(data), config.data.seq_len, None, context, traces, config.train.freeze
+        config.model,
+        vocabulary_of(data),
+        config.data.seq_len,
+        longest_context=context,
+        freeze=config.train.freeze,
     )
+    spec = replace(spec, traces=_tried(spec_for(data, spec), session))
     world.together(lambda: check_optimizer(config, spec, session.device))
     check_memory(config, spec_for(data, spec), layout, session.device, world, session.console.warn)
     record = RunRecord(
@@ -109,7 +113,7 @@ def open_inputs(
         tokenizer=data.tokenizer.to_json(),
         data=data.identity,
         longest_context=context,
-        traces=traces,
+        traces=spec.traces,
         imported=learned and learned.run.imported,
         constants={depth.stack: spec.constants_of(depth) for depth in config.model.stacks},
     )
@@ -128,12 +132,12 @@ def check_optimizer(config: Config, spec: ModelSpec, device: torch.device) -> No
         try_schedule(optimizer, train.steps or -(-(train.tokens or 0) // config.tokens_per_step))
 
 
-def _tried(config: Config, model: ModelConfig, session: Session) -> Traces:
+def _tried(spec: ModelSpec, session: Session) -> Traces:
     """Each rank tries the user's classes. All take rank 0's traces, so that they cut the same stages."""
-    if not model.own_classes:
+    if not spec.config.own_classes:
         return Traces()
     with torch_settings(False, "auto"):
-        tried = session.world.together(lambda: try_own_classes(model, config.data.seq_len, session.device))
+        tried = session.world.together(lambda: try_own_classes(spec.config, spec.seq_len, session.device))
     for warning in tried.warnings:
         session.console.warn(warning)
     return session.world.on_leader(lambda: tried.traces)

@@ -24,7 +24,7 @@ from tests.engine.comparison import assert_same_run
 from tests.engine.test_muon import MUON, assert_same_updates
 from tests.gpu.support import BF16, GPU
 from tests.ranks import on_ranks
-from tests.runs import assert_same_bits, build_phase, layout, small_config, train
+from tests.runs import EXAMPLE_SPLITS, assert_same_bits, build_phase, layout, small_config, train
 
 OWN = "tests.engine.own_optimizers"
 BRIEF = {"model.layers": 4, "train.steps": 4, "train.micro_batch": 3, "optimizer.weight_decay": 0.5}
@@ -61,15 +61,7 @@ def test_lions_first_step_is_its_formula_at_the_rates_that_inspect_lists(lion, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "split",
-    [
-        layout(tensor=2) | {"parallel.sequence": True},
-        layout(pipeline=2, data=2) | {"parallel.schedule": "zero-bubble"},
-        {"train.micro_batch": 4},
-    ],
-    ids=["sequence", "zero-bubble", "micro-batch"],
-)
+@pytest.mark.parametrize("split", EXAMPLE_SPLITS.values(), ids=EXAMPLE_SPLITS)
 def test_lion_gives_one_processs_losses_across_a_resume(tmp_path, lion, split):
     begun = train(tmp_path, LION, split, HALF)
     assert_same_bits(train(tmp_path, LION, split).first, begun.last)

@@ -24,6 +24,7 @@ from tests.model.models import named_gradients, random_model, spec_of
 from tests.ranks import on_ranks
 from tests.runs import (
     ALL_MEMORY_OPTIONS,
+    EXAMPLE_SPLITS,
     assert_same_bits,
     build_phase,
     layout,
@@ -38,18 +39,13 @@ SHORT = {"model.layers": 4, "train.steps": 4, "train.micro_batch": 3}
 GATED = {"model.residual": LAYERS + "Gated"}
 SPARSE = {"model.ffn_class": LAYERS + "Sparse", "model.options.sparsity": 0.5}
 STREAMS = {"model.residual": RULES + "Streams"}
-SPLITS = [
-    layout(tensor=2) | {"parallel.sequence": True},
-    layout(pipeline=2, data=2) | {"parallel.schedule": "zero-bubble"},
-    {"train.micro_batch": 4},
-]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("example", [GATED, SPARSE], ids=["rule", "added loss"])
 def test_an_example_gives_one_processs_losses_on_each_layout_across_a_resume(tmp_path, example):
     single = train(tmp_path / "one", SHORT, example)
-    for number, split in enumerate(SPLITS):
+    for number, split in enumerate(EXAMPLE_SPLITS.values()):
         begun = train(tmp_path / str(number), SHORT, example, split, {"train.stop_after": 2})
         assert_same_bits(train(begun.folder, SHORT, example, split).first, begun.last)
         assert_same_run(begun, single)

@@ -17,7 +17,7 @@ from tests.engine.comparison import assert_same_gradients, assert_same_run
 from tests.gpu.support import BRIEF, GPU, Counted, standin_only
 from tests.model import own_classes
 from tests.model.reference import Reference
-from tests.runs import assert_same_bits, layout, small_config, train
+from tests.runs import EXAMPLE_SPLITS, assert_same_bits, layout, small_config, train
 
 TokenWeighted = own_classes.TokenWeighted
 OPTIONS = {"ids": [10, 32, 101], "weight": 3.0}
@@ -97,15 +97,7 @@ def single(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "split",
-    [
-        layout(tensor=2) | {"parallel.sequence": True},
-        layout(pipeline=2, data=2) | {"parallel.schedule": "zero-bubble"},
-        {"train.micro_batch": 4},
-    ],
-    ids=["tensor", "zero-bubble", "micro-batch"],
-)
+@pytest.mark.parametrize("split", EXAMPLE_SPLITS.values(), ids=EXAMPLE_SPLITS)
 def test_the_example_gives_one_processs_losses_across_a_resume(tmp_path, single, split):
     begun = train(tmp_path, WEIGHTED, split, {"train.stop_after": 2})
     assert begun.column("step") == [1, 2]

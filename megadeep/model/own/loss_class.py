@@ -13,7 +13,6 @@ from megadeep.model.loss import Loss
 from megadeep.model.own.checks import Checks
 from megadeep.model.own.classes import OwnClass
 from megadeep.model.own.losses import with_terms
-from megadeep.parallel.log_partition import cross_entropy_and_log_z
 from megadeep.parallel.vocabulary import VocabularyTable
 
 # Few enough that one token of another weight moves their mean by far more than rounding does.
@@ -46,7 +45,7 @@ class OwnLoss:
 
     def __call__(self, x: Tensor, targets: Tensor) -> Tensor:
         """Returns each token's loss, or 0 where its target is negative, as `head.cross_entropy` does."""
-        cross_entropy, log_z = cross_entropy_and_log_z(self.head, x, targets, self.train.label_smoothing)
+        cross_entropy, log_z = self.head.cross_entropy_and_log_z(x, targets, self.train.label_smoothing)
         # Picking out the tokens that have a label would make the host wait for their number.
         losses: Tensor = self.module(cross_entropy, log_z, targets.long().clamp(min=0))
         if self.train.z_loss:
