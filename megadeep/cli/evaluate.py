@@ -73,6 +73,7 @@ def _print_layers(result: dict[str, Any]) -> None:
 
 
 def _rows(result: dict[str, Any]) -> dict[str, str]:
+    from megadeep.engine.hop_errors import describe_errors
     from megadeep.runtime.device import GpuMemory
 
     on_gpu = {}
@@ -91,6 +92,7 @@ def _rows(result: dict[str, Any]) -> dict[str, str]:
             f"loss/{name}": f"{each['loss']:.6f}, on {each['tokens']:,} tokens"
             for name, each in result["sets"].items()
         },
+        **({"share wrong": errors} if (errors := describe_errors(result)) else {}),
         "perplexity": f"{result['perplexity']:.4f}",
         "bits per byte": "unknown: no tokenizer, or no text" if bits is None else f"{bits:.4f}",
     }

@@ -20,6 +20,7 @@ Record = dict[str, Any]
 def run(path: str, step: int, *, as_json: bool) -> None:
     from megadeep.checkpoint.store import located
     from megadeep.checkpoint.upgrade import first_sample
+    from megadeep.data.resuming.history import LabelledSample
 
     folder = located(path)
     if not (folder / "metrics.jsonl").is_file():
@@ -57,6 +58,8 @@ def run(path: str, step: int, *, as_json: bool) -> None:
         if sample.ids is not None:
             text = " ".join(map(str, sample.ids)) if sample.text is None else sample.text
             print("  " + printable(text.replace("\n", "\\n")))
+        if isinstance(sample, LabelledSample):
+            print(f"  {sample.labels_text}")
 
 
 def _records(path: "Location") -> Iterator[Record]:
@@ -95,7 +98,7 @@ def _samples(
     from megadeep.checkpoint.upgrade import data_position
     from megadeep.config.data import DataConfig
     from megadeep.data.build import open_data
-    from megadeep.data.resuming.history import past_items, past_samples
+    from megadeep.data.resuming.history import past_hops, past_items, past_samples
     from megadeep.data.tokenizer.loading import load_tokenizer
 
     settings, model = (
@@ -104,6 +107,8 @@ def _samples(
     )
     if "items" in saved["train"][0]:
         return past_items(saved, settings.seq_len, numbers)
+    if settings.is_hops:
+        return past_hops(saved, settings.seq_len, numbers)
     try:
         stored = _newest(folder).tokenizer()
     except UserError:  # The run has saved nothing yet.

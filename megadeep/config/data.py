@@ -1,7 +1,7 @@
 """The `data` section: what to train on, what to validate on, and how text becomes tokens."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter, model_validator
 
@@ -11,6 +11,7 @@ BYTE_TOKENIZER = "bytes"
 BUILTIN_PREFIX = "builtin:"
 PYTHON_DOCS = "builtin:python-docs"
 PYTHON_DOCS_PAIRS = "builtin:python-docs-pairs"
+HOPS = "builtin:hops"
 
 
 def resolve_source(source: str) -> str:
@@ -18,8 +19,8 @@ def resolve_source(source: str) -> str:
         raise ValueError(f"must be a path or {PYTHON_DOCS}")
     if not source.startswith(BUILTIN_PREFIX):
         return resolve_path(source)
-    if source not in (PYTHON_DOCS, PYTHON_DOCS_PAIRS):
-        raise ValueError(f"the built-in corpora are {PYTHON_DOCS} and {PYTHON_DOCS_PAIRS}")
+    if source not in (PYTHON_DOCS, PYTHON_DOCS_PAIRS, HOPS):
+        raise ValueError(f"the built-in corpora are {PYTHON_DOCS}, {PYTHON_DOCS_PAIRS} and {HOPS}")
     return source
 
 
@@ -119,7 +120,8 @@ class DataConfig(Section):
     train: SerializeAsAny[Annotated[Location | tuple[Source, ...], PlainValidator(_validate_train)]] = Field(
         description="What to train on: a text, JSONL or Parquet file, a .bin/.idx prefix, a file of token "
         "ids, a folder or glob of any one kind of these, two aligned text files as `{source, target}`, "
-        "`builtin:python-docs`, `builtin:python-docs-pairs`, or a blend: `[{path, weight}, …]`."
+        "`builtin:python-docs`, `builtin:python-docs-pairs`, the task [`builtin:hops`](hops.md), or a "
+        "blend: `[{path, weight}, …]`."
     )
     valid: SerializeAsAny[Annotated[float | Location | NamedSets, PlainValidator(_validate_valid)]] = Field(
         default=0.01,
@@ -176,6 +178,27 @@ class DataConfig(Section):
         description="How raw text that spells out a special token, such as HTML's `</s>`, is tokenised: as "
         "that token's id (`ids`), or as ordinary text (`text`). The log counts those that became ids.",
     )
+
+    @model_validator(mode="after")
+    def _check_hops(self) -> Self:
+        """The task has ids of its own, so it shares a run with no other data and no tokenizer."""
+        if not self.is_hops:
+            if HOPS in self.valid_sets.values():
+                raise ValueError(f"data.valid cannot name {HOPS}; a run that trains on it validates on it")
+        elif len(self.sources) > 1:
+            raise ValueError(f"{HOPS} has ids of its own, so data.train cannot blend it with other data")
+        elif self.valid_sets:
+            raise ValueError(
+                f"{HOPS} validates on sequences of its own, so data.valid cannot name other data"
+            )
+        elif self.tokenizer != BYTE_TOKENIZER or self.chat_template:
+            key = "chat_template" if self.chat_template else "tokenizer"
+            raise ValueError(f"{HOPS} has ids of its own and no text, so it takes no data.{key}")
+        return self
+
+    @property
+    def is_hops(self) -> bool:
+        return any(source.path == HOPS for source in self.sources)
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -21,6 +21,7 @@ from megadeep.data.separation import check_separate
 from megadeep.data.shards import find_shards
 from megadeep.data.sources import open_sources
 from megadeep.data.tasks.examples import ExamplePacking
+from megadeep.data.tasks.hops import Hops, hops_vocabulary
 from megadeep.data.tasks.items import Items
 from megadeep.data.tasks.masking import Masking
 from megadeep.data.tasks.packing import Packing
@@ -175,6 +176,8 @@ def open_data(
     If `vocab_size` is None, it comes from the tokenizer or the data. `tokenizer` replaces data.tokenizer,
     whose file may be gone, and `dataset` replaces data.train.
     """
+    if config.is_hops and dataset is None:
+        return _open_hops(config, seed, hops_vocabulary(vocab_size, arch))
     pairs = arch == "encoder-decoder"
     if pairs and dataset is not None:
         raise UserError("model.arch=encoder-decoder trains on sentence pairs, not on a dataset object")
@@ -213,10 +216,20 @@ def open_data(
     return Data(_Opened(config, sized, tasks, valid_spans, parts, fresh, vocabulary), fresh)
 
 
+def _open_hops(config: DataConfig, seed: int, vocabulary: Vocabulary) -> Data:
+    task, share = Hops(config.seq_len), config.valid_share
+    position = new_position(task, task.cut(share), share)
+    fresh = DataSchedule(0, seed, task.length, task.overlap, pool_shares([None], [1]), (position,))
+    return Data(_Opened(config, [(task.corpus.name, 1)], [task], [], [], fresh, vocabulary), fresh)
+
+
 def open_whole(
     config: DataConfig, tokenizer: Tokenizer | None, vocab_size: int, arch: Arch
 ) -> ValidationSamples:
     """Opens all of data.train to evaluate a trained model on. `tokenizer` is None if it is unknown."""
+    if config.is_hops:  # Its training sequences are too many, so it gives all that it holds out.
+        held_out = config.model_copy(update={"valid": 1.0, "valid_samples": None})
+        return open_data(held_out, 0, vocab_size, arch).valid
     corpora = _train_corpora(config, tokenizer or ByteTokenizer(), arch)
     vocabulary = trained_vocabulary(tokenizer, vocab_size, arch, corpora)
     tasks = _tasks(corpora, config, vocabulary, arch)
@@ -225,6 +238,8 @@ def open_whole(
 
 def vocabulary_unread(config: DataConfig, arch: Arch) -> Vocabulary | None:
     """Finds the run's vocabulary without tokenising any text. Returns None if that needs missing files."""
+    if config.is_hops:
+        return hops_vocabulary(None, arch)
     tokenizer = load_tokenizer(config.tokenizer)
     if config.tokenizer != BYTE_TOKENIZER:
         return trained_vocabulary(tokenizer, None, arch)

@@ -52,10 +52,12 @@ class Corpus:
     """The tokens in each fine-tuning example. Those that do not count in the loss are stored as ~id."""
     is_templated: bool = False
     """Whether it was prepared from chats, with the templates of `tokenizer`."""
+    is_generated: bool = False
+    """Whether it consists of whole sequences that are made up as they are read."""
 
     @property
     def unit(self) -> str:
-        if self.example_lengths is not None:
+        if self.example_lengths is not None or self.is_generated:
             return "sequences"
         return "pairs" if self.pairs else "items" if self.item_length else "tokens"
 

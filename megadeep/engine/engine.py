@@ -13,7 +13,7 @@ from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
 from megadeep.config.training import TrainConfig
 from megadeep.engine import drift, messages
-from megadeep.engine.evaluation import Evaluator
+from megadeep.engine.evaluation import Evaluator, Observer
 from megadeep.engine.instructions import RankSchedule
 from megadeep.engine.layer_signals import LayerSignals
 from megadeep.engine.pipeline import HookedEngine, UpdateHooks
@@ -181,11 +181,13 @@ class Engine:
         loss, tokens = self.summed_loss(batches, count)
         return loss / tokens if tokens else math.nan
 
-    def summed_loss(self, batches: Iterable[MicroBatch], count: int) -> tuple[float, int]:
+    def summed_loss(
+        self, batches: Iterable[MicroBatch], count: int, observe: Observer | None = None
+    ) -> tuple[float, int]:
         """The same as a sum, with the number of tokens that counted."""
         self.overlap.await_weights()
         with self.stage.evaluating():
-            return self.evaluator.summed_loss(batches, count)
+            return self.evaluator.summed_loss(batches, count, observe=observe)
 
     def audit(self, world: World) -> None:
         """Raises on all ranks if the replicas of a parameter differ."""

@@ -17,6 +17,9 @@ from megadeep.schedules.transfers import Transfer, evaluation_program
 
 _ROUND_PER_RANK = 16  # So many micro-batches are read at once for each pipeline rank.
 
+Observer = Callable[[Inputs, Tensor, Tensor], None]
+"""It gets a micro-batch's inputs, the stream that the head reads, and the targets, [sequences, tokens]."""
+
 
 class Evaluator:
     """Runs forward passes through the pipeline. Building it is collective, and makes a process group."""
@@ -48,10 +51,12 @@ class Evaluator:
         count: int,
         dropout: bool = False,
         on_progress: Callable[[], None] = lambda: None,
+        observe: Observer | None = None,
     ) -> tuple[float, int]:
         """The cross-entropy and the counted tokens of `count` micro-batches on each data rank.
 
-        It is collective. Only the ranks of the first and the last stage read `batches`.
+        It is collective. Only the ranks of the first and the last stage read `batches`, and only those of
+        the last call `observe`.
         """
         stage, links, batches = self.stage, self.links, iter(batches)
         totals = self._new_totals()
@@ -62,6 +67,8 @@ class Evaluator:
             for index, stream in self.last_streams(inputs, on_progress):
                 wanted = targets[index].flatten()
                 add_losses(totals, stage, stage.head.cross_entropy(stream, wanted), wanted)
+                if observe:
+                    observe(inputs[index], stream, targets[index])
         links.finish()
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()

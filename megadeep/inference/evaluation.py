@@ -13,12 +13,15 @@ from torch import Tensor
 from megadeep.checkpoint.manifest import Manifest
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.store import candidates, use_newest_whole
+from megadeep.config.data import HOPS
 from megadeep.config.layout import BATCH
 from megadeep.config.whole import Config
 from megadeep.data.build import open_data, open_whole
 from megadeep.data.sampling.samples import ValidationSamples
+from megadeep.data.tasks import hops
 from megadeep.data.tokenizer.core import ByteTokenizer, Tokenizer
-from megadeep.engine.evaluation import Evaluator
+from megadeep.engine.evaluation import Evaluator, Observer
+from megadeep.engine.hop_errors import HopErrors
 from megadeep.errors import UserError
 from megadeep.inference.layer_use import measure_layers
 from megadeep.inference.loading import load_stage
@@ -92,7 +95,9 @@ class _Evaluation:
             evaluator = Evaluator(stage, mesh, shape)
             evaluator.connect()
             memory = fullest_gpu(compute.device, world)
-            loss, targets = self._score(evaluator, samples)
+            errors = HopErrors(stage) if samples.are_hops else None
+            loss, targets = self._score(evaluator, samples, errors.add if errors else None)
+            wrong = errors.shares(world) if errors else {}
             sets = {name: _measures(*self._score(evaluator, part), tokenizer) for name, part in parts.items()}
             if not targets.any():
                 world.together(_nothing_counted)
@@ -103,6 +108,7 @@ class _Evaluation:
             "checkpoint": str(checkpoint.folder),
             "step": checkpoint.manifest.step,
             **_measures(loss, targets, tokenizer),
+            **wrong,
             "sets": sets,
             "data": [span.corpus.name for span in samples.spans],
             "sequences": len(samples),
@@ -117,7 +123,9 @@ class _Evaluation:
             **({"layers": layers} if layers else {}),
         }
 
-    def _score(self, evaluator: Evaluator, samples: ValidationSamples) -> tuple[float, Tensor]:
+    def _score(
+        self, evaluator: Evaluator, samples: ValidationSamples, observe: Observer | None = None
+    ) -> tuple[float, Tensor]:
         """The summed loss, and how often each id was a counted target."""
         stage, mesh, shape = evaluator.stage, evaluator.mesh, evaluator.shape
         own, count = spread(samples.batch, len(samples), shape[0], mesh.index(*BATCH), mesh.size(*BATCH))
@@ -129,7 +137,7 @@ class _Evaluation:
                     seen.add_(targets[targets >= 0].bincount(minlength=len(seen)))
                 yield inputs, targets
 
-        loss, _ = evaluator.summed_loss(batches(), count, on_progress=self.met.progressed)
+        loss, _ = evaluator.summed_loss(batches(), count, on_progress=self.met.progressed, observe=observe)
         dist.all_reduce(seen)
         return loss, seen
 
@@ -138,6 +146,10 @@ class _Evaluation:
     ) -> _Samples:
         size, arch = manifest.vocabulary.size, config.model.arch
         if self.request.data is not None:
+            if config.data.is_hops != (manifest.tokenizer["fingerprint"] == hops.RECORD.fingerprint):
+                raise UserError(
+                    f"{HOPS} has ids of its own, so the model and --data must both use it or neither"
+                )
             return open_whole(config.data, tokenizer, size, arch), {}
         try:
             data = open_data(config.data, config.run.seed, size, arch, tokenizer or ByteTokenizer())

@@ -40,6 +40,14 @@ class VocabularyTable(ShardedModule):
         """This rank's share of the logits, in fp32."""
         return widen(self._padded_logits(x)[:, : len(self.ids)])
 
+    def likeliest(self, x: Tensor) -> Tensor:
+        """Each token's likeliest id in the whole vocabulary, [tokens]. A tie goes to the lowest id."""
+        best, columns = self.logits(x).max(dim=1)
+        # It has the shape of the cross-entropy's summaries, so NCCL needs no new buffers for it.
+        own = torch.stack([best, columns.to(best.dtype), torch.full_like(best, self.ids.start)])
+        best, columns, starts = self.group.from_all(own[None]).unbind(dim=1)
+        return (starts.long() + columns.long()).gather(0, best.argmax(dim=0, keepdim=True))[0]
+
     def cross_entropy(
         self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> Tensor:

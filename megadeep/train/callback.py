@@ -42,8 +42,8 @@ class Callback:
     def on_eval(self, trainer: TrainerView, metrics: Metrics) -> None:
         """Runs after each validation, before that step's `on_step`. What you add to `metrics` is logged.
 
-        `metrics` holds `valid_loss` and each `valid_loss/NAME` if the run has validation data, and
-        `benchmark/NAME` for each of `train.benchmarks`.
+        `metrics` holds `valid_loss` and each `valid_loss/NAME` if the run has validation data,
+        `benchmark/NAME` for each of `train.benchmarks`, and each `wrong/hops-K` on `builtin:hops`.
         """
 
     def before_save(self, trainer: TrainerView) -> None:

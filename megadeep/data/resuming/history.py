@@ -8,6 +8,7 @@ from megadeep.data.resuming.carrying import stretches_of
 from megadeep.data.resuming.matching import find_matches
 from megadeep.data.sampling.order import TrainOrder
 from megadeep.data.sampling.schedule import DataSchedule
+from megadeep.data.tasks.hops import Hops, spelt
 from megadeep.data.tokenizer.core import Tokenizer
 from megadeep.data.user_dataset import NAME
 from megadeep.errors import UserError
@@ -27,6 +28,27 @@ class PastSample:
     """None for a dataset object, which only its own script can open."""
     text: str | None = None
     """None if no tokenizer is on record."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledSample(PastSample):
+    """A sample whose labels are not its next tokens."""
+
+    labels: list[int]
+    labels_text: str
+
+
+def past_hops(saved_data: dict[str, Any], seq_len: int, numbers: range) -> list[PastSample]:
+    """The samples with these global numbers, of a run that trained on `builtin:hops`."""
+    order, task = TrainOrder(DataSchedule.from_json(saved_data["order"])), Hops(seq_len)
+
+    def found(number: int) -> PastSample:
+        slot = order.locate(number)[1]
+        ids, labels, _ = (each.tolist() for each in task.row(slot, slot + 1, 0))
+        place = task.corpus.name, *task.tokens(slot, slot + 1)
+        return LabelledSample(number, *place, ids, spelt(ids), labels=labels, labels_text=spelt(labels))
+
+    return [found(number) for number in numbers]
 
 
 def past_items(saved_data: dict[str, Any], seq_len: int, numbers: range) -> list[PastSample]:

@@ -6,6 +6,7 @@ from megadeep import rng
 from megadeep.data.batch import Batch, Padding, Row
 from megadeep.data.sampling.order import TrainOrder, ValidationOrder
 from megadeep.data.sampling.schedule import DataSchedule
+from megadeep.data.tasks.hops import Hops
 from megadeep.data.tasks.span import Span, Task
 
 
@@ -46,6 +47,10 @@ class ValidationSamples:
     @property
     def has_examples(self) -> bool:
         return any(span.corpus.example_lengths is not None for span in self.spans)
+
+    @property
+    def are_hops(self) -> bool:
+        return any(isinstance(span.task, Hops) for span in self.spans)
 
     def batch(self, numbers: Sequence[int]) -> Batch:
         """Returns the samples with these numbers. A number past the end gives a row of padding."""

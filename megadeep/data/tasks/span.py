@@ -1,7 +1,8 @@
 """The interface of a task, which makes samples from a corpus, and the spans of a corpus that a run reads.
 
 A slot is the unit in which a task counts its corpus: a token of text, a sentence pair that fits, a packed
-row of fine-tuning examples, or an item of a dataset object. The order of samples is computed in slots.
+row of fine-tuning examples, an item of a dataset object, or a sequence of `builtin:hops`. The order of
+samples is computed in slots.
 """
 
 from dataclasses import dataclass

@@ -1,0 +1,18 @@
+# A task that needs depth (docs/hops.md). A wide model of the same size: model.layers=4 model.hidden=64
+extends: recommended
+run:
+  dir: runs/tiny-hops
+model:
+  layers: 16
+  hidden: 32
+  ffn_ratio: 2.5  # a multiple of 16 at both widths, which the CPU's GEMM needs
+data:
+  train: builtin:hops
+  seq_len: 64
+train:
+  steps: 4000
+  global_batch: 8
+  micro_batch: 8
+  eval_every: 500
+optimizer:
+  lr: 1.0e-2
