@@ -67,7 +67,7 @@ def spelt(ids: Iterable[int]) -> str:
 
 
 def hops_vocabulary(size: int | None, arch: Arch) -> Vocabulary:
-    """Returns the task's vocabulary, and refuses a model that does not suit it. `size` is model.vocab_size."""
+    """Returns the task's vocabulary, and refuses an unsuitable model. `size` is model.vocab_size."""
     if arch != "decoder":
         raise UserError(f"data.train={HOPS} is a task for model.arch=decoder, not for an {arch}")
     if size is not None and size < RECORD.vocab_size:
