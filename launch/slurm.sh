@@ -20,6 +20,9 @@ refuse() {
 [[ -n ${SLURM_JOB_ID:-} && $# -gt 0 && ${RESTARTS:-0} =~ ^(0|[1-9][0-9]*)$ ]] ||
     refuse "usage: [RESTARTS=N] sbatch [its options] launch/slurm.sh CONFIG [key=value ...]"
 
+# One task of a job array has the array's own id, and requeueing that id would requeue all its tasks.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+
 # --wait ends the other ranks if one exits before they have met.
 options=(--wait=300) command=("${MEGADEEP:-megadeep}" train "$@")
 
@@ -67,11 +70,11 @@ read -ra extra <<<"${SRUN_OPTIONS:-}"
 # A save, a validation or a mirror may outlast the warning. Slurm's own end of the job would not requeue it.
 requeue_at_the_last_minute() {
     local end
-    end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e 2>/dev/null)
+    end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --format=%e 2>/dev/null)
     [[ $end =~ ^[0-9]+$ ]] || end=${SLURM_JOB_END_TIME:-$(($(date +%s) + 540))}
     while (($(date +%s) < end - 60)); do sleep 1; done
     echo "still running a minute before the time limit; requeueing"
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 }
 
 out_of_time=false cancelled=false step= last_minute=
@@ -99,15 +102,15 @@ if $cancelled || ((status == 2)); then
     exit "$status"
 elif ((status == 75)); then
     echo "the mirror is slow or down, and nothing is lost; requeueing"
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 elif $out_of_time; then
     echo "ended with status $status before the time limit; requeueing"
-    scontrol requeue "$SLURM_JOB_ID" || exit 1
+    scontrol requeue "$job" || exit 1
 elif ((status != 0 && ${RESTARTS:-0} > 0)); then
     echo "$(date -Is) status $status on $SLURM_JOB_NODELIST" >>"$failures"
     if (($(wc -l <"$failures") <= RESTARTS)); then
         echo "failed with status $status; requeueing"
-        scontrol requeue "$SLURM_JOB_ID"
+        scontrol requeue "$job"
     fi
 fi
 exit "$status"

@@ -20,6 +20,7 @@ from megadeep.cli import (
     prepare,
     probe,
     report,
+    sweep,
     train,
 )
 from megadeep.errors import ReportedError
@@ -29,6 +30,7 @@ from megadeep.version import __version__
 
 _COMMANDS = {
     "train": (train, "train, or go on from the run folder's newest whole checkpoint"),
+    "sweep": (sweep, "train one run for each combination of some settings and seeds"),
     "prepare": (prepare, "tokenise text into Megatron's .bin and .idx"),
     "plan": (plan, "work out a config's size and memory, and the layouts that fit"),
     "probe": (probe, "try the config's first steps, and say whether the model collapses"),
