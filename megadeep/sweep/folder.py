@@ -70,13 +70,13 @@ def last_error(run: Run) -> str:
 
 def refuse_other_settings(run: Run, in_use: bool = False) -> None:
     """Refuses a folder that holds another experiment. One with nothing to lose may take new settings."""
-    status = status_of(run)
-    if not (in_use or status.is_final or Store(run.folder).steps()):
+    status, saved = status_of(run), Store(run.folder).steps()
+    if not (in_use or status.is_final or saved):
         return
     try:
         before = dict(json.loads(read_or_empty(run.folder, _SETTINGS)))
     except (ValueError, TypeError):
-        if status.state == "waiting" and not Store(run.folder).steps():
+        if status.state == "waiting" and not saved:
             return  # Another sweep has only just claimed it.
         raise UserError(
             f"{run.folder} holds a run that no sweep began; move it, or give another --out"
@@ -88,9 +88,9 @@ def refuse_other_settings(run: Run, in_use: bool = False) -> None:
                 f"{json.dumps(value)}. Set it back, give another --out, or delete that folder. To keep both "
                 "runs in one sweep, give the new value with --vary, which puts it in the folder's name"
             )
-    limit = run.config.train.stop_after
-    if limit is not None and status.state == "done" and (status.step or 0) > limit:
-        raise UserError(f"{run.folder} has trained {status.step} steps, more than train.stop_after={limit}")
+    limit, trained = run.config.train.stop_after, max([*saved, status.step or 0])
+    if limit is not None and trained > limit:
+        raise UserError(f"{run.folder} has trained {trained:,} steps, more than train.stop_after={limit}")
 
 
 def prepare(run: Run) -> list[str]:

@@ -45,7 +45,7 @@ def in_the_queue(runs: Sequence[Run]) -> dict[str, folder.State]:
 
 
 def submit(runs: Sequence[Run], options: Sequence[str], jobs: int | None, say: Callable[[str], None]) -> None:
-    """Submits the runs that no job has. An array's tasks are all one size, so each size gets its own array."""
+    """Submits the runs that no job has. Each number of ranks gets an array of its own."""
     by_ranks = defaultdict(list)
     for run in runs:
         by_ranks[run.ranks].append(run)

@@ -145,6 +145,11 @@ def test_after_the_warning_the_job_is_requeued_whether_it_fails_or_lingers(tmp_p
         wait_until(lambda: requeued.exists() and requeued.read_text() == "requeue 7\n", timeout=30)
 
 
+def test_a_task_of_an_array_requeues_only_itself(tmp_path):
+    output = in_a_pretend_job(tmp_path, 75, SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="0")[1]
+    assert output.endswith("scontrol requeue 7_0\n")
+
+
 def test_a_fault_is_retried_so_many_times_and_a_mistake_never(tmp_path):
     outputs = [in_a_pretend_job(tmp_path, status, RESTARTS="2")[1] for status in (2, 1, 137, 1)]
     assert ["scontrol requeue 7" in output for output in outputs] == [False, True, True, False]
@@ -197,3 +202,47 @@ def test_a_users_script_trains_under_srun(slurm, tmp_path):
     out = slurm("srun", "--ntasks=2", "python", "script.py", cwd=tmp_path)
     assert events(tmp_path / "runs/tiny", "start")[0]["layout"]["data"] == 2
     assert out.count(f"loss {column(tmp_path / 'runs/tiny', 'loss')[1]}") == 2
+
+
+@pytest.mark.slow
+def test_a_sweep_submits_each_run_once_in_an_array_for_its_size(slurm, tmp_path):
+    out = tmp_path / "100%j $x"
+    words = ["megadeep", "sweep", "tiny", "--out", out, "--vary=parallel.data=1,2", "--slurm", "--jobs=1"]
+    words.append("--sbatch=--hold --time=60")
+    assert slurm(*words, cwd=tmp_path).count(" queued") == 2
+    assert slurm(*words, "--seeds=2", cwd=tmp_path).count(" queued") == 4
+    jobs = slurm("squeue", "-h", "--array", "-o", "%C %l %j").splitlines()
+    assert sorted(jobs) == [f"{tasks} 1:00:00 {out.name}" for tasks in (1, 1, 2, 2)]
+    assert not slurm(*words, "train.steps=7", cwd=tmp_path)  # Refused, though nothing is trained yet.
+
+    slurm("scancel", f"--name={out.name}")
+    words[-1] = "--sbatch=--wait"
+    slurm(*words, cwd=tmp_path, MEGADEEP="echo")
+    for ranks in (1, 2):
+        folder = out / f"parallel.data={ranks},seed=0"
+        command = f"train {folder}/sweep.yaml parallel.data={ranks} run.seed=0 run.dir={folder}"
+        assert (folder / "train.log").read_text().splitlines()[2:] == [command] * ranks
+    assert len(list(out.glob("slurm-*.out"))) == 2
+
+
+@pytest.mark.slow
+def test_a_run_of_a_sweep_requeues_alone_before_its_time_limit(slurm, tmp_path):
+    endless = {"model.layers": 1, "train.steps": 10**6, "train.callbacks": ["tests.sweep.callbacks:Dawdles"]}
+    words = [word for word in overrides("", endless) if not word.startswith("run.dir")]
+    words = ["python", "-m", "megadeep", "sweep", "tiny", "--out=out", *words, "--seeds=2", "--slurm"]
+    variables = {"PAUSE": "0.5", "PYTHONPATH": str(SCRIPT.parents[1])}
+    job = re.search(r"job array (\d+)", slurm(*words, "--sbatch=--time=60", cwd=tmp_path, **variables))[1]
+    first, last = (tmp_path / f"out/seed={seed}" for seed in range(2))
+    wait_until(lambda: logged_steps(first) and logged_steps(last), pause=0.5)
+
+    slurm("scancel", "--batch", "--signal=USR1", f"{job}_1")  # The last task has the array's own id.
+    wait_until(lambda: slurm("squeue", "-h", "-j", f"{job}_1", "-o", "%T") == "PENDING", pause=0.5)
+    table = slurm(*words, cwd=tmp_path)
+    assert re.search(r"seed=0 +running.*\n +seed=1 +queued", table) and "submitted" not in table
+    slurm("scontrol", "update", f"jobid={job}_1", "starttime=now+2")
+    wait_until(lambda: logged_steps(last) > events(last, "stop")[0]["step"], pause=0.5)
+    assert [len(events(each, "start")) for each in (first, last)] == [1, 2]
+
+    slurm("scancel", job)
+    wait_until(lambda: not slurm("squeue", "-h"), pause=0.5)
+    assert column(last, "step") == list(range(1, logged_steps(last) + 1))

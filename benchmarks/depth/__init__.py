@@ -1,1 +1,0 @@
-"""Whether depth pays: validation losses by rule, optimizer, depth and width."""
