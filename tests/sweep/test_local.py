@@ -50,7 +50,7 @@ def test_runs_match_plain_training_on_any_layout_and_only_new_ones_are_trained(c
     logs = [(each / "train.log").read_bytes() for each in (whole, split)]
     shutil.copytree(out, tmp_path / "moved")
     for status, printed, _ in (again({"train.micro_batch": 3}), again({}, tmp_path / "moved")):
-        assert status == 0 and "training" not in printed and set(states(printed).values()) == {"done"}
+        assert status == 0 and printed.startswith("\n  run ") and set(states(printed).values()) == {"done"}
     for change, message in [
         ({"optimizer.lr": 0.5}, "optimizer.lr=0.003, but this command gives 0.5"),
         ({"train.steps": 9}, "train.steps=4, but this command gives 9"),
@@ -90,8 +90,9 @@ def test_the_same_command_goes_on_after_any_interruption_and_two_copies_train_ea
         (lambda job: job.kill(), -9),
     ]
     for count, (interrupt, status) in enumerate(interruptions, 1):
+        before = logged_steps(first)
         with started(*MEGADEEP, *words, env={"PAUSE": "0.3"}, cwd=ROOT) as job:
-            wait_until(lambda before=logged_steps(first): logged_steps(first) > before, job)
+            wait_until(lambda before=before: logged_steps(first) > before, job)
             interrupt(job)
             printed, _ = job.communicate(timeout=100)
             wait_until(lambda count=count: len(events(first, "stop")) == count)
