@@ -1,1 +1,1 @@
-"""Builds `megadeep report`'s self-contained HTML page from the logs of one or more runs."""
+"""Compares runs from their logs, in `megadeep report`'s self-contained HTML page or its JSON summary."""

@@ -1,162 +1,127 @@
-"""Plots all runs' curves. Text from a run is escaped, because Plotly interprets markup in labels."""
+"""Prepares the runs' curves for the page's script: averaged over seeds, smoothed, and thinned."""
 
-import html
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
-from plotly.colors import qualitative
-from plotly.subplots import make_subplots
 
-from megadeep.report.logs import Curve, RunLogs
-from megadeep.text import printable
+from megadeep.report.groups import Group
+from megadeep.report.logs import Curve
+from megadeep.report.summary import BUILT_IN, COUNTERS, Run
 
-_TITLES = {
-    "loss": "training loss",
-    "valid_loss": "validation loss",
-    "grad_norm": "gradient norm",
-    "lr": "learning rate",
-    "tokens_per_second": "tokens per second",
-}
-_SYMBOLS = {
-    "spike": "triangle-up",
-    "rollback": "triangle-left",
-    "skip": "x",
-    "plateau": "square",
-    "resume": "triangle-right",
-    "stop": "octagon",
-    "grow": "star",
-    "damaged": "bowtie",
-    "save": "diamond-open",
-}
+WINDOWS = (1, 10, 100, 1000)  # of smoothing, in steps
+_MOST_BINS, _LEAST_BINS, _BINS_OF_ALL = 2000, 60, 6000  # of a curve; each keeps two points
 _MOST_MARKS = 300  # of one kind in one run
-_MOST_SETS = 24
-_ROW_PIXELS = 300
+_MARKED = ("spike", "rollback", "skip", "plateau", "resume", "stop", "grow", "damaged")
 
-# These menus switch between the x values for each axis, and the y values for each smoothing, in `meta`.
-CONTROLS = """<p id="controls"><label>x-axis <select name="axis">{axes}</select></label>
-<label>smoothing <select name="window">{windows}</select></label></p>
-<script>document.getElementById("controls").onchange = () => {{
-  const [axis, window] = document.querySelectorAll("#controls select");
-  const plot = document.getElementById("curves"), layout = {{}};
-  for (const name in plot.layout) if (name.startsWith("xaxis")) {{
-    layout[name + ".title.text"] = axis.value;
-    layout[name + ".autorange"] = true;
-  }}
-  const x = plot.data.map(trace => trace.meta ? trace.meta.x[axis.value] : trace.x);
-  const y = plot.data.map(trace => trace.meta?.y ? trace.meta.y[window.value] : trace.y);
-  Plotly.update(plot, {{x, y}}, layout);
-}}</script>"""
+Json = dict[str, Any]
 
 
-def curves_figure(runs: dict[str, RunLogs]) -> go.Figure:
-    keys = _panels(runs)
-    rows = -(-len(keys) // 2)
-    titles = [_TITLES.get(key) or f"validation loss: {_label(key.partition('/')[2])}" for key in keys]
-    cells: list[list[Any]] = [
-        [{}, {} if 2 * row + 1 < len(keys) else None] for row in range(rows)
-    ]  # An unused axis breaks Plotly.
-    figure = make_subplots(
-        rows, 2, specs=cells, shared_xaxes="all", subplot_titles=titles, vertical_spacing=0.33 / rows
+def panel_keys(runs: Sequence[Run]) -> list[str]:
+    """Returns the keys to plot: the losses, then the user's own metrics and the benchmarks, then the rest.
+
+    A key that each run has logged only once makes no curve. The tables show it.
+    """
+    curves = [(key, curve) for run in runs for key, curve in run.logs.curves.items() if key not in COUNTERS]
+    keys = dict.fromkeys(key for key, curve in curves if len(curve.steps) > 1 or key in BUILT_IN)
+    own = sorted(
+        (key for key in keys if key not in BUILT_IN), key=lambda key: not key.startswith("valid_loss/")
     )
-    for number, (name, logs) in enumerate(runs.items()):
-        colour = qualitative.D3[number % len(qualitative.D3)]
-        style = {"name": _label(name), "legendgroup": str(number), "marker_color": colour}
-        for panel, key in enumerate(keys):
-            if (curve := logs.curves.get(key)) is None:
-                continue
-            dotted = key.startswith("valid_loss") and len(curve.steps) <= 100
-            mode = "lines+markers" if dotted or len(curve.steps) == 1 else "lines"
-            smoothed = {"y": _listed(logs.smoothed[key])} if key in logs.smoothed else {}
-            traces = [
-                _trace(logs, *curve, smoothed, mode=mode, line_width=1.3, showlegend=not panel, **style),
-                *(_event_marks(logs, curve, colour) if key == "loss" else ()),
-            ]
-            for trace in traces:
-                figure.add_trace(trace, row=panel // 2 + 1, col=panel % 2 + 1)
-            _mark_phases(figure, logs, curve, panel, colour, str(number))
-    happened = {event["event"] for logs in runs.values() for event in logs.events}
-    for kind in filter(happened.__contains__, _SYMBOLS):
-        marker = {"symbol": _SYMBOLS[kind], "color": "grey", "size": 10}
-        figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, **_kind_style(kind))
-    figure.update_yaxes(exponentformat="SI").update_xaxes(showticklabels=True, title="step", title_standoff=4)
-    for panel, key in enumerate(keys):
-        place = {"row": panel // 2 + 1, "col": panel % 2 + 1}
-        if key == "grad_norm":
-            figure.update_yaxes(type="log", tickformat="~g", dtick="D2", **place)
-        elif key == "lr":
-            figure.update_yaxes(rangemode="tozero", tickformat="~e", **place)
-        elif key == "tokens_per_second":
-            figure.update_yaxes(rangemode="tozero", **place)
-    height = _ROW_PIXELS * rows
-    legend = {"orientation": "h", "yanchor": "bottom", "y": 1 + 40 / height}
-    return figure.update_layout(template="plotly_white", height=height + 130, legend=legend, margin_b=50)
+    return [key for key in (*BUILT_IN[:2], *own, *BUILT_IN[2:]) if key in keys]
 
 
-def _panels(runs: dict[str, RunLogs]) -> list[str]:
-    drawn = dict.fromkeys(
-        key for logs in runs.values() for key, curve in logs.curves.items() if len(curve.steps)
+def group_lines(groups: Sequence[Group], keys: Sequence[str]) -> list[Json]:
+    """Describes each line that the page can draw: every run, and the mean of each group's seeds."""
+    count = sum(len(group.runs) for group in groups)
+    bins, lines = min(_MOST_BINS, max(_LEAST_BINS, _BINS_OF_ALL // count)), []
+    for number, group in enumerate(groups):
+        trained = [run for run in group.runs if len(run.logs.steps)]
+        # A run that is still on its way would bend the mean where it ends.
+        joined = [run for run in trained if run in group.finished or not (group.finished or run.is_lost)]
+        if len(joined) > 1:
+            lines.append({"group": number, "name": group.name, "role": "mean", **_line(joined, keys, bins)})
+        for run in trained:
+            role = "lost" if run.is_lost else "seed" if run in joined and len(joined) > 1 else "alone"
+            name = f"{run.name} ({run.state})" if run.is_lost else run.name
+            lines.append(
+                {"group": number, "name": name, "role": role, **_line([run], keys, bins), **_marks(run)}
+            )
+    return lines
+
+
+def thinned(values: np.ndarray, bins: int = _MOST_BINS) -> np.ndarray:
+    """Picks the places of a curve's ends and of each bin's lowest and highest point, so no spike is lost."""
+    if len(values) <= 2 * bins:
+        return np.arange(len(values))
+    width = -(-len(values) // bins)
+    rows = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    starts = width * np.arange(len(rows))
+    return np.unique([0, len(values) - 1, *(starts + rows.argmin(axis=1)), *(starts + rows.argmax(axis=1))])
+
+
+def listed(values: Any, digits: int = 7) -> list[float | None]:
+    """Rounds numbers so that the page stays small. One that is not finite becomes None."""
+    return [
+        float(f"{each:.{digits}g}") if math.isfinite(each) else None for each in np.asarray(values).tolist()
+    ]
+
+
+def _line(runs: Sequence[Run], keys: Sequence[str], bins: int) -> Json:
+    """The mean of these runs' curves, and where its steps lie on the other axes."""
+    curves = {key: [run.logs.curves[key] for run in runs if key in run.logs.curves] for key in keys}
+    longest = max((run.cost.steps for run in runs), key=len)
+    turns = [event["step"] for run in runs for event in run.logs.events_of("start")]
+    steps = np.union1d(longest[:: -(-len(longest) // bins)], np.intersect1d([*turns, longest[-1]], longest))
+    # Only the steps themselves are summed, so that the time keeps rising where a shorter run ends.
+    totals = np.array([run.cost.at(steps) for run in runs])
+    reached = np.array([steps[1:] <= run.logs.last_step for run in runs])[:, None]
+    rises = (np.diff(totals) * reached).sum(axis=0) / np.maximum(reached.sum(axis=0), 1)
+    places = np.concatenate([totals[..., :1].mean(axis=0), rises], axis=1).cumsum(axis=1)
+    names = ("step", "tokens", "flops", "seconds")
+    return {
+        "axes": {name: listed(row, 9) for name, row in zip(names, (steps, *places), strict=True)},
+        "curves": {key: _curve(each, key, bins, len(longest)) for key, each in curves.items() if each},
+    }
+
+
+def _curve(curves: Sequence[Curve], key: str, bins: int, run_steps: int) -> Json:
+    """For each window of smoothing, gives the mean and, of several curves, the lowest and highest."""
+    steps = (
+        curves[0].steps if len(curves) == 1 else np.unique(np.concatenate([each.steps for each in curves]))
     )
-    sets = [key for key in drawn if key not in _TITLES][:_MOST_SETS]
-    return ["loss", *["valid_loss"] * ("valid_loss" in drawn), *sets, "grad_norm", "lr", "tokens_per_second"]
+    table = np.full((len(curves), len(steps)), np.nan)
+    for row, curve in zip(table, curves, strict=True):
+        row[steps.searchsorted(curve.steps)] = curve.values
+    is_noisy = key not in ("lr", "peak_memory") and 2 * len(steps) > run_steps
+    kept = thinned(np.nanmean(table, axis=0), bins)
+    by_window = {}
+    for window in WINDOWS if is_noisy else WINDOWS[:1]:
+        if window < 10 * len(steps):  # A longer one gives the same as the one before it.
+            values = np.array([_smoothed(curve, steps[kept], window) for curve in curves])
+            values[np.isnan(table[:, kept])] = np.nan
+            figures = (np.nanmean, np.nanmin, np.nanmax) if len(curves) > 1 else (np.nanmean,)
+            by_window[window] = [listed(figure(values, axis=0)) for figure in figures]
+    return {"steps": steps[kept].astype(int).tolist(), "values": by_window}
 
 
-def _label(text: str) -> str:
-    return html.escape(printable(text), quote=False)
+def _smoothed(whole: Curve, steps: np.ndarray, window: int) -> np.ndarray:
+    """Returns the moving average at `steps`. It needs the whole curve, not a thinned one."""
+    stops = np.maximum(whole.steps.searchsorted(steps, side="right"), 1)
+    if window == 1:
+        return whole.values[stops - 1]
+    sums, counts = np.append(0, whole.values.cumsum()), np.minimum(stops, window)
+    return (sums[stops] - sums[stops - counts]) / counts
 
 
-def _listed(arrays: dict[Any, np.ndarray]) -> dict[str, list[float]]:
-    return {str(key): [float(f"{value:.9g}") for value in values] for key, values in arrays.items()}
-
-
-def _trace(logs: RunLogs, steps: np.ndarray, values: Any, meta: dict[str, Any], **style: Any) -> go.Scatter:
-    return go.Scatter(x=steps, y=values, meta=meta | {"x": _listed(logs.places(steps))}, **style)
-
-
-def _kind_style(kind: str) -> dict[str, object]:
-    return {"name": kind, "legendgroup": kind, "visible": "legendonly" if kind == "save" else True}
-
-
-def _event_marks(logs: RunLogs, curve: Curve, colour: str) -> Iterator[go.Scatter]:
+def _marks(run: Run) -> Json:
     steps = defaultdict(list)
-    for event in logs.events:
-        if event["event"] in _SYMBOLS and len(curve.steps):
-            steps[event["event"]].append(event["step"])
-    for kind, found in steps.items():
-        shown = np.array(found[:: -(-len(found) // _MOST_MARKS)])
-        style = {
-            "marker": {"symbol": _SYMBOLS[kind], "color": colour, "size": 10, "line_width": 1},
-            "hovertext": [f"{kind} at step {step:,}" for step in shown],
-            "hoverinfo": "text",
-        }
-        heights = np.interp(shown, *curve)
-        yield _trace(logs, shown, heights, {}, mode="markers", showlegend=False, **style, **_kind_style(kind))
-
-
-def _mark_phases(figure: go.Figure, logs: RunLogs, curve: Curve, panel: int, colour: str, group: str) -> None:
-    """Draws a dotted line where each phase begins, on a hidden axis from 0 to 1 that spans the panel."""
-    if not logs.phases or not len(curve.steps):
-        return
-    own, hidden = "" if not panel else str(panel + 1), str(100 + panel)
-    figure.layout[f"yaxis{hidden}"] = {
-        "overlaying": f"y{own}",
-        "range": [0, 1],
-        "visible": False,
-        "fixedrange": True,
+    for event in run.logs.events_of(*_MARKED):
+        steps[event["event"]].append(event["step"])
+    return {
+        "events": {kind: found[:: -(-len(found) // _MOST_MARKS)] for kind, found in steps.items()},
+        "phases": list(
+            {each["step"]: str(each.get("phase", "")) for each in run.logs.events_of("phase")}.items()
+        ),
     }
-    style = {
-        "xaxis": f"x{own}",
-        "yaxis": f"y{hidden}",
-        "legendgroup": group,
-        "showlegend": False,
-        "hoverinfo": "skip",
-    }
-    line = {"color": colour, "width": 1, "dash": "dot"}
-    steps, names = np.array(list(logs.phases)), [_label(f" {number}") for number in logs.phases.values()]
-    labels = {"text": names, "textfont_color": colour, "textposition": "bottom right"}
-    figure.add_trace(
-        _trace(logs, steps.repeat(3), [0, 1, None] * len(steps), {}, mode="lines", line=line, **style)
-    )
-    figure.add_trace(_trace(logs, steps, [0.99] * len(steps), {}, mode="text", **labels, **style))

@@ -1,11 +1,15 @@
-"""Reads a run's logs, even while it trains, and thins them to what a plot can show."""
+"""Reads a run's logs, even while it trains. It imports none of the user's code."""
 
 import codecs
+import io
 import json
-import re
+import math
+import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,24 +17,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from megadeep.checkpoint.url import Location
-from megadeep.errors import UserError
+from megadeep.checkpoint.manifest import Manifest, read_manifest
+from megadeep.checkpoint.store import candidates
+from megadeep.checkpoint.url import Location, read_or_empty
+from megadeep.errors import ReportedError, UserError
 from megadeep.report.layer_use import LayerUse, read_layer_use
 
-CURVES = ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_second")
 SIGNALS = ("grad_norm", "activation_variance", "branch_ratio", "update_ratio")
-AXES = ("step", "tokens", "hours of training")
-WINDOWS = (1, 10, 100, 1000)  # of smoothing, in steps
-_NOISY = ("loss", "grad_norm", "tokens_per_second")
-_NAMED_LOSS = re.compile(rb'"valid_loss/(?:[^"\\]|\\.)*"')
-_CURVE_BINS = 2000
-_MOST_COLUMNS, _LEAST_COLUMNS, _MOST_CELLS = 400, 20, 150_000  # of a heat map
+_MOST_COLUMNS, _LEAST_COLUMNS, _MOST_CELLS = 400, 20, 150_000  # of a heat map; the cells are for all runs
 Record = dict[str, Any]
 
 
 class Curve(NamedTuple):
-    steps: np.ndarray
+    steps: np.ndarray  # ascending
     values: np.ndarray
+
+    def at(self, step: int) -> float | None:
+        """Returns the value that was logged at this step, if there is one."""
+        found = self.values[self.steps == step]
+        return float(found[0]) if len(found) else None
+
+
+NO_CURVE = Curve(np.empty(0), np.empty(0))
 
 
 class LayerMap(NamedTuple):
@@ -40,92 +48,92 @@ class LayerMap(NamedTuple):
 
 @dataclass(frozen=True)
 class RunLogs:
-    curves: dict[str, Curve]
-    layers: dict[str, LayerMap]  # by stack
+    folder: Location
+    steps: np.ndarray  # those that metrics.jsonl holds
+    curves: dict[str, Curve]  # the finite values of each numeric key
     events: list[Record]
-    last_step: int
     layer_use: LayerUse | None
-    smoothed: dict[str, dict[int, np.ndarray]]  # by curve and window, at the curve's steps
-    axes: dict[str, Curve]  # the tokens and the hours, by step
 
     @property
-    def phases(self) -> dict[int, object]:
-        """Maps the step after which each later phase begins to that phase's number."""
-        return {event["step"]: event.get("phase", "") for event in self.events if event["event"] == "phase"}
+    def last_step(self) -> int:
+        """The last step that was logged or, in a run that has trained none, the step that it begins at."""
+        return int(self.steps[-1]) if len(self.steps) else self.events[0]["step"] if self.events else 0
 
-    def places(self, steps: np.ndarray) -> dict[str, np.ndarray]:
-        """Where these steps lie on each of `AXES`."""
-        known = {
-            name: np.interp(steps, *axis) if len(axis.steps) else steps * 0
-            for name, axis in self.axes.items()
-        }
-        return {"step": steps} | known
+    def events_of(self, *kinds: str) -> list[Record]:
+        return [event for event in self.events if event["event"] in kinds]
+
+    def curve(self, key: str) -> Curve:
+        return self.curves.get(key, NO_CURVE)
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """The newest checkpoint's manifest, for what the logs do not say. None if it cannot be read."""
+        with suppress(ReportedError):
+            newest = candidates(str(self.folder))[0]
+            return read_manifest(newest).model_copy(update={"tensors": {}})
+        return None
 
 
 def read_run(folder: Location) -> RunLogs:
-    if not (folder / "events.jsonl").is_file() and not (folder / "metrics.jsonl").is_file():
-        raise UserError(f"{folder} is not a run folder: it has neither metrics.jsonl nor events.jsonl")
+    """Reads the metrics and the events. A run that has not begun has none of either."""
     try:
-        columns = _read_metrics(folder / "metrics.jsonl")
-        steps, drawn = columns["step"], [name for name in columns if name.partition("/")[0] in CURVES]
-        curves = {name: thinned(steps, columns[name]) for name in drawn}
-        smoothed = {name: _smoothed(_known(steps, columns[name]), curves[name].steps) for name in _NOISY}
-        tokens = np.where(np.isnan(columns["tokens_read"]), columns["tokens"], columns["tokens_read"])
-        hours = np.nancumsum(columns["step_seconds"]) / 3600
-        axes = {name: _known(steps, values) for name, values in zip(AXES[1:], (tokens, hours), strict=True)}
-        events = _read_events(folder)
-        last_step = int(np.nanmax(steps, initial=0) or max((event["step"] for event in events), default=0))
-        layers = _read_layers(folder / "layers.jsonl")
-        return RunLogs(curves, layers, events, last_step, read_layer_use(folder), smoothed, axes)
+        steps, curves = _read_metrics(folder)
+        return RunLogs(folder, steps, curves, _read_events(folder), read_layer_use(folder))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def thinned(steps: np.ndarray, values: np.ndarray) -> Curve:
-    """Thins a curve to its ends and the lowest and highest point of each bin, so that no spike is lost."""
-    steps, values = _known(steps, values)
-    if len(values) <= 2 * _CURVE_BINS:
-        return Curve(steps, values)
-    width = -(-len(values) // _CURVE_BINS)
-    bins = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
-    starts = width * np.arange(len(bins))
-    kept = np.unique([0, len(values) - 1, *(starts + bins.argmin(axis=1)), *(starts + bins.argmax(axis=1))])
-    return Curve(steps[kept], values[kept])
+def is_number(value: object) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max  # type: ignore[arg-type]
 
 
-def _known(steps: np.ndarray, values: np.ndarray) -> Curve:
-    known = np.isfinite(values) & np.isfinite(steps)
-    return Curve(steps[known], values[known])
+def _read_metrics(folder: Location) -> tuple[np.ndarray, dict[str, Curve]]:
+    content = read_or_empty(folder, "metrics.jsonl")
+    columns = _columns_at_once(content) or _columns_by_line(content, folder / "metrics.jsonl")
+    steps, from_the_end = np.unique(columns.pop("step")[::-1], return_index=True)
+    curves = {}
+    for key, column in columns.items():
+        values = column[::-1][from_the_end]
+        if (finite := np.isfinite(values)).any():
+            curves[key] = Curve(steps, values) if finite.all() else Curve(steps[finite], values[finite])
+    return steps, curves
 
 
-def _smoothed(whole: Curve, steps: np.ndarray) -> dict[int, np.ndarray]:
-    """Returns moving averages at `steps`, for each window. It needs the whole curve, not a thinned one."""
-    stops, sums = whole.steps.searchsorted(steps, side="right"), np.append(0, whole.values.cumsum())
-    counts = {window: np.clip(stops, 1, window) for window in WINDOWS[1:]}
-    means = {window: (sums[stops] - sums[stops - count]) / count for window, count in counts.items()}
-    return {1: whole.values[stops - 1]} | means
-
-
-def _read_metrics(path: Location) -> dict[str, np.ndarray]:
-    content = path.read_bytes() if path.is_file() else b""
-    names = ["step", "tokens", "tokens_read", "step_seconds", *CURVES]
-    for quoted in dict.fromkeys(_NAMED_LOSS.findall(content)):
-        with suppress(ValueError):
-            names.append(json.loads(quoted))
-    schema = pa.schema([(name, pa.float64()) for name in dict.fromkeys(names)])
+def _columns_at_once(content: bytes) -> dict[str, np.ndarray] | None:
+    """Returns each numeric key's values, quickly. It gives None if a line is bad or a key changes type."""
     end = content.rfind(b"\n") + 1
     if _parsed(content[end:]) is not None:
         end = len(content)
-    options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     try:
-        whole_lines = pa.BufferReader(memoryview(content)[:end])
-        table = pyarrow.json.read_json(whole_lines, parse_options=options) if end else schema.empty_table()
-    except pa.ArrowInvalid as error:
-        with path.open("rb") as file:
-            for _ in _records(file, path):  # It names the line, if that is not JSON.
-                pass
-        raise UserError(f"{path} cannot be read: {error}") from None
-    return {name: table[name].to_numpy() for name in schema.names}
+        table = pyarrow.json.read_json(pa.BufferReader(memoryview(content)[:end]))
+        while any(map(pa.types.is_struct, table.schema.types)):
+            table = table.flatten()
+        columns = {
+            key: column.to_numpy().astype(float)
+            for key, column in zip(table.column_names, table.columns, strict=True)
+            if pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        }
+    except (pa.ArrowException, ValueError):
+        return None
+    return columns if "step" in columns and np.isfinite(columns["step"]).all() else None
+
+
+def _columns_by_line(content: bytes, path: Location) -> dict[str, np.ndarray]:
+    lines = content.count(b"\n") + 1
+    columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(lines, math.nan))
+    for row, record in enumerate(_records(io.BytesIO(content), path)):
+        for key, value in _numbers(record):
+            columns[key][row] = value
+    used = np.isfinite(columns["step"])
+    return {key: column[used] for key, column in columns.items()}
+
+
+def _numbers(record: Record, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{key}.")
+        elif is_number(value):
+            yield prefix + key, value
 
 
 def _read_events(folder: Location) -> list[Record]:
@@ -135,23 +143,27 @@ def _read_events(folder: Location) -> list[Record]:
         return [record for record in _records(file, path) if isinstance(record.get("event"), str)]
 
 
-def _read_layers(path: Location) -> dict[str, LayerMap]:
+def read_layers(folder: Location, runs: int = 1) -> dict[str, LayerMap]:
+    """Returns the layers' signals by stack. The more `runs` share the page, the fewer steps it reads."""
+    path = folder / "layers.jsonl"
     if not path.is_file():
         return {}
     try:
         with path.open("rb") as file:
-            columns = list(_sampled_steps(file, path))
+            columns = list(_sampled_steps(file, path, runs))
         maps = {}
         for stack in dict.fromkeys(str(row["stack"]) for column in columns[:1] for row in column):
             cells = [[[row[s] for s in SIGNALS] for row in rows if row["stack"] == stack] for rows in columns]
             signals = dict(zip(SIGNALS, np.array(cells, dtype=float).T, strict=True))
             maps[stack] = LayerMap([rows[0]["step"] for rows in columns], signals)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} does not hold layer signals ({type(error).__name__}: {error})") from None
     return maps
 
 
-def _sampled_steps(file: BinaryIO, path: Location) -> Iterator[list[Record]]:
+def _sampled_steps(file: BinaryIO, path: Location, runs: int) -> Iterator[list[Record]]:
     """Yields the layers' records of evenly spaced steps. It seeks, so the file's size does not matter."""
 
     def steps() -> Iterator[list[Record]]:
@@ -162,7 +174,7 @@ def _sampled_steps(file: BinaryIO, path: Location) -> Iterator[list[Record]]:
         return
     yield first
     step_bytes = file.tell()
-    count = min(_MOST_COLUMNS, max(_LEAST_COLUMNS, _MOST_CELLS // len(first)))
+    count = min(_MOST_COLUMNS, max(_LEAST_COLUMNS, _MOST_CELLS // len(first) // runs))
     if size < 2 * count * step_bytes:
         yield from (rows for rows in in_order if len(rows) == len(first))
         return

@@ -10,6 +10,7 @@ from megadeep.config.loading import value_at
 from megadeep.errors import MirrorUnavailable, ReportedError
 from megadeep.model.cuts import StagePlan
 from megadeep.model.spec import ModelSpec
+from megadeep.model.token_flops import token_flops
 from megadeep.optim.rates import role_table
 from megadeep.runtime.device import GpuMemory, fullest_gpu
 from megadeep.runtime.session import Session
@@ -167,6 +168,7 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         gpu_memory=memory and memory._asdict(),
         parameters=parameters,
         frozen_parameters=frozen,
+        flops_per_token=token_flops(engine.spec),
         optimizer=engine.optimizer.description,
         depth_scaling=config.optimizer.depth_scaling,
         lr_multipliers=engine.scaling.lr_multipliers,
