@@ -40,7 +40,7 @@ class Group:
     @cached_property
     def finished(self) -> list[Run]:
         """The runs that the group's final figures come from."""
-        return [run for run in self.runs if run.state == "finished"]
+        return [run for run in self.runs if run.has_result]
 
     @property
     def is_unstable(self) -> bool:

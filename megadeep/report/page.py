@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
+from statistics import median_high
 
 from plotly.offline import get_plotlyjs
 
@@ -126,7 +127,7 @@ def _controls(groups: Sequence[Group], lines: Sequence[Json]) -> str:
         return f'<label>{label} <select name="{name}">{"".join(items)}</select></label>'
 
     runs = [run for group in groups for run in group.runs]
-    is_many, length = len(runs) > _FEW_RUNS, max(len(run.logs.steps) for run in runs)
+    is_many, length = len(runs) > _FEW_RUNS, median_high(len(run.logs.steps) for run in runs)
     window = max(each for each in WINDOWS if each == 1 or (is_many and each <= length / 10))
     menus = [
         menu("x-axis", "axis", _AXES, "step"),

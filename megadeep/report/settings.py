@@ -111,7 +111,10 @@ def maths_of(logs: RunLogs, settings: Settings) -> dict[str, str]:
     for made in logs.events_of("grow", "average", "import")[:1]:  # Its init_from names only its own folder.
         sources = (made[key] for key in ("method", "checkpoint", "checkpoints", "source") if key in made)
         maths["train.init_from"] = " ".join([made["event"], *map(as_text, sources)])
-    return maths
+    # A pause on the way changes nothing, but a run that ends at this limit is a shorter experiment.
+    return maths | {
+        "train.stop_after": as_text(None if logs.events_of("end") else settings.get("train.stop_after"))
+    }
 
 
 def differing_settings(runs: Sequence[tuple[RunLogs, Settings]]) -> dict[str, list[str]]:

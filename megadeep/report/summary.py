@@ -40,6 +40,12 @@ class Run:
         return self.state in LOST
 
     @property
+    def has_result(self) -> bool:
+        """Whether it has trained as far as it was told to, which may be only to `train.stop_after`."""
+        is_at_limit = self.logs.last_step == self.settings.get("train.stop_after")
+        return self.state == "finished" or (self.state == "stopped" and is_at_limit)
+
+    @property
     def seed(self) -> Any:
         return self.settings.get("run.seed")
 

@@ -144,6 +144,17 @@ def test_groups_are_ranked_by_their_finished_seeds_on_the_same_data(tmp_path):
     assert [behind_the_best(groups)[group] for group in groups] == pytest.approx([0, 0.25, -1.2, 0])
 
 
+def test_runs_that_end_at_stop_after_are_ranked_as_a_shorter_experiment(tmp_path):
+    for seed in (0, 1):
+        write_run(
+            tmp_path / f"short{seed}", {"run.seed": seed, "train.stop_after": 20}, loss=3, ending="stop"
+        )
+    write_run(tmp_path / "whole", {"run.seed": 2})
+    write_run(tmp_path / "interrupted", {"run.seed": 3}, loss=9, ending="stop")
+    found = [(group.name, len(group.runs), group.loss.mean) for group in grouped(read_runs([tmp_path]))]
+    assert found == [("stop_after=null", 2, 2), ("stop_after=20", 2, 3)]
+
+
 def test_the_page_ranks_runs_on_other_data_apart(capsys, tmp_path):
     write_run(tmp_path / "runs/a")
     write_run(tmp_path / "runs/b", {"data.train": "/other.txt"}, loss=7)
