@@ -1,5 +1,5 @@
-// Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py and
-// megadeep/ops/elementwise/ pack them.
+// Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py,
+// megadeep/ops/elementwise/ and megadeep/ops/streams/ pack them.
 #pragma once
 
 #include <array>
@@ -8,6 +8,7 @@
 
 #include "elementwise.h"
 #include "problem.h"
+#include "streams/call.h"
 
 namespace megadeep {
 
@@ -63,7 +64,7 @@ inline Call<BackwardBuffers> backward_call(const ProblemTuple& fields, const Bac
   return {problem, buffers};
 }
 
-// A struct of elementwise.h is its numbers and then its buffers, in the order in which it declares them.
+// Each other call is its numbers and then its buffers, in the order in which it declares them.
 template <class Struct, size_t kBuffers, class... Fields>
 struct Signature {
   using Numbers = std::tuple<Fields...>;
@@ -83,5 +84,10 @@ using RotarySignature = Signature<Rotary, 8, Size, Size, bool, Size, Size, Size,
                                   Size, Size, Size, Size, Size, Size, Size, Size, Size>;
 using CrossEntropySignature =
     Signature<CrossEntropy, 5, Size, bool, int, Size, Size, Size, Size, Size, float, float>;
+template <class Call, size_t kBuffers>
+using StreamsSignature =
+    Signature<Call, kBuffers, Size, Size, Size, bool, bool, float, float, Size, uint32_t, float>;
+using StreamsForwardSignature = StreamsSignature<streams::Forward, 17>;
+using StreamsBackwardSignature = StreamsSignature<streams::Backward, 33>;
 
 }  // namespace megadeep

@@ -115,6 +115,14 @@ void cuda_run(const cuda::Kernels& kernels, const typename Signature::Numbers& n
   const py::gil_scoped_release released;
   kernels.run(call, Address{stream});
 }
+
+template <class Signature>
+void cuda_run_in_workspace(const cuda::Kernels& kernels, const typename Signature::Numbers& numbers,
+                           const py::tuple& tensors, uintptr_t workspace, uintptr_t stream) {
+  const auto call = Signature::unpack(numbers, addresses_of<typename Signature::Addresses>(tensors));
+  const py::gil_scoped_release released;
+  kernels.run(call, Address{workspace}, Address{stream});
+}
 #endif
 
 }  // namespace
@@ -139,7 +147,9 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("product", cpu_product)
       .def("activation", cpu_run<ActivationSignature>)
       .def("rotary", cpu_run<RotarySignature>)
-      .def("cross_entropy", cpu_run<CrossEntropySignature>);
+      .def("cross_entropy", cpu_run<CrossEntropySignature>)
+      .def("streams_forward", cpu_run<StreamsForwardSignature>)
+      .def("streams_backward", cpu_run<StreamsBackwardSignature>);
 
 #if MEGADEEP_WITH_CUDA
   py::class_<cuda::Kernels>(module, "CudaKernels")
@@ -149,6 +159,9 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("activation", cuda_run<ActivationSignature>)
       .def("rotary", cuda_run<RotarySignature>)
       .def("cross_entropy", cuda_run<CrossEntropySignature>)
+      .def("streams_forward", cuda_run_in_workspace<StreamsForwardSignature>)
+      .def("streams_backward", cuda_run_in_workspace<StreamsBackwardSignature>)
+      .def("streams_workspace_floats", &cuda::Kernels::streams_workspace_floats)
       .def("workspace_floats", &cuda::Kernels::workspace_floats);
 #endif
 }

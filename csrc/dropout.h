@@ -5,10 +5,13 @@
 
 // Static, because the CPU kernels compile this header once per instruction set.
 #ifdef __CUDACC__
-#define MEGADEEP_INLINE static __device__ __forceinline__
+#define MEGADEEP_METHOD __device__ __forceinline__
+#define MEGADEEP_UNROLL _Pragma("unroll")
 #else
-#define MEGADEEP_INLINE static inline __attribute__((always_inline))
+#define MEGADEEP_METHOD inline __attribute__((always_inline))
+#define MEGADEEP_UNROLL
 #endif
+#define MEGADEEP_INLINE static MEGADEEP_METHOD
 
 namespace megadeep {
 

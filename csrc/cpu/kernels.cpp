@@ -25,6 +25,7 @@ struct InstructionSet {
   const RowKernels* rows;
   const BranchKernels* branches;
   const ElementwiseKernels* elementwise;
+  const StreamsKernels* streams;
 };
 
 std::vector<InstructionSet> supported_sets() {
@@ -35,15 +36,15 @@ std::vector<InstructionSet> supported_sets() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #if MEGADEEP_WITH_AVX512_BF16
   if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
-    sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches, &kAvx512Elementwise});
+    sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches, &kAvx512Elementwise, &kAvx512Streams});
 #endif
-  if (avx512) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise});
-  if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise});
+  if (avx512) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise, &kAvx512Streams});
+  if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise, &kAvx2Streams});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise});
+  sets.push_back({"neon", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams});
 #else
-  sets.push_back({"plain", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise});
+  sets.push_back({"plain", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams});
 #endif
   return sets;
 }
@@ -154,7 +155,7 @@ bool has_openmp() {
 Kernels::Kernels(const std::string& instruction_set) {
   for (const InstructionSet& set : supported_sets()) {
     if (instruction_set == set.name)
-      rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise;
+      rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise, streams_ = set.streams;
   }
   if (!rows_) throw std::invalid_argument("this processor does not run " + instruction_set);
 }
@@ -234,6 +235,34 @@ void Kernels::run(const CrossEntropy& call, int threads) const {
   on_threads(useful_threads(elements, threads), [&](int thread, int team) {
     elementwise_->cross_entropy(call, share(call.rows, team, thread));
   });
+}
+
+void Kernels::run(const streams::Forward& call, int threads) const {
+  const streams::Numbers& numbers = call.numbers;
+  threads = useful_threads(numbers.rows * numbers.streams * numbers.width, threads);
+  const Slabs memory(threads, streams::Workspace::kHeldRows * numbers.width);
+  on_threads(threads, [&](int thread, int team) {
+    streams_->forward(call, share(numbers.rows, team, thread), memory[thread]);
+  });
+}
+
+// As in the fused op, no bit depends on the thread count.
+void Kernels::run(const streams::Backward& call, int threads) const {
+  const streams::Numbers& numbers = call.numbers;
+  const int64_t groups = std::min(divide_up(numbers.rows, kMinRowsPerGroup * numbers.streams), kMaxGroups);
+  const streams::Workspace space = streams::workspace_for(numbers.streams, numbers.width, kTallyFloats);
+  const Slabs memory(groups, space.size);
+  on_threads(useful_threads(numbers.rows * numbers.streams * numbers.width, threads), [&](int thread, int team) {
+    const RowRange mine = share(groups, team, thread);
+    for (int64_t group = mine.begin; group < mine.end; ++group)
+      streams_->backward(call, share(numbers.rows, groups, group), space, memory[group]);
+  });
+  for (int kind = 0; kind < streams::kGradients; ++kind) {
+    for (int64_t group = 0; call.totals[kind] && group < groups; ++group) {
+      const float* sums = memory[group] + space.starts[kind];
+      for (int64_t column = 0; column < space.lengths[kind]; ++column) call.totals[kind][column] += sums[column];
+    }
+  }
 }
 
 }  // namespace megadeep::cpu

@@ -7,6 +7,7 @@
 #include "branches.h"
 #include "elementwise.h"
 #include "rows.h"
+#include "streams.h"
 
 namespace megadeep::cpu {
 
@@ -26,11 +27,14 @@ class Kernels {
   void run(const Activation& call, int threads) const;
   void run(const Rotary& call, int threads) const;
   void run(const CrossEntropy& call, int threads) const;
+  void run(const streams::Forward& call, int threads) const;
+  void run(const streams::Backward& call, int threads) const;
 
  private:
   const RowKernels* rows_ = nullptr;
   const BranchKernels* branches_ = nullptr;
   const ElementwiseKernels* elementwise_ = nullptr;
+  const StreamsKernels* streams_ = nullptr;
 };
 
 }  // namespace megadeep::cpu

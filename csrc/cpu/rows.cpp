@@ -30,12 +30,6 @@ MEGADEEP_INLINE void add_to(float* sums, Span span, Floats values) {
   store(sums, span, load(sums, span) + values);
 }
 
-MEGADEEP_INLINE Floats drop(const Dropout& dropout, RowSeed seed, int64_t column, Floats values) {
-  if (!dropout.row_keys) return values;
-  const Ints draws = Ints(draw(seed, lane_numbers() + uint32_t(column)));
-  return zero_unless(draws >= int32_t(dropout.threshold), values * dropout.scale);
-}
-
 // Centres before it squares, and corrects the rough mean by what is left, so a large mean costs no precision.
 MEGADEEP_INLINE RowStats measure(const Problem& problem, const float* row, float row_sum) {
   constexpr int kChains = 4;  // independent sums, to hide the latency of an addition

@@ -112,6 +112,12 @@ MEGADEEP_INLINE Shorts to_bfloat16(Floats values) {
   return narrow((nearest_even | Words(values != values)) >> 16);
 }
 
+MEGADEEP_INLINE Floats drop(const Dropout& dropout, RowSeed seed, int64_t column, Floats values) {
+  if (!dropout.row_keys) return values;
+  const Ints draws = Ints(draw(seed, lane_numbers() + uint32_t(column)));
+  return zero_unless(draws >= int32_t(dropout.threshold), values * dropout.scale);
+}
+
 // The columns that one vector covers: all its lanes, or the few that end a row.
 struct Whole {
   int64_t column;

@@ -3,6 +3,7 @@
 
 #include "../elementwise.h"
 #include "../problem.h"
+#include "../streams/call.h"
 
 namespace megadeep::cuda {
 
@@ -20,6 +21,11 @@ class Kernels {
   void run(const Activation& call, void* stream) const;
   void run(const Rotary& call, void* stream) const;
   void run(const CrossEntropy& call, void* stream) const;
+
+  // `workspace` is as above, with streams_workspace_floats(rows, streams, width) floats.
+  void run(const streams::Forward& call, float* workspace, void* stream) const;
+  void run(const streams::Backward& call, float* workspace, void* stream) const;
+  int64_t streams_workspace_floats(int64_t rows, int64_t streams, int64_t width) const;
 
  private:
   int device_;

@@ -18,6 +18,8 @@ from megadeep.config.section import (
 from megadeep.rules import DEFAULT_EPS, RULES, Arch, BetaPlacement, Depth, stack_depths
 
 MAX_LAYERS = 1_000_000
+MAX_STREAMS = 64
+_RULES_WITH_STREAMS = ("deepnorm", "pre-ln")
 # Settings that the same weights can go on under.
 FREE_KEYS = {
     "dropout",
@@ -94,6 +96,12 @@ class ModelConfig(Section):
         "deepnorm",
         description=f"The residual rule: {choices(*RULES)}, or your own `megadeep.Rule` as "
         "`package.module:Class`.",
+    )
+    streams: Positive = Field(
+        1,
+        le=MAX_STREAMS,
+        description="The number of [residual streams](streams.md), each `model.hidden` wide and with token "
+        "embeddings of its own. More than one needs `deepnorm` or `pre-ln`.",
     )
     alpha: PositiveNumber | None = Field(
         None, description="α, the weight of the skip connection; null: from the residual rule and the depth."
@@ -178,6 +186,11 @@ class ModelConfig(Section):
             raise ValueError("model.rope_scaling needs model.positions=rope")
         if self.alpha is not None and not self.has_own_rule and RULES[self.residual].stream_norm is None:
             raise ValueError(f"model.alpha cannot be set with model.residual={self.residual}, which has no α")
+        if self.streams > 1 and self.residual not in _RULES_WITH_STREAMS:
+            raise ValueError(
+                f"model.streams={self.streams} needs model.residual={' or '.join(_RULES_WITH_STREAMS)}, "
+                f"not {self.residual}"
+            )
         if paired and not self.attend_across_documents:
             raise ValueError(
                 "model.attend_across_documents=false is for packed text; an encoder-decoder reads pairs"
@@ -187,6 +200,18 @@ class ModelConfig(Section):
     @property
     def has_own_rule(self) -> bool:
         return self.residual not in RULES
+
+    @property
+    def stream_width(self) -> int:
+        """The width of all residual streams together, which the embeddings and the head have too."""
+        return self.streams * self.hidden
+
+    def feeds_decoder(self, depth: Depth) -> bool:
+        """Whether cross-attention reads this stack's output. Otherwise the head does."""
+        return depth.stack == "encoder" and self.arch == "encoder-decoder"
+
+    def output_width(self, depth: Depth) -> int:
+        return self.hidden if self.feeds_decoder(depth) else self.stream_width
 
     @property
     def head_width(self) -> int:
@@ -229,8 +254,9 @@ class ModelConfig(Section):
     @property
     def embedding_std(self) -> float:
         """A DeepNorm stack starts close to the identity, so a tied head scores each input token by about
-        hidden × std. A wide model needs a smaller deviation, or its first loss is several times too high."""
-        own = min(self.hidden**-0.5, max(8 / self.hidden, 0.005) if self.tie_embeddings else 1)
+        width × std. A wide model needs a smaller deviation, or its first loss is several times too high."""
+        width = self.stream_width
+        own = min(width**-0.5, max(8 / width, 0.005) if self.tie_embeddings else 1)
         return self.init_std or own
 
     @property

@@ -9,6 +9,7 @@ from typing import TypeVar
 from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
 from megadeep.description.feed_forward import FeedForwardSpec
 from megadeep.description.residual import NormConnectionSpec
+from megadeep.description.streams import StreamsConnectionSpec
 from megadeep.description.sublayer import ConnectionSpec, LayerSpec, PartSpec, Site, SublayerSpec
 from megadeep.description.traced import TracedBranchSpec, TracedConnectionSpec, Traces
 
@@ -33,6 +34,8 @@ def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]
         index = number * len(names) + names.index(name)
         if own_rules:
             return TracedConnectionSpec(name, site, own_rules[bisect_right(firsts, index) - 1][1])
+        if site.config.streams > 1:
+            return StreamsConnectionSpec(name, site, names.index(name), len(names))
         if rule.gentle_first_layer and number == 0:
             return NormConnectionSpec(name, site, rule.stream_norm if index else None, 1.0)
         return NormConnectionSpec(name, site, rule.stream_norm, site.alpha)

@@ -11,6 +11,16 @@ Kind = Literal["matrix", "array", "gain", "bias", "vector"]
 Split = Literal["rows", "columns"]
 
 
+class Turn(NamedTuple):
+    """Sublayers take turns at a vector's elements: the stack's n-th has element n, modulo the length."""
+
+    position: int  # among the sublayers of its layer
+    sublayers: int  # in a layer
+
+    def number(self, layer: int) -> int:
+        return layer * self.sublayers + self.position
+
+
 class TensorSpec(NamedTuple):
     """A sublayer describes its tensors by names within a layer; `ModelSpec` gives them their whole names."""
 
@@ -28,6 +38,7 @@ class TensorSpec(NamedTuple):
     layer: int | None = None  # counted over all pipeline stages; None: in no layer
     sublayer: str | None = None  # "attn", "cross" or "ffn"
     local_name: str = ""  # within its layer or its stack, such as "attn.q.weight"
+    one_hot: Turn | None = None  # If set, that element starts at 1, and the others at 0.
 
     @property
     def numel(self) -> int:

@@ -18,8 +18,8 @@ from megadeep.rules import StackName
 class Operands(NamedTuple):
     """All that differs between two passes through a part, besides the weights."""
 
-    x: Tensor  # [held tokens, hidden], fp32
-    encoded: Tensor | None  # the encoder's output, in the same shape, for a decoder that reads one
+    x: Tensor  # rows of the hidden dimension, one or more for each held token; fp32
+    encoded: Tensor | None  # the encoder's output, a row for each, for a decoder that reads one
     inputs: Inputs
 
     @property
@@ -65,8 +65,8 @@ class Part:
         shape, generator = (self.sequences, spec.seq_len), torch.Generator().manual_seed(seed)
         rows = len(runtime.group.held(torch.empty(shape).flatten()))
 
-        def stream(is_inner: bool = False) -> Tensor:
-            count = rows * (math.prod(spec.stream_shape) // spec.config.hidden if is_inner else 1)
+        def stream(*of_token: int) -> Tensor:
+            count = rows * math.prod(of_token) // spec.config.hidden
             return torch.randn(count, spec.config.hidden, generator=generator).to(runtime.backend.device)
 
         def tokens() -> Tensor:
@@ -79,11 +79,9 @@ class Part:
 
         paired, keys = len(spec.config.stacks) > 1, torch.randint(2**62, shape[:1], generator=generator)
         inputs = Inputs(tokens(), tokens() if paired else None, keys).to(runtime.backend.device)
-        x, encoded = (
-            stream(self.module.entry is None),
-            stream() if paired and self.stack == "decoder" else None,
-        )
-        return Operands(x, encoded, inputs), stream(self.module.collapse is None)
+        x = stream(*self.module.entering)
+        encoded = stream(spec.config.hidden) if paired and self.stack == "decoder" else None
+        return Operands(x, encoded, inputs), stream(*self.module.leaving)
 
     def forward(self, operands: Operands) -> tuple[Tensor, list[Tensor]]:
         """The eager pass. Returns its output, and the leaves that will hold the streams' gradients."""

@@ -6,6 +6,7 @@ from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.scaled_gradient import scale_gradient
+from megadeep.ops.streams.formulas import normalize_each
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.shard import ShardedModule
 
@@ -23,6 +24,18 @@ class Norm(ShardedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.plain_norm(x, self.weight, self.bias, self.eps, self.kind)
+
+
+class StreamsNorm(Norm):
+    """A norm on each stream of [tokens, streams × hidden]. Every stream has its own weight."""
+
+    def __init__(self, tensors: list[TensorSpec], config: ModelConfig) -> None:
+        super().__init__(tensors, config)
+        self.hidden = config.hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        streams, is_rms = x.unflatten(1, (-1, self.hidden)), self.kind == "rmsnorm"
+        return normalize_each(streams, self.weight, self.bias, self.eps, is_rms).flatten(1)
 
 
 class HeadNorm(Norm):

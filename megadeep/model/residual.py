@@ -13,6 +13,7 @@ from megadeep.model.rule import Rule
 from megadeep.model.runtime import Runtime
 from megadeep.model.sublayers import Pieces
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
+from megadeep.ops.streams.formulas import Trail
 
 
 class Stream(NamedTuple):
@@ -20,6 +21,7 @@ class Stream(NamedTuple):
 
     exact: Tensor  # [held tokens, hidden], unless the rule has given it another shape
     rounded: Tensor | None = None  # the copy for the next GEMM, where the fused op has written it
+    trail: Trail | None = None  # within a layer of several streams
 
 
 class Residual(nn.Module):

@@ -57,7 +57,11 @@ class ModelSpec:
     @property
     def stream_shape(self) -> tuple[int, ...]:
         """The shape of a token's residual stream between two layers."""
-        return self.traces.rule.stream_shape if self.traces.rule else (self.config.hidden,)
+        if self.traces.rule:
+            return self.traces.rule.stream_shape
+        return (
+            (self.config.hidden,) if self.config.streams == 1 else (self.config.streams, self.config.hidden)
+        )
 
     def constants_of(self, depth: Depth) -> Constants:
         """A stack's α and β: those pinned by a stored run, or else those that follow from the config."""
@@ -94,13 +98,13 @@ class ModelSpec:
         """The table of positions and the norm that come before a stack's first layer, where it has them."""
         config = self.config
         table = [self._table("positions.weight", "positions", self.context)] * (config.positions == "learned")
-        norm = norm_tensors("embed_norm", "embed_norm", config) if config.has_embed_norm else ()
-        return self.placed([*table, *norm], depth)
+        norm = norm_tensors("embed_norm", "embed_norm", config, config.stream_width)
+        return self.placed([*table, *norm * config.has_embed_norm], depth)
 
     def exit_tensors(self, depth: Depth) -> list[TensorSpec]:
         """The norm that follows a stack's last layer, where the rule needs one."""
-        norm = norm_tensors("final_norm", "final_norm", self.config) if self.rule.final_norm else ()
-        return self.placed(norm, depth)
+        norm = norm_tensors("final_norm", "final_norm", self.config, self.config.output_width(depth))
+        return self.placed(norm * self.rule.final_norm, depth)
 
     def layer_tensors(self, depth: Depth, number: int) -> list[TensorSpec]:
         parts = self.layer(depth, number).parts
@@ -138,7 +142,7 @@ class ModelSpec:
         return {depth: describe_layers(self.site(depth), self.traces) for depth in self.config.stacks}
 
     def _table(self, name: str, role: str, rows: int) -> TensorSpec:
-        shape, std = (rows, self.config.hidden), self.config.embedding_std
+        shape, std = (rows, self.config.stream_width), self.config.embedding_std
         trains = role == "positions" or not self._is_frozen(name)  # That one has no whole name yet.
         return TensorSpec(name, shape, role, "matrix", std=std, decays=True, trains=trains)
 

@@ -1,5 +1,6 @@
 """A run of one stack's layers. Each is built from its global number and the global depth."""
 
+from itertools import pairwise
 from typing import cast
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from megadeep import ops
 from megadeep.description.residual import NormConnectionSpec
+from megadeep.description.streams import StreamsConnectionSpec
 from megadeep.description.sublayer import PartSpec
 from megadeep.description.traced import TracedBranchSpec, TracedConnectionSpec
 from megadeep.model.context import Context
@@ -18,6 +20,7 @@ from megadeep.model.rule import Rule
 from megadeep.model.runtime import Runtime
 from megadeep.model.scaled_gradient import scale_gradient
 from megadeep.model.spec import ModelSpec
+from megadeep.model.streams import StreamsResidual, StreamsRule
 from megadeep.model.sublayers import BRANCHES, Pieces
 from megadeep.model.watcher import LayerWatcher, after_backward
 from megadeep.parallel.shard import ShardedModule
@@ -46,10 +49,16 @@ class Block(nn.ModuleDict):
             if isinstance(connection, TracedConnectionSpec):
                 rule = OwnRule(connection, number, index, spec, runtime)
                 self[branch.name] = Residual(module, rule, site, runtime)
+            elif isinstance(connection, StreamsConnectionSpec):
+                make = pieces(connection)
+                self[branch.name] = StreamsResidual(module, StreamsRule(connection, make), site, make)
             else:
                 assert isinstance(connection, NormConnectionSpec)
                 make = pieces(connection)
                 self[branch.name] = FusedResidual(module, NormRule(connection, make), site, make)
+        for earlier, later in pairwise(self.values()):
+            if isinstance(earlier, StreamsResidual) and isinstance(later, StreamsResidual):
+                earlier.followers.append(later.rule)
 
     @property
     def rules(self) -> list[Rule]:
@@ -94,7 +103,10 @@ class StackPart(nn.Module):
     def __init__(self, depth: Depth, layers: range, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
         self.stack, self.numbers, self.runtime = depth.stack, layers, runtime
-        self.stream_shape, self.hidden = spec.stream_shape, spec.config.hidden
+        self.hidden, config = spec.config.hidden, spec.config
+        # The shapes of a token's values, as they enter and as they leave.
+        self.entering = (config.stream_width,) if layers.start == 0 else spec.stream_shape
+        self.leaving = (config.output_width(depth),) if layers.stop == depth.layers else spec.stream_shape
         self.watcher: LayerWatcher | None = None
         self.entry = Entry(depth, spec, runtime) if layers.start == 0 else None
         blocks = [Block(number, depth, spec, runtime) for number in layers]
@@ -105,19 +117,18 @@ class StackPart(nn.Module):
         self.final_norm = Pieces(closing, spec.config, runtime).norm("final_norm")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """A stream of another shape enters and leaves as rows of the hidden dimension, several a token."""
-        stream = Stream(self._shaped(x, self.stream_shape) if self.entry is None else self.entry(x, context))
+        """Whatever is wider than the hidden dimension enters and leaves as rows of it, several a token."""
+        x = shaped_rows(x, self.entering)
+        stream = Stream(x if self.entry is None else self.entry(x, context))
         for number, block in zip(self.numbers, self.layers.values(), strict=True):
             if self.watcher is not None and (action := self.watcher.entering(self.stack, number)):
                 stream = after_backward(stream, action)
             if number == 0:  # `expand` may read this layer's parameters, so it comes after the watcher.
                 stream = Stream(self.expand(stream.exact))
             stream = run_layer(block, number, stream, context, self.runtime)
-        if self.collapse is None:
-            return self._shaped(stream.exact, (self.hidden,))
-        x = self.collapse(stream.exact).contiguous()
-        return x if self.final_norm is None else self.final_norm(x)
+        x = stream.exact if self.collapse is None else self.collapse(stream.exact).contiguous()
+        return shaped_rows(x if self.final_norm is None else self.final_norm(x), (self.hidden,))
 
-    @staticmethod
-    def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return x if x.shape[1:] == shape else x.reshape(-1, *shape)
+
+def shaped_rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.shape[1:] == shape else x.reshape(-1, *shape)

@@ -18,7 +18,7 @@ from megadeep.model.own.modules import OwnModule
 from megadeep.model.runtime import Runtime
 from megadeep.model.signals import Recorder
 from megadeep.model.spec import ModelSpec
-from megadeep.model.stack import StackPart
+from megadeep.model.stack import StackPart, shaped_rows
 from megadeep.model.watcher import LayerWatcher
 from megadeep.ops.deferral import Deferral
 from megadeep.parallel.shard import Shard, Slot, slots_of
@@ -161,7 +161,7 @@ class Stage(nn.Module):
             x = self._run(depth.stack, chunk, received, None, inputs, cache)
         else:
             x = self._run_pair(inputs, received, chunk, cache)
-        return self.runtime.for_gemms(x) if plan.last else x
+        return self.runtime.for_gemms(shaped_rows(x, (self.spec.config.stream_width,))) if plan.last else x
 
     def _run_pair(self, inputs: Inputs, received: Tensor | None, chunk: int, cache: Cache | None) -> Tensor:
         """Between decoder stages, the encoder's output travels behind the stream in one tensor."""
@@ -192,6 +192,7 @@ class Stage(nn.Module):
             assert self.tokens is not None
             ids = token_ids(inputs.of(stack), self.spec)
             x = self.tokens.embed(ids[:, 0 if cache is None else cache.length :].flatten())
+            x = shaped_rows(x, (self.spec.config.hidden,))
         if self.replay is not None:
             return self.replay(stack, chunk, x, encoded, inputs)
         return self.run_part(stack, chunk, x, encoded, inputs, cache)

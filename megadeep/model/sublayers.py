@@ -11,7 +11,7 @@ from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
 from megadeep.description.feed_forward import FeedForwardSpec
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.context import Context, EncoderOutput
-from megadeep.model.norms import HeadNorm, Norm
+from megadeep.model.norms import HeadNorm, Norm, StreamsNorm
 from megadeep.model.runtime import Runtime
 from megadeep.ops.attention import Heads
 from megadeep.parallel.linear import Branch, ColumnParallelLinear, PartlyFrozenLinear, RowParallelLinear
@@ -34,21 +34,23 @@ class Pieces:
     def from_stream(
         self, *roles: str, fanned_out: bool = False, adds_bias_gradient: bool = True
     ) -> ColumnParallelLinear | PartlyFrozenLinear:
-        tensors, group, backend = self._of(*roles), self.runtime.group, self.runtime.backend
+        tensors, group, backend = self.of(*roles), self.runtime.group, self.runtime.backend
         if PartlyFrozenLinear.is_needed(tensors):
             return PartlyFrozenLinear(tensors, group, backend, fanned_out)
         return ColumnParallelLinear(tensors, group, backend, fanned_out, adds_bias_gradient)
 
     def to_stream(self, role: str) -> RowParallelLinear:
-        return RowParallelLinear(self._of(role), self.runtime.group, self.runtime.backend)
+        return RowParallelLinear(self.of(role), self.runtime.group, self.runtime.backend)
 
     def norm(self, role: str) -> Norm | None:
-        return Norm(tensors, self.config) if (tensors := self._of(role)) else None
+        if not (tensors := self.of(role)):
+            return None
+        return (Norm if tensors[0].numel == self.config.hidden else StreamsNorm)(tensors, self.config)
 
     def head_norm(self, role: str) -> HeadNorm | None:
-        return HeadNorm(tensors, self.config, self.runtime.group) if (tensors := self._of(role)) else None
+        return HeadNorm(tensors, self.config, self.runtime.group) if (tensors := self.of(role)) else None
 
-    def _of(self, *roles: str) -> list[TensorSpec]:
+    def of(self, *roles: str) -> list[TensorSpec]:
         return [tensor for tensor in self.tensors if tensor.role in roles]
 
 

@@ -12,7 +12,7 @@ from megadeep.multipliers import Multipliers, Recipe, by_depth, by_width, with_s
 from megadeep.optim.traits import BUILT_IN, OptimizerTraits, optimizer_traits
 from megadeep.rules import Depth
 
-_NOT_BRANCHES = ("stream_norms", "input_norms")
+_NOT_BRANCHES = ("stream_norms", "input_norms", "stream_shares")
 _UNSCALED = Multipliers()
 _LEAST_EPS = 1e-35  # fp32 ends near 1e-38, and the width has a multiplier too
 
@@ -96,7 +96,8 @@ class Scaling:
         """A tensor's multipliers for depth and width."""
         names = (f"{tensor.stack}.{group}" for group in self._groups(tensor))
         for_depth = next((self.groups[name] for name in names if name in self.groups), _UNSCALED)
-        return for_depth.times(self._for_width(tensor)) if self.optimizer.base_hidden else for_depth
+        is_wider = self.optimizer.base_hidden or self.spec.config.streams > 1
+        return for_depth.times(self._for_width(tensor)) if is_wider else for_depth
 
     @property
     def lr_multipliers(self) -> dict[str, float]:
@@ -115,6 +116,8 @@ class Scaling:
             return []
         if tensor.role == "input_norm":
             return ["input_norms"]
+        if tensor.role in ("read", "write"):
+            return ["stream_shares"]
         if tensor.role == "stream_norm":
             # The norm that ends a stack sets the scale of its output, and its effect adds to no other's.
             return [] if self._closes_its_stack(tensor) else ["stream_norms"]
@@ -139,6 +142,7 @@ class Scaling:
         in_first_branch = (tensor.layer, tensor.sublayer) == (0, "attn") and tensor.role != "stream_norm"
         if tensor.kind != "matrix" and not (is_bare and in_first_branch and tensor.kind == "bias"):
             return _UNSCALED
+        ratio *= model.streams  # The tables are as wide as all streams together.
         if model.tie_embeddings or tensor.role == "head":
             return with_same_decay(1 / ratio)
         return with_same_decay(ratio**-0.5)  # A table that is only looked up follows its initial size.

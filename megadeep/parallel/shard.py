@@ -48,6 +48,10 @@ class Shard:
     def write_initial_values(self, seed: int, out: Tensor) -> None:
         """Each value depends only on the seed, the whole name and the element's place in the whole."""
         mean, std = self.tensor.mean, self.tensor.std
+        if (turn := self.tensor.one_hot) is not None:
+            hot = turn.number(self.tensor.layer or 0) % self.tensor.numel
+            out.copy_(torch.arange(self.span.start, self.span.stop, device=out.device) == hot)
+            return
         if not std:
             out.fill_(mean)
             return

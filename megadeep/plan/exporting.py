@@ -31,9 +31,8 @@ _MODERN = {"positions": ("rope",), "activation": ("swiglu",), "norm": ("rmsnorm"
 
 
 def _takes(residual: tuple[str, ...], block: dict[str, Any], **switches: bool) -> dict[str, tuple[Any, ...]]:
-    return (
-        {"residual": residual} | block | {key: (on,) for key, on in ({"qk_norm": False} | switches).items()}
-    )
+    fixed = {"streams": 1, "qk_norm": False} | switches
+    return {"residual": residual} | block | {key: (value,) for key, value in fixed.items()}
 
 
 STOCK_CLASSES = [

@@ -132,7 +132,8 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
     depth = "+".join(str(stack.layers) for stack in model.stacks)
     if count := len(phase.plan.config.phases):
         say(f"phase {steps.number + 1} of {count + 1}: steps {steps.start + 1:,} to {steps.stop:,}")
-    say(f"model: {model.residual} {model.arch}, {depth} layers × {model.hidden}, {parameters:,} parameters")
+    width = f"{model.hidden}" + f" in {model.streams} streams" * (model.streams > 1)
+    say(f"model: {model.residual} {model.arch}, {depth} layers × {width}, {parameters:,} parameters")
     derived = sorted(phase.plan.config.provenance.derived)
     if derived and not steps.number:
         values = (f"{key}={value_at(phase.record.config, key)}" for key in derived)

@@ -21,6 +21,8 @@ from megadeep.ops.fused_norm.autograd import apply_fused_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 from megadeep.ops.fused_norm.launch import Problem, Tensors
 from megadeep.ops.rotary import Rotation, rotate
+from megadeep.ops.streams import kernels as stream_kernels
+from megadeep.ops.streams.formulas import Mixed, Mixing, StreamSettings, Trail, Write, mix_streams
 
 
 class Backend:
@@ -77,6 +79,17 @@ class Backend:
         """The fused op, on operands that need no checks. The copy may be None if the dtypes are equal."""
         return formulas.add_norm(x, branch, parameters, settings, dropout, with_copy)
 
+    def mix_streams(
+        self,
+        x: Tensor,
+        write: Write | None,
+        read: Mixing | None,
+        settings: StreamSettings,
+        trail: Trail | None,
+    ) -> Mixed:
+        """Writes to several streams and reads them. `trail` is from the same layer's previous call."""
+        return mix_streams(x, write, read, settings)
+
     def reduce_scatter(
         self, partial: Tensor, group: dist.ProcessGroup | None, rank: int, size: int
     ) -> Tensor:
@@ -116,6 +129,25 @@ class NativeBackend(Backend, ABC):
             return out, copy if rounds else None
         problem = Problem.of(x, branch.dtype, settings, rate, site, True)
         return apply_fused_norm(x, branch, parameters, row_keys, problem, self, with_copy)
+
+    def mix_streams(
+        self,
+        x: Tensor,
+        write: Write | None,
+        read: Mixing | None,
+        settings: StreamSettings,
+        trail: Trail | None,
+    ) -> Mixed:
+        if is_compiling():
+            return mix_streams(x, write, read, settings)
+        return stream_kernels.mix_streams(self, x, write, read, settings, trail)
+
+    def allocator(self, elements: int) -> Callable[..., Tensor]:
+        """Returns what allocates outputs of about this size. It is called as `empty` is."""
+        return self.empty
+
+    def launch_streams(self, kernel: str, numbers: tuple[float, ...], tensors: Tensors) -> None:
+        self.launch(kernel, numbers, tensors)
 
     def norm_allocator(self, problem: Problem) -> Callable[..., Tensor]:
         return torch.empty_like

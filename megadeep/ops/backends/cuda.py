@@ -37,6 +37,11 @@ class CudaBackend(NativeBackend):
         workspace = torch.empty(floats, dtype=torch.float32, device=self.device)
         self._on_stream(self.kernels.backward, problem, tensors, workspace.data_ptr())
 
+    def launch_streams(self, kernel: str, numbers: tuple[float, ...], tensors: Tensors) -> None:
+        floats = self.kernels.streams_workspace_floats(*numbers[:3])
+        workspace = torch.empty(floats, dtype=torch.float32, device=self.device)
+        self._on_stream(getattr(self.kernels, kernel), numbers, tensors, workspace.data_ptr())
+
     def _on_stream(self, kernel: Callable[..., None], *arguments: Any) -> None:
         """The extension selects our device, so a thread that is on another must get its own back."""
         index = self.device.index

@@ -42,6 +42,9 @@ class CpuBackend(NativeBackend):
         held = partial.chunk(size)[rank]
         return memory.empty(held).copy_(held)
 
+    def allocator(self, elements: int) -> Callable[..., Tensor]:
+        return _recycled_empty if elements >= _MIN_RECYCLED_ELEMENTS else memory.empty
+
     def norm_allocator(self, problem: Problem) -> Callable[..., Tensor]:
         if problem.rows * problem.width >= _MIN_RECYCLED_ELEMENTS:
             return _recycled_empty
