@@ -22,6 +22,7 @@ class Sizes(NamedTuple):
     timed_steps: int
     op_arguments: list[str]  # of benchmarks.fused_op
     kernel_arguments: list[str]  # of benchmarks.elementwise
+    streams_arguments: list[str]  # of benchmarks.streams
     test_arguments: list[list[str]]  # of each pytest process; they run side by side
 
 
@@ -50,6 +51,7 @@ FULL = Sizes(
     timed_steps=5,
     op_arguments=["--modes=training", "--samples=5", "--shapes", "4096x768", "4096x4096"],
     kernel_arguments=["--samples=5"],
+    streams_arguments=["--widths", "768", "4096"],
     test_arguments=[
         ["-m", "gpu", "tests/ops"],
         *([f"{_FAMILY_TEST}[{family}]"] for family in ("decoder", "encoder", "pairs")),
@@ -67,5 +69,6 @@ SMALL = Sizes(
     timed_steps=2,
     op_arguments=["--modes=training", "--samples=1", "--shapes", "64x64"],
     kernel_arguments=["--samples=1", "--tokens=32", "--heads=2", "--ids=64"],
+    streams_arguments=["--samples=1", "--tokens=32", "--widths=32"],
     test_arguments=[["tests/ops/test_gpu.py", "-k", "self_check"]],
 )

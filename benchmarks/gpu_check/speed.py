@@ -25,6 +25,10 @@ def fused_op(part: Part) -> None:
     timings = json.loads(part.run("elementwise", "-m", "benchmarks.elementwise", *arguments))["seconds"]
     for kernel, contenders in timings.items():
         part.figures |= {f"{kernel}, {name}: µs": 1e6 * seconds for name, seconds in contenders.items()}
+    arguments = "--device=cuda", "--json", "--no-compile", "--shapes", *part.options.sizes.streams_arguments
+    timings = json.loads(part.run("streams", "-m", "benchmarks.streams", *arguments))["op_seconds"]
+    for width, contenders in timings.items():
+        part.figures |= {f"4 streams × {width}, {name}: µs": 1e6 * time for name, time in contenders.items()}
 
 
 def large_model(part: Part) -> None:

@@ -19,9 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_checkpoint(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder, which becomes the run folder")
     depth = arguments.whole_number(1)
-    parser.add_argument("--layers", metavar="N", type=depth, required=True, help="the new model.layers")
+    parser.add_argument("--layers", metavar="N", type=depth, help="the new model.layers; default: as before")
     parser.add_argument(
         "--encoder-layers", metavar="N", type=depth, help="the new model.encoder_layers; default: as before"
+    )
+    parser.add_argument(
+        "--streams",
+        metavar="N",
+        type=depth,
+        help="the new model.streams, a multiple of the old; default: as before",
     )
     parser.add_argument(
         "--method",
@@ -37,7 +43,8 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.convert.grow import Growth, grow
     from megadeep.world import World
 
-    out, growth = Path(args.out).expanduser().resolve(), Growth(args.layers, args.encoder_layers, args.method)
+    out = Path(args.out).expanduser().resolve()
+    growth = Growth(args.layers, args.encoder_layers, args.method, args.streams)
     with unwinding_on_sigterm():
         grown = use_newest_whole(
             candidates(args.checkpoint),
@@ -58,8 +65,12 @@ def _rows(grown: "Grown", out: Path, method: str) -> dict[str, str]:
     from megadeep.config.programme import programme
 
     old, new = grown.source.manifest, grown.manifest
-    rows = {"grew": f"{grown.source.folder} to {out}, by {method}"}
-    for was, now in zip(old.spec.config.stacks, new.spec.config.stacks, strict=True):
+    stacks = old.spec.config.stacks, new.spec.config.stacks
+    is_deeper = stacks[0] != stacks[1]
+    rows = {"grew": f"{grown.source.folder} to {out}" + f", by {method}" * is_deeper}
+    if old.spec.config.streams != new.spec.config.streams:
+        rows["streams"] = f"{old.spec.config.streams} -> {new.spec.config.streams}"
+    for was, now in zip(*stacks, strict=True) if is_deeper else ():
         before, after = old.spec.constants_of(was), new.spec.constants_of(now)
         rows[now.stack] = (
             f"{was.layers:,} -> {now.layers:,} layers, alpha {before.alpha:.4g} -> {after.alpha:.4g}, "

@@ -1,4 +1,4 @@
-"""`megadeep grow`: from a checkpoint to the run folder of a deeper model, at the same step."""
+"""`megadeep grow`: from a checkpoint to the run folder of a larger model, at the same step."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from megadeep.convert.run_folder import (
     whole_tensors,
 )
 from megadeep.convert.tensors import grown_state
+from megadeep.convert.widening import Widening
 from megadeep.errors import UserError
 from megadeep.model.own.classes import OwnClass
 from megadeep.model.own.rule_trial import try_rule
@@ -33,15 +34,16 @@ from megadeep.version import __version__
 class Growth(NamedTuple):
     """The options of one `megadeep grow` command."""
 
-    layers: int
-    encoder_layers: int | None = None  # None: as before
+    layers: int | None = None  # None: as before, as for the others
+    encoder_layers: int | None = None
     method: Method = "insert"
+    streams: int | None = None
 
 
 class Grown(NamedTuple):
     source: Checkpoint
     manifest: Manifest
-    change: LogitChange | None  # under `insert`
+    change: LogitChange | None  # unless layers were stacked
 
 
 def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = False) -> Grown:
@@ -49,47 +51,58 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
     saved = checkpoint.manifest
     require_trust_in_settings(checkpoint, trust_code)
     settings = moved_settings(saved, out)
-    settings["model"] = settings["model"] | _new_depths(saved.spec.config, growth)
+    settings["model"] = settings["model"] | _new_sizes(saved.spec.config, growth)
     if settings["optimizer"]["depth_scaling"] == "stored":  # Those multipliers are another depth's.
         settings["optimizer"] = settings["optimizer"] | {"depth_scaling": "derived"}
     config = resolve_config(settings, [])
     record = _grown_record(saved, settings, config)
-    origins = Origins(saved.spec, record.spec, growth.method)
+    widening = Widening(record.spec, saved.spec.config.streams)
+    is_deeper = config.model.stacks != saved.spec.config.stacks
+    origins = Origins(saved.spec, widening.narrow, growth.method if is_deeper else "stack")
     checkpoint.check_sizes()
     shards = whole_tensors(record.spec)
-    origin_of = {shard: origins.of(shard.tensor) for shard in shards}
+    sources = {shard: Shard.of(source) for shard in shards if (source := widening.source(shard.tensor))}
+    origin_of = {source: origins.of(source.tensor) for source in sources.values()}
     missed = {shard.name: saved.missed_updates.get(each.source.name) for shard, each in origin_of.items()}
     fields = continuing(saved, record) | {"missed_updates": {name: n for name, n in missed.items() if n}}
 
     def state_of(shards: list[Shard]) -> list[OptimizerShard]:
-        return grown_state(checkpoint, {shard: origin_of[shard] for shard in shards}, config.run.seed)
+        narrow = {sources[shard]: origin_of[sources[shard]] for shard in shards if shard in sources}
+        states = iter(grown_state(checkpoint, narrow, config.run.seed))
+        return [widening.widened(shard, next(states) if shard in sources else None) for shard in shards]
 
     with new_run(out, fields, checkpoint.tokenizer_definition(), shards, state_of) as (run, grown):
-        change = logit_change(checkpoint, grown) if growth.method == "insert" else None
+        change = logit_change(checkpoint, grown) if growth.method == "insert" or not is_deeper else None
         run.event(
             "grow",
             saved.step,
             checkpoint=str(checkpoint.folder.absolute()),
             method=growth.method,
             layers={stack: {"from": was, "to": now} for stack, (was, now) in origins.layers.items()},
+            streams={"from": saved.spec.config.streams, "to": config.model.streams},
             logit_change=change and change.largest_change,
         )
     return Grown(checkpoint, grown.manifest, change)
 
 
-def _new_depths(model: ModelConfig, growth: Growth) -> dict[str, int]:
+def _new_sizes(model: ModelConfig, growth: Growth) -> dict[str, int]:
     if growth.encoder_layers is not None and not model.encoder_layers:
         raise UserError(f"--encoder-layers is for an encoder-decoder; --layers grows this {model.arch}")
-    depths = {"layers": growth.layers, "encoder_layers": growth.encoder_layers or model.encoder_layers}
-    for key, count in depths.items():
+    sizes = {key: count for key in ("layers", "encoder_layers", "streams") if (count := getattr(growth, key))}
+    if not sizes:
+        raise UserError("say what to grow: --layers, --encoder-layers or --streams")
+    options = {key: f"--{key.replace('_', '-')} {count}" for key, count in sizes.items()}
+    for key, count in sizes.items():
         if count < getattr(model, key):
-            raise UserError(
-                f"--{key.replace('_', '-')} {count} is below the checkpoint's {getattr(model, key)}; "
-                "grow only adds layers"
-            )
-    if all(count == getattr(model, key) for key, count in depths.items()):
-        raise UserError(f"--layers {growth.layers} adds nothing: the checkpoint is that deep already")
-    return depths
+            raise UserError(f"{options[key]} is below the checkpoint's {getattr(model, key)}; grow only adds")
+    if sizes.get("streams", 0) % model.streams:
+        raise UserError(
+            f"{options['streams']} is no multiple of the checkpoint's {model.streams}; "
+            "grow gives each stream the same number of copies"
+        )
+    if all(count == getattr(model, key) for key, count in sizes.items()):
+        raise UserError(f"{' '.join(options.values())} adds nothing: the checkpoint has that many already")
+    return sizes
 
 
 def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: Config) -> RunRecord:

@@ -12,9 +12,9 @@ def table_rows(load: Workload, table: TensorSpec) -> int:
 
 
 def lookup_passes(load: Workload, table: TensorSpec) -> Passes:
-    """The table's gradient is a whole table, which is cleared and then added."""
-    stream, held = (4 * table.shape[1] * rows for rows in (load.tokens, table_rows(load, table)))
-    backward = moving("lookup", 4 * held + 2 * stream, 4) if table.trains else ()
+    """Backward adds to the rows that were read, and touches no others."""
+    stream = 4 * table.shape[1] * load.tokens
+    backward = moving("lookup", 5 * stream, 4) if table.trains else ()
     return Passes(moving("lookup", 6 * stream, 4, False), backward) + summed_into_stream(load, stream)
 
 

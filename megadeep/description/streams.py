@@ -1,4 +1,4 @@
-"""The description of a sublayer's connection to several residual streams. docs/streams.md has the equations."""
+"""Describes a sublayer's connection to several residual streams. docs/streams.md has the equations."""
 
 from dataclasses import dataclass
 
@@ -64,6 +64,6 @@ class StreamsConnectionSpec(ConnectionSpec):
         if load.native:
             rows = config.streams * (self.position == 0) + 1 + (not self.norms_streams)
             return load.held_tokens * (size * rows * config.hidden + statistics)
-        by_norm = 4 * normalized * (1 + self.norms_streams + (config.norm == "rmsnorm"))
+        by_norm = 4 * normalized * (1 + (self.norms_streams or config.norm == "rmsnorm"))
         by_sums = 4 * config.stream_width + (4 + (config.dropout > 0)) * config.hidden
         return load.held_tokens * (by_norm + by_sums + statistics)

@@ -141,7 +141,9 @@ def _choose_kernels(
     requested: str, model: ModelConfig, device: torch.device, dtype: torch.dtype, world: World, warn: Warn
 ) -> ops.KernelStatus:
     """Native on all ranks, or on none."""
-    statuses = world.all_gather(ops.check_kernels(device, model.hidden, dtype, requested, model.norm))
+    statuses = world.all_gather(
+        ops.check_kernels(device, model.hidden, dtype, requested, model.norm, model.streams)
+    )
     lacking = [(rank, status) for rank, status in enumerate(statuses) if status.backend != "native"]
     if not lacking or requested == "torch":
         return statuses[0]

@@ -50,7 +50,8 @@ def saved_bytes(step):
     storages = {}
 
     def keep(tensor):
-        if not isinstance(tensor, torch.nn.Parameter):  # a view of a flat buffer, which is there anyway
+        # A parameter is a view of a flat buffer, which is there anyway.
+        if not any(isinstance(each, torch.nn.Parameter) for each in (tensor, tensor._base)):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 

@@ -63,6 +63,10 @@ FEATURES = [
     maybe(*either("train.freeze", ["embed.*", "*.layers.0.*"], ["*.layers.[12].attn.[ko]*", "*.3.ffn*"])),
     maybe({"run.kernels": "torch"}),
     maybe(
+        {"model.streams": 3, "model.residual": "deepnorm"}, {"model.streams": 2, "model.residual": "pre-ln"}
+    )
+    + [{}] * 4,
+    maybe(
         phase(3, {"train.global_batch": 16}),
         phase(3, {"train.freeze": ["*.layers.2.*"]}),
         phase(2, {"model.dropout": 0.0, "optimizer.lr": 1e-3}),

@@ -65,6 +65,10 @@ CASES |= {
     "Megadeep, embed_norm": ("decoder", MODERN | PRE_LN | {"model.embed_norm": True}),
     "Megadeep, post-ln": ("decoder", MODERN | stretched("yarn") | {"model.residual": "post-ln"}),
     "Megadeep, encoder": ("encoder", USUAL | PRE_LN | NO_BIAS | {"model.embed_norm": False}),
+    "Megadeep, streams": ("decoder", MODERN | {"model.streams": 3, "model.tie_embeddings": False}),
+    "Megadeep, encoder with streams": ("encoder", USUAL | PRE_LN | {"model.streams": 2}),
+    "Megadeep, pairs with streams": ("encoder-decoder", USUAL | {"model.streams": 2}),
+    "Megadeep, pairs with streams, pre-ln": ("encoder-decoder", USUAL | PRE_LN | {"model.streams": 4}),
     "Megadeep, pairs": (
         "encoder-decoder",
         USUAL | {"model.residual": "deepnorm-skip", "model.qk_norm": True},

@@ -33,6 +33,8 @@ def generated(capsys, folder, prompt, *words):
         ("encoder-decoder", {}),
         ("decoder", MODERN | {"model.residual": "keel", "model.attend_across_documents": False}),
         ("encoder-decoder", MODERN | {"model.residual": "deepnorm-skip"}),
+        ("decoder", MODERN | {"model.streams": 3}),
+        ("encoder-decoder", MODERN | {"model.streams": 2}),
     ],
 )
 @pytest.mark.slow

@@ -33,8 +33,8 @@ class Skipping(Reference):
         out = super().layer(stack, number, x, branches, alpha)
         if (stack, number) != self.skipped:
             return out
-        x = super().layer(stack, number, x, dict.fromkeys(branches, lambda name, x: 0), alpha)
-        self.angles = F.cosine_similarity(x, out, dim=-1).acos().rad2deg()
+        x = super().layer(stack, number, x, dict.fromkeys(branches, lambda name, x: 0 * x), alpha)
+        self.angles = F.cosine_similarity(x.flatten(2), out.flatten(2), dim=-1).acos().rad2deg()
         return x
 
 

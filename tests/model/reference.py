@@ -1,4 +1,4 @@
-"""The equations of docs/rules.md in float64, from whole tensors by name. It shares no code with the model."""
+"""The manual's equations in float64, from whole tensors by name. It shares no code with the model."""
 
 import math
 
@@ -42,6 +42,7 @@ class Reference:
         x = config.embedding_gradient * x + (1 - config.embedding_gradient) * x.detach()
         if config.positions == "learned":
             x = x + self.weights[f"{stack}.positions.weight"][: tokens.shape[1]]
+        x = x.unflatten(-1, (config.streams, -1)) if config.streams > 1 else x
         if config.embed_norm or (config.embed_norm is None and config.arch != "decoder"):
             x = self.norm(f"{stack}.embed_norm", x)
         visible = self.visible(stack, tokens)
@@ -55,7 +56,10 @@ class Reference:
             config.encoder_layers if stack != config.arch and memory is None else config.layers
         ):
             x = self.layer(stack, layer, x, branches, alpha)
-        return self.norm(f"{stack}.final_norm", x) if config.residual in ("deepnorm-skip", "pre-ln") else x
+        if config.streams > 1 and stack != config.arch and memory is None:
+            x = x.mean(-2)
+        x = self.norm(f"{stack}.final_norm", x) if config.residual in ("deepnorm-skip", "pre-ln") else x
+        return x.flatten(2)
 
     def layer(self, stack, number, x, branches, alpha):
         paired = stack == "decoder" and self.config.encoder_layers
@@ -65,6 +69,11 @@ class Reference:
 
     def residual(self, name, x, branch, alpha):
         rule, norm = self.config.residual, f"{name}_norm"
+        if self.config.streams > 1:
+            read = torch.einsum("s,btsh->bth", self.weights[f"{name}_read.weight"], x)
+            update = branch(name, self.norm(norm, read) if rule == "pre-ln" else read)
+            written = torch.einsum("s,bth->btsh", self.weights[f"{name}_write.weight"], update)
+            return x + written if rule == "pre-ln" else self.norm(norm, alpha * x + written)
         if rule in ("deepnorm", "post-ln"):
             return self.norm(norm, alpha * x + branch(name, x))
         if rule == "deepnorm-skip":
@@ -93,8 +102,12 @@ class Reference:
         eps = self.config.norm_eps or (1e-6 if self.config.residual == "deepnorm-skip" else 1e-5)
         centred = self.config.norm == "layernorm"
         x = x - x.mean(-1, keepdim=True) if centred else x
-        x = x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * self.weights[f"{name}.weight"]
-        return x + self.weights[f"{name}.bias"] if centred and self.config.bias else x
+        x = (
+            x
+            / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+            * self.weights[f"{name}.weight"].view(x.shape[2:])
+        )
+        return x + self.weights[f"{name}.bias"].view(x.shape[2:]) if centred and self.config.bias else x
 
     def linear(self, name, x):
         return x @ self.weights[f"{name}.weight"].T + (

@@ -1,4 +1,4 @@
-"""The activations, rotary positions and cross-entropy on seeded shapes, against float64 and autograd."""
+"""The activations, rotary positions, cross-entropy and streams on seeded shapes, against float64."""
 
 import random
 from types import SimpleNamespace
@@ -8,8 +8,10 @@ import torch.nn.functional as F
 
 from megadeep.ops.attention import Heads
 from megadeep.ops.cross_entropy import Objective
+from megadeep.ops.dropout import Dropout, keep_mask
 from megadeep.ops.elementwise.rotary import unpacked
 from megadeep.ops.rotary import Rotation
+from megadeep.ops.streams.formulas import Mixing, StreamSettings, Write
 from tests.ops.cases import BF16, F32, TOLERANCES
 
 DEFINITIONS = {
@@ -35,11 +37,13 @@ class Case:
         memory = values.new_empty(values.numel() + skipped, device=self.backend.device)
         return memory[skipped:].view(values.shape).copy_(values)
 
-    def expect(self, name, found, want, dtype=None):
+    def expect(self, name, found, want, dtype=None, size=1):
         """Sums in fp32 of terms that are rounded to the case's dtype are as exact as that dtype."""
         assert (found.dtype, found.shape) == (dtype or self.dtype, want.shape)
         error = (found.detach().cpu().double() - want).abs().max()
-        assert error <= TOLERANCES[self.dtype] * max(want.abs().max(), 1), f"{name} is off, seed {self.seed}"
+        assert error <= TOLERANCES[self.dtype] * max(want.abs().max(), size), (
+            f"{name} is off, seed {self.seed}"
+        )
 
 
 def exact(x):
@@ -127,7 +131,71 @@ def check_cross_entropy(backend, seed):
     case.expect("the gradient", torch.cat(grads, dim=1), want_grad)
 
 
+def check_streams(backend, seed):
+    """A layer of two or three sublayers. Each branch is drawn, and each read gets a drawn gradient."""
+    case = Case(backend, seed)
+    pick, normal = case.pick, case.normal
+    # A row of 3 may have almost no variance, and its norm then magnifies the rounding of what is saved.
+    width = 8200 if seed in (12, 13) else pick([3 if case.dtype == F32 else 17, 23, 32, 264, 1040])
+    rows, streams = pick([1, 7, 150 if width < 100 else 14]) if width < 8000 else 2, pick([2, 3, 4])
+    count, rms, rate, after = pick([2, 3]), pick([True, False]), pick([0, 0.25]), seed // 2 % 2 == 0
+    settings, normed = StreamSettings(rms, 1.5 if after else 1.0, 1e-2, case.dtype), streams if after else 1
+    drawn = {"x": normal(rows, streams, width, dtype=F32)}
+    for n in range(count):
+        sizes = {"read": streams, "write": streams, "weight": normed * width}
+        sizes |= {} if rms else {"bias": normed * width, "branch_bias": width}
+        drawn |= {(name, n): normal(size, scale=0.3, dtype=F32).add_(1) for name, size in sizes.items()}
+        drawn["branch", n] = normal(rows, width)
+    keys = torch.randint(2**62, (rows,), generator=case.generator).to(backend.device)
+    upstream = [*(normal(rows, width) for _ in range(count)), normal(rows, streams, width, dtype=F32)]
+    leaves = {name: exact(each).requires_grad_() for name, each in drawn.items()}
+
+    def norm(x, n):
+        x = x if rms else x - x.mean(-1, keepdim=True)
+        x = x / (x.square().mean(-1, keepdim=True) + 1e-2).sqrt() * leaves["weight", n].view(x.shape[1:])
+        return x if rms else x + leaves["bias", n].view(x.shape[1:])
+
+    want, x = [], leaves["x"]
+    for n in range(count):
+        read = torch.einsum("s,tsh->th", leaves["read", n], x)
+        want.append(read if after else norm(read, n))
+        kept = keep_mask(Dropout(rate, keys, n), width).cpu() if rate else 1
+        update = (leaves["branch", n] + leaves.get(("branch_bias", n), 0)) * kept / (1 - rate)
+        x = settings.alpha * x + torch.einsum("s,th->tsh", leaves["write", n], update)
+        x = norm(x, n) if after else x
+    torch.autograd.backward([*want, x], list(map(exact, upstream)))
+
+    def mixing(name, n):
+        has_norm = after == (name == "write")
+        return Mixing(
+            drawn[name, n], *(drawn.get((part, n)) if has_norm else None for part in ("weight", "bias"))
+        )
+
+    def layer():
+        steps = [backend.mix_streams(drawn["x"], None, mixing("read", 0), settings, None)]
+        for n in range(count):
+            dropout = Dropout(rate, keys, n) if rate else None
+            write = Write(mixing("write", n), drawn["branch", n], drawn.get(("branch_bias", n)), dropout)
+            read = mixing("read", n + 1) if n + 1 < count else None
+            steps.append(backend.mix_streams(steps[-1].streams, write, read, settings, steps[-1].trail))
+        return [*(step.read.to(case.dtype) for step in steps[:-1]), steps[-1].streams]
+
+    for each in drawn.values():
+        each.requires_grad_().grad = case.placed(torch.ones_like(each))
+    found = layer()
+    with torch.no_grad():
+        torch.testing.assert_close(layer(), found, rtol=0, atol=0)
+    torch.autograd.backward(found, upstream)
+    for got, expected in zip(found, [*want, x], strict=True):
+        case.expect("the output", got, expected.detach(), got.dtype)
+    for name, each in drawn.items():
+        # A share's gradient may cancel to nothing, and its terms' rounding stays. They are about 2 × 2 each.
+        size = 4 * (rows * width) ** 0.5 if name[0] in ("read", "write") else 1
+        case.expect(f"the gradient of {name[0]}", each.grad, 1 + leaves[name].grad, each.dtype, size)
+
+
 CHECKS = {"activation": check_activation, "rotary": check_rotary, "cross_entropy": check_cross_entropy}
+CHECKS["streams"] = check_streams
 
 
 def check_seeds(kernel, backend, count=36):

@@ -1,4 +1,4 @@
-"""The C++ twins of the activations, rotary positions and cross-entropy, and PyTorch's formulas for them."""
+"""The C++ twins of the activations, rotary positions, cross-entropy and streams, and their formulas."""
 
 import math
 
@@ -24,7 +24,7 @@ def test_the_twins_match_float64(kernel, instruction_set):
     check_seeds(kernel, cpu())
 
 
-@pytest.mark.parametrize("kernel", ["activation", "cross_entropy"])
+@pytest.mark.parametrize("kernel", ["activation", "cross_entropy", "streams"])
 def test_the_formulas_match_float64(kernel):
     check_seeds(kernel, cpu("torch"))
 

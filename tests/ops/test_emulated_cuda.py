@@ -49,6 +49,13 @@ ELEMENTWISE_BUGS = {
         "column + kLanes <= call.ids",
         "column + kLanes <= call.ids || PLANTED",
     ),
+    "one-tally": ("streams.cu", "floats[threadIdx.x] = sum", "floats[PLANTED ? 0 : threadIdx.x] = sum"),
+    "small-streams-workspace": (
+        "streams.cu",
+        "multiprocessors_) * each",
+        "multiprocessors_) * each / (1 + PLANTED)",
+    ),
+    "streams-alignment-ignored": ("streams.cu", "if (!aligned ||", "if ((!aligned && !PLANTED) ||"),
 }
 NARROW, WIDE = Case(), Case(rows=(131,), width=1000)
 
@@ -107,6 +114,7 @@ def test_passes_the_self_check(server, emulate):
     with emulate(server):
         assert self_check.first_norm_mismatch(CPU, 64, torch.bfloat16, "layernorm") == ""
         assert self_check.first_elementwise_mismatch(CPU, torch.bfloat16) == ""
+        assert self_check.first_streams_mismatch(CPU, (67, 2, 64), torch.bfloat16, False) == ""
 
 
 def test_forward_without_saving(server, emulate):
@@ -147,6 +155,9 @@ def test_catches_a_planted_bug(bug, case, failure, message, server_with_bugs, em
         ("tile-overrun", "activation", EmulatorStopped, "heap-buffer-overflow"),
         ("odd-head-overrun", "rotary", EmulatorStopped, "heap-buffer-overflow"),
         ("padding-summed", "cross_entropy", AssertionError, "the loss is off"),
+        ("one-tally", "streams", AssertionError, "the gradient of read is off"),
+        ("small-streams-workspace", "streams", EmulatorStopped, "heap-buffer-overflow"),
+        ("streams-alignment-ignored", "streams", EmulatorStopped, "misaligned address"),
     ],
     ids=list(ELEMENTWISE_BUGS),
 )

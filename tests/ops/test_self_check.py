@@ -15,7 +15,7 @@ class FaultyKernels:
 
     def __init__(self, direction, index, spoil):
         real = native.kernels_for(torch.device("cpu"))
-        for name in ("forward", "backward", "attention", "product", "activation", "rotary", "cross_entropy"):
+        for name in (name for name in dir(real) if not name.startswith("_")):
             setattr(self, name, getattr(real, name))
 
         def faulty(*call):
@@ -39,7 +39,7 @@ def refuse(element):
     [*product([1, 2, 33], DTYPES, ["layernorm", "rmsnorm"]), *product([4096], DTYPES, ["layernorm"])],
 )
 def test_sound_kernels_pass(width, branch_dtype, norm):
-    status = ops.check_kernels("cpu", width, branch_dtype, "auto", norm)
+    status = ops.check_kernels("cpu", width, branch_dtype, "auto", norm, streams=3 if width > 2 else 1)
     assert (status.backend, status.self_check) == ("native", "passed")
     assert ops.build_info()["vector_instructions"] in status.reason
 
@@ -99,3 +99,19 @@ def test_it_neither_depends_on_nor_changes_global_state(mode):
     with mode():
         assert ops.check_kernels("cpu", 64, torch.float32, "auto").self_check == "passed"
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize(
+    ("direction", "index", "message"),
+    [
+        ("streams_forward", 14, "the output is off"),
+        ("streams_backward", 24, "the gradient of"),
+        ("streams_backward", 26, "the gradient of weight is off"),
+        ("streams_backward", 29, "under pre-ln"),
+        ("streams_backward", 32, "the gradient of the shares is off"),
+    ],
+)
+def test_a_fault_in_the_streams_op_is_found_where_a_model_has_streams(direction, index, message, use_kernels):
+    use_kernels(FaultyKernels(direction, index, nudge))
+    assert ops.check_kernels("cpu", 16, torch.float32, "auto").self_check == "passed"
+    assert message in ops.check_kernels("cpu", 16, torch.float32, "auto", streams=2).self_check

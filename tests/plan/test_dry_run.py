@@ -100,6 +100,17 @@ def test_the_shipped_decoders_on_64_gpus(dry_run, name, least_mfu):
     assert_plan_agrees(config, 64, found, time=0.02, memory=0.05)
 
 
+def test_four_streams_add_at_most_four_launches_to_a_layer(dry_run):
+    def launches(streams, layers):
+        sizes = f"model.streams={streams} model.layers={layers} train.global_batch=1 train.micro_batch=1"
+        alone = "parallel.tensor=1 parallel.pipeline=1 parallel.schedule=1f1b parallel.recompute=none"
+        (kernels,) = dry_run(load_config("deep-7b", f"{sizes} {alone}".split()), 1)["kernels_by_rank"]
+        return sum(kind["launches"] for kind in kernels.values())
+
+    one, four = ((launches(streams, 4) - launches(streams, 2)) / 2 for streams in (1, 4))
+    assert one < four <= one + 4
+
+
 def test_without_overlap_no_gradient_leaves_early(dry_run):
     found = dry_run(load_config("deep-1b", ["model.layers=4", "parallel.overlap=false"]), 64)
     assert found["overlapped_share"] == 0
@@ -127,6 +138,11 @@ def test_the_bubble_of_8_ranks_and_16_micro_batches(dry_run, schedule, least, mo
             "parallel.pipeline=2 parallel.schedule=dualpipev model.residual=pre-ln model.qk_norm=true",
         ),
         ("deepnet-200", "model.encoder_layers=12 train.global_batch=1024 parallel.pipeline=2"),
+        ("deep-7b-muon", "model.streams=4 parallel.pipeline=2 parallel.recompute=2"),
+        (
+            "deepnet-200",
+            "model.encoder_layers=6 train.global_batch=1024 model.streams=2 model.residual=pre-ln",
+        ),
     ],
 )
 def test_plan_agrees_on_other_settings(dry_run, name, overrides):

@@ -42,6 +42,15 @@ def install(extension):
             rewritten = tensors[0] if numbers[2] == 2 else None
             self._launch("cross_entropy", numbers, tensors, stream, moved=_bytes(*tensors, rewritten))
 
+        def streams_workspace_floats(self, rows, streams, width):
+            return width
+
+        def streams_forward(self, numbers, tensors, workspace, stream):
+            self._launch("streams_forward", numbers, tensors, stream, traced_as="streams_norm_forward")
+
+        def streams_backward(self, numbers, tensors, workspace, stream):
+            self._launch("streams_backward", numbers, tensors, stream, traced_as="streams_norm_backward")
+
         def _add_to_bias(self, total, partials, stream):
             """A launch of its own on a GPU. The CPU's kernel has done its work already."""
             name = "megadeep::add_to_bias_gradient"
@@ -50,8 +59,9 @@ def install(extension):
 
         def _launch(self, name, numbers, tensors, stream, moved=None, traced_as=None):
             require_one_gpu(f"megadeep's {name} kernel", *tensors)
-            if not tensors[1].device == self._device == torch.device("cuda", torch.cuda.current_device()):
-                raise RuntimeError(f"a kernel for {tensors[1].device} was launched on another device")
+            device = next(tensor.device for tensor in tensors if tensor is not None)
+            if not device == self._device == torch.device("cuda", torch.cuda.current_device()):
+                raise RuntimeError(f"a kernel for {device} was launched on another device")
             if not hollow.launched(f"megadeep::{traced_as or name}", tensors, moved):
                 kernel = getattr(self._kernels, name)
                 graphs.launch(f"megadeep::{name}", kernel, numbers, tensors, 1, stream=stream)

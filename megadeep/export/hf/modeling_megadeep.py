@@ -27,6 +27,7 @@ class MegadeepConfig(PreTrainedConfig):
     stream_norm: "sum" for N(α·x + F), "skip" for α·N(x) + F, or None for x + F.
     input_norm: F reads N(x) instead of x.
     gentle_first_layer: α is 1 in a stack's first layer, whose attention has no stream norm.
+    streams: so many residual streams lie side by side. F reads a weighted sum of them, and writes to each.
     """
 
     model_type = "megadeep"
@@ -45,17 +46,28 @@ class Context(NamedTuple):
 class Norm(nn.Module):
     """It computes in fp32, as the whole stream does: at depth, bf16 would round a branch away."""
 
-    def __init__(self, config: MegadeepConfig, width: int) -> None:
+    def __init__(self, config: MegadeepConfig, width: int, streams: int = 1) -> None:
         super().__init__()
-        self.centred, self.eps = config.norm == "layernorm", config.norm_eps
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width)) if self.centred and config.bias else None
+        self.centred, self.eps, self.shape = config.norm == "layernorm", config.norm_eps, (streams, width)
+        self.weight = nn.Parameter(torch.ones(streams * width))
+        self.bias = nn.Parameter(torch.zeros(streams * width)) if self.centred and config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = (F.layer_norm if self.centred else F.rms_norm)(
-            x.float(), x.shape[-1:], eps=self.eps
-        ) * self.weight
-        return x if self.bias is None else x + self.bias
+        normalize = F.layer_norm if self.centred else F.rms_norm
+        x = normalize(x.float().unflatten(-1, self.shape), self.shape[1:], eps=self.eps).flatten(-2)
+        return x * self.weight if self.bias is None else x * self.weight + self.bias
+
+
+class Shares(nn.Module):
+    """A learned number for each residual stream."""
+
+    def __init__(self, streams: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(streams))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Scales [..., streams, hidden], or spreads [..., 1, hidden] over the streams."""
+        return self.weight[:, None] * x.float()
 
 
 def eager_attention(
@@ -132,14 +144,19 @@ class Layer(GradientCheckpointingLayer):
                 role, FeedForward(config) if role == "ffn" else Attention(config, number, causal, cross)
             )
             if not (gentle and role == "attn"):
-                self.add_module(f"{role}_norm", Norm(config, config.hidden_size))
+                streams = config.streams if config.stream_norm else 1
+                self.add_module(f"{role}_norm", Norm(config, config.hidden_size, streams))
+            for use in ("read", "write") if config.streams > 1 else ():
+                self.add_module(f"{role}_{use}", Shares(config.streams))
             if config.input_norm and config.stream_norm:
                 self.add_module(f"{role}_input_norm", Norm(config, config.hidden_size))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for role in self.roles:
             branch, norm = getattr(self, role), getattr(self, f"{role}_norm", nn.Identity())
-            if self.config.stream_norm is None:
+            if self.config.streams > 1:
+                x = self.through_streams(x, role, context)
+            elif self.config.stream_norm is None:
                 x = x + branch(norm(x), context)
             elif self.config.stream_norm == "skip":
                 x = self.alpha * norm(x) + branch(x, context)
@@ -148,6 +165,13 @@ class Layer(GradientCheckpointingLayer):
                 x = norm(self.alpha * x + branch(read, context))
         return x
 
+    def through_streams(self, x: Tensor, role: str, context: Context) -> Tensor:
+        branch, norm, read, write = (getattr(self, role + end) for end in ("", "_norm", "_read", "_write"))
+        mixed = read(x.unflatten(-1, (self.config.streams, -1))).sum(dim=-2)
+        update = branch(mixed if self.config.stream_norm else norm(mixed), context)
+        x = self.alpha * x + write(update.unsqueeze(-2)).flatten(-2)
+        return norm(x) if self.config.stream_norm else x
+
 
 class Stack(nn.Module):
     main_input_name = "input_ids"
@@ -155,10 +179,13 @@ class Stack(nn.Module):
     def __init__(self, config: MegadeepConfig, stack: str, layers: int) -> None:
         super().__init__()
         self.config, self.is_decoder, hidden = config, stack == "decoder", config.hidden_size
-        self.positions = None if config.frequencies else nn.Embedding(config.max_position_embeddings, hidden)
-        self.embed_norm = Norm(config, hidden) if config.embed_norm else nn.Identity()
+        streams, places = config.streams, config.max_position_embeddings
+        self.feeds_decoder = config.is_encoder_decoder and not self.is_decoder
+        self.positions = None if config.frequencies else nn.Embedding(places, streams * hidden)
+        self.embed_norm = Norm(config, hidden, streams) if config.embed_norm else nn.Identity()
         self.layers = nn.ModuleList(Layer(config, stack, number) for number in range(layers))
-        self.final_norm = nn.Identity() if config.stream_norm == "sum" else Norm(config, hidden)
+        leaving = 1 if self.feeds_decoder else streams
+        self.final_norm = nn.Identity() if config.stream_norm == "sum" else Norm(config, hidden, leaving)
 
     def forward(
         self,
@@ -192,6 +219,8 @@ class Stack(nn.Module):
         x = self.embed_norm(x)
         for layer in self.layers:
             x = layer(x, Context(mask, rotation, cache, encoded, cross))
+        if self.feeds_decoder:
+            x = x.unflatten(-1, (config.streams, -1)).mean(dim=-2)
         return self.final_norm(x)
 
 
@@ -203,10 +232,9 @@ class MegadeepModel(PreTrainedModel):
 
     def __init__(self, config: MegadeepConfig) -> None:
         super().__init__(config)
-        self.embed = nn.ModuleDict({"tokens": nn.Embedding(config.vocab_size, config.hidden_size)})
-        self.head = (
-            None if config.tie_word_embeddings else nn.Linear(config.hidden_size, config.vocab_size, False)
-        )
+        width = config.streams * config.hidden_size
+        self.embed = nn.ModuleDict({"tokens": nn.Embedding(config.vocab_size, width)})
+        self.head = None if config.tie_word_embeddings else nn.Linear(width, config.vocab_size, False)
         for stack, layers in config.stacks.items():
             self.add_module(stack, Stack(config, stack, layers))
         self.post_init()

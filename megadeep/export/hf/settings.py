@@ -96,7 +96,7 @@ def _custom(spec: ModelSpec) -> dict[str, Any]:
         "decoder_start_token_id": spec.vocabulary.end_id if config.encoder_layers else None,
         "alpha": {depth.stack: spec.constants_of(depth).alpha for depth in config.stacks},
         **{name: getattr(spec.rule, name) for name in ("stream_norm", "input_norm", "gentle_first_layer")},
-        **config.model_dump(include={"activation", "norm", "bias", "qk_norm"}),
+        **config.model_dump(include={"activation", "norm", "bias", "qk_norm", "streams"}),
         "norm_eps": config.eps,
         "embed_norm": config.has_embed_norm,
         "frequencies": frequencies.tolist() if config.positions == "rope" else None,

@@ -19,9 +19,11 @@ from megadeep.ops.fused_norm.api import checked_add_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 from megadeep.ops.self_check.comparing import first_difference
 from megadeep.ops.self_check.elementwise import elementwise_results
+from megadeep.ops.self_check.streams import first_streams_mismatch
 from megadeep.rng import subkeys
 
 _ROWS = 67  # several groups of rows, and a multiple of no block size
+_MOST_STREAMS = 4  # The kernels take the streams in turn, so more would show nothing new.
 _ALPHA = 3.0
 _EPS = 1e-2  # keeps rows of one or two columns well conditioned
 
@@ -42,13 +44,18 @@ class KernelStatus(NamedTuple):
 
 @torch_defaults()
 def check_kernels(
-    device: torch.device | str, width: int, branch_dtype: torch.dtype, requested: str, norm: str = "layernorm"
+    device: torch.device | str,
+    width: int,
+    branch_dtype: torch.dtype,
+    requested: str,
+    norm: str = "layernorm",
+    streams: int = 1,
 ) -> KernelStatus:
     """Compares the native kernels with plain PyTorch on a device, and returns a `KernelStatus`.
 
     It checks an fp32 residual stream of this `width`, with a branch in `branch_dtype`. `requested` is "auto",
     "native" or "torch", and "torch" skips the check. A failed check is returned and not raised, so that all
-    ranks can decide together what to run.
+    ranks can decide together what to run. With `streams` above 1, it also checks the op for that many.
     """
     if requested not in ("auto", "native", "torch"):
         raise ValueError(f"kernels must be 'auto', 'native' or 'torch', not {requested!r}")
@@ -61,6 +68,9 @@ def check_kernels(
         mismatch = first_norm_mismatch(device, width, branch_dtype, norm)
         if not mismatch and branch_dtype in native.IS_BFLOAT16:
             mismatch = first_elementwise_mismatch(device, branch_dtype)
+            if not mismatch and streams > 1:
+                shape = _rows_to_check(device, width), min(streams, _MOST_STREAMS), width
+                mismatch = first_streams_mismatch(device, shape, branch_dtype, is_rms(norm))
             if not mismatch and device.type == "cpu":
                 mismatch = _first_branch_mismatch(device, branch_dtype)
     except RuntimeError as error:

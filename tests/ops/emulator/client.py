@@ -71,6 +71,12 @@ class EmulatedKernels:
     def cross_entropy(self, numbers, tensors, threads):
         self._request_shared("cross_entropy", numbers, tensors, ["iio--", "-iioo", "ai-ii"][numbers[2]])
 
+    def streams_forward(self, numbers, tensors, threads):
+        self._request_shared("streams_forward", numbers, tensors, "iiii" + 2 * "iiioo" + "ooo")
+
+    def streams_backward(self, numbers, tensors, threads):
+        self._request_shared("streams_backward", numbers, tensors, 24 * "i" + "oo" + 7 * "a")
+
     def _request_shared(self, kernel, numbers, tensors, uses):
         """Each tensor is an input, an output or added to. Those in one storage share a buffer."""
         sharing = {}

@@ -72,6 +72,14 @@ auto read_call(std::deque<Buffer>& buffers) {
   return Signature::unpack(numbers, addresses);
 }
 
+template <class Call>
+void run_in_workspace(const cuda::Kernels& kernels, const Call& call) {
+  const streams::Numbers& numbers = call.numbers;
+  const int64_t floats = kernels.streams_workspace_floats(numbers.rows, numbers.streams, numbers.width);
+  const Buffer workspace(floats * sizeof(float), 0, false);
+  kernels.run(call, reinterpret_cast<float*>(workspace.data), nullptr);
+}
+
 }  // namespace
 
 int main() {
@@ -85,6 +93,10 @@ int main() {
       kernels.run(read_call<RotarySignature>(memory), nullptr);
     } else if (kernel == "cross_entropy") {
       kernels.run(read_call<CrossEntropySignature>(memory), nullptr);
+    } else if (kernel == "streams_forward") {
+      run_in_workspace(kernels, read_call<StreamsForwardSignature>(memory));
+    } else if (kernel == "streams_backward") {
+      run_in_workspace(kernels, read_call<StreamsBackwardSignature>(memory));
     } else if (const auto fields = read_numbers<ProblemTuple>(); kernel == "forward") {
       const auto [problem, buffers] = forward_call(fields, read_buffers<ForwardAddresses>(memory));
       kernels.forward(problem, buffers, nullptr);
