@@ -10,7 +10,7 @@ data:
   train: builtin:hops
   seq_len: 64
 train:
-  steps: 4000
+  steps: 5000
   global_batch: 8
   micro_batch: 8
   eval_every: 500

@@ -40,3 +40,9 @@ def test_the_readmes_commands(tmp_path):
     assert (start["ranks"], start["kernels"], len(list(runs.glob("eight/logs/rank-*")))) == (8, "native", 8)
     assert column(runs / "eight", "loss") == pytest.approx(column(runs / "tiny", "loss")[:20], rel=1e-4)
     assert (tmp_path / "report.html").exists() and (tmp_path / "tiny-hf/model.safetensors").exists()
+    deep, wide = (
+        lines(runs / name / "metrics.jsonl")[-1]["wrong/hops-8"] for name in ("tiny-hops", "wide-hops")
+    )
+    assert (
+        deep < 0.15 < 0.5 < wide
+    )  # One seed, whose rounding differs between processors; docs/hops.md has three.

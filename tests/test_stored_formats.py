@@ -25,6 +25,7 @@ MUON_LOSSES = [5.272441, 4.989349, 4.888566]
 OWN_LOSSES = [5.752732, 5.492662, 5.430459]
 PHASED_LOSSES = [6.205549, 5.667896, 5.712627, 5.708725, 5.317809, 5.318491, 5.147324]
 LOSSES_3 = [6.568902, 6.635855, 6.34985, 5.341542, 5.866268, 5.484312, 5.283142]
+STREAMS_LOSSES = [1.9690484, 1.7594643, 1.7539374]
 GROWN_LOSSES = [5.708725, 5.298464, 5.280768]
 DEEP_LOSSES = [5.5656896, 5.6126827, 5.171801, 5.6242176, 5.5036812]
 
@@ -151,6 +152,12 @@ def test_a_version_3_run_goes_on_with_the_override_that_it_was_resumed_with(tmp_
     in_a_process(_command_in, tmp_path, "phased.yaml", PHASED)
     assert column(tmp_path / "phased", "loss") == pytest.approx(LOSSES_3, rel=1e-6)
     assert Store(tmp_path / "mirror").steps() == [7, 2]
+
+
+def test_a_version_3_run_goes_on_with_its_streams_and_its_hops(tmp_path):
+    folder = shutil.copytree(VERSION_3 / "streams", tmp_path / "streams")
+    in_a_process(_resume, folder / "config.yaml", [])
+    assert column(folder, "loss")[3:] == pytest.approx(STREAMS_LOSSES, rel=1e-5)
 
 
 def test_a_version_3_checkpoint_has_the_default_of_a_key_that_came_later():

@@ -38,7 +38,7 @@ _COMMANDS = {
     "inspect": (inspect, "describe a checkpoint or a dataset"),
     "eval": (evaluate, "measure a checkpoint's loss on data"),
     "generate": (generate, "continue or translate a prompt"),
-    "grow": (grow, "make a deeper model from a checkpoint, and a run that goes on with it"),
+    "grow": (grow, "add layers or streams to a checkpoint, and make a run that goes on with it"),
     "average": (average, "write the mean of several checkpoints' weights"),
     "export": (export, "write a checkpoint as whole tensors, or as a Hugging Face model"),
     "import": (importing, "make a run folder from a Hugging Face model, or from an export"),

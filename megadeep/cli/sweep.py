@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from megadeep.config.section import resolve_path
+    from megadeep.report.folders import SWEEP_LOG
     from megadeep.sweep import folder, local, slurm
     from megadeep.sweep.grid import plan_runs
 
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         slurm.submit(left, args.sbatch, args.jobs, _say)
     elif left:
         slots = local.slots_for(left, args.jobs or 1)
-        _say(f"training {len(left)} of {len(runs)} run(s) in {args.out}; each logs to its {folder.LOG}")
+        _say(f"training {len(left)} of {len(runs)} run(s) in {args.out}; each logs to its {SWEEP_LOG}")
         with stop.listening():
             ended = local.train_all(left, slots, stop, _say)
 

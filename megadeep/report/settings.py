@@ -8,19 +8,13 @@ from typing import Any, NamedTuple
 from megadeep.checkpoint.run_config import HEADER
 from megadeep.checkpoint.url import read_or_empty
 from megadeep.config import yaml_text
+from megadeep.config.execution import is_execution_setting
 from megadeep.config.loading import sections
 from megadeep.errors import UserError
 from megadeep.report.folders import SWEEP_SETTINGS
 from megadeep.report.logs import Record, RunLogs
 
 Settings = dict[str, Any]  # by dotted key
-
-# The list is of those that leave the losses alone, so that a key that is added later keeps runs apart.
-_NOT_MATHS = (
-    *("run", "parallel", "checkpoint", "monitor.layers_every", "monitor.tensorboard", "monitor.wandb"),
-    *("train.micro_batch", "train.compile", "train.cuda_graphs", "train.deterministic", "train.profile"),
-    *("train.benchmarks", "train.eval_every", "train.stop_after", "train.stop_minutes"),
-)
 
 
 class Stretch(NamedTuple):
@@ -93,7 +87,7 @@ def dotted(config: object) -> Settings:
 
 def _affects_maths(key: str) -> bool:
     """Whether a setting other than the seed can change the losses by more than rounding."""
-    return key not in _NOT_MATHS and key.partition(".")[0] not in _NOT_MATHS
+    return not is_execution_setting(key, others=("run", "train.benchmarks"))
 
 
 def maths_of(logs: RunLogs, settings: Settings) -> dict[str, str]:

@@ -11,23 +11,14 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 from megadeep.checkpoint.files import named_failure, write_durably
 from megadeep.checkpoint.store import Store
 from megadeep.checkpoint.url import read_or_empty
+from megadeep.config.execution import is_execution_setting
 from megadeep.config.loading import dotted, sections
 from megadeep.errors import UserError
+from megadeep.report.folders import SWEEP_LOG, SWEEP_SETTINGS
 from megadeep.sweep.grid import Run
 
-LOG = "train.log"
-_CONFIG, _SETTINGS, _LOCK, _TRAINERS_LOCK = "sweep.yaml", "sweep.json", ".sweep.lock", ".lock"
+_CONFIG, _LOCK, _TRAINERS_LOCK = "sweep.yaml", ".sweep.lock", ".lock"
 _TAIL_BYTES = 1 << 20
-
-# These say how a run is carried out and watched. Any other setting makes it another experiment.
-_FREE_SECTIONS = ("parallel.", "checkpoint.")
-_FREE_KEYS = {
-    *(f"run.{key}" for key in ("dir", "kernels", "attention")),
-    *(f"run.{key}_seconds" for key in ("join", "silence", "stall")),
-    *(f"train.{key}" for key in ("micro_batch", "compile", "cuda_graphs", "deterministic", "profile")),
-    *(f"train.{key}" for key in ("eval_every", "stop_after", "stop_minutes")),
-    *(f"monitor.{key}" for key in ("layers_every", "tensorboard", "wandb")),
-}
 
 State = Literal["waiting", "queued", "running", "stopped", "failed", "diverged", "done"]
 
@@ -62,7 +53,7 @@ def status_of(run: Run) -> Status:
 
 def last_error(run: Run) -> str:
     """Returns the line of the run's log that best says why its last start failed."""
-    text = _tail(run.folder / LOG).decode(errors="replace").rpartition("\n$ megadeep train ")[2]
+    text = _tail(run.folder / SWEEP_LOG).decode(errors="replace").rpartition("\n$ megadeep train ")[2]
     lines = text.strip().splitlines()[1:]
     ours = [line.partition("megadeep: error: ")[2] for line in lines if "megadeep: error: " in line]
     return "".join(ours[-1:] or lines[-1:])
@@ -74,7 +65,7 @@ def refuse_other_settings(run: Run, in_use: bool = False) -> None:
     if not (in_use or status.is_final or saved):
         return
     try:
-        before = dict(json.loads(read_or_empty(run.folder, _SETTINGS)))
+        before = dict(json.loads(read_or_empty(run.folder, SWEEP_SETTINGS)))
     except (ValueError, TypeError):
         if status.state == "waiting" and not saved:
             return  # Another sweep has only just claimed it.
@@ -98,7 +89,7 @@ def prepare(run: Run) -> list[str]:
 
     The caller holds the run's claim.
     """
-    _replace(run.folder / _SETTINGS, json.dumps(_experiment(run), indent=2) + "\n")
+    _replace(run.folder / SWEEP_SETTINGS, json.dumps(_experiment(run), indent=2) + "\n")
     _replace(run.folder / _CONFIG, run.config_text())
     return [str(run.folder / _CONFIG), *run.overrides]
 
@@ -140,7 +131,7 @@ def _experiment(run: Run) -> dict[str, Any]:
     """Returns the settings that make this run the experiment that it is, by dotted key."""
 
     def bound(values: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in values.items() if k not in _FREE_KEYS and not k.startswith(_FREE_SECTIONS)}
+        return {k: v for k, v in values.items() if not is_execution_setting(k)}
 
     settings = run.config.model_dump(mode="json")
     phases = [phase | {"set": bound(phase["set"])} for phase in settings["phases"]]

@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 from megadeep.checkpoint.files import named_failure
 from megadeep.errors import UserError
+from megadeep.report.folders import SWEEP_LOG
 from megadeep.runtime.stopping import StopRequest
 from megadeep.runtime.supervisor import visible_gpus
 from megadeep.sweep import folder
@@ -117,7 +118,7 @@ def _start(run: Run, slot: Slot, claim: BinaryIO) -> Training:
         if slot.cores:
             os.sched_setaffinity(0, slot.cores)
 
-    with named_failure("write", run.folder / folder.LOG), open(run.folder / folder.LOG, "ab", 0) as log:
+    with named_failure("write", run.folder / SWEEP_LOG), open(run.folder / SWEEP_LOG, "ab", 0) as log:
         log.write(os.fsencode(f"\n$ megadeep train {shlex.join(arguments)}\n"))
         process = subprocess.Popen(
             [sys.executable, "-m", "megadeep", "train", *arguments],

@@ -14,6 +14,7 @@ from pathlib import Path
 from megadeep.checkpoint.files import named_failure
 from megadeep.checkpoint.url import read_or_empty
 from megadeep.errors import RunError, UserError
+from megadeep.report.folders import SWEEP_LOG
 from megadeep.sweep import folder
 from megadeep.sweep.grid import Run
 
@@ -87,7 +88,7 @@ def _script(runs: Sequence[Run]) -> str:
     lines = [head, "case $SLURM_ARRAY_TASK_ID in"]
     for task, run in enumerate(runs):
         folder.refuse_other_settings(run)
-        log = shlex.quote(str(run.folder / folder.LOG))
+        log = shlex.quote(str(run.folder / SWEEP_LOG))
         lines.append(f"{task}) set -- {shlex.join(folder.prepare(run))}; exec >>{log} 2>&1 ;;")
     lines += ["esac", r'printf "\n$ megadeep train %s\n" "${*@Q}"']
     installed = shutil.which("megadeep", path=os.path.dirname(sys.executable))

@@ -58,6 +58,7 @@ class _Call:
         rows, streams, width = x.shape
         require(x, (rows, streams, width), torch.float32)
         self.write, self.read, self.branch_bias = write and write.mixing, read, write and write.branch_bias
+        self.row_keys: Tensor | None
         rate, self.row_keys, site = (write and write.dropout) or (0.0, None, 0)
         rms, alpha, eps, self.dtype = settings
         if write is not None:
