@@ -66,7 +66,8 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
     return {
         "checkpoint": f"{summary['path']} ({versions})",
         "step": f"{summary['step']:,} ({summary['samples']:,} sequences, {summary['tokens']:,} tokens)",
-        "model": f"{model['residual']} {model['arch']}, hidden {model['hidden']}, {model['heads']} heads",
+        "model": f"{model['residual']} {model['arch']}, hidden {model['hidden']}, {model['heads']} heads"
+        + f", {model['streams']} streams" * (model["streams"] > 1),
         **stacks,
         "parameters": f"{summary['parameters']:,} in {summary['tensors']:,} tensors",
         "tokenizer": f"{summary['tokenizer']['name']}, {summary['vocab_size']:,} ids",

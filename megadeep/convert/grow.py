@@ -55,6 +55,7 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
     if settings["optimizer"]["depth_scaling"] == "stored":  # Those multipliers are another depth's.
         settings["optimizer"] = settings["optimizer"] | {"depth_scaling": "derived"}
     config = resolve_config(settings, [])
+    _refuse_unread_copies(saved.spec.config, config.model)
     record = _grown_record(saved, settings, config)
     widening = Widening(record.spec, saved.spec.config.streams)
     is_deeper = config.model.stacks != saved.spec.config.stacks
@@ -103,6 +104,16 @@ def _new_sizes(model: ModelConfig, growth: Growth) -> dict[str, int]:
     if all(count == getattr(model, key) for key, count in sizes.items()):
         raise UserError(f"{' '.join(options.values())} adds nothing: the checkpoint has that many already")
     return sizes
+
+
+def _refuse_unread_copies(old: ModelConfig, new: ModelConfig) -> None:
+    """Each sublayer reads one copy of the old streams, and copies that none reads would stay equal."""
+    sublayers = max(depth.sublayers for depth in new.stacks)
+    if new.streams > max(old.streams, sublayers):
+        raise UserError(
+            f"--streams {new.streams} is more than the model's {sublayers} sublayers can tell apart; "
+            "ask for fewer, or add layers with --layers"
+        )
 
 
 def _grown_record(saved: Manifest, settings: dict[str, dict[str, Any]], config: Config) -> RunRecord:

@@ -73,8 +73,8 @@ class SelfAttentionSpec(PartSpec):
         passes += kernels.elementwise("pack gradients", load, 0, packed)
         if config.qk_norm:  # Their results are packed again, as are their gradients.
             packing = kernels.moving("pack", load.gemm_bytes * load.tokens * packed, 1, False)
-            passes += Passes(packing, packing) + kernels.plain_norm(config, load.tokens * queries)
-            passes += kernels.plain_norm(config, load.tokens * keys)
+            passes += Passes(packing, packing) + kernels.plain_norm(config.norm, load.tokens * queries)
+            passes += kernels.plain_norm(config.norm, load.tokens * keys)
         return passes + kernels.to_stream(load, self.with_roles("out"))
 
 
@@ -98,7 +98,10 @@ class CrossAttentionSpec(SelfAttentionSpec):
         passes = kernels.from_stream(load, self.with_roles("q"))
         passes += kernels.packed_linear(load, self.with_roles("k", "v"))
         summing = kernels.moving("encoder's gradient", 18 * load.tokens * self.site.config.hidden, 3, False)
-        passes += Passes(backward=kernels.moving("pack gradients", 0, 3) + summing)
+        # PyTorch packs the three gradients, and reads them once more for the biases'.
+        queries, keys = self._widths(load)
+        moved = (2 + self.site.config.bias) * load.gemm_bytes * load.tokens * (queries + 2 * keys)
+        passes += Passes(backward=kernels.moving("pack gradients", moved, 3) + summing)
         return passes + self._after_projections(load, causal=False)
 
     def _needs_mask(self) -> bool:

@@ -1,6 +1,8 @@
 """What a model costs outside its layers: the token lookup, the head, and the encoder's output."""
 
-from megadeep.description.kernels import column_parallel, linear, moving, summed_into_stream
+from collections.abc import Iterable
+
+from megadeep.description.kernels import column_parallel, linear, moving, plain_norm, summed_into_stream
 from megadeep.description.tensors import TensorSpec, padded_rows
 from megadeep.description.work import Passes, Workload
 from megadeep.rules import Depth
@@ -16,6 +18,12 @@ def lookup_passes(load: Workload, table: TensorSpec) -> Passes:
     stream = 4 * table.shape[1] * load.tokens
     backward = moving("lookup", 5 * stream, 4) if table.trains else ()
     return Passes(moving("lookup", 6 * stream, 4, False), backward) + summed_into_stream(load, stream)
+
+
+def norm_passes(load: Workload, norm: str, tensors: Iterable[TensorSpec]) -> Passes:
+    """The norms among the `tensors` that open and close a stack."""
+    widths = (tensor.numel for tensor in tensors if tensor.kind == "gain")
+    return sum((plain_norm(norm, load.held_tokens * width) for width in widths), Passes())
 
 
 def head_passes(load: Workload, head: TensorSpec) -> Passes:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from megadeep.config.model import ModelConfig
 from megadeep.description.tensors import TensorSpec
 from megadeep.description.work import Exchange, Kernel, Passes, Workload
 
@@ -21,12 +20,12 @@ def elementwise(name: str, load: Workload, forward: int, backward: int) -> Passe
     return fused * (1 if load.native else 3)
 
 
-def plain_norm(config: ModelConfig, elements: int) -> Passes:
+def plain_norm(norm: str, elements: int) -> Passes:
     """Returns the kernels of an unfused norm, which runs in fp32 between two casts.
 
     A LayerNorm is one operator, and an RMSNorm is a formula of many.
     """
-    if config.norm == "layernorm":
+    if norm == "layernorm":
         return Passes(moving("norm", 14 * elements, 2, False), moving("norm", 18 * elements, 4, False))
     return Passes(moving("norm", 36 * elements, 8, False), moving("norm", 95 * elements, 18, False))
 

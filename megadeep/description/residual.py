@@ -27,9 +27,9 @@ class NormConnectionSpec(ConnectionSpec):
         elements = load.held_tokens * config.hidden
         if self._is_fused(load):
             fused = (Kernel("add and norm", "", "norm", elements * (8 + 3 * load.gemm_bytes)),)
-            return Passes(fused, fused) + plain_norm(config, elements) * input_norm
+            return Passes(fused, fused) + plain_norm(config.norm, elements) * input_norm
         adds = moving("add", 20 * elements, 2, False)
-        return Passes(adds, adds) + plain_norm(config, elements) * (input_norm + bool(self.stream_norm))
+        return Passes(adds, adds) + plain_norm(config.norm, elements) * (input_norm + bool(self.stream_norm))
 
     def saved(self, load: Workload) -> int:
         """What the norms keep, with their statistics, and dropout's mask where no kernel draws it again."""

@@ -40,7 +40,7 @@ class StreamsConnectionSpec(ConnectionSpec):
         row, streams = load.held_tokens * config.hidden, load.held_tokens * config.stream_width
         if not load.native:
             sums = Passes(moving("mix", 40 * streams, 5, False), moving("mix", 64 * streams, 10, False))
-            return sums + plain_norm(config, streams if self.norms_streams else row)
+            return sums + plain_norm(config.norm, streams if self.norms_streams else row)
 
         def fused(forward: int, backward: int) -> Passes:
             return Passes(*((Kernel("mix streams", "", "norm", moved),) for moved in (forward, backward)))
@@ -61,6 +61,8 @@ class StreamsConnectionSpec(ConnectionSpec):
         config, size = self.site.config, load.gemm_bytes
         normalized = config.stream_width if self.norms_streams else config.hidden
         statistics = 8 * normalized // config.hidden
+        if load.compiled:  # At most the streams, and what their norms make of them, in fp32.
+            return load.held_tokens * (4 * (config.stream_width + normalized) + statistics)
         if load.native:
             rows = config.streams * (self.position == 0) + 1 + (not self.norms_streams)
             return load.held_tokens * (size * rows * config.hidden + statistics)

@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     bf16: bool
     native: bool  # megadeep's kernels; else plain PyTorch's
     on_gpu: bool
+    compiled: bool = False
     frozen: frozenset[str] = frozenset()  # the names, within the layer, that `train.freeze` matches
 
     @property

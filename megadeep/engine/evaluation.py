@@ -38,9 +38,9 @@ class Evaluator:
         """On GPUs, uses each link and group of an evaluation once, as `Engine.connect` does for a step."""
         runtime, links = self.stage.runtime, self.links
         if links.device.type == "cuda":
-            runtime.group.connect(
-                math.prod(self.shape), self.stage.spec.config.hidden, runtime.dtype, links.device
-            )
+            config = self.stage.spec.config
+            for width in sorted({config.hidden, config.stream_width}):  # the layers', and the tables'
+                runtime.group.connect(math.prod(self.shape), width, runtime.dtype, links.device)
             links.connect(evaluation_program(self.schedule, links.place, 1))
             dist.all_reduce(self._new_totals())
 

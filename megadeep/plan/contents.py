@@ -50,6 +50,7 @@ class Contents(NamedTuple):
     table: TensorSpec | None  # the token table, if the stage holds it
     head: TensorSpec | None  # on the last stage; it may be the token table
     hidden: int
+    norm: str  # its kind
     streams: tuple[int, int]  # the multiples of `hidden` that enter and leave for each token
     linked: tuple[int, int]  # those of them that come from, or go to, another rank
 
@@ -114,6 +115,7 @@ class CutModel:
             spec.token_table if plan.holds_tokens(spec.config.tie_embeddings) else None,
             (spec.head or spec.token_table) if plan.last else None,
             spec.config.hidden,
+            spec.config.norm,
             (entering, leaving),
             (entering * remote[0], leaving * remote[1]),
         )

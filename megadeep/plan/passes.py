@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from megadeep.description.ends import head_passes, lookup_passes
+from megadeep.description.ends import head_passes, lookup_passes, norm_passes
 from megadeep.description.kernels import moving
 from megadeep.description.work import Exchange, Kernel, Passes, Work, Workload
 from megadeep.plan.contents import Contents, Layer
@@ -80,6 +80,7 @@ def _layer_work(load: Workload, layer: Layer, recomputed: bool, defers: bool) ->
 def _outer_work(load: Workload, stage: Contents, graphs: bool) -> PassWork:
     """Returns a stage's work outside its layers. No CUDA graph holds it, and none of it is deferred."""
     passes = lookup_passes(load, stage.table) * stage.lookups if stage.table else Passes()
+    passes += norm_passes(load, stage.norm, stage.others)
     passes += head_passes(load, stage.head) if stage.head else Passes()
     if not load.splits_tokens:  # The tensor ranks put together the parts that they have received.
         sizes = (4 * streams * load.tokens * stage.hidden for streams in stage.linked)

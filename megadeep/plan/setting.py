@@ -36,6 +36,7 @@ class Setting:
     optimizer: OptimizerNeeds = ADAMW
     cuda_graphs: bool = False
     devices_per_node: int = 8
+    compiled: bool = False
 
     @property
     def spec(self) -> ModelSpec:
@@ -52,7 +53,7 @@ class Setting:
 
     @cached_property
     def load(self) -> Workload:
-        how = self.parallel.splits_tokens, self.bf16, self.native, self.on_gpu
+        how = self.parallel.splits_tokens, self.bf16, self.native, self.on_gpu, self.compiled
         return Workload(self.micro_batch, self.spec.seq_len, self.layout, *how)
 
     @cached_property

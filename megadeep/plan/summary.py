@@ -64,6 +64,7 @@ def setting_of(config: Config, spec: ModelSpec, layout: Layout, on_gpu: bool) ->
         native=config.run.kernels != "torch",
         optimizer=optimizer_needs(config),
         cuda_graphs=on_gpu and train.cuda_graphs,
+        compiled=train.compile,
     )
 
 

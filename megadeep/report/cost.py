@@ -107,10 +107,12 @@ def _token_flops(logs: RunLogs, start: Record, config: Settings, notes: list[str
 
 
 def _before_growth(logs: RunLogs) -> Settings:
-    """The depths that the model had before `grow`, if that made this run."""
+    """The depths and the streams that the model had before `grow`, if that made this run."""
     with suppress(LookupError, TypeError, AttributeError):
-        was = [depth["from"] for depth in logs.events_of("grow")[0]["layers"].values()]
-        return dict(zip(("model.layers", "model.encoder_layers"), reversed(was), strict=False))
+        grown = logs.events_of("grow")[0]
+        was = [depth["from"] for depth in grown["layers"].values()]
+        depths = dict(zip(("model.layers", "model.encoder_layers"), reversed(was), strict=False))
+        return depths | {"model.streams": grown["streams"]["from"] if "streams" in grown else 1}
     return {}
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from megadeep.report.settings import as_text, maths_of
+from megadeep.report.settings import as_text, changed_by_phases, maths_of
 from megadeep.report.summary import Run
 
 T = TypeVar("T")
@@ -65,10 +65,13 @@ class Group:
     @cached_property
     def yardstick(self) -> tuple[str | None, ...]:
         """What the loss is measured on. Two groups' losses can be compared only if they share it."""
-        held_out = self.runs[0].settings.get("data.valid")
+        changed = changed_by_phases(self.runs[0].logs)
+        held_out = (self.runs[0].settings | changed).get("data.valid")
         has_own_files = self.measure == "valid_loss" and isinstance(held_out, str | list | dict)
         keys = ["model.arch", "data.tokenizer", "data.valid" if has_own_files else "data.train"]
-        return self.measure, *map(self.maths.get, keys)
+        return self.measure, *(
+            as_text(changed[key]) if key in changed else self.maths.get(key) for key in keys
+        )
 
     def spread(self, figure: str) -> Spread | None:
         return Spread.of(run.figures[figure] for run in self.finished)

@@ -45,7 +45,9 @@ def read_settings(logs: RunLogs) -> Settings:
     elif starts := logs.events_of("start"):
         config = starts[-1].get("config")
     else:
-        config = _of_a_sweep(logs)
+        planned = dotted(config := _of_a_sweep(logs))  # A sweep does not record how its runs are carried out.
+        known = {key: value for key, value in planned.items() if not is_execution_setting(key)}
+        return known and known | {"phases": config["phases"] or []}
     if not (settings := dotted(config)):
         return {}
     return settings | {"phases": json.loads(json.dumps(config.get("phases") or [], default=str))}
@@ -83,6 +85,13 @@ def dotted(config: object) -> Settings:
             absent = {key: value for key, value in defaults.items() if key not in keys}
             settings |= {f"{name}.{key}": value for key, value in (keys | absent).items()}
     return json.loads(json.dumps(settings, default=str))
+
+
+def changed_by_phases(logs: RunLogs) -> Settings:
+    """Returns the settings that phases had replaced by the run's last step, with their values then."""
+    begun = (event for event in logs.events_of("phase") if (logs.steps[-1:] > event["step"]).any())
+    changes = [event["changes"] for event in begun if isinstance(event.get("changes"), dict)]
+    return {key: how.get("to") for each in changes for key, how in each.items() if isinstance(how, dict)}
 
 
 def _affects_maths(key: str) -> bool:

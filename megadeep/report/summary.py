@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from megadeep.checkpoint.url import Location
 from megadeep.report.cost import Cost, cost_of
+from megadeep.report.failures import cause_in_message, cause_in_output
 from megadeep.report.folders import SWEEP_LOG, named_runs
 from megadeep.report.logs import RunLogs, is_number, read_run
 from megadeep.report.settings import Settings, read_settings, stretches
@@ -22,7 +23,6 @@ COUNTERS = ("tokens", "tokens_read", "first_sample", "step_seconds", "data_secon
 BUILT_IN = ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory")
 _NEAR_ENTROPY = 0.04  # as in the warning that the loss is stuck
 _MOST_AVERAGED = 100  # steps
-_ERROR = "megadeep: error: "
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,20 +125,14 @@ def _failure(folder: Location, since: object) -> str | None:
     with suppress(OSError, LookupError, ValueError):
         newest = max(notices, key=lambda notice: notice.stat().st_mtime)
         if not since or newest.stat().st_mtime >= datetime.fromisoformat(str(since)).timestamp():
-            lines = newest.read_text(encoding="utf-8", errors="replace").strip().splitlines()[1:] or [""]
-            cause = (
-                lines[-1] if lines[0].endswith("failed:") else lines[0]
-            )  # A traceback ends with its cause.
-            return f"{cause} (logs/{newest.name})"
+            _, _, message = newest.read_text(encoding="utf-8", errors="replace").partition("\n")
+            return f"{cause_in_message(message)} (logs/{newest.name})"
     return None
 
 
 def _failure_in_a_sweep(folder: Location) -> str | None:
     """A run that is refused before it claims its folder leaves no notice, but a sweep keeps its output."""
     with suppress(OSError):
-        output = (folder / SWEEP_LOG).read_bytes().decode(errors="replace")
-        lines = output.rpartition("\n$ megadeep train ")[2].strip().splitlines()
-        causes = [line.partition(_ERROR)[2] for line in lines if _ERROR in line]
-        if causes or "Traceback (most recent call last):" in lines:
-            return f"{(causes or lines)[-1]} ({SWEEP_LOG})"
+        if cause := cause_in_output((folder / SWEEP_LOG).read_bytes().decode(errors="replace")):
+            return f"{cause} ({SWEEP_LOG})"
     return None

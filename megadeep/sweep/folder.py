@@ -14,6 +14,7 @@ from megadeep.checkpoint.url import read_or_empty
 from megadeep.config.execution import is_execution_setting
 from megadeep.config.loading import dotted, sections
 from megadeep.errors import UserError
+from megadeep.report.failures import cause_in_output
 from megadeep.report.folders import SWEEP_LOG, SWEEP_SETTINGS
 from megadeep.sweep.grid import Run
 
@@ -53,10 +54,8 @@ def status_of(run: Run) -> Status:
 
 def last_error(run: Run) -> str:
     """Returns the line of the run's log that best says why its last start failed."""
-    text = _tail(run.folder / SWEEP_LOG).decode(errors="replace").rpartition("\n$ megadeep train ")[2]
-    lines = text.strip().splitlines()[1:]
-    ours = [line.partition("megadeep: error: ")[2] for line in lines if "megadeep: error: " in line]
-    return "".join(ours[-1:] or lines[-1:])
+    output = _tail(run.folder / SWEEP_LOG).decode(errors="replace")
+    return cause_in_output(output) or output.strip().rpartition("\n")[2]
 
 
 def refuse_other_settings(run: Run, in_use: bool = False) -> None:

@@ -134,9 +134,16 @@ def _check_keys(varied: Sequence[str], overrides: Sequence[str], seeds: int | No
 
 
 def _checked(config: str, overrides: Sequence[str], choice: Choice) -> Config:
-    with blaming(f"with {' '.join(_words(choice)) or config}"):
-        loaded = load_config(config, [*overrides, *_words(choice)])
-        loaded.layout()
+    try:
+        with blaming(f"with {' '.join(_words(choice)) or config}"):
+            loaded = load_config(config, [*overrides, *_words(choice)])
+            loaded.layout()
+    except UserError as error:
+        for word in overrides:
+            key, _, value = word.partition("=")
+            if key in str(error) and len(_split(value, ",")) > 1:
+                raise UserError(f"{error}; for one run with each value, write --vary {word}") from None
+        raise
     return loaded
 
 

@@ -132,7 +132,7 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
     depth = "+".join(str(stack.layers) for stack in model.stacks)
     if count := len(phase.plan.config.phases):
         say(f"phase {steps.number + 1} of {count + 1}: steps {steps.start + 1:,} to {steps.stop:,}")
-    width = f"{model.hidden}" + f" in {model.streams} streams" * (model.streams > 1)
+    width = model.describe_width()
     say(f"model: {model.residual} {model.arch}, {depth} layers × {width}, {parameters:,} parameters")
     derived = sorted(phase.plan.config.provenance.derived)
     if derived and not steps.number:

@@ -22,6 +22,7 @@ _TRAINING_KEYS = _LOSS_KEYS | {"run.seed"}
 _MULTIPLIER_KEYS = {f"optimizer.{key}" for key in ("name", "depth_scaling", "norm_rate", "branch_rate")}
 
 Changes = dict[str, dict[str, Any]]
+_GROWN = ("model.layers", "model.encoder_layers", "model.streams")
 
 
 def refuse_other_tokens(saved: RunRecord, now: RunRecord, path: object) -> None:
@@ -60,6 +61,8 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
                     if weights_only
                     else "Set it back, or start a new model in another run.dir"
                 )
+                + ". `megadeep grow` adds layers or streams to a trained model"
+                * (key in _GROWN and value > was[key])
             )
     _refuse_other_rule(saved, now, path)
 

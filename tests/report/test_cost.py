@@ -82,11 +82,20 @@ def test_a_grown_run_and_its_branch_count_the_runs_that_they_came_from(capsys, t
     first, grown, branch = (tmp_path / "runs" / name for name in ("first", "grown", "branch"))
     train(first, TINY, COUNTED, {"train.stop_after": 4})
     assert (
-        call(capsys, "grow", first / "checkpoints/step-00000002", grown, "--layers=3", "--trust-code")[0] == 0
+        call(
+            capsys,
+            "grow",
+            first / "checkpoints/step-00000002",
+            grown,
+            "--layers=3",
+            "--streams=2",
+            "--trust-code",
+        )[0]
+        == 0
     )
     logged = lines(first / "metrics.jsonl")[:2]
     assert_cost(summary(capsys, grown), logged)
-    deeper = TINY | COUNTED | {"model.layers": 3}
+    deeper = TINY | COUNTED | {"model.layers": 3, "model.streams": 2}
     train(grown, deeper, {"train.init_from": grown / "checkpoints/step-00000002"})
     assert_cost(whole := summary(capsys, grown), logged := logged + lines(grown / "metrics.jsonl"))
     train(branch, deeper, {"train.branch_from": grown / "checkpoints/step-00000006"})
@@ -105,7 +114,7 @@ def test_stored_runs_of_every_release(capsys, monkeypatch):
     status, out, _ = call(capsys, "report", *(FIXTURES / name for name in ("v1", "v2", "v3")), "--json")
     found = {run["name"]: run for run in json.loads(out)}
     tokens = {"v1/deep": 96, "v1/run": 48, "v2/grown": 80, "v2/mirror": 80, "v2/muon": 288, "v2/own": 288}
-    tokens |= {"v2/phased": 80, "v2/run": 128, "v3/mirror": 128, "v3/phased": 128}
+    tokens |= {"v2/phased": 80, "v2/run": 128, "v3/mirror": 128, "v3/phased": 128, "v3/streams": 288}
     assert (status, {name: run["tokens"] for name, run in found.items()}) == (0, tokens)
     assert all(run["flops"] > 0 and not run["notes"] for run in found.values())
     assert found["v2/grown"]["flops"] == found["v2/phased"]["flops"]

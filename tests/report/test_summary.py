@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from megadeep.report.failures import cause_in_message, cause_in_output
 from megadeep.report.groups import behind_the_best, grouped
 from megadeep.report.shapes import equal_sizes
 from megadeep.report.summary import read_runs
@@ -69,7 +70,10 @@ def test_a_sweeps_folder_stands_for_its_runs_in_every_state(capsys, tmp_path):
     write_run(tmp_path / "stopped", ending="stop")
     write_run(tmp_path / "spiked", ending=None, events=[{"event": "stop", "step": 20, "reason": "spike"}])
     write_run(tmp_path / "nan", ending=None, own=lambda step: {"loss": None} if step > 9 else {})
-    fail(write_run(tmp_path / "crashed", ending=None), "rank 0 on a failed:\nTraceback\nKeyError: 3")
+    fail(
+        write_run(tmp_path / "crashed", ending=None),
+        "rank 0 on a failed:\nTraceback (most recent call last):\n  File a.py\nKeyError: 3",
+    )
     fail(write_run(tmp_path / "resumed", ending=None), "long before its last start", when=1)
     planned = summary(capsys, tmp_path / "finished")["finished"]["settings"]
     for seed, (name, log) in enumerate({"refused": "megadeep: error: no data", "queued": ""}.items(), 1):
@@ -142,6 +146,31 @@ def test_groups_are_ranked_by_their_finished_seeds_on_the_same_data(tmp_path):
     assert [group.name.split()[0] for group in groups] == ["lr=0.01", "lr=0.02", "lr=0.5", "lr=0.01"]
     assert groups[0].loss == pytest.approx((2.2, 2.0, 2.5))
     assert [behind_the_best(groups)[group] for group in groups] == pytest.approx([0, 0.25, -1.2, 0])
+
+
+def test_a_run_is_ranked_on_the_data_of_its_last_phase(tmp_path):
+    def phase(step, to):
+        return {"event": "phase", "step": step, "changes": {"data.train": {"from": "/a.txt", "to": to}}}
+
+    write_run(tmp_path / "plain", {"data.train": "/a.txt"}, loss=2)
+    write_run(
+        tmp_path / "tuned", {"data.train": "/a.txt", "model.layers": 9}, loss=1, events=[phase(2, "/b.txt")]
+    )
+    write_run(tmp_path / "direct", {"data.train": "/b.txt"}, loss=1.5)
+    behind = {
+        group.runs[0].name: gap for group, gap in behind_the_best(grouped(read_runs([tmp_path]))).items()
+    }
+    assert behind == pytest.approx({"plain": 0, "tuned": 0, "direct": 0.5})
+
+
+def test_a_failures_cause_is_its_last_exception_and_not_a_note_after_it():
+    trace = 'Traceback (most recent call last):\n  File "a.py", line 5\n    raise x\n    ^^^^^^^\n{}\n'
+    chained = trace.format("KeyError: 1") + "\nDuring handling:\n\n" + trace.format("RuntimeError: boom")
+    message = f"rank 0 on a failed:\n{chained}The steps so far are saved in x"
+    assert cause_in_message(message) == "RuntimeError: boom"
+    earlier = "\n$ megadeep train a\nmegadeep: error: old\n\n$ megadeep train a\nstep 1\n"
+    assert cause_in_output(f"{earlier}megadeep: error: {message}") == "RuntimeError: boom"
+    assert cause_in_output(earlier) is None
 
 
 def test_runs_that_end_at_stop_after_are_ranked_as_a_shorter_experiment(tmp_path):

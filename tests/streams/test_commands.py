@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import megadeep
+from megadeep.errors import UserError
 from tests.commands import call
 from tests.convert.test_grow import grow, newest
 from tests.engine.comparison import assert_same_run
@@ -24,7 +25,7 @@ TOKENS = torch.randint(256, (2, 3, 16), generator=torch.Generator().manual_seed(
     ("settings", "options"),
     [
         ({}, "--streams 4"),
-        (UNTIED | {"model.streams": 2}, "--streams 6"),
+        (UNTIED | {"model.streams": 2, "model.layers": 3}, "--streams 6"),
         (PAIRS | {"model.residual": "pre-ln"}, "--streams 3 --encoder-layers 9"),
         (PAIRS | {"model.streams": 2}, "--streams 4 --layers 5"),
         (ENCODER | {"model.streams": 3}, "--layers 5"),
@@ -67,6 +68,7 @@ def trained(tmp_path_factory):
         (["--streams", 1], "--streams 1 is below the checkpoint's 2"),
         (["--streams", 2], "adds nothing"),
         (["--streams", 3], "no multiple of the checkpoint's 2"),
+        (["--streams", 6], "more than the model's 4 sublayers"),
         (["--streams", 100], "model.streams"),
     ],
 )
@@ -92,3 +94,9 @@ def test_eval_finds_what_each_layer_adds(trained, capsys):
     )
     assert status == 0, errors
     assert_as_expected(json.loads(output)["layers"], trained, 1e-4)
+
+
+def test_inspect_and_a_refused_start_name_the_streams(trained, tmp_path, capsys):
+    assert "4 heads, 2 streams" in call(capsys, "inspect", trained)[1]
+    with pytest.raises(UserError, match=r"model.streams cannot change.*megadeep grow"):
+        train(tmp_path, SOURCE, {"model.streams": 4, "train.init_from": trained})

@@ -5,7 +5,7 @@ import torch
 
 from megadeep import load_config
 from megadeep.errors import UserError
-from tests.model.models import ARCHS, spec_of
+from tests.model.models import ARCHS, random_inputs, random_model, spec_of
 from tests.model.test_description import initial, multipliers
 from tests.model.test_equations import assert_matches_its_equations
 
@@ -21,6 +21,14 @@ RULES = ["deepnorm", "pre-ln"]
 )
 def test_it_matches_its_equations(arch, rule, options):
     assert_matches_its_equations(arch=arch, residual=rule, **options)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("rule", RULES)
+def test_the_unsplit_model_follows_a_cast_to_bf16(arch, rule):
+    model, inputs = random_model(arch=arch, residual=rule, streams=2), random_inputs(arch)
+    want = model(*inputs)
+    assert (model.bfloat16()(*inputs) - want).norm() < 0.03 * want.norm()
 
 
 def test_the_sublayers_read_the_streams_in_turn_and_write_to_all():

@@ -80,3 +80,10 @@ def test_plan_counts_the_saved_bytes_and_four_streams_add_about_a_third(tmp_path
     ((saved, planned),) = on_ranks(1, saved_and_planned, tmp_path, cases)
     assert saved == pytest.approx(planned, rel=0.02)
     assert saved[1] < 1.37 * saved[0]
+
+
+@slow
+def test_plan_covers_what_a_compiled_layer_saves(tmp_path):
+    settings = {"model.streams": 4, "train.compile": True, "monitor.layers_every": 0}
+    (((saved,), (planned,)),) = on_ranks(1, saved_and_planned, tmp_path, [settings])
+    assert saved <= planned <= 1.15 * saved

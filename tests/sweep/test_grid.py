@@ -84,6 +84,7 @@ def test_a_runs_copy_of_the_config_means_what_the_users_files_meant(tmp_path):
         ("--vary model.layers=1 --vary model.layers=2", "in two --vary"),
         ("--vary model.layers=1,2 model.layers=3", "both set and varied"),
         ("--vary run.seed=1,2 --seeds 2", "either --seeds or"),
+        ("model.streams=1,2", "write --vary model.streams=1,2"),
         ("run.dir=x", "sets run.dir itself"),
         ("--sbatch=--time=5", "needs --slurm"),
         ("--out s3://bucket/runs", "--out is a URL"),

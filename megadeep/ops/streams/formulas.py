@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megadeep.ops.dropout import Dropout
 from megadeep.ops.fused_norm.formulas import dropped_branch
-from megadeep.ops.norm import normalize
+from megadeep.ops.norm import normalize, widen
 
 
 class Mixing(NamedTuple):
@@ -53,8 +53,8 @@ def mix_streams(x: Tensor, write: Write | None, read: Mixing | None, settings: S
     rms, alpha, eps, _ = settings
     if write is not None:
         (shares, weight, bias), update = write.mixing, dropped_branch(*write[1:])
-        x = alpha * x + shares[:, None] * update[:, None]
-        x = x if weight is None else normalize_each(x, weight, bias, eps, rms)
+        total = alpha * widen(x) + shares[:, None] * update[:, None]
+        x = (total if weight is None else normalize_each(total, weight, bias, eps, rms)).to(x.dtype)
     if read is None:
         return Mixed(x, None)
     total = (read.shares[:, None] * x).sum(dim=1)
