@@ -38,7 +38,8 @@ std::vector<InstructionSet> supported_sets() {
   if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
     sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches, &kAvx512Elementwise, &kAvx512Streams});
 #endif
-  if (avx512) sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise, &kAvx512Streams});
+  if (avx512)
+    sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise, &kAvx512Streams});
   if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise, &kAvx2Streams});
 #endif
 #if defined(__aarch64__)
@@ -252,15 +253,17 @@ void Kernels::run(const streams::Backward& call, int threads) const {
   const int64_t groups = std::min(divide_up(numbers.rows, kMinRowsPerGroup * numbers.streams), kMaxGroups);
   const streams::Workspace space = streams::workspace_for(numbers.streams, numbers.width, kTallyFloats);
   const Slabs memory(groups, space.size);
-  on_threads(useful_threads(numbers.rows * numbers.streams * numbers.width, threads), [&](int thread, int team) {
-    const RowRange mine = share(groups, team, thread);
-    for (int64_t group = mine.begin; group < mine.end; ++group)
-      streams_->backward(call, share(numbers.rows, groups, group), space, memory[group]);
-  });
+  on_threads(useful_threads(numbers.rows * numbers.streams * numbers.width, threads),
+             [&](int thread, int team) {
+               const RowRange mine = share(groups, team, thread);
+               for (int64_t group = mine.begin; group < mine.end; ++group)
+                 streams_->backward(call, share(numbers.rows, groups, group), space, memory[group]);
+             });
   for (int kind = 0; kind < streams::kGradients; ++kind) {
     for (int64_t group = 0; call.totals[kind] && group < groups; ++group) {
       const float* sums = memory[group] + space.starts[kind];
-      for (int64_t column = 0; column < space.lengths[kind]; ++column) call.totals[kind][column] += sums[column];
+      for (int64_t column = 0; column < space.lengths[kind]; ++column)
+        call.totals[kind][column] += sums[column];
     }
   }
 }

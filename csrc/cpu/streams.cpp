@@ -83,7 +83,8 @@ __attribute__((flatten)) void backward_rows(const Row row, const streams::Backwa
   streams::backward_group<Element>(row, call, space, row.memory, rows.begin, rows.end, 1);
 }
 
-// Calls visit(Element{}, row). A row's tail is moved by memcpy, whose mere presence costs the loops registers.
+// Calls visit(Element{}, row). A row's tail is moved by memcpy, whose mere presence costs the loops
+// registers.
 template <class Visit>
 void with_row(const streams::Numbers& numbers, float* memory, Visit visit) {
   with_element_type(numbers.bfloat16, [&](auto element) {
@@ -93,7 +94,8 @@ void with_row(const streams::Numbers& numbers, float* memory, Visit visit) {
 }
 
 void forward(const streams::Forward& call, RowRange rows, float* memory) {
-  with_row(call.numbers, memory, [&](auto element, auto row) { forward_rows<decltype(element)>(row, call, rows); });
+  with_row(call.numbers, memory,
+           [&](auto element, auto row) { forward_rows<decltype(element)>(row, call, rows); });
 }
 
 void backward(const streams::Backward& call, RowRange rows, const streams::Workspace& space, float* memory) {

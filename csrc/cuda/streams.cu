@@ -1,4 +1,6 @@
 // The op of ../streams/call.h. A block works on one row at a time, and takes its streams in turn.
+#include <cuda_runtime.h>
+
 #include "../streams/backward.h"
 #include "kernels.h"
 #include "launch.cuh"
@@ -38,7 +40,9 @@ struct Row {
   int64_t width;
   float* memory;
 
-  MEGADEEP_METHOD Held hold(int number) const { return {Layout::kHeld ? nullptr : memory + number * width, {}}; }
+  MEGADEEP_METHOD Held hold(int number) const {
+    return {Layout::kHeld ? nullptr : memory + number * width, {}};
+  }
 
   template <class Body>
   MEGADEEP_METHOD void each(Body body) const {
@@ -72,9 +76,9 @@ struct Row {
 };
 
 template <class Element, class Layout>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    mix_streams(const streams::Forward call, float* workspace) {
-  const int64_t width = call.numbers.width, held_floats = Layout::kHeld ? 0 : streams::Workspace::kHeldRows * width;
+__global__ void __launch_bounds__(kMaxThreads, 1) mix_streams(const streams::Forward call, float* workspace) {
+  const int64_t width = call.numbers.width,
+                held_floats = Layout::kHeld ? 0 : streams::Workspace::kHeldRows * width;
   const Row<Layout> row{width, workspace + blockIdx.x * held_floats};
   for_each_row(call.numbers.rows, [&](int64_t number) { streams::forward_row<Element>(row, call, number); });
 }
@@ -94,7 +98,8 @@ __global__ void __launch_bounds__(kWarp* kSummingWarps)
   int64_t start = 0, length = 0;
 #pragma unroll
   for (int kind = 0; kind < streams::kGradients; ++kind) {
-    if (kind == int(blockIdx.y)) total = call.totals[kind], start = space.starts[kind], length = space.lengths[kind];
+    if (kind == int(blockIdx.y))
+      total = call.totals[kind], start = space.starts[kind], length = space.lengths[kind];
   }
   if (total && int64_t{blockIdx.x} * kWarp < length)
     add_up_partials(workspace + start, blocks, space.size, length, true, total);
@@ -110,7 +115,8 @@ template <class Visit>
 void with_row(const streams::Numbers& numbers, bool aligned, Visit visit) {
   with_element_type(numbers.bfloat16, [&](auto element) {
     if (!aligned || numbers.width % kVectorLanes != 0) return visit(element, Layout<1, 0>{});
-    if (numbers.width > kMaxThreads * kVectorLanes * kHeldPacks) return visit(element, Layout<kVectorLanes, 0>{});
+    if (numbers.width > kMaxThreads * kVectorLanes * kHeldPacks)
+      return visit(element, Layout<kVectorLanes, 0>{});
     visit(element, Layout<kVectorLanes, kHeldPacks>{});
   });
 }
@@ -133,7 +139,8 @@ void Kernels::run(const streams::Forward& call, float* workspace, void* stream) 
   use_device(device_);
   const bool aligned =
       all_aligned({call.x, call.branch, call.write.saved, call.read.saved, call.out, call.mixed, call.copy});
-  const dim3 all_rows(std::min(rows, kMaxForwardBlocks)), resident(resident_blocks(rows, width, multiprocessors_));
+  const dim3 all_rows(std::min(rows, kMaxForwardBlocks)),
+      resident(resident_blocks(rows, width, multiprocessors_));
   const dim3 block(threads_for(width));
   with_row(call.numbers, aligned, [&](auto element, auto layout) {
     launch("launching the streams' forward", mix_streams<decltype(element), decltype(layout)>,

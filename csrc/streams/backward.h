@@ -1,5 +1,5 @@
-// The backward pass over a group of rows, for the CUDA kernel and for its C++ twin. forward.h describes a Row.
-// Here it also has tally(floats) and set_tally(floats, sum), for this worker's own Sum in memory.
+// The backward pass over a group of rows, for the CUDA kernel and for its C++ twin. forward.h describes a
+// Row. Here it also has tally(floats) and set_tally(floats, sum), for this worker's own Sum in memory.
 #pragma once
 
 #include "forward.h"
@@ -19,7 +19,8 @@ struct GroupSums {
     MEGADEEP_UNROLL
     for (int kind = 0; kind < kWrite; ++kind) {
       for (int64_t offset = 0; call.totals[kind] && offset < space.lengths[kind]; offset += numbers.width)
-        row.each([&](auto at) { Row::store(memory + space.starts[kind] + offset, at, typename Row::Values{}); });
+        row.each(
+            [&](auto at) { Row::store(memory + space.starts[kind] + offset, at, typename Row::Values{}); });
     }
     for (int64_t index = 0; index < 2 * numbers.streams; ++index)
       Row::set_tally(tally_of(kWrite, index), typename Row::Sum{});
@@ -38,7 +39,8 @@ struct GroupSums {
 
   MEGADEEP_METHOD void finish() const {
     for (int64_t stream = 0; stream < call.numbers.streams; ++stream) {
-      const Pair sums = Row::totals(Row::tally(tally_of(kWrite, stream)), Row::tally(tally_of(kRead, stream)));
+      const Pair sums =
+          Row::totals(Row::tally(tally_of(kWrite, stream)), Row::tally(tally_of(kRead, stream)));
       if (!Row::leads()) continue;
       memory[space.starts[kWrite] + stream] = sums.first;
       memory[space.starts[kRead] + stream] = sums.second;
@@ -65,12 +67,14 @@ struct Written {
 };
 
 MEGADEEP_INLINE Written written_by(const Half& write, int64_t stream, int64_t index) {
-  return {write.shares ? write.shares[stream] : 0.0f, write.weight ? write.stats[index] : RowStats{0.0f, 1.0f}};
+  return {write.shares ? write.shares[stream] : 0.0f,
+          write.weight ? write.stats[index] : RowStats{0.0f, 1.0f}};
 }
 
 // Puts the gradient of the streams' weighted sum into `grad`.
 template <class Element, class Row>
-MEGADEEP_INLINE void differentiate_read(const GroupSums<Row>& sums, int64_t number, typename Row::Held& grad) {
+MEGADEEP_INLINE void differentiate_read(const GroupSums<Row>& sums, int64_t number,
+                                        typename Row::Held& grad) {
   const Backward& call = sums.call;
   const Element* const upstream = static_cast<const Element*>(call.grad_mixed) + number * call.numbers.width;
   if (!call.read.weight) return sums.row.each([&](auto at) { grad.set(at, Row::load(upstream, at)); });
@@ -111,7 +115,8 @@ MEGADEEP_INLINE void backward_row(const GroupSums<Row>& sums, int64_t number) {
     const int64_t index = number * numbers.streams + stream;
     const int64_t offset = index * numbers.width, own = stream * numbers.width;
     const Written first = written_by(call.earlier[0], stream, index);
-    const Written second = written_by(call.earlier[1], stream, index), last = written_by(write, stream, index);
+    const Written second = written_by(call.earlier[1], stream, index),
+                  last = written_by(write, stream, index);
     const float taken = read.shares ? read.shares[stream] : 0.0f;
     typename Row::Sum sum{}, dot{}, of_taken{}, of_written{};
 
@@ -172,8 +177,8 @@ MEGADEEP_INLINE void backward_row(const GroupSums<Row>& sums, int64_t number) {
 
 // The rows from `first` up to `end`, `step` apart. Their sums are left in `memory`, which `space` lays out.
 template <class Element, class Row>
-MEGADEEP_INLINE void backward_group(const Row& row, const Backward& call, const Workspace& space, float* memory,
-                                    int64_t first, int64_t end, int64_t step) {
+MEGADEEP_INLINE void backward_group(const Row& row, const Backward& call, const Workspace& space,
+                                    float* memory, int64_t first, int64_t end, int64_t step) {
   const GroupSums<Row> sums{row, call, space, memory};
   sums.clear();
   for (int64_t number = first; number < end; number += step) backward_row<Element>(sums, number);

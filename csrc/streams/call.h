@@ -4,8 +4,8 @@
 //   write:  x[i] = N(alpha * x[i] + write[i] * drop(branch + branch_bias))   for each stream i
 //   read:   mixed = N(sum of read[i] * x[i])
 //
-// A half without a weight has no norm N. The streams are fp32, [rows][streams][width], and other rows have the
-// branch's dtype. megadeep/ops/streams/ has checked the buffers, which are aligned to their element only.
+// A half without a weight has no norm N. The streams are fp32, [rows][streams][width], and other rows have
+// the branch's dtype. megadeep/ops/streams/ has checked the buffers, which are aligned to their element only.
 #pragma once
 
 #include "../problem.h"
@@ -58,7 +58,8 @@ struct Backward {
 
 // The floats that one group of rows works in, by their offsets.
 struct Workspace {
-  static constexpr int kHeldRows = 4;  // These come first, for a row's workers that cannot keep it in registers.
+  static constexpr int kHeldRows =
+      4;  // These come first, for a row's workers that cannot keep it in registers.
 
   int64_t starts[kGradients], lengths[kGradients];  // of the group's sums of the parameters' gradients
   int64_t tallies, tally_floats;  // [2][streams][tally_floats]: each worker's part of the shares' gradients
@@ -66,7 +67,8 @@ struct Workspace {
 };
 
 static inline Workspace workspace_for(int64_t streams, int64_t width, int64_t tally_floats) {
-  Workspace space{{}, {streams * width, streams * width, width, width, width, streams, streams}, 0, tally_floats, 0};
+  Workspace space{
+      {}, {streams * width, streams * width, width, width, width, streams, streams}, 0, tally_floats, 0};
   auto take = [&space](int64_t floats) {
     const int64_t start = space.size;
     space.size += (floats + 15) / 16 * 16;

@@ -136,7 +136,7 @@ def check_streams(backend, seed):
     case = Case(backend, seed)
     pick, normal = case.pick, case.normal
     # A row of 3 may have almost no variance, and its norm then magnifies the rounding of what is saved.
-    width = 8200 if seed in (12, 13) else pick([3 if case.dtype == F32 else 17, 23, 32, 264, 1040])
+    width = 8200 if seed in (12, 13) else [3 if case.dtype == F32 else 17, 23, 32, 264, 1040][seed // 2 % 5]
     rows, streams = pick([1, 7, 150 if width < 100 else 14]) if width < 8000 else 2, pick([2, 3, 4])
     count, rms, rate, after = pick([2, 3]), pick([True, False]), pick([0, 0.25]), seed // 2 % 2 == 0
     settings, normed = StreamSettings(rms, 1.5 if after else 1.0, 1e-2, case.dtype), streams if after else 1

@@ -70,7 +70,7 @@ def server_with_bugs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     csrc = shutil.copytree(CSRC, folder / "csrc")
     for name, (file, text, replacement) in (BUGS | ELEMENTWISE_BUGS).items():
-        planted = f'(strcmp(getenv("BUG"), "{name}") == 0)'
+        planted = f'(__builtin_strcmp(getenv("BUG"), "{name}") == 0)'
         edit(csrc / "cuda" / file, text, replacement.replace("PLANTED", planted))
     # fp32 alone compiles in a fifth of the time.
     edit(
