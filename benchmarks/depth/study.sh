@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Trains the runs behind one table of docs/scaling.md, and draws them in OUT/STUDY.html.
+# Trains the runs behind one table of docs/scaling.md, streams.md or hops.md, and draws them in OUT/STUDY.html.
 #
 #   benchmarks/depth/study.sh STUDY [options of megadeep sweep, such as --jobs 4]
 #
-# TEXT is tinyshakespeare, and TOKENIZER is the BPE of the gcide study. The same command goes on after an
-# interruption. A run of 1,000 steps takes about 2.3 s a layer on one core.
+# TEXT is tinyshakespeare, and TOKENIZER is the BPE of the gcide and bpe studies. The same command goes on
+# after an interruption. A run of 1,000 steps takes about 2.3 s a layer on one core.
 set -euo pipefail
 
 here=$(dirname "$0") study=${1:-} options=("${@:2}") folders=()
@@ -33,7 +33,50 @@ recipe() {
         --vary "$depths" --vary "optimizer.lr=$3" "${@:4}"
 }
 
+# dictionary NAME [TOKENIZER]. Prepares all of dict-gcide, by default as characters, for the sweeps that follow.
+dictionary() {
+    [[ -e $OUT/gcide.txt ]] || python3 "$here/gcide.py" "$OUT/gcide.txt" --characters "$OUT/characters.json"
+    TEXT=$OUT/gcide-$1
+    [[ -e $TEXT.idx ]] || megadeep prepare "$OUT/gcide.txt" --out "$TEXT" --tokenizer "${2:-$OUT/characters.json}"
+    options+=("data.tokenizer=$TEXT.tokenizer.json")
+}
+
+shape=model.layers,model.hidden,model.heads,model.ffn_hidden,model.streams
+deep=16:48:2:40:2 wide=4:64:4:176:1
+
+# contest SHAPES RULE RATES SEEDS
+contest() {
+    sweep equal-size "$here/gcide.yaml" --vary "$shape=$1" --vary "model.residual=$2" \
+        --vary "optimizer.lr=$3" --seeds "$4"
+}
+
 case $study in
+    equal-size)
+        dictionary characters
+        contest "$deep,$wide,16:48:2:48:1,4:64:4:160:2,4:96:4:80:1" deepnorm 0.01 3
+        contest "$wide" pre-ln 0.02 3
+        contest "$deep,$wide" deepnorm 0.005,0.02 1
+        contest "$wide" deepnorm 0.007,0.014 1
+        contest "$wide" pre-ln 0.01,0.04 1
+        contest 2:96:6:208:1,3:80:5:176:1,4:80:5:96:1 deepnorm 0.01 1
+        ;;
+    equal-time)
+        dictionary characters
+        sweep equal-time "$here/gcide.yaml" --vary "$shape,train.steps=$deep:4000,$wide:8000" --seeds 3
+        ;;
+    bpe)
+        dictionary bpe "$TOKENIZER"
+        sweep bpe "$here/gcide-bpe.yaml" --vary "$shape=16:96:4:144:2,4:160:10:432:1"
+        ;;
+    hops)
+        TEXT=builtin:hops models=model.layers,model.hidden,model.residual=16:32:deepnorm,16:32:pre-ln,4:64:deepnorm
+        sweep hops tiny-hops --vary "$models" --vary optimizer.lr=0.01 --seeds 3
+        sweep hops tiny-hops --vary "$models" --vary optimizer.lr=0.005,0.02
+        ;;
+    deepest)
+        sweep deepest "$here/muon.yaml" "$output" train.precision=bf16 \
+            --vary model.layers=256,1024 --vary model.streams,train.steps=4:1000,1:2000
+        ;;
     depths)
         recipe deepnorm,muon 4,16,64 0.01 --seeds 3
         recipe deepnorm,muon,swiglu 4,16,64 0.01 --seeds 3
@@ -117,7 +160,8 @@ case $study in
         sweep nanogpt nanogpt-cpu monitor.on_spike=ignore
         ;;
     *)
-        echo "usage: $0 depths|rates|margin|widths|defaults|schedules|compute|gcide|nanogpt [OPTION ...]" >&2
+        echo "usage: $0 STUDY [OPTION ...]; the studies are equal-size, equal-time, bpe, hops, deepest, depths," \
+            "rates, margin, widths, defaults, schedules, compute, gcide and nanogpt" >&2
         exit 2
         ;;
 esac
