@@ -10,9 +10,9 @@ data:
   train: builtin:hops
   seq_len: 64
 train:
-  steps: 5000
+  steps: 7000
   global_batch: 8
   micro_batch: 8
-  eval_every: 500
+  eval_every: 1000
 optimizer:
   lr: 1.0e-2
