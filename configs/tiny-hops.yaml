@@ -10,9 +10,10 @@ data:
   train: builtin:hops
   seq_len: 64
 train:
-  steps: 7000
-  global_batch: 8
-  micro_batch: 8
+  steps: 5000
+  global_batch: 16  # With 8, some seeds never learn the eighth hop.
+  micro_batch: 16
+  precision: bf16  # On a CPU with bf16 instructions, it halves the time.
   eval_every: 1000
 optimizer:
   lr: 1.0e-2

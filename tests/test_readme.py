@@ -43,6 +43,4 @@ def test_the_readmes_commands(tmp_path):
     deep, wide = (
         lines(runs / name / "metrics.jsonl")[-1]["wrong/hops-8"] for name in ("tiny-hops", "wide-hops")
     )
-    assert (
-        deep < 0.15 < 0.5 < wide
-    )  # One seed, whose rounding differs between processors; docs/hops.md has three.
+    assert deep < 0.05 and wide > 0.5

@@ -55,10 +55,11 @@ case $study in
         dictionary characters
         contest "$deep,$wide,16:48:2:48:1,4:64:4:160:2,4:96:4:80:1" deepnorm 0.01 3
         contest "$wide" pre-ln 0.02 3
-        contest "$deep,$wide" deepnorm 0.005,0.02 1
-        contest "$wide" deepnorm 0.007,0.014 1
+        contest "$deep" deepnorm 0.02 3
+        contest "$deep" deepnorm 0.005,0.04 1
+        contest "$wide" deepnorm 0.005,0.007,0.014,0.02 1
         contest "$wide" pre-ln 0.01,0.04 1
-        contest 2:96:6:208:1,3:80:5:176:1,4:80:5:96:1 deepnorm 0.01 1
+        contest 3:80:5:176:1,4:80:5:96:1 deepnorm 0.01 1
         ;;
     equal-time)
         dictionary characters
@@ -71,7 +72,9 @@ case $study in
     hops)
         TEXT=builtin:hops models=model.layers,model.hidden,model.residual=16:32:deepnorm,16:32:pre-ln,4:64:deepnorm
         sweep hops tiny-hops --vary "$models" --vary optimizer.lr=0.01 --seeds 3
-        sweep hops tiny-hops --vary "$models" --vary optimizer.lr=0.005,0.02
+        half=(train.global_batch=8 train.micro_batch=8 train.precision=fp32 --vary "$models")
+        sweep hops,half tiny-hops "${half[@]}" --vary optimizer.lr=0.005,0.01 --seeds 3
+        sweep hops,half tiny-hops "${half[@]}" --vary optimizer.lr=0.02
         ;;
     deepest)
         sweep deepest "$here/muon.yaml" "$output" train.precision=bf16 \

@@ -86,7 +86,8 @@ def shrunk(name):
 
 
 SHIPPED = {"tiny-skip": "Megadeep", "tiny-encoder": "Megadeep", "tiny-encoder-decoder": "Megadeep"}
-SHIPPED |= {"deep-7b": "Megadeep", "tiny": "MiniMax", "deep-1b-muon": "MiniMax", "deep-7b-muon": "MiniMax"}
+SHIPPED |= {"deep-7b": "Megadeep"}
+SHIPPED |= dict.fromkeys(("tiny", "tiny-hops", "deep-1b-muon", "deep-7b-muon"), "MiniMax")
 CASES |= {
     f"{SHIPPED.get(name, 'stock')}, {name}": shrunk(name)
     for name in shipped_configs()
