@@ -11,7 +11,7 @@ data:
   seq_len: 64
 train:
   steps: 5000
-  global_batch: 16  # With 8, some seeds never learn the eighth hop.
+  global_batch: 16  # With 8, some seeds do not learn the eighth hop in time.
   micro_batch: 16
   precision: bf16  # On a CPU with bf16 instructions, it halves the time.
   eval_every: 1000
