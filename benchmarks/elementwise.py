@@ -131,7 +131,11 @@ def contenders(kernel: str, arguments: argparse.Namespace) -> dict[str, Step]:
 
 
 def checked_seconds(kernel: str, arguments: argparse.Namespace) -> dict[str, float]:
-    steps = contenders(kernel, arguments)
+    return seconds_if_equal(kernel, contenders(kernel, arguments), arguments)
+
+
+def seconds_if_equal(kernel: str, steps: dict[str, Step], arguments: argparse.Namespace) -> dict[str, float]:
+    """Times the contenders, once the results of the first have matched those of all others."""
     results = ({f"result {place}": x.detach() for place, x in enumerate(step())} for step in steps.values())
     fused = next(results)
     for name, expected in zip(list(steps)[1:], results, strict=True):

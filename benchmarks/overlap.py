@@ -10,7 +10,6 @@ peer's transfers are a third of its step. Times are medians, with the quartiles 
 import argparse
 import json
 import os
-import signal
 import statistics
 import subprocess
 import tempfile
@@ -111,8 +110,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed in each round")
     args = parser.parse_args()
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # Unwinding ends the contenders, which never finish.
-        signal.signal(stop, signal.default_int_handler)
     overrides = [f"train.precision={args.precision}", *args.overrides]
     with tempfile.TemporaryDirectory() as folder, two_hosts():
         contenders = [

@@ -4,7 +4,6 @@ python -m benchmarks.schedules [--rounds N] [--steps N] [key=value ...]
 """
 
 import argparse
-import signal
 import tempfile
 from pathlib import Path
 
@@ -44,8 +43,6 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed in each round")
     parser.add_argument("changes", nargs="*", metavar="key=value", help="settings for all runs")
     arguments = parser.parse_args()
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # Unwinding ends the runs, which never finish.
-        signal.signal(stop, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as root:
         runs = [contender(name, Path(root, str(n)), arguments.changes) for n, name in enumerate(SCHEDULES)]
         take_turns(runs, arguments.rounds, arguments.steps)

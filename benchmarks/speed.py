@@ -8,7 +8,6 @@ Times are medians, with the quartiles in brackets.
 """
 
 import argparse
-import signal
 import sys
 import tempfile
 from itertools import product
@@ -94,8 +93,6 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="timed in each round")
     parser.add_argument("--baseline", type=Path, help="a checkout with its extension built in place")
     args = parser.parse_args()
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # Unwinding ends the contenders, which never finish.
-        signal.signal(stop, signal.default_int_handler)
     routes = backend_for(torch.empty(0, device=DEVICE).device, ops.backend(DEVICE)).describe_gemms(
         torch.bfloat16
     )

@@ -7,7 +7,6 @@ The op is timed as a layer calls it, forward and backward, in bf16. Results are 
 
 import argparse
 import json
-import signal
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -16,15 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.elementwise import Step
-from benchmarks.fused_op import format_speedups, median_seconds, speedups
+from benchmarks.elementwise import Step, seconds_if_equal
+from benchmarks.fused_op import format_speedups, speedups
 from benchmarks.peers.shape import SHAPES
 from benchmarks.speed import ours, settings_of
 from benchmarks.turns import take_turns
 from megadeep import ops
 from megadeep.ops.backends import Backend, backend_for
 from megadeep.ops.native import with_index
-from megadeep.ops.self_check.comparing import first_difference
 from megadeep.ops.streams.formulas import Mixing, StreamSettings, Write
 
 STREAMS, SETTINGS = 4, StreamSettings(rms=True, alpha=2.0, eps=1e-5, dtype=torch.bfloat16)
@@ -77,12 +75,7 @@ def op_seconds(width: int, arguments: argparse.Namespace) -> dict[str, float]:
     steps = {"fused": build(native, compiled=False), "torch": build(plain, compiled=False)}
     if not arguments.no_compile:
         steps["compile"] = build(plain, compiled=True)
-    results = ({f"result {place}": x.detach() for place, x in enumerate(step())} for step in steps.values())
-    fused = next(results)
-    for name, expected in zip(list(steps)[1:], results, strict=True):
-        if mismatch := first_difference(fused, expected, torch.bfloat16):
-            raise SystemExit(f"the fused op differs from {name}: {mismatch}; nothing was timed")
-    return median_seconds(dict(steps), arguments.samples, arguments.device)
+    return seconds_if_equal("the fused op", steps, arguments)
 
 
 def step_seconds(shape: str, arguments: argparse.Namespace) -> dict[int, float]:
@@ -103,8 +96,6 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # Unwinding ends the training runs, which never finish.
-        signal.signal(stop, signal.default_int_handler)
     device = arguments.device = with_index(arguments.device)
     status = ops.check_kernels(device, 64, torch.bfloat16, "native", streams=STREAMS)
     if status.backend != "native":

@@ -67,6 +67,8 @@ class Contender:
 
 @contextmanager
 def warmed_up(contenders: Sequence[Contender]) -> Iterator[None]:
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # Unwinding ends the contenders, which never finish.
+        signal.signal(stop, signal.default_int_handler)
     try:
         for contender in contenders:
             contender.start()

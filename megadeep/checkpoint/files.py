@@ -9,6 +9,7 @@ from pathlib import Path
 
 import xxhash
 
+from megadeep.checkpoint.url import read_or_empty
 from megadeep.errors import RunError
 
 BLOCK_BYTES = 1 << 20
@@ -46,6 +47,17 @@ def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> tuple[int
         file.flush()
         os.fsync(file.fileno())
     return size, [*checksums, block.hexdigest()] if size % BLOCK_BYTES else checksums
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Replaces a file atomically, unless it already has this content."""
+    scratch = path.with_name(f".{path.name}.incomplete")
+    with named_failure("write", path):
+        if read_or_empty(path.parent, path.name) != content:
+            scratch.unlink(missing_ok=True)
+            write_durably(scratch, [content])
+            scratch.rename(path)
+            flush_folder(path.parent)
 
 
 def flush_folder(path: Path) -> None:

@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> None:
     print_rows(
         {
             "imported": f"{args.source} to {out}",
-            "model": f"{model.residual} {model.arch}, {model.layers:,} layers × {model.describe_width()}, "
+            "model": f"{model.residual} {model.arch}, {model.layers:,} layers × {model.hidden:,}"
+            f"{model.describe_streams()}, "
             f"{saved.parameters:,} parameters, data.seq_len={saved.spec.seq_len}",
             "tokenizer": f"{saved.vocabulary.size:,} ids{template}",
             "train it": f"megadeep train {shlex.quote(str(out / 'config.yaml'))} data.train=PATH",

@@ -206,8 +206,9 @@ class ModelConfig(Section):
         """The width of all residual streams together, which the embeddings and the head have too."""
         return self.streams * self.hidden
 
-    def describe_width(self) -> str:
-        return f"{self.hidden}" + f" in {self.streams} streams" * (self.streams > 1)
+    def describe_streams(self) -> str:
+        """The words that follow the hidden size in a model's description."""
+        return f" in {self.streams} streams" * (self.streams > 1)
 
     def feeds_decoder(self, depth: Depth) -> bool:
         """Whether cross-attention reads this stack's output. Otherwise the head does."""

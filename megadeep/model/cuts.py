@@ -37,6 +37,18 @@ def frozen_flops(tensors: Iterable[TensorSpec]) -> int:
     return 2 * sum(tensor.numel for tensor in tensors if tensor.kind == "matrix" and not tensor.trains)
 
 
+def frozen_stack_flops(spec: ModelSpec, depth: Depth) -> int:
+    """`frozen_flops` of a stack's layers. Only a model that may have frozen tensors is gone through."""
+    layers = range(depth.layers) if spec.freeze or spec.config.own_classes else ()
+    return sum(frozen_flops(spec.layer_tensors(depth, number)) for number in layers)
+
+
+def token_flops(spec: ModelSpec) -> int:
+    """Returns the forward and backward FLOPs for each token of a full sequence, without recomputation."""
+    frozen = sum(frozen_stack_flops(spec, depth) for depth in spec.config.stacks)
+    return 3 * model_flops(spec) - frozen - frozen_flops([spec.head or spec.token_table])
+
+
 def streams_crossing(spec: ModelSpec, plan: StagePlan) -> tuple[int, int]:
     """How many values of the hidden dimension enter a stage for each token, and how many leave it.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megadeep.model.cuts import frozen_flops, head_flops, model_flops
+from megadeep.model.cuts import frozen_flops, frozen_stack_flops, head_flops, model_flops
 from megadeep.model.documents import document_numbers
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch
@@ -17,9 +17,7 @@ class TrainingFlops:
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
         self._head = 3 * head_flops(spec) - frozen_flops([spec.head or spec.token_table])
-        self._frozen = dict.fromkeys(spec.config.stacks, 0)
-        for depth in spec.config.stacks if spec.freeze or spec.config.own_classes else ():
-            self._frozen[depth] = sum(frozen_flops(spec.layer_tensors(depth, n)) for n in range(depth.layers))
+        self._frozen = {depth: frozen_stack_flops(spec, depth) for depth in spec.config.stacks}
 
     def of(self, batches: Sequence[MicroBatch]) -> int:
         spec, config = self.spec, self.spec.config

@@ -9,7 +9,7 @@ import numpy as np
 _TOKENS_FOR_ENTROPY = 1 << 18
 _STRETCH_STEPS = 50
 _FLAT = 0.02  # relative change from one stretch to the next
-_NEAR = 0.04  # relative distance from the entropy
+NEAR_ENTROPY = 0.04  # relative distance from the entropy
 
 
 def unigram_entropy(tokens: np.ndarray) -> float:
@@ -45,7 +45,7 @@ class PlateauWatch:
         mean, previous = statistics.fmean(self.losses), self.previous
         self.losses, self.previous = [], mean
         flat = previous is not None and abs(mean - previous) < _FLAT * mean
-        if self.warned or not flat or abs(mean - entropy()) > _NEAR * mean:
+        if self.warned or not flat or abs(mean - entropy()) > NEAR_ENTROPY * mean:
             return None
         self.warned = True
         return entropy()

@@ -14,7 +14,7 @@ import numpy as np
 
 from megadeep.config.model import ModelConfig
 from megadeep.errors import UserError
-from megadeep.model.token_flops import token_flops
+from megadeep.model.cuts import token_flops
 from megadeep.report.logs import Record, RunLogs, is_number, read_run
 from megadeep.report.settings import Settings, Stretch, dotted, read_settings, section, stretches
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megadeep.checkpoint.url import Location
+from megadeep.monitor.plateau import NEAR_ENTROPY
 from megadeep.report.cost import Cost, cost_of
 from megadeep.report.failures import cause_in_message, cause_in_output
 from megadeep.report.folders import SWEEP_LOG, named_runs
@@ -21,7 +22,6 @@ State = Literal["finished", "stopped", "unfinished", "not started", "collapsed",
 LOST = ("collapsed", "diverged", "failed")
 COUNTERS = ("tokens", "tokens_read", "first_sample", "step_seconds", "data_seconds")
 BUILT_IN = ("loss", "valid_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory")
-_NEAR_ENTROPY = 0.04  # as in the warning that the loss is stuck
 _MOST_AVERAGED = 100  # steps
 
 
@@ -104,7 +104,7 @@ def _state(logs: RunLogs) -> tuple[State, str | None]:
     # A model can leave the plateau again, so the warning alone does not condemn it.
     for plateau in logs.events_of("plateau")[-1:]:
         entropy = plateau.get("unigram_entropy", "")
-        if loss is not None and is_number(entropy) and loss * (1 + _NEAR_ENTROPY) >= entropy:
+        if loss is not None and is_number(entropy) and loss * (1 + NEAR_ENTROPY) >= entropy:
             return "collapsed", f"the loss is stuck at the data's unigram entropy, {entropy:.2f}"
     if last["event"] == "end":
         return "finished", None

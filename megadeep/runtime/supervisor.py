@@ -25,13 +25,11 @@ def supervise(
     arguments: Sequence[str], ranks: int, device: str, stop: StopRequest, module: str = "megadeep"
 ) -> int:
     """Runs `python -m MODULE ARGUMENTS` on local ranks, and returns the job's exit status."""
-    environment = os.environ | {SUPERVISOR_VARIABLE: str(os.getpid())}
+    environment = module_environment() | {SUPERVISOR_VARIABLE: str(os.getpid())}
     gpus = [] if device == "cpu" else visible_gpus()
     if gpus and len(gpus) < ranks:
         raise UserError(f"the layout needs {ranks} GPUs, but {len(gpus)} are visible; or set run.device=cpu")
     environment["DS_ACCELERATOR"] = "cuda" if gpus else "cpu"
-    if os.getcwd() not in sys.path:  # `python -m` would let the user's own tokenize.py shadow Python's.
-        environment["PYTHONSAFEPATH"] = "1"
     slots = base64.urlsafe_b64encode(json.dumps({"localhost": gpus[:ranks] or [*range(ranks)]}).encode())
     with reserved_port() as port:
         # Only the per-node launcher: the `deepspeed` command would replace the devices and read a hostfile.
@@ -41,6 +39,11 @@ def supervise(
             *("--module", module, *arguments),
         ]
         return _run_launcher(command, environment, ranks, stop)
+
+
+def module_environment() -> dict[str, str]:
+    """The environment for a `python -m` child, which must not let a user's tokenize.py shadow Python's."""
+    return os.environ | ({} if os.getcwd() in sys.path else {"PYTHONSAFEPATH": "1"})
 
 
 def _run_launcher(command: list[str], environment: dict[str, str], ranks: int, stop: StopRequest) -> int:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from megadeep.checkpoint.files import named_failure, write_durably
+from megadeep.checkpoint.files import named_failure, replace_file
 from megadeep.checkpoint.store import Store
 from megadeep.checkpoint.url import read_or_empty
 from megadeep.config.execution import is_execution_setting
@@ -88,8 +88,8 @@ def prepare(run: Run) -> list[str]:
 
     The caller holds the run's claim.
     """
-    _replace(run.folder / SWEEP_SETTINGS, json.dumps(_experiment(run), indent=2) + "\n")
-    _replace(run.folder / _CONFIG, run.config_text())
+    replace_file(run.folder / SWEEP_SETTINGS, json.dumps(_experiment(run), indent=2).encode() + b"\n")
+    replace_file(run.folder / _CONFIG, run.config_text().encode())
     return [str(run.folder / _CONFIG), *run.overrides]
 
 
@@ -155,11 +155,3 @@ def _tail(path: Path) -> bytes:
         file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
         return file.read()
     return b""
-
-
-def _replace(path: Path, text: str) -> None:
-    scratch = path.with_name(f".{path.name}.incomplete")
-    with named_failure("write", path):
-        scratch.unlink(missing_ok=True)
-        write_durably(scratch, [text.encode()])
-        scratch.rename(path)

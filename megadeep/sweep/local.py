@@ -14,7 +14,7 @@ from megadeep.checkpoint.files import named_failure
 from megadeep.errors import UserError
 from megadeep.report.folders import SWEEP_LOG
 from megadeep.runtime.stopping import StopRequest
-from megadeep.runtime.supervisor import visible_gpus
+from megadeep.runtime.supervisor import module_environment, visible_gpus
 from megadeep.sweep import folder
 from megadeep.sweep.folder import Status
 from megadeep.sweep.grid import Run
@@ -105,11 +105,9 @@ def train_all(
 def _start(run: Run, slot: Slot, claim: BinaryIO) -> Training:
     """Starts the run's process. It inherits the claim, which therefore lasts exactly as long as it does."""
     arguments = folder.prepare(run)
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    environment = module_environment() | {"PYTHONUNBUFFERED": "1"}
     if slot.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus)
-    if os.getcwd() not in sys.path:  # `python -m` would let the user's own tokenize.py shadow Python's.
-        environment["PYTHONSAFEPATH"] = "1"
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
     def confine() -> None:

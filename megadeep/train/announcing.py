@@ -8,9 +8,8 @@ from typing import Any
 from megadeep.checkpoint.url import StoreError, Url, read_or_empty
 from megadeep.config.loading import value_at
 from megadeep.errors import MirrorUnavailable, ReportedError
-from megadeep.model.cuts import StagePlan
+from megadeep.model.cuts import StagePlan, token_flops
 from megadeep.model.spec import ModelSpec
-from megadeep.model.token_flops import token_flops
 from megadeep.optim.rates import role_table
 from megadeep.runtime.device import GpuMemory, fullest_gpu
 from megadeep.runtime.session import Session
@@ -132,7 +131,7 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
     depth = "+".join(str(stack.layers) for stack in model.stacks)
     if count := len(phase.plan.config.phases):
         say(f"phase {steps.number + 1} of {count + 1}: steps {steps.start + 1:,} to {steps.stop:,}")
-    width = model.describe_width()
+    width = f"{model.hidden}{model.describe_streams()}"
     say(f"model: {model.residual} {model.arch}, {depth} layers × {width}, {parameters:,} parameters")
     derived = sorted(phase.plan.config.provenance.derived)
     if derived and not steps.number:

@@ -13,7 +13,6 @@ from torch.profiler import record_function
 from megadeep.config.programme import PhasePlan
 from megadeep.config.whole import Config
 from megadeep.data.user_dataset import Dataset
-from megadeep.engine.hop_errors import HopErrors, describe_errors
 from megadeep.garbage import sparing_older_objects
 from megadeep.model.own.loss_class import LossClass, try_loss
 from megadeep.monitor.time_shares import DATA_WAIT
@@ -23,7 +22,7 @@ from megadeep.runtime.session import Session
 from megadeep.runtime.step_agreement import StepAgreement
 from megadeep.runtime.stopping import StopRequest
 from megadeep.train import announcing
-from megadeep.train.batches import Feed, OnFailure
+from megadeep.train.batches import Feed
 from megadeep.train.benchmarks import Benchmarks
 from megadeep.train.callback import Callback, Metrics, States
 from megadeep.train.checkpoints import CheckpointManager
@@ -243,8 +242,6 @@ class Loop:
             self._agree()
         if job.session.world.leads:
             self.log.add(ours, metrics, job.view.result)
-            if errors := describe_errors(validated):
-                job.folder.backlog.add(job.session.console.say, f"step {step}: share wrong: {errors}")
             job.folder.backlog.add(job.folder.look)  # What it finds counts after the next step.
         job.hooks.notify_ours("on_step", metrics)
         self.save_due |= job.checkpoints.is_due(state, self.seconds)
@@ -255,22 +252,10 @@ class Loop:
         if len(phase.data.valid):
             try:
                 with job.failure.reading() as failed:
-                    if phase.data.valid.are_hops:
-                        losses = self._validate_hops(failed)
-                    else:
-                        losses = validation_losses(phase, job.session.progressed, failed)
+                    losses = validation_losses(phase, job.session, failed)
             except CutShort:
                 return {}
         return losses | job.benchmarks.accuracies(phase)
-
-    def _validate_hops(self, failed: OnFailure) -> Metrics:
-        """Returns `valid_loss` and each `wrong/hops-K`, from one pass over the samples."""
-        phase, session, errors = self.phase, self.job.session, HopErrors(self.phase.engine.stage)
-        session.progressed()
-        loss, tokens = phase.engine.summed_loss(
-            *phase.batches.validation(phase.data.valid, failed), errors.add
-        )
-        return {"valid_loss": loss / tokens} | errors.shares(session.world)
 
     def _agree(self, readings: Readings = _NO_READINGS) -> tuple[Readings, int]:
         """Shares the ranks' requests (stop, save, roll back) and peak memory, in one small collective."""

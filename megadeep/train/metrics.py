@@ -1,17 +1,19 @@
 """A step's line of metrics.jsonl: what goes into it, and its way to the disk and the screen."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from megadeep.checkpoint.manifest import Progress
 from megadeep.config.whole import Config
 from megadeep.data.sampling.samples import ValidationSamples
+from megadeep.engine.evaluation import Observer
+from megadeep.engine.hop_errors import HopErrors, describe_errors
 from megadeep.engine.results import StepResult
 from megadeep.optim.lr_schedule import learning_rate, learning_rate_by_tokens
 from megadeep.runtime.compute import Compute
 from megadeep.runtime.console import Console
 from megadeep.runtime.device import peak_flops
+from megadeep.runtime.session import Session
 from megadeep.train.batches import OnFailure
 from megadeep.train.callback import Metrics
 from megadeep.train.phase import Phase
@@ -54,6 +56,8 @@ class StepLog:
             named = (key.partition("/")[2] for key in metrics if key.startswith("valid_loss/"))
             parts = ", ".join(f"{name} {metrics[f'valid_loss/{name}']:.4f}" for name in named)
             console.say(f"step {step}: validation loss {metrics['valid_loss']:.4f}{parts and f' ({parts})'}")
+        if errors := describe_errors(metrics):
+            console.say(f"step {step}: share wrong: {errors}")
         for key in (key for key in metrics if key.startswith("benchmark/")):
             console.say(f"step {step}: benchmark {key.partition('/')[2]}: {metrics[key]:.1%} right")
         if result.fault is not None:
@@ -79,23 +83,25 @@ def next_step(config: Config, before: Progress, first_sample: int) -> tuple[Prog
     return before.model_copy(update=counts), lr
 
 
-def validation_losses(phase: Phase, progressed: Callable[[], None], failed: OnFailure) -> Metrics:
-    """`valid_loss`, and `valid_loss/NAME` for each named part. It is collective."""
+def validation_losses(phase: Phase, session: Session, failed: OnFailure) -> Metrics:
+    """`valid_loss`, `valid_loss/NAME` for each named part, and any `wrong/hops-K`. It is collective."""
 
-    def summed(samples: ValidationSamples) -> tuple[float, int]:
-        progressed()
-        return phase.engine.summed_loss(*phase.batches.validation(samples, failed))
+    def summed(samples: ValidationSamples, observe: Observer | None = None) -> tuple[float, int]:
+        session.progressed()
+        return phase.engine.summed_loss(*phase.batches.validation(samples, failed), observe)
 
     valid, parts = phase.data.valid, phase.data.valid_by_name
+    errors = HopErrors(phase.engine.stage) if valid.are_hops else None  # That task has no named parts.
     sums = {f"valid_loss/{name}": summed(part) for name, part in parts.items()}
     if valid.is_capped or sum(map(len, parts.values())) != len(valid):
-        whole = summed(valid)
+        whole = summed(valid, errors.add if errors else None)
     else:  # The parts have read the same sequences.
         whole = sum(loss for loss, _ in sums.values()), sum(tokens for _, tokens in sums.values())
-    return {
+    losses = {
         key: loss / count if count else math.nan
         for key, (loss, count) in ({"valid_loss": whole} | sums).items()
     }
+    return losses | (errors.shares(session.world) if errors else {})
 
 
 def step_metrics(

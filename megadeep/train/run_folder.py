@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from megadeep.checkpoint.files import flush_folder, named_failure, write_durably
+from megadeep.checkpoint.files import named_failure, replace_file
 from megadeep.checkpoint.identity import RUN_FILE, Identity
 from megadeep.checkpoint.run_config import HEADER, config_text
 from megadeep.checkpoint.store import Store
@@ -217,33 +217,23 @@ class RunFolder:
         return True
 
     def write_identity(self, identity: Identity) -> None:
-        self._replace(RUN_FILE, identity.model_dump_json(indent=2).encode() + b"\n")
+        replace_file(self.path / RUN_FILE, identity.model_dump_json(indent=2).encode() + b"\n")
 
     def write_config(self, config: Config) -> None:
         path = self.path / "config.yaml"
         with named_failure("write", path):
             if path.exists() and not path.read_bytes().startswith(HEADER.rstrip().encode()):
                 path.rename(self.path / f"config.{time.strftime('%Y%m%d-%H%M%S')}.yaml")  # The user's own.
-        self._replace(path.name, config_text(config).encode())
+        replace_file(path, config_text(config).encode())
 
     def take_logs(self, read: Callable[[str], bytes]) -> None:
         """Restores missing log lines from the mirror's copy. `read` returns a file of that copy by name."""
         metrics, events = read(self.metrics.path.name), read(self.events.path.name).splitlines(keepends=True)
         own = read_or_empty(self.path, self.events.path.name).splitlines(keepends=True)
         whole_lines = dict.fromkeys(line for line in (*events, *own) if line.endswith(b"\n"))
-        self._replace(self.events.path.name, b"".join(whole_lines))
+        replace_file(self.events.path, b"".join(whole_lines))
         if len(metrics) > len(read_or_empty(self.path, self.metrics.path.name)):
-            self._replace(self.metrics.path.name, metrics)
-
-    def _replace(self, name: str, content: bytes) -> None:
-        """Replaces a file atomically, unless it already has this content."""
-        path, scratch = self.path / name, self.path / f".{name}.incomplete"
-        with named_failure("write", path):
-            if read_or_empty(self.path, name) != content:
-                scratch.unlink(missing_ok=True)
-                write_durably(scratch, [content])
-                scratch.rename(path)
-                flush_folder(self.path)
+            replace_file(self.metrics.path, metrics)
 
     def rewind(self, step: int) -> int:
         """Drop the logged steps that will be trained again, and say how many."""
