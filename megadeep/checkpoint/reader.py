@@ -125,7 +125,8 @@ class Checkpoint:
         spec = self.manifest.spec
         if not (classes := spec.config.own_classes):
             return
-        tensors = [shard.tensor for shard in shards if shard.tensor.layer is not None]
+        # Routed experts are built in, and a rank may hold only some.
+        tensors = [s.tensor for s in shards if s.tensor.layer is not None and s.tensor.expert is None]
         now, layers = (
             {each.name: each.shape for each in tensors},
             {(each.stack, each.layer) for each in tensors},
@@ -136,6 +137,7 @@ class Checkpoint:
             for number in range(depth.layers)
             if (depth.stack, number) in layers
             for each in spec.layer_tensors(depth, number)
+            if each.expert is None
         }
         for name in sorted(now.keys() | was.keys()):
             if now.get(name) != was.get(name):

@@ -32,4 +32,8 @@ def show(checkpoint: "Checkpoint", as_json: bool) -> None:
 
 def _row(rate: dict[str, Any]) -> list[str]:
     figures = ("-" if rate[key] is None else f"{rate[key]:.3g}" for key in ("lr", "eps", "weight_decay"))
-    return [printable(rate["name"]), printable(rate["optimizer"] or "frozen"), *figures]
+    return [
+        printable(rate["name"]),
+        printable(rate["optimizer"] or ("frozen" if rate["frozen"] else "-")),
+        *figures,
+    ]

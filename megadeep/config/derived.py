@@ -67,7 +67,7 @@ def global_batch(model: ModelConfig, length: int) -> int:
 
 def micro_batch(model: ModelConfig, parallel: ParallelConfig, length: int, batch: int) -> int:
     """The largest power of two that divides a data rank's share of the batch, and is likely to fit a GPU."""
-    share = max(1, batch // (parallel.data or 1))
+    share = max(1, batch // (parallel.data or parallel.expert))
     passes = max(_LEAST_MICRO_BATCHES, parallel.pipeline_schedule.least_micro_batches)
     fitting = _VALUES_IN_A_PASS // (length * model.hidden * (model.layers + model.encoder_layers))
     most = max(1, min(fitting, share // passes))

@@ -1,6 +1,7 @@
 """Refuses a setting that would have no effect, given the other settings."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
@@ -13,6 +14,8 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
     ),
     "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
     "model.ffn_ratio": ("model.ffn_hidden=null", lambda c: c.model.ffn_hidden is None),
+    "model.experts.balance_rate": ("model.experts.balance=bias", lambda c: _balance(c) == "bias"),
+    "model.experts.balance_weight": ("model.experts.balance=sequence", lambda c: _balance(c) == "sequence"),
     "model.options": ("a class of your own that reads it", lambda c: bool(c.own_code)),
     "data.mask_rate": ("model.arch=encoder", lambda c: c.model.arch == "encoder"),
     "data.pair_keys": ("model.arch=encoder-decoder", lambda c: c.model.arch == "encoder-decoder"),
@@ -37,6 +40,10 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
 }
 
 
+def _balance(config: Config) -> str | None:
+    return config.model.experts.balance if config.model.experts else None
+
+
 def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:
     """Raises `UserError` if `key`, as the first of `phases` sets it, has no effect in any of them.
 
@@ -45,8 +52,8 @@ def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:
     key = "".join(key.partition(".options")[:2])
     if key not in _NEEDS:
         return
-    (name, _, field), (needed, acts) = key.partition("."), _NEEDS[key]
-    section = getattr(phases[0], name)
+    (name, _, field), (needed, acts) = key.rpartition("."), _NEEDS[key]
+    section = attrgetter(name)(phases[0])
     value = getattr(section, field)
     if value and value != type(section).model_fields[field].default and not any(map(acts, phases)):
         raise UserError(f"{key} would have no effect: it needs {needed}")

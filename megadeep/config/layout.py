@@ -10,13 +10,17 @@ from typing import Literal, get_args
 from megadeep.errors import UserError
 
 # From the outermost to the innermost. Tensor ranks are neighbours, so their traffic stays inside a node.
-Axis = Literal["pipeline", "data", "tensor"]
-AXES: tuple[Axis, ...] = get_args(Axis)
+WholeAxis = Literal["pipeline", "data", "tensor"]
+AXES: tuple[WholeAxis, ...] = get_args(WholeAxis)
+# For a mixture's experts, the data axis is two: ranks with the same experts, and neighbours with others.
+Axis = Literal[WholeAxis, "expert_data", "expert"]
+_NESTING: tuple[Axis, ...] = ("pipeline", "data", "expert_data", "expert", "tensor")
 
 # Code names the axes by their job, so that a new axis only has to join the right lists here.
 BATCH: tuple[Axis, ...] = ("data",)  # Ranks along these read different sequences.
 REPLICAS: tuple[Axis, ...] = ("data",)  # They hold the same weights, and divide the optimizer's state.
 STAGE: tuple[Axis, ...] = (*REPLICAS, "tensor")  # They hold the same layers.
+EXPERT_REPLICAS: tuple[Axis, ...] = ("expert_data",)  # The same as `REPLICAS`, for the routed experts.
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class Layout:
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
+    expert: int = 1  # It divides `data`, and adds no ranks.
+
+    @property
+    def expert_data(self) -> int:
+        return self.data // self.expert
 
     @property
     def ranks(self) -> int:
@@ -36,6 +45,11 @@ class Layout:
         """Each axis's size by its name, which is also its key in the `parallel` section."""
         return dict(vars(self))
 
+    @property
+    def record(self) -> dict[str, int]:
+        """The `degrees` for logs and checkpoints, which name the expert axis only where there is one."""
+        return {axis: size for axis, size in self.degrees.items() if axis in AXES or size > 1}
+
     def size(self, *axes: Axis) -> int:
         """The number of ranks in a group that spans these axes."""
         return math.prod(getattr(self, axis) for axis in axes)
@@ -43,7 +57,7 @@ class Layout:
     def index(self, rank: int, *axes: Axis) -> int:
         """A rank's number within its group that spans these axes."""
         index = 0
-        for axis in sorted(axes, key=AXES.index):
+        for axis in sorted(axes, key=_NESTING.index):
             index = index * self.size(axis) + rank // self._stride(axis) % self.size(axis)
         return index
 
@@ -55,7 +69,7 @@ class Layout:
 
     def groups(self, *axes: Axis) -> list[list[int]]:
         """All groups that span these axes. Each rank is in one of them."""
-        return [self.members(first, *axes) for first in self.members(0, *(set(AXES) - set(axes)))]
+        return [self.members(rank, *axes) for rank in range(self.ranks) if self.index(rank, *axes) == 0]
 
     def outermost(self, ranks: Sequence[int]) -> Axis:
         """The outermost axis along which these ranks differ. It names the kind of their traffic."""
@@ -71,10 +85,14 @@ class Layout:
             raise UserError(f"parallel.tensor={self.tensor} is more than the vocabulary's {size} ids")
 
     def _stride(self, axis: Axis) -> int:
-        return self.size(*AXES[AXES.index(axis) + 1 :])
+        inner = _NESTING[_NESTING.index(axis) + 1 :]
+        return self.size(*(each for each in inner if each in AXES)) * (
+            self.expert if axis == "expert_data" else 1
+        )
 
     def __str__(self) -> str:
-        return " × ".join(f"{axis} {size}" for axis, size in self.degrees.items())
+        sizes = " × ".join(f"{axis} {size}" for axis, size in self.degrees.items() if axis in AXES)
+        return sizes + f", expert {self.expert}" * (self.expert > 1)
 
 
 def fewest_in_a_node(ranks: Iterable[int], per_node: int) -> int:

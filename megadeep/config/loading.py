@@ -16,6 +16,7 @@ from megadeep.config import yaml_text
 from megadeep.config.data import AlignedFiles, NamedSets, Source
 from megadeep.config.derived import DERIVED_KEYS, with_derived
 from megadeep.config.effects import refuse_without_effect
+from megadeep.config.experts import ExpertsConfig
 from megadeep.config.files import ConfigFile
 from megadeep.config.model import RopeScaling
 from megadeep.config.optimizer import RateGroup
@@ -32,6 +33,7 @@ _WITH_GLOBS = {
     "optimizer.groups": '[{match: "*.attn.*", lr_scale: 2}]',
 }
 _NESTED: dict[str, type[Section]] = {
+    "model.experts": ExpertsConfig,
     "model.rope_scaling": RopeScaling,
     "data.valid": NamedSets,
     "optimizer.groups": RateGroup,

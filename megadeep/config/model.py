@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, model_validator
 
+from megadeep.config.experts import ExpertsConfig
 from megadeep.config.section import (
     ClassName,
     NonNegative,
@@ -68,6 +69,11 @@ class ModelConfig(Section):
     )
     activation: Literal["gelu", "gelu-tanh", "relu", "swiglu"] = Field(
         "gelu", description="Feed-forward activation. gelu-tanh is GPT-2's approximation."
+    )
+    experts: ExpertsConfig | None = Field(
+        None,
+        description="Makes the feed-forwards [mixtures of experts](experts.md). Give at least "
+        "`{count, active}`; [the next table](#modelexperts) has all keys.",
     )
     positions: Literal["learned", "rope"] = Field(
         "learned", description="Position encoding: a learned table, or rotary (RoPE)."
@@ -197,6 +203,19 @@ class ModelConfig(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.experts is None:
+            return self
+        if self.ffn_class:
+            raise ValueError("model.experts and model.ffn_class both replace the feed-forward; set only one")
+        if not self.experts.mixture_layers(layers := max(self.layers, self.encoder_layers)):
+            raise ValueError(
+                f"model.experts.dense_layers={self.experts.dense_layers} and model.experts.every="
+                f"{self.experts.every} leave no mixture among {layers} layer(s)"
+            )
+        return self
+
     @property
     def has_own_rule(self) -> bool:
         return self.residual not in RULES
@@ -238,6 +257,25 @@ class ModelConfig(Section):
     @property
     def ffn_width(self) -> int:
         return self.ffn_hidden or math.ceil(self.ffn_ratio * self.hidden)
+
+    @property
+    def expert_width(self) -> int:
+        assert self.experts is not None
+        return self.experts.ffn_hidden or -(-self.ffn_width // (self.experts.active + self.experts.shared))
+
+    @property
+    def active_width(self) -> int:
+        """The width of all the experts that one token goes to, shared ones included."""
+        assert self.experts is not None
+        return self.expert_width * (self.experts.active + self.experts.shared)
+
+    def describe_experts(self) -> str:
+        """The words that follow the sizes in a model's description."""
+        if (experts := self.experts) is None:
+            return ""
+        return f", {experts.active} of {experts.count} experts" + f" and {experts.shared} shared" * bool(
+            experts.shared
+        )
 
     @property
     def eps(self) -> float:

@@ -21,7 +21,13 @@ class ParallelConfig(Section):
     pipeline: Positive = Field(1, description="Pipeline-parallel size: stages that split the layers.")
     data: Positive | None = Field(
         None,
-        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × pipeline), or 1.",
+        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × pipeline), or "
+        "`parallel.expert`.",
+    )
+    expert: Positive = Field(
+        1,
+        description="Expert-parallel size: data ranks that split each [mixture's experts](experts.md). It "
+        "must divide the data ranks, and adds none.",
     )
     sequence: bool = Field(
         False, description="Sequence parallelism: tensor ranks also split the residual stream by token."
@@ -44,7 +50,7 @@ class ParallelConfig(Section):
     )
 
     def layout(self, data: int) -> Layout:
-        return Layout(self.tensor, self.pipeline, data)
+        return Layout(self.tensor, self.pipeline, data, self.expert)
 
     @property
     def pipeline_schedule(self) -> Schedule:
@@ -76,6 +82,13 @@ class ParallelConfig(Section):
                 return f"model.{name}={heads} must be a multiple of parallel.tensor={self.tensor}"
         if model.ffn_width < self.tensor:
             return f"model.ffn_hidden={model.ffn_width} is below parallel.tensor={self.tensor}"
+        if model.experts is None:
+            if self.expert > 1:
+                return f"parallel.expert={self.expert} needs model.experts"
+        elif (count := model.experts.count) % self.expert:
+            return f"model.experts.count={count} must be a multiple of parallel.expert={self.expert}"
+        elif model.expert_width < self.tensor:
+            return f"model.experts.ffn_hidden={model.expert_width} is below parallel.tensor={self.tensor}"
         if self.stages > (layers := model.layers + model.encoder_layers):
             counted = "model.encoder_layers + model.layers" if model.encoder_layers else "model.layers"
             return f"{self.describe_stages()} is more stages than {counted}={layers}"
@@ -85,4 +98,10 @@ class ParallelConfig(Section):
     def _check_schedule(self) -> Self:
         if self.schedule == "dualpipev" and self.pipeline == 1:
             raise ValueError("parallel.schedule=dualpipev needs parallel.pipeline of 2 or more")
+        return self
+
+    @model_validator(mode="after")
+    def _check_expert(self) -> Self:
+        if self.data and self.data % self.expert:
+            raise ValueError(f"parallel.data={self.data} must be a multiple of parallel.expert={self.expert}")
         return self

@@ -6,14 +6,17 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megadeep.config.derived import DERIVED_KEYS
+from megadeep.config.experts import ExpertsConfig
 from megadeep.config.loading import sections
 from megadeep.config.phases import PhaseConfig
-from megadeep.config.section import choices
+from megadeep.config.section import Section, choices
 
 
 def reference() -> str:
     tables = []
-    for name, section in (sections() | {"phases": PhaseConfig}).items():
+    listed: list[tuple[str, type[Section]]] = [*sections().items(), ("phases", PhaseConfig)]
+    listed.insert([name for name, _ in listed].index("model") + 1, ("model.experts", ExpertsConfig))
+    for name, section in listed:
         rows = [
             f"| `{key}` | {_default(f'{name}.{key}', field)} | {_meaning(field)} |"
             for key, field in section.model_fields.items()

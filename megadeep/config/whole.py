@@ -91,13 +91,15 @@ class Config(Section):
         """The layout on a launcher's ranks, or without a launcher (None). It is checked against the batch."""
         parallel, train = self.parallel, self.train
         per_copy = parallel.layout(data=1).ranks
-        degree = parallel.data or max(1, (launched_ranks or 0) // per_copy)
+        least_ranks = per_copy * parallel.expert
+        degree = parallel.data or parallel.expert * max(1, (launched_ranks or 0) // least_ranks)
         if launched_ranks is not None and launched_ranks != per_copy * degree:
             copy = f"parallel.tensor={parallel.tensor} × parallel.pipeline={parallel.pipeline}"
+            by_expert = f" × parallel.expert={parallel.expert}" * (parallel.expert > 1)
             need = (
                 f"{copy} × parallel.data={degree} needs {per_copy * degree}"
                 if parallel.data
-                else f"{copy} needs a multiple of {per_copy}"
+                else f"{copy}{by_expert} needs a multiple of {least_ranks}"
             )
             raise UserError(f"the launcher started {launched_ranks} rank(s), but {need}")
         if train.global_batch % (train.micro_batch * degree):

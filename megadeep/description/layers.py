@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
+from megadeep.description.experts import MixtureSpec
 from megadeep.description.feed_forward import FeedForwardSpec
 from megadeep.description.residual import NormConnectionSpec
 from megadeep.description.streams import StreamsConnectionSpec
@@ -18,14 +19,18 @@ _BUILT_IN = {"attn": SelfAttentionSpec, "cross": CrossAttentionSpec, "ffn": Feed
 
 
 def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]:
-    """A stack's layers, as runs of equal ones. The time this takes does not grow with the depth."""
+    """A stack's layers, as runs of equal ones. The time this takes grows with the runs, not the depth."""
     depth, rule = site.depth, site.rule
     names = [name for name in _BUILT_IN if name != "cross" or depth.has_cross_attention]
     own_rules = traces.rule.traces if traces.rule else ()
     firsts = [first for first, _ in own_rules]
 
+    mixtures = site.config.experts.mixture_layers(depth.layers) if site.config.experts else range(0)
+
     @cache
-    def branch(name: str) -> PartSpec:
+    def branch(name: str, is_mixture: bool) -> PartSpec:
+        if is_mixture:
+            return MixtureSpec(name, site)
         if name in site.config.own_branches:
             return TracedBranchSpec(name, site, traces.branches[name])
         return _BUILT_IN[name](name, site)
@@ -40,13 +45,21 @@ def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]
             return NormConnectionSpec(name, site, rule.stream_norm if index else None, 1.0)
         return NormConnectionSpec(name, site, rule.stream_norm, site.alpha)
 
-    def layer(number: int) -> LayerSpec:
-        return LayerSpec(depth, tuple(SublayerSpec(branch(name), connection(name, number)) for name in names))
+    @cache
+    def layer(first_alike: int, is_mixture: bool) -> LayerSpec:
+        branches = (branch(name, is_mixture and name == "ffn") for name in names)
+        return LayerSpec(
+            depth, tuple(SublayerSpec(each, connection(each.name, first_alike)) for each in branches)
+        )
 
     changes = {0, int(rule.gentle_first_layer), depth.layers}
     changes |= {bound for first in firsts for bound in (first // len(names), -(-first // len(names)))}
-    bounds = sorted(bound for bound in changes if bound <= depth.layers)
-    return [(range(start, stop), layer(start)) for start, stop in pairwise(bounds)]
+    of_rules = sorted(bound for bound in changes if bound <= depth.layers)
+    of_mixtures = mixtures[:1] if mixtures.step == 1 else (*mixtures, *(number + 1 for number in mixtures))
+    return [
+        (range(start, stop), layer(of_rules[bisect_right(of_rules, start) - 1], start in mixtures))
+        for start, stop in pairwise(sorted({*of_rules, *of_mixtures}))
+    ]
 
 
 def runs_within(runs: Sequence[tuple[range, T]], numbers: range) -> Iterator[tuple[range, T]]:

@@ -39,10 +39,17 @@ class TensorSpec(NamedTuple):
     sublayer: str | None = None  # "attn", "cross" or "ffn"
     local_name: str = ""  # within its layer or its stack, such as "attn.q.weight"
     one_hot: Turn | None = None  # If set, that element starts at 1, and the others at 0.
+    expert: int | None = None  # the routed expert that it belongs to
+    use: float = 1.0  # the share of the tokens that pass through it, if the experts' loads are even
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_frozen(self) -> bool:
+        """A router's balance has no gradient either, but it learns in its own way."""
+        return not self.trains and self.role != "balance"
 
     @property
     def is_layer_matrix(self) -> bool:

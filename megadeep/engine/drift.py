@@ -9,20 +9,22 @@ from torch import Tensor
 
 from megadeep.errors import RunError
 from megadeep.optim.buffers import PARAMETER_ALIGNMENT, FlatBuffer
+from megadeep.parallel.mesh import Mesh
 from megadeep.world import World
 
 Key = TypeVar("Key", bound=Hashable)
 
 
-def audit(buffers: list[tuple[FlatBuffer, Tensor]], stage: int, tensor_rank: int, world: World) -> None:
+def audit(buffers: list[tuple[FlatBuffer, Tensor]], mesh: Mesh, world: World) -> None:
     """Compares the replicas' checksums. If they differ, all ranks raise, naming a parameter and each side."""
     held = {}
     for buffer, memory in buffers:
         parameter_group = buffer.parameter_group
         copies = (
             buffer.key,
-            None if parameter_group.shared_by_stages else stage,
-            tensor_rank if parameter_group.split else None,
+            None if parameter_group.shared_by_stages else mesh.index("pipeline"),
+            mesh.index("tensor") if parameter_group.split else None,
+            mesh.index("expert") if parameter_group.routed else None,
         )
         held[copies] = buffer, memory
     disagreement = _first_disagreement({key: _checksum(memory) for key, (_, memory) in held.items()}, world)

@@ -14,6 +14,7 @@ from megadeep.config.parallel import ParallelConfig
 from megadeep.config.training import TrainConfig
 from megadeep.engine import drift, messages
 from megadeep.engine.evaluation import Evaluator, Observer
+from megadeep.engine.expert_loads import ExpertLoads
 from megadeep.engine.instructions import RankSchedule
 from megadeep.engine.layer_signals import LayerSignals
 from megadeep.engine.pipeline import HookedEngine, UpdateHooks
@@ -62,7 +63,8 @@ class Engine:
         self.mesh, self.stage_number = mesh, mesh.index("pipeline")
 
         group = mesh.tensor_group(parallel.sequence)
-        runtime = Runtime(group, compute.dtype, compute.backend, parallel.recompute_every, train.compile)
+        passes = parallel.recompute_every, train.compile
+        runtime = Runtime(group, compute.dtype, compute.backend, *passes, mesh.expert_group())
         self.plans = plan_ranks(spec, parallel)
         self.stage = Stage(spec, self.plans[self.stage_number], runtime)
         self.reads_data = self.stage_number == 0 or self.stage.plans[-1].last
@@ -78,10 +80,11 @@ class Engine:
             buckets, self.optimizer.memory, self.replicas, self.stage.deferral.run, parallel.overlap
         )
         self.stage.watch(self.overlap)
-        self.signals = LayerSignals(self.stage, self.optimizer.memory, mesh.index(*REPLICAS), device)
+        self.signals = LayerSignals(self.stage, self.optimizer.memory, device)
+        self.loads = ExpertLoads(self.stage) if spec.config.experts else None
         self.micro_batches = layout.micro_batches(train.global_batch, train.micro_batch)
         shape = train.global_batch, spec.seq_len
-        added_names = spec.traces.losses if spec.config.own_branches else None
+        added_names = spec.added_losses if spec.added_losses or spec.config.own_branches else None
         self.update = Update(self.optimizer, self.signals, shape, optimizer.clip_norm, added_names)
         self.stage.added_losses = self.update.added_losses
         # Of the ranks that run the same sequences, one counts their FLOPs and their tokens.
@@ -112,7 +115,7 @@ class Engine:
         self.overlap.finish_reduction()
         for exchange in self.optimizer.exchanges:
             exchange.connect()
-        for sums in (self.update.sums, self.signals.sums):
+        for sums in (self.update.sums, self.signals.sums, *([self.loads.counts] if self.loads else [])):
             dist.all_reduce(sums)
 
     def use_graphs(self, world: World, report: Callable[[bool, str], None]) -> StageGraphs:
@@ -165,11 +168,17 @@ class Engine:
         # Collections would take an eighth of a step of 5,000 layers.
         with self.stage.expecting(batches), without_collections(), graphs:
             self.update.begin(lr, self._flops.of(counted) if self._flops else 0, counted)
+            if self.loads:
+                self.loads.begin()
             self.overlap.begin_step(self.micro_batches)
-            self.pipeline.run_step((messages.pack(inputs), targets) for inputs, targets in batches)
+            self.pipeline.run_step((messages.pack(inputs, targets), targets) for inputs, targets in batches)
         loss, grad_norm, tokens, skipped, flops, added_losses = self.update.outcome
         layers = self.signals.end() if self.signals.active else []
         with record_function(OPTIMIZER):
+            if self.loads:
+                self.loads.end(updated=not skipped)
+                if monitored:
+                    self.loads.add_to(layers)
             if not skipped:
                 self.overlap.publish_weights()
             self.optimizer.clear_gradients()  # beside the first all-gathers
@@ -194,7 +203,7 @@ class Engine:
         if world.size > 1:
             self.overlap.await_weights()
             buffers = [(held.buffer, held.weights) for held in self._all_memory]
-            world.together(lambda: drift.audit(buffers, self.stage_number, self.replicas.tensor.rank, world))
+            world.together(lambda: drift.audit(buffers, self.mesh, world))
 
     def _find_fault(self, batches: Sequence[MicroBatch], loss: float, layers: list[dict[str, Any]]) -> Fault:
         if math.isfinite(loss):

@@ -41,6 +41,11 @@ class Evaluator:
             config = self.stage.spec.config
             for width in sorted({config.hidden, config.stream_width}):  # the layers', and the tables'
                 runtime.group.connect(math.prod(self.shape), width, runtime.dtype, links.device)
+            if config.experts:
+                rows = math.prod(self.shape) * config.experts.active
+                runtime.expert_group.connect(
+                    config.experts.count, rows, config.hidden, runtime.dtype, links.device
+                )
             links.connect(evaluation_program(self.schedule, links.place, 1))
             dist.all_reduce(self._new_totals())
 
@@ -62,7 +67,7 @@ class Evaluator:
         totals = self._new_totals()
         for size in map(len, self.rounds(count)):
             read = list(islice(batches, size)) if links.place == 0 or stage.plans[-1].last else []
-            shared, targets = links.load([(messages.pack(inputs), wanted) for inputs, wanted in read], size)
+            shared, targets = links.load([(messages.pack(*batch), batch[1]) for batch in read], size)
             inputs = [messages.unpack(message, self.shape[1], dropout) for message in shared]
             for index, stream in self.last_streams(inputs, on_progress):
                 wanted = targets[index].flatten()

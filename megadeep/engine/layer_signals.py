@@ -21,9 +21,9 @@ _COLUMNS = (*signals.COLUMNS, "gradient", "weight", "update")
 
 
 class LayerSignals:
-    def __init__(self, stage: Stage, memory: list[FlatMemory], data_rank: int, device: torch.device) -> None:
+    def __init__(self, stage: Stage, memory: list[FlatMemory], device: torch.device) -> None:
         """`memory` holds the tensors that train. Frozen ones count in no signal."""
-        self.stage, self.memory, self.data_rank = stage, memory, data_rank
+        self.stage, self.memory = stage, memory
         self.optimizer_shards = [held.owned for held in memory]
         stacks = stage.spec.config.stacks
         self.places = [(depth.stack, layer) for depth in stacks for layer in range(depth.layers)]
@@ -87,6 +87,6 @@ class LayerSignals:
             buffer, share = held.buffer, len(held.own_weights)
             rows = torch.tensor([row_of.get(slot.module, len(self.places)) for slot, _ in buffer.slots])
             starts = torch.tensor([offset for _, offset in buffer.slots])
-            chunks = torch.arange(self.data_rank * share, (self.data_rank + 1) * share, PARAMETER_ALIGNMENT)
+            chunks = torch.arange(held.data_rank * share, (held.data_rank + 1) * share, PARAMETER_ALIGNMENT)
             found.append(rows[torch.searchsorted(starts, chunks, right=True) - 1].to(self.sums.device))
         return found

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from megadeep.engine.messages import FRONT_COLUMNS
 from megadeep.model.cuts import streams_crossing
 from megadeep.model.stage import Stage
 from megadeep.monitor.time_shares import PIPELINE_WAIT
@@ -53,7 +54,8 @@ class Links:
             inputs = self.on_device([message for message, _ in batches])
         else:
             (sequences, length), stacks = self.shape, len(self.stage.spec.config.stacks)
-            inputs = torch.empty(count, sequences, 1 + length * stacks, dtype=torch.int64, device=self.device)
+            columns = FRONT_COLUMNS + length * stacks
+            inputs = torch.empty(count, sequences, columns, dtype=torch.int64, device=self.device)
             _wait(self._receive(inputs, self.place - 1))
         if self.place + 1 < len(self.ranks):
             self._send(inputs, self.place + 1)

@@ -35,7 +35,7 @@ class Update:
         clip_norm: float,
         added_names: tuple[str, ...] | None = None,
     ) -> None:
-        """`batch_shape` is the whole batch's. `added_names` are the losses of a user's layers, if any."""
+        """`batch_shape` is the whole batch's. `added_names` are the losses that layers add, if any may."""
         self.optimizer, self.signals, self.clip_norm = optimizer, signals, clip_norm
         self.sequences, self.batch_tokens = batch_shape[0], math.prod(batch_shape)
         # No rank knows beforehand how many of the batch's tokens count. The passes assume that all do.
@@ -61,7 +61,7 @@ class Update:
             self._flops.fill_(float(flops))
 
     def _weigh(self, added: AddedLosses, own_tokens: int) -> None:
-        """Sets the weight of the losses that a user's layers add.
+        """Sets the weight of the losses that layers add.
 
         They are means over sequences, so the weight must undo the scale that `run` applies.
         """

@@ -78,7 +78,8 @@ class Part:
             return drawn if end is None else drawn.where(drawn != end, (end + 1) % spec.vocabulary.size)
 
         paired, keys = len(spec.config.stacks) > 1, torch.randint(2**62, shape[:1], generator=generator)
-        inputs = Inputs(tokens(), tokens() if paired else None, keys).to(runtime.backend.device)
+        lengths = torch.full(shape[:1], spec.seq_len)
+        inputs = Inputs(tokens(), tokens() if paired else None, keys, lengths).to(runtime.backend.device)
         x = stream(*self.module.entering)
         encoded = stream(spec.config.hidden) if paired and self.stack == "decoder" else None
         return Operands(x, encoded, inputs), stream(*self.module.leaving)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -68,7 +68,9 @@ class _Evaluation:
         wanted, shape = ComputeRequest.of(config), (config.train.micro_batch, config.data.seq_len)
         compute = compute_for(wanted, config.model, config.data.seq_len, self.launch, world, warn)
         mesh = Mesh(layout, world.rank)
-        runtime = Runtime(mesh.tensor_group(), compute.dtype, compute.backend)
+        runtime = Runtime(
+            mesh.tensor_group(), compute.dtype, compute.backend, expert_group=mesh.expert_group()
+        )
 
         def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, _Samples, Stage]:
             manifest = checkpoint.manifest
@@ -114,7 +116,7 @@ class _Evaluation:
             "sequences": len(samples),
             "sequences_available": sum(samples.order.sizes),
             "notes": [note for span in samples.spans for note in span.corpus.notes],
-            "layout": asdict(layout),
+            "layout": layout.record,
             "device": compute.device.type,
             "precision": compute.precision,
             "kernels": compute.kernels.backend,

@@ -14,7 +14,8 @@ from megadeep.errors import UserError
 from megadeep.model.own.trust import require_trust
 
 _SETTABLE = (
-    *("parallel.tensor", "parallel.pipeline", "parallel.data", "train.micro_batch", "train.precision"),
+    *("parallel.tensor", "parallel.pipeline", "parallel.data", "parallel.expert"),
+    *("train.micro_batch", "train.precision"),
     *("run.device", "run.kernels", "run.attention"),
     *("run.join_seconds", "run.silence_seconds", "run.stall_seconds"),
     *("data.train", "data.valid", "data.valid_samples", "data.seq_len", "data.mask_rate"),
@@ -76,13 +77,15 @@ class Request:
         Unless `parallel.pipeline` is given, a launcher's ranks become stages, so that the largest model fits.
         """
         tensor, pipeline, data = config.parallel.tensor, config.parallel.pipeline, config.parallel.data
+        expert = config.parallel.expert
         if launched_ranks is None:
-            return Layout(tensor, pipeline, data or 1)
+            return Layout(tensor, pipeline, data or expert, expert)
         if not any(override.startswith("parallel.pipeline=") for override in self.overrides):
-            spare = max(1, launched_ranks // (tensor * (data or 1)))
+            spare = max(1, launched_ranks // (tensor * (data or expert)))
             most = min(spare, config.model.layers + config.model.encoder_layers)
             pipeline = max(count for count in range(1, most + 1) if spare % count == 0)
-        layout = Layout(tensor, pipeline, data or max(1, launched_ranks // (tensor * pipeline)))
+        data = data or expert * max(1, launched_ranks // (tensor * pipeline * expert))
+        layout = Layout(tensor, pipeline, data, expert)
         if layout.ranks != launched_ranks:
             raise UserError(
                 f"the launcher started {launched_ranks} rank(s), but {layout} needs {layout.ranks}"

@@ -66,6 +66,8 @@ class Context(NamedTuple):
     recorder: Recorder | None = None
     cache: Cache | None = None
     added_losses: AddedLosses | None = None
+    unpadded: Tensor | None = None  # [batch, length], for a router in training
+    is_repeated: bool = False
 
     @classmethod
     def of(
@@ -118,8 +120,9 @@ class Context(NamedTuple):
         )
 
     def repeated(self) -> "Context":
-        """Returns the context for a recomputed pass, whose signals and losses must not count twice."""
-        return self._replace(recorder=None, added_losses=self.added_losses and self.added_losses.uncounted())
+        """Returns the context for a recomputed pass, whose signals, losses and loads must not count twice."""
+        uncounted = self.added_losses and self.added_losses.uncounted()
+        return self._replace(recorder=None, added_losses=uncounted, is_repeated=True)
 
     def dropout(self, site: int) -> Dropout | None:
         return None if self.token_keys is None else Dropout(self.dropout_rate, self.token_keys, site)

@@ -2,11 +2,13 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from megadeep.config.parallel import ParallelConfig
+from megadeep.description.sublayer import LayerSpec
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.spec import ModelSpec
 from megadeep.rules import Depth
@@ -34,7 +36,9 @@ def model_flops(spec: ModelSpec) -> int:
 
 def frozen_flops(tensors: Iterable[TensorSpec]) -> int:
     """The FLOPs for each token that a backward pass saves, as frozen matrices need no gradient."""
-    return 2 * sum(tensor.numel for tensor in tensors if tensor.kind == "matrix" and not tensor.trains)
+    return round(
+        2 * sum(each.use * each.numel for each in tensors if each.kind == "matrix" and not each.trains)
+    )
 
 
 def frozen_stack_flops(spec: ModelSpec, depth: Depth) -> int:
@@ -47,6 +51,17 @@ def token_flops(spec: ModelSpec) -> int:
     """Returns the forward and backward FLOPs for each token of a full sequence, without recomputation."""
     frozen = sum(frozen_stack_flops(spec, depth) for depth in spec.config.stacks)
     return 3 * model_flops(spec) - frozen - frozen_flops([spec.head or spec.token_table])
+
+
+def idle_parameters(spec: ModelSpec) -> int:
+    """The parameters of the experts that a token does not go to. All others are its active parameters."""
+    runs = Counter[LayerSpec]()
+    for numbers, layer in (run for depth in spec.config.stacks for run in spec.layers(depth)):
+        runs[layer] += len(numbers)
+    tensors = (
+        (count, each) for layer, count in runs.items() for part in layer.parts for each in part.tensors
+    )
+    return round(sum(count * each.numel * (1 - each.use) for count, each in tensors))
 
 
 def streams_crossing(spec: ModelSpec, plan: StagePlan) -> tuple[int, int]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from megadeep.model.spec import ModelSpec
+from megadeep.rules import StackName
 
 _FEWEST_SLOTS, _GROWTH = 16, 4
 
@@ -61,3 +62,16 @@ def document_offsets(tokens: Tensor, slots: int, spec: ModelSpec) -> Tensor:
     """[slots + 1], int32: each document's first row, and then the number of rows again and again."""
     wanted = torch.arange(1, slots + 2, device=tokens.device)
     return torch.searchsorted(document_numbers(tokens, spec).flatten(), wanted, out_int32=True)
+
+
+def labelled_lengths(targets: Tensor) -> Tensor:
+    """[batch]: the tokens of each row up to the last one that has a target."""
+    return ((targets >= 0) * torch.arange(1, targets.shape[1] + 1, device=targets.device)).amax(dim=1)
+
+
+def unpadded(stack: StackName, tokens: Tensor, lengths: Tensor, spec: ModelSpec) -> Tensor:
+    """[batch, length]: false for padding. A decoder's may be any id, and follows the `labelled_lengths`."""
+    if stack == "decoder":
+        return torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+    pad_id = spec.vocabulary.pad_id
+    return torch.ones_like(tokens, dtype=torch.bool) if pad_id is None else tokens != pad_id

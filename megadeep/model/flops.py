@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from megadeep.model.cuts import frozen_flops, frozen_stack_flops, head_flops, model_flops
-from megadeep.model.documents import document_numbers
+from megadeep.model.documents import document_numbers, labelled_lengths, unpadded
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch
 
@@ -28,7 +27,7 @@ class TrainingFlops:
         flops, sources = 0, targets.new_zeros(len(targets))
         for depth in config.stacks:
             tokens = torch.cat([inputs.of(depth.stack) for inputs, _ in batches])
-            real = _unpadded(tokens, spec) if depth.stack == "encoder" else _up_to_the_last_target(targets)
+            real = unpadded(depth.stack, tokens, labelled_lengths(targets), spec)
             lengths = real.sum(dim=1)
             documents = (
                 lengths if config.attend_across_documents else document_numbers(tokens, spec)[real].bincount()
@@ -39,13 +38,3 @@ class TrainingFlops:
                 flops += 3 * len(numbers) * layer.flops.total(*counts, causal=depth.stack == "decoder")
             flops, sources = flops - count * self._frozen[depth], lengths
         return flops + count * self._head
-
-
-def _unpadded(tokens: Tensor, spec: ModelSpec) -> Tensor:
-    pad_id = spec.vocabulary.pad_id
-    return torch.ones_like(tokens, dtype=torch.bool) if pad_id is None else tokens != pad_id
-
-
-def _up_to_the_last_target(targets: Tensor) -> Tensor:
-    """A decoder's padding may be any id. It is what follows the last token with a loss."""
-    return (targets >= 0).flip(1).cumsum(dim=1).flip(1) > 0

@@ -18,7 +18,7 @@ Pass = Callable[[nn.Module, Stream, Context], Stream]
 def run_layer(block: nn.Module, number: int, x: Stream, context: Context, runtime: Runtime) -> Stream:
     context, training = context.for_layer(number), torch.is_grad_enabled()
     # Evaluated and monitored steps are too rare to be worth graphs of their own.
-    run = _compiled() if runtime.compile and training and context.recorder is None else _eager
+    run = _compiled() if block.compiles and training and context.recorder is None else _eager
     if training and runtime.recomputes(number):
         x = _checkpointed(run, block, x.exact, context)
     else:

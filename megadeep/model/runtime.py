@@ -7,6 +7,7 @@ import torch
 from megadeep.ops.backends import Backend
 from megadeep.ops.backends.autograd import AUTOGRAD
 from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.experts import ExpertGroup
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Runtime:
     backend: Backend = AUTOGRAD
     recompute_every: int = 0  # activation checkpointing: every n-th layer keeps only its input
     compile: bool = False
+    expert_group: ExpertGroup = field(default_factory=ExpertGroup)
 
     def recomputes(self, layer: int) -> bool:
         return self.recompute_every > 0 and layer % self.recompute_every == 0

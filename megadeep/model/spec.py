@@ -63,6 +63,13 @@ class ModelSpec:
             (self.config.hidden,) if self.config.streams == 1 else (self.config.streams, self.config.hidden)
         )
 
+    @property
+    def added_losses(self) -> tuple[str, ...]:
+        """The names of the terms that the layers add to the loss."""
+        return tuple(
+            sorted({*self.traces.losses, *(self.config.experts.losses if self.config.experts else ())})
+        )
+
     def constants_of(self, depth: Depth) -> Constants:
         """A stack's α and β: those pinned by a stored run, or else those that follow from the config."""
         if self.constants is not None:
@@ -132,10 +139,14 @@ class ModelSpec:
         prefix, found = depth.stack if layer is None else f"{depth.stack}.layers.{layer}", []
         for tensor in tensors:
             name = f"{prefix}.{tensor.name}"
-            trains = tensor.trains and not self._is_frozen(name)
+            trains = tensor.trains and not self.is_frozen(name)
             place: dict[str, Any] = {"stack": depth.stack, "layer": layer, "sublayer": sublayer}
             found.append(tensor._replace(name=name, trains=trains, local_name=tensor.name, **place))
         return found
+
+    def is_frozen(self, name: str) -> bool:
+        """Whether `train.freeze` matches a whole name."""
+        return any(fnmatchcase(name, pattern) for pattern in self.freeze)
 
     @cached_property
     def _runs(self) -> dict[Depth, list[tuple[range, LayerSpec]]]:
@@ -143,8 +154,5 @@ class ModelSpec:
 
     def _table(self, name: str, role: str, rows: int) -> TensorSpec:
         shape, std = (rows, self.config.stream_width), self.config.embedding_std
-        trains = role == "positions" or not self._is_frozen(name)  # That one has no whole name yet.
+        trains = role == "positions" or not self.is_frozen(name)  # That one has no whole name yet.
         return TensorSpec(name, shape, role, "matrix", std=std, decays=True, trains=trains)
-
-    def _is_frozen(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.freeze)

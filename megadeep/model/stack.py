@@ -1,5 +1,6 @@
 """A run of one stack's layers. Each is built from its global number and the global depth."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import cast
 
@@ -8,11 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megadeep import ops
+from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
+from megadeep.description.experts import MixtureSpec
+from megadeep.description.feed_forward import FeedForwardSpec
 from megadeep.description.residual import NormConnectionSpec
 from megadeep.description.streams import StreamsConnectionSpec
 from megadeep.description.sublayer import PartSpec
 from megadeep.description.traced import TracedBranchSpec, TracedConnectionSpec
 from megadeep.model.context import Context
+from megadeep.model.experts.mixture import Mixture
 from megadeep.model.own.modules import OwnLayer, OwnRule
 from megadeep.model.passes import run_layer
 from megadeep.model.residual import FusedResidual, NormRule, Residual, Stream
@@ -21,13 +26,21 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.scaled_gradient import scale_gradient
 from megadeep.model.spec import ModelSpec
 from megadeep.model.streams import StreamsResidual, StreamsRule
-from megadeep.model.sublayers import BRANCHES, Pieces
+from megadeep.model.sublayers import CrossAttention, FeedForward, Pieces, SelfAttention
 from megadeep.model.watcher import LayerWatcher, after_backward
 from megadeep.parallel.shard import ShardedModule
 from megadeep.rules import Depth
 
 _EMBEDDING_DROPOUT_SITE = 0
 _DROPOUT_SITES = {"attn": 1, "cross": 2, "ffn": 3}
+
+# The module for each kind of branch in the description.
+_BRANCHES: dict[type, Callable[[Pieces], nn.Module]] = {
+    SelfAttentionSpec: SelfAttention,
+    CrossAttentionSpec: CrossAttention,
+    FeedForwardSpec: FeedForward,
+    MixtureSpec: Mixture,
+}
 
 
 class Block(nn.ModuleDict):
@@ -36,6 +49,10 @@ class Block(nn.ModuleDict):
     def __init__(self, number: int, depth: Depth, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
         sublayers = spec.layer(depth, number).sublayers
+        # A mixture's shapes follow from its input's values, so no compiled graph can hold it.
+        self.compiles = runtime.compile and not any(
+            isinstance(each.branch, MixtureSpec) for each in sublayers
+        )
 
         def pieces(part: PartSpec) -> Pieces:
             return Pieces(spec.placed(part.tensors, depth, number, part.name), spec.config, runtime)
@@ -44,7 +61,7 @@ class Block(nn.ModuleDict):
             if isinstance(branch, TracedBranchSpec):
                 module: nn.Module = OwnLayer(branch, number, spec, runtime)
             else:
-                module = BRANCHES[type(branch)](pieces(branch))
+                module = _BRANCHES[type(branch)](pieces(branch))
             site = _DROPOUT_SITES[branch.name]
             if isinstance(connection, TracedConnectionSpec):
                 rule = OwnRule(connection, number, index, spec, runtime)

@@ -12,7 +12,7 @@ from megadeep.errors import UserError
 from megadeep.model.cache import Cache
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.cuts import StagePlan
-from megadeep.model.documents import document_slots, token_ids
+from megadeep.model.documents import document_slots, token_ids, unpadded
 from megadeep.model.own.losses import AddedLosses
 from megadeep.model.own.modules import OwnModule
 from megadeep.model.runtime import Runtime
@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
     tokens: Tensor  # [batch, length]: the input of the only stack, or of the decoder
     source: Tensor | None = None  # the encoder's input in an encoder-decoder
     sample_keys: Tensor | None = None  # [batch]: dropout's keys; None switches it off
+    lengths: Tensor | None = None  # [batch]: in training, the `tokens` up to the last one that has a target
 
     def of(self, stack: StackName) -> Tensor:
         """The tokens that a stack reads."""
@@ -55,7 +56,7 @@ class Stage(nn.Module):
         self.document_slots: int | None = None  # set during a step: the size of attention's offsets
         self.replay: Callable[..., Tensor] | None = None  # set in a step where CUDA graphs play `run_part`
         self.deferral = Deferral()  # of the weights' gradients
-        self.added_losses: AddedLosses | None = None  # set for training, if a user's layer adds any
+        self.added_losses: AddedLosses | None = None  # set for training, if a layer may add any
         self.tokens = self.untied_head = None
         if any(plan.holds_tokens(spec.config.tie_embeddings) for plan in plans):
             self.tokens = VocabularyTable(spec.token_table, runtime.group, runtime.backend)
@@ -147,7 +148,7 @@ class Stage(nn.Module):
         A recomputed layer would hold what recomputation is there to free, and so would the head its logits.
         """
         for (_, number), block in self.blocks().items():
-            if not self.runtime.compile and not self.runtime.recomputes(number):
+            if not block.compiles and not self.runtime.recomputes(number):
                 for parameter in block.parameters():
                     parameter.deferral = self.deferral  # type: ignore[attr-defined]
 
@@ -214,6 +215,8 @@ class Stage(nn.Module):
         context = Context.of(stack, tokens, keys, memory, self.spec, self.runtime, cache, slots)
         if self.added_losses is not None and torch.is_grad_enabled():
             context = context._replace(added_losses=self.added_losses)
+        if self.spec.config.experts and inputs.lengths is not None and torch.is_grad_enabled():
+            context = context._replace(unpadded=unpadded(stack, tokens, inputs.lengths, self.spec))
         if self.signal_sums is not None:
             pad_id = self.spec.vocabulary.pad_id
             ids = token_ids(tokens, self.spec).flatten()

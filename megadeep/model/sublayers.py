@@ -1,14 +1,11 @@
 """The branches F of a layer, attention and feed-forward. Each maps [held tokens, hidden] to the same."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from megadeep.config.model import ModelConfig
-from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
-from megadeep.description.feed_forward import FeedForwardSpec
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.norms import HeadNorm, Norm, StreamsNorm
@@ -114,11 +111,3 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         return self.down(self.up(x), self.activation, self.up.bias)
-
-
-# The module for each kind of branch in the description.
-BRANCHES: dict[type, Callable[[Pieces], nn.Module]] = {
-    SelfAttentionSpec: SelfAttention,
-    CrossAttentionSpec: CrossAttention,
-    FeedForwardSpec: FeedForward,
-}

@@ -72,7 +72,7 @@ class FlatBuffer:
 
 def plan_buffers(
     slots: Iterable[Slot],
-    data_ranks: int,
+    data_ranks: Callable[[ParameterGroup], int],
     key_of: Callable[[Slot], BufferKey] = lambda slot: BufferKey(slot.parameter_group),
 ) -> list[FlatBuffer]:
     """Packs the parameters into one buffer for each key, in the order that a forward pass needs them."""
@@ -80,7 +80,7 @@ def plan_buffers(
     for slot in slots:
         alike[key_of(slot)].append(slot)
     keys = sorted(alike, key=lambda key: -1 if key.bucket is None else key.bucket)
-    return [FlatBuffer.packed(key, alike[key], data_ranks) for key in keys]
+    return [FlatBuffer.packed(key, alike[key], data_ranks(key.parameter_group)) for key in keys]
 
 
 def row_norms(flat: Tensor) -> Tensor:

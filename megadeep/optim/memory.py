@@ -24,6 +24,7 @@ class FlatMemory:
     own_weights: Tensor
     own_gradients: Tensor  # after the reduce-scatter, the only part that holds the sum
     owned: OptimizerShard
+    data_rank: int  # among the ranks that divide this buffer
 
     @classmethod
     def allocate(
@@ -45,7 +46,7 @@ class FlatMemory:
         state = {"weight": own_weights.float()}
         state |= {kind: torch.zeros_like(own_gradients) for kind in state_names}
         owned = OptimizerShard(buffer.owned_by(data_rank), primary, state, buffer.key.optimizer)
-        return cls(buffer, weights, gradients, own_weights, own_gradients, owned)
+        return cls(buffer, weights, gradients, own_weights, own_gradients, owned, data_rank)
 
     @property
     def own_tensors(self) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ def tensor_rates(scaling: Scaling) -> list[dict[str, Any]]:
     records = []
     for tensor in scaling.spec.tensors():
         name, own = scaling.optimizer_of(tensor), scaling.hyperparameters(tensor)
-        record = {"name": tensor.name, "frozen": name is None, "optimizer": name}
+        record = {"name": tensor.name, "frozen": tensor.is_frozen, "optimizer": name}
         if name is None:
             records.append(record | dict.fromkeys(("lr", "eps", "weight_decay")))
         else:
@@ -33,7 +33,7 @@ def role_table(scaling: Scaling) -> list[str]:
     """The lines of a table with a role on each row. A role whose tensors differ in rate gets several."""
     roles: dict[str, dict[tuple[str, str], list[TensorSpec]]] = defaultdict(lambda: defaultdict(list))
     is_pair = len(scaling.spec.config.stacks) > 1
-    for tensor in scaling.spec.tensors():
+    for tensor in (each for each in scaling.spec.tensors() if each.trains or each.is_frozen):
         role = ".".join(filter(None, (tensor.stack if is_pair else None, tensor.sublayer, tensor.role)))
         lr = scaling.optimizer.lr * scaling.hyperparameters(tensor).lr_multiplier
         name = scaling.optimizer_of(tensor)

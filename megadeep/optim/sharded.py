@@ -39,10 +39,11 @@ class ShardedOptimizer:
         device: torch.device,
     ) -> None:
         self.scaling, self.replicas, self.device = scaling, replicas, device
-        config, traits, dtype, data = scaling.optimizer, scaling.traits, stage.runtime.dtype, replicas.data
+        config, traits, dtype = scaling.optimizer, scaling.traits, stage.runtime.dtype
         self.memory: list[FlatMemory] = []  # of the tensors that train
         self.frozen: list[FrozenMemory] = []
-        for buffer in _plan_buffers(stage, buckets, scaling, data.size()):
+        for buffer in _plan_buffers(stage, buckets, scaling, replicas):
+            data = replicas.holders(buffer.parameter_group).data
             place = data.rank(), replicas.is_primary(buffer.parameter_group), dtype, device
             if (name := buffer.key.optimizer) is None:
                 self.frozen.append(FrozenMemory.allocate(buffer, *place))
@@ -52,8 +53,11 @@ class ShardedOptimizer:
         self.exchanges: list[MatrixExchange] = []
         chosen = self._trained_by(config.name) if traits.whole_matrices else []
         # Tensor ranks share the work on split matrices. A user's layer is whole on each of them.
-        for split, group in ((True, replicas.stage or data), (False, data)):
-            if matrices := [held for held in chosen if held.buffer.parameter_group.split == split]:
+        for split, routed in ((True, False), (False, False), (True, True)):
+            kinds_of = ((held, held.buffer.parameter_group) for held in chosen)
+            if matrices := [held for held, own in kinds_of if (own.split, own.routed) == (split, routed)]:
+                data, with_tensor = replicas.holders(matrices[0].buffer.parameter_group)
+                group = with_tensor if split else data
                 ranks, kinds = group.size() // data.size(), tuple(matrices[0].own_tensors)
                 self.exchanges.append(
                     MatrixExchange(matrices, group, ranks, torch.float32, kinds)
@@ -128,7 +132,9 @@ class ShardedOptimizer:
         return [held for held in self.memory if held.buffer.key.optimizer == name]
 
 
-def _plan_buffers(stage: Stage, buckets: list[Bucket], scaling: Scaling, data_ranks: int) -> list[FlatBuffer]:
+def _plan_buffers(
+    stage: Stage, buckets: list[Bucket], scaling: Scaling, replicas: ReplicaGroups
+) -> list[FlatBuffer]:
     blocks = stage.blocks()
     bucket_of = {
         slot.module: number
@@ -146,4 +152,4 @@ def _plan_buffers(stage: Stage, buckets: list[Bucket], scaling: Scaling, data_ra
 
     # Parameters that train alike become neighbours, so that the update is a few long runs.
     slots = sorted(slots_of(stage), key=lambda slot: [scaling.hyperparameters(s.tensor) for s in slot.shards])
-    return plan_buffers(slots, data_ranks, key_of)
+    return plan_buffers(slots, lambda group: replicas.holders(group).data.size(), key_of)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from megadeep.config.layout import Axis, Layout
 from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.experts import ExpertGroup
 
 
 class Mesh:
@@ -43,3 +44,9 @@ class Mesh:
         if self.size("tensor") == 1:
             return TensorGroup()
         return TensorGroup(self.index("tensor"), self.size("tensor"), self.group("tensor"), sequence)
+
+    def expert_group(self) -> ExpertGroup:
+        """The ranks that split the experts. Their group is new, so that no ZeRO transfer holds up a pass."""
+        if self.size("expert") == 1:
+            return ExpertGroup()
+        return ExpertGroup(self.index("expert"), self.size("expert"), self.new_group("expert"))

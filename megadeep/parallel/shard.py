@@ -70,10 +70,12 @@ class ParameterGroup:
     decay: bool = False
     low_precision: bool = False  # only GEMMs read it, so it takes their dtype
     shared_by_stages: bool = False
+    routed: bool = False  # of a mixture's experts, which other expert ranks do not hold
 
     @classmethod
     def of(cls, tensor: TensorSpec) -> "ParameterGroup":
-        return cls(tensor.split is not None, tensor.decays, tensor.low_precision, tensor.role == "tokens")
+        holders = tensor.role == "tokens", tensor.expert is not None
+        return cls(tensor.split is not None, tensor.decays, tensor.low_precision, *holders)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,13 @@
 """What a run says and records of itself: at its start, after each load of its weights, and at its end."""
 
 import json
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from megadeep.checkpoint.url import StoreError, Url, read_or_empty
 from megadeep.config.loading import value_at
 from megadeep.errors import MirrorUnavailable, ReportedError
-from megadeep.model.cuts import StagePlan, token_flops
+from megadeep.model.cuts import StagePlan, idle_parameters, token_flops
 from megadeep.model.spec import ModelSpec
 from megadeep.optim.rates import role_table
 from megadeep.runtime.device import GpuMemory, fullest_gpu
@@ -110,7 +109,7 @@ def _record_load(state: State, is_first: bool) -> None:
     details = {"changes": phase.changes, "data_changed": phase.data.changed}
     for line in phase.match.describe() if phase.match else ():
         console.say(line)
-    if phase.match and (idle := [each.name for each in phase.match.from_seed if not each.trains]):
+    if phase.match and (idle := [each.name for each in phase.match.from_seed if each.is_frozen]):
         console.warn(
             f"{len(idle):,} frozen tensor(s), such as {idle[0]}, are not loaded, and so stay as drawn"
         )
@@ -131,8 +130,10 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
     depth = "+".join(str(stack.layers) for stack in model.stacks)
     if count := len(phase.plan.config.phases):
         say(f"phase {steps.number + 1} of {count + 1}: steps {steps.start + 1:,} to {steps.stop:,}")
-    width = f"{model.hidden}{model.describe_streams()}"
-    say(f"model: {model.residual} {model.arch}, {depth} layers × {width}, {parameters:,} parameters")
+    width = f"{model.hidden}{model.describe_streams()}{model.describe_experts()}"
+    active = parameters - idle_parameters(engine.spec)
+    sizes = f"{parameters:,} parameters" + f" ({active:,} active)" * (active < parameters)
+    say(f"model: {model.residual} {model.arch}, {depth} layers × {width}, {sizes}")
     derived = sorted(phase.plan.config.provenance.derived)
     if derived and not steps.number:
         values = (f"{key}={value_at(phase.record.config, key)}" for key in derived)
@@ -144,13 +145,17 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         say(f"memory before the first step: {memory}")
     if engine.schedule.ranks > 1:
         say(f"schedule: {engine.schedule_description}")
+    if config.train.compile and model.experts:
+        state.session.console.warn(
+            "train.compile leaves out the layers with experts, which run on their own kernels"
+        )
     say(f"optimizer: {engine.optimizer.description}")
     if config.optimizer.has_own_class and "optimizer.lr" in derived and not steps.number:
         state.session.console.warn(
             f"optimizer.lr is not set, so {config.optimizer.name} gets AdamW's default of "
             f"{config.optimizer.lr:g}, which may not suit it"
         )
-    if frozen := sum(tensor.numel for tensor in engine.spec.tensors() if not tensor.trains):
+    if frozen := sum(tensor.numel for tensor in engine.spec.tensors() if tensor.is_frozen):
         say(f"frozen: {frozen:,} parameters; the other {parameters - frozen:,} train")
     say(f"peak learning rates, from optimizer.lr={config.optimizer.lr:g} and {engine.scaling.describe()}:")
     for line in role_table(engine.scaling):
@@ -163,10 +168,11 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         version=__version__,
         run_id=phase.plan.identity.id,
         ranks=layout.ranks,
-        layout=asdict(layout),
+        layout=layout.record,
         **compute.facts(config),
         gpu_memory=memory and memory._asdict(),
         parameters=parameters,
+        active_parameters=active,
         frozen_parameters=frozen,
         flops_per_token=token_flops(engine.spec),
         optimizer=engine.optimizer.description,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
+from megadeep.config.experts import FREE_EXPERT_KEYS
 from megadeep.config.model import FREE_KEYS
 from megadeep.config.programme import PhasePlan
 from megadeep.config.training import TrainConfig
@@ -14,7 +15,7 @@ from megadeep.errors import UserError
 from megadeep.model.spec import ModelSpec
 from megadeep.optim.scaling import Scaling
 
-_LOSS_KEYS = {f"model.{key}" for key in FREE_KEYS} | {"data.seq_len", "data.mask_rate"}
+_LOSS_KEYS = {f"model.{key}" for key in FREE_KEYS} | {"model.experts", "data.seq_len", "data.mask_rate"}
 _LOSS_KEYS |= {"train.global_batch", "train.label_smoothing", "train.z_loss", "train.loss_class"}
 _LOSS_KEYS |= {"train.freeze"}  # It moves the gradient norm.
 # Besides the data and the optimizer: what a run's config.yaml would claim of steps trained without it.
@@ -63,6 +64,8 @@ def refuse_incompatible(saved: RunRecord, now: RunRecord, path: object, weights_
                 )
                 + ". `megadeep grow` adds layers or streams to a trained model"
                 * (key in _GROWN and value > was[key])
+                + ". `megadeep grow --experts` turns a dense model into a mixture"
+                * (key == "model.experts.count" and was[key] is None)
             )
     _refuse_other_rule(saved, now, path)
 
@@ -125,7 +128,12 @@ def fixed_settings(run: RunRecord) -> dict[str, Any]:
     """Returns the settings that the weights depend on, with each `null` replaced by its actual value."""
     spec = run.spec
     model = spec.config
-    values = model.model_dump(exclude=FREE_KEYS | {"ffn_ratio"})
+    values = model.model_dump(exclude=FREE_KEYS | {"ffn_ratio", "experts"})
+    values["experts.count"] = None
+    if (experts := model.experts) is not None:
+        actual = {"ffn_hidden": model.expert_width, "normalise": experts.normalises}
+        own = experts.model_dump(exclude=FREE_EXPERT_KEYS) | actual | {"scale": _rounded(experts.gate_scale)}
+        values |= {f"experts.{key}": value for key, value in own.items()}
     constants = [spec.constants_of(depth) for depth in model.stacks]
     alphas, betas = zip(*constants, strict=True)
     values |= {"kv_heads": model.key_heads, "ffn_hidden": model.ffn_width, "vocab_size": spec.vocabulary.size}

@@ -1,7 +1,7 @@
 """The user's data and layout, checked before any rank trains."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -108,7 +108,7 @@ def open_inputs(
         megadeep=__version__,
         config=config.sections(),
         phases=[phase.model_dump(mode="json", exclude_none=True) for phase in config.phases],
-        layout=asdict(layout),
+        layout=layout.record,
         vocabulary=spec.vocabulary,
         tokenizer=data.tokenizer.to_json(),
         data=data.identity,

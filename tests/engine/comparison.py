@@ -36,6 +36,10 @@ def assert_same_run(split, single, precision="fp32"):
     assert signals[1]
     for found, want in zip(*signals, strict=True):
         assert found.pop("stack") == want.pop("stack")
+        loads, wanted = (torch.tensor(each.pop("expert_tokens", [])) for each in (found, want))
+        # In bf16, rounding may send a token whose best experts are nearly level to another one.
+        assert loads.sum() == wanted.sum()
+        assert (loads - wanted).abs().sum() <= (precision == "bf16") * 0.05 * wanted.sum()
         assert found == pytest.approx(want, rel=tolerance)
     assert split.column("tokens") == single.column("tokens")
     valid = [lines(run.folder / "metrics.jsonl")[-1]["valid_loss"] for run in (split, single)]

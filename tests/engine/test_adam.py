@@ -35,7 +35,9 @@ def allocated():
         )
         for names in (["q", "k", "v"], ["out"])
     ]
-    held = FlatMemory.allocate(*plan_buffers(slots, 1), adam.AdamW.state, 0, True, torch.float32, CPU)
+    held = FlatMemory.allocate(
+        *plan_buffers(slots, lambda _: 1), adam.AdamW.state, 0, True, torch.float32, CPU
+    )
     for _, weight in held.owned.views("weight"):
         weight.copy_(torch.linspace(-1, 1, 6))
     return held

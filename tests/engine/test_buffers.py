@@ -35,7 +35,7 @@ def test_the_owned_spans_of_any_layout_tile_every_tensor_once(seed):
     for number, plan in enumerate(plan_stages(spec, stages)):
         for tensor_rank in range(tensor):
             slots = slots_of(Stage(spec, [plan], Runtime(TensorGroup(tensor_rank, tensor))))
-            for buffer in plan_buffers(slots, data):
+            for buffer in plan_buffers(slots, lambda _: data):
                 if (tensor_rank and not buffer.parameter_group.split) or (
                     number and buffer.parameter_group.shared_by_stages
                 ):

@@ -27,7 +27,7 @@ def matrix_buffers(spec, tensor_rank, tensor, data, layers_each):
     slots = [slot for block in stage.blocks().values() for slot in slots_of(block) if len(slot.shape) == 2]
     return plan_buffers(
         slots,
-        data,
+        lambda _: data,
         lambda slot: BufferKey(
             slot.parameter_group, "muon", int(slot.shards[0].name.split(".")[2]) // layers_each
         ),

@@ -43,7 +43,8 @@ def random_inputs(arch):
 def named_gradients(model):
     gradients = {}
     for slot in slots_of(model):
-        gradient = getattr(slot.module, slot.attribute).grad
+        if (gradient := getattr(slot.module, slot.attribute).grad) is None:
+            continue
         flat = (gradient.t() if slot.shards[0].column_major else gradient).flatten()
         for shard, offset in slot.placed_shards():
             gradients[shard.name] = shaped(

@@ -27,6 +27,7 @@ def constants(config, stack):
 class Reference:
     def __init__(self, config, weights, end_id=None, pad_id=None):
         self.config, self.end_id, self.pad_id = config, end_id, pad_id
+        self.routed = {}  # by a mixture's name: its logits and its choices, for each sequence and token
         self.weights = {name: value.detach().double().requires_grad_() for name, value in weights.items()}
 
     def logits(self, tokens, source=None):
@@ -140,13 +141,32 @@ class Reference:
         return torch.cat([turned.real, turned.imag], -1)
 
     def feed_forward(self, name, x):
+        if f"{name}.router.weight" in self.weights:
+            return self.mixture(name, x)
+        return self.linear(f"{name}.down", self.activated(name, x))
+
+    def activated(self, name, x):
         up = self.linear(f"{name}.up", x)
         if self.config.activation == "swiglu":
             gate = self.linear(f"{name}.gate", x)
-            return self.linear(f"{name}.down", up * gate / (1 + (-gate).exp()))
+            return up * gate / (1 + (-gate).exp())
         if self.config.activation == "gelu-tanh":
-            return self.linear(
-                f"{name}.down", up * (1 + (math.sqrt(2 / math.pi) * (up + 0.044715 * up**3)).tanh()) / 2
-            )
-        kept = (up > 0) if self.config.activation == "relu" else (1 + torch.erf(up / math.sqrt(2))) / 2
-        return self.linear(f"{name}.down", up * kept)
+            return up * (1 + (math.sqrt(2 / math.pi) * (up + 0.044715 * up**3)).tanh()) / 2
+        return up * ((up > 0) if self.config.activation == "relu" else (1 + torch.erf(up / math.sqrt(2))) / 2)
+
+    def mixture(self, name, x):
+        """Every expert runs on every token, and those that were not chosen get a gate of 0."""
+        experts, weights = self.config.experts, self.weights
+        logits = x @ weights[f"{name}.router.weight"].T
+        ranks = logits + weights[f"{name}.router.balance"]
+        ahead, lower = ranks[..., None, :] - ranks[..., None], torch.ones(2 * [experts.count]).tril(-1) > 0
+        chosen = ((ahead > 0) | ((ahead == 0) & lower)).sum(-1) < experts.active
+        self.routed[name] = logits, chosen
+        gates = chosen * (logits.softmax(-1) if experts.scores == "softmax" else logits.sigmoid())
+        gates = experts.gate_scale * (gates / gates.sum(-1, keepdim=True) if experts.normalises else gates)
+
+        def expert(own):
+            return self.activated(f"{name}.{own}", x) @ weights[f"{name}.{own}.down.weight"].T
+
+        total = sum(gates[..., n, None] * expert(f"experts.{n}") for n in range(experts.count))
+        return total + (expert("shared") if experts.shared else 0) + weights.get(f"{name}.down.bias", 0)

@@ -36,9 +36,8 @@ def assert_matches_its_equations(**settings):
     upstream = torch.randn(want.shape, generator=torch.Generator().manual_seed(2))
     found.backward(upstream)
     want.backward(upstream.double())
-    assert_same_gradients(
-        named_gradients(model), {name: w.grad for name, w in reference.weights.items()}, 1e-4
-    )
+    trained = {name: w.grad for name, w in reference.weights.items() if not name.endswith(".balance")}
+    assert_same_gradients(named_gradients(model), trained, 1e-4)
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -16,6 +16,8 @@ from megadeep.ops.dropout import Dropout
 from megadeep.ops.elementwise.activation import native_activation
 from megadeep.ops.elementwise.cross_entropy import NativeCrossEntropy
 from megadeep.ops.elementwise.rotary import rotated
+from megadeep.ops.experts.grouped import GroupedGemms
+from megadeep.ops.experts.routing import Routing
 from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.autograd import apply_fused_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
@@ -31,6 +33,7 @@ class Backend:
     empty = staticmethod(gemm.empty)
     pytorch_gemms = gemm.Gemms()
     cross_entropy = CrossEntropy()
+    routing = Routing()
     attention_adds_bias_gradient = False  # where accumulation is fused
 
     def __init__(self, device: torch.device) -> None:
@@ -43,6 +46,10 @@ class Backend:
     def gemms(self, weight: Tensor) -> gemm.Gemms:
         """The fastest for a linear layer with this weight."""
         return self.pytorch_gemms
+
+    def grouped_gemms(self, weight: Tensor) -> GroupedGemms:
+        """The fastest for the experts whose weights these are, [experts, out, in]."""
+        return GroupedGemms(self.pytorch_gemms)
 
     def describe_gemms(self, dtype: torch.dtype) -> str:
         return gemm.describe_gemms(self.device, dtype)

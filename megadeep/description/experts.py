@@ -1,0 +1,69 @@
+"""The description of a mixture of experts. docs/experts.md has its equations."""
+
+import math
+from dataclasses import dataclass
+
+from megadeep.config.experts import ExpertsConfig
+from megadeep.description.feed_forward import feed_forward_influences
+from megadeep.description.sublayer import Flops, PartSpec
+from megadeep.description.tensors import TensorSpec
+from megadeep.description.work import Passes, Workload
+from megadeep.multipliers import Influence
+
+
+@dataclass(frozen=True, eq=False)
+class MixtureSpec(PartSpec):
+    """Each expert starts and trains as a slice of the dense feed-forward that a token's experts add up to."""
+
+    @property
+    def experts(self) -> ExpertsConfig:
+        assert self.site.config.experts is not None
+        return self.site.config.experts
+
+    @property
+    def is_gated(self) -> bool:
+        return self.site.config.activation == "swiglu"
+
+    def describe_tensors(self) -> tuple[TensorSpec, ...]:
+        name, site, config, experts = self.name, self.site, self.site.config, self.experts
+        std = config.init_std or 1 / (site.stack.reads * math.sqrt(config.hidden))
+        shape = experts.count, config.hidden
+        tensors = [
+            TensorSpec(f"{name}.router.weight", shape, "router", "matrix", std=std, decays=True),
+            TensorSpec(f"{name}.router.balance", shape[:1], "balance", trains=False),
+        ]
+        for number in range(experts.count):
+            own = self._slice(f"{name}.experts.{number}", config.expert_width)
+            tensors += [each._replace(expert=number, use=experts.active / experts.count) for each in own]
+        if experts.shared:
+            tensors += self._slice(f"{name}.shared", experts.shared * config.expert_width)
+        return *tensors, *site.to_stream(name, "down", config.expert_width)[1:]
+
+    def flops(self) -> Flops:
+        config, matrices = self.site.config, 2 + self.is_gated
+        return Flops(2 * config.hidden * (matrices * config.active_width + self.experts.count))
+
+    def influences(self) -> dict[str, Influence]:
+        """A gate scales the branch, so the router moves it by its own size, as a query does attention's."""
+        stack = self.site.stack
+        size = math.prod(stack.reads * stack.gain(role) for role in self._raising) * stack.gain("down")
+        router = Influence(stack.reads * size, muon_rate=1 / stack.reads)
+        return feed_forward_influences(self.name, stack, self.is_gated) | {f"{self.name}.router": router}
+
+    def passes(self, load: Workload) -> Passes:
+        return Passes()
+
+    def saved(self, load: Workload) -> int:
+        return 0
+
+    @property
+    def _raising(self) -> tuple[str, ...]:
+        return ("up", "gate") if self.is_gated else ("up",)
+
+    def _slice(self, name: str, width: int) -> list[TensorSpec]:
+        """`width` hidden units of the dense feed-forward, without its output's bias."""
+        site, whole = self.site, self.site.config.active_width
+        raising = (each for role in self._raising for each in site.from_stream(name, role, whole))
+        down = site.to_stream(name, "down", whole)[0]
+        tensors = [each._replace(shape=(width, *each.shape[1:])) for each in raising]
+        return [*tensors, down._replace(shape=(down.shape[0], width))]

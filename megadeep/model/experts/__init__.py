@@ -1,0 +1,1 @@
+"""A mixture of experts: its module, its tuned passes, and what keeps its experts' loads even."""
