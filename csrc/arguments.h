@@ -1,5 +1,5 @@
 // Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py,
-// megadeep/ops/elementwise/ and megadeep/ops/streams/ pack them.
+// megadeep/ops/elementwise/, megadeep/ops/streams/ and megadeep/ops/experts/ pack them.
 #pragma once
 
 #include <array>
@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "elementwise.h"
+#include "experts/call.h"
 #include "problem.h"
 #include "streams/call.h"
 
@@ -89,5 +90,11 @@ using StreamsSignature =
     Signature<Call, kBuffers, Size, Size, Size, bool, bool, float, float, Size, uint32_t, float>;
 using StreamsForwardSignature = StreamsSignature<streams::Forward, 17>;
 using StreamsBackwardSignature = StreamsSignature<streams::Backward, 33>;
+using RouteSignature = Signature<experts::Route, 9, Size, int, int, bool, bool, float>;
+using LogitsGradientSignature = Signature<experts::LogitsGradient, 5, Size, int, int, bool, bool, float>;
+using ScatterSignature = Signature<experts::Scatter, 3, Size, int, Size, bool>;
+using GatherSignature = Signature<experts::Gather, 5, Size, int, Size, bool>;
+using GatherGradientsSignature = Signature<experts::GatherGradients, 6, Size, int, Size, bool>;
+using AddUsedSignature = Signature<experts::AddUsed, 3, Size, Size>;
 
 }  // namespace megadeep

@@ -73,6 +73,8 @@ void cpu_product(const cpu::Kernels& kernels, const std::tuple<int, int64_t, int
   kernels.product(call, threads);
 }
 
+using GroupedProductSignature = Signature<cpu::GroupedProduct, 4, int, Size, Size, Size, bool, Size>;
+
 template <class Signature>
 void cpu_run(const cpu::Kernels& kernels, const typename Signature::Numbers& numbers,
              const py::tuple& tensors, int threads) {
@@ -145,9 +147,16 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("backward", cpu_backward)
       .def("attention", cpu_attention)
       .def("product", cpu_product)
+      .def("grouped_product", cpu_run<GroupedProductSignature>)
       .def("activation", cpu_run<ActivationSignature>)
       .def("rotary", cpu_run<RotarySignature>)
       .def("cross_entropy", cpu_run<CrossEntropySignature>)
+      .def("route", cpu_run<RouteSignature>)
+      .def("logits_gradient", cpu_run<LogitsGradientSignature>)
+      .def("scatter", cpu_run<ScatterSignature>)
+      .def("gather", cpu_run<GatherSignature>)
+      .def("gather_gradients", cpu_run<GatherGradientsSignature>)
+      .def("add_used", cpu_run<AddUsedSignature>)
       .def("streams_forward", cpu_run<StreamsForwardSignature>)
       .def("streams_backward", cpu_run<StreamsBackwardSignature>);
 
@@ -159,6 +168,12 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("activation", cuda_run<ActivationSignature>)
       .def("rotary", cuda_run<RotarySignature>)
       .def("cross_entropy", cuda_run<CrossEntropySignature>)
+      .def("route", cuda_run<RouteSignature>)
+      .def("logits_gradient", cuda_run<LogitsGradientSignature>)
+      .def("scatter", cuda_run<ScatterSignature>)
+      .def("gather", cuda_run<GatherSignature>)
+      .def("gather_gradients", cuda_run<GatherGradientsSignature>)
+      .def("add_used", cuda_run<AddUsedSignature>)
       .def("streams_forward", cuda_run_in_workspace<StreamsForwardSignature>)
       .def("streams_backward", cuda_run_in_workspace<StreamsBackwardSignature>)
       .def("streams_workspace_floats", &cuda::Kernels::streams_workspace_floats)

@@ -33,6 +33,17 @@ struct Product {
   void *a, *b, *bias, *c;  // bias is optional
 };
 
+// A Product for each group of tokens, with that group's own weight or weight's gradient. Those lie back to
+// back. `rows`, or `depth` in kAddTransposedLeft, counts all groups' tokens.
+struct GroupedProduct {
+  int form;
+  int64_t rows, depth, columns;
+  bool bfloat16;
+  int64_t groups;
+  char *a, *b, *c;
+  const int32_t* ends;  // [groups]: the token at which each ends
+};
+
 // A part of a product's result. It starts at multiples of 16.
 struct Tile {
   int64_t row, rows, column, columns;

@@ -26,6 +26,7 @@ struct InstructionSet {
   const BranchKernels* branches;
   const ElementwiseKernels* elementwise;
   const StreamsKernels* streams;
+  const ExpertKernels* experts;
 };
 
 std::vector<InstructionSet> supported_sets() {
@@ -36,16 +37,21 @@ std::vector<InstructionSet> supported_sets() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #if MEGADEEP_WITH_AVX512_BF16
   if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
-    sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches, &kAvx512Elementwise, &kAvx512Streams});
+    sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches, &kAvx512Elementwise, &kAvx512Streams,
+                    &kAvx512Experts});
 #endif
   if (avx512)
-    sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise, &kAvx512Streams});
-  if (avx2) sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise, &kAvx2Streams});
+    sets.push_back(
+        {"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise, &kAvx512Streams, &kAvx512Experts});
+  if (avx2)
+    sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise, &kAvx2Streams, &kAvx2Experts});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams});
+  sets.push_back({"neon", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams,
+                  &kBaselineExperts});
 #else
-  sets.push_back({"plain", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams});
+  sets.push_back({"plain", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams,
+                  &kBaselineExperts});
 #endif
   return sets;
 }
@@ -127,6 +133,32 @@ void run_groups(void (*kernel)(const Call&, RowRange, float*), const Call& call,
   for (int64_t column = 0; column < width; ++column) total[column] += sums[column];
 }
 
+// Calls kernel(call, range) on each thread's share of `rows` rows of this width.
+template <class Call>
+void run_rows(void (*kernel)(const Call&, RowRange), const Call& call, int64_t rows, int64_t width,
+              int threads) {
+  on_threads(useful_threads(rows * width, threads),
+             [&](int thread, int team) { kernel(call, share(rows, team, thread)); });
+}
+
+Product product_of_group(const GroupedProduct& call, int64_t group) {
+  const int64_t first = group ? call.ends[group - 1] : 0, tokens = call.ends[group] - first;
+  const int64_t bytes = call.bfloat16 ? sizeof(BFloat16) : sizeof(float);
+  Product one{Product::Form(call.form), call.rows, call.depth, call.columns, call.bfloat16};
+  if (one.form == Product::kAddTransposedLeft) {
+    one.depth = tokens;
+    one.a = call.a + first * call.rows * bytes;
+    one.b = call.b + first * call.columns * bytes;
+    one.c = call.c + group * call.rows * call.columns * sizeof(float);
+  } else {
+    one.rows = tokens;
+    one.a = call.a + first * call.depth * bytes;
+    one.b = call.b + group * call.depth * call.columns * bytes;
+    one.c = call.c + first * call.columns * bytes;
+  }
+  return one;
+}
+
 // A narrow weight is packed by every thread, for its own tokens. A wide one is cut into panels.
 Tile first_tile(const Product& call, int threads) {
   auto each = [&](int64_t count) { return divide_up(count, threads * kCacheLineFloats) * kCacheLineFloats; };
@@ -155,8 +187,9 @@ bool has_openmp() {
 
 Kernels::Kernels(const std::string& instruction_set) {
   for (const InstructionSet& set : supported_sets()) {
-    if (instruction_set == set.name)
-      rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise, streams_ = set.streams;
+    if (instruction_set != set.name) continue;
+    rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise;
+    streams_ = set.streams, experts_ = set.experts;
   }
   if (!rows_) throw std::invalid_argument("this processor does not run " + instruction_set);
 }
@@ -222,6 +255,20 @@ void Kernels::product(const Product& call, int threads) const {
   });
 }
 
+// With enough groups, a thread takes whole ones, so that each weight is packed only once.
+void Kernels::run(const GroupedProduct& call, int threads) const {
+  const int64_t tokens = call.form == Product::kAddTransposedLeft ? call.depth : call.rows;
+  if (!std::is_sorted(call.ends, call.ends + call.groups) || call.ends[0] < 0 ||
+      call.ends[call.groups - 1] != tokens)
+    throw std::invalid_argument("the groups' ends do not divide the GEMM's rows");
+  threads = useful_threads(call.rows * call.depth * call.columns / kCacheLineFloats, threads);
+  const bool whole = tokens >= call.groups && call.groups >= 2 * threads;
+  run_tasks(call.groups, whole ? threads : 1, [&](int64_t group, int) {
+    const Product one = product_of_group(call, group);
+    if (one.depth > 0) product(one, whole ? 1 : threads);
+  });
+}
+
 void Kernels::run(const Activation& call, int threads) const {
   const int64_t x_width = call.kind == Activation::kSwiglu ? 2 * call.width : call.width;
   run_groups(elementwise_->activation, call, x_width, threads);
@@ -266,6 +313,33 @@ void Kernels::run(const streams::Backward& call, int threads) const {
         call.totals[kind][column] += sums[column];
     }
   }
+}
+
+void Kernels::run(const experts::Route& call, int threads) const {
+  const experts::Gating& gating = call.gating;
+  run_rows(experts_->choose, call, gating.tokens, gating.experts * gating.active, threads);
+  experts_->place(call);
+}
+
+void Kernels::run(const experts::LogitsGradient& call, int threads) const {
+  run_rows(experts_->logits_gradient, call, call.gating.tokens, call.gating.experts, threads);
+}
+
+void Kernels::run(const experts::Scatter& call, int threads) const {
+  run_rows(experts_->scatter, call, call.shape.tokens, call.shape.active * call.shape.width, threads);
+}
+
+void Kernels::run(const experts::Gather& call, int threads) const {
+  run_rows(experts_->gather, call, call.shape.tokens, call.shape.active * call.shape.width, threads);
+}
+
+void Kernels::run(const experts::GatherGradients& call, int threads) const {
+  const experts::Rows& shape = call.shape;
+  run_rows(experts_->gather_gradients, call, shape.tokens * shape.active, shape.width, threads);
+}
+
+void Kernels::run(const experts::AddUsed& call, int threads) const {
+  run_rows(experts_->add_used, call, call.experts, call.width, threads);
 }
 
 }  // namespace megadeep::cpu

@@ -6,6 +6,7 @@
 
 #include "branches.h"
 #include "elementwise.h"
+#include "experts.h"
 #include "rows.h"
 #include "streams.h"
 
@@ -24,17 +25,25 @@ class Kernels {
   void backward(const Problem& problem, const BackwardBuffers& buffers, int threads) const;
   void attention(const Attention& shape, const AttentionBuffers& buffers, int threads) const;
   void product(const Product& call, int threads) const;
+  void run(const GroupedProduct& call, int threads) const;
   void run(const Activation& call, int threads) const;
   void run(const Rotary& call, int threads) const;
   void run(const CrossEntropy& call, int threads) const;
   void run(const streams::Forward& call, int threads) const;
   void run(const streams::Backward& call, int threads) const;
+  void run(const experts::Route& call, int threads) const;
+  void run(const experts::LogitsGradient& call, int threads) const;
+  void run(const experts::Scatter& call, int threads) const;
+  void run(const experts::Gather& call, int threads) const;
+  void run(const experts::GatherGradients& call, int threads) const;
+  void run(const experts::AddUsed& call, int threads) const;
 
  private:
   const RowKernels* rows_ = nullptr;
   const BranchKernels* branches_ = nullptr;
   const ElementwiseKernels* elementwise_ = nullptr;
   const StreamsKernels* streams_ = nullptr;
+  const ExpertKernels* experts_ = nullptr;
 };
 
 }  // namespace megadeep::cpu

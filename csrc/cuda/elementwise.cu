@@ -10,14 +10,6 @@ namespace {
 
 constexpr int64_t kMostLogitsForWarp = 2048;
 
-// Calls visit(Element{}, Constant<lanes>{}). `wide` says that packs of 16 bytes fit every buffer.
-template <class Visit>
-void with_packs(bool bfloat16, bool wide, Visit visit) {
-  with_element_type(bfloat16, [&](auto element) {
-    return wide ? visit(element, Constant<kVectorLanes>{}) : visit(element, Constant<1>{});
-  });
-}
-
 bool in_whole_packs(const HeadStrides& strides) {
   return (strides.batch | strides.head | strides.token) % kVectorLanes == 0;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../elementwise.h"
+#include "../experts/call.h"
 #include "../problem.h"
 #include "../streams/call.h"
 
@@ -21,6 +22,12 @@ class Kernels {
   void run(const Activation& call, void* stream) const;
   void run(const Rotary& call, void* stream) const;
   void run(const CrossEntropy& call, void* stream) const;
+  void run(const experts::Route& call, void* stream) const;
+  void run(const experts::LogitsGradient& call, void* stream) const;
+  void run(const experts::Scatter& call, void* stream) const;
+  void run(const experts::Gather& call, void* stream) const;
+  void run(const experts::GatherGradients& call, void* stream) const;
+  void run(const experts::AddUsed& call, void* stream) const;
 
   // `workspace` is as above, with streams_workspace_floats(rows, streams, width) floats.
   void run(const streams::Forward& call, float* workspace, void* stream) const;

@@ -9,6 +9,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "../elementwise.h"
+#include "shape.h"
+
 namespace megadeep::cuda {
 
 inline void check(cudaError_t status, const char* action) {
@@ -34,6 +37,14 @@ inline bool all_aligned(std::initializer_list<const void*> buffers) {
     if (reinterpret_cast<uintptr_t>(buffer) % sizeof(uint4) != 0) return false;
   }
   return true;
+}
+
+// Calls visit(Element{}, Constant<lanes>{}). `wide` says that packs of 16 bytes fit every buffer.
+template <class Visit>
+void with_packs(bool bfloat16, bool wide, Visit visit) {
+  with_element_type(bfloat16, [&](auto element) {
+    return wide ? visit(element, Constant<kVectorLanes>{}) : visit(element, Constant<1>{});
+  });
 }
 
 }  // namespace megadeep::cuda

@@ -106,7 +106,7 @@ def _device(device: torch.device) -> dict[str, Any]:
     else:
         name, memory = f"{platform.machine()}, {usable_cores()} cores", psutil.virtual_memory().total
     checks = [
-        ops.check_kernels(device, width, dtype, "auto", norm, streams=2)
+        ops.check_kernels(device, width, dtype, "auto", norm, streams=2, experts=8)
         for width in _CHECKED_WIDTHS
         for dtype, norm in (
             (torch.float32, "layernorm"),

@@ -1,7 +1,7 @@
 """Every private or version-dependent part of PyTorch that the ops and layers use. It covers 2.8 and newer."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any, TypeVar
@@ -112,6 +112,33 @@ def variable_length_attention(
     """FlashAttention on [tokens, heads, width]. `varlen_attn` calls this too, but only in newer versions."""
     attend = torch.ops.aten._flash_attention_forward.default
     return attend(queries, keys, values, offsets, offsets, longest, longest, 0.0, causal, False)[0]
+
+
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """[rows, k] by [groups, k, n] gives [rows, n], and [m, rows] by [rows, n] gives [groups, m, n].
+
+    It refuses operands without rows. `F.grouped_mm` calls this too, but only from 2.10.
+    """
+    return torch._grouped_mm(a, b, ends)
+
+
+def why_no_grouped_mm(device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> str:
+    """Why `grouped_mm` is not one kernel for weights of [groups, out, in]; empty if it is.
+
+    Elsewhere it fails, or loops on the host. Before the release of 2.8, most sizes of groups crash it.
+    """
+    if device.type != "cuda" or torch.version.hip:
+        return "PyTorch's grouped GEMM needs an NVIDIA GPU"
+    if dtype != torch.bfloat16:
+        return "PyTorch's grouped GEMM needs bf16"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (release := {9: "2.8.0", 10: "2.9.0"}.get(major)) is None:
+        return f"PyTorch's grouped GEMM needs sm_90 or sm_100, and this GPU is sm_{major}{minor}"
+    if torch.__version__ < release:
+        return f"the grouped GEMM needs PyTorch {release} or newer on sm_{major}{minor}"
+    if odd := [side for side in shape[1:] if side % 8]:
+        return f"PyTorch's grouped GEMM needs widths that are multiples of 8, and a rank's is {odd[-1]}"
+    return "PyTorch's grouped GEMM takes at most 1,023 experts on a rank" if shape[0] > 1023 else ""
 
 
 def raw_stream(index: int) -> int:

@@ -11,9 +11,11 @@ from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
 from megadeep.model.context import uses_offsets
+from megadeep.ops import compat
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for
 from megadeep.ops.self_check.attention import FUSED_ATTENTION, check_attention, check_offset_attention
+from megadeep.ops.self_check.experts import first_grouped_mismatch
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.torch_settings import torch_settings
@@ -67,6 +69,20 @@ class Compute(NamedTuple):
         """PyTorch's process-wide settings for the job. Build and run the model inside it."""
         return torch_settings(self.deterministic and self.device.type == "cuda", self.requested_attention)
 
+    def why_experts_loop(self, config: Config) -> str:
+        """Why some rank multiplies one expert at a time; empty if all use the grouped GEMM."""
+        if (experts := config.model.experts) is None:
+            return ""
+        hidden, width, parallel = config.model.hidden, config.model.expert_width, config.parallel
+        widths = (
+            width // parallel.tensor,
+            -(-width // parallel.tensor),
+        )  # the narrowest rank's, and the widest
+        shapes = ((experts.count // parallel.expert, hidden, each) for each in widths)
+        return next(
+            filter(None, (compat.why_no_grouped_mm(self.device, self.dtype, each) for each in shapes)), ""
+        )
+
     def describe(self, config: Config) -> list[str]:
         """Lines for a run's log."""
         kernels, gemms, attention = self.kernels, self.backend.describe_gemms(self.dtype), self.attention
@@ -77,12 +93,21 @@ class Compute(NamedTuple):
             f"GEMMs: {gemms}",
             f"attention: {attention}",
         ]
+        if config.model.experts:
+            lines.append(f"experts: {self._describe_experts(config)}")
         if self.device.type == "cuda":
             order = (
                 "deterministic kernels only" if self.deterministic else "kernels need not be deterministic"
             )
             lines.append(f"numerics: TF32 off; reduced-precision reduction off; {order}")
         return lines
+
+    def _describe_experts(self, config: Config) -> str:
+        if self.device.type != "cuda":
+            return "one GEMM for each expert, as this run is on a CPU"
+        if reason := self.why_experts_loop(config):
+            return f"one GEMM for each expert, and the host waits for the GPU in each layer: {reason}"
+        return "one grouped GEMM for all of a rank's experts; self-check passed"
 
     def facts(self, config: Config) -> dict[str, Any]:
         """Fields of a run's start event."""
@@ -113,6 +138,8 @@ def compute_for(
     world.together(lambda: _refuse_idle_attention(requested, model, device))
     with torch_settings(request.deterministic and device.type == "cuda", requested):
         kernels = world.together(lambda: _choose_kernels(request.kernels, model, device, dtype, world, warn))
+        if model.experts:
+            world.together(lambda: _check_grouped_gemms(model, backend_for(device, kernels.backend), dtype))
         if model.attention_class and not model.encoder_layers:
             attention = model.attention_class
         elif device.type == "cuda":
@@ -141,8 +168,9 @@ def _choose_kernels(
     requested: str, model: ModelConfig, device: torch.device, dtype: torch.dtype, world: World, warn: Warn
 ) -> ops.KernelStatus:
     """Native on all ranks, or on none."""
+    experts = model.experts.count if model.experts else 0
     statuses = world.all_gather(
-        ops.check_kernels(device, model.hidden, dtype, requested, model.norm, model.streams)
+        ops.check_kernels(device, model.hidden, dtype, requested, model.norm, model.streams, experts)
     )
     lacking = [(rank, status) for rank, status in enumerate(statuses) if status.backend != "native"]
     if not lacking or requested == "torch":
@@ -153,6 +181,21 @@ def _choose_kernels(
         raise (UserError if status.self_check == "not run" else RunError)(f"run.kernels=native, but {reason}")
     warn(f"all ranks run on plain PyTorch, which is slower: {reason}")
     return status._replace(reason=reason)
+
+
+def _check_grouped_gemms(model: ModelConfig, backend: Backend, dtype: torch.dtype) -> None:
+    """Checks PyTorch's grouped GEMM, unless no layout could run this model with it."""
+    if compat.why_no_grouped_mm(backend.device, dtype, (1, model.hidden)):
+        return
+    try:
+        mismatch = first_grouped_mismatch(backend, dtype)
+    except RuntimeError as error:
+        mismatch = str(error)
+    if mismatch:
+        raise RunError(
+            f"PyTorch's grouped GEMM failed its self-check on {backend.device}: {mismatch}. "
+            "Try another version of PyTorch"
+        )
 
 
 def _checked_attention(

@@ -51,11 +51,37 @@ def install(extension):
         def streams_backward(self, numbers, tensors, workspace, stream):
             self._launch("streams_backward", numbers, tensors, stream, traced_as="streams_norm_backward")
 
+        def route(self, numbers, tensors, stream):
+            *chosen_from, experts, gates, places, ends, counts = tensors
+            moved = _bytes(*chosen_from, experts, gates, places, counts)
+            self._launch("route", numbers, tensors, stream, moved=moved)
+            self._follow_up("count_rows", (counts, counts), stream)
+            self._follow_up("place_rows", (experts, counts, places, places, ends), stream)
+
+        def logits_gradient(self, numbers, tensors, stream):
+            self._launch("logits_gradient", numbers, tensors, stream)
+
+        def scatter(self, numbers, tensors, stream):
+            self._launch("scatter", numbers, tensors, stream)
+
+        def gather(self, numbers, tensors, stream):
+            self._launch("gather", numbers, tensors, stream)
+
+        def gather_gradients(self, numbers, tensors, stream):
+            self._launch("gather_gradients", numbers, tensors, stream)
+
+        def add_used(self, numbers, tensors, stream):
+            """It reads the totals and writes them. Every expert is taken to have rows."""
+            self._launch("add_used", numbers, tensors, stream, moved=_bytes(*tensors, tensors[-1]))
+
         def _add_to_bias(self, total, partials, stream):
+            if total is not None:
+                self._follow_up("add_to_bias_gradient", (partials, total, total), stream)
+
+        def _follow_up(self, name, tensors, stream):
             """A launch of its own on a GPU. The CPU's kernel has done its work already."""
-            name = "megadeep::add_to_bias_gradient"
-            if total is not None and not hollow.launched(name, (partials, total, total)):
-                graphs.launch(name, lambda: None, stream=stream)
+            if not hollow.launched(f"megadeep::{name}", tensors):
+                graphs.launch(f"megadeep::{name}", lambda: None, stream=stream)
 
         def _launch(self, name, numbers, tensors, stream, moved=None, traced_as=None):
             require_one_gpu(f"megadeep's {name} kernel", *tensors)

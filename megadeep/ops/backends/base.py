@@ -16,7 +16,8 @@ from megadeep.ops.dropout import Dropout
 from megadeep.ops.elementwise.activation import native_activation
 from megadeep.ops.elementwise.cross_entropy import NativeCrossEntropy
 from megadeep.ops.elementwise.rotary import rotated
-from megadeep.ops.experts.grouped import GroupedGemms
+from megadeep.ops.experts.grouped import GroupedGemms, OneKernelGemms
+from megadeep.ops.experts.kernels import NativeRouting
 from megadeep.ops.experts.routing import Routing
 from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.autograd import apply_fused_norm
@@ -49,7 +50,9 @@ class Backend:
 
     def grouped_gemms(self, weight: Tensor) -> GroupedGemms:
         """The fastest for the experts whose weights these are, [experts, out, in]."""
-        return GroupedGemms(self.pytorch_gemms)
+        if compat.why_no_grouped_mm(self.device, weight.dtype, weight.shape):
+            return GroupedGemms(self.pytorch_gemms)
+        return OneKernelGemms(self.routing)
 
     def describe_gemms(self, dtype: torch.dtype) -> str:
         return gemm.describe_gemms(self.device, dtype)
@@ -111,7 +114,7 @@ class NativeBackend(Backend, ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.kernels = device, native.kernels_for(device)
-        self.cross_entropy = NativeCrossEntropy(self)
+        self.cross_entropy, self.routing = NativeCrossEntropy(self), NativeRouting(self)
 
     def activation(self, name: str) -> Activation:
         return native_activation(self, name)

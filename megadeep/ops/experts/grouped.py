@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from megadeep.ops import compat
+from megadeep.ops.experts.routing import Routing
 from megadeep.ops.gemm import Gemms
 
 
@@ -35,7 +37,7 @@ class Groups:
 
 
 class GroupedGemms:
-    """One expert at a time, on any device.
+    """One expert at a time, on any device. The host must know the groups.
 
     A weight is [experts, out, in], each stored by rows or by columns. Its gradient is fp32, and stored alike.
     """
@@ -60,3 +62,24 @@ class GroupedGemms:
         for number, rows in groups:
             torch.mm(left[rows], right[number], out=out[rows])
         return out.to(a.dtype)
+
+
+class OneKernelGemms(GroupedGemms):
+    """PyTorch's grouped GEMM, which reads the groups on the GPU, where `compat.why_no_grouped_mm` allows it.
+
+    The rows are contiguous. Only then does it take groups of any size, and empty ones.
+    """
+
+    def __init__(self, routing: Routing) -> None:
+        self.routing = routing
+
+    def add_gradients(self, grad: Tensor, x: Tensor, of_weight: Tensor, groups: Groups) -> None:
+        """The GEMM gives only bf16, and on some GPUs it leaves the result of an empty group unwritten."""
+        if len(x):
+            total, left, right = (
+                (of_weight, grad, x) if of_weight.is_contiguous() else (of_weight.mT, x, grad)
+            )
+            self.routing.add_used(total, compat.grouped_mm(left.t(), right, groups.ends), groups.ends)
+
+    def _multiply(self, a: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+        return compat.grouped_mm(a, weight, groups.ends) if len(a) else a.new_empty(0, weight.shape[2])

@@ -86,3 +86,8 @@ class Routing:
         of_rows, grad = torch.empty_like(rows), widen(grad)[:, None]
         of_rows[routes.places] = (grad * routes.gates[..., None]).to(rows.dtype)
         return of_rows, (grad * rows[routes.places]).sum(dim=2)
+
+    def add_used(self, totals: Tensor, terms: Tensor, ends: Tensor) -> None:
+        """Adds each expert's bf16 `terms`, which it may overwrite, to its fp32 `totals`, if it has rows."""
+        is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+        totals.add_(terms.masked_fill_(is_idle.view(-1, *[1] * (terms.dim() - 1)), 0))

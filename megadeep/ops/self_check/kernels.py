@@ -19,6 +19,7 @@ from megadeep.ops.fused_norm.api import checked_add_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 from megadeep.ops.self_check.comparing import first_difference
 from megadeep.ops.self_check.elementwise import elementwise_results
+from megadeep.ops.self_check.experts import first_grouped_mismatch, first_routing_mismatch
 from megadeep.ops.self_check.streams import first_streams_mismatch
 from megadeep.rng import subkeys
 
@@ -50,12 +51,14 @@ def check_kernels(
     requested: str,
     norm: str = "layernorm",
     streams: int = 1,
+    experts: int = 0,
 ) -> KernelStatus:
     """Compares the native kernels with plain PyTorch on a device, and returns a `KernelStatus`.
 
     It checks an fp32 residual stream of this `width`, with a branch in `branch_dtype`. `requested` is "auto",
     "native" or "torch", and "torch" skips the check. A failed check is returned and not raised, so that all
     ranks can decide together what to run. With `streams` above 1, it also checks the op for that many.
+    With `experts` above 0, it also checks the kernels that route tokens to that many.
     """
     if requested not in ("auto", "native", "torch"):
         raise ValueError(f"kernels must be 'auto', 'native' or 'torch', not {requested!r}")
@@ -73,6 +76,10 @@ def check_kernels(
                 mismatch = first_streams_mismatch(device, shape, branch_dtype, is_rms(norm))
             if not mismatch and device.type == "cpu":
                 mismatch = _first_branch_mismatch(device, branch_dtype)
+            if not mismatch and experts:
+                mismatch = first_routing_mismatch(device, experts, width, branch_dtype)
+            if not mismatch and experts and device.type == "cpu":
+                mismatch = first_grouped_mismatch(native_backend(device), branch_dtype)
     except RuntimeError as error:
         mismatch = str(error)
     if mismatch:

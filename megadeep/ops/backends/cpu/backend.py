@@ -12,6 +12,7 @@ from megadeep.ops.attention import Heads, Pattern, attention
 from megadeep.ops.backends.base import NativeBackend
 from megadeep.ops.backends.cpu import gemm, memory
 from megadeep.ops.backends.cpu.attention import own_attention
+from megadeep.ops.experts.grouped import GroupedGemms
 from megadeep.ops.fused_norm.launch import Problem, Tensors
 from megadeep.ops.gemm import Gemms
 
@@ -25,6 +26,11 @@ class CpuBackend(NativeBackend):
 
     def gemms(self, weight: Tensor) -> Gemms:
         return gemm.fastest(weight, self.kernels) or self.pytorch_gemms
+
+    def grouped_gemms(self, weight: Tensor) -> GroupedGemms:
+        if isinstance(self.gemms(weight[0]), gemm.OwnGemms):
+            return gemm.OwnGroupedGemms(self.kernels)
+        return super().grouped_gemms(weight)
 
     def describe_gemms(self, dtype: torch.dtype) -> str:
         return f"own kernel for {gemm.describe_limits(dtype)}; else PyTorch: {super().describe_gemms(dtype)}"

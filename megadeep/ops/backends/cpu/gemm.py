@@ -8,6 +8,8 @@ from torch import Tensor
 
 from megadeep.ops import compat, native
 from megadeep.ops.backends.cpu.memory import empty
+from megadeep.ops.elementwise.launch import require
+from megadeep.ops.experts.grouped import GroupedGemms, Groups
 from megadeep.ops.gemm import Gemms
 
 _LONGEST_SIDE = 4096  # 64 columns of a weight must stay in the second-level cache.
@@ -81,6 +83,38 @@ class OwnGemms(Gemms):
     def _launch(self, shape: tuple[int, ...], *tensors: Tensor | None) -> None:
         with compat.profile_label("own gemm"):
             self.kernels.product(shape, tensors, torch.get_num_threads())
+
+
+class OwnGroupedGemms(GroupedGemms):
+    """One call, in which the same kernel takes the experts in turn."""
+
+    def __init__(self, kernels: Any) -> None:
+        self.kernels = kernels
+
+    def add_gradients(self, grad: Tensor, x: Tensor, of_weight: Tensor, groups: Groups) -> None:
+        total, left, right = (of_weight, grad, x) if of_weight.is_contiguous() else (of_weight.mT, x, grad)
+        (_, rows, columns), tokens, dtype = total.shape, x.shape[0], x.dtype
+        require(total, total.shape, torch.float32)
+        left, right = _checked(left, tokens, rows, dtype), _checked(right, tokens, columns, dtype)
+        self._launch(
+            (_ADD_TRANSPOSED_LEFT, rows, tokens, columns), left, right, total, groups, total.shape[0]
+        )
+
+    def _multiply(self, a: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+        (count, depth, width), rows = weight.shape, a.shape[0]
+        form, stored = (_PLAIN, weight) if weight.is_contiguous() else (_TRANSPOSED_RIGHT, weight.mT)
+        require(stored, stored.shape, weight.dtype)
+        a, c = _checked(a, rows, depth, weight.dtype), empty(a, (rows, width))
+        self._launch((form, rows, depth, width), a, stored, c, groups, count)
+        return c
+
+    def _launch(
+        self, shape: tuple[int, ...], a: Tensor, b: Tensor, c: Tensor, groups: Groups, count: int
+    ) -> None:
+        require(groups.ends, (count,), torch.int32)
+        numbers = *shape, native.IS_BFLOAT16[a.dtype], count
+        with compat.profile_label("own gemm"):
+            self.kernels.grouped_product(numbers, (a, b, c, groups.ends), torch.get_num_threads())
 
 
 class _WideGemms(Gemms):
