@@ -12,6 +12,7 @@ from megadeep.ops.self_check import kernels as self_check
 from tests.ops.cases import CASES, Case, check_case
 from tests.ops.elementwise_cases import CHECKS, check_seeds
 from tests.ops.emulator.client import CSRC, EmulatedKernels, EmulatorStopped, build_server
+from tests.ops.expert_cases import KERNEL_CHECKS, check_all_seeds, check_moves, check_route
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -57,6 +58,25 @@ ELEMENTWISE_BUGS = {
     ),
     "streams-alignment-ignored": ("streams.cu", "if (!aligned ||", "if ((!aligned && !PLANTED) ||"),
 }
+EXPERT_BUGS = {
+    "choosers-not-cleared": without_barrier("routing.cuh", "the bits are cleared"),
+    "choosers-read-early": without_barrier("routing.cuh", "every token's bits are set"),
+    "starts-read-early": without_barrier("routing.cuh", "the experts' starts are written"),
+    "gradient-overwritten": ("routing.cuh", "{ __syncwarp(); }", "{ if (!PLANTED) __syncwarp(); }"),
+    "last-chunk-overrun": (
+        "routing.cuh",
+        "first + bit < call.gating.tokens",
+        "first + bit < call.gating.tokens + PLANTED",
+    ),
+    "too-few-slots": ("experts.cu", "count <= 2 * kWarp ", "count <= 2 * kWarp + PLANTED "),
+    "no-tokens-no-ends": ("experts.cu", "call.gating.active, 1)", "call.gating.active, !PLANTED)"),
+    "moves-alignment-ignored": ("experts.cu", "wide = aligned &&", "wide = (aligned || PLANTED) &&"),
+    "idle-terms-added": (
+        "experts.cu",
+        "experts::has_rows(call, blockIdx.y)",
+        "(PLANTED || experts::has_rows(call, blockIdx.y))",
+    ),
+}
 NARROW, WIDE = Case(), Case(rows=(131,), width=1000)
 
 
@@ -69,7 +89,7 @@ def server(tmp_path_factory):
 def server_with_bugs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     csrc = shutil.copytree(CSRC, folder / "csrc")
-    for name, (file, text, replacement) in (BUGS | ELEMENTWISE_BUGS).items():
+    for name, (file, text, replacement) in (BUGS | ELEMENTWISE_BUGS | EXPERT_BUGS).items():
         planted = f'(__builtin_strcmp(getenv("BUG"), "{name}") == 0)'
         edit(csrc / "cuda" / file, text, replacement.replace("PLANTED", planted))
     # fp32 alone compiles in a fifth of the time.
@@ -110,11 +130,18 @@ def test_an_elementwise_kernel_matches_float64(kernel, server, emulate):
         check_seeds(kernel, native_backend(CPU))
 
 
+@pytest.mark.parametrize("name", KERNEL_CHECKS)
+def test_a_mixtures_kernels_match_float64(name, server, emulate):
+    with emulate(server):
+        check_all_seeds(name, native_backend(CPU))
+
+
 def test_passes_the_self_check(server, emulate):
     with emulate(server):
         assert self_check.first_norm_mismatch(CPU, 64, torch.bfloat16, "layernorm") == ""
         assert self_check.first_elementwise_mismatch(CPU, torch.bfloat16) == ""
         assert self_check.first_streams_mismatch(CPU, (67, 2, 64), torch.bfloat16, False) == ""
+        assert self_check.first_routing_mismatch(CPU, 8, 64, torch.bfloat16) == ""
 
 
 def test_forward_without_saving(server, emulate):
@@ -172,3 +199,27 @@ def test_catches_a_bug_planted_in_an_elementwise_kernel(
         check_in_fp32()
     with emulate(server_with_bugs, BUG=bug), pytest.raises(failure, match=message):
         check_in_fp32()
+
+
+@pytest.mark.parametrize(
+    ("bug", "check", "seed", "failure", "message"),
+    [
+        ("choosers-not-cleared", check_route, 0, AssertionError, "the places are off"),
+        ("choosers-read-early", check_route, 0, AssertionError, "the places are off"),
+        ("starts-read-early", check_route, 8, AssertionError, "the places are off"),
+        ("gradient-overwritten", check_route, 0, AssertionError, "the logits' gradient is off"),
+        ("last-chunk-overrun", check_route, 0, EmulatorStopped, "heap-buffer-overflow"),
+        ("too-few-slots", check_route, 36, AssertionError, "the choices are off"),
+        ("no-tokens-no-ends", check_route, 3, EmulatorStopped, "placing of the experts' rows failed"),
+        ("moves-alignment-ignored", check_moves, 20, EmulatorStopped, "misaligned address"),
+        ("idle-terms-added", check_moves, 0, AssertionError, "the weights' gradients is off"),
+    ],
+    ids=list(EXPERT_BUGS),
+)
+def test_catches_a_bug_planted_in_a_mixtures_kernel(
+    bug, check, seed, failure, message, server_with_bugs, emulate
+):
+    with emulate(server_with_bugs, BUG="none"):
+        check(native_backend(CPU), seed)
+    with emulate(server_with_bugs, BUG=bug), pytest.raises(failure, match=message):
+        check(native_backend(CPU), seed)

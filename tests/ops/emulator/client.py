@@ -77,9 +77,27 @@ class EmulatedKernels:
     def streams_backward(self, numbers, tensors, threads):
         self._request_shared("streams_backward", numbers, tensors, 24 * "i" + "oo" + 7 * "a")
 
+    def route(self, numbers, tensors, threads):
+        self._request_shared("route", numbers, tensors, "iiiaooooo")
+
+    def logits_gradient(self, numbers, tensors, threads):
+        self._request_shared("logits_gradient", numbers, tensors, "iiiio")
+
+    def scatter(self, numbers, tensors, threads):
+        self._request_shared("scatter", numbers, tensors, "iio")
+
+    def gather(self, numbers, tensors, threads):
+        self._request_shared("gather", numbers, tensors, "iiiio")
+
+    def gather_gradients(self, numbers, tensors, threads):
+        self._request_shared("gather_gradients", numbers, tensors, "iiiioo")
+
+    def add_used(self, numbers, tensors, threads):
+        self._request_shared("add_used", numbers, tensors, "iia")
+
     def _request_shared(self, kernel, numbers, tensors, uses):
         """Each tensor is an input, an output or added to. Those in one storage share a buffer."""
-        sharing = {}
+        sharing, tensors = {}, [each if each is not None and each.numel() else None for each in tensors]
         for tensor, use in zip(tensors, uses, strict=True):
             if tensor is not None:
                 sharing.setdefault(tensor.untyped_storage().data_ptr(), []).append((tensor, use))

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 
 #define __global__
@@ -27,13 +28,25 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 void wait_for_block(const char* file, int line);
-float exchange_in_warp(float value, int lane_xor);
+uint64_t exchange_in_warp(uint64_t bits, int lane_xor);
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel);
 }  // namespace emulator
 
-inline float __shfl_xor_sync(unsigned, float value, int lane_xor) {
-  return emulator::exchange_in_warp(value, lane_xor);
+template <class Value>
+Value __shfl_xor_sync(unsigned, Value value, int lane_xor) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = emulator::exchange_in_warp(bits, lane_xor);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
 }
+inline void __syncwarp() { emulator::exchange_in_warp(0, 0); }
+
+// One thread runs at a time, so these are atomic.
+inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+inline void atomicAdd(unsigned long long* total, unsigned long long term) { *total += term; }
+
+inline int __popc(unsigned word) { return __builtin_popcount(word); }
 inline float __fmul_rn(float left, float right) { return left * right; }
 inline float __fdividef(float left, float right) { return left / right; }
 #define __expf expf

@@ -37,7 +37,7 @@ Fiber fibers[1024];
 Context scheduler;
 unsigned current;
 const std::function<void()>* current_kernel;
-float offered[kWarp], received[kWarp];
+uint64_t offered[kWarp], received[kWarp];
 bool last_warp_first;
 
 // swapcontext would make a system call for each switch.
@@ -108,8 +108,8 @@ void run_block() {
 
 void wait_for_block(const char* file, int line) { pause_at({file, line}); }
 
-float exchange_in_warp(float value, int lane_xor) {
-  offered[current % kWarp] = value;
+uint64_t exchange_in_warp(uint64_t bits, int lane_xor) {
+  offered[current % kWarp] = bits;
   pause_at({kShuffle, lane_xor});
   return received[current % kWarp];
 }

@@ -93,6 +93,18 @@ int main() {
       kernels.run(read_call<RotarySignature>(memory), nullptr);
     } else if (kernel == "cross_entropy") {
       kernels.run(read_call<CrossEntropySignature>(memory), nullptr);
+    } else if (kernel == "route") {
+      kernels.run(read_call<RouteSignature>(memory), nullptr);
+    } else if (kernel == "logits_gradient") {
+      kernels.run(read_call<LogitsGradientSignature>(memory), nullptr);
+    } else if (kernel == "scatter") {
+      kernels.run(read_call<ScatterSignature>(memory), nullptr);
+    } else if (kernel == "gather") {
+      kernels.run(read_call<GatherSignature>(memory), nullptr);
+    } else if (kernel == "gather_gradients") {
+      kernels.run(read_call<GatherGradientsSignature>(memory), nullptr);
+    } else if (kernel == "add_used") {
+      kernels.run(read_call<AddUsedSignature>(memory), nullptr);
     } else if (kernel == "streams_forward") {
       run_in_workspace(kernels, read_call<StreamsForwardSignature>(memory));
     } else if (kernel == "streams_backward") {
