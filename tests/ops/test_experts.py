@@ -38,6 +38,11 @@ def test_only_weights_that_suit_our_gemm_get_it():
     ]
 
 
+def test_tokens_of_any_strides_are_scattered():
+    x, places = torch.randn(16, 3).t(), torch.tensor([[2], [0], [1]], dtype=torch.int32)
+    assert torch.equal(cpu().routing.scatter(x, places), x[[1, 2, 0]])
+
+
 def _all_steps(backend, count):
     torch.manual_seed(0)
     routing, settings = backend.routing, RoutingSettings(2, False, True, 2.0)

@@ -64,6 +64,11 @@ class GroupedGemms:
         return out.to(a.dtype)
 
 
+def stored_by_rows(of_weight: Tensor, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A contiguous view of the gradient, and the `left` and `right` whose `left.T @ right` it gains."""
+    return (of_weight, grad, x) if of_weight.is_contiguous() else (of_weight.mT, x, grad)
+
+
 class OneKernelGemms(GroupedGemms):
     """PyTorch's grouped GEMM, which reads the groups on the GPU, where `compat.why_no_grouped_mm` allows it.
 
@@ -76,9 +81,7 @@ class OneKernelGemms(GroupedGemms):
     def add_gradients(self, grad: Tensor, x: Tensor, of_weight: Tensor, groups: Groups) -> None:
         """The GEMM gives only bf16, and on some GPUs it leaves the result of an empty group unwritten."""
         if len(x):
-            total, left, right = (
-                (of_weight, grad, x) if of_weight.is_contiguous() else (of_weight.mT, x, grad)
-            )
+            total, left, right = stored_by_rows(of_weight, grad, x)
             self.routing.add_used(total, compat.grouped_mm(left.t(), right, groups.ends), groups.ends)
 
     def _multiply(self, a: Tensor, weight: Tensor, groups: Groups) -> Tensor:

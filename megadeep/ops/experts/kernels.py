@@ -67,6 +67,7 @@ class NativeRouting(Routing):
 
     def scatter(self, x: Tensor, places: Tensor) -> Tensor:
         tokens, active, width, _ = numbers = _moving(x, places)
+        x = x.contiguous()  # A user's residual rule may hand a sublayer any view.
         require(x, (tokens, width), x.dtype)
         rows = self._empty(x, tokens * active, width)
         self.launcher.launch("scatter", numbers, (x, places, rows))

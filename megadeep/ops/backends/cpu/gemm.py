@@ -9,7 +9,7 @@ from torch import Tensor
 from megadeep.ops import compat, native
 from megadeep.ops.backends.cpu.memory import empty
 from megadeep.ops.elementwise.launch import require
-from megadeep.ops.experts.grouped import GroupedGemms, Groups
+from megadeep.ops.experts.grouped import GroupedGemms, Groups, stored_by_rows
 from megadeep.ops.gemm import Gemms
 
 _LONGEST_SIDE = 4096  # 64 columns of a weight must stay in the second-level cache.
@@ -92,7 +92,7 @@ class OwnGroupedGemms(GroupedGemms):
         self.kernels = kernels
 
     def add_gradients(self, grad: Tensor, x: Tensor, of_weight: Tensor, groups: Groups) -> None:
-        total, left, right = (of_weight, grad, x) if of_weight.is_contiguous() else (of_weight.mT, x, grad)
+        total, left, right = stored_by_rows(of_weight, grad, x)
         (_, rows, columns), tokens, dtype = total.shape, x.shape[0], x.dtype
         require(total, total.shape, torch.float32)
         left, right = _checked(left, tokens, rows, dtype), _checked(right, tokens, columns, dtype)
