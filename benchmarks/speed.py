@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.peers.shape import RATE, SHAPES
+from benchmarks.peers.shape import ACTIVE, RATE, SHAPES
 from benchmarks.ports import free_port
 from benchmarks.runs import MEGADEEP, PUBLISHED, Settings, logged, print_table, words
 from benchmarks.turns import Contender, take_turns
@@ -32,6 +32,9 @@ def settings_of(shape_name: str, precision: str) -> Settings:
     shape = SHAPES[shape_name]
     block: Settings = {"model.positions": "rope", "model.activation": "swiglu", "model.norm": "rmsnorm"}
     block |= {"model.kv_heads": shape.key_heads, "model.ffn_hidden": shape.ffn_hidden}
+    if shape.experts:
+        experts = {"count": shape.experts, "active": ACTIVE, "ffn_hidden": shape.expert_width}
+        block |= {"model.experts": experts, "model.bias": False}
     return {
         **(block if shape.modern else {}),
         **{f"model.{key}": getattr(shape, key) for key in ("layers", "hidden", "heads")},

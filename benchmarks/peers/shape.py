@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 VOCABULARY, RATE = 259, 1e-4
+ACTIVE = 2  # of a mixture's experts
 
 
 class Shape(NamedTuple):
@@ -12,6 +13,7 @@ class Shape(NamedTuple):
     batch: int
     length: int
     modern: bool = False  # deep-7b's block: rotary positions, grouped queries, SwiGLU and RMSNorm
+    experts: int = 0  # in that block's feed-forward
 
     @property
     def key_heads(self) -> int:
@@ -21,6 +23,10 @@ class Shape(NamedTuple):
     def ffn_hidden(self) -> int:
         return self.hidden * 11 // 4 if self.modern else 4 * self.hidden
 
+    @property
+    def expert_width(self) -> int:
+        return self.hidden * 3 // 2
+
 
 SHAPES = {
     "deep": Shape(200, 64, 4, 4, 128),
@@ -29,4 +35,6 @@ SHAPES = {
     "deep-modern": Shape(200, 64, 4, 4, 128, modern=True),
     "wide-modern": Shape(24, 512, 8, 2, 512, modern=True),
     "7b": Shape(2, 2048, 16, 1, 2048, modern=True),  # two of deep-7b's layers
+    "deep-moe": Shape(96, 64, 4, 8, 128, modern=True, experts=16),
+    "wide-moe": Shape(6, 512, 8, 4, 512, modern=True, experts=16),
 }

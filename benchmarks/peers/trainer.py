@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.peers import megatron_model, plain, torchscale_model
+from benchmarks.peers import megatron_model, plain, torchscale_model, transformers_model
 from benchmarks.peers.shape import RATE, SHAPES, Shape
 from megadeep.data.text.builtin import python_docs
 
@@ -84,6 +84,8 @@ def build(peer: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> 
         return whole_batch(model, lambda x, y: model(x, places, hidden, labels=y).mean())
     if peer == "torchscale":
         model = torchscale_model.Decoder(shape, dtype).to(device)
+    elif peer.startswith("transformers:"):
+        model = transformers_model.Decoder(shape, dtype, peer.partition(":")[2]).to(device)
     else:
         model = plain.Decoder(shape, dtype, device, compiled=peer == "compiled").to(device)
     return whole_batch(model, lambda x, y: cross_entropy(model(x), y))
