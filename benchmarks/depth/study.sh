@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains the runs behind one table of docs/scaling.md, streams.md or hops.md, and draws them in OUT/STUDY.html.
+# Trains the runs behind one table of the manual, and draws them in OUT/STUDY.html.
 #
 #   benchmarks/depth/study.sh STUDY [options of megadeep sweep, such as --jobs 4]
 #
@@ -68,6 +68,13 @@ case $study in
     bpe)
         dictionary bpe "$TOKENIZER"
         sweep bpe "$here/gcide-bpe.yaml" --vary "$shape=16:96:4:144:2,4:160:10:432:1"
+        ;;
+    experts)
+        dictionary characters
+        for model in ${MODELS:-dense experts}; do
+            sweep "$model" "$here/gcide-$model.yaml" --vary model.layers=16,64 --vary optimizer.lr=0.01 --seeds 3
+            sweep "$model" "$here/gcide-$model.yaml" --vary model.layers=16,64 --vary optimizer.lr=0.02,0.04
+        done
         ;;
     hops)
         TEXT=builtin:hops models=model.layers,model.hidden,model.residual=16:32:deepnorm,16:32:pre-ln,4:64:deepnorm
@@ -163,8 +170,8 @@ case $study in
         sweep nanogpt nanogpt-cpu monitor.on_spike=ignore
         ;;
     *)
-        echo "usage: $0 STUDY [OPTION ...]; the studies are equal-size, equal-time, bpe, hops, deepest, depths," \
-            "rates, margin, widths, defaults, schedules, compute, gcide and nanogpt" >&2
+        echo "usage: $0 STUDY [OPTION ...]; the studies are equal-size, equal-time, bpe, experts, hops," \
+            "deepest, depths, rates, margin, widths, defaults, schedules, compute, gcide and nanogpt" >&2
         exit 2
         ;;
 esac
