@@ -67,6 +67,10 @@ FEATURES = [
     )
     + [{}] * 4,
     maybe(
+        {"model.experts": {"count": 4, "active": 2, "shared": 1, "every": 2}},
+        {"model.experts": {"count": 6, "active": 1, "scores": "sigmoid", "balance": "sequence"}},
+    ),
+    maybe(
         phase(3, {"train.global_batch": 16}),
         phase(3, {"train.freeze": ["*.layers.2.*"]}),
         phase(2, {"model.dropout": 0.0, "optimizer.lr": 1e-3}),
@@ -84,6 +88,7 @@ def draw_layout(generator):
         [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 3, 1)]
     )
     return layout(tensor, pipeline, data) | {
+        "parallel.expert": pick([1, data, data]),
         "parallel.sequence": pick([True, False]),
         "parallel.schedule": pick(["1f1b", "interleaved", "zero-bubble", "dualpipev"]),
         "parallel.recompute": pick(["none", 2, "full"]),
