@@ -34,7 +34,7 @@ struct Row {
 };
 
 template <class Call, class Element, int kLanes>
-__global__ void __launch_bounds__(kMaxThreads) move_rows(const Call call, int64_t rows) {
+__global__ void __launch_bounds__(kMaxThreads, 2) move_rows(const Call call, int64_t rows) {
   for_each_row(rows, [&](int64_t row) { experts::move_row<Element, Row<kLanes>>(call, row); });
 }
 
@@ -76,7 +76,8 @@ void Kernels::run(const experts::Route& call, void* stream) const {
   launch("launching the count of the experts' rows", sum_over_chunks, dim3(count), kWarp, stream, call,
          chunks);
   // Without tokens, one block must still write the ends.
-  const int64_t blocks = divide_up(std::max<int64_t>(call.gating.tokens * call.gating.active, 1), kMaxThreads);
+  const int64_t blocks =
+      divide_up(std::max<int64_t>(call.gating.tokens * call.gating.active, 1), kMaxThreads);
   launch("launching the placing of the experts' rows", place_choices, dim3(blocks), kMaxThreads, stream, call,
          chunks);
 }
@@ -101,7 +102,7 @@ void Kernels::run(const experts::Gather& call, void* stream) const {
               all_aligned({call.rows, call.onto, call.out}), stream);
 }
 
-// A warp for each choice needs no barrier. A token's warps are neighbours, so they share its row in the cache.
+// A warp for each choice needs no barrier. A token's warps are neighbours, and share its row in the cache.
 void Kernels::run(const experts::GatherGradients& call, void* stream) const {
   use_device(device_);
   launch_rows("launching the gather's gradients", call, call.shape.tokens * call.shape.active, kWarp,

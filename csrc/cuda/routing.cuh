@@ -48,7 +48,7 @@ struct Warp {
   MEGADEEP_INLINE void wait() { __syncwarp(); }
 };
 
-// One warp writes the sum of the counts before each count, and returns the sum of all. `before` may be `counts`.
+// One warp writes the sum of the counts before each count, perhaps in place, and returns the sum of all.
 MEGADEEP_INLINE int32_t sum_up(const int32_t* counts, int64_t length, int32_t* before) {
   const int64_t each = (length + kWarp - 1) / kWarp, begin = threadIdx.x * each;
   const int64_t end = begin + each < length ? begin + each : length;
@@ -70,7 +70,8 @@ MEGADEEP_INLINE int32_t sum_up(const int32_t* counts, int64_t length, int32_t* b
 
 // A block takes one chunk of tokens. It leaves each choice's rank within the chunk in `places`.
 template <int kSlots>
-__global__ void __launch_bounds__(kMaxThreads) choose_in_chunks(const experts::Route call) {
+__global__ void __launch_bounds__(kMaxThreads, kSlots <= 8 ? 2 : 1)
+    choose_in_chunks(const experts::Route call) {
   __shared__ unsigned choosers[experts::kMostExperts], counted;  // with a bit for each token
   const int count = call.gating.experts, active = call.gating.active;
   const int thread = threadIdx.y * kWarp + threadIdx.x;

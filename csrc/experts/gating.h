@@ -24,22 +24,23 @@ MEGADEEP_INLINE uint32_t ordered(float value) {
   return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000u);
 }
 
-// An expert's key ends in the complement of its number. So no two are equal, and the lowest wins a tie.
+// Each round takes the best expert, and lowers its rank to 0, which is below that of minus infinity.
 template <class Team>
 MEGADEEP_INLINE void choose_experts(const Route& call, int64_t token) {
   const int experts = call.gating.experts, active = call.gating.active;
   const float* logits = call.logits + token * experts;
   uint32_t ranks[Team::kSlots];
   Team::each_held(experts, [&](int slot, int at) { ranks[slot] = ordered(logits[at] + call.balance[at]); });
-  uint64_t previous = ~uint64_t{0};
   for (int choice = 0; choice < active; ++choice) {
-    uint64_t best = 0;
+    uint32_t best = 0, expert = 0;
     Team::each_held(experts, [&](int slot, int at) {
-      const uint64_t key = uint64_t{ranks[slot]} << 32 | ~uint32_t(at), left = key < previous ? key : 0;
-      best = left > best ? left : best;
+      expert = ranks[slot] > best ? at : expert;
+      best = ranks[slot] > best ? ranks[slot] : best;
     });
-    previous = Team::most(best);
-    if (Team::owns(choice)) call.chosen[token * active + choice] = int32_t(~uint32_t(previous));
+    // The complement of the expert's number lets the lowest win a tie between workers too.
+    expert = ~uint32_t(Team::most(uint64_t{best} << 32 | ~expert));
+    Team::each_held(experts, [&](int slot, int at) { ranks[slot] = at == int(expert) ? 0 : ranks[slot]; });
+    if (Team::owns(choice)) call.chosen[token * active + choice] = int32_t(expert);
   }
 }
 
