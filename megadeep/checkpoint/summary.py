@@ -3,6 +3,7 @@
 from typing import Any
 
 from megadeep.checkpoint.reader import Checkpoint
+from megadeep.model.cuts import idle_parameters
 
 
 def summarise(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
@@ -20,6 +21,7 @@ def summarise(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
             for depth in spec.config.stacks
         },
         "parameters": manifest.parameters,
+        "active_parameters": manifest.parameters - idle_parameters(spec),
         "tensors": len(manifest.tensors),
         "vocab_size": manifest.vocabulary.size,
         "files": len(manifest.files),

@@ -30,6 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the new model.streams, a multiple of the old; default: as before",
     )
     parser.add_argument(
+        "--experts",
+        metavar="N",
+        type=arguments.whole_number(2),
+        help="turn each feed-forward into a mixture of N copies",
+    )
+    parser.add_argument(
+        "--active", metavar="K", type=depth, help="with --experts: how many each token goes to; default: 2"
+    )
+    parser.add_argument(
         "--method",
         choices=["insert", "stack"],
         default="insert",
@@ -44,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     from megadeep.world import World
 
     out = Path(args.out).expanduser().resolve()
-    growth = Growth(args.layers, args.encoder_layers, args.method, args.streams)
+    growth = Growth(args.layers, args.encoder_layers, args.method, args.streams, args.experts, args.active)
     with unwinding_on_sigterm():
         grown = use_newest_whole(
             candidates(args.checkpoint),
@@ -70,6 +79,10 @@ def _rows(grown: "Grown", out: Path, method: str) -> dict[str, str]:
     rows = {"grew": f"{grown.source.folder} to {out}" + f", by {method}" * is_deeper}
     if old.spec.config.streams != new.spec.config.streams:
         rows["streams"] = f"{old.spec.config.streams} -> {new.spec.config.streams}"
+    if (experts := new.spec.config.experts) and not old.spec.config.experts:
+        rows["experts"] = (
+            f"{experts.count} copies of each feed-forward, of which a token goes to {experts.active}"
+        )
     for was, now in zip(*stacks, strict=True) if is_deeper else ():
         before, after = old.spec.constants_of(was), new.spec.constants_of(now)
         rows[now.stack] = (

@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, str]:
+    from megadeep.config.model import ModelConfig
+
     model = summary["config"]["model"]
     stacks = {
         name: f"{stack['layers']} layers, α {stack['alpha']:.6f}, β {stack['beta']:.6f}"
@@ -67,9 +69,11 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
         "checkpoint": f"{summary['path']} ({versions})",
         "step": f"{summary['step']:,} ({summary['samples']:,} sequences, {summary['tokens']:,} tokens)",
         "model": f"{model['residual']} {model['arch']}, hidden {model['hidden']}, {model['heads']} heads"
-        + f", {model['streams']} streams" * (model["streams"] > 1),
+        + f", {model['streams']} streams" * (model["streams"] > 1)
+        + ModelConfig.model_validate(model).describe_experts(),
         **stacks,
-        "parameters": f"{summary['parameters']:,} in {summary['tensors']:,} tensors",
+        "parameters": f"{summary['parameters']:,} in {summary['tensors']:,} tensors"
+        + f", {summary['active_parameters']:,} of them active for a token" * bool(model["experts"]),
         "tokenizer": f"{summary['tokenizer']['name']}, {summary['vocab_size']:,} ids",
         "saved by": " × ".join(f"{axis} {degree}" for axis, degree in summary["layout"].items()),
         "size": f"{byte_size(summary['bytes'])} in {summary['files']} file(s)",

@@ -91,8 +91,10 @@ class ModelConfig(Section):
         None, description="The norms' epsilon; null: the residual rule's default."
     )
     bias: bool = Field(True, description="Whether the linear layers and LayerNorms have biases.")
-    qk_norm: bool = Field(
-        False, description="Whether each head's queries and keys are normalised, before RoPE."
+    qk_norm: bool | Literal["all-heads"] = Field(
+        False,
+        description="Whether each head's queries and keys are normalised, before RoPE. `all-heads` "
+        "normalises a token's heads together, as OLMoE does.",
     )
     embed_norm: bool | None = Field(
         None,

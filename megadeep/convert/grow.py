@@ -21,6 +21,7 @@ from megadeep.convert.run_folder import (
     whole_tensors,
 )
 from megadeep.convert.tensors import grown_state
+from megadeep.convert.upcycling import DEFAULT_ACTIVE, Upcycling, upcycled_experts
 from megadeep.convert.widening import Widening
 from megadeep.errors import UserError
 from megadeep.model.own.classes import OwnClass
@@ -38,6 +39,8 @@ class Growth(NamedTuple):
     encoder_layers: int | None = None
     method: Method = "insert"
     streams: int | None = None
+    experts: int | None = None
+    active: int | None = None
 
 
 class Grown(NamedTuple):
@@ -57,20 +60,32 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
     config = resolve_config(settings, [])
     _refuse_unread_copies(saved.spec.config, config.model)
     record = _grown_record(saved, settings, config)
-    widening = Widening(record.spec, saved.spec.config.streams)
+    # The layers are added first, then the streams, and then the experts.
+    upcycling = Upcycling(record.spec, saved.spec.config, config.run.seed)
+    widening = Widening(upcycling.base, saved.spec.config.streams)
     is_deeper = config.model.stacks != saved.spec.config.stacks
     origins = Origins(saved.spec, widening.narrow, growth.method if is_deeper else "stack")
     checkpoint.check_sizes()
     shards = whole_tensors(record.spec)
-    sources = {shard: Shard.of(source) for shard in shards if (source := widening.source(shard.tensor))}
+    bases = {shard: Shard.of(base) for shard in shards if (base := upcycling.source(shard.tensor))}
+    sources = {base: Shard.of(source) for base in bases.values() if (source := widening.source(base.tensor))}
     origin_of = {source: origins.of(source.tensor) for source in sources.values()}
-    missed = {shard.name: saved.missed_updates.get(each.source.name) for shard, each in origin_of.items()}
+    missed = {
+        shard.name: saved.missed_updates.get(origin_of[sources[base]].source.name)
+        for shard, base in bases.items()
+        if base in sources
+    }
     fields = continuing(saved, record) | {"missed_updates": {name: n for name, n in missed.items() if n}}
 
-    def state_of(shards: list[Shard]) -> list[OptimizerShard]:
+    def base_states(shards: list[Shard]) -> list[OptimizerShard]:
         narrow = {sources[shard]: origin_of[sources[shard]] for shard in shards if shard in sources}
         states = iter(grown_state(checkpoint, narrow, config.run.seed))
         return [widening.widened(shard, next(states) if shard in sources else None) for shard in shards]
+
+    def state_of(shards: list[Shard]) -> list[OptimizerShard]:
+        needed = list(dict.fromkeys(bases[shard] for shard in shards if shard in bases))
+        states = dict(zip(needed, base_states(needed), strict=True))
+        return [upcycling.upcycled(each, states[bases[each]] if each in bases else None) for each in shards]
 
     with new_run(out, fields, checkpoint.tokenizer_definition(), shards, state_of) as (run, grown):
         change = logit_change(checkpoint, grown) if growth.method == "insert" or not is_deeper else None
@@ -81,17 +96,20 @@ def grow(checkpoint: Checkpoint, out: Path, growth: Growth, trust_code: bool = F
             method=growth.method,
             layers={stack: {"from": was, "to": now} for stack, (was, now) in origins.layers.items()},
             streams={"from": saved.spec.config.streams, "to": config.model.streams},
+            experts=growth.experts,
             logit_change=change and change.largest_change,
         )
     return Grown(checkpoint, grown.manifest, change)
 
 
-def _new_sizes(model: ModelConfig, growth: Growth) -> dict[str, int]:
+def _new_sizes(model: ModelConfig, growth: Growth) -> dict[str, Any]:
     if growth.encoder_layers is not None and not model.encoder_layers:
         raise UserError(f"--encoder-layers is for an encoder-decoder; --layers grows this {model.arch}")
     sizes = {key: count for key in ("layers", "encoder_layers", "streams") if (count := getattr(growth, key))}
-    if not sizes:
-        raise UserError("say what to grow: --layers, --encoder-layers or --streams")
+    if growth.active and not growth.experts:
+        raise UserError("--active needs --experts")
+    if not sizes and not growth.experts:
+        raise UserError("say what to grow: --layers, --encoder-layers, --streams or --experts")
     options = {key: f"--{key.replace('_', '-')} {count}" for key, count in sizes.items()}
     for key, count in sizes.items():
         if count < getattr(model, key):
@@ -101,6 +119,8 @@ def _new_sizes(model: ModelConfig, growth: Growth) -> dict[str, int]:
             f"{options['streams']} is no multiple of the checkpoint's {model.streams}; "
             "grow gives each stream the same number of copies"
         )
+    if growth.experts:
+        return sizes | {"experts": upcycled_experts(model, growth.experts, growth.active or DEFAULT_ACTIVE)}
     if all(count == getattr(model, key) for key, count in sizes.items()):
         raise UserError(f"{' '.join(options.values())} adds nothing: the checkpoint has that many already")
     return sizes

@@ -1,5 +1,6 @@
 """Where each tensor of a deeper model comes from. docs/growing.md gives the reasoning."""
 
+from bisect import bisect_right
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -35,6 +36,7 @@ class Origins:
         pairs = list(zip(old.config.stacks, new.config.stacks, strict=True))
         self.depths = {str(was.stack): (was, now) for was, now in pairs}
         self.layers = {stack: (was.layers, now.layers) for stack, (was, now) in self.depths.items()}
+        self.places = {stack: self._places(*layers) for stack, layers in self.layers.items()}
         self.alpha_ratios = {
             str(was.stack): new.constants_of(now).alpha / old.constants_of(was).alpha for was, now in pairs
         }
@@ -52,14 +54,16 @@ class Origins:
     def _stacked(self, tensor: TensorSpec, number: int) -> Origin:
         """The old stack over and over. A last, incomplete copy is of its top layers."""
         was, now = self.layers[str(tensor.stack)]
-        return self._in_layer(number % was if number < now - now % was else number - now + was, tensor)
+        old = number % was if number < now - now % was else number - now + was
+        return self._in_layer(self._of_its_kind(old, tensor, number), tensor)
 
     def _inserted(self, tensor: TensorSpec, number: int) -> Origin:
         """Each old layer is followed by its even share of the new ones, whose branches add nothing."""
         stack, role = str(tensor.stack), tensor.role
-        was, now = self.layers[stack]
-        before, old, after = ((number + offset) * was // now for offset in (-1, 0, 1))
-        source, _, is_lacking = origin = self._in_layer(old, tensor)
+        now = self.layers[stack][1]
+        before, old, after = (bisect_right(self.places[stack], number + step) - 1 for step in (-1, 0, 1))
+        model = old if role == "stream_norm" else self._of_its_kind(old, tensor, number)
+        source, _, is_lacking = origin = self._in_layer(model, tensor)
         if is_lacking:
             return origin
         if (tensor.sublayer, role) == ("ffn", "stream_norm"):
@@ -74,6 +78,31 @@ class Origins:
             keeps_alpha = self.rule.gentle_first_layer and number == 0
             return Origin(source, 1.0 if keeps_alpha else stream * self.alpha_ratios[stack])
         return Origin(source, 1 / stream if role in _READ_THE_STREAM and tensor.kind == "matrix" else 1.0)
+
+    def _places(self, was: int, now: int) -> list[int]:
+        """The new number of each old layer under `insert`, and then the new depth.
+
+        A layer must stay dense or a mixture. So dense first layers stay, and others move by whole periods.
+        """
+        experts = self.config.experts
+        fixed, period = (experts.dense_layers, experts.every) if experts else (0, 1)
+        moves = (-((fixed - old) * (now - was) // (was - fixed)) if old > fixed else 0 for old in range(was))
+        return [*(old + move - move % period for old, move in enumerate(moves)), now]
+
+    def _of_its_kind(self, old: int, tensor: TensorSpec, number: int) -> int:
+        """The old layer nearest to `old` that is dense, or a mixture, as the new layer `number` is."""
+        if (experts := self.config.experts) is None:
+            return old
+        was, now = self.layers[str(tensor.stack)]
+        mixtures = experts.mixture_layers(now)
+        for distance in range(was):
+            for other in (old - distance, old + distance):
+                if 0 <= other < was and (other in mixtures) == (number in mixtures):
+                    return other
+        raise UserError(
+            f"layer {number} of the {tensor.stack} would be a mixture, but its {was} layer(s) are all dense, "
+            "so grow has none to go by; ask for fewer layers there"
+        )
 
     def _in_layer(self, number: int, tensor: TensorSpec) -> Origin:
         """The same tensor in an old layer or, for a norm that a gentle first layer lacks, a fresh one."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from megadeep.description import kernels
 from megadeep.description.sublayer import Flops, PartSpec
 from megadeep.description.tensors import TensorSpec, norm_tensors
-from megadeep.description.work import Passes, Workload
+from megadeep.description.work import Exchange, Passes, Workload
 from megadeep.multipliers import Influence, Stack, projection
 
 
@@ -17,8 +17,12 @@ class SelfAttentionSpec(PartSpec):
         tensors += site.from_stream(name, "k", config.key_width) + site.from_stream(
             name, "v", config.key_width
         )
-        for role in ("q_norm", "k_norm") if config.qk_norm else ():
-            tensors += norm_tensors(f"{name}.{role}", role, config, config.head_width)
+        for role, width in (("q_norm", config.attention_width), ("k_norm", config.key_width)):
+            if config.qk_norm == "all-heads":
+                whole = norm_tensors(f"{name}.{role}", role, config, width)
+                tensors += tuple(each._replace(split="rows") for each in whole)
+            elif config.qk_norm:
+                tensors += norm_tensors(f"{name}.{role}", role, config, config.head_width)
         return tensors + site.to_stream(name, "out", config.attention_width)
 
     def flops(self) -> Flops:
@@ -29,7 +33,7 @@ class SelfAttentionSpec(PartSpec):
 
     def influences(self) -> dict[str, Influence]:
         stack = self.site.stack
-        return attention_influences(self.name, stack, stack.reads, self.site.config.qk_norm)
+        return attention_influences(self.name, stack, stack.reads, bool(self.site.config.qk_norm))
 
     def passes(self, load: Workload) -> Passes:
         passes = kernels.from_stream(load, self.with_roles("q", "k", "v"))
@@ -46,7 +50,7 @@ class SelfAttentionSpec(PartSpec):
         else:
             repeats_keys = load.on_gpu and keys < queries and (self._needs_mask() or not load.bf16)
             size = narrow * (values + 2 * queries * repeats_keys)
-        size += 4 * (queries + keys) * config.qk_norm
+        size += 4 * (queries + keys) * bool(config.qk_norm)
         return load.tokens * size + kernels.saved_input(load, self.with_roles("q", "k", "v"))
 
     def deferred(self, load: Workload) -> int:
@@ -75,6 +79,9 @@ class SelfAttentionSpec(PartSpec):
             packing = kernels.moving("pack", load.gemm_bytes * load.tokens * packed, 1, False)
             passes += Passes(packing, packing) + kernels.plain_norm(config.norm, load.tokens * queries)
             passes += kernels.plain_norm(config.norm, load.tokens * keys)
+        if config.qk_norm == "all-heads":  # Each norm sums its statistics over the tensor ranks.
+            summing = (Exchange("all-reduce", ("tensor",), 4 * load.tokens),)
+            passes += Passes(summing, summing) * (4 if config.norm == "layernorm" else 2)
         return passes + kernels.to_stream(load, self.with_roles("out"))
 
 
@@ -91,7 +98,7 @@ class CrossAttentionSpec(SelfAttentionSpec):
         )
 
     def influences(self) -> dict[str, Influence]:
-        return attention_influences(self.name, self.site.stack, 1.0, self.site.config.qk_norm)
+        return attention_influences(self.name, self.site.stack, 1.0, bool(self.site.config.qk_norm))
 
     def passes(self, load: Workload) -> Passes:
         # The encoder's output is on every tensor rank already, so the keys and values need no collective.

@@ -131,6 +131,8 @@ class _Meter:
 
 
 class _Metered(nn.Module):
+    compiles = False  # `run_layer` asks this of a block.
+
     def __init__(self, block: Block, stack: StackName, layer: int, meter: _Meter) -> None:
         super().__init__()
         self.block, self.stack, self.layer, self.meter = block, stack, layer, meter

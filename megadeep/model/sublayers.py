@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from megadeep.config.model import ModelConfig
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.context import Context, EncoderOutput
-from megadeep.model.norms import HeadNorm, Norm, StreamsNorm
+from megadeep.model.norms import AllHeadsNorm, HeadNorm, Norm, StreamsNorm
 from megadeep.model.runtime import Runtime
 from megadeep.ops.attention import Heads
 from megadeep.parallel.linear import Branch, ColumnParallelLinear, PartlyFrozenLinear, RowParallelLinear
@@ -44,8 +44,9 @@ class Pieces:
             return None
         return (Norm if tensors[0].numel == self.config.hidden else StreamsNorm)(tensors, self.config)
 
-    def head_norm(self, role: str) -> HeadNorm | None:
-        return HeadNorm(tensors, self.config, self.runtime.group) if (tensors := self.of(role)) else None
+    def head_norm(self, role: str) -> HeadNorm | AllHeadsNorm | None:
+        kind = AllHeadsNorm if self.config.qk_norm == "all-heads" else HeadNorm
+        return kind(tensors, self.config, self.runtime.group) if (tensors := self.of(role)) else None
 
     def of(self, *roles: str) -> list[TensorSpec]:
         return [tensor for tensor in self.tensors if tensor.role in roles]

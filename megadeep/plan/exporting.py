@@ -12,12 +12,23 @@ class StockClass(NamedTuple):
     arch: str
     takes: dict[str, tuple[Any, ...]]  # the values of each `model` key that it restricts
 
-    def obstacles(self, config: ModelConfig) -> list[str]:
+    holds: tuple[str, ...] = ("dense",)  # the kinds of feed-forward
+
+    def obstacles(self, config: ModelConfig, is_steered: bool | None = None) -> list[str]:
         values = config.model_dump() | {"embed_norm": config.has_embed_norm}
         values["head_dim"] = None if config.attention_width == config.hidden else config.head_dim
+        found = []
+        if experts := config.experts:
+            values |= {f"experts.{key}": value for key, value in values["experts"].items()}
+            values["experts.normalise"] = experts.normalises
+            if "mixture" not in self.holds:
+                found = ["model.experts"]
+            elif experts.balance == "bias" if is_steered is None else is_steered:
+                found = ["model.experts.balance=bias"]
+        restricted = ((key, own) for key, own in self.takes.items() if key in values)
         return [
-            f"model.{key}={_spelt(values[key])}" for key, own in self.takes.items() if values[key] not in own
-        ]
+            f"model.{key}={_spelt(values[key])}" for key, own in restricted if values[key] not in own
+        ] + found
 
 
 _POST, _PRE = ("deepnorm", "post-ln"), ("pre-ln",)
@@ -28,9 +39,15 @@ _CLASSIC = {
     "head_dim": (None,),
 }
 _MODERN = {"positions": ("rope",), "activation": ("swiglu",), "norm": ("rmsnorm",)}
+_ROUTED = _MODERN | {"bias": (False,), "experts.scores": ("softmax",), "experts.shared": (0,)}
+_ALL_ROUTED = _ROUTED | {"experts.dense_layers": (0,), "experts.every": (1,)}
+_NORMALISED = _ALL_ROUTED | {"experts.normalise": (True,)}
+_MIXTURE = ("mixture",)
 
 
-def _takes(residual: tuple[str, ...], block: dict[str, Any], **switches: bool) -> dict[str, tuple[Any, ...]]:
+def _takes(
+    residual: tuple[str, ...], block: dict[str, Any], **switches: object
+) -> dict[str, tuple[Any, ...]]:
     fixed = {"streams": 1, "qk_norm": False} | switches
     return {"residual": residual} | block | {key: (value,) for key, value in fixed.items()}
 
@@ -45,7 +62,20 @@ STOCK_CLASSES = [
         _takes(_PRE, _MODERN, qk_norm=True, bias=False),
     ),
     StockClass(
-        "MiniMaxForCausalLM", "minimax", "decoder", _takes(_POST, _MODERN, embed_norm=True, bias=False)
+        "MiniMaxForCausalLM",
+        "minimax",
+        "decoder",
+        _takes(_POST, _NORMALISED, embed_norm=True),
+        ("dense", "mixture"),
+    ),
+    StockClass("MixtralForCausalLM", "mixtral", "decoder", _takes(_PRE, _NORMALISED), _MIXTURE),
+    StockClass("Qwen3MoeForCausalLM", "qwen3_moe", "decoder", _takes(_PRE, _ROUTED, qk_norm=True), _MIXTURE),
+    StockClass(
+        "OlmoeForCausalLM",
+        "olmoe",
+        "decoder",
+        _takes(_PRE, _ALL_ROUTED, qk_norm="all-heads", head_dim=None),
+        _MIXTURE,
     ),
     StockClass("BertForMaskedLM", "bert", "encoder", _takes(_POST, _CLASSIC, embed_norm=True)),
     StockClass(
@@ -57,26 +87,29 @@ STOCK_CLASSES = [
 ]
 
 
-def stock_class(config: ModelConfig) -> StockClass | None:
-    return None if hf_obstacles(config) else nearest_class(config)
+def stock_class(config: ModelConfig, is_steered: bool | None = None) -> StockClass | None:
+    """`is_steered` says whether a router's balance bias is non-zero. Without it, the config decides."""
+    return None if hf_obstacles(config, is_steered) else nearest_class(config, is_steered)
 
 
-def nearest_class(config: ModelConfig) -> StockClass:
+def nearest_class(config: ModelConfig, is_steered: bool | None = None) -> StockClass:
     family = [each for each in STOCK_CLASSES if each.arch == config.arch]
-    return min(family, key=lambda each: len(each.obstacles(config)))
+    alike = [each for each in family if ("mixture" if config.experts else "dense") in each.holds]
+    return min(alike or family, key=lambda each: len(each.obstacles(config, is_steered)))
 
 
-def hf_obstacles(config: ModelConfig) -> list[str]:
+def hf_obstacles(config: ModelConfig, is_steered: bool | None = None) -> list[str]:
     """The settings that keep a model from the stock class that it is nearest to."""
-    return list(dict.fromkeys(nearest_class(config).obstacles(config) + config.own_classes))
+    nearest = nearest_class(config, is_steered)
+    return list(dict.fromkeys(nearest.obstacles(config, is_steered) + config.own_classes))
 
 
 def table() -> str:
     keys = ["residual", "positions", "activation", "norm", "qk_norm", "embed_norm", "bias", "head_dim"]
-    rows = [["class", "`arch`", *(f"`{key}`" for key in keys)], ["---"] * (2 + len(keys))]
+    rows = [["class", "`arch`", "feed-forward", *(f"`{key}`" for key in keys)], ["---"] * (3 + len(keys))]
     for each in STOCK_CLASSES:
         cells = (", ".join(map(_spelt, each.takes.get(key, ["any"]))) for key in keys)
-        rows.append([f"`{each.name}`", each.arch, *cells])
+        rows.append([f"`{each.name}`", each.arch, ", ".join(each.holds), *cells])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

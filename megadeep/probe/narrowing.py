@@ -16,7 +16,7 @@ from megadeep.text import byte_size
 ALONE = Layout().degrees | {"sequence": False, "schedule": "1f1b"}
 _FLOPS_PER_STEP = {"cpu": 5e10, "cuda": 1e14}
 _LEAST_BATCH, _LEAST_LENGTH, _LEAST_HIDDEN, _LEAST_HEAD_WIDTH = 8, 64, 32, 16
-_SHOWN = {"model": ("hidden", "heads", "kv_heads", "ffn_hidden"), "data": ("seq_len",)}
+_SHOWN = {"model": ("hidden", "heads", "kv_heads", "ffn_hidden", "experts.ffn_hidden"), "data": ("seq_len",)}
 _SHOWN |= {"train": ("global_batch",)}
 
 
@@ -49,6 +49,8 @@ def narrowed(
 
 def differences(config: Config, narrow: Config) -> dict[str, dict[str, Any]]:
     before, after = config.model_dump(), narrow.model_dump()
+    for values in (before, after):
+        values["model"]["experts.ffn_hidden"] = (values["model"]["experts"] or {}).get("ffn_hidden")
     return {
         f"{section}.{key}": {"from": before[section][key], "to": after[section][key]}
         for section, keys in _SHOWN.items()
@@ -80,10 +82,16 @@ def _candidates(config: Config, keep_width: bool, keep_length: bool) -> Iterator
 def with_heads(model: ModelConfig, heads: int, width: int) -> dict[str, Any]:
     """The keys that give a model `heads` heads of this width, and keep its proportions."""
     groups = model.heads // model.key_heads
+
+    def in_proportion(size: int | None) -> int | None:
+        return size and max(1, size * heads * width // model.hidden)
+
+    experts = model.experts
     return {
         "hidden": heads * width,
         "heads": heads,
         "head_dim": None,
         "kv_heads": model.kv_heads and (heads // groups if heads % groups == 0 else 1),
-        "ffn_hidden": model.ffn_hidden and max(1, model.ffn_hidden * heads * width // model.hidden),
+        "ffn_hidden": in_proportion(model.ffn_hidden),
+        "experts": experts and experts.model_dump() | {"ffn_hidden": in_proportion(experts.ffn_hidden)},
     }

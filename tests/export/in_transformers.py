@@ -83,6 +83,19 @@ def make(folder, kind, settings, tokens):
     return model.eval()(torch.tensor(tokens)).logits.tolist()
 
 
+def make_with_gradients(folder, kind, settings, tokens):
+    """Also saves the model with fused experts, and its gradients as if they were a model's weights."""
+    found = {"logits": make(folder, kind, settings, tokens)}
+    model, tokens = transformers.AutoModelForCausalLM.from_pretrained(folder), torch.tensor(tokens)
+    model.save_pretrained(f"{folder}, fused", save_original_format=False)
+    model(tokens, labels=tokens).loss.backward()
+    found["balance"] = model(tokens[:1], output_router_logits=True).aux_loss.item()
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    model.save_pretrained(f"{folder}, gradients")
+    return found
+
+
 @torch.no_grad()
 def score(name, text, length, rows, logits_file):
     """A published model's ids of a text, and in float64 its mean loss on the first rows of them."""

@@ -43,6 +43,7 @@ CASES = {
 }
 MODERN = USUAL | {"model.positions": "rope", "model.activation": "swiglu", "model.norm": "rmsnorm"}
 PRE_LN, NO_BIAS = {"model.residual": "pre-ln"}, {"model.bias": False}
+MIXTURE = {"count": 4, "active": 2}
 
 
 def stretched(kind):
@@ -69,6 +70,18 @@ CASES |= {
     "Megadeep, encoder with streams": ("encoder", USUAL | PRE_LN | {"model.streams": 2}),
     "Megadeep, pairs with streams": ("encoder-decoder", USUAL | {"model.streams": 2}),
     "Megadeep, pairs with streams, pre-ln": ("encoder-decoder", USUAL | PRE_LN | {"model.streams": 4}),
+    "Megadeep, experts": (
+        "decoder",
+        USUAL | {"model.experts": MIXTURE | {"shared": 1, "every": 2}, "model.qk_norm": "all-heads"},
+    ),
+    "Megadeep, pairs with experts": (
+        "encoder-decoder",
+        USUAL
+        | {
+            "model.experts": MIXTURE | {"scores": "sigmoid", "normalise": False, "dense_layers": 1},
+            "model.qk_norm": "all-heads",
+        },
+    ),
     "Megadeep, pairs": (
         "encoder-decoder",
         USUAL | {"model.residual": "deepnorm-skip", "model.qk_norm": True},
@@ -86,7 +99,7 @@ def shrunk(name):
 
 
 SHIPPED = {"tiny-skip": "Megadeep", "tiny-encoder": "Megadeep", "tiny-encoder-decoder": "Megadeep"}
-SHIPPED |= {"deep-7b": "Megadeep"}
+SHIPPED |= {"deep-7b": "Megadeep", "tiny-moe": "Megadeep"}
 SHIPPED |= dict.fromkeys(("tiny", "tiny-hops", "deep-1b-muon", "deep-7b-muon"), "MiniMax")
 CASES |= {
     f"{SHIPPED.get(name, 'stock')}, {name}": shrunk(name)

@@ -35,6 +35,7 @@ def generated(capsys, folder, prompt, *words):
         ("encoder-decoder", MODERN | {"model.residual": "deepnorm-skip"}),
         ("decoder", MODERN | {"model.streams": 3}),
         ("encoder-decoder", MODERN | {"model.streams": 2}),
+        ("decoder", MODERN | {"model.experts": {"count": 4, "active": 2}, "model.qk_norm": "all-heads"}),
     ],
 )
 @pytest.mark.slow

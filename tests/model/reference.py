@@ -119,7 +119,10 @@ class Reference:
         width = self.config.head_dim or self.config.hidden // self.config.heads
         queries = self.linear(f"{name}.q", x).split(width, -1)
         keys, values = (self.linear(f"{name}.{role}", attended).split(width, -1) for role in "kv")
-        if self.config.qk_norm:
+        if self.config.qk_norm == "all-heads":
+            queries = self.norm(f"{name}.q_norm", torch.cat(queries, -1)).split(width, -1)
+            keys = self.norm(f"{name}.k_norm", torch.cat(keys, -1)).split(width, -1)
+        elif self.config.qk_norm:
             queries = [self.norm(f"{name}.q_norm", q) for q in queries]
             keys = [self.norm(f"{name}.k_norm", k) for k in keys]
         heads = []

@@ -25,6 +25,7 @@ OPTIONS = [
     {"bias": False, "embed_norm": False, "residual": "pre-ln", "qk_norm": True},
     {"qk_norm": True, "kv_heads": 2, "positions": "rope"},
     {"qk_norm": True, "norm": "rmsnorm"},
+    {"qk_norm": "all-heads", "kv_heads": 2, "positions": "rope"},
 ]
 
 

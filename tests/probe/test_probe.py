@@ -59,7 +59,7 @@ def trouble_of(name, *overrides, steps=12):
 
 
 def healthy_and_too_slow():
-    assert [trouble_of(name) for name in shipped_configs() if name.startswith("tiny")] == [None] * 5
+    assert [trouble_of(name) for name in shipped_configs() if name.startswith("tiny")] == [None] * 6
     small = ["model.layers=1", "data.seq_len=16", "train.global_batch=8"]
     assert trouble_of(PUBLISHED, *small, steps=150) is None
     assert "no more than how often" in trouble_of(

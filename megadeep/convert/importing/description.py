@@ -20,6 +20,7 @@ _FREE_TO_CHANGE = (
     "dtype",
     "dropout",
     "_dropout_prob",
+    "router_aux_loss_coef",
     "_token_id",
     "architectures",
     "auto_map",
@@ -43,7 +44,7 @@ class Description(BaseModel):
 
     def edited(self, theirs: dict[str, Any]) -> list[str]:
         """The keys of config.json that are no longer as the export wrote them."""
-        stock = None if theirs.get("model_type") == "megadeep" else stock_class(self.model)
+        stock = None if theirs.get("model_type") == "megadeep" else stock_class(self.model, is_steered=False)
         written = model_settings(self.spec, stock, torch.float32)
         if theirs.get("model_type") == "mistral":  # An imported one is exported under its own name.
             written["model_type"] = "mistral"

@@ -9,6 +9,7 @@ import torch
 
 from megadeep.checkpoint.manifest import Manifest, Progress, RunRecord
 from megadeep.config.data import BYTE_TOKENIZER, PYTHON_DOCS, PYTHON_DOCS_PAIRS
+from megadeep.config.experts import FREE_EXPERT_KEYS
 from megadeep.config.layout import Layout
 from megadeep.config.loading import resolve_config
 from megadeep.config.whole import Config
@@ -34,7 +35,13 @@ _LONGEST_BY_DEFAULT = 4096  # with rotary positions
 # What an export has folded into its weights or left out, and its description gives back.
 _OF_TRAINING = ("dropout", "attend_across_documents", "embedding_gradient")
 _OF_THE_RUN = ("residual", "alpha", "beta", "beta_placement", "norm_eps", *_OF_TRAINING)
-_SETTABLE_IN_MODEL = (*_OF_TRAINING, "rope_base", "rope_scaling")
+_SETTABLE_IN_MODEL = (
+    *_OF_TRAINING,
+    "rope_base",
+    "rope_scaling",
+    *(f"experts.{key}" for key in FREE_EXPERT_KEYS),
+)
+_OF_A_MIXTURE = ("experts", "ffn_hidden", "ffn_ratio")
 
 
 def import_model(
@@ -44,7 +51,7 @@ def import_model(
     for key in (override.partition("=")[0] for override in overrides):
         section, _, own = key.partition(".")
         if key in ("run.dir", "data.tokenizer", "train.init_from", "train.branch_from") or (
-            section == "model" and own.split(".")[0] not in _SETTABLE_IN_MODEL
+            section == "model" and {own, own.split(".")[0]}.isdisjoint(_SETTABLE_IN_MODEL)
         ):
             raise UserError(f"import cannot set {key}, which follows from its arguments")
     refuse_occupied(out)
@@ -59,6 +66,8 @@ def import_model(
     require_trust(config.model.own_classes, trust_code, name)
     if "auto_map" in theirs and model_type != "megadeep":
         warn(f"{name} names code of its own, which is not run: it is read as a stock {model_type}")
+    for notice in found.notices:
+        warn(notice)
     source.open_tensors()
     if config.model.tie_embeddings and not source.tie(table_name(model_type, config.model.arch)):
         found = found._replace(model=found.model | {"tie_embeddings": False})
@@ -67,7 +76,8 @@ def import_model(
     if exported and model_type != "megadeep":
         wanted = exported.model.model_dump()
         restored = restorable(source, found.model, wanted) if model_type in FOLDED else {}
-        found = found._replace(model=found.model | restored | {key: wanted[key] for key in _OF_THE_RUN})
+        keys = _OF_THE_RUN + _OF_A_MIXTURE * bool(exported.model.experts)
+        found = found._replace(model=found.model | restored | {key: wanted[key] for key in keys})
 
     tokenizer = tokenizers.imported_tokenizer(
         source, ours.tokenizer if ours else None, found.vocab_size, warn

@@ -4,8 +4,10 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from megadeep.config.experts import MAX_ACTIVE, MAX_EXPERTS, ExpertsConfig
 from megadeep.errors import UserError, blaming
 from megadeep.export.hf.folding import BUILT_IN_EPS
+from megadeep.export.hf.settings import ALWAYS_NORMALISING, balance_weight_of
 
 Settings = dict[str, Any]
 
@@ -27,6 +29,7 @@ class Described(NamedTuple):
     positions: int  # that it was made for
     window: int | None = None  # of sliding attention, which is full attention up to that length
     absent_biases: tuple[str, ...] = ()  # the projections that have none, though others do
+    notices: tuple[str, ...] = ()  # of what trains otherwise here
 
 
 class _Config:
@@ -42,6 +45,12 @@ class _Config:
         if type(value) not in (int, float):
             raise UserError(f"{key} in config.json is {json.dumps(value)[:200]}, not a number")
         return int(value) if float(value).is_integer() else value
+
+    def count(self, key: str, least: int = 1, most: int | None = None) -> int:
+        """A whole number that must be there."""
+        if not isinstance(value := self[key], int) or not least <= value <= (most or value):
+            raise self.refusal(key, f"; it takes a whole number from {least}" + f" to {most}" * bool(most))
+        return value
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
@@ -154,16 +163,83 @@ def _llama(config: _Config) -> Described:
 
 def _minimax(config: _Config) -> Described:
     model, alpha = _modern(config, 1e-5, 1e6), config.get("mlp_alpha_factor", 1)
-    config.values = {
-        "num_local_experts": 8,
-        "layer_types": ["linear_attention"],
-    } | config.values  # its defaults
-    config.require(num_local_experts=1, layer_types=["full_attention"] * model["layers"])
+    config.values = {"layer_types": ["linear_attention"]} | config.values  # its default
+    config.require(layer_types=["full_attention"] * model["layers"])
     config.require(full_attn_beta_factor=1, mlp_beta_factor=1, sliding_window=None)
     if config.get("full_attn_alpha_factor", 1) != alpha:
         raise config.refusal("full_attn_alpha_factor", " beside another mlp_alpha_factor")
     model |= {"residual": "deepnorm", "alpha": alpha, "bias": False, "embed_norm": True}
-    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)
+    found = _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)
+    return found if config[_count_key(config)] == 1 else _with_experts(config, found)
+
+
+def _mixture(config: _Config) -> Described:
+    """Mixtral, Qwen3-MoE and OLMoE: Llama's block, with experts."""
+    kind = config.get("model_type")
+    model = _modern(config, 1e-6 if kind == "qwen3_moe" else 1e-5, 1e6 if kind == "mixtral" else 1e4)
+    model |= {"residual": "pre-ln", "qk_norm": {"qwen3_moe": True, "olmoe": "all-heads"}.get(kind, False)}
+    model["bias"], window = kind != "mixtral" and config.get("attention_bias", False), None
+    if kind == "olmoe":
+        config.require(clip_qkv=None)
+    elif kind == "mixtral" or config.get("use_sliding_window"):
+        usual = None if kind == "mixtral" else 4096
+        window = (
+            config["sliding_window"]
+            if config.get("sliding_window")
+            else config.values.get("sliding_window", usual)
+        )
+    found = _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)
+    return _with_experts(config, found._replace(window=window, absent_biases=("up", "gate", "down")))
+
+
+def _with_experts(config: _Config, found: Described) -> Described:
+    """The balance is by a loss, as a bias would keep the model from going back to its class."""
+    kind, layers = config.get("model_type"), config.count("num_hidden_layers")
+    count = config.count(_count_key(config), 2, MAX_EXPERTS)
+    experts: Settings = {
+        "count": count,
+        "active": config.count("num_experts_per_tok", 1, min(count, MAX_ACTIVE)),
+        "ffn_hidden": config.count("moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size"),
+        "normalise": kind in ALWAYS_NORMALISING or bool(config.get("norm_topk_prob")),
+        "scale": 1,
+        "balance": "none",
+    }
+    if kind == "qwen3_moe":
+        experts |= _mixture_layers(config, layers)
+    config.values = {"router_aux_loss_coef": 0.01 if kind == "olmoe" else 0.001} | config.values
+    if coefficient := config["router_aux_loss_coef"]:
+        weight = balance_weight_of(coefficient, ExpertsConfig(**experts), layers)
+        experts |= {"balance": "sequence", "balance_weight": weight}
+    jitter = config.get("router_jitter_noise") if kind in ALWAYS_NORMALISING else None
+    notices = (
+        (f"megadeep trains without router_jitter_noise={jitter}; the logits are the same",) if jitter else ()
+    )
+    return found._replace(model=found.model | {"experts": experts}, notices=notices)
+
+
+def _count_key(config: _Config) -> str:
+    """`transformers` takes either name for the number of experts."""
+    given = [key for key in ("num_experts", "num_local_experts") if config.get(key) is not None]
+    if len({config[key] for key in given}) > 1:
+        raise UserError(
+            "num_experts and num_local_experts differ in config.json, though they are one setting"
+        )
+    return given[0] if given else "num_experts"
+
+
+def _mixture_layers(config: _Config, layers: int) -> Settings:
+    """Qwen3-MoE can have any pattern of dense layers. Ours has dense first layers, and then a period."""
+    config.values = {"decoder_sparse_step": 1} | config.values
+    step, dense = config.count("decoder_sparse_step", 1, layers), config.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
+        raise config.refusal("mlp_only_layers")
+    theirs = [number for number in range(step - 1, layers, step) if number not in dense]
+    for every in (step, *range(1, layers + 1)) if theirs else ():
+        if theirs == list(range(theirs[0], layers, every)) and (theirs[0] + 1) % every == 0:
+            return {"every": every, "dense_layers": theirs[0] + 1 - every}
+    raise config.refusal(
+        "mlp_only_layers", "; its mixtures are every n-th layer, after any dense first layers"
+    )
 
 
 def _modern(config: _Config, eps: float, base: float) -> Settings:
@@ -200,6 +276,7 @@ _READERS: dict[str, Callable[[_Config], Described]] = {
     "gpt2": _gpt2,
     "opt": _opt,
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _llama),
+    **dict.fromkeys(("mixtral", "qwen3_moe", "olmoe"), _mixture),
     "minimax": _minimax,
     "bert": _bert,
     **dict.fromkeys(("bart", "mbart"), _bart),

@@ -60,12 +60,17 @@ class Source:
         names = name, name.partition(".")[2], self._aliases.get(name)
         return next((each for each in names if each in self.shapes), None)
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str, expert: int | None = None) -> Tensor:
+        """Reads a tensor in fp32, or only one `expert`'s part of a tensor that holds all of a layer's."""
         if (found := self.find(name)) is None:
             raise UserError(f"{self.name} lacks the tensor {name}, which its config calls for")
         self.unread.discard(found)
+        if expert is not None and (len(shape := self.shapes[found]) != 3 or expert >= shape[0]):
+            raise UserError(
+                f"{found} of {self.name} is {list(shape)}, which has no matrix of expert {expert}"
+            )
         with _opened(self._files[found]) as file:
-            values: Tensor = file.get_tensor(found)
+            values: Tensor = file.get_tensor(found) if expert is None else file.get_slice(found)[expert]
         if values.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             raise UserError(f"{found} of {self.name} is {values.dtype}; a quantised model cannot be imported")
         if not values.isfinite().all():

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megadeep.config.model import ModelConfig
 from megadeep.convert.importing.source import Source
 from megadeep.description.tensors import TensorSpec
 from megadeep.errors import UserError
 from megadeep.export.hf import names
-from megadeep.export.hf.folding import Scales, bert_head, bert_last_norm, bert_shift
+from megadeep.export.hf.folding import Scales, bert_head, bert_last_norm, bert_shift, gate_factor
 from megadeep.model.spec import ModelSpec
 from megadeep.rules import Arch
 
@@ -40,7 +41,7 @@ def fetcher(source: Source, model_type: str, spec: ModelSpec) -> Fetch:
         return partial(_from_gpt2, source)
     if model_type in FOLDED:
         return partial(_unfolded, source, spec, Scales(spec))
-    return lambda tensor: source.tensor(names.renamed(model_type, tensor, spec.config.layers))
+    return partial(_renamed, source, model_type, spec.config)
 
 
 def unused_tensors(source: Source, model_type: str, spec: ModelSpec) -> list[str]:
@@ -89,6 +90,20 @@ def restorable(source: Source, model: dict[str, Any], wanted: dict[str, Any]) ->
         if all((each == each[:, :1]).all() for each in grouped):
             restored["kv_heads"] = heads
     return restored
+
+
+def _renamed(source: Source, model_type: str, config: ModelConfig, tensor: TensorSpec) -> Tensor:
+    if tensor.role == "balance" and model_type != "megadeep":
+        return torch.zeros(tensor.shape)
+    name, fused = names.renamed(model_type, tensor, config.layers), names.fused(tensor)
+    if source.find(name) or tensor.role not in ("router", "gate", "up", "down") or not source.find(fused):
+        values = source.tensor(name)
+    else:
+        values = source.tensor(fused, None if tensor.role == "router" else tensor.expert or 0)
+        if tensor.role in ("gate", "up"):
+            values = values.tensor_split(2)[tensor.role == "up"]
+    factor = gate_factor(config, model_type, tensor)
+    return values if factor == 1 else values / factor
 
 
 def _from_gpt2(source: Source, tensor: TensorSpec) -> Tensor:

@@ -13,6 +13,7 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _OUTDATED = re.compile(
     r"_.*|.*_(file|files|path)|auto_map|megadeep|transformers_(version|weights)|torch_dtype|rope_(scaling|parameters)"
     r"|original_max_position_embeddings|layer_types|max_window_layers|(use_)?sliding_window"
+    r"|num_(local_)?experts"
     r"|added_tokens_decoder|chat_template|is_local|local_files_only|.*_token(?<!add_bos_token)(?<!add_eos_token)"
 )
 _LOCAL_PATH = re.compile(r"(/[\w.-]+/|~/|\.\.?/|[A-Za-z]:\\)[\w.]")

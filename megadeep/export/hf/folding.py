@@ -35,13 +35,25 @@ def exported_eps(config: ModelConfig) -> float:
 
 def folds_embed_norm(config: ModelConfig, model_type: str) -> bool:
     """Whether the embeddings are exported normalised, which unties them from the head."""
-    return config.has_embed_norm and model_type in ("llama", "qwen3")
+    return config.has_embed_norm and model_type in ("llama", "qwen3", "mixtral", "qwen3_moe", "olmoe")
+
+
+def gate_factor(config: ModelConfig, model_type: str, tensor: TensorSpec) -> float:
+    """No stock class scales its gates, so the experts' `down` matrices take that factor."""
+    if config.experts is None or model_type == "megadeep" or tensor.expert is None or tensor.role != "down":
+        return 1.0
+    return config.experts.gate_scale
 
 
 def renamed(checkpoint: Checkpoint, model_type: str) -> dict[str, Recipe]:
     """Returns the tensors for a class that computes what our model does, so that only the names change."""
     spec = checkpoint.manifest.spec
-    config, ours = spec.config, {tensor: _scaled(checkpoint, tensor, 1) for tensor in spec.tensors()}
+    config = spec.config
+    ours = {
+        tensor: _scaled(checkpoint, tensor, gate_factor(config, model_type, tensor))
+        for tensor in spec.tensors()
+        if tensor.role != "balance" or model_type == "megadeep"  # For a stock class it is zero.
+    }
     if folds_embed_norm(config, model_type):  # With rotary positions, its result depends on the token alone.
         table, gain = ours[spec.token_table], ours.pop(spec.entry_tensors(config.stacks[0])[0])
         ours.setdefault(spec.head or TensorSpec("head.weight", table.shape, "head"), table)
@@ -49,7 +61,8 @@ def renamed(checkpoint: Checkpoint, model_type: str) -> dict[str, Recipe]:
             make=lambda: F.rms_norm(table.make(), gain.shape, gain.make(), config.eps)
         )
     found = {names.renamed(model_type, tensor, config.layers): recipe for tensor, recipe in ours.items()}
-    routers = range(config.layers) if model_type == "minimax" else ()  # Each has one expert to choose.
+    # A dense model's routers each have one expert to choose.
+    routers = range(config.layers) if model_type == "minimax" and config.experts is None else ()
     return found | {names.ROUTER.format(layer): _filled((1, config.hidden), 0) for layer in routers}
 
 

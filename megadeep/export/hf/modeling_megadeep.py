@@ -28,6 +28,8 @@ class MegadeepConfig(PreTrainedConfig):
     input_norm: F reads N(x) instead of x.
     gentle_first_layer: α is 1 in a stack's first layer, whose attention has no stream norm.
     streams: so many residual streams lie side by side. F reads a weighted sum of them, and writes to each.
+
+    experts: None, or the settings of the feed-forwards that are mixtures of experts.
     """
 
     model_type = "megadeep"
@@ -90,7 +92,8 @@ class Attention(nn.Module):
             nn.Linear(config.hidden_size, n, config.bias) for n in (queries, keys, keys)
         )
         self.out = nn.Linear(queries, config.hidden_size, config.bias)
-        self.q_norm, self.k_norm = (Norm(config, config.head_dim) if config.qk_norm else None for _ in "qk")
+        normalised = (queries, keys) if config.qk_norm == "all-heads" else (config.head_dim, config.head_dim)
+        self.q_norm, self.k_norm = (Norm(config, width) if config.qk_norm else None for width in normalised)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x, cache = x.to(self.q.weight.dtype), context.cache
@@ -109,8 +112,8 @@ class Attention(nn.Module):
 
     def heads(self, projected: Tensor, norm: Norm | None, rotation: tuple[Tensor, Tensor] | None) -> Tensor:
         """[batch, heads, length, width]."""
-        x = projected.unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
-        x = x if norm is None else norm(x)
+        x = projected if norm is None else norm(projected.unflatten(-1, (-1, len(norm.weight)))).flatten(-2)
+        x = x.unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
         if rotation is not None:
             (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
             x = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
@@ -118,18 +121,61 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: MegadeepConfig) -> None:
+    def __init__(self, config: MegadeepConfig, width: int, is_expert: bool = False) -> None:
         super().__init__()
-        sizes, self.activation = (
-            (config.hidden_size, config.intermediate_size),
-            ACTIVATIONS[config.activation],
-        )
-        self.up, self.down = nn.Linear(*sizes, bias=config.bias), nn.Linear(*sizes[::-1], bias=config.bias)
+        sizes, self.activation = (config.hidden_size, width), ACTIVATIONS[config.activation]
+        self.up = nn.Linear(*sizes, bias=config.bias)
+        self.down = nn.Linear(*sizes[::-1], bias=config.bias and not is_expert)
         self.gate = nn.Linear(*sizes, bias=config.bias) if config.activation == "swiglu" else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         up = self.up(x := x.to(self.up.weight.dtype))
         return self.down(self.activation(up) if self.gate is None else self.activation(self.gate(x)) * up)
+
+
+class Router(nn.Linear):
+    """It chooses in fp32. `balance` steers the choice but not the gates, and stays as it is in training."""
+
+    def __init__(self, config: MegadeepConfig) -> None:
+        super().__init__(config.hidden_size, config.experts["count"], bias=False)
+        self.settings, self.balance = config.experts, nn.Buffer(torch.zeros(self.out_features))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their gates. A tie goes to the lowest number."""
+        with torch.autocast(x.device.type, enabled=False):
+            logits, settings = F.linear(x.float(), self.weight.float()), self.settings
+        chosen = (logits + self.balance).argsort(dim=1, descending=True, stable=True)[:, : settings["active"]]
+        scores = F.logsigmoid(logits) if settings["scores"] == "sigmoid" else logits.log_softmax(dim=1)
+        scores = scores.gather(1, chosen)
+        return chosen, settings["scale"] * (scores.softmax(dim=1) if settings["normalise"] else scores.exp())
+
+
+class Mixture(nn.Module):
+    def __init__(self, config: MegadeepConfig) -> None:
+        super().__init__()
+        count, shared, width = (config.experts[key] for key in ("count", "shared", "width"))
+        self.router = Router(config)
+        self.experts = nn.ModuleList(FeedForward(config, width, is_expert=True) for _ in range(count))
+        self.shared = FeedForward(config, shared * width, is_expert=True) if shared else None
+        self.down = nn.ParameterDict({"bias": torch.zeros(config.hidden_size)}) if config.bias else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        rows = x.flatten(0, -2)
+        (chosen, gates), mixed = self.router.route(rows), torch.zeros_like(rows, dtype=torch.float32)
+        # In training, an idle expert runs on no rows, as data parallelism expects a gradient of each.
+        for number in range(len(self.experts)) if self.training else chosen.unique().tolist():
+            tokens, choices = (chosen == number).nonzero(as_tuple=True)
+            mixed.index_add_(
+                0, tokens, gates[tokens, choices, None] * self.experts[number](rows[tokens], context)
+            )
+        mixed = mixed if self.shared is None else mixed + self.shared(rows, context)
+        return (mixed if self.down is None else mixed + self.down["bias"]).view_as(x)
+
+
+def feed_forward(config: MegadeepConfig, layer: int) -> nn.Module:
+    experts = config.experts
+    is_mixture = experts and layer >= experts["dense_layers"] and (layer + 1) % experts["every"] == 0
+    return Mixture(config) if is_mixture else FeedForward(config, config.intermediate_size)
 
 
 class Layer(GradientCheckpointingLayer):
@@ -141,7 +187,8 @@ class Layer(GradientCheckpointingLayer):
         for role in self.roles:
             causal, cross = is_decoder and role == "attn", role == "cross"
             self.add_module(
-                role, FeedForward(config) if role == "ffn" else Attention(config, number, causal, cross)
+                role,
+                feed_forward(config, number) if role == "ffn" else Attention(config, number, causal, cross),
             )
             if not (gentle and role == "attn"):
                 streams = config.streams if config.stream_norm else 1

@@ -97,10 +97,15 @@ _LLAMA_LAYER = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
 }
-_MINIMAX_LAYER = _LLAMA_LAYER | {
-    **{f"ffn.{role}": f"block_sparse_moe.experts.0.w{n}" for n, role in enumerate(("gate", "down", "up"), 1)},
-    "attn_norm": "post_attention_layernorm",
+_MINIMAX_LAYER = _LLAMA_LAYER | {"attn_norm": "post_attention_layernorm"}
+_MIXTRAL_MIXTURE = {"ffn.router": "block_sparse_moe.gate"} | {
+    f"ffn.{role}": f"block_sparse_moe.experts.{{}}.w{n}" for n, role in enumerate(("gate", "down", "up"), 1)
 }
+_QWEN_MIXTURE = {"ffn.router": "mlp.gate"} | {
+    f"ffn.{role}": f"mlp.experts.{{}}.{role}_proj" for role in ("gate", "down", "up")
+}
+MIXTURES = dict.fromkeys(("mixtral", "minimax"), _MIXTRAL_MIXTURE)
+MIXTURES |= dict.fromkeys(("qwen3_moe", "olmoe"), _QWEN_MIXTURE)
 _OUTSIDE_LLAMAS_LAYERS = {
     "tokens": "model.embed_tokens",
     "decoder.embed_norm": "model.layers.0.input_layernorm",
@@ -111,7 +116,7 @@ ROUTER = "model.layers.{}.block_sparse_moe.gate.weight"
 
 
 def renamed(model_type: str, tensor: TensorSpec, layers: int) -> str:
-    """A tensor's name in the Llama family, in MiniMax, or in our own modelling file."""
+    """A tensor's name in the Llama family, in a stock mixture, or in our own modelling file."""
     if model_type == "megadeep":
         return tensor.name
     key, kind = Module.of(tensor).key, suffix(tensor)
@@ -122,5 +127,18 @@ def renamed(model_type: str, tensor: TensorSpec, layers: int) -> str:
         return (
             f"model.layers.{following}.input_layernorm.{kind}" if following < layers else f"model.norm.{kind}"
         )
+    # A dense model is a MiniMax with one expert.
+    is_routed = tensor.expert is not None or tensor.role == "router" or model_type == "minimax"
+    if is_routed and key in MIXTURES[model_type]:
+        return f"model.layers.{tensor.layer}.{MIXTURES[model_type][key].format(tensor.expert or 0)}.{kind}"
     table = _MINIMAX_LAYER if model_type == "minimax" else _LLAMA_LAYER
     return f"model.layers.{tensor.layer}.{table[key]}.{kind}"
+
+
+def fused(tensor: TensorSpec) -> str:
+    """The name of the tensor that holds a router, or an expert's matrix, in `transformers` 5's memory.
+
+    All experts of a layer lie in one tensor there, and each expert's `gate` comes before its `up`.
+    """
+    own = {"router": "gate.weight", "down": "experts.down_proj"}.get(tensor.role, "experts.gate_up_proj")
+    return f"model.layers.{tensor.layer}.mlp.{own}"

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from megadeep.config.experts import ExpertsConfig
 from megadeep.config.model import ModelConfig
 from megadeep.export.hf.folding import exported_eps, folds_embed_norm
+from megadeep.export.hf.names import MIXTURES
 from megadeep.model.spec import ModelSpec
 from megadeep.ops.rotary import LLAMA3_TURNS, rotary_terms
 from megadeep.plan.exporting import StockClass
@@ -13,6 +15,7 @@ from megadeep.rules import RULES
 
 CODE = "modeling_megadeep"
 ACTIVATIONS = {"gelu": "gelu", "gelu-tanh": "gelu_new", "relu": "relu"}
+ALWAYS_NORMALISING = ("mixtral", "minimax")  # The other mixtures have `norm_topk_prob`.
 _TASKS = {"decoder": "CausalLM", "encoder": "MaskedLM", "encoder-decoder": "Seq2SeqLM"}
 
 
@@ -76,11 +79,50 @@ def _modern(spec: ModelSpec, model_type: str) -> dict[str, Any]:
     if model_type == "minimax":
         alpha = spec.constants_of(config.stacks[0]).alpha
         settings |= dict.fromkeys(("full_attn_alpha_factor", "mlp_alpha_factor"), alpha)
-        settings |= dict.fromkeys(("num_local_experts", "num_experts_per_tok"), 1)
-        if config.hidden % 8 or config.ffn_width % 8:  # The grouped GEMM takes only aligned rows.
-            settings["experts_implementation"] = "eager"
         settings["layer_types"] = ["full_attention"] * config.layers
-    return _sizes(config) | settings
+    return _sizes(config) | settings | (_stock_experts(config, model_type) if model_type in MIXTURES else {})
+
+
+def _stock_experts(config: ModelConfig, model_type: str) -> dict[str, Any]:
+    experts, width = config.experts, config.expert_width if config.experts else config.ffn_width
+    count_key = "num_local_experts" if model_type in ALWAYS_NORMALISING else "num_experts"
+    settings: dict[str, Any] = {
+        count_key: experts.count if experts else 1,
+        "num_experts_per_tok": experts.active if experts else 1,
+        "moe_intermediate_size" if model_type == "qwen3_moe" else "intermediate_size": width,
+    }
+    if config.hidden % 8 or width % 8:  # The grouped GEMM takes only aligned rows.
+        settings["experts_implementation"] = "eager"
+    if experts is None:
+        return settings
+    if model_type not in ALWAYS_NORMALISING:
+        settings["norm_topk_prob"] = experts.normalises
+    if model_type == "qwen3_moe":
+        settings["decoder_sparse_step"] = experts.every
+        settings["mlp_only_layers"] = list(range(experts.dense_layers))
+    if experts.balance != "bias":
+        weight = experts.balance_weight * (experts.balance == "sequence")
+        coefficient = weight / balance_weight_of(1, experts, config.layers)
+        settings["router_aux_loss_coef"] = float(f"{coefficient:.12g}")  # as it was before an import
+    return settings
+
+
+def balance_weight_of(coefficient: float, experts: ExpertsConfig, layers: int) -> float:
+    """Our `balance_weight` for a `router_aux_loss_coef`.
+
+    With even loads, their loss is `active` for the whole model, and ours is 1 for each mixture layer.
+    """
+    return coefficient * experts.active / len(experts.mixture_layers(layers))
+
+
+def _custom_experts(config: ModelConfig) -> dict[str, Any] | None:
+    if (experts := config.experts) is None:
+        return None
+    return experts.model_dump(include={"count", "active", "shared", "scores", "dense_layers", "every"}) | {
+        "width": config.expert_width,
+        "normalise": experts.normalises,
+        "scale": experts.gate_scale,
+    }
 
 
 def _custom(spec: ModelSpec) -> dict[str, Any]:
@@ -97,6 +139,7 @@ def _custom(spec: ModelSpec) -> dict[str, Any]:
         "alpha": {depth.stack: spec.constants_of(depth).alpha for depth in config.stacks},
         **{name: getattr(spec.rule, name) for name in ("stream_norm", "input_norm", "gentle_first_layer")},
         **config.model_dump(include={"activation", "norm", "bias", "qk_norm", "streams"}),
+        "experts": _custom_experts(config),
         "norm_eps": config.eps,
         "embed_norm": config.has_embed_norm,
         "frequencies": frequencies.tolist() if config.positions == "rope" else None,

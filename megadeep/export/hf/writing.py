@@ -9,10 +9,12 @@ import torch
 from megadeep.checkpoint.files import write_durably
 from megadeep.checkpoint.host_memory import available_bytes
 from megadeep.checkpoint.reader import Checkpoint
+from megadeep.config.model import ModelConfig
 from megadeep.errors import RunError, UserError
 from megadeep.export.folder import new_folder
 from megadeep.export.hf.carrying import carried_config, carried_generation
 from megadeep.export.hf.check import logit_error
+from megadeep.export.hf.expert_check import unlike_part
 from megadeep.export.hf.folding import folded, folds_embed_norm, renamed
 from megadeep.export.hf.settings import CODE, generation_settings, model_settings
 from megadeep.export.hf.tokenizer import tokenizer_files
@@ -42,14 +44,12 @@ def export_hf(
             f"a Hugging Face model cannot hold {' or '.join(classes)}; "
             "use --format safetensors, or megadeep.load in Python"
         )
-    if (stock := stock_class(spec.config)) is None and not custom_code:
-        raise UserError(
-            f"no stock Hugging Face class fits: the nearest, {nearest_class(spec.config).name}, lacks "
-            f"{' and '.join(hf_obstacles(spec.config))}. --custom-code exports it with a modelling file"
-        )
+    checkpoint.check_sizes()
+    is_steered = _is_steered(checkpoint)
+    if (stock := stock_class(spec.config, is_steered)) is None and not custom_code:
+        raise _refusal(spec.config, is_steered)
     if custom_code and stock and folds_embed_norm(spec.config, stock.model_type):
         stock = None
-    checkpoint.check_sizes()
     files = _json_files(checkpoint, stock, dtype, warn)
     settings = files["config.json"]
     if not spec.config.attend_across_documents:
@@ -68,12 +68,31 @@ def export_hf(
             write_durably(folder / f"{CODE}.py", [Path(__file__).with_name(f"{CODE}.py").read_bytes()])
         if folds:
             checked = _check(checkpoint, folder, dtype) if check else "logits not checked"
+        elif stock and spec.config.experts:
+            checked = _check_experts(checkpoint, folder, dtype) if check else "experts not checked"
         else:
             checked = "the weights are only renamed" if stock else "load it with trust_remote_code=True"
-            checked += ", and the embeddings normalised" * folds_embed_norm(
-                spec.config, settings["model_type"]
-            )
+    checked += ", and the embeddings normalised" * folds_embed_norm(spec.config, settings["model_type"])
     return f"{settings['architectures'][0]}; {checked}"
+
+
+def _is_steered(checkpoint: Checkpoint) -> bool:
+    """Whether a router has a balance bias. The config cannot say, as a resume may have changed `balance`."""
+    biases = (each for each in checkpoint.manifest.spec.tensors() if each.role == "balance")
+    return any(checkpoint.whole_tensor(each.name).any() for each in biases)
+
+
+def _refusal(config: ModelConfig, is_steered: bool) -> UserError:
+    message = (
+        f"no stock Hugging Face class fits: the nearest, {nearest_class(config, is_steered).name}, lacks "
+        f"{' and '.join(hf_obstacles(config, is_steered))}. --custom-code exports it with a modelling file"
+    )
+    if is_steered and stock_class(config, is_steered=False):
+        message += (
+            ". Its routers have learned a balance bias; a model that trains with "
+            "model.experts.balance=sequence from its first step has none"
+        )
+    return UserError(message)
 
 
 def _json_files(
@@ -111,3 +130,12 @@ def _check(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> str:
             f"{advice}use --no-check to write it all the same"
         )
     return f"logits match the checkpoint's to {error:.1g} of the largest logit"
+
+
+def _check_experts(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> str:
+    if part := unlike_part(checkpoint, folder, dtype):
+        raise RunError(
+            f"the exported {part} differs from the checkpoint's, so nothing was written; "
+            "use --no-check to write it all the same"
+        )
+    return "each router and each expert is checked"
