@@ -26,6 +26,7 @@ OWN_LOSSES = [5.752732, 5.492662, 5.430459]
 PHASED_LOSSES = [6.205549, 5.667896, 5.712627, 5.708725, 5.317809, 5.318491, 5.147324]
 LOSSES_3 = [6.568902, 6.635855, 6.34985, 5.341542, 5.866268, 5.484312, 5.283142]
 STREAMS_LOSSES = [1.9690484, 1.7594643, 1.7539374]
+EXPERTS_LOSSES = [3.0344186, 2.9642755, 2.9971647]
 GROWN_LOSSES = [5.708725, 5.298464, 5.280768]
 DEEP_LOSSES = [5.5656896, 5.6126827, 5.171801, 5.6242176, 5.5036812]
 
@@ -158,6 +159,12 @@ def test_a_version_3_run_goes_on_with_its_streams_and_its_hops(tmp_path):
     folder = shutil.copytree(VERSION_3 / "streams", tmp_path / "streams")
     in_a_process(_resume, folder / "config.yaml", [])
     assert column(folder, "loss")[3:] == pytest.approx(STREAMS_LOSSES, rel=1e-5)
+
+
+def test_a_version_3_mixture_goes_on_with_the_experts_of_its_two_expert_ranks(tmp_path):
+    folder = shutil.copytree(VERSION_3 / "experts", tmp_path / "experts")
+    in_a_process(_resume, folder / "config.yaml", ["parallel.data=1", "parallel.expert=1"])
+    assert column(folder, "loss")[3:] == pytest.approx(EXPERTS_LOSSES, rel=1e-5)
 
 
 def test_a_version_3_checkpoint_has_the_default_of_a_key_that_came_later():

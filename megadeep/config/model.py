@@ -3,7 +3,15 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from megadeep.config.experts import ExpertsConfig
 from megadeep.config.section import (
@@ -33,6 +41,13 @@ FREE_KEYS = {
 PositiveNumber = Annotated[Number, Field(gt=0)]
 _HEAD_WIDTHS = {128: 16, 64: 4, 32: 4, 16: 1}  # each with the least number of heads that it is chosen for
 _SIZES: TypeAdapter[tuple[int, int | None]] = TypeAdapter(tuple[Positive, Positive | None])
+
+
+def _check_qk_norm(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("must be true, false or all-heads") from None
 
 
 class RopeScaling(Section):
@@ -91,7 +106,7 @@ class ModelConfig(Section):
         None, description="The norms' epsilon; null: the residual rule's default."
     )
     bias: bool = Field(True, description="Whether the linear layers and LayerNorms have biases.")
-    qk_norm: bool | Literal["all-heads"] = Field(
+    qk_norm: Annotated[bool | Literal["all-heads"], WrapValidator(_check_qk_norm)] = Field(
         False,
         description="Whether each head's queries and keys are normalised, before RoPE. `all-heads` "
         "normalises a token's heads together, as OLMoE does.",

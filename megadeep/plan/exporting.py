@@ -19,7 +19,7 @@ class StockClass(NamedTuple):
         values["head_dim"] = None if config.attention_width == config.hidden else config.head_dim
         found = []
         if experts := config.experts:
-            values |= {f"experts.{key}": value for key, value in values["experts"].items()}
+            values |= {f"experts.{key}": value for key, value in experts.model_dump().items()}
             values["experts.normalise"] = experts.normalises
             if "mixture" not in self.holds:
                 found = ["model.experts"]

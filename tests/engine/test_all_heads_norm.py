@@ -18,9 +18,9 @@ SEQUENCE = {"parallel.sequence": True}
     [
         (PAIRS, layout(tensor=2) | {"parallel.recompute": "full"}),
         (RMS, layout(tensor=2, data=2) | SEQUENCE | GPU),
-        (BF16, layout(tensor=2) | SEQUENCE | GPU),
+        (BF16, layout(tensor=2) | SEQUENCE | GPU | {"train.cuda_graphs": True}),
     ],
-    ids=["pairs", "sequence on GPUs", "bf16 on GPUs"],
+    ids=["pairs", "sequence on GPUs", "bf16 in CUDA graphs"],
 )
 def test_tensor_ranks_give_one_processs_results(tmp_path, settings, split):
     found, single = (

@@ -49,6 +49,9 @@ def answer(folder, texts, arch=None, inputs=None, prompts=None, new_tokens=None,
             found["differences"] = [
                 (a - b).abs().max().item() for a, b in equal_logits(model, inputs["input_ids"])
             ]
+        with torch.enable_grad():
+            model.train()(**inputs).logits.sum().backward()
+        found["untrained"] = [name for name, each in model.eval().named_parameters() if each.grad is None]
         found["bf16"] = model.bfloat16()(**inputs).logits.float().tolist()
     return found
 

@@ -156,6 +156,7 @@ def test_transformers_gives_our_logits_and_our_greedy_text(capsys, tmp_path_fact
     if name.startswith("Megadeep"):
         torch.testing.assert_close(torch.tensor(answer["eager"])[real], ours[real], atol=1e-4, rtol=0)
         assert (torch.tensor(answer["bf16"]) - ours)[real].norm() < 0.03 * ours[real].norm()
+        assert answer["untrained"] == []
         if arch == "decoder":
             loss = F.cross_entropy(ours[:, :-1].flatten(0, 1), inputs["input_ids"][:, 1:].flatten())
             assert answer["loss"] == pytest.approx(loss.item(), rel=1e-5)

@@ -137,6 +137,7 @@ def test_the_bubble_of_8_ranks_and_16_micro_batches(dry_run, schedule, least, mo
             "deep-7b",
             "parallel.pipeline=2 parallel.schedule=dualpipev model.residual=pre-ln model.qk_norm=true",
         ),
+        ("deep-7b", "parallel.tensor=2 parallel.pipeline=1 parallel.sequence=true model.qk_norm=all-heads"),
         ("deepnet-200", "model.encoder_layers=12 train.global_batch=1024 parallel.pipeline=2"),
         ("deep-7b-muon", "model.streams=4 parallel.pipeline=2 parallel.recompute=2"),
         (

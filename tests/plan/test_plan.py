@@ -51,7 +51,7 @@ def test_the_count_is_that_of_the_built_stages(seed):
         residual=pick(list(RULES)),
         tie_embeddings=pick([True, False]),
         bias=pick([True, False]),
-        qk_norm=pick([True, False]),
+        qk_norm=pick([True, False, "all-heads"]),
         embed_norm=pick([None, True, False]),
     )
     spec, tensor = ModelSpec(config, VocabularySpec(101), 9), pick([1, 2])
