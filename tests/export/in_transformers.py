@@ -49,6 +49,9 @@ def answer(folder, texts, arch=None, inputs=None, prompts=None, new_tokens=None,
             found["differences"] = [
                 (a - b).abs().max().item() for a, b in equal_logits(model, inputs["input_ids"])
             ]
+        with torch.enable_grad():
+            model.train()(**inputs).logits.sum().backward()
+        found["untrained"] = [name for name, each in model.eval().named_parameters() if each.grad is None]
         found["bf16"] = model.bfloat16()(**inputs).logits.float().tolist()
     return found
 
@@ -81,6 +84,19 @@ def make(folder, kind, settings, tokens):
         parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="100KB")
     return model.eval()(torch.tensor(tokens)).logits.tolist()
+
+
+def make_with_gradients(folder, kind, settings, tokens):
+    """Also saves the model with fused experts, and its gradients as if they were a model's weights."""
+    found = {"logits": make(folder, kind, settings, tokens)}
+    model, tokens = transformers.AutoModelForCausalLM.from_pretrained(folder), torch.tensor(tokens)
+    model.save_pretrained(f"{folder}, fused", save_original_format=False)
+    model(tokens, labels=tokens).loss.backward()
+    found["balance"] = model(tokens[:1], output_router_logits=True).aux_loss.item()
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    model.save_pretrained(f"{folder}, gradients")
+    return found
 
 
 @torch.no_grad()

@@ -43,6 +43,7 @@ CASES = {
 }
 MODERN = USUAL | {"model.positions": "rope", "model.activation": "swiglu", "model.norm": "rmsnorm"}
 PRE_LN, NO_BIAS = {"model.residual": "pre-ln"}, {"model.bias": False}
+MIXTURE = {"count": 4, "active": 2}
 
 
 def stretched(kind):
@@ -69,6 +70,18 @@ CASES |= {
     "Megadeep, encoder with streams": ("encoder", USUAL | PRE_LN | {"model.streams": 2}),
     "Megadeep, pairs with streams": ("encoder-decoder", USUAL | {"model.streams": 2}),
     "Megadeep, pairs with streams, pre-ln": ("encoder-decoder", USUAL | PRE_LN | {"model.streams": 4}),
+    "Megadeep, experts": (
+        "decoder",
+        USUAL | {"model.experts": MIXTURE | {"shared": 1, "every": 2}, "model.qk_norm": "all-heads"},
+    ),
+    "Megadeep, pairs with experts": (
+        "encoder-decoder",
+        USUAL
+        | {
+            "model.experts": MIXTURE | {"scores": "sigmoid", "normalise": False, "dense_layers": 1},
+            "model.qk_norm": "all-heads",
+        },
+    ),
     "Megadeep, pairs": (
         "encoder-decoder",
         USUAL | {"model.residual": "deepnorm-skip", "model.qk_norm": True},
@@ -86,7 +99,7 @@ def shrunk(name):
 
 
 SHIPPED = {"tiny-skip": "Megadeep", "tiny-encoder": "Megadeep", "tiny-encoder-decoder": "Megadeep"}
-SHIPPED |= {"deep-7b": "Megadeep"}
+SHIPPED |= {"deep-7b": "Megadeep", "tiny-moe": "Megadeep"}
 SHIPPED |= dict.fromkeys(("tiny", "tiny-hops", "deep-1b-muon", "deep-7b-muon"), "MiniMax")
 CASES |= {
     f"{SHIPPED.get(name, 'stock')}, {name}": shrunk(name)
@@ -143,6 +156,7 @@ def test_transformers_gives_our_logits_and_our_greedy_text(capsys, tmp_path_fact
     if name.startswith("Megadeep"):
         torch.testing.assert_close(torch.tensor(answer["eager"])[real], ours[real], atol=1e-4, rtol=0)
         assert (torch.tensor(answer["bf16"]) - ours)[real].norm() < 0.03 * ours[real].norm()
+        assert answer["untrained"] == []
         if arch == "decoder":
             loss = F.cross_entropy(ours[:, :-1].flatten(0, 1), inputs["input_ids"][:, 1:].flatten())
             assert answer["loss"] == pytest.approx(loss.item(), rel=1e-5)
