@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from megadeep.cli.output import print_json
+from megadeep.cli.output import print_json, warn
 from megadeep.errors import UserError
 from megadeep.text import printable
 
@@ -45,5 +45,8 @@ def run(args: argparse.Namespace) -> None:
         print(printable(f"wrote {out}"), file=sys.stderr if args.json else sys.stdout)
     else:
         runs = read_runs(folders)
+    for each in runs:
+        if each.expert_loads and (warning := each.expert_loads.warning):
+            warn(f"{each.name}: {warning}")
     if args.json:
         print_json(summary(runs))

@@ -46,9 +46,13 @@ class Trackers:
         if not self.active:
             return
         values = {name: value for name, value in metrics.items() if name != "step"}
-        for signal in layers[0].keys() - {"stack", "layer"} if layers else ():
+        for signal in layers[0].keys() - {"stack", "layer", "expert_tokens"} if layers else ():
             for summary in (min, statistics.median, max):
                 values[f"layers/{signal}_{summary.__name__}"] = summary(row[signal] for row in layers)
+        mixtures = [tokens for row in layers if any(tokens := row.get("expert_tokens", ()))]
+        for extreme in (min, max) if mixtures else ():
+            loads = (extreme(tokens) / statistics.fmean(tokens) for tokens in mixtures)
+            values[f"layers/expert_load_{extreme.__name__}"] = extreme(loads)
         self._each(lambda tracker: tracker.log(metrics["step"], values))
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from megadeep.report.curves import Json, listed
+from megadeep.report.expert_loads import StackLoads
 from megadeep.report.groups import Group
 from megadeep.report.layer_use import LayerUse
 from megadeep.report.logs import SIGNALS, LayerMap
@@ -49,6 +50,10 @@ def colour_scales(layers: Layers) -> dict[str, list[float]]:
         margin = max(0, _LEAST_DECADES - (high - low)) / 2
         scales[signal] = [float(low - margin), float(high + margin)]
     return scales
+
+
+def load_map(loads: StackLoads) -> Json:
+    return {"layers": loads.layers, "rows": [listed(row) for row in loads.relative.round(2)]}
 
 
 def layer_use(use: LayerUse) -> Json:

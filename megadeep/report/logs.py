@@ -5,9 +5,9 @@ import io
 import json
 import math
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, takewhile
@@ -25,6 +25,7 @@ from megadeep.report.layer_use import LayerUse, read_layer_use
 
 SIGNALS = ("grad_norm", "activation_variance", "branch_ratio", "update_ratio")
 _MOST_COLUMNS, _LEAST_COLUMNS, _MOST_CELLS = 400, 20, 150_000  # of a heat map; the cells are for all runs
+_FIRST_TAIL = 1 << 16  # bytes
 Record = dict[str, Any]
 
 
@@ -145,10 +146,9 @@ def _read_events(folder: Location) -> list[Record]:
 
 def read_layers(folder: Location, runs: int = 1) -> dict[str, LayerMap]:
     """Returns the layers' signals by stack. The more `runs` share the page, the fewer steps it reads."""
-    path = folder / "layers.jsonl"
-    if not path.is_file():
-        return {}
-    try:
+    with reading_layers(folder) as path:
+        if not path.is_file():
+            return {}
         with path.open("rb") as file:
             columns = list(_sampled_steps(file, path, runs))
         maps = {}
@@ -156,20 +156,44 @@ def read_layers(folder: Location, runs: int = 1) -> dict[str, LayerMap]:
             cells = [[[row[s] for s in SIGNALS] for row in rows if row["stack"] == stack] for rows in columns]
             signals = dict(zip(SIGNALS, np.array(cells, dtype=float).T, strict=True))
             maps[stack] = LayerMap([rows[0]["step"] for rows in columns], signals)
+    return maps
+
+
+@contextmanager
+def reading_layers(folder: Location) -> Iterator[Location]:
+    """Yields the path of `layers.jsonl`, and blames that file for what goes wrong."""
+    path = folder / "layers.jsonl"
+    try:
+        yield path
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise UserError(f"{path} does not hold layer signals ({type(error).__name__}: {error})") from None
-    return maps
+
+
+def last_steps(path: Location, count: int) -> list[Record]:
+    """Returns the records of a log's last `count` steps. It reads only the file's end."""
+    if not path.is_file():
+        return []
+    size, tail = path.stat().st_size, _FIRST_TAIL
+    with path.open("rb") as file:
+        while True:
+            file.seek(max(0, size - tail))
+            if tail < size:
+                file.readline()
+            steps = deque(_steps(file, path), count + 1)  # The first may lack its beginning.
+            if tail >= size or len(steps) > count:
+                return [row for rows in list(steps)[-count:] for row in rows]
+            tail *= 4
+
+
+def _steps(file: BinaryIO, path: Location) -> Iterator[list[Record]]:
+    return (list(rows) for _, rows in groupby(_records(file, path), lambda record: record["step"]))
 
 
 def _sampled_steps(file: BinaryIO, path: Location, runs: int) -> Iterator[list[Record]]:
     """Yields the layers' records of evenly spaced steps. It seeks, so the file's size does not matter."""
-
-    def steps() -> Iterator[list[Record]]:
-        return (list(rows) for _, rows in groupby(_records(file, path), lambda record: record["step"]))
-
-    in_order, size = steps(), path.stat().st_size
+    in_order, size = _steps(file, path), path.stat().st_size
     if not (first := next(in_order, None)):
         return
     yield first
@@ -181,7 +205,7 @@ def _sampled_steps(file: BinaryIO, path: Location, runs: int) -> Iterator[list[R
     for offset in np.linspace(0, size - 2 * step_bytes, count, dtype=np.int64)[1:].tolist():
         file.seek(offset)
         file.readline()
-        if rows := next((rows for rows in steps() if len(rows) == len(first)), None):
+        if rows := next((rows for rows in _steps(file, path) if len(rows) == len(first)), None):
             yield rows
 
 

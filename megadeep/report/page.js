@@ -180,6 +180,17 @@ function heat({ signal, steps, rows }) {
   return [[map], { xaxis: { title: { text: "step" } }, yaxis: layerAxis(rows.length), margin: { l: 40, r: 5, t: 8, b: 36 } }];
 }
 
+function loads({ layers, rows }) {
+  // An even load is white. A dead expert is dark blue, and one with twice the mean or more is dark red.
+  const map = {
+    type: "heatmap", x: layers, z: rows, transpose: true, zmin: 0, zmax: 2, colorbar: { thickness: 9, xpad: 3 },
+    colorscale: [[0, "#053061"], [0.25, "#6bacd1"], [0.5, "#f7f7f7"], [0.75, "#e58368"], [1, "#67001f"]],
+    hovertemplate: "layer %{x}, expert %{y}: %{z:.2f}<extra></extra>",
+  };
+  const yaxis = { ...layerAxis(rows[0].length), title: { text: "expert" } };
+  return [[map], { xaxis: layerAxis(layers.at(-1) + 1), yaxis }];
+}
+
 function use({ figure, stacks }) {
   // The first and last layers dwarf the others, so the scale is logarithmic. A ring marks a negative.
   const drawn = Object.entries(stacks).map(([stack, { [figure]: values }], number) => ({
@@ -193,7 +204,7 @@ function use({ figure, stacks }) {
   return [drawn, { xaxis: layerAxis(drawn[0]?.y.length), yaxis: { type: "log", exponentformat: "e" } }];
 }
 
-const KINDS = { curve, depth, family, profile, heat, use };
+const KINDS = { curve, depth, family, profile, heat, loads, use };
 const CONTROLLED = ["curve", "family", "profile"];
 const figures = [...document.querySelectorAll("figure")], onScreen = new Set();
 

@@ -68,6 +68,9 @@ def _page(runs: Sequence[Run]) -> Iterator[str]:
     yield f'{_OPENING}<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
     yield f"<title>{text(title)}</title>\n<style>{(own / 'page.css').read_text('utf-8')}</style>"
     yield "<h1>megadeep report</h1>"
+    for run in runs:
+        if run.expert_loads and (warning := run.expert_loads.warning):
+            yield f'<p class="lost">{text(run.name)}: {text(warning)}.</p>'
     compares = len(runs) > 1 and any(group.loss for group in groups)
     if compares:
         yield f"<h2>Ranking</h2>{tables.ranking(groups)}"
@@ -220,6 +223,11 @@ def _run_section(run: Run, maps: layers.Layers) -> Iterator[str]:
         yield "</div>"
     if not maps[run]:
         yield "<p>No layer statistics were logged; see <code>monitor.layers_every</code>.</p>"
+    if loads := run.expert_loads:
+        yield f'<h4>Load of the experts in {loads.period}</h4><div class="grid">'
+        for stack, each in loads.stacks.items():
+            yield _plot(f"{stack}: each expert's load over the mean", "loads", **layers.load_map(each))
+        yield "</div>"
     if use := run.logs.layer_use:
         yield f"<h4>Use of the layers at step {use.step:,}</h4>"
         yield f"<p>The loss is {use.loss:.4f} on {use.tokens:,} tokens. "

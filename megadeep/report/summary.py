@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megadeep.checkpoint.url import Location
+from megadeep.model.cuts import idle_parameters
 from megadeep.monitor.plateau import NEAR_ENTROPY
 from megadeep.report.cost import Cost, cost_of
+from megadeep.report.expert_loads import ExpertLoads, read_expert_loads
 from megadeep.report.failures import cause_in_message, cause_in_output
 from megadeep.report.folders import SWEEP_LOG, named_runs
 from megadeep.report.logs import RunLogs, is_number, read_run
@@ -56,13 +58,27 @@ class Run:
         return sum(each.numel for each in saved.spec.tensors()) if (saved := self.logs.manifest) else None
 
     @cached_property
+    def active_parameters(self) -> int | None:
+        """Those that one token passes through. Only a mixture has others."""
+        if starts := stretches(self.logs):
+            count = starts[-1].start.get("active_parameters", "")
+            return int(count) if is_number(count) else self.parameters
+        saved = self.logs.manifest
+        return self.parameters - idle_parameters(saved.spec) if saved and self.parameters else None
+
+    @cached_property
+    def expert_loads(self) -> ExpertLoads | None:
+        return read_expert_loads(self.logs.folder) if self.settings.get("model.experts") else None
+
+    @cached_property
     def figures(self) -> dict[str, Any]:
         """The run's row of the summary. A figure that is not known, or not finite, is None."""
-        logs, valid = self.logs, self.logs.curve("valid_loss")
+        logs, valid, loads = self.logs, self.logs.curve("valid_loss"), self.expert_loads
         tokens, flops, seconds = (row[-1] for row in (self.cost.tokens, self.cost.flops, self.cost.seconds))
         return {
             "step": logs.last_step,
             "parameters": self.parameters,
+            "active_parameters": self.active_parameters,
             "tokens": round(tokens) if math.isfinite(tokens) else None,
             "flops": float(flops) if math.isfinite(flops) else None,
             "training_seconds": float(seconds),
@@ -70,6 +86,9 @@ class Run:
             "mean_loss": _mean_loss(logs),
             "valid_loss": float(valid.values[-1]) if len(valid.steps) else None,
             "valid_step": int(valid.steps[-1]) if len(valid.steps) else None,
+            "largest_expert_load": loads.largest if loads else None,
+            "smallest_expert_load": loads.smallest if loads else None,
+            "dead_experts": loads.dead if loads else None,
         }
 
     @cached_property

@@ -15,7 +15,7 @@ from megadeep.text import printable
 MEASURES = {"valid_loss": "validation loss", "mean_loss": "training loss"}
 _NOT_SHOWN = ("step", "time", "event", "stages", "config", "data")
 _SHOWN_OF_A_START = ("version", "layout", "device", "precision", "kernels", "optimizer")
-_COSTS = ["parameters", "tokens", "FLOPs", "training time"]
+_COSTS = ["parameters", "active", "tokens", "FLOPs", "training time"]
 
 
 class Markup(str):
@@ -89,16 +89,15 @@ def summary(runs: Sequence[Run]) -> str:
         valid = _number(figures["valid_loss"], ".4f")
         if valid and figures["valid_step"] < figures["step"]:
             valid += f" at step {figures['valid_step']:,}"
-        costs = _costs(*(figures[key] for key in ("parameters", "tokens", "flops", "training_seconds")))
-        costs[2] += "*" * bool(run.cost.notes)
+        costs = _costs(run, *(figures[key] for key in ("tokens", "flops", "training_seconds")))
+        costs[_COSTS.index("FLOPs")] += "*" * bool(run.cost.notes)
         name = Markup(f'<a href="#run-{number}">{text(run.name)}</a>')
         losses = _number(figures["loss"], ".4f"), valid
         step, undone = f"{figures['step']:,}", _given_up(run.logs.events)
-        rows.append(
-            [name, _state(run.state, run.state), _number(run.seed, ""), step, *losses, *costs, undone]
-        )
-    header = ["run", "state", "seed", "step", "loss", "validation loss", *_COSTS, "rolled back"]
-    return _table("runs", header, rows)
+        state, seed = _state(run.state, run.state), _number(run.seed, "")
+        rows.append([name, state, seed, step, *losses, *costs, _expert_loads(run), undone])
+    header = ["run", "state", "seed", "step", "loss", "validation loss", *_COSTS]
+    return _table("runs", [*header, "experts' load / mean", "rolled back"], rows)
 
 
 def settings(runs: Sequence[Run]) -> str | None:
@@ -136,15 +135,19 @@ def _best_rate(point: Point) -> str:
 
 def _group_costs(group: Group) -> list[str]:
     spreads = (group.spread(key) for key in ("tokens", "flops", "training_seconds"))
-    parameters = next((run.parameters for run in group.runs if run.parameters), None)
-    return _costs(parameters, *(each.mean if each else None for each in spreads))
+    sized = next((run for run in group.runs if run.parameters), group.runs[0])
+    return _costs(sized, *(each.mean if each else None for each in spreads))
 
 
-def _costs(
-    parameters: float | None, tokens: float | None, flops: float | None, seconds: float | None
-) -> list[str]:
+def _costs(run: Run, tokens: float | None, flops: float | None, seconds: float | None) -> list[str]:
+    active = None if run.active_parameters == run.parameters else run.active_parameters
     power = _number(flops or None, ".2e").replace("e+0", "e").replace("e+", "e")
-    return [_number(parameters, ",.0f"), _number(tokens or None, ",.0f"), power, _duration(seconds)]
+    counts = (_number(count, ",.0f") for count in (run.parameters, active, tokens or None))
+    return [*counts, power, _duration(seconds)]
+
+
+def _expert_loads(run: Run) -> str:
+    return f"{loads.smallest:.2f} to {loads.largest:.2f}" if (loads := run.expert_loads) else ""
 
 
 def _duration(seconds: float | None) -> str:

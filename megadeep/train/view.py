@@ -92,8 +92,9 @@ class TrainerView:
         """The latest step's `loss`, `grad_norm`, `tokens` and `flops`, which are the same on all ranks.
 
         `layers` holds each layer's gradient, update and activation statistics, on the steps that
-        `monitor.layers_every` selects. `fault` is None unless the step changed no weight because a value was
-        not finite. Before the first `on_step`, there is no result to read.
+        `monitor.layers_every` selects; a mixture's layer also has the list `expert_tokens`. `fault` is None
+        unless the step changed no weight because a value was not finite. Before the first `on_step`,
+        there is no result to read.
         """
         if self._state.result is None:
             raise RuntimeError("trainer.result is there from on_step on")

@@ -45,16 +45,28 @@ def write_run(folder, settings=None, *, loss=2.0, steps=20, parameters=1000, end
     signals = [
         {"step": step, "stack": "decoder", "layer": layer}
         | {name: signal(step, layer, name) for name in SIGNALS}
+        | options.get("of_layer", lambda step, layer: {})(step, layer)
         for step in range(every, steps + 1, every)
         for layer in range(depth)
     ]
     start = {"event": "start", "step": 0, "time": "2020-01-01T00:00:00+00:00", "config": config}
+    start |= {"active_parameters": options["active"]} if "active" in options else {}
     events = [start | {"parameters": parameters, "flops_per_token": 1000 * depth}, *options.get("events", ())]
     events += [{"event": ending, "step": steps}] if ending else []
     folder.mkdir(parents=True)
     for name, records in (("metrics", metrics), ("layers", signals), ("events", events)):
         write_lines(folder / f"{name}.jsonl", records)
     return folder
+
+
+def write_mixture(folder, tokens, settings=None, **options):
+    """Every second layer is a mixture, whose experts get `tokens(step, layer)`."""
+
+    def of_layer(step, layer):
+        return {"expert_tokens": tokens(step, layer)} if layer % 2 else {}
+
+    mixture = {"model.experts": {"count": 4, "active": 1, "every": 2}}
+    return write_run(folder, mixture | (settings or {}), of_layer=of_layer, active=400, **options)
 
 
 def stuck(step=10):

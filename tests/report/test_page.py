@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from megadeep.report.page import write_report
-from tests.report.made_up import ENTROPY, TOKENS, stuck, write_lines, write_run
+from tests.report.made_up import ENTROPY, TOKENS, stuck, write_lines, write_mixture, write_run
 from tests.runs import lines, train
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,7 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOU
 DRAWN = """figure => {
   const plot = figure.querySelector("div");
   return {
-    traces: plot.data.map(({x, y, meta, name, zmin, zmax}) => ({x, y, meta, name, zmin, zmax})),
+    traces: plot.data.map(({x, y, z, meta, name, zmin, zmax}) => ({x, y, z, meta, name, zmin, zmax})),
     y_range: plot._fullLayout.yaxis.range,
     phases: (plot.layout.shapes ?? []).map(shape => shape.x0),
     x_title: plot.querySelector(".xtitle")?.textContent,
@@ -213,3 +213,13 @@ def test_real_runs_with_phases_validation_sets_and_smoothing(opened, tmp_path):
         ["optimizer.lr", "0.003", "0.001"],
     ]
     assert [drawn(each)["marks"] for each in page.locator("[data-kind=heat]").all()] == [1] * 8
+
+
+def test_a_mixture_shows_each_layers_load_and_its_dead_experts(opened, tmp_path):
+    write_mixture(tmp_path / "run", lambda step, layer: [50, 50, 50, 50] if layer == 1 else [0, 50, 50, 100])
+    page = opened(tmp_path / "run")
+    plot = drawn(figures(page, "decoder: each expert's load over the mean"))
+    assert plot["marks"] == 1
+    assert [(each["x"], each["z"]) for each in plot["traces"]] == [([1, 3], [[1, 1, 1, 1], [0, 1, 1, 2]])]
+    assert {"1,000", "400", "0.00 to 2.00"} <= set(rows(page, "runs")[0])
+    assert "(decoder layer 3: 0)" in page.locator("p.lost").inner_text()
