@@ -90,8 +90,10 @@ def _print_plan(plan: dict[str, Any]) -> None:
 
 def _facts(plan: dict[str, Any]) -> dict[str, str]:
     frozen = plan["parameters"] - plan["trained_parameters"]
+    active = f"{plan['active_parameters']:,} for each token; the estimates load all experts evenly"
     return {
         "parameters": f"{plan['parameters']:,}" + f", of which {frozen:,} are frozen" * bool(frozen),
+        **({"active": active} if plan["active_parameters"] < plan["parameters"] else {}),
         "vocabulary": f"{plan['vocab_size']:,} ids, from {plan['vocab_size_from']}",
         **{stack: f"α {c['alpha']:.6f}, β {c['beta']:.6f}" for stack, c in plan["constants"].items()},
         "checkpoint": byte_size(plan["checkpoint_bytes"]),
@@ -137,7 +139,7 @@ def _print_ranking(plan: dict[str, Any]) -> None:
 
 def _print_stages(plan: dict[str, Any]) -> None:
     layout, stages = plan["layout"], plan["stages"]
-    degrees = Layout(**{axis: layout[axis] for axis in AXES})
+    degrees = Layout(**{axis: layout[axis] for axis in (*AXES, "expert")})
     print(
         f"\n{degrees} on {plan['device']} in {plan['precision']}: {plan['micro_batches']} micro-batch(es) "
         f"of {layout['micro_batch']} a step, and an estimated bubble of {plan['estimated_bubble']:.0%}"
@@ -165,7 +167,8 @@ def _print_speed(plan: dict[str, Any]) -> None:
     print(f"  {seconds:.3g} s a step, {tokens:,.0f} tokens/s, MFU {mfu:.1%}")
     print(f"  {plan['steps']:,} steps: {days:,.2f} days, {hours:,.1f} GPU-hours")
     if plan["estimated_host_bound"]:
-        print("Python launches kernels more slowly than the GPUs run them; train.cuda_graphs may help.")
+        remedy = "train.cuda_graphs" if plan["allows_cuda_graphs"] else "a larger train.micro_batch"
+        print(f"Python launches kernels more slowly than the GPUs run them; {remedy} may help.")
 
 
 def _print_phases(plan: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from megadeep.config.experts import ExpertsConfig
+from megadeep.description.expert_work import MixtureWork, Trained
 from megadeep.description.feed_forward import feed_forward_influences
 from megadeep.description.sublayer import Flops, PartSpec
 from megadeep.description.tensors import TensorSpec
@@ -14,6 +15,8 @@ from megadeep.multipliers import Influence
 @dataclass(frozen=True, eq=False)
 class MixtureSpec(PartSpec):
     """Each expert starts and trains as a slice of the dense feed-forward that a token's experts add up to."""
+
+    compiles = False  # Its shapes follow from its input's values.
 
     @property
     def experts(self) -> ExpertsConfig:
@@ -51,10 +54,19 @@ class MixtureSpec(PartSpec):
         return feed_forward_influences(self.name, stack, self.is_gated) | {f"{self.name}.router": router}
 
     def passes(self, load: Workload) -> Passes:
-        return Passes()
+        return self._work(load).passes()
 
     def saved(self, load: Workload) -> int:
-        return 0
+        return self._work(load).saved()
+
+    def deferred(self, load: Workload) -> int:
+        return self._work(load).deferred()
+
+    def _work(self, load: Workload) -> MixtureWork:
+        matrices = {each.name: each for each in self.tensors if each.kind == "matrix" and not each.expert}
+        names = "router", "experts.0.up", "experts.0.down", "shared.up", "shared.down"
+        found = (matrices.get(f"{self.name}.{name}.weight") for name in names)
+        return MixtureWork(load, self.site.config, Trained(*(bool(t and load.trains(t)) for t in found)))
 
     @property
     def _raising(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from megadeep.config.model import ModelConfig
 from megadeep.description.tensors import TensorSpec
@@ -80,6 +80,8 @@ class PartSpec(ABC):
     name: str  # of the sublayer: "attn", "cross" or "ffn"
     site: Site
 
+    compiles: ClassVar[bool] = True  # If not, `train.compile` leaves out its whole layer.
+
     @cached_property
     def tensors(self) -> tuple[TensorSpec, ...]:
         return self.describe_tensors()
@@ -136,6 +138,10 @@ class LayerSpec:
     @property
     def parts(self) -> list[PartSpec]:
         return [part for sublayer in self.sublayers for part in sublayer]
+
+    @property
+    def compiles(self) -> bool:
+        return all(part.compiles for part in self.parts)
 
     @cached_property
     def calls(self) -> list[PartSpec]:

@@ -77,12 +77,18 @@ def bytes_sent(collective: str, size: int, members: int) -> int:
     return size * (2 if collective == "all-reduce" else 1) * (members - 1) // members
 
 
-Work = tuple[Kernel | Exchange, ...]
+class HostWait(NamedTuple):
+    """The host reads a result, so it launches nothing more until the GPU has done all that came before."""
+
+    reason: str
+
+
+Work = tuple[Kernel | Exchange | HostWait, ...]
 
 
 @dataclass(frozen=True)
 class Passes:
-    """What one rank does for one micro-batch. Only what runs `beside` an exchange has an order."""
+    """What one rank does for one micro-batch. The order counts only around an exchange or a wait."""
 
     forward: Work = ()
     backward: Work = ()

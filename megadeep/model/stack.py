@@ -49,10 +49,7 @@ class Block(nn.ModuleDict):
     def __init__(self, number: int, depth: Depth, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__()
         sublayers = spec.layer(depth, number).sublayers
-        # A mixture's shapes follow from its input's values, so no compiled graph can hold it.
-        self.compiles = runtime.compile and not any(
-            isinstance(each.branch, MixtureSpec) for each in sublayers
-        )
+        self.compiles = runtime.compile and spec.layer(depth, number).compiles
 
         def pieces(part: PartSpec) -> Pieces:
             return Pieces(spec.placed(part.tensors, depth, number, part.name), spec.config, runtime)

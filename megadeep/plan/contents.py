@@ -1,10 +1,12 @@
 """What each pipeline stage holds, as a few runs of equal layers. No cost here grows with a run's length."""
 
 import re
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from megadeep.config.parallel import ParallelConfig
@@ -25,7 +27,7 @@ class Layer(NamedTuple):
     frozen: frozenset[str]
 
     def under(self, load: Workload) -> Workload:
-        return load._replace(frozen=self.frozen)
+        return load._replace(frozen=self.frozen, compiled=load.compiled and self.spec.compiles)
 
     @property
     def tensors(self) -> list[TensorSpec]:
@@ -73,7 +75,7 @@ class CutModel:
         self.spec = spec
         self._runs = {depth: _runs_with_freezing(spec, depth) for depth in spec.config.stacks}
         self._stages, self._shares = cache(lambda count: plan_stages(spec, count)), cache(self._share_out)
-        self.whole = cache(self._whole)
+        self.whole, self._tallies = cache(self._whole), cache(self._tally)
 
     def shares(self, parallel: ParallelConfig) -> list[Share]:
         """Returns what each pipeline rank holds under these settings."""
@@ -82,6 +84,24 @@ class CutModel:
     def layers(self, depth: Depth, numbers: range) -> Iterator[tuple[range, Layer]]:
         """The given layers of a stack, as runs of equal ones."""
         return runs_within(self._runs[depth], numbers)
+
+    def count(self, depth: Depth, numbers: range, every: int = 0) -> list[Run]:
+        """The given layers of a stack by kind, where every n-th is recomputed.
+
+        Dense layers and mixtures may alternate in thousands of runs, so it subtracts running totals.
+        """
+        found = []
+        for layer, tally in self._tallies(depth, every).items():
+            (total, again), (earlier, earlier_again) = tally.before(numbers.stop), tally.before(numbers.start)
+            if total > earlier:
+                found.append(Run(layer, total - earlier - again + earlier_again, again - earlier_again))
+        return found
+
+    def _tally(self, depth: Depth, every: int) -> dict[Layer, "_Tally"]:
+        runs = defaultdict(list)
+        for run, layer in self._runs[depth]:
+            runs[layer].append(run)
+        return {layer: _Tally(own, every) for layer, own in runs.items()}
 
     def _whole(self, recompute_every: int) -> Contents:
         return self._contents(self._stages(1)[0], recompute_every, (False, False))
@@ -98,18 +118,14 @@ class CutModel:
 
     def _contents(self, plan: StagePlan, every: int, remote: tuple[bool, bool]) -> Contents:
         """`remote` says whether the stages before and after are on other ranks."""
-        spec, others = self.spec, []
-        counts: dict[Layer, tuple[int, int]] = {}
+        spec, runs, others = self.spec, [], []
         for depth, held in plan.layers.items():
-            for run, layer in self.layers(depth, held):
-                again = len(range(run.start + -run.start % every, run.stop, every)) if every else 0
-                kept, recomputed = counts.get(layer, (0, 0))
-                counts[layer] = kept + len(run) - again, recomputed + again
+            runs += self.count(depth, held, every)
             others += spec.entry_tensors(depth) if held.start == 0 else []
             others += spec.exit_tensors(depth) if held.stop == depth.layers else []
         entering, leaving = streams_crossing(spec, plan)
         return Contents(
-            tuple(Run(layer, *count) for layer, count in counts.items()),
+            tuple(runs),
             tuple(others),
             sum(held.start == 0 for held in plan.layers.values()),
             spec.token_table if plan.holds_tokens(spec.config.tie_embeddings) else None,
@@ -119,6 +135,25 @@ class CutModel:
             (entering, leaving),
             (entering * remote[0], leaving * remote[1]),
         )
+
+
+class _Tally:
+    """The running totals of one kind of layer in a stack."""
+
+    def __init__(self, runs: list[range], every: int) -> None:
+        self._runs, self._every, self._starts = runs, every, [run.start for run in runs]
+        self._totals = list(accumulate(map(len, runs), initial=0))
+        self._recomputed = list(accumulate(map(self._recomputed_in, runs), initial=0))
+
+    def before(self, number: int) -> tuple[int, int]:
+        """How many come before the layer with this number, and how many of those are recomputed."""
+        index = max(0, bisect_right(self._starts, number) - 1)
+        begun = range(self._starts[index], min(number, self._runs[index].stop))
+        return self._totals[index] + len(begun), self._recomputed[index] + self._recomputed_in(begun)
+
+    def _recomputed_in(self, run: range) -> int:
+        every = self._every
+        return len(range(run.start + -run.start % every, run.stop, every)) if every else 0
 
 
 def _runs_with_freezing(spec: ModelSpec, depth: Depth) -> list[tuple[range, Layer]]:

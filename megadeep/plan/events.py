@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megadeep.config.layout import Layout
-from megadeep.description.work import Exchange, Kernel, Work
+from megadeep.description.work import Exchange, HostWait, Kernel, Work
 
 SIDE_STREAM = 1  # `plan` puts the collectives that run beside kernels here
 
@@ -24,9 +24,11 @@ class Bundle(NamedTuple):
 
     seconds: float = 0.0  # of the GPU, if it never waits for the host
     launches: float = 0.0
+    waits: bool = False  # The host waits for the GPU within it, and `seconds` has the idle time that follows.
 
     def plus(self, other: "Bundle", times: float = 1) -> "Bundle":
-        return Bundle(self.seconds + times * other.seconds, self.launches + times * other.launches)
+        seconds, launches = self.seconds + times * other.seconds, self.launches + times * other.launches
+        return Bundle(seconds, launches, self.waits or other.waits)
 
 
 class Collective(NamedTuple):
@@ -108,6 +110,9 @@ def events_of(work: Work, layout: Layout, rank: int = 0) -> list[Event]:
     for each in work:
         if isinstance(each, Kernel):
             events.append(Launch(0, each))
+            continue
+        if isinstance(each, HostWait):
+            events += [Mark(0, -1), Synchronise((-1,), each.reason)]
             continue
         beside = [Launch(0, kernel) for kernel in each.beside]
         if layout.size(*each.axes) == 1:

@@ -4,11 +4,11 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from megadeep.config.layout import REPLICAS, STAGE
+from megadeep.config.layout import EXPERT_REPLICAS, REPLICAS, STAGE, Axis, Layout, fewest_in_a_node
 from megadeep.description.ends import head_temporaries, saved_by_stack, table_temporaries
 from megadeep.description.work import Workload
 from megadeep.plan.contents import Contents, Layer
-from megadeep.plan.parameters import held_parameters, layer_parameters, weight_bytes
+from megadeep.plan.parameters import held_parameters, layer_parameters, owned_parameters, weight_bytes
 from megadeep.plan.setting import Setting
 from megadeep.rules import Depth
 
@@ -45,44 +45,55 @@ class Memory(NamedTuple):
         return self.state + self.activations + self.buffers
 
 
-def gpu_peak(setting: Setting, parameters: int, state: int, transient: int) -> int:
-    """Turns the bytes of a rank's tensors into its GPU's peak, for `plan` and for the dry run.
+def gpu_peak(setting: Setting, rank: int, state: int, transient: int) -> int:
+    """Turns the bytes of a pipeline rank's tensors into its GPU's peak, for `plan` and for the dry run.
 
     `state` stays from step to step, and `transient` is the most that an ordinary step holds beyond it.
     """
-    layout = setting.layout
-    transient = max(
-        transient, 4 * parameters // layout.size(*REPLICAS)
-    )  # A monitored step copies the masters.
-    peers = min(_PEERS_IN_NODE, layout.size(*STAGE) - 1) * setting.optimizer.whole_matrices
+    owned = owned_parameters(setting.shares[rank].contents, setting.layout)
+    transient = max(transient, 4 * owned.trained)  # A monitored step copies the masters.
+    peers = _all_to_all_peers(setting.layout, setting.optimizer.whole_matrices, setting.devices_per_node)
     fragmented = round(_GPU_FRAGMENTED_SHARE * transient)
     return state + transient + fragmented + _GPU_PROCESS + _GPU_ALL_TO_ALL_PEER * peers
+
+
+@lru_cache(1024)
+def _all_to_all_peers(layout: Layout, whole_matrices: bool, per_node: int) -> int:
+    """Each group that makes all-to-alls has its own buffers: Muon's, and under an expert axis two more."""
+
+    def peers(*axes: Axis) -> int:
+        near = fewest_in_a_node(layout.members(0, *axes), per_node) - 1
+        return min(_PEERS_IN_NODE, max(near, layout.size(*axes) > 1))
+
+    dense = min(_PEERS_IN_NODE, layout.size(*STAGE) - 1) * whole_matrices
+    if layout.size("expert") == 1:
+        return dense
+    return dense + peers("expert") + peers(*EXPERT_REPLICAS, "tensor") * whole_matrices
 
 
 def rank_memory(setting: Setting, rank: int) -> Memory:
     """Estimates the memory of pipeline rank `rank`."""
     stages, replicas = setting.shares[rank].contents, setting.layout.size(*REPLICAS)
-    held = held_parameters(stages, setting.layout)
+    held, owned = held_parameters(stages, setting.layout), owned_parameters(stages, setting.layout)
     weights, gradients = weight_bytes(held.total, held.low_precision, setting.bf16), 4 * held.trained
-    states = 4 * held.states(setting.optimizer)
-    masters = (
-        held.trained_low_precision if setting.on_gpu else held.low_precision
-    )  # Frozen ones are on the host.
-    optimizer = (states + 4 * masters * setting.bf16) // replicas
+    states = 4 * owned.states(setting.optimizer)
+    # The masters of frozen weights are on the host.
+    masters = owned.trained_low_precision if setting.on_gpu else owned.low_precision
+    optimizer = states + 4 * masters * setting.bf16
     activations, buffers = _activations(setting, rank), _temporaries(setting, stages)
     if setting.optimizer.whole_matrices:  # The update's temporaries come once the activations are gone.
-        freed = buffers + activations * (not setting.cuda_graphs)
-        buffers += max(0, _BYTES_IN_ROUND * min(_WHOLE_MATRIX_ROUND, held.matrices // replicas) - freed)
+        freed = buffers + activations * (not setting.uses_graphs)
+        buffers += max(0, _BYTES_IN_ROUND * min(_WHOLE_MATRIX_ROUND, owned.matrices) - freed)
     if setting.on_gpu:
         state, transient = weights + gradients + optimizer, activations + buffers
-        overhead = gpu_peak(setting, held.trained, state, transient) - state - transient
+        overhead = gpu_peak(setting, rank, state, transient) - state - transient
     else:
         layers = [stage.layers for stage in stages]
         overhead = _CPU_PROCESS + _CPU_OBJECTS_PER_LAYER * sum(layers)
         overhead += _CPU_NODES_PER_LAYER * setting.schedule.peak_held(rank, _telling_count(setting), layers)
         if replicas > 1:  # gloo gathers the weights through a copy.
             overhead += weight_bytes(held.trained, held.trained_low_precision, setting.bf16)
-    host_copy = (4 * held.total + states) // replicas
+    host_copy = 4 * owned.total + states
     return Memory(weights, gradients, optimizer, activations, buffers + overhead, host_copy, overhead)
 
 
@@ -106,7 +117,7 @@ def _activations(setting: Setting, rank: int) -> int:
         sum(kept * _kept(setting.load, layer)[1] for layer, kept, _ in stage.runs) * schedule.defers_weights
         for stage in stages
     ]
-    if not setting.cuda_graphs:
+    if not setting.uses_graphs:
         return schedule.peak_held(rank, count, saved, deferred)
     working = _largest_layer(setting, stages) + 2 * _stream(setting)
     slots = zip(schedule.in_flight(rank, count), saved, deferred, strict=True)

@@ -1,15 +1,18 @@
 """Exact parameter counts, from the description's tensors."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from megadeep.config.layout import Layout
+from megadeep.config.layout import EXPERT_REPLICAS, REPLICAS, Axis, Layout
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.contents import Contents, CutModel, Layer
 from megadeep.plan.setting import OptimizerNeeds
+
+Holders = tuple[Axis, ...]
+HOLDERS = REPLICAS, EXPERT_REPLICAS  # of the dense parameters, and of the routed experts
 
 
 class Parameters(NamedTuple):
@@ -17,6 +20,7 @@ class Parameters(NamedTuple):
 
     total: int = 0
     low_precision: int = 0  # These take the GEMMs' dtype.
+    frozen: int = 0  # A router's balance has no gradient either, but is not frozen.
     # The rest count only what trains.
     trained: int = 0
     trained_low_precision: int = 0
@@ -47,19 +51,39 @@ def whole_parameters(model: CutModel) -> Parameters:
     return held_parameters((model.whole(0),), Layout())
 
 
-@lru_cache(1024)
-def held_parameters(stages: tuple[Contents, ...], layout: Layout) -> Parameters:
-    """Counts the parameters of a rank that holds these stages, which share one token embedding."""
+@lru_cache(4096)
+def held_parameters(
+    stages: tuple[Contents, ...], layout: Layout, holders: Holders | None = None
+) -> Parameters:
+    """Counts the parameters of a rank that holds these stages, which share one token embedding.
+
+    With `holders`, it counts only those whose optimizer state is divided along these axes.
+    """
     tables = {tensor for stage in stages for tensor in (stage.table, stage.head) if tensor}
-    held = count_tensors([*tables, *(tensor for stage in stages for tensor in stage.others)], layout)
+    others = [*tables, *(tensor for stage in stages for tensor in stage.others)]
+    held = count_tensors([] if holders == EXPERT_REPLICAS else others, layout)
     for layer, kept, recomputed in (run for stage in stages for run in stage.runs):
-        held = held.plus(layer_parameters(layer, layout), kept + recomputed)
+        held = held.plus(layer_parameters(layer, layout, holders), kept + recomputed)
     return held
 
 
-@lru_cache(1024)
-def layer_parameters(layer: Layer, layout: Layout) -> Parameters:
-    return count_tensors(layer.tensors, layout)
+@lru_cache(4096)
+def owned_parameters(stages: tuple[Contents, ...], layout: Layout) -> Parameters:
+    """Counts those of the `held_parameters` whose optimizer state the rank has."""
+    dense, routed = (
+        Parameters(*(count // layout.size(*axes) for count in held_parameters(stages, layout, axes)))
+        for axes in HOLDERS
+    )
+    return dense.plus(routed)
+
+
+@lru_cache(4096)
+def layer_parameters(layer: Layer, layout: Layout, holders: Holders | None = None) -> Parameters:
+    total = Parameters()
+    for tensor, copies in _held_tensors(layer, layout.size("expert")):
+        if holders in (None, _holders_of(tensor)):
+            total = total.plus(count_tensors([tensor], layout), copies)
+    return total
 
 
 def count_tensors(tensors: Iterable[TensorSpec], layout: Layout) -> Parameters:
@@ -67,15 +91,29 @@ def count_tensors(tensors: Iterable[TensorSpec], layout: Layout) -> Parameters:
     for tensor in tensors:
         low, matrix = tensor.low_precision, tensor.is_layer_matrix
         trained = (True, low, tensor.split is None, matrix, matrix and low) if tensor.trains else ()
-        total = total.plus(Parameters(1, low, *trained), len(tensor.span(ranks - 1, ranks)))
+        counted = Parameters(1, low, tensor.is_frozen, *trained)
+        total = total.plus(counted, len(tensor.span(ranks - 1, ranks)))
     return total
 
 
-def trained_matrices(stages: Sequence[Contents]) -> Counter[tuple[bool, int, int]]:
-    """The layers' whole matrices, counted by whether tensor ranks split them and by their sides, in order."""
-    found = Counter[tuple[bool, int, int]]()
+def trained_matrices(stages: Sequence[Contents], layout: Layout) -> dict[Holders, Counter[tuple[int, int]]]:
+    """The layers' whole matrices by the axes whose ranks have pieces of them, counted by sides in order."""
+    found: dict[Holders, Counter[tuple[int, int]]] = defaultdict(Counter)
     for layer, kept, recomputed in (run for stage in stages for run in stage.runs):
-        for tensor in layer.tensors:
+        for tensor, copies in _held_tensors(layer, layout.size("expert")):
             if tensor.is_layer_matrix and tensor.trains:
-                found[tensor.split is not None, min(tensor.shape), max(tensor.shape)] += kept + recomputed
+                axes: Holders = (*_holders_of(tensor), "tensor") if tensor.split else _holders_of(tensor)
+                found[axes][min(tensor.shape), max(tensor.shape)] += copies * (kept + recomputed)
     return found
+
+
+def _holders_of(tensor: TensorSpec) -> Holders:
+    return REPLICAS if tensor.expert is None else EXPERT_REPLICAS
+
+
+@lru_cache(1024)
+def _held_tensors(layer: Layer, expert_ranks: int) -> list[tuple[TensorSpec, int]]:
+    """Each with its number of copies. The first expert stands for all that a rank holds."""
+    tensors = layer.tensors
+    experts = len({tensor.expert for tensor in tensors} - {None}) // expert_ranks
+    return [(each, 1 if each.expert is None else experts) for each in tensors if not each.expert]

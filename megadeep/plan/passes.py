@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megadeep.description.ends import head_passes, lookup_passes, norm_passes
 from megadeep.description.kernels import moving
-from megadeep.description.work import Exchange, Kernel, Passes, Work, Workload
+from megadeep.description.work import Exchange, HostWait, Kernel, Passes, Work, Workload
 from megadeep.plan.contents import Contents, Layer
 from megadeep.plan.events import Bundle, events_of
 from megadeep.plan.pricing import as_graph
@@ -35,11 +35,11 @@ def stage_work(setting: Setting, stage: Contents) -> Iterator[tuple[int, PassWor
     """The pieces of a stage's passes, each with the number of times that it occurs."""
     for count, layer, recomputed, defers in _layers(stage, setting.schedule.defers_weights):
         yield count, _layer_work(setting.load, layer, recomputed, defers)
-    yield 1, _outer_work(setting.load, stage._replace(runs=()), setting.cuda_graphs)
+    yield 1, _outer_work(setting.load, stage._replace(runs=()), setting.uses_graphs)
 
 
 def stage_bundles(setting: Setting, stage: Contents) -> PassBundles:
-    options = setting.schedule.defers_weights, setting.cuda_graphs, setting.devices_per_node
+    options = setting.schedule.defers_weights, setting.uses_graphs, setting.devices_per_node
     return _stage_bundles(setting.load, stage, *options)
 
 
@@ -64,13 +64,13 @@ def _layer_work(load: Workload, layer: Layer, recomputed: bool, defers: bool) ->
     passes = _layer_passes(load, layer)
     if not defers:
         return PassWork(passes.forward, passes.forward * recomputed + passes.backward)
-    now: list[Kernel | Exchange] = []
+    now: list[Kernel | Exchange | HostWait] = []
     later: list[Kernel] = []
     for each in passes.backward:
         if isinstance(each, Exchange):
             now.append(each._replace(beside=tuple(kernel for kernel in each.beside if not kernel.deferrable)))
             later += [kernel for kernel in each.beside if kernel.deferrable]
-        elif each.deferrable:
+        elif isinstance(each, Kernel) and each.deferrable:
             later.append(each)
         else:
             now.append(each)

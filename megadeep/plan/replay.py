@@ -46,8 +46,14 @@ def step_seconds(traces: Sequence[RankTrace], per_node: int) -> float:
 
 
 def bundled(events: list[Event], per_node: int) -> Bundle:
-    """Sums up events that wait for no other stage, by playing them with all launched beforehand."""
+    """Sums up events that wait for no other stage, by playing them with all launched beforehand.
+
+    If the host waits among them, they are played from one wait to the same wait in the next layer instead.
+    """
     graph, launches = Graph(events), sum(map(pricing.host_seconds, events)) / hardware.HOST_SECONDS_PER_LAUNCH
+    if waits := [number + 1 for number, event in enumerate(events) if type(event) is Synchronise]:
+        turned = events[waits[0] :] + events[: waits[0]]
+        return Bundle(step_seconds([RankTrace(0, [turned])], per_node), round(launches), waits=True)
     seconds = step_seconds([RankTrace(0, [[graph, *HOST_WAITS]])], per_node)
     return Bundle(seconds - pricing.host_seconds(graph), round(launches))
 
@@ -83,6 +89,8 @@ class _Rank:
             kind = type(event)
             if kind is Bundle:
                 self._launch(event.seconds, event.launches, per_launch)
+                if event.waits:
+                    self.host = clocks[0]
             elif kind is Transfer:
                 self.host += per_launch
                 if event.peer not in cluster.ranks:

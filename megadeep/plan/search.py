@@ -44,6 +44,8 @@ class Choice(NamedTuple):
     @property
     def overrides(self) -> list[str]:
         values = self.setting.parallel.model_dump(exclude={"overlap"}) | self.setting.layout.degrees
+        if not self.setting.spec.config.experts:
+            del values["expert"]
         words = [f"parallel.{key}={str(value).lower()}" for key, value in values.items()]
         return [*words, f"train.micro_batch={self.setting.micro_batch}"]
 
@@ -85,10 +87,12 @@ class Search:
 
     def _layouts(self) -> Iterator[Layout]:
         """Yields each layout that uses the whole cluster. A new axis is enumerated here."""
-        devices, _, per_node = self.cluster
+        (devices, _, per_node), experts = self.cluster, self.base.spec.config.experts
         for tensor in _divisors(math.gcd(per_node, devices), self.base.spec.vocabulary.size):
             for pipeline in _divisors(devices // tensor, _MOST_PIPELINE_RANKS):
-                yield Layout(tensor, pipeline, devices // (tensor * pipeline))
+                data = devices // (tensor * pipeline)
+                for expert in _divisors(math.gcd(data, experts.count if experts else 1), data):
+                    yield Layout(tensor, pipeline, data, expert)
 
     def _candidates(self) -> Iterator[Setting]:
         base, seq_len = self.base, self.base.spec.seq_len

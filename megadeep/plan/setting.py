@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megadeep.config.layout import Layout
 from megadeep.config.parallel import ParallelConfig
+from megadeep.description.expert_work import host_needs_sizes
 from megadeep.description.work import Workload
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.contents import CutModel, Share
@@ -55,6 +56,15 @@ class Setting:
     def load(self) -> Workload:
         how = self.parallel.splits_tokens, self.bf16, self.native, self.on_gpu, self.compiled
         return Workload(self.micro_batch, self.spec.seq_len, self.layout, *how)
+
+    @cached_property
+    def can_use_graphs(self) -> bool:
+        """No CUDA graph can hold a mixture that makes the host wait for its sizes."""
+        return not (self.spec.config.experts and host_needs_sizes(self.load))
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.cuda_graphs and self.can_use_graphs
 
     @cached_property
     def micro_batches(self) -> int:

@@ -7,9 +7,8 @@ host is ahead, so one step is like the next, and one is enough to play.
 from collections.abc import Iterator
 from typing import get_args
 
-from megadeep.config.layout import REPLICAS
 from megadeep.description.kernels import moving
-from megadeep.description.work import bytes_sent
+from megadeep.description.work import Exchange, bytes_sent
 from megadeep.plan.events import (
     HOST_WAITS,
     MAIN_WAITS,
@@ -22,6 +21,7 @@ from megadeep.plan.events import (
     RankTrace,
     Transfer,
     Wait,
+    collective_of,
     events_of,
 )
 from megadeep.plan.parameters import held_parameters
@@ -39,7 +39,6 @@ class RankStep:
         self.setting, self.place, self.line, self.rank = setting, place, line, line[place]
         self.contents = setting.shares[place].contents
         self.bundles = [stage_bundles(setting, stage) for stage in self.contents]
-        self._replicas = tuple(setting.layout.members(self.rank, *REPLICAS))
         self._buckets, self._unbucketed = rank_buckets(setting, place)
         self.before, self.after = self._before_passes(), self._after_passes(*holders)
         self._last_kind: Kind = "weights" if setting.schedule.defers_weights else "backward"
@@ -66,10 +65,10 @@ class RankStep:
         update = update_work(self.contents, layout, setting.optimizer, setting.bf16, len(buckets))
         events = [*events_of(update, layout, self.rank), *SIDE_WAITS]
         for bucket in self._unbucketed:
-            events += self._collective("all-gather", bucket.weights)
+            events += self._collectives("all-gather", bucket)
         events.append(Mark(SIDE_STREAM, len(buckets)))
         for number, bucket in enumerate(buckets):
-            events += [*self._collective("all-gather", bucket.weights), Mark(SIDE_STREAM, number)]
+            events += [*self._collectives("all-gather", bucket), Mark(SIDE_STREAM, number)]
         events += events_of(moving("clear", 4 * held_parameters(self.contents, layout).trained), layout)
         return [*events, *([Wait(0, len(buckets))] if setting.parallel.overlap else MAIN_WAITS)]
 
@@ -77,7 +76,7 @@ class RankStep:
         late = [] if self.setting.parallel.overlap else [each for chunk in self._buckets for each in chunk]
         events = list(SIDE_WAITS)
         for bucket in late + self._unbucketed:
-            events += self._collective("reduce-scatter", bucket.gradients)
+            events += self._collectives("reduce-scatter", bucket)
         events += MAIN_WAITS
         if self.place in holders:
             ranks, sent = (
@@ -117,18 +116,23 @@ class RankStep:
         """The kernels of a chunk's last pass, which sends off each bucket's gradients as it leaves them."""
         events: list[Event] = []
         for bucket, piece in reversed(list(self._pieces(self._last_kind, chunk))):
-            events += [piece, *SIDE_WAITS, *self._collective("reduce-scatter", bucket.gradients)]
+            events += [piece, *SIDE_WAITS, *self._collectives("reduce-scatter", bucket)]
         return events
 
     def _pieces(self, kind: Kind, chunk: int) -> Iterator[tuple[Bucket, Bundle]]:
         """Cuts a pass in proportion to its buckets' layers. Without overlap, it stays whole."""
-        (seconds, launches), layers = getattr(self.bundles[chunk], kind), self.contents[chunk].layers
+        whole, layers = getattr(self.bundles[chunk], kind), self.contents[chunk].layers
         for bucket in self._buckets[chunk] * self.setting.parallel.overlap:
-            yield bucket, Bundle(seconds * bucket.layers / layers, launches * bucket.layers / layers)
+            yield bucket, Bundle().plus(whole, bucket.layers / layers)
 
-    def _collective(self, name: str, size: int) -> list[Event]:
-        sent = bytes_sent(name, size, len(self._replicas))
-        return [Collective(SIDE_STREAM, name, "replicas", self._replicas, sent)] if size else []
+    def _collectives(self, name: str, bucket: Bucket) -> list[Event]:
+        """Those of the dense weights and of the experts share a stream, as they share the network."""
+        layout = self.setting.layout
+        return [
+            collective_of(Exchange(name, axes, size), layout, self.rank, SIDE_STREAM)
+            for axes, weights, gradients in bucket.buffers
+            if (size := weights if name == "all-gather" else gradients) and layout.size(*axes) > 1
+        ]
 
 
 def rank_steps(setting: Setting) -> list[RankStep]:

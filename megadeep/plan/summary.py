@@ -9,6 +9,7 @@ from megadeep.config.loading import resolve_config
 from megadeep.config.programme import PhasePlan, programme
 from megadeep.config.whole import Config
 from megadeep.errors import UserError, blaming
+from megadeep.model.cuts import idle_parameters
 from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.optim.patterns import check_patterns
 from megadeep.optim.traits import optimizer_traits
@@ -127,7 +128,8 @@ def _plan_phase(
     best = None
     if cluster:
         best, ranking = _summarise_search(
-            phase, Search(setting_of(config, spec, config.parallel.layout(1), on_gpu), cluster)
+            phase,
+            Search(setting_of(config, spec, config.parallel.layout(config.parallel.expert), on_gpu), cluster),
         )
         plan |= ranking
     setting = best or setting_of(config, spec, config.layout(), on_gpu)
@@ -160,12 +162,14 @@ def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]
         speed = {"estimated_bubble": bubble(setting.schedule, setting.micro_batches, times)}
     return {
         "parameters": parameters.total,
-        "trained_parameters": parameters.trained,
+        "active_parameters": parameters.total - idle_parameters(spec),
+        "trained_parameters": parameters.total - parameters.frozen,
         "vocab_size": spec.vocabulary.size,
         "constants": {depth.stack: spec.constants_of(depth)._asdict() for depth in spec.config.stacks},
         "device": "cuda" if setting.on_gpu else "cpu",
         "precision": "bf16" if setting.bf16 else "fp32",
         "layout": parallel.model_dump() | setting.layout.degrees | {"micro_batch": setting.micro_batch},
+        "allows_cuda_graphs": setting.can_use_graphs,
         "micro_batches": setting.micro_batches,
         "estimated_peak_memory": peak,
         "device_memory": room,

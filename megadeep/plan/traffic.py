@@ -1,25 +1,27 @@
 """The bytes that a rank sends in a step, with ring collectives."""
 
-from megadeep.config.layout import Axis
+from megadeep.config.layout import Axis, Layout
 from megadeep.plan.events import Collective, Event, events_of
 from megadeep.plan.passes import message_bytes, stage_work
 from megadeep.plan.setting import Setting
 from megadeep.plan.step import RankStep
 
 
-def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
-    """Returns the bytes that a rank sends in a step, by axis.
+def axis_of(event: Collective, layout: Layout) -> Axis:
+    """The kind of a collective's traffic. A group that spans several axes counts under the outermost."""
+    return "expert" if event.group == "expert" else layout.outermost(event.ranks)
 
-    A group that spans several axes counts under the outermost.
-    """
-    layout, count, sent = setting.layout, setting.micro_batches, dict.fromkeys(setting.layout.degrees, 0)
+
+def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
+    """Returns the bytes that a rank sends in a step, by axis."""
+    layout, count, sent = setting.layout, setting.micro_batches, dict.fromkeys(setting.layout.record, 0)
     by_group: dict[str, Axis] = {}
 
     def add(events: list[Event], times: int) -> None:
         for event in events:
             if isinstance(event, Collective):
                 if event.group not in by_group:
-                    by_group[event.group] = layout.outermost(event.ranks)
+                    by_group[event.group] = axis_of(event, layout)
                 sent[by_group[event.group]] += times * event.sent
 
     add(step.trace(setting.schedule.least_micro_batches).steps[0], 1)  # Its bundles hide their collectives.

@@ -42,6 +42,8 @@ def check_memory(
     def refuse() -> None:
         if lack := _worst(states):
             shape = f"model.layers={config.model.layers}, model.hidden={config.model.hidden}"
+            if experts := config.model.experts:
+                shape += f", model.experts.count={experts.count} over parallel.expert={layout.expert}"
             raise UserError(f"the weights and optimizer state ({shape}) cannot fit: {lack}; {advice}")
 
     world.together(refuse)
