@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Accepts a GPU host in under 9 minutes, and writes its figures to OUT. See docs/gpus.md, or --help.
+# Accepts a GPU host in under 10 minutes, and writes its figures to OUT. See docs/gpus.md, or --help.
 #   launch/gpu-check.sh OUT [PART...] [--bundle DIR] [--text FILE]
 # PYTHON names the interpreter that has the host's torch.
 set -euo pipefail

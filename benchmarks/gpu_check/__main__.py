@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.gpu_check import correctness, install, layouts, speed, switches
+from benchmarks.gpu_check import correctness, install, layouts, mixture, speed, switches
 from benchmarks.gpu_check.host import find_host
 from benchmarks.gpu_check.part import CHECKOUT, Failed, Options, Part, Skipped
 from benchmarks.gpu_check.sizes import FULL, SMALL
@@ -28,6 +28,7 @@ PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
     "deep-1b": (speed.large_model, 70),
     "narrow": (speed.narrow_model, 50),
     "layouts": (layouts.layouts, 45),
+    "mixture": (mixture.mixture, 55),
     "switches": (switches.switches, 5),
 }
 SECONDS = sum(share for _, share in PARTS.values())

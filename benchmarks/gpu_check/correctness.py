@@ -8,8 +8,12 @@ ON_CPU = {"run.device": "cpu", "run.kernels": "auto", "train.precision": "fp32"}
 
 
 def tests(part: Part) -> None:
+    run_tests(part, part.options.sizes.test_arguments)
+
+
+def run_tests(part: Part, selections: list[list[str]]) -> None:
+    """Each selection has the arguments of one pytest process."""
     pytest = "-m", "pytest", "-q", "-p", "no:cacheprovider"
-    selections = part.options.sizes.test_arguments
     jobs = [part.start(f"pytest-{number}", *pytest, *words) for number, words in enumerate(selections)]
     part.wait(*jobs, until=lambda: all(job.process.poll() is not None for job in jobs) or part.is_late)
     for job, words in zip(jobs, selections, strict=True):

@@ -23,10 +23,15 @@ LAYOUTS: dict[str, Settings] = {
 def layouts(part: Part) -> None:
     """Each layout's losses match one CPU process's."""
     sizes, gpus = part.options.sizes, part.options.host.gpus
-    shared = sizes.compared | sizes.split | {"train.precision": "fp32"}
-    runs = {name: shared | LAYOUTS[name] for name in fitting(gpus)[: sizes.most_layouts]}
+    compare_layouts(part, {}, {name: LAYOUTS[name] for name in fitting(gpus)[: sizes.most_layouts]})
+
+
+def compare_layouts(part: Part, model: Settings, chosen: dict[str, Settings]) -> None:
+    sizes, gpus = part.options.sizes, part.options.host.gpus
+    shared = sizes.compared | sizes.split | model | {"train.precision": "fp32"}
+    runs = {name: shared | layout for name, layout in chosen.items()}
     on_cpu = part.train("cpu", shared | ON_CPU)
-    if gpus > 1:
+    if all(ranks_of(layout) <= gpus for layout in chosen.values()):
         part.wait(*(part.train(name, settings) for name, settings in runs.items()))
     else:
         _try_sharing(part)
@@ -43,10 +48,10 @@ def layouts(part: Part) -> None:
 
 
 def fitting(gpus: int) -> list[str]:
-    return [name for name, layout in LAYOUTS.items() if _ranks(layout) <= max(gpus, 2)]
+    return [name for name, layout in LAYOUTS.items() if ranks_of(layout) <= max(gpus, 2)]
 
 
-def _ranks(layout: Settings) -> int:
+def ranks_of(layout: Settings) -> int:
     return math.prod(layout.get(f"parallel.{kind}", 1) for kind in ("tensor", "pipeline", "data"))
 
 

@@ -18,6 +18,8 @@ class Sizes(NamedTuple):
     narrow: Model
     profiled: Model
     block: Model  # on which features are timed on and off
+    mixture: Model  # whose `model.ffn_hidden` is the width of a token's experts together
+    mixture_tests: list[str]  # pytest's arguments
     most_switches: int
     timed_steps: int
     op_arguments: list[str]  # of benchmarks.fused_op
@@ -37,6 +39,7 @@ def _batches(micro_batch: int) -> Settings:
 
 
 _FAMILY_TEST = "tests/gpu/test_layouts.py::test_one_gpu_matches_the_cpu"
+_MIXTURES_ONLY = {"model.experts.dense_layers": 0}
 _TOY = _shape(2, 32, 4, 16, 2)
 
 FULL = Sizes(
@@ -47,6 +50,11 @@ FULL = Sizes(
     narrow=Model(PUBLISHED, _shape(200, 256, 4, 512, 8)),
     profiled=Model("deep-1b", _batches(2) | {"model.layers": 16}),
     block=Model("deep-7b", _batches(1) | {"model.layers": 16}),
+    # With Muon, the update of all experts on one GPU would outweigh a step of four micro-batches.
+    mixture=Model(
+        "deep-30b-a3b", _batches(1) | {"model.layers": 4, "optimizer.name": "adamw"} | _MIXTURES_ONLY
+    ),
+    mixture_tests=["-m", "gpu", "tests/ops", "-k", "expert"],
     most_switches=8,
     timed_steps=5,
     op_arguments=["--modes=training", "--samples=5", "--shapes", "4096x768", "4096x4096"],
@@ -65,6 +73,8 @@ SMALL = Sizes(
     narrow=Model(PUBLISHED, _TOY),
     profiled=Model("deep-1b", _TOY),
     block=Model("deep-7b", _TOY | {"model.kv_heads": 2, "model.ffn_hidden": 64}),
+    mixture=Model(PUBLISHED, _TOY | {"model.ffn_hidden": 64, "model.experts": {"count": 8, "active": 2}}),
+    mixture_tests=["-m", "gpu", "tests/ops", "-k", "expert"],
     most_switches=2,
     timed_steps=2,
     op_arguments=["--modes=training", "--samples=1", "--shapes", "64x64"],

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.gpu_check import __main__ as check
-from benchmarks.gpu_check import install, layouts, switches
+from benchmarks.gpu_check import install, layouts, mixture, switches
 from benchmarks.gpu_check.host import Host
 from benchmarks.gpu_check.layouts import LAYOUTS, fitting
 from benchmarks.gpu_check.part import Options, Part
@@ -18,6 +18,9 @@ from benchmarks.gpu_check.speed import ENDLESS, ONE_GPU
 from benchmarks.gpu_check.summary import STANDIN_LABEL
 from benchmarks.runs import PUBLISHED
 from megadeep import load_config
+from megadeep.model.cuts import idle_parameters
+from megadeep.model.spec import ModelSpec
+from megadeep.plan.parameters import parameter_count
 from megadeep.train.inputs import checked_inputs
 from tests.commands import run
 from tests.gpu import test_layouts
@@ -43,6 +46,8 @@ def test_every_part_passes_and_the_figures_are_labelled(tmp_path):
     assert {name: part["status"] for name, part in parts.items()} == dict.fromkeys(chosen, "passed")
     assert {"megadeep: MFU, %", "compiled PyTorch: tokens/s"} <= parts["deep-1b"]["figures"].keys()
     assert parts["switches"]["figures"]["cuda-graphs: on / off"] > 0
+    assert parts["mixture"]["figures"]["mixture / dense: step time"] > 0
+    assert parts["mixture"]["figures"]["expert-2"] == "needs 2 GPUs"
     figures = parts["losses"]["figures"]
     assert (figures["kernels"], figures["attention"]) == ("native", "cuDNN (causal); self-check passed")
     assert STANDIN_LABEL in out and STANDIN_LABEL in (tmp_path / "summary.md").read_text()
@@ -57,6 +62,38 @@ def test_the_full_sizes_name_valid_runs_and_existing_tests(tmp_path):
     assert [layout.ranks for layout in checked] == [1, 1, 1, 2, 2, 2, 8, 4, 2]
     family_test = f"tests/gpu/test_layouts.py::{test_layouts.test_one_gpu_matches_the_cpu.__name__}"
     assert FULL.test_arguments[1:] == [[f"{family_test}[{name}]"] for name in test_layouts.FAMILIES]
+
+
+@pytest.mark.slow
+@standin_only
+def test_the_mixture_part_uses_an_expert_axis_on_two_gpus(tmp_path):
+    options = "mixture", "--small", "--seconds=600"
+    status, out, err = run(*REHEARSAL, tmp_path, *options, env={"STANDIN_GPUS": "2"}, timeout=700)
+    assert status == 0, out + err
+    figures = parts_in(tmp_path)["mixture"]["figures"]
+    assert figures["expert-2: largest relative difference from the CPU's loss"] < 1e-4
+    assert figures["mixture-expert-2 / dense: step time"] > 0
+
+
+def test_the_mixture_part_names_valid_runs_of_one_active_size(tmp_path):
+    part = part_in(tmp_path)
+
+    def checked(name, settings):
+        layout, data = checked_inputs(config := load_config(name, part.overrides("run", settings)), None)
+        spec = ModelSpec(config.model, data.vocabulary, config.data.seq_len)
+        return (
+            layout,
+            parameter_count(spec) - idle_parameters(spec),
+            config.train.global_batch // layout.ranks,
+        )
+
+    shared = FULL.compared | FULL.split | mixture.COMPARED
+    compared = [checked(PUBLISHED, shared | layout)[0] for layout in mixture.LAYOUTS.values()]
+    assert [(layout.ranks, layout.expert) for layout in compared] == [(1, 1), (2, 2), (4, 2), (8, 2)]
+    timed = (checked(FULL.mixture.config, settings) for settings in mixture.timed_runs(FULL, 6).values())
+    found, active, sequences = zip(*timed, strict=True)
+    assert [layout.expert for layout in found] == [1, 1, 4] and len(set(sequences)) == 1
+    assert active[0] < active[1] == active[2] < 1.01 * active[0]  # the routers
 
 
 def test_each_switch_names_two_valid_runs_that_differ(tmp_path):
