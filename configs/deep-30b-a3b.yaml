@@ -14,6 +14,9 @@ data:
   seq_len: 4096
 parallel:
   expert: 8
+  pipeline: 2
+  schedule: interleaved
+  chunks: 4
 train:
   steps: 70000
   global_batch: 1024

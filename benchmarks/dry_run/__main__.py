@@ -52,6 +52,8 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _print_layer(found: dict[str, Any]) -> None:
+    if found["layer"] == "mixture":
+        print("All figures are for evenly loaded experts, and the layer is a mixture.")
     print("Counted, for one layer's forward and backward passes over a micro-batch:")
     rows = [
         [
@@ -81,6 +83,13 @@ def _print_step(found: dict[str, Any]) -> None:
             "peak memory of tensors": ", ".join(map(byte_size, found["peak_memory_by_rank"])),
         }
     )
+    if (experts := found["experts"]) and experts["all_to_alls"]:
+        sent, calls = byte_size(experts["all_to_all_bytes"]), experts["all_to_alls"]
+        print(
+            f"The experts' {calls:,} all-to-alls send {sent} from a rank, {experts['overlapped_share']:.0%} "
+            f"of it beside GEMMs. By estimate, kernels hide {experts['estimated_hidden_share']:.0%} of "
+            "their time."
+        )
     print("\nEstimated for H100s, from constants that no GPU has measured:")
     print_rows(
         {

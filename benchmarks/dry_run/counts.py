@@ -16,14 +16,17 @@ from megadeep.plan.events import (
     Collective,
     HostCollective,
     Launch,
+    Mark,
     RankTrace,
     Synchronise,
     Transfer,
+    Wait,
     flattened,
 )
+from megadeep.plan.traffic import axis_of
 
 _REDUCTIONS = ("all-reduce", "reduce", "reduce-scatter")
-_outermost = cache(Layout.outermost)
+_axis_of = cache(axis_of)
 
 
 def last_step(trace: RankTrace, kind: type) -> list:
@@ -34,16 +37,18 @@ def layer_kernels(job: Job) -> list[dict]:
     """Of one layer's forward and backward passes over one micro-batch, largest first.
 
     They are what grows with both the layers and the micro-batches, in four short jobs without a pipeline.
+    Of a model with experts, the layer is a mixture.
     """
     config, spec, _ = job
     unit = math.lcm(2, config.parallel.recompute_every or 1)
-    launches, moved = Counter(), Counter()
+    launches, moved, ranks = Counter(), Counter(), config.parallel.expert
+    experts = config.model.experts and config.model.experts.model_copy(update={"dense_layers": 0, "every": 1})
     for depth, batches in product((1, 2), (2, 3)):
-        model = config.model.model_copy(update={"layers": depth * unit})
+        model = config.model.model_copy(update={"layers": depth * unit, "experts": experts})
         parallel = config.parallel.model_copy(update={"pipeline": 1, "schedule": "1f1b"})
-        train = {"global_batch": batches * config.train.micro_batch, "cuda_graphs": False}
+        train = {"global_batch": batches * config.train.micro_batch * ranks, "cuda_graphs": False}
         sections = {"model": model, "parallel": parallel, "train": config.train.model_copy(update=train)}
-        short = Job(config.model_copy(update=sections), replace(spec, config=model), parallel.layout(data=1))
+        short = Job(config.model_copy(update=sections), replace(spec, config=model), parallel.layout(ranks))
         sign = 1 if (depth, batches) in ((1, 2), (2, 3)) else -1
         for _, kernel, label in last_step(trace_job(short, warm_up=False)[0].trace, Launch):
             launches[kernel[:3]] += sign * (label != OPTIMIZER)
@@ -84,21 +89,38 @@ def totals(kernels: Iterable[tuple[Kernel, int]]) -> dict[str, dict[str, float]]
 
 def traffic(trace: RankTrace, layout: Layout) -> dict[str, int]:
     """The bytes that the rank sends, by axis."""
-    sent = dict.fromkeys(layout.degrees, 0)
+    sent = dict.fromkeys(layout.record, 0)
     sent["pipeline"] = sum(event.size for event in last_step(trace, Transfer) if event.sends)
     for event in last_step(trace, Collective):
-        sent[_outermost(layout, event.ranks)] += event.sent
+        sent[_axis_of(event, layout)] += event.sent
     return sent
 
 
 def crosses_replicas(event: Collective, layout: Layout) -> bool:
-    return _outermost(layout, event.ranks) in REPLICAS
+    return _axis_of(event, layout) in REPLICAS
 
 
 def data_bytes_per_parameter(ranks: list[Traced], layout: Layout) -> float:
     events = [event for rank in ranks for event in last_step(rank.trace, Collective)]
     sent = sum(event.sent for event in events if crosses_replicas(event, layout))
     return sent / sum(rank.parameters for rank in ranks)
+
+
+def all_to_alls(trace: RankTrace) -> list[tuple[Collective, list[Kernel]]]:
+    """The experts' all-to-alls, each with the kernels that are launched before anything waits for it."""
+    found, on_its_way, mark = [], None, None
+    for event in flattened(trace.steps[-1]):
+        if type(event) is Collective and event.group == "expert":
+            found.append(on_its_way := (event, []))
+        elif on_its_way is None:
+            continue
+        elif type(event) is Mark and event.stream == on_its_way[0].stream:
+            mark = event.mark
+        elif type(event) is Wait and event.mark == mark:
+            on_its_way = None
+        elif type(event) is Launch:
+            on_its_way[1].append(event.kernel)
+    return found
 
 
 def overlapped_share(traces: list[RankTrace], layout: Layout) -> float | None:

@@ -25,6 +25,7 @@ from megadeep.runtime.step_agreement import StepAgreement
 from megadeep.train.batches import Batches
 from megadeep.world import World
 from tests.standin import hollow
+from tests.standin.hollow.experts import load_evenly
 from tests.standin.hollow.group import BACKEND
 
 
@@ -39,7 +40,6 @@ class Traced(NamedTuple):
 
     trace: RankTrace
     parameters: int
-    trained_parameters: int
     state: int  # before the first step
     peak: int  # in the last
 
@@ -65,8 +65,12 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
     kernels = KernelStatus("torch" if config.run.kernels == "torch" else "native", "a dry run", "not run")
     compute = Compute(torch.device("cuda", 0), dtype, kernels)
     engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
+    load_evenly(engine.stage.runtime.backend.routing)
+    if expert_group := engine.stage.runtime.expert_group.process_group:
+        expert_group.label = "expert"  # as in `plan`; a group of data ranks may have the same members
     engine.adopt_optimizer_shards(updates=0)
-    if config.train.cuda_graphs:  # Without values, there is nothing to compare a replay with.
+    if config.train.cuda_graphs and layout.expert == 1:
+        # Without values, there is nothing to compare a replay with.
         engine.use_graphs(World(), lambda *outcome: None).trusted = True
     data = SimpleNamespace(train=SimpleNamespace(batch=lambda samples: _batch(spec, len(samples))))
     batches = Batches(data, config.train, config.run.seed, 0, layout.size(*BATCH))
@@ -82,8 +86,7 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
         steps.append(trace.take())
     shards = [shard for slot in slots_of(engine.stage) for shard in slot.shards]
     parameters = sum(len(shard.span) for shard in shards)
-    trained = sum(len(shard.span) for shard in shards if shard.tensor.trains)
-    return Traced(RankTrace(rank, steps), parameters, trained, state, ledger.peak)
+    return Traced(RankTrace(rank, steps), parameters, state, ledger.peak)
 
 
 def _batch(spec: ModelSpec, rows: int) -> Batch:

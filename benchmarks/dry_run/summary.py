@@ -17,6 +17,7 @@ from megadeep.plan.pricing import collective_seconds, host_seconds, kernel_secon
 from megadeep.plan.replay import step_seconds
 from megadeep.plan.speed import mfu
 from megadeep.plan.summary import setting_of, spec_of
+from megadeep.plan.traffic import axis_of
 from megadeep.plan.vocabulary import vocabulary_size
 
 _LARGEST = 12
@@ -34,6 +35,7 @@ def summarise_layer(job: Job) -> dict[str, Any]:
     kernels = counts.layer_kernels(job)
     others = [kernel for kernel in kernels if kernel["kind"] == "other"]
     return {
+        "layer": "mixture" if job.config.model.experts else "dense",
         "launches_per_layer": sum(kernel["launches"] for kernel in others),
         "elementwise_bytes_per_layer": sum(kernel["bytes"] for kernel in others),
         "layer_kernels": kernels,
@@ -65,7 +67,7 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         "peak_memory": max(rank.peak for rank in ranks),
         "peak_memory_by_rank": [rank.peak for rank in ranks],
         "estimated_peak_memory": max(
-            gpu_peak(setting, rank.trained_parameters, rank.state, rank.peak - rank.state) for rank in ranks
+            gpu_peak(setting, place, rank.state, rank.peak - rank.state) for place, rank in enumerate(ranks)
         ),
         "bubble": 1 - max(alone) / seconds,
         "estimated_step_seconds": seconds,
@@ -74,13 +76,31 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         "estimated_tokens_per_second": tokens / seconds,
         "estimated_mfu": mfu(setting, seconds),
         "largest_items": _largest_items(busiest, layout, per_node),
+        "experts": _summarise_experts(busiest, per_node) if config.model.experts else None,
+    }
+
+
+def _summarise_experts(trace: RankTrace, per_node: int) -> dict[str, Any]:
+    """A rank's all-to-alls in a step. A GEMM beside one may be too short to hide all of it."""
+    calls = counts.all_to_alls(trace)
+    sent = sum(event.sent for event, _ in calls)
+    beside = sum(event.sent for event, kernels in calls if any(each.kind == "gemm" for each in kernels))
+    times = [
+        (collective_seconds(event, per_node), sum(map(kernel_seconds, kernels))) for event, kernels in calls
+    ]
+    return {
+        "all_to_alls": len(calls),
+        "all_to_all_bytes": sent,
+        "overlapped_share": beside / sent if sent else None,
+        "estimated_hidden_share": sum(map(min, times)) / sum(own for own, _ in times) if sent else None,
     }
 
 
 def _optimizer_seconds(trace: RankTrace, per_node: int) -> float:
     """The update's kernels, and Muon's exchanges. Gradients and weights would travel under any optimizer."""
     launches = [event for event in counts.last_step(trace, Launch) if event.label == OPTIMIZER]
-    exchanges = [event for event in counts.last_step(trace, Collective) if event.name == "all-to-all"]
+    collectives = counts.last_step(trace, Collective)
+    exchanges = [event for event in collectives if event.name == "all-to-all" and event.group != "expert"]
     seconds = sum(max(kernel_seconds(launch.kernel), host_seconds(launch)) for launch in launches)
     return seconds + sum(collective_seconds(event, per_node) for event in exchanges)
 
@@ -92,7 +112,7 @@ def _largest_items(trace: RankTrace, layout: Layout, per_node: int) -> list[dict
         name = kernel.kind if kernel.kind != "other" else f"{kernel.name} {kernel.place}".strip()
         items[name].append((kernel.moved, kernel_seconds(kernel)))
     for event in counts.last_step(trace, Collective):
-        name = f"{event.name} ({layout.outermost(event.ranks)})"
+        name = f"{event.name} ({axis_of(event, layout)})"
         items[name].append((event.sent, collective_seconds(event, per_node)))
     for event in counts.last_step(trace, Transfer):
         if event.sends:

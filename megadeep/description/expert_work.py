@@ -118,12 +118,10 @@ class MixtureWork:
 
     def _grouped(self, inputs: int, outputs: int, trains: bool) -> Projection:
         """A grouped GEMM runs no faster than a GEMM of one expert's rows would."""
-        load, held = self.load, self.held
-        one = kernels.gemm(self.rows / held, inputs, outputs, load.bf16)
+        load, held, per_expert = self.load, self.held, -(-self.rows // self.held)
+        one = kernels.gemm(per_expert, inputs, outputs, load.bf16)
         if not has_grouped_gemm(load):
-            of_weight = kernels.gemm(self.rows / held, inputs, outputs, load.bf16, 8)._replace(
-                deferrable=True
-            )
+            of_weight = kernels.gemm(per_expert, inputs, outputs, load.bf16, 8)._replace(deferrable=True)
             return Projection((one,) * held, (of_weight,) * held * trains)
         product = one._replace(moved=held * one.moved, flops=2 * self.rows * inputs * outputs)
         # It cannot add into fp32, so a second kernel does.
@@ -133,7 +131,9 @@ class MixtureWork:
     def _shared(self, inputs: int, outputs: int, trains: bool) -> Projection:
         if not self.experts.shared:
             return Projection()
-        product, *of_weight = kernels.linear(self.load, inputs, outputs, [outputs] * trains).backward
+        product, *of_weight = _only_kernels(
+            kernels.linear(self.load, inputs, outputs, [outputs] * trains).backward
+        )
         return Projection((product,), tuple(of_weight))
 
     def _activation(self, width: int) -> Passes:
@@ -155,7 +155,7 @@ class MixtureWork:
         """A kernel that reads and writes so many rows. PyTorch would take several, in fp32."""
         if self.load.native:
             return moving(name, self.row_bytes * rows)
-        return moving(name, 6 * self.row_bytes * rows, 4, vectorised=False)
+        return moving(name, 5 * self.row_bytes * rows, 5, vectorised=False)
 
     def _resort(self) -> Kernels:
         """Rows travel rank by rank, and the GEMMs need them expert by expert."""
@@ -163,8 +163,8 @@ class MixtureWork:
 
     def _planning(self) -> Work:
         """The ranks tell each other how many rows each expert gets."""
-        counts = Exchange("all-to-all", ("expert",), 4 * self.experts.count)
-        return (*moving("counts", 0, 3), counts, *moving("counts", 0, 6)) * (self.ranks > 1)
+        counts: Work = (Exchange("all-to-all", ("expert",), 4 * self.experts.count),)
+        return moving("counts", 0, 3) + counts + moving("counts", 0, 6) if self.ranks > 1 else ()
 
     def _placing(self) -> Kernels:
         return moving("places", 48 * self.rows, 4) * (self.ranks > 1 and self.held > 1)
@@ -172,5 +172,9 @@ class MixtureWork:
     def _wait(self) -> Work:
         return (HostWait("the experts' rows"),) * host_needs_sizes(self.load)
 
-    def _all_to_all(self, *beside: Kernels) -> Exchange:
-        return Exchange("all-to-all", ("expert",), self.row_bytes * self.rows, sum(beside, ()))
+    def _all_to_all(self, *beside: Work) -> Exchange:
+        return Exchange("all-to-all", ("expert",), self.row_bytes * self.rows, _only_kernels(sum(beside, ())))
+
+
+def _only_kernels(work: Work) -> Kernels:
+    return tuple(each for each in work if isinstance(each, Kernel))

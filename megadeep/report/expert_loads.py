@@ -56,7 +56,7 @@ class ExpertLoads(NamedTuple):
         if not (dead := self.dead):
             return None
         places = [
-            f"{each['stack']} layer {each['layer']}: {_first_of(each['experts'], ', ', 'more')}"
+            f"{each['stack']} layer {each['layer']}: number {_first_of(each['experts'], ', ', 'more')}"
             for each in dead
         ]
         return (

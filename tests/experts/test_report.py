@@ -54,7 +54,7 @@ def test_an_expert_is_dead_if_the_last_five_steps_starve_it(tmp_path, capsys, st
     found, err = report(capsys, write_mixture(tmp_path / "run", tokens, steps=steps, every=1))
     assert found["dead_experts"] == [{"stack": "decoder", "layer": 3, "experts": [1]}]
     assert (found["smallest_expert_load"], found["largest_expert_load"]) == pytest.approx((0.02, 1.98))
-    assert err.startswith("WARNING: run: 1 dead expert(s)") and "(decoder layer 3: 1)" in err
+    assert err.startswith("WARNING: run: 1 dead expert(s)") and "(decoder layer 3: number 1)" in err
     assert f"steps {steps - 4:,} to {steps:,}" in err
 
 

@@ -5,12 +5,13 @@ tests/gpu/test_kernel_costs.py has the targets for a layer's kernels and for the
 
 import json
 import multiprocessing
+import re
 from collections import Counter, defaultdict
 
 import pytest
 
 from megadeep import load_config
-from megadeep.description.work import Exchange
+from megadeep.description.work import Exchange, HostWait
 from megadeep.errors import UserError
 from megadeep.model.spec import VocabularySpec
 from megadeep.plan.events import Collective, Launch, Transfer
@@ -59,7 +60,7 @@ def described_kernels(setting, stages):
     totals = defaultdict(Counter)
     for times, passes in (piece for stage in stages for piece in stage_work(setting, stage)):
         count = times * setting.micro_batches
-        for each in sum(passes, ()):
+        for each in (each for each in sum(passes, ()) if not isinstance(each, HostWait)):
             for kernel in each.beside if isinstance(each, Exchange) else [each]:
                 totals[kernel.kind].update(
                     launches=count, flops=count * kernel.flops, bytes=count * kernel.moved
@@ -98,6 +99,36 @@ def test_the_shipped_decoders_on_64_gpus(dry_run, name, least_mfu):
     assert found["overlapped_share"] >= 0.8
     assert found["estimated_mfu"] >= least_mfu, found["largest_items"]
     assert_plan_agrees(config, 64, found, time=0.02, memory=0.05)
+
+
+def test_the_shipped_mixture_on_64_gpus(dry_run):
+    """With a third of its layers and a quarter of its batch, to be quick."""
+    config = load_config("deep-30b-a3b", ["model.layers=24", "train.global_batch=256"])
+    found, passes = dry_run(config, 64), 8 * 12  # of a mixture, on the rank that has no dense layer
+    assert found["host_syncs_per_step"] == 2 + passes, found["host_syncs"]
+    assert found["experts"]["overlapped_share"] > 0.99 > found["experts"]["estimated_hidden_share"] > 0.5
+    assert_plan_agrees(config, 64, found, time=0.02, memory=0.05)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "waits"),
+    [
+        ("parallel.expert=1 parallel.pipeline=1 model.experts.count=16", 0),
+        ("parallel.expert=1 parallel.pipeline=1 model.experts.count=16 train.cuda_graphs=true", 0),
+        ("parallel.expert=4 parallel.tensor=2 parallel.sequence=true parallel.schedule=zero-bubble", 16),
+        ("parallel.pipeline=1 parallel.recompute=full model.experts.every=2 model.experts.count=8", 16),
+        ("parallel.pipeline=1 model.experts={count: 256, active: 8, shared: 0, ffn_hidden: 256}", 16),
+        ("parallel.pipeline=1 model.bias=true model.experts.balance=sequence optimizer.name=adamw", 16),
+        ('parallel.pipeline=1 train.freeze=["*.experts.*.down.*","*.router.*"]', 16),
+        ("parallel.pipeline=1 run.kernels=torch", 16),
+    ],
+)
+def test_plan_agrees_on_mixtures(dry_run, overrides, waits):
+    small = "model.layers=8 model.experts.dense_layers=0 train.global_batch=32 parallel.chunks=2"
+    config = load_config("deep-30b-a3b", re.split(r" (?=[\w.]+=)", f"{small} {overrides}"))
+    found = dry_run(config, 16)
+    assert found["host_syncs_per_step"] == 2 + waits, found["host_syncs"]
+    assert_plan_agrees(config, 16, found, time=0.1, memory=0.1)
 
 
 def test_four_streams_add_at_most_four_launches_to_a_layer(dry_run):

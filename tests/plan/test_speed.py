@@ -88,8 +88,15 @@ def test_the_bounds_rule_out_no_better_layout():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("deep")])
-@pytest.mark.parametrize("devices", [8, 16, 32, 64])
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        (name, devices)
+        for name in shipped_configs()
+        for devices in ((16, 32, 64) if name == "deep-30b-a3b" else (8, 16, 32, 64))
+        if name.startswith("deep")
+    ],
+)
 def test_a_shipped_layout_fits_and_is_near_the_best(name, devices):
     config, spec, cluster = inputs(name, devices)
     if (

@@ -222,4 +222,4 @@ def test_a_mixture_shows_each_layers_load_and_its_dead_experts(opened, tmp_path)
     assert plot["marks"] == 1
     assert [(each["x"], each["z"]) for each in plot["traces"]] == [([1, 3], [[1, 1, 1, 1], [0, 1, 1, 2]])]
     assert {"1,000", "400", "0.00 to 2.00"} <= set(rows(page, "runs")[0])
-    assert "(decoder layer 3: 0)" in page.locator("p.lost").inner_text()
+    assert "(decoder layer 3: number 0)" in page.locator("p.lost").inner_text()

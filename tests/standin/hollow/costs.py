@@ -36,6 +36,11 @@ def describe(op, args, options, result, place):
         left, right = read[-2:]
         flops, sides = 2 * left.numel() * right.shape[-1], (*left.shape[-2:], right.shape[-1])
         return kernel._replace(kind="gemm", flops=flops, width=min(sides), bf16=left.element_size() == 2)
+    if name == "_grouped_mm":  # The groups divide the rows or, for a weight's gradient, the inner side.
+        left, right, groups = given["self"], given["mat2"], len(given["offs"])
+        sides = [*left.shape, right.shape[-1]]
+        sides[right.dim() == 2] /= groups
+        return kernel._replace(kind="gemm", flops=2 * left.numel() * right.shape[-1], width=min(sides))
     if "attention" in name:
         query, key = given["query"], given["key"]
         length = given.get("max_k") or key.shape[-2]  # Packed documents are all taken to be the longest.

@@ -35,6 +35,7 @@ class Group(dist.ProcessGroup):
     """Like NCCL, it has one stream for collectives, and one for each peer's transfers."""
 
     trace = None
+    label = None  # for its collectives' events, in place of its name
 
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
@@ -75,10 +76,11 @@ class Group(dist.ProcessGroup):
         return self._collective("reduce-scatter", [whole, part], whole.nbytes)
 
     def alltoall_base(self, output, source, output_sizes, source_sizes, opts):
-        kept = source_sizes[self.rank()] * source.element_size()
-        return self._collective(
-            "all-to-all", [source, output], max(source.nbytes, output.nbytes) - kept, False
-        )
+        kept = source.split(source_sizes or len(source) // self.size())[self.rank()]
+        if not source_sizes:
+            _repeat(kept, output)
+        sent = max(source.nbytes, output.nbytes) - kept.nbytes
+        return self._collective("all-to-all", [source, output], sent, False)
 
     # Their names since torch 2.13.
     all_gather_single, reduce_scatter_single = _allgather_base, _reduce_scatter_base
@@ -95,7 +97,7 @@ class Group(dist.ProcessGroup):
             self.trace.events.append(HostCollective(name, self._name, self.ranks))
             return Work(self.trace, tensors)
         sent = bytes_sent(name, size, self.size()) if ring else size
-        event = Collective(self._streams[None], name, self._name, self.ranks, sent)
+        event = Collective(self._streams[None], name, self.label or self._name, self.ranks, sent)
         return Work(self.trace, tensors, self._begin(event))
 
     def _transfer(self, tensor, peer, sends):

@@ -7,7 +7,10 @@ from collections import Counter
 
 import torch
 
+from megadeep.config.experts import MAX_EXPERTS
+
 SMALL = 1024  # bytes; up to here a tensor has values
+SMALL_COUNTS = 2 * 4 * MAX_EXPERTS  # the same for int32: the rows that a rank's experts send and get
 _GRANULE = 512  # as in PyTorch's caching allocator
 _NOWHERE = 1 << 60  # No process can map it, so a stray read crashes at once.
 _ATEN = torch.library.Library("aten", "IMPL")
@@ -57,8 +60,8 @@ class Ledger:
         blank = self._blanks[dtype or torch.get_default_dtype()]
         size = elements * blank.element_size()
         taken, values = size + -size % _GRANULE, None
-        if size <= SMALL:
-            address = (values := torch.zeros(SMALL, dtype=torch.uint8)).data_ptr()
+        if size <= (SMALL_COUNTS if blank.dtype == torch.int32 else SMALL):
+            address = (values := torch.zeros(max(size, SMALL), dtype=torch.uint8)).data_ptr()
         else:
             address, self._address = self._address, self._address + taken
         storage = torch._C._construct_storage_from_data_pointer(address, self._device, size)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from megadeep.errors import UserError
 from tests.standin.hollow.costs import describe, place_of
-from tests.standin.hollow.memory import is_hollow, replace_kernel
+from tests.standin.hollow.memory import SMALL_COUNTS, is_hollow, replace_kernel
 from tests.standin.host_view import on_host
 from tests.standin.pending import tensors_in
 
@@ -70,7 +70,7 @@ def _launch(trace, op, known, *args, **options):
         if options[name].shape != output.shape:
             options[name].set_(_like(output))
     arguments = tensors_in([*args, *options.values()])
-    if kernel.moved <= 4096 and not any(map(is_hollow, arguments)):
+    if kernel.moved <= 2 * SMALL_COUNTS and not any(map(is_hollow, arguments)):
         return _computed(op, args, options)
     if not op._schema.is_mutable:
         return _like(result) if isinstance(result, Tensor) else tree_map_only(Tensor, _like, result)
