@@ -69,7 +69,7 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
     if expert_group := engine.stage.runtime.expert_group.process_group:
         expert_group.label = "expert"  # as in `plan`; a group of data ranks may have the same members
     engine.adopt_optimizer_shards(updates=0)
-    if config.train.cuda_graphs and layout.expert == 1:
+    if config.train.cuda_graphs and layout.expert == 1 and not compute.why_experts_loop(config):
         # Without values, there is nothing to compare a replay with.
         engine.use_graphs(World(), lambda *outcome: None).trusted = True
     data = SimpleNamespace(train=SimpleNamespace(batch=lambda samples: _batch(spec, len(samples))))

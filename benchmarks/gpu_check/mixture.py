@@ -22,7 +22,7 @@ LAYOUTS: dict[str, Settings] = {
 
 def mixture(part: Part) -> None:
     sizes, gpus = part.options.sizes, part.options.host.gpus
-    run_tests(part, [sizes.mixture_tests])
+    run_tests(part, [["-m", "gpu", "tests/ops/test_experts.py"]])
     chosen = {name: layout for name, layout in LAYOUTS.items() if ranks_of(layout) <= gpus}
     part.figures |= {name: f"needs {ranks_of(LAYOUTS[name])} GPUs" for name in LAYOUTS if name not in chosen}
     compare_layouts(part, COMPARED, chosen)

@@ -19,7 +19,6 @@ class Sizes(NamedTuple):
     profiled: Model
     block: Model  # on which features are timed on and off
     mixture: Model  # whose `model.ffn_hidden` is the width of a token's experts together
-    mixture_tests: list[str]  # pytest's arguments
     most_switches: int
     timed_steps: int
     op_arguments: list[str]  # of benchmarks.fused_op
@@ -54,7 +53,6 @@ FULL = Sizes(
     mixture=Model(
         "deep-30b-a3b", _batches(1) | {"model.layers": 4, "optimizer.name": "adamw"} | _MIXTURES_ONLY
     ),
-    mixture_tests=["-m", "gpu", "tests/ops", "-k", "expert"],
     most_switches=8,
     timed_steps=5,
     op_arguments=["--modes=training", "--samples=5", "--shapes", "4096x768", "4096x4096"],
@@ -74,7 +72,6 @@ SMALL = Sizes(
     profiled=Model("deep-1b", _TOY),
     block=Model("deep-7b", _TOY | {"model.kv_heads": 2, "model.ffn_hidden": 64}),
     mixture=Model(PUBLISHED, _TOY | {"model.ffn_hidden": 64, "model.experts": {"count": 8, "active": 2}}),
-    mixture_tests=["-m", "gpu", "tests/ops", "-k", "expert"],
     most_switches=2,
     timed_steps=2,
     op_arguments=["--modes=training", "--samples=1", "--shapes", "64x64"],

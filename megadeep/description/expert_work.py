@@ -30,13 +30,17 @@ class Projection(NamedTuple):
     of_weight: Kernels = ()
 
 
-def has_grouped_gemm(load: Workload) -> bool:
-    """Whether one kernel multiplies for all experts. If not, the host needs their sizes for its loop."""
-    return load.on_gpu and load.bf16 and load.native
+def has_grouped_gemm(load: Workload, config: ModelConfig) -> bool:
+    """Whether one kernel multiplies for all experts: the rules of `compat.why_no_grouped_mm` on an H100."""
+    assert config.experts is not None
+    tensor, expert = load.layout.size("tensor"), load.layout.size("expert")
+    is_aligned = config.hidden % 8 == config.expert_width % (8 * tensor) == 0
+    return load.on_gpu and load.bf16 and is_aligned and config.experts.count // expert < 1024
 
 
-def host_needs_sizes(load: Workload) -> bool:
-    return load.layout.size("expert") > 1 or not has_grouped_gemm(load)
+def host_needs_sizes(load: Workload, config: ModelConfig) -> bool:
+    """For the all-to-alls, or for a loop over the experts."""
+    return load.layout.size("expert") > 1 or not has_grouped_gemm(load, config)
 
 
 class MixtureWork:
@@ -120,12 +124,13 @@ class MixtureWork:
         """A grouped GEMM runs no faster than a GEMM of one expert's rows would."""
         load, held, per_expert = self.load, self.held, -(-self.rows // self.held)
         one = kernels.gemm(per_expert, inputs, outputs, load.bf16)
-        if not has_grouped_gemm(load):
+        if not has_grouped_gemm(load, self.config):
             of_weight = kernels.gemm(per_expert, inputs, outputs, load.bf16, 8)._replace(deferrable=True)
             return Projection((one,) * held, (of_weight,) * held * trains)
         product = one._replace(moved=held * one.moved, flops=2 * self.rows * inputs * outputs)
         # It cannot add into fp32, so a second kernel does.
-        adding = moving("add gradient", 10 * held * inputs * outputs, vectorised=False)
+        elements = held * inputs * outputs
+        adding = moving("add", 10 * elements) if load.native else moving("add", 14 * elements, 5, False)
         return Projection((product,), tuple(k._replace(deferrable=True) for k in (product, *adding)) * trains)
 
     def _shared(self, inputs: int, outputs: int, trains: bool) -> Projection:
@@ -170,7 +175,7 @@ class MixtureWork:
         return moving("places", 48 * self.rows, 4) * (self.ranks > 1 and self.held > 1)
 
     def _wait(self) -> Work:
-        return (HostWait("the experts' rows"),) * host_needs_sizes(self.load)
+        return (HostWait("the experts' rows"),) * host_needs_sizes(self.load, self.config)
 
     def _all_to_all(self, *beside: Work) -> Exchange:
         return Exchange("all-to-all", ("expert",), self.row_bytes * self.rows, _only_kernels(sum(beside, ())))

@@ -107,6 +107,12 @@ def trained_matrices(stages: Sequence[Contents], layout: Layout) -> dict[Holders
     return found
 
 
+def routed_matrices(layer: Layer, layout: Layout) -> int:
+    """How many of the routed experts' matrices in one layer a rank trains."""
+    held = _held_tensors(layer, layout.size("expert"))
+    return sum(copies for each, copies in held if each.expert == 0 and each.is_layer_matrix and each.trains)
+
+
 def _holders_of(tensor: TensorSpec) -> Holders:
     return REPLICAS if tensor.expert is None else EXPERT_REPLICAS
 

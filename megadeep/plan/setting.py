@@ -60,7 +60,7 @@ class Setting:
     @cached_property
     def can_use_graphs(self) -> bool:
         """No CUDA graph can hold a mixture that makes the host wait for its sizes."""
-        return not (self.spec.config.experts and host_needs_sizes(self.load))
+        return not (self.spec.config.experts and host_needs_sizes(self.load, self.spec.config))
 
     @property
     def uses_graphs(self) -> bool:

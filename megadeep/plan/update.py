@@ -18,6 +18,7 @@ from megadeep.plan.parameters import (
     held_parameters,
     layer_parameters,
     owned_parameters,
+    routed_matrices,
     trained_matrices,
     weight_bytes,
 )
@@ -115,5 +116,19 @@ def _whole_matrix_work(stages: tuple[Contents, ...], layout: Layout, bf16: bool)
             product = Kernel("Newton-Schulz", "", "gemm", 0, flops / 3, short, bf16)
             work += [product] * 3 * _NEWTON_SCHULZ_STEPS
             elements += count * short * long
-        work += [Exchange("all-to-all", axes, (2 if bf16 else 4) * elements // ranks)] * 2
+        size = (2 if bf16 else 4) * elements // ranks
+        if EXPERT_REPLICAS[0] in axes and ranks > 1:
+            size = round(size * (1 - _share_in_place(stages, layout)) / (1 - 1 / ranks))
+        work += [Exchange("all-to-all", axes, size)] * 2
     return tuple(work)
+
+
+def _share_in_place(stages: tuple[Contents, ...], layout: Layout) -> float:
+    """How much of an expert's matrix lies on the rank that will orthogonalise it.
+
+    A layer has so many that a replica's range of a bucket holds whole ones, unless tensor ranks
+    split them.
+    """
+    layers = (run.layer for stage in stages for run in stage.runs)
+    matrices = max(routed_matrices(layer, layout) for layer in layers)
+    return min(1, matrices / layout.size(*EXPERT_REPLICAS)) / layout.size("tensor")

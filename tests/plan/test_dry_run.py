@@ -115,8 +115,8 @@ def test_the_shipped_mixture_on_64_gpus(dry_run):
     [
         ("parallel.expert=1 parallel.pipeline=1 model.experts.count=16", 0),
         ("parallel.expert=1 parallel.pipeline=1 model.experts.count=16 train.cuda_graphs=true", 0),
-        ("parallel.expert=4 parallel.tensor=2 parallel.sequence=true parallel.schedule=zero-bubble", 16),
-        ("parallel.pipeline=1 parallel.recompute=full model.experts.every=2 model.experts.count=8", 16),
+        ("parallel.expert=4 parallel.tensor=2 parallel.sequence=true parallel.schedule=zero-bubble", 40),
+        ("model.layers=18 parallel.pipeline=1 parallel.recompute=2 model.experts={every: 3, count: 8}", 18),
         ("parallel.pipeline=1 model.experts={count: 256, active: 8, shared: 0, ffn_hidden: 256}", 16),
         ("parallel.pipeline=1 model.bias=true model.experts.balance=sequence optimizer.name=adamw", 16),
         ('parallel.pipeline=1 train.freeze=["*.experts.*.down.*","*.router.*"]', 16),
@@ -124,7 +124,7 @@ def test_the_shipped_mixture_on_64_gpus(dry_run):
     ],
 )
 def test_plan_agrees_on_mixtures(dry_run, overrides, waits):
-    small = "model.layers=8 model.experts.dense_layers=0 train.global_batch=32 parallel.chunks=2"
+    small = "model.layers=8 model.experts.dense_layers=0 train.global_batch=32 parallel.chunks=1"
     config = load_config("deep-30b-a3b", re.split(r" (?=[\w.]+=)", f"{small} {overrides}"))
     found = dry_run(config, 16)
     assert found["host_syncs_per_step"] == 2 + waits, found["host_syncs"]
