@@ -6,7 +6,7 @@ from benchmarks.gpu_check.correctness import run_tests
 from benchmarks.gpu_check.layouts import compare_layouts, ranks_of
 from benchmarks.gpu_check.part import Part
 from benchmarks.gpu_check.sizes import Sizes
-from benchmarks.gpu_check.speed import ENDLESS, ONE_GPU, timed_steps
+from benchmarks.gpu_check.speed import ENDLESS, ONE_GPU, TOO_LARGE, fits_by_plan, timed_steps
 from benchmarks.runs import Settings, events
 
 # Without biases, and with widths that the grouped GEMM takes also on two tensor ranks.
@@ -27,8 +27,11 @@ def mixture(part: Part) -> None:
     part.figures |= {name: f"needs {ranks_of(LAYOUTS[name])} GPUs" for name in LAYOUTS if name not in chosen}
     compare_layouts(part, COMPARED, chosen)
 
-    seconds = {}
-    for name, settings in timed_runs(sizes, gpus).items():
+    runs, seconds = timed_runs(sizes, gpus), {}
+    if not fits_by_plan(part, sizes.mixture.config, runs["mixture"]):
+        part.figures["speed"] = f"not measured: {TOO_LARGE}"
+        return
+    for name, settings in runs.items():
         lines = timed_steps(part, part.train(name, settings, sizes.mixture.config))
         seconds[name] = median(line["step_seconds"] for line in lines)
         part.figures[f"{name}: active parameters"] = events(part.scratch / name, "start")[0][

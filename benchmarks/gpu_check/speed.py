@@ -8,11 +8,12 @@ from typing import Any
 
 from benchmarks.gpu_check.part import Failed, Job, Part, Skipped
 from benchmarks.gpu_check.sizes import Model
-from benchmarks.runs import events, logged
+from benchmarks.runs import Settings, events, logged
 
 _WARM_UP_STEPS = 2
 # A run is ended once it has logged enough steps, so that no time goes into its checkpoint.
 ENDLESS = {"train.steps": 10**6, "optimizer.warmup_steps": 1000, "checkpoint.every": 0}
+TOO_LARGE = "by plan's estimate, the model does not fit this GPU"
 ONE_GPU = {"parallel.tensor": 1, "parallel.pipeline": 1, "parallel.data": 1, "train.precision": "bf16"}
 
 
@@ -42,13 +43,8 @@ def narrow_model(part: Part) -> None:
 def _measure(part: Part, model: Model) -> None:
     """Beside `plan`'s estimate, and beside the same model in compiled PyTorch."""
     settings, figures = model.settings | ONE_GPU | ENDLESS, part.figures
-    options = "--json", "--device-memory=1000TB"  # A model that is too large is skipped below, not failed.
-    words = "-m", "megadeep", "plan", model.config, *part.overrides("plan", settings), *options
-    plan = json.loads(part.run("plan", *words))
-    estimate = plan["stages"][0]["estimated_memory"]["peak"]
-    figures |= {"parameters": plan["parameters"], "plan: estimated peak memory, GB": estimate / 1e9}
-    if estimate > 0.9 * part.options.host.gpu_memory:
-        raise Skipped("by plan's estimate, the model does not fit this GPU")
+    if not fits_by_plan(part, model.config, settings):
+        raise Skipped(TOO_LARGE)
 
     ours = timed_steps(part, part.train("megadeep", settings, model.config))
     figures |= _figures("megadeep", ours)
@@ -58,6 +54,15 @@ def _measure(part: Part, model: Model) -> None:
     arguments = "-m", "benchmarks.gpu_check.compiled", model.config, *part.overrides("compiled", settings)
     figures |= _figures("compiled PyTorch", timed_steps(part, part.start("compiled", *arguments)))
     figures["speed-up"] = figures["megadeep: tokens/s"] / figures["compiled PyTorch: tokens/s"]
+
+
+def fits_by_plan(part: Part, config: str, settings: Settings) -> bool:
+    options = "--json", "--device-memory=1000TB"  # A model that is too large is skipped, not failed.
+    words = "-m", "megadeep", "plan", config, *part.overrides("plan", settings), *options
+    plan = json.loads(part.run("plan", *words))
+    estimate = plan["estimated_peak_memory"]
+    part.figures |= {"parameters": plan["parameters"], "plan: estimated peak memory, GB": estimate / 1e9}
+    return bool(estimate <= 0.9 * part.options.host.gpu_memory)
 
 
 def timed_steps(part: Part, job: Job) -> list[dict[str, Any]]:

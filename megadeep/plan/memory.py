@@ -149,10 +149,13 @@ def _saved_by_stage(setting: Setting, stage: Contents) -> int:
 
 def _temporaries(setting: Setting, stages: tuple[Contents, ...]) -> int:
     load = setting.load
-    working = _largest_layer(setting, stages) * (2 if setting.parallel.recompute_every else 1)
+    layer = _largest_layer(setting, stages)
+    recomputed = layer if setting.parallel.recompute_every else 0
+    working = layer + recomputed
     if setting.bf16 and not setting.on_gpu:  # The GEMMs' operands may be widened.
         layers = (layer_parameters(run.layer, setting.layout) for stage in stages for run in stage.runs)
-        working += working + 4 * max(layer.low_precision for layer in layers) // 3
+        working += working + 4 * max(each.low_precision for each in layers) // 3
     working += _STREAMS_IN_TRANSIT * _stream(setting) * (setting.schedule.ranks > 1)
-    working += sum(head_temporaries(load, stage.head) for stage in stages if stage.head)
+    # The logits are gone by the time that a layer is recomputed.
+    working += max(0, sum(head_temporaries(load, stage.head) for stage in stages if stage.head) - recomputed)
     return working + sum(table_temporaries(load, table) for table in {s.table for s in stages} if table)

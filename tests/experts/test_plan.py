@@ -7,6 +7,7 @@ import pytest
 
 from megadeep import load_config
 from megadeep.config.layout import Layout
+from megadeep.errors import UserError
 from megadeep.model.spec import VocabularySpec
 from megadeep.parallel.shard import slots_of
 from megadeep.plan.contents import CutModel
@@ -185,6 +186,17 @@ def test_the_search_and_the_advice_offer_an_expert_axis(capsys):
     spec = spec_of(config, VocabularySpec(50_304))
     assert config.layout(16) == Layout(data=16)
     assert "parallel.expert=8" in advise(config, spec, Cluster(16, 80 * 10**9, 8), 10**6)
+
+
+def refusal(world, config):
+    with pytest.raises(UserError) as caught:
+        build_phase(world, config)
+    return str(caught.value)
+
+
+def test_train_names_the_experts_that_cannot_fit(tmp_path):
+    (said,) = on_ranks(1, refusal, small_config(tmp_path, SHORT, experts(ffn_hidden=1 << 24)))
+    assert "model.experts.count=8 over parallel.expert=1) cannot fit" in said
 
 
 def test_the_text_names_the_active_parameters_and_the_axis(capsys):

@@ -38,7 +38,8 @@ def parts_in(folder):
 @pytest.mark.slow
 @standin_only
 def test_every_part_passes_and_the_figures_are_labelled(tmp_path):
-    chosen = [name for name in check.PARTS if name not in ("install", "narrow")]  # narrow is deep-1b's code.
+    # narrow is deep-1b's code, and mixture has a test of its own.
+    chosen = [name for name in check.PARTS if name not in ("install", "narrow", "mixture")]
     options = "--small", "--seconds=1500"
     status, out, err = run(*REHEARSAL, tmp_path, *chosen, *options, env={"STANDIN_GPUS": "1"}, timeout=1600)
     assert status == 0, out + err
@@ -46,8 +47,6 @@ def test_every_part_passes_and_the_figures_are_labelled(tmp_path):
     assert {name: part["status"] for name, part in parts.items()} == dict.fromkeys(chosen, "passed")
     assert {"megadeep: MFU, %", "compiled PyTorch: tokens/s"} <= parts["deep-1b"]["figures"].keys()
     assert parts["switches"]["figures"]["cuda-graphs: on / off"] > 0
-    assert parts["mixture"]["figures"]["mixture / dense: step time"] > 0
-    assert parts["mixture"]["figures"]["expert-2"] == "needs 2 GPUs"
     figures = parts["losses"]["figures"]
     assert (figures["kernels"], figures["attention"]) == ("native", "cuDNN (causal); self-check passed")
     assert STANDIN_LABEL in out and STANDIN_LABEL in (tmp_path / "summary.md").read_text()
@@ -72,7 +71,16 @@ def test_the_mixture_part_uses_an_expert_axis_on_two_gpus(tmp_path):
     assert status == 0, out + err
     figures = parts_in(tmp_path)["mixture"]["figures"]
     assert figures["expert-2: largest relative difference from the CPU's loss"] < 1e-4
-    assert figures["mixture-expert-2 / dense: step time"] > 0
+    assert figures["mixture / dense: step time"] > 0 < figures["mixture-expert-2 / dense: step time"]
+    assert figures["expert-2-pipeline-2"] == "needs 4 GPUs"
+
+
+def test_a_mixture_that_does_not_fit_is_checked_but_not_timed(tmp_path, monkeypatch):
+    done = []
+    for name in ("run_tests", "compare_layouts", "timed_steps"):
+        monkeypatch.setattr(mixture, name, lambda *arguments, name=name: done.append(name))
+    assert check.outcome(mixture.mixture, part := part_in(tmp_path)) == ("passed", "")
+    assert done == ["run_tests", "compare_layouts"] and "does not fit" in part.figures["speed"]
 
 
 def test_the_mixture_part_names_valid_runs_of_one_active_size(tmp_path):
