@@ -13,7 +13,11 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
         lambda c: c.run.device != "cpu" and c.model.attention_class is None,
     ),
     "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
-    "model.ffn_ratio": ("model.ffn_hidden=null", lambda c: c.model.ffn_hidden is None),
+    "model.ffn_hidden": ("a dense layer, or model.experts.ffn_hidden=null", lambda c: _uses_ffn_width(c)),
+    "model.ffn_ratio": (
+        "model.ffn_hidden=null, and in a mixture a dense layer or model.experts.ffn_hidden=null",
+        lambda c: c.model.ffn_hidden is None and _uses_ffn_width(c),
+    ),
     "model.experts.balance_rate": ("model.experts.balance=bias", lambda c: _balance(c) == "bias"),
     "model.experts.balance_weight": ("model.experts.balance=sequence", lambda c: _balance(c) == "sequence"),
     "model.options": ("a class of your own that reads it", lambda c: bool(c.own_code)),
@@ -38,6 +42,13 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
     "train.init_partial": ("train.init_from", lambda c: c.train.init_from is not None),
     "optimizer.warmup_steps": ("optimizer.warmup_tokens=null", lambda c: c.optimizer.warmup_tokens is None),
 }
+
+
+def _uses_ffn_width(config: Config) -> bool:
+    experts, stacks = config.model.experts, config.model.stacks
+    if experts is None or experts.ffn_hidden is None:
+        return True
+    return any(len(experts.mixture_layers(depth.layers)) < depth.layers for depth in stacks)
 
 
 def _balance(config: Config) -> str | None:

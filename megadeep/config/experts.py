@@ -21,7 +21,7 @@ class ExpertsConfig(Section):
     ffn_hidden: Positive | None = Field(
         None,
         description="The width of one expert; null: the dense feed-forward's width, divided by `active` + "
-        "`shared` and rounded up.",
+        "`shared`, and rounded up to a multiple of 8, or of 64 if it is above 512.",
     )
     shared: NonNegative = Field(0, le=MAX_EXPERTS, description="Further experts, which every token goes to.")
     dense_layers: NonNegative = Field(0, description="So many layers at the start of a stack stay dense.")
@@ -46,7 +46,10 @@ class ExpertsConfig(Section):
         "for each sequence.",
     )
     balance_rate: Number = Field(
-        0.05, gt=0, le=10, description="The most that one step moves an expert's bias, in logits."
+        0.05,
+        gt=0,
+        le=10,
+        description="How far one step raises the bias of an expert that got no token, in logits.",
     )
     balance_weight: Number = Field(0.01, gt=0, description="The weight of each layer's loss for a sequence.")
     z_loss: Number = Field(0.0, ge=0, description="The weight of each router's squared log-sum-exp.")

@@ -58,7 +58,8 @@ def config_of(files: Sequence[ConfigFile], overrides: Sequence[str]) -> Config:
                 settings = _overridden(_displaced(settings, section, keys), [section], keys, section)
             if isinstance(keys, dict) and not file.is_shipped:
                 stated |= {f"{section}.{key}" for key in keys}
-        places = _without(places, *(key for key in file.lines if "." in key))
+        replaced = (key for key in file.lines if "." in key and key != "model.experts")
+        places = _without(places, *replaced)
         places |= {key: f"{file.path}, line {line}: " for key, line in file.lines.items()}
     return resolve_config(settings, overrides, places, stated)
 
@@ -226,15 +227,24 @@ def _validated(settings: dict[str, Any], places: Mapping[str, str]) -> Config:
 
 
 def _without(places: Mapping[str, str], *keys: str) -> dict[str, str]:
-    """Forgets where those keys, and all below them, stood."""
+    """Forgets where those keys stood, and all below them, and the settings that they are parts of."""
     replaced = tuple(f"{key}." for key in keys)
-    return {key: place for key, place in places.items() if not f"{key}.".startswith(replaced)}
+    holders = {setting_of(key) for key in keys}
+    return {
+        key: place
+        for key, place in places.items()
+        if not f"{key}.".startswith(replaced) and key not in holders
+    }
 
 
 def _overridden(settings: Any, parts: list[str], value: Any, key: str) -> Any:
     """A copy of `settings` with the value replaced; a copy, because aliases share their mappings."""
     if not parts:
-        return {**settings, **value} if isinstance(settings, dict) and isinstance(value, dict) else value
+        if not (isinstance(settings, dict) and isinstance(value, dict)):
+            return value
+        if key == "model" and "experts" in value:  # Its keys are merged like a section's.
+            value = value | {"experts": _overridden(settings.get("experts"), [], value["experts"], "experts")}
+        return settings | value
     head, *rest = parts
     if isinstance(settings, list) and head.isdecimal() and int(head) < len(settings):
         return [_overridden(x, rest, value, key) if i == int(head) else x for i, x in enumerate(settings)]
@@ -282,7 +292,7 @@ def _advice(key: str, value: Any) -> str:
         siblings = {name: name for name in ("extends", *Config.model_fields)}
     may_be_misplaced = "." not in parent and (parent or not isinstance(value, dict))
     anywhere = {known.partition(".")[2]: known for known in reversed(keys)} if may_be_misplaced else {}
-    for names, cutoff in ((anywhere, 1.0), (siblings, _NEAR), (anywhere, 0.8)):
+    for names, cutoff in ((siblings, 0.9), (anywhere, 1.0), (siblings, _NEAR), (anywhere, 0.8)):
         if nearest := difflib.get_close_matches(last[:200], names, n=1, cutoff=cutoff):
             return f"did you mean {names[nearest[0]]}?"
     return f"{parent or 'a config'} takes {', '.join(siblings)}"

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from megadeep.config.experts import ExpertsConfig
+from megadeep.config.experts import FREE_EXPERT_KEYS, ExpertsConfig
 from megadeep.config.section import (
     ClassName,
     NonNegative,
@@ -278,13 +278,26 @@ class ModelConfig(Section):
     @property
     def expert_width(self) -> int:
         assert self.experts is not None
-        return self.experts.ffn_hidden or -(-self.ffn_width // (self.experts.active + self.experts.shared))
+        share = -(-self.ffn_width // (self.experts.active + self.experts.shared))
+        # The grouped GEMM needs a multiple of 8 on each tensor rank, and a wide model may have 8 of those.
+        return self.experts.ffn_hidden or share + -share % (64 if share > 512 else 8)
 
     @property
     def active_width(self) -> int:
         """The width of all the experts that one token goes to, shared ones included."""
         assert self.experts is not None
         return self.expert_width * (self.experts.active + self.experts.shared)
+
+    def fixed_expert_keys(self) -> dict[str, Any]:
+        """The keys of `experts` that the weights depend on, with each null replaced by its actual value."""
+        if (experts := self.experts) is None:
+            return {"experts.count": None}
+        actual = {
+            "ffn_hidden": self.expert_width,
+            "normalise": experts.normalises,
+            "scale": experts.gate_scale,
+        }
+        return {f"experts.{k}": v for k, v in (experts.model_dump(exclude=FREE_EXPERT_KEYS) | actual).items()}
 
     def describe_experts(self) -> str:
         """The words that follow the sizes in a model's description."""

@@ -68,7 +68,8 @@ def phases_begun(config: Config, step: int, tokens_read: int) -> int:
 
 
 def _fixed(config: Config) -> dict[str, object]:
-    model = {f"model.{key}": value for key, value in config.model.model_dump(exclude=FREE_KEYS).items()}
+    values = config.model.model_dump(exclude=FREE_KEYS | {"experts"}) | config.model.fixed_expert_keys()
+    model = {f"model.{key}": value for key, value in values.items()}
     table = config.data.seq_len if config.model.positions == "learned" else None
     return model | {"optimizer.name": config.optimizer.name, "data.seq_len of learned positions": table}
 

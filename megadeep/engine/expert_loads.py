@@ -39,9 +39,11 @@ class ExpertLoads:
         """Sums the ranks' counts. After a step that `updated` the weights, it moves the biases too."""
         dist.all_reduce(self.counts)
         if updated and self._steered:
-            totals = self.counts.sum(dim=1, keepdim=True)
-            lacking = (totals - self.config.count * self.counts) / totals.clamp(min=1)
-            moves = lacking.clamp_(min=-1).mul_(self.config.balance_rate).unbind()
+            totals, count = self.counts.sum(dim=1, keepdim=True), self.config.count
+            lacking = (totals - count * self.counts).maximum(-totals)
+            # A move of all biases changes no choice, but it would add up over a run, and cost them digits.
+            centred = count * lacking - lacking.sum(dim=1, keepdim=True)
+            moves = (centred / (count * totals).clamp(min=1)).mul_(self.config.balance_rate).unbind()
             biases = [mixture.balance for mixture in self._steered.values()]
             torch._foreach_add_(biases, [moves[row] for row in self._steered])
 

@@ -137,7 +137,10 @@ def why_no_grouped_mm(device: torch.device, dtype: torch.dtype, shape: Sequence[
     if torch.__version__ < release:
         return f"the grouped GEMM needs PyTorch {release} or newer on sm_{major}{minor}"
     if odd := [side for side in shape[1:] if side % 8]:
-        return f"PyTorch's grouped GEMM needs widths that are multiples of 8, and a rank's is {odd[-1]}"
+        return (
+            "PyTorch's grouped GEMM needs model.hidden and model.experts.ffn_hidden / parallel.tensor to be "
+            f"multiples of 8, and a rank's is {odd[-1]}"
+        )
     return "PyTorch's grouped GEMM takes at most 1,023 experts on a rank" if shape[0] > 1023 else ""
 
 

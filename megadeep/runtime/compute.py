@@ -56,6 +56,7 @@ class Compute(NamedTuple):
     deterministic: bool = False
     attention: str = "not checked"  # which kernel runs it
     requested_attention: str = "auto"
+    grouped_gemm_fault: str = ""  # what its self-check found
 
     @property
     def precision(self) -> str:
@@ -63,7 +64,8 @@ class Compute(NamedTuple):
 
     @property
     def backend(self) -> Backend:
-        return backend_for(self.device, self.kernels.backend)
+        backend = backend_for(self.device, self.kernels.backend)
+        return backend.without_grouped_mm() if self.grouped_gemm_fault else backend
 
     def applied(self) -> AbstractContextManager[None]:
         """PyTorch's process-wide settings for the job. Build and run the model inside it."""
@@ -74,14 +76,11 @@ class Compute(NamedTuple):
         if (experts := config.model.experts) is None:
             return ""
         hidden, width, parallel = config.model.hidden, config.model.expert_width, config.parallel
-        widths = (
-            width // parallel.tensor,
-            -(-width // parallel.tensor),
-        )  # the narrowest rank's, and the widest
-        shapes = ((experts.count // parallel.expert, hidden, each) for each in widths)
-        return next(
-            filter(None, (compat.why_no_grouped_mm(self.device, self.dtype, each) for each in shapes)), ""
-        )
+        held, narrowest = experts.count // parallel.expert, width // parallel.tensor
+        for own in narrowest, -(-width // parallel.tensor):
+            if reason := compat.why_no_grouped_mm(self.device, self.dtype, (held, hidden, own)):
+                return reason
+        return self.grouped_gemm_fault
 
     def describe(self, config: Config) -> list[str]:
         """Lines for a run's log."""
@@ -138,8 +137,12 @@ def compute_for(
     world.together(lambda: _refuse_idle_attention(requested, model, device))
     with torch_settings(request.deterministic and device.type == "cuda", requested):
         kernels = world.together(lambda: _choose_kernels(request.kernels, model, device, dtype, world, warn))
-        if model.experts:
-            world.together(lambda: _check_grouped_gemms(model, backend_for(device, kernels.backend), dtype))
+        backend = backend_for(device, kernels.backend)
+        fault = (
+            world.together(lambda: _grouped_gemm_fault(model, backend, dtype, world)) if model.experts else ""
+        )
+        if fault:
+            warn(f"all ranks multiply one expert at a time, which is slower: {fault}")
         if model.attention_class and not model.encoder_layers:
             attention = model.attention_class
         elif device.type == "cuda":
@@ -148,7 +151,7 @@ def compute_for(
             )
         else:
             attention = "own kernel" if kernels.backend == "native" else "PyTorch's CPU kernel"
-    return Compute(device, dtype, kernels, request.deterministic, attention, requested)
+    return Compute(device, dtype, kernels, request.deterministic, attention, requested, fault)
 
 
 def _refuse_idle_attention(requested: str, model: ModelConfig, device: torch.device) -> None:
@@ -183,19 +186,16 @@ def _choose_kernels(
     return status._replace(reason=reason)
 
 
-def _check_grouped_gemms(model: ModelConfig, backend: Backend, dtype: torch.dtype) -> None:
-    """Checks PyTorch's grouped GEMM, unless no layout could run this model with it."""
-    if compat.why_no_grouped_mm(backend.device, dtype, (1, model.hidden)):
-        return
-    try:
-        mismatch = first_grouped_mismatch(backend, dtype)
-    except RuntimeError as error:
-        mismatch = str(error)
-    if mismatch:
-        raise RunError(
-            f"PyTorch's grouped GEMM failed its self-check on {backend.device}: {mismatch}. "
-            "Try another version of PyTorch"
-        )
+def _grouped_gemm_fault(model: ModelConfig, backend: Backend, dtype: torch.dtype, world: World) -> str:
+    """Why no rank may use PyTorch's grouped GEMM, if it is wrong on one. It is collective."""
+    mismatch = ""
+    if not compat.why_no_grouped_mm(backend.device, dtype, (1, model.hidden)):
+        try:
+            mismatch = first_grouped_mismatch(backend, dtype)
+        except RuntimeError as error:
+            mismatch = str(error)
+    own = mismatch and f"PyTorch's grouped GEMM failed its self-check on rank {world.rank}: {mismatch}"
+    return next(filter(None, world.all_gather(own)), "")
 
 
 def _checked_attention(

@@ -145,6 +145,11 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         say(f"memory before the first step: {memory}")
     if engine.schedule.ranks > 1:
         say(f"schedule: {engine.schedule_description}")
+    if model.experts and model.experts.active == 1 and model.experts.normalises:
+        state.session.console.warn(
+            "model.experts.normalise=true with one active expert makes every gate the same, so the router "
+            "cannot learn from the loss"
+        )
     if config.train.compile and model.experts:
         state.session.console.warn(
             "train.compile leaves out the layers with experts, which run on their own kernels"

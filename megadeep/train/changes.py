@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
-from megadeep.config.experts import FREE_EXPERT_KEYS
 from megadeep.config.model import FREE_KEYS
 from megadeep.config.programme import PhasePlan
 from megadeep.config.training import TrainConfig
@@ -128,12 +127,7 @@ def fixed_settings(run: RunRecord) -> dict[str, Any]:
     """Returns the settings that the weights depend on, with each `null` replaced by its actual value."""
     spec = run.spec
     model = spec.config
-    values = model.model_dump(exclude=FREE_KEYS | {"ffn_ratio", "experts"})
-    values["experts.count"] = None
-    if (experts := model.experts) is not None:
-        actual = {"ffn_hidden": model.expert_width, "normalise": experts.normalises}
-        own = experts.model_dump(exclude=FREE_EXPERT_KEYS) | actual | {"scale": _rounded(experts.gate_scale)}
-        values |= {f"experts.{key}": value for key, value in own.items()}
+    values = model.model_dump(exclude=FREE_KEYS | {"ffn_ratio", "experts"}) | model.fixed_expert_keys()
     constants = [spec.constants_of(depth) for depth in model.stacks]
     alphas, betas = zip(*constants, strict=True)
     values |= {"kv_heads": model.key_heads, "ffn_hidden": model.ffn_width, "vocab_size": spec.vocabulary.size}

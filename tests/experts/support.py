@@ -76,7 +76,7 @@ def assert_first_step_is_the_equations(folder, *settings, **arguments):
     assert loads(run) == {(1, name): each.tolist() for name, each in counts.items()}, "loads"
     for name, each in counts.items():
         moved = (1 - each / each.double().mean()).clamp(min=-1) * mixture.balance_rate
-        want = moved * (mixture.balance == "bias")
+        want = (moved - moved.mean()) * (mixture.balance == "bias")
         torch.testing.assert_close(run.last[f"{name}.router.balance"], want.float())
     return run
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megadeep.errors import RunError
 from megadeep.model.experts.mixture import Mixture
 from megadeep.ops import compat
 from megadeep.ops.backends import backend_for
@@ -172,21 +171,25 @@ def test_each_obstacle_to_the_grouped_gemm_is_named(tmp_path):
         assert found.endswith(want) and bool(found) == bool(want)
 
 
-def _start_with_a_fault(world, config, fault):
-    if fault == "an idle expert's gradient is read":
+def _step_with_a_fault(world, config, fault):
+    if world.rank and fault == "an idle expert's gradient is read":
         Routing.add_used = lambda routing, totals, terms, ends: totals.add_(terms)
-    else:
+    elif world.rank:
         compat.grouped_mm = mock.Mock(side_effect=RuntimeError(fault))
-    build_phase(world, config)
+    phase = build_phase(world, config)
+    result = phase.engine.step(phase.batches.for_step(1, 0), lr=0.0)
+    return phase.engine.compute.why_experts_loop(config), result.fault
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("an idle expert's gradient is read", "the gradient of expert 1 is off by nan"), ("no kernel",) * 2],
 )
-def test_a_run_stops_if_the_grouped_gemm_fails_its_self_check(tmp_path, fault, message):
-    with pytest.raises(RunError, match=f"grouped GEMM failed its self-check on cuda:0: .*{message}"):
-        on_ranks(1, _start_with_a_fault, small_config(tmp_path, TUNED, PLAIN), fault, device="cuda")
+def test_all_ranks_loop_over_the_experts_if_the_grouped_gemm_fails_on_one(tmp_path, fault, message):
+    config = small_config(tmp_path, TUNED, PLAIN, split(2))
+    for reason, not_finite in on_ranks(2, _step_with_a_fault, config, fault, device="cuda"):
+        assert "grouped GEMM failed its self-check on rank 1" in reason and message in reason
+        assert not_finite is None
 
 
 @pytest.mark.slow
@@ -199,8 +202,8 @@ def test_the_kernels_train_as_plain_pytorch_does(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    [{"parallel.recompute": "full"}, PLAIN | experts(ffn_hidden=16, balance="sequence", z_loss=0.01)],
-    ids=["bias", "losses in plain PyTorch"],
+    [{"parallel.recompute": "full"}, PLAIN, experts(ffn_hidden=16, balance="sequence", z_loss=0.01)],
+    ids=["bias", "plain PyTorch", "losses"],
 )
 def test_cuda_graphs_give_the_bits_of_a_deterministic_eager_run(tmp_path, settings):
     settings = EXACT | TUNED | settings
@@ -208,7 +211,9 @@ def test_cuda_graphs_give_the_bits_of_a_deterministic_eager_run(tmp_path, settin
     assert [used for used, _ in verdicts(replayed)] == [True], verdicts(replayed)
     assert_same_results(replayed, eager)
     assert loads(replayed) == loads(eager) != {}
-    assert all(each.any() == ("run.kernels" not in settings) for each in biases(replayed.last).values())
+    assert all(
+        each.any() == ("balance" not in settings["model.experts"]) for each in biases(replayed.last).values()
+    )
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from megadeep.rules import RULES
 from tests.engine.test_families import ENCODER, PAIRS
 from tests.experts.support import MODERN, SHORT, assert_first_step_is_the_equations, experts
 from tests.gpu.support import GPU
-from tests.model.models import ARCHS, spec_of
+from tests.model.models import ARCHS, random_model, spec_of
 from tests.model.test_description import multipliers
 from tests.model.test_equations import assert_matches_its_equations
 
@@ -143,6 +143,8 @@ def test_the_derived_scales_stay_as_stored_runs_have_them():
         (["model.experts.dense_layers=24"], "leave no mixture among 24 layer"),
         (["model.ffn_class=tests.model.own_classes:Experts"], "both replace the feed-forward"),
         (["model.experts.count=1025"], "model.experts.count.*1024"),
+        (["parallel.experts=2"], r"did you mean parallel.expert\?"),
+        (["model.experts.ffn_hidden=8", "model.ffn_hidden=64"], "model.ffn_hidden would have no effect"),
         (["model.experts.activ=1"], "model.experts.activ"),
         (["model.experts.balance_weight=0.1"], "no effect: it needs model.experts.balance=sequence"),
     ],
@@ -150,6 +152,28 @@ def test_the_derived_scales_stay_as_stored_runs_have_them():
 def test_what_cannot_work_is_refused_by_name(overrides, message):
     with pytest.raises(UserError, match=message):
         load_config("tiny", ["model.experts={count: 8, active: 2}", *overrides])
+
+
+def test_a_file_changes_single_keys_of_its_bases_experts_and_an_override_takes_the_blame(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("extends: deep-30b-a3b\nmodel: {experts: {count: 128}}")
+    base = load_config("deep-30b-a3b").model.experts
+    assert load_config(path).model.experts == base.model_copy(update={"count": 128})
+    with pytest.raises(UserError, match=r"^model.experts=.*active=9 is more"):
+        load_config("tiny-moe", ["model.experts.active=9"])
+
+
+@pytest.mark.parametrize(("dense", "active", "width"), [(176, 4, 48), (5632, 6, 960), (5632, 8, 704)])
+def test_the_default_width_suits_the_grouped_gemm(dense, active, width):
+    assert spec_of(ffn_hidden=dense, experts={"count": 8, "active": active}).config.expert_width == width
+
+
+def test_under_autocast_the_unsplit_model_still_routes_in_fp32():
+    mixture = random_model(experts=TWO_OF_SIX | {"shared": 1}).stage.blocks()["decoder", 0]["ffn"].sublayer
+    x = torch.randn(4096, 24, generator=torch.Generator().manual_seed(0))
+    want = mixture.formula(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        errors = (mixture.formula(x) - want).norm(dim=1)
+    assert 0 < (errors / want.norm(dim=1)).max() < 0.05  # Another expert would be off by far more.
 
 
 def test_the_expert_ranks_are_taken_from_the_launchers():

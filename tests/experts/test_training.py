@@ -8,9 +8,12 @@ from tests.engine.comparison import assert_same_run
 from tests.engine.test_families import ENCODER, PAIRS
 from tests.experts.support import MODERN, MUON, SHORT, biases, experts, loads, split
 from tests.gpu.support import BF16, GPU
-from tests.runs import assert_same_bits, events, layout, train
+from tests.runs import assert_same_bits, events, layout, lines, train
 
-SHARED, LOSSES = experts(shared=1), experts(balance="sequence", balance_weight=0.1, z_loss=0.01)
+SHARED, LOSSES = (
+    experts(shared=1, ffn_hidden=43),
+    experts(balance="sequence", balance_weight=0.1, z_loss=0.01),
+)
 ONE_PASS, SINGLE = {"train.micro_batch": 4}, {"train.micro_batch": 1}
 ON_A_CPU = {"run.device": "cpu"}
 slow = pytest.mark.slow
@@ -123,6 +126,22 @@ def test_a_resume_may_change_the_balance_but_not_the_experts(tmp_path):
         train(tmp_path, SHORT, experts(active=4))
     resumed = train(tmp_path, SHORT, experts(balance="sequence", ffn_hidden=64, normalise=True, scale=2))
     assert_same_bits(biases(resumed.last), biases(begun.last))
+
+
+@slow
+def test_so_may_a_phase(tmp_path):
+    def phase(key, value):
+        return {"phases": [{"after_step": 2, "set": {f"model.experts.{key}": value}}]}
+
+    with pytest.raises(UserError, match=r"model.experts.active cannot change within a run, from 2 to 4"):
+        train(tmp_path, SHORT, experts(), phase("active", 4))
+    run = train(tmp_path, SHORT, experts(), phase("balance", "sequence"))
+    assert ["loss/balance" in line for line in lines(run.folder / "metrics.jsonl")] == [
+        False,
+        False,
+        True,
+        True,
+    ]
 
 
 @slow

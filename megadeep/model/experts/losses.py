@@ -17,7 +17,8 @@ def router_losses(logits: Tensor, experts: Tensor, counted: Tensor, config: Expe
 
     terms = []
     if config.balance == "sequence":
-        loads = mean(torch.zeros_like(logits).scatter_(1, experts.long(), config.count / config.active))
+        chosen = (experts[..., None] == torch.arange(config.count, device=experts.device)).any(dim=1)
+        loads = mean(chosen) * (config.count / config.active)
         scores = mean((F.logsigmoid(logits) if config.scores == "sigmoid" else logits).softmax(dim=1))
         terms.append(("balance", config.balance_weight * (loads * scores).sum(dim=1)))
     if config.z_loss:

@@ -57,7 +57,8 @@ class Mixture(ShardedModule):
 
     def formula(self, x: Tensor) -> Tensor:
         """The unsplit mixture, through autograd."""
-        logits = F.linear(widen(x), widen(self.router))
+        with torch.autocast(x.device.type, enabled=False):
+            logits = F.linear(widen(x), widen(self.router))
         experts = choose(logits, self.balance, self.config.active)
         gates, mixed = gates_of(logits, experts, self.settings), torch.zeros_like(widen(x))
         for number, weights in enumerate(_each_expert(self.routed)):

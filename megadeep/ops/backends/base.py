@@ -1,7 +1,9 @@
 """The backend of plain PyTorch, and what the backends with native kernels share."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -36,6 +38,7 @@ class Backend:
     cross_entropy = CrossEntropy()
     routing = Routing()
     attention_adds_bias_gradient = False  # where accumulation is fused
+    _trusts_grouped_mm = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -50,9 +53,15 @@ class Backend:
 
     def grouped_gemms(self, weight: Tensor) -> GroupedGemms:
         """The fastest for the experts whose weights these are, [experts, out, in]."""
-        if compat.why_no_grouped_mm(self.device, weight.dtype, weight.shape):
+        if not self._trusts_grouped_mm or compat.why_no_grouped_mm(self.device, weight.dtype, weight.shape):
             return GroupedGemms(self.pytorch_gemms)
         return OneKernelGemms(self.routing)
+
+    def without_grouped_mm(self) -> Self:
+        """A backend like this one, which multiplies one expert at a time."""
+        other = copy.copy(self)
+        other._trusts_grouped_mm = False
+        return other
 
     def describe_gemms(self, dtype: torch.dtype) -> str:
         return gemm.describe_gemms(self.device, dtype)
