@@ -31,6 +31,7 @@ class Influence(NamedTuple):
     moves: float  # the change of the branch's output when the tensors change by 1
     adamw_share: float = 1.0  # a measured constant; the derivation gives only the powers of the depth
     muon_rate: float | None = None  # None: Muon does not train them
+    batch_share: float = 1.0  # of the tokens that their gradient comes from
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,10 @@ def with_same_decay(lr: float, eps: float = 1.0) -> Multipliers:
 
 def _derived(stack: Stack, influence: Influence, muon: bool) -> Multipliers:
     sensitivity = influence.moves / stack.skip
+    for_noise = math.sqrt(influence.batch_share)  # The best rate follows the root of the batch's size.
     if muon and influence.muon_rate is not None:
-        return with_same_decay(influence.muon_rate, eps=sensitivity)
+        return with_same_decay(for_noise * influence.muon_rate, eps=sensitivity)
     # AdamW's updates of all sublayers point the same way, so each may make 1/S of the change.
     budget, share = _MUON_FULL_RATE_SUBLAYERS if muon else 1, influence.adamw_share
     rate = budget * (share if stack.rule.stream_norm else 1.0) / (stack.sublayers * sensitivity)
-    return with_same_decay(min(1.0, rate), eps=sensitivity)
+    return with_same_decay(for_noise * min(1.0, rate), eps=sensitivity)

@@ -11,10 +11,12 @@ from megadeep.description.tensors import TensorSpec
 from megadeep.description.work import Passes, Workload
 from megadeep.multipliers import Influence
 
+_ROUTER_SHARE = 1 / 4  # of a query's rate. Measured: a faster router makes a high learning rate worse.
+
 
 @dataclass(frozen=True, eq=False)
 class MixtureSpec(PartSpec):
-    """Each expert starts and trains as a slice of the dense feed-forward that a token's experts add up to."""
+    """Each expert starts as a slice of the dense feed-forward that a token's experts add up to."""
 
     compiles = False  # Its shapes follow from its input's values.
 
@@ -48,10 +50,13 @@ class MixtureSpec(PartSpec):
 
     def influences(self) -> dict[str, Influence]:
         """A gate scales the branch, so the router moves it by its own size, as a query does attention's."""
-        stack = self.site.stack
+        name, stack, share = self.name, self.site.stack, self.experts.active / self.experts.count
         size = math.prod(stack.reads * stack.gain(role) for role in self._raising) * stack.gain("down")
-        router = Influence(stack.reads * size, muon_rate=1 / stack.reads)
-        return feed_forward_influences(self.name, stack, self.is_gated) | {f"{self.name}.router": router}
+        router = Influence(stack.reads * size, _ROUTER_SHARE, _ROUTER_SHARE / stack.reads)
+        routed = feed_forward_influences(f"{name}.experts", stack, self.is_gated)
+        del routed[f"{name}.experts.down.bias"]
+        found = {group: each._replace(batch_share=share) for group, each in routed.items()}
+        return found | feed_forward_influences(name, stack, self.is_gated) | {f"{name}.router": router}
 
     def passes(self, load: Workload) -> Passes:
         return self._work(load).passes()

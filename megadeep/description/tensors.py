@@ -52,6 +52,11 @@ class TensorSpec(NamedTuple):
         return not self.trains and self.role != "balance"
 
     @property
+    def group(self) -> str:
+        """Its role with its place in a layer, such as "attn.q" or "ffn.experts.up"."""
+        return ".".join(filter(None, (self.sublayer, "experts" * (self.expert is not None), self.role)))
+
+    @property
     def is_layer_matrix(self) -> bool:
         """Muon trains these."""
         return self.kind == "matrix" and self.layer is not None

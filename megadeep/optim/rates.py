@@ -34,7 +34,7 @@ def role_table(scaling: Scaling) -> list[str]:
     roles: dict[str, dict[tuple[str, str], list[TensorSpec]]] = defaultdict(lambda: defaultdict(list))
     is_pair = len(scaling.spec.config.stacks) > 1
     for tensor in (each for each in scaling.spec.tensors() if each.trains or each.is_frozen):
-        role = ".".join(filter(None, (tensor.stack if is_pair else None, tensor.sublayer, tensor.role)))
+        role = ".".join(filter(None, (tensor.stack if is_pair else None, tensor.group)))
         lr = scaling.optimizer.lr * scaling.hyperparameters(tensor).lr_multiplier
         name = scaling.optimizer_of(tensor)
         roles[role][("frozen", "") if name is None else (f"{lr:.2e}", name)].append(tensor)

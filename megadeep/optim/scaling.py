@@ -121,7 +121,7 @@ class Scaling:
         if tensor.role == "stream_norm":
             # The norm that ends a stack sets the scale of its output, and its effect adds to no other's.
             return [] if self._closes_its_stack(tensor) else ["stream_norms"]
-        own = f"{tensor.sublayer}.{tensor.role}"
+        own = tensor.group
         if tensor.kind == "matrix":
             return [own, "branches"]
         if tensor.kind == "array":

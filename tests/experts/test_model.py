@@ -113,14 +113,19 @@ def test_a_new_mixtures_branch_is_about_as_large_as_the_dense_one(rule, keys):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("layers", [4, 64])
-def test_each_expert_gets_the_dense_feed_forwards_multipliers(optimizer, layers):
+def test_an_expert_gets_the_dense_rate_times_the_root_of_its_share_of_the_tokens(optimizer, layers):
     settings = {"layers": layers, "activation": "swiglu"}
     dense = multipliers(settings, name=optimizer)
     sparse = multipliers(settings | {"experts": TWO_OF_SIX | {"shared": 1}}, name=optimizer)
     for name, want in dense.items():
         is_copied = ".ffn." in name and not name.endswith("down.bias")
-        for own in (".ffn.experts.5.", ".ffn.shared.") if is_copied else (".ffn.",):
-            assert sparse[name.replace(".ffn.", own)] == want, name
+        assert sparse[name.replace(".ffn.", ".ffn.shared.") if is_copied else name] == want, name
+        if is_copied:
+            routed = want.lr / 3**0.5, want.eps, want.decay * 3**0.5
+            assert sparse[name.replace(".ffn.", ".ffn.experts.5.")] == pytest.approx(routed), name
+    if optimizer == "muon":
+        query, router = (sparse[f"decoder.layers.0.{each}.weight"] for each in ("attn.q", "ffn.router"))
+        assert router.lr == query.lr / 4
 
 
 def test_the_derived_scales_stay_as_stored_runs_have_them():
