@@ -16,9 +16,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.peers.shape import ACTIVE, SHAPES, VOCABULARY
-from benchmarks.runs import PUBLISHED, Settings, in_new_process, logged, print_table, words
-from benchmarks.speed import DEVICE, ours, peer, settings_of
+from benchmarks.peers.shape import SHAPES, VOCABULARY
+from benchmarks.runs import PUBLISHED, Settings, in_new_process, print_table, words
+from benchmarks.speed import DEVICE, figures, ours, peer, settings_of
 from benchmarks.turns import take_turns
 from megadeep import load_config, ops
 from megadeep.model.cuts import plan_stages
@@ -57,8 +57,7 @@ def passes(settings: Settings) -> Callable[[], float]:
 def seconds_of_passes(shape: str, precision: str, rounds: int) -> list[float]:
     """Those of the mixture and of the dense model, which take turns."""
     sparse = settings_of(shape, precision)
-    dense = sparse | {"model.experts": None, "model.ffn_hidden": ACTIVE * SHAPES[shape].expert_width}
-    timers = [passes(sparse), passes(dense)]
+    timers = [passes(sparse), passes(sparse | {"model.experts": None})]
     samples = [[timer() for timer in timers] for _ in range(1 + 3 * rounds)]
     return [statistics.median(each) for each in zip(*samples[1:], strict=True)]
 
@@ -70,16 +69,8 @@ def print_steps(shape: str, precision: str, peers: list[str], rounds: int) -> No
         for each in (each for each in contenders if each.name.startswith("transformers")):
             each.commands[0][1]["PYTHONPATH"] = str(Path(sys.prefix, "transformers"))
         take_turns(contenders, rounds, steps=2)
-        rows = [
-            [
-                each.name,
-                str(each),
-                f"{each.median / contenders[0].median:.2f}",
-                f"{logged(each.folder)[-1]['loss']:.2f}",
-            ]
-            for each in contenders
-        ]
-    print_table([f"{shape} in {precision}", "seconds a step", "over megadeep's", "last loss"], rows)
+        rows = [[each.name, *figures(each, contenders[0])] for each in contenders]
+    print_table([f"{shape} in {precision}", "seconds a step", "over megadeep's", "loss"], rows)
 
 
 def main() -> None:

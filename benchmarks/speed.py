@@ -33,8 +33,7 @@ def settings_of(shape_name: str, precision: str) -> Settings:
     block: Settings = {"model.positions": "rope", "model.activation": "swiglu", "model.norm": "rmsnorm"}
     block |= {"model.kv_heads": shape.key_heads, "model.ffn_hidden": shape.ffn_hidden}
     if shape.experts:
-        experts = {"count": shape.experts, "active": ACTIVE, "ffn_hidden": shape.expert_width}
-        block |= {"model.experts": experts, "model.bias": False}
+        block |= {"model.experts": {"count": shape.experts, "active": ACTIVE}, "model.bias": False}
     return {
         **(block if shape.modern else {}),
         **{f"model.{key}": getattr(shape, key) for key in ("layers", "hidden", "heads")},
@@ -85,6 +84,12 @@ def contests(
     return found
 
 
+def figures(contender: Contender, ours: Contender) -> list[str]:
+    """Its seconds a step, those over megadeep's, and its first and last loss."""
+    first, *_, last = (line["loss"] for line in logged(contender.folder))
+    return [str(contender), f"{contender.median / ours.median:.2f}", f"{first:.2f} to {last:.2f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -108,15 +113,8 @@ def main() -> None:
             for label, contenders in contests(Path(folder), shape, precision, ranks, args.baseline).items():
                 take_turns(contenders, args.rounds, args.steps, resident=shape != "1b")
                 for each in contenders:
-                    first, *_, last = (line["loss"] for line in logged(each.folder))
-                    figures = [
-                        str(each),
-                        f"{each.median / contenders[0].median:.2f}",
-                        f"{first:.2f} to {last:.2f}",
-                    ]
-                    print(
-                        "| " + " | ".join([shape, precision, label, each.name, *figures]) + " |", flush=True
-                    )
+                    cells = shape, precision, label, each.name, *figures(each, contenders[0])
+                    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ case $study in
         ;;
     experts)
         dictionary characters
-        for model in ${MODELS:-dense experts}; do
+        for model in dense experts; do
             sweep "$model" "$here/gcide-$model.yaml" --vary model.layers=16,64 --vary optimizer.lr=0.01,0.02 --seeds 3
             sweep "$model" "$here/gcide-$model.yaml" --vary model.layers=16,64 --vary optimizer.lr=0.005,0.04
         done

@@ -21,6 +21,8 @@ class Shape(NamedTuple):
 
     @property
     def ffn_hidden(self) -> int:
+        if self.experts:
+            return ACTIVE * self.expert_width
         return self.hidden * 11 // 4 if self.modern else 4 * self.hidden
 
     @property

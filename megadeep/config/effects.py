@@ -6,6 +6,18 @@ from operator import attrgetter
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
 
+
+def _uses_ffn_width(config: Config) -> bool:
+    experts, stacks = config.model.experts, config.model.stacks
+    if experts is None or experts.ffn_hidden is None:
+        return True
+    return any(len(experts.mixture_layers(depth.layers)) < depth.layers for depth in stacks)
+
+
+def _balance(config: Config) -> str | None:
+    return config.model.experts.balance if config.model.experts else None
+
+
 # What each needs in order to act. The rest of the layout is left out, so that one command suits any cluster.
 _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
     "run.attention": (
@@ -13,7 +25,7 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
         lambda c: c.run.device != "cpu" and c.model.attention_class is None,
     ),
     "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
-    "model.ffn_hidden": ("a dense layer, or model.experts.ffn_hidden=null", lambda c: _uses_ffn_width(c)),
+    "model.ffn_hidden": ("a dense layer, or model.experts.ffn_hidden=null", _uses_ffn_width),
     "model.ffn_ratio": (
         "model.ffn_hidden=null, and in a mixture a dense layer or model.experts.ffn_hidden=null",
         lambda c: c.model.ffn_hidden is None and _uses_ffn_width(c),
@@ -42,17 +54,6 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
     "train.init_partial": ("train.init_from", lambda c: c.train.init_from is not None),
     "optimizer.warmup_steps": ("optimizer.warmup_tokens=null", lambda c: c.optimizer.warmup_tokens is None),
 }
-
-
-def _uses_ffn_width(config: Config) -> bool:
-    experts, stacks = config.model.experts, config.model.stacks
-    if experts is None or experts.ffn_hidden is None:
-        return True
-    return any(len(experts.mixture_layers(depth.layers)) < depth.layers for depth in stacks)
-
-
-def _balance(config: Config) -> str | None:
-    return config.model.experts.balance if config.model.experts else None
 
 
 def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:

@@ -51,9 +51,7 @@ class MixtureWork:
         self.held = self.experts.count // self.ranks
         self.width = load.share(config.expert_width)
         self.shared_width = load.share(self.experts.shared * config.expert_width)
-        self.raising = (
-            2 if config.activation == "swiglu" else 1
-        )  # values before the activation, for one after
+        self.raising = 2 if config.activation == "swiglu" else 1  # values before the activation for one after
         self.row_bytes = load.gemm_bytes * config.hidden
 
     def passes(self) -> Passes:
