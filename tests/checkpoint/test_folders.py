@@ -148,7 +148,7 @@ def test_config_yaml_holds_only_settings_that_have_trained(folder):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"hidden":32', '"hidden":32,"experts":8', "model.experts is unknown here"),
+        ('"hidden":32', '"hidden":32,"loops":8', "model.loops is unknown here"),
         ('"activation":"gelu"', '"activation":"mish"', "model.activation is not accepted here"),
         ('"block_bytes"', '"novelty":1,"block_bytes"', "novelty is unknown here"),
     ],

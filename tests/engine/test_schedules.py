@@ -151,7 +151,7 @@ def _counts_of_a_step(world, configs):
 def test_a_micro_batch_costs_one_send_of_a_share_of_the_stream_and_no_synchronisation(tmp_path):
     settings = GPU | layout(2, 2) | {"model.layers": 2}
     configs = [small_config(tmp_path, settings, {"train.global_batch": 2 * count}) for count in (2, 5)]
-    half_stream, inputs = 2 * 16 * 32 * 4 // 2, 2 * (1 + 16) * 8
+    half_stream, inputs = 2 * 16 * 32 * 4 // 2, 2 * (2 + 16) * 8
     for rank, (few, many) in enumerate(on_ranks(4, _counts_of_a_step, configs, device="cuda")):
         more = [(after - before) / 3 for before, after in zip(few, many, strict=True)]
         assert more == [1, half_stream + inputs * (rank < 2), 0]

@@ -119,7 +119,7 @@ def test_average_takes_the_balance_bias_too_and_trains_on(trained, tmp_path, cap
 def test_inspect_counts_the_total_and_the_active_parameters(trained, capsys):
     (start,) = events(trained.folder, "start")
     summary = json.loads(call(capsys, "inspect", trained.folder, "--json")[1])
-    assert summary["parameters"] - summary["active_parameters"] == 2 * 2 * (2 * 32 + 1) * 43
+    assert summary["parameters"] - summary["active_parameters"] == 2 * 2 * (2 * 32 + 1) * 48
     assert (summary["parameters"], summary["active_parameters"]) == (
         start["parameters"],
         start["active_parameters"],

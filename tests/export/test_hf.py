@@ -95,6 +95,8 @@ def shrunk(name):
         exclude={"layers", "encoder_layers", "hidden", "heads", "ffn_hidden", "ffn_ratio"}
     )
     model["kv_heads"] = model["kv_heads"] and 2
+    if model["experts"]:
+        model["experts"] |= {"count": 8, "ffn_hidden": None}
     return model["arch"], USUAL | {f"model.{key}": value for key, value in model.items()}
 
 

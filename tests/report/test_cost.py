@@ -115,6 +115,7 @@ def test_stored_runs_of_every_release(capsys, monkeypatch):
     found = {run["name"]: run for run in json.loads(out)}
     tokens = {"v1/deep": 96, "v1/run": 48, "v2/grown": 80, "v2/mirror": 80, "v2/muon": 288, "v2/own": 288}
     tokens |= {"v2/phased": 80, "v2/run": 128, "v3/mirror": 128, "v3/phased": 128, "v3/streams": 288}
+    tokens |= {"v3/experts": 288}
     assert (status, {name: run["tokens"] for name, run in found.items()}) == (0, tokens)
     assert all(run["flops"] > 0 and not run["notes"] for run in found.values())
     assert found["v2/grown"]["flops"] == found["v2/phased"]["flops"]
