@@ -52,8 +52,22 @@ def answer(folder, texts, arch=None, inputs=None, prompts=None, new_tokens=None,
         with torch.enable_grad():
             model.train()(**inputs).logits.sum().backward()
         found["untrained"] = [name for name, each in model.eval().named_parameters() if each.grad is None]
-        found["bf16"] = model.bfloat16()(**inputs).logits.float().tolist()
+        found["bf16"] = with_fixed_routes(model, inputs).bfloat16()(**inputs).logits.float().tolist()
     return found
+
+
+def with_fixed_routes(model, inputs):
+    """Biases each token towards the experts that it has in fp32. Rounding could give it a level rival."""
+
+    def fix(mixture, arguments):
+        chosen, _ = mixture.router.route(rows := arguments[0].flatten(0, -2))
+        mixture.router.balance = torch.zeros(len(rows), len(mixture.experts)).scatter_(1, chosen, 1e3)
+
+    hooks = [each.register_forward_pre_hook(fix) for each in model.modules() if hasattr(each, "router")]
+    model(**inputs)
+    for hook in hooks:
+        hook.remove()
+    return model
 
 
 def equal_logits(model, ids):
