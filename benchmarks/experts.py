@@ -6,6 +6,7 @@ The dense model has the mixture's active size. tests/run.sh installs the peers. 
 """
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -30,6 +32,8 @@ from megadeep.ops.native import with_index
 from megadeep.parallel.shard import slots_of
 
 PEERS = ["transformers:grouped_mm", "transformers:eager", "plain", "compiled", "megatron-core"]
+# Without an optimizer, malloc gives its heap back after each pass, and the next one times the page faults.
+KEPT_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def passes(settings: Settings) -> Callable[[], float]:
@@ -84,7 +88,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     for shape, precision in product(arguments.shapes, arguments.precisions):
-        sparse, dense = in_new_process(seconds_of_passes, shape, precision, arguments.rounds)
+        with mock.patch.dict(os.environ, KEPT_HEAP):
+            sparse, dense = in_new_process(seconds_of_passes, shape, precision, arguments.rounds)
         print(f"\n{shape} in {precision} on {DEVICE}: forward and backward take {sparse:.3f} s, ", end="")
         print(f"{sparse / dense:.2f}× the dense model's {dense:.3f} s", flush=True)
         if arguments.peers:

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megadeep.ops import gemm
+from megadeep.ops import compat, gemm, native
 from megadeep.ops.attention import Heads, Pattern
 from megadeep.ops.backends import backend_for
+from megadeep.ops.backends.cpu import gemm as cpu_gemm
 from megadeep.ops.backends.cpu.gemm import OwnGemms
 from tests.ops.cases import BF16, F32, TOLERANCES
 
@@ -150,6 +151,24 @@ def test_no_bit_of_a_gemm_depends_on_the_thread_count(dtype):
 )
 def test_pytorch_multiplies_what_our_kernel_does_not_suit(shape, dtype, kernels, expected):
     assert type(cpu(kernels).gemms(torch.empty(shape, dtype=dtype))) is expected
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    ("instructions", "amx", "is_ours"),
+    [
+        ("avx512_bf16", False, True),
+        ("avx512_bf16", True, False),
+        ("avx512", False, False),
+        ("avx2", False, False),
+    ],
+)
+def test_the_processor_decides_who_multiplies_a_wide_layer(instructions, amx, is_ours, dtype, monkeypatch):
+    backend = cpu()
+    monkeypatch.setattr(native.extension(), "instruction_sets", lambda: [instructions])
+    monkeypatch.setattr(compat, "cpu_has_amx", lambda: amx)
+    monkeypatch.setattr(cpu_gemm, "_most_own_weights", cpu_gemm._most_own_weights.__wrapped__)
+    assert isinstance(backend.gemms(torch.empty(512, 2048, dtype=dtype)), OwnGemms) == is_ours
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])

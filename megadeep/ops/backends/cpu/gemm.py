@@ -36,12 +36,11 @@ def describe_limits(dtype: torch.dtype) -> str:
 def _most_own_weights(dtype: torch.dtype) -> int:
     """The size of the largest weight for our GEMM kernel. Beyond it, PyTorch's is faster."""
     instructions = native.extension().instruction_sets()[0]
-    if dtype == torch.float32:
-        return 1 << 16
-    # With bf16 instructions we spare PyTorch's passes over the weight gradients, but cannot use Intel's AMX.
+    # Nearly all such processors are AMD's, where PyTorch's fp32 GEMM has half of our rate. In bf16 we spare
+    # its passes over the weight gradients. We cannot use Intel's AMX.
     if instructions == "avx512_bf16" and not compat.cpu_has_amx():
         return _LONGEST_SIDE**2
-    return 1 << 16 if instructions.startswith("avx512") else 1 << 14
+    return 1 << 16 if dtype == torch.float32 or instructions.startswith("avx512") else 1 << 14
 
 
 class OwnGemms(Gemms):
