@@ -20,6 +20,7 @@ from benchmarks.fused_op import format_speedups, median_seconds, speedups
 from megadeep import ops
 from megadeep.ops.attention import Heads, Pattern, attention, takes_offsets
 from megadeep.ops.backends import Backend, NativeBackend, backend_for
+from megadeep.ops.compat import Offsets
 from megadeep.ops.cross_entropy import Objective
 from megadeep.ops.elementwise.rotary import unpacked
 from megadeep.ops.native import with_index
@@ -103,7 +104,7 @@ def documents(sizes: argparse.Namespace, backend: Backend, by_offsets: bool) -> 
     numbers = torch.arange(sizes.tokens, device=device) * DOCUMENTS // sizes.tokens
     if by_offsets:
         offsets = torch.searchsorted(numbers, torch.arange(2 * DOCUMENTS + 1, device=device), out_int32=True)
-        pattern = Pattern(1, None, True, offsets)
+        pattern = Pattern(1, None, True, Offsets(offsets, offsets, len(numbers), len(numbers)))
     else:
         visible = (numbers[:, None] == numbers).tril()[None, None]
         pattern = Pattern(1, qkv.new_zeros(()).where(visible, -torch.inf), causal=False)

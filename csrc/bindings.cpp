@@ -51,7 +51,7 @@ void cpu_attention(const cpu::Kernels& kernels, const AttentionTuple& fields, co
                    int threads) {
   const auto shape = std::apply([](auto... field) { return cpu::Attention{field...}; }, fields);
   const auto buffers = std::apply([](auto... address) { return cpu::AttentionBuffers{Address{address}...}; },
-                                  addresses_of<std::array<uintptr_t, 6>>(tensors));
+                                  addresses_of<std::array<uintptr_t, 7>>(tensors));
   const py::gil_scoped_release released;
   kernels.attention(shape, buffers, threads);
 }

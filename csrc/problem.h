@@ -11,7 +11,7 @@
 namespace megadeep {
 
 // Raise this, and its twin in megadeep/ops/native.py, when the arguments or their meaning change.
-constexpr int kInterfaceVersion = 9;
+constexpr int kInterfaceVersion = 10;
 
 struct BFloat16 {
   uint16_t bits;

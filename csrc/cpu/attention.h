@@ -13,6 +13,10 @@ namespace {
 constexpr int kBlockVectors = 2;
 constexpr int64_t kBlock = kBlockVectors * kLanes;
 
+// The linker would share std::min between the builds for different instruction sets.
+int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+
 int64_t padded_width(const Attention& shape) { return (shape.width + kLanes - 1) / kLanes * kLanes; }
 
 int64_t attention_scratch(const Attention& shape) {
@@ -57,7 +61,7 @@ class AttentionTask {
     for (int64_t head = key_head_ * sharing; head < (key_head_ + 1) * sharing; ++head) {
       for (first_ = 0; first_ < shape_.queries; first_ += kBlock) {
         count_ = first_ + kBlock < shape_.queries ? kBlock : shape_.queries - first_;
-        seen_ = shape_.causal ? first_ + count_ : shape_.keys;
+        find_keys();
         const int64_t row = sequence_ * shape_.queries + first_;
         const int64_t q_at = row * shape_.q_stride + head * shape_.width;
         const int64_t out_at = row * out_stride + head * shape_.width;
@@ -66,10 +70,10 @@ class AttentionTask {
         if (backward) {
           read(buffers_.out, out_at, out_stride, count_, rows_);
           differentiate();
-          sum_over_keys<false>(k_, grad_scores_);
+          sum_over_keys<false>(from_first_key(k_), grad_scores_);
           write(rows_, count_, buffers_.grad_q, q_at, shape_.q_stride);
         } else {
-          sum_over_keys<kPaired>(paired_v_, weights_);
+          sum_over_keys<kPaired>({paired_v_[words<kPaired>(from_)], paired_v_.stride}, weights_);
           scale_rows(inverse_sums_);
           write(rows_, count_, buffers_.out, out_at, out_stride);
         }
@@ -82,17 +86,53 @@ class AttentionTask {
   }
 
  private:
+  // Each query's keys, and the range that holds those of the whole block. No other key is read.
+  void find_keys() {
+    int64_t from = shape_.keys, to = 0;
+    for (int64_t lane = 0; lane < kBlock; ++lane) {
+      const int64_t query = first_ + lesser(lane, count_ - 1);
+      int64_t start = 0, end = shape_.causal ? query + 1 : shape_.keys;
+      if (buffers_.spans) {
+        const int32_t* span = buffers_.spans + 2 * (sequence_ * shape_.queries + query);
+        start = lesser(greater(span[0], 0), shape_.keys - 1);
+        end = lesser(greater(span[1], start + 1), shape_.keys);
+      }
+      starts_[lane] = start, ends_[lane] = end;
+      from = lesser(from, start), to = greater(to, end);
+    }
+    from_ = from & ~1;  // The paired values must not be cut.
+    seen_ = to - from_;
+  }
+
+  Matrix from_first_key(Matrix of_keys) const { return {of_keys[from_], of_keys.stride}; }
+
+  // Sets the scores to minus infinity where one of these lanes' queries does not see a key of the block.
+  void hide_keys(int64_t lane) {
+    Ints starts, ends;
+    __builtin_memcpy(&starts, starts_ + lane, sizeof starts);
+    __builtin_memcpy(&ends, ends_ + lane, sizeof ends);
+    int32_t common_start = 0, common_end = shape_.keys;
+    for (int each = 0; each < kLanes; ++each) {
+      common_start = greater(starts[each], common_start);
+      common_end = lesser(ends[each], common_end);
+    }
+    const Floats hidden = Floats{} - __builtin_inff();
+    for (int32_t key = from_; key < from_ + seen_; ++key) {
+      if (key == common_start && key < common_end) key = common_end;
+      if (key == from_ + seen_) break;
+      float* scores = weights_[key - from_];
+      store(scores, Whole{lane}, (starts > key) | (ends <= key) ? hidden : load(scores, Whole{lane}));
+    }
+  }
+
   // The softmax's numerators, [key][query], and the inverses of their sums.
   void weigh() {
-    score(paired_k_, q_, scale() * kLog2E, weights_);
+    score(from_first_key(paired_k_), q_, scale() * kLog2E, weights_);
     if (buffers_.mask) add_mask();
     const Floats hidden = Floats{} - __builtin_inff();
     for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
       const Whole span{lane};
-      for (int64_t key = first_ + lane + 1; shape_.causal && key < seen_; ++key) {
-        const Ints later = Ints(lane_numbers()) < int32_t(key - first_ - lane);
-        store(weights_[key], span, later ? hidden : load(weights_[key], span));
-      }
+      hide_keys(lane);
       Floats largest = hidden, sum{};
       for (int64_t key = 0; key < seen_; ++key) {
         const Floats score = load(weights_[key], span);
@@ -111,7 +151,7 @@ class AttentionTask {
     const bool shared = shape_.mask_rows == 1;
     for (int64_t query = 0; query < (shared ? 1 : count_); ++query) {
       const int64_t row = sequence_ * shape_.mask_rows + (shared ? 0 : first_ + query);
-      const Element* mask = static_cast<const Element*>(buffers_.mask) + row * shape_.keys;
+      const Element* mask = static_cast<const Element*>(buffers_.mask) + row * shape_.keys + from_;
       for_each_span(0, seen_, [&](auto span) {
         const Floats terms = load(mask, span) * kLog2E;
         for (int lane = 0; lane < span.count; ++lane) {
@@ -126,9 +166,9 @@ class AttentionTask {
   // From the output's gradient in `rows_`, finds that of the scores, and adds to those of the keys and
   // values.
   void differentiate() {
-    score(paired_v_, rows_, scale(), grad_scores_);
+    score(from_first_key(paired_v_), rows_, scale(), grad_scores_);
     scale_rows(inverse_sums_);
-    sum_over_queries<kPaired>(weights_, rows_, grad_v_);
+    sum_over_queries<kPaired>(weights_, rows_, from_first_key(grad_v_));
     for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
       const Whole span{lane};
       Floats mean{};
@@ -141,7 +181,7 @@ class AttentionTask {
         store(grad_scores_[key], span, weight * (load(grad_scores_[key], span) - mean));
       }
     }
-    sum_over_queries<false>(grad_scores_, q_, grad_k_);
+    sum_over_queries<false>(grad_scores_, q_, from_first_key(grad_k_));
   }
 
   // scores[key][query] = factor * the product of the two rows. `of_keys` has been through `along_rows`.
@@ -204,14 +244,16 @@ class AttentionTask {
   const Attention shape_;
   const AttentionBuffers buffers_;
   const int64_t sequence_, key_head_, width_;
-  int64_t first_ = 0, count_ = 0, seen_ = 0;  // the block's queries, and how many keys they may see
+  int64_t first_ = 0, count_ = 0;  // the block's queries
+  int64_t from_ = 0, seen_ = 0;    // the keys that they may see
+  int32_t starts_[kBlock], ends_[kBlock];
   Matrix k_, v_, grad_k_, grad_v_, q_, rows_, columns_, result_, weights_, grad_scores_;
   Matrix paired_k_, paired_v_, paired_scores_, paired_block_;
   float inverse_sums_[kBlock];
 };
 
 void attention(const Attention& shape, const AttentionBuffers& buffers, int64_t task, float* scratch) {
-  if (shape.queries == 1 && !buffers.grad_q) {
+  if (shape.queries == 1 && !buffers.grad_q && !buffers.spans) {
     const int64_t sharing = shape.heads / shape.key_heads, first = task % shape.key_heads * sharing;
     const auto attend = shape.bfloat16 ? attend_single_query<BFloat16> : attend_single_query<float>;
     for (int64_t head = first; head < first + sharing; ++head)

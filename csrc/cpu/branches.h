@@ -16,8 +16,9 @@ struct Attention {
 
 struct AttentionBuffers {
   const void *q, *kv;
-  const void* mask;  // optional
-  void* out;         // backward reads its gradient from here
+  const void* mask;      // optional
+  const int32_t* spans;  // optional, [batch][queries][2]: each query's first key, and the end of its keys
+  void* out;             // backward reads its gradient from here
   void *grad_q, *grad_kv;
 };
 

@@ -14,6 +14,10 @@ def _uses_ffn_width(config: Config) -> bool:
     return any(len(experts.mixture_layers(depth.layers)) < depth.layers for depth in stacks)
 
 
+def _has_window(config: Config) -> bool:
+    return bool(config.model.window) and config.model.full_attention_first < config.model.layers
+
+
 def _balance(config: Config) -> str | None:
     return config.model.experts.balance if config.model.experts else None
 
@@ -25,6 +29,9 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
         lambda c: c.run.device != "cpu" and c.model.attention_class is None,
     ),
     "model.rope_base": ("model.positions=rope", lambda c: c.model.positions == "rope"),
+    "model.window": ("a layer that is not left to full attention", _has_window),
+    "model.full_attention_every": ("model.window", _has_window),
+    "model.full_attention_first": ("model.window", lambda c: bool(c.model.window)),
     "model.ffn_hidden": ("a dense layer, or model.experts.ffn_hidden=null", _uses_ffn_width),
     "model.ffn_ratio": (
         "model.ffn_hidden=null, and in a mixture a dense layer or model.experts.ffn_hidden=null",

@@ -10,17 +10,18 @@ from typing import Literal, get_args
 from megadeep.errors import UserError
 
 # From the outermost to the innermost. Tensor ranks are neighbours, so their traffic stays inside a node.
-WholeAxis = Literal["pipeline", "data", "tensor"]
+WholeAxis = Literal["pipeline", "data", "context", "tensor"]
 AXES: tuple[WholeAxis, ...] = get_args(WholeAxis)
 # For a mixture's experts, the data axis is two: ranks with the same experts, and neighbours with others.
 Axis = Literal[WholeAxis, "expert_data", "expert"]
-_NESTING: tuple[Axis, ...] = ("pipeline", "data", "expert_data", "expert", "tensor")
+_NESTING: tuple[Axis, ...] = ("pipeline", "data", "expert_data", "expert", "context", "tensor")
+_OPTIONAL = ("expert", "context")
 
 # Code names the axes by their job, so that a new axis only has to join the right lists here.
 BATCH: tuple[Axis, ...] = ("data",)  # Ranks along these read different sequences.
-REPLICAS: tuple[Axis, ...] = ("data",)  # They hold the same weights, and divide the optimizer's state.
+REPLICAS: tuple[Axis, ...] = ("data", "context")  # They hold the same weights, and divide their state.
 STAGE: tuple[Axis, ...] = (*REPLICAS, "tensor")  # They hold the same layers.
-EXPERT_REPLICAS: tuple[Axis, ...] = ("expert_data",)  # The same as `REPLICAS`, for the routed experts.
+EXPERT_REPLICAS: tuple[Axis, ...] = ("expert_data", "context")  # The same, for the routed experts.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Layout:
     pipeline: int = 1
     data: int = 1
     expert: int = 1  # It divides `data`, and adds no ranks.
+    context: int = 1
 
     @property
     def expert_data(self) -> int:
@@ -47,8 +49,8 @@ class Layout:
 
     @property
     def record(self) -> dict[str, int]:
-        """The `degrees` for logs and checkpoints, which name the expert axis only where there is one."""
-        return {axis: size for axis, size in self.degrees.items() if axis in AXES or size > 1}
+        """The `degrees` for logs and checkpoints, without an expert or a context axis of one rank."""
+        return {axis: size for axis, size in self.degrees.items() if axis not in _OPTIONAL or size > 1}
 
     def size(self, *axes: Axis) -> int:
         """The number of ranks in a group that spans these axes."""
@@ -91,7 +93,7 @@ class Layout:
         )
 
     def __str__(self) -> str:
-        sizes = " × ".join(f"{axis} {size}" for axis, size in self.degrees.items() if axis in AXES)
+        sizes = " × ".join(f"{axis} {size}" for axis, size in self.record.items() if axis in AXES)
         return sizes + f", expert {self.expert}" * (self.expert > 1)
 
 

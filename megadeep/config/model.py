@@ -24,7 +24,7 @@ from megadeep.config.section import (
     choices,
     one_of_or_own,
 )
-from megadeep.rules import DEFAULT_EPS, RULES, Arch, BetaPlacement, Depth, stack_depths
+from megadeep.rules import DEFAULT_EPS, RULES, Arch, BetaPlacement, Depth, StackName, stack_depths
 
 MAX_LAYERS = 1_000_000
 MAX_STREAMS = 64
@@ -34,6 +34,9 @@ FREE_KEYS = {
     "dropout",
     "embedding_gradient",
     "attend_across_documents",
+    "window",
+    "full_attention_every",
+    "full_attention_first",
     "rope_base",
     "rope_scaling",
     "options",
@@ -155,6 +158,17 @@ class ModelConfig(Section):
     attend_across_documents: bool = Field(
         True, description="Whether a token may attend to other documents that are packed into its sequence."
     )
+    window: Positive | None = Field(
+        None,
+        description="A [sliding window](long-context.md#sliding-windows) for a decoder: the tokens that "
+        "attention sees, the query's own included; null: all earlier tokens.",
+    )
+    full_attention_every: Annotated[int, Field(ge=2)] | None = Field(
+        None, description="Every n-th layer has no window. With 4, those are layers 3, 7, 11 and so on."
+    )
+    full_attention_first: NonNegative = Field(
+        0, description="So many layers at the start have no window, like Qwen2's `max_window_layers`."
+    )
     embedding_gradient: Number = Field(
         1.0,
         ge=0,
@@ -232,6 +246,26 @@ class ModelConfig(Section):
                 f"{self.experts.every} leave no mixture among {layers} layer(s)"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.window and self.arch == "encoder":
+            raise ValueError("model.window looks back from each token, so it is not for model.arch=encoder")
+        return self
+
+    def window_of(self, stack: StackName, layer: int) -> int | None:
+        """The window of a layer's self-attention, or None if it has none."""
+        every = self.full_attention_every
+        is_full = layer < self.full_attention_first or (every and layer % every == every - 1)
+        return None if stack == "encoder" or is_full else self.window
+
+    def window_changes(self, depth: Depth) -> set[int]:
+        """The layers of a stack whose window may differ from the previous layer's."""
+        if not self.window or depth.stack == "encoder":
+            return set()
+        every = self.full_attention_every or depth.layers + 1
+        full = range(every - 1, depth.layers, every)
+        return {min(self.full_attention_first, depth.layers), *full, *(layer + 1 for layer in full)}
 
     @property
     def has_own_rule(self) -> bool:

@@ -19,10 +19,13 @@ def _check_recompute(value: object) -> object:
 class ParallelConfig(Section):
     tensor: Positive = Field(1, description="Tensor-parallel size: ranks that split each layer.")
     pipeline: Positive = Field(1, description="Pipeline-parallel size: stages that split the layers.")
+    context: Positive = Field(
+        1, description="[Context-parallel](long-context.md) size: ranks that split each sequence's tokens."
+    )
     data: Positive | None = Field(
         None,
-        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × pipeline), or "
-        "`parallel.expert`.",
+        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × context × "
+        "pipeline), or `parallel.expert`.",
     )
     expert: Positive = Field(
         1,
@@ -50,7 +53,7 @@ class ParallelConfig(Section):
     )
 
     def layout(self, data: int) -> Layout:
-        return Layout(self.tensor, self.pipeline, data, self.expert)
+        return Layout(self.tensor, self.pipeline, data, self.expert, self.context)
 
     @property
     def pipeline_schedule(self) -> Schedule:
@@ -82,6 +85,13 @@ class ParallelConfig(Section):
                 return f"model.{name}={heads} must be a multiple of parallel.tensor={self.tensor}"
         if model.ffn_width < self.tensor:
             return f"model.ffn_hidden={model.ffn_width} is below parallel.tensor={self.tensor}"
+        if self.context > 1 and model.encoder_layers:
+            return f"parallel.context={self.context} is not for model.arch=encoder-decoder"
+        if self.context > 1 and model.attention_class:
+            return (
+                f"parallel.context={self.context} needs the built-in attention, because "
+                f"model.attention_class={model.attention_class} would see only a part of each sequence"
+            )
         if model.experts is None:
             if self.expert > 1:
                 return f"parallel.expert={self.expert} needs model.experts"

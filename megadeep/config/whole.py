@@ -79,8 +79,13 @@ class Config(Section):
     def _check_split(self) -> Self:
         if obstacle := self.parallel.obstacle(self.model):
             raise ValueError(obstacle)
-        tensor = self.parallel.tensor
-        if self.parallel.sequence and self.train.micro_batch * self.data.seq_len % tensor:
+        tensor, context = self.parallel.tensor, self.parallel.context
+        if context > 1 and self.train.compile:
+            raise ValueError(
+                f"train.compile cannot trace the transfers of parallel.context={context}; set it to false"
+            )
+        # Context ranks pad their rows to fit.
+        if self.parallel.sequence and context == 1 and self.train.micro_batch * self.data.seq_len % tensor:
             raise ValueError(
                 f"parallel.sequence=true needs train.micro_batch={self.train.micro_batch} × "
                 f"data.seq_len={self.data.seq_len} to be a multiple of parallel.tensor={tensor}"
@@ -95,6 +100,7 @@ class Config(Section):
         degree = parallel.data or parallel.expert * max(1, (launched_ranks or 0) // least_ranks)
         if launched_ranks is not None and launched_ranks != per_copy * degree:
             copy = f"parallel.tensor={parallel.tensor} × parallel.pipeline={parallel.pipeline}"
+            copy += f" × parallel.context={parallel.context}" * (parallel.context > 1)
             by_expert = f" × parallel.expert={parallel.expert}" * (parallel.expert > 1)
             need = (
                 f"{copy} × parallel.data={degree} needs {per_copy * degree}"

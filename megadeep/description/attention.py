@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megadeep.description import kernels
-from megadeep.description.sublayer import Flops, PartSpec
+from megadeep.description.sublayer import Flops, PartSpec, scores_in
 from megadeep.description.tensors import TensorSpec, norm_tensors
 from megadeep.description.work import Exchange, Passes, Workload
 from megadeep.multipliers import Influence, Stack, projection
@@ -11,6 +11,8 @@ from megadeep.multipliers import Influence, Stack, projection
 
 @dataclass(frozen=True, eq=False)
 class SelfAttentionSpec(PartSpec):
+    window: int | None = None
+
     def describe_tensors(self) -> tuple[TensorSpec, ...]:
         name, site, config = self.name, self.site, self.site.config
         tensors = site.from_stream(name, "q", config.attention_width)
@@ -71,7 +73,7 @@ class SelfAttentionSpec(PartSpec):
 
     def _after_projections(self, load: Workload, causal: bool) -> Passes:
         config, (queries, keys) = self.site.config, self._widths(load)
-        flops = 4 * load.tokens * load.seq_len * queries / (2 if causal else 1)
+        flops = 4 * load.sequences * scores_in(load.seq_len, self.window) * queries / (2 if causal else 1)
         passes = kernels.attention(load, flops, 2 * (queries + keys), config.head_width)
         packed = 2 * (queries + 2 * keys)
         passes += kernels.elementwise("pack gradients", load, 0, packed)

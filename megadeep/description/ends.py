@@ -7,10 +7,21 @@ from megadeep.description.tensors import TensorSpec, padded_rows
 from megadeep.description.work import Passes, Workload
 from megadeep.rules import Depth
 
+# Of one rank. At 128,256 ids, that is 4,096 tokens on a GPU, whose GEMMs then run at their full rate.
+_MOST_GPU_LOGITS, _MOST_CPU_LOGITS = 1 << 29, 1 << 27
+
 
 def table_rows(load: Workload, table: TensorSpec) -> int:
     """The rows of the token table or the head that one tensor rank holds."""
     return padded_rows(load.share(table.shape[0]))
+
+
+def head_chunks(tokens: int, columns: int, sequence_ranks: int, on_gpu: bool) -> list[int]:
+    """The tokens in each chunk whose logits exist at one time. Each sequence-parallel rank has a share."""
+    held = tokens // sequence_ranks
+    most = max(1, (_MOST_GPU_LOGITS if on_gpu else _MOST_CPU_LOGITS) // (columns * sequence_ranks))
+    size = -(-held // -(-held // most))
+    return [min(size, held - start) * sequence_ranks for start in range(0, held, size)]
 
 
 def lookup_passes(load: Workload, table: TensorSpec) -> Passes:

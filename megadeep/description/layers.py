@@ -28,12 +28,12 @@ def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]
     mixtures = site.config.experts.mixture_layers(depth.layers) if site.config.experts else range(0)
 
     @cache
-    def branch(name: str, is_mixture: bool) -> PartSpec:
+    def branch(name: str, is_mixture: bool, window: int | None) -> PartSpec:
         if is_mixture:
             return MixtureSpec(name, site)
         if name in site.config.own_branches:
             return TracedBranchSpec(name, site, traces.branches[name])
-        return _BUILT_IN[name](name, site)
+        return SelfAttentionSpec(name, site, window) if window else _BUILT_IN[name](name, site)
 
     def connection(name: str, number: int) -> ConnectionSpec:
         index = number * len(names) + names.index(name)
@@ -46,8 +46,10 @@ def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]
         return NormConnectionSpec(name, site, rule.stream_norm, site.alpha)
 
     @cache
-    def layer(first_alike: int, is_mixture: bool) -> LayerSpec:
-        branches = (branch(name, is_mixture and name == "ffn") for name in names)
+    def layer(first_alike: int, is_mixture: bool, window: int | None) -> LayerSpec:
+        branches = (
+            branch(name, is_mixture and name == "ffn", window if name == "attn" else None) for name in names
+        )
         return LayerSpec(
             depth, tuple(SublayerSpec(each, connection(each.name, first_alike)) for each in branches)
         )
@@ -56,10 +58,13 @@ def describe_layers(site: Site, traces: Traces) -> list[tuple[range, LayerSpec]]
     changes |= {bound for first in firsts for bound in (first // len(names), -(-first // len(names)))}
     of_rules = sorted(bound for bound in changes if bound <= depth.layers)
     of_mixtures = mixtures[:1] if mixtures.step == 1 else (*mixtures, *(number + 1 for number in mixtures))
-    return [
-        (range(start, stop), layer(of_rules[bisect_right(of_rules, start) - 1], start in mixtures))
-        for start, stop in pairwise(sorted({*of_rules, *of_mixtures}))
-    ]
+
+    def layer_at(number: int) -> LayerSpec:
+        first_alike = of_rules[bisect_right(of_rules, number) - 1]
+        return layer(first_alike, number in mixtures, site.config.window_of(depth.stack, number))
+
+    bounds = sorted({*of_rules, *of_mixtures, *site.config.window_changes(depth)})
+    return [(range(start, stop), layer_at(start)) for start, stop in pairwise(bounds)]
 
 
 def runs_within(runs: Sequence[tuple[range, T]], numbers: range) -> Iterator[tuple[range, T]]:

@@ -30,6 +30,11 @@ class Flops(NamedTuple):
         return own + self.per_source_token * sources + self.per_source_score * source_scores
 
 
+def scores_in(length: int, window: int | None) -> int:
+    """The pairs of a sequence's tokens that lie within a window. A causal mask keeps half of them."""
+    return length**2 - max(0, length - (window or length)) ** 2
+
+
 @dataclass(frozen=True)
 class Site:
     """What the sublayers of one stack are built from."""
@@ -143,6 +148,11 @@ class LayerSpec:
     def compiles(self) -> bool:
         return all(part.compiles for part in self.parts)
 
+    @property
+    def window(self) -> int | None:
+        """That of its built-in self-attention. A user's attention gets a mask, and saves nothing by it."""
+        return getattr(self.sublayers[0].branch, "window", None)
+
     @cached_property
     def calls(self) -> list[PartSpec]:
         """The parts, each as often as a pass runs it."""
@@ -165,4 +175,5 @@ class LayerSpec:
 
     def flops_per_token(self, length: int) -> int:
         """Returns the layer's forward FLOPs for each token, in full sequences of this length."""
-        return self.flops.total(1, length, 1, length, self.depth.stack == "decoder")
+        scores = scores_in(length, self.window) // length
+        return self.flops.total(1, scores, 1, length, self.depth.stack == "decoder")

@@ -23,9 +23,9 @@ from megadeep.engine.stage_passes import StagePasses, describe_schedule
 from megadeep.engine.update import Update
 from megadeep.garbage import without_collections
 from megadeep.graphs.stage_graphs import StageGraphs
-from megadeep.model.context import uses_offsets
 from megadeep.model.cuts import plan_ranks, token_holders
 from megadeep.model.flops import TrainingFlops
+from megadeep.model.patterns import uses_offsets
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
@@ -64,11 +64,13 @@ class Engine:
 
         group = mesh.tensor_group(parallel.sequence)
         passes = parallel.recompute_every, train.compile
-        runtime = Runtime(group, compute.dtype, compute.backend, *passes, mesh.expert_group())
+        splits = mesh.expert_group(), mesh.context_group(parallel.sequence)
+        runtime = Runtime(group, compute.dtype, compute.backend, *passes, *splits)
         self.plans = plan_ranks(spec, parallel)
         self.stage = Stage(spec, self.plans[self.stage_number], runtime)
         self.reads_data = self.stage_number == 0 or self.stage.plans[-1].last
-        self.reads_data |= uses_offsets(spec.config, device, compute.dtype)  # to count the documents
+        if not spec.config.attend_across_documents:  # to count the documents
+            self.reads_data |= uses_offsets(spec.config, device, compute.dtype)
         self.evaluator = Evaluator(self.stage, mesh, (train.micro_batch, spec.seq_len), schedule)
         self.replicas = ReplicaGroups.of(
             mesh, group, token_holders(spec, self.plans), self.scaling.traits.whole_matrices

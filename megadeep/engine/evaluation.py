@@ -38,11 +38,14 @@ class Evaluator:
         """On GPUs, uses each link and group of an evaluation once, as `Engine.connect` does for a step."""
         runtime, links = self.stage.runtime, self.links
         if links.device.type == "cuda":
-            config = self.stage.spec.config
+            config, tokens = self.stage.spec.config, runtime.context_group.rows(math.prod(self.shape))
             for width in sorted({config.hidden, config.stream_width}):  # the layers', and the tables'
-                runtime.group.connect(math.prod(self.shape), width, runtime.dtype, links.device)
+                runtime.group.connect(tokens, width, runtime.dtype, links.device)
+            if self.stage.plans[-1].last:
+                self.stage.head.connect(tokens, runtime.dtype)
+            self.stage.connect_context(self.shape)
             if config.experts:
-                rows = math.prod(self.shape) * config.experts.active
+                rows = tokens * config.experts.active
                 runtime.expert_group.connect(
                     config.experts.count, rows, config.hidden, runtime.dtype, links.device
                 )
@@ -70,7 +73,7 @@ class Evaluator:
             shared, targets = links.load([(messages.pack(*batch), batch[1]) for batch in read], size)
             inputs = [messages.unpack(message, self.shape[1], dropout) for message in shared]
             for index, stream in self.last_streams(inputs, on_progress):
-                wanted = targets[index].flatten()
+                wanted = stage.held_targets(targets[index])
                 add_losses(totals, stage, stage.head.cross_entropy(stream, wanted), wanted)
                 if observe:
                     observe(inputs[index], stream, targets[index])

@@ -25,8 +25,11 @@ class HopErrors:
 
     def add(self, inputs: Inputs, stream: Tensor, labels: Tensor) -> None:
         """Counts a micro-batch on the last stage. All of its tensor ranks must call it."""
+        group, shape = self._stage.runtime.context_group, labels.shape
+        labels = self._stage.held_targets(labels)
         counted = (labels >= 0) & (labels < NONE)
-        wrong = counted & (self._stage.head.likeliest(stream).view_as(labels) != labels)
+        wrong = counted & (self._stage.head.likeliest(stream) != labels)
+        wrong, counted = (group.in_place(each, shape.numel()).view(shape) for each in (wrong, counted))
         self._counts.index_add_(0, inputs.tokens[:, 0], torch.stack([wrong, counted], dim=2).sum(dim=1))
 
     def shares(self, world: World) -> dict[str, float]:

@@ -126,7 +126,8 @@ class Links:
     def _empty_input(self, target: Pass) -> Tensor:
         entering, leaving = streams_crossing(self.stage.spec, self.stage.plans[target.chunk])
         streams = entering if target.kind == "forward" else leaving
-        rows = self.shape[0] * self.shape[1] * self._parts // self.group.size
+        tokens = self.stage.runtime.context_group.rows(self.shape[0] * self.shape[1])
+        rows = tokens * self._parts // self.group.size
         hidden = self.stage.spec.config.hidden
         return torch.empty(streams * rows, hidden, dtype=torch.float32, device=self.device)
 

@@ -51,7 +51,8 @@ def log_probabilities(
         inputs = [Inputs(pair[0].view(ids.shape)) for pair, (ids, _) in zip(loaded, batches, strict=True)]
         with stage.expecting([(Inputs(ids), wanted) for ids, wanted in batches]):
             for index, stream in evaluator.last_streams(inputs, on_progress):
-                losses[numbers[index]] = stage.head.cross_entropy(stream, loaded[index, 1])
+                held = stage.head.cross_entropy(stream, stage.held_targets(loaded[index, 1]))
+                losses[numbers[index]] = stage.runtime.context_group.in_place(held, loaded.shape[2])
     links.finish()
 
     scores = torch.zeros(sum(sizes := [max(0, len(ids) - 1) for ids in sequences]))

@@ -1,5 +1,8 @@
 """The passes of a training step, on one rank. They know no schedule, and send nothing to other stages."""
 
+from typing import cast
+
+import torch
 from torch import Tensor
 
 from megadeep.config.training import TrainConfig
@@ -22,7 +25,8 @@ class StagePasses:
         if train.loss_class and stage.plans[-1].last:
             own = LossClass.of(train.loss_class, stage.spec.config, stage.spec.vocabulary.size)
             self._own_loss = OwnLoss(own, train, stage.head)
-        self._ends: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}  # of each autograd graph
+        # The ends of each autograd graph, and the output's gradient if the forward pass has found it.
+        self._ends: dict[tuple[int, int], tuple[Tensor | None, Tensor, Tensor | None]] = {}
         self._deferred: dict[tuple[int, int], Deferred] = {}
 
     def forward(
@@ -32,12 +36,16 @@ class StagePasses:
         if received is not None:
             received.requires_grad_()
         output = self.stage(messages.unpack(message, self.stage.spec.seq_len, dropout=True), received, chunk)
-        self._ends[chunk, micro_batch] = received, output if targets is None else self._loss(output, targets)
-        return output if targets is None else None
+        if targets is None:
+            self._ends[chunk, micro_batch] = received, output, None
+            return output
+        self._ends[chunk, micro_batch] = received, *self._score(output, self.stage.held_targets(targets))
+        return None
 
     def backward(self, chunk: int, micro_batch: int, gradient: Tensor | None) -> Tensor | None:
         """Runs a backward pass from the output's gradient, and returns the received input's, if any."""
-        received, output = self._ends.pop((chunk, micro_batch))
+        received, output, known = self._ends.pop((chunk, micro_batch))
+        gradient = gradient if known is None else known
         if self.defers_weights:
             with self.stage.deferral.collecting() as self._deferred[chunk, micro_batch]:
                 output.backward(gradient)
@@ -49,12 +57,24 @@ class StagePasses:
         """Adds the weights' gradients that `backward` has put off."""
         catch_up(self._deferred.pop((chunk, micro_batch)))
 
+    def _score(self, stream: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns where the backward pass starts, with its gradient unless that is the loss.
+
+        Where the logits come in chunks, each goes backward at once, so none is kept or computed twice.
+        """
+        chunks = self.stage.head.chunks(stream.detach(), targets)
+        if len(chunks) == 1:
+            return self._loss(stream, targets), None
+        for rows, wanted in chunks:
+            self._loss(rows.requires_grad_(), wanted).backward()
+        return stream, torch.cat([cast(Tensor, rows.grad) for rows, _ in chunks])
+
     def _loss(self, stream: Tensor, targets: Tensor) -> Tensor:
         if self._own_loss is None:
             penalties = self.train.label_smoothing, self.train.z_loss
-            losses = self.stage.head.cross_entropy(stream, targets.flatten(), *penalties)
+            losses = self.stage.head.cross_entropy(stream, targets, *penalties)
         else:
-            losses = self._own_loss(stream, targets.flatten())
+            losses = self._own_loss(stream, targets)
         add_losses(self.totals, self.stage, losses, targets)
         return losses.sum() * self.loss_weight
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from megadeep.inference.layer_use import measure_layers
 from megadeep.inference.loading import load_stage
 from megadeep.inference.request import Request
 from megadeep.model.cuts import plan_stages
+from megadeep.model.own.trial import try_own_classes
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.mesh import Mesh
@@ -68,9 +69,10 @@ class _Evaluation:
         wanted, shape = ComputeRequest.of(config), (config.train.micro_batch, config.data.seq_len)
         compute = compute_for(wanted, config.model, config.data.seq_len, self.launch, world, warn)
         mesh = Mesh(layout, world.rank)
-        runtime = Runtime(
-            mesh.tensor_group(), compute.dtype, compute.backend, expert_group=mesh.expert_group()
-        )
+        if layout.context > 1 and config.model.ffn_class:
+            world.together(lambda: try_own_classes(config.model, shape[1], compute.device, layout.context))
+        runtime = Runtime(mesh.tensor_group(), compute.dtype, compute.backend)
+        runtime = replace(runtime, expert_group=mesh.expert_group(), context_group=mesh.context_group())
 
         def load(checkpoint: Checkpoint) -> tuple[Checkpoint, Tokenizer | None, _Samples, Stage]:
             manifest = checkpoint.manifest
@@ -135,7 +137,7 @@ class _Evaluation:
 
         def batches() -> Iterator[MicroBatch]:
             for inputs, targets in own:
-                if stage.plans[-1].last and stage.runtime.group.rank == 0:
+                if stage.plans[-1].last and mesh.index("context", "tensor") == 0:
                     seen.add_(targets[targets >= 0].bincount(minlength=len(seen)))
                 yield inputs, targets
 

@@ -131,11 +131,12 @@ class _Meter:
 
 
 class _Metered(nn.Module):
-    compiles = False  # `run_layer` asks this of a block.
+    compiles = False  # `run_layer` asks this of a block, and its window.
 
     def __init__(self, block: Block, stack: StackName, layer: int, meter: _Meter) -> None:
         super().__init__()
         self.block, self.stack, self.layer, self.meter = block, stack, layer, meter
+        self.window = block.window
 
     def forward(self, x: Stream, context: Context) -> Stream:
         return self.meter.run(self.block, self.stack, self.layer, x, context)

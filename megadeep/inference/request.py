@@ -14,7 +14,7 @@ from megadeep.errors import UserError
 from megadeep.model.own.trust import require_trust
 
 _SETTABLE = (
-    *("parallel.tensor", "parallel.pipeline", "parallel.data", "parallel.expert"),
+    *("parallel.tensor", "parallel.pipeline", "parallel.data", "parallel.expert", "parallel.context"),
     *("train.micro_batch", "train.precision"),
     *("run.device", "run.kernels", "run.attention"),
     *("run.join_seconds", "run.silence_seconds", "run.stall_seconds"),
@@ -52,6 +52,7 @@ class Request:
         run = run | {"device": device, "kernels": "auto", "attention": "auto"}
         settings: dict[str, Any] = manifest.config | {"run": run, "parallel": {}}
         settings["data"] = settings["data"] | {"chat_template": None}  # The checkpoint has kept it.
+        settings["train"] = settings["train"] | {"compile": False}  # Only training steps are compiled.
         overrides = list(self.overrides)
         if self.data is not None:
             is_yaml = self.data.startswith(("[", "{")) and not os.path.exists(self.data)
@@ -64,6 +65,8 @@ class Request:
             raise UserError(
                 f"data.seq_len={config.data.seq_len} is beyond the {manifest.spec.context} positions"
             )
+        if self.layers and config.parallel.context > 1:
+            raise UserError("--layers needs whole sequences on a rank, so it cannot use parallel.context")
         if self.layers and not any(override.startswith("data.valid_samples=") for override in overrides):
             layers = config.model.layers + config.model.encoder_layers
             affordable = max(1, 2 * _LAYER_PASSES // (layers**2 * config.data.seq_len))
@@ -77,15 +80,15 @@ class Request:
         Unless `parallel.pipeline` is given, a launcher's ranks become stages, so that the largest model fits.
         """
         tensor, pipeline, data = config.parallel.tensor, config.parallel.pipeline, config.parallel.data
-        expert = config.parallel.expert
+        expert, context = config.parallel.expert, config.parallel.context
         if launched_ranks is None:
-            return Layout(tensor, pipeline, data or expert, expert)
+            return Layout(tensor, pipeline, data or expert, expert, context)
         if not any(override.startswith("parallel.pipeline=") for override in self.overrides):
-            spare = max(1, launched_ranks // (tensor * (data or expert)))
+            spare = max(1, launched_ranks // (tensor * context * (data or expert)))
             most = min(spare, config.model.layers + config.model.encoder_layers)
             pipeline = max(count for count in range(1, most + 1) if spare % count == 0)
-        data = data or expert * max(1, launched_ranks // (tensor * pipeline * expert))
-        layout = Layout(tensor, pipeline, data, expert)
+        data = data or expert * max(1, launched_ranks // (tensor * context * pipeline * expert))
+        layout = Layout(tensor, pipeline, data, expert, context)
         if layout.ranks != launched_ranks:
             raise UserError(
                 f"the launcher started {launched_ranks} rank(s), but {layout} needs {layout.ranks}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
+import torch
 from torch import Tensor
 
 
@@ -18,9 +19,14 @@ class Cache:
             self._kept[owner] = compute()
         return self._kept[owner]
 
-    def extended(self, owner: Hashable, new_rows: Tensor) -> Tensor:
-        """The rows of all tokens so far, sequence by sequence."""
+    def extended(self, owner: Hashable, new_rows: Tensor, window: int | None = None) -> Tensor:
+        """The rows of all tokens so far, sequence by sequence, but for those that have left the window."""
         new = new_rows.unflatten(0, (self.batch, -1))
+        if window and window < self.capacity:
+            rows = torch.cat([self._kept[owner], new], dim=1) if self.length else new.contiguous()
+            kept = rows[:, max(0, rows.shape[1] + 1 - window) :]
+            self._kept[owner] = kept if self.length else kept.clone()  # A view would hold the whole prompt.
+            return rows.flatten(0, 1)
         kept = self.once(owner, lambda: new.new_empty(self.batch, self.capacity, new.shape[2]))
         kept = kept[:, : self.length + new.shape[1]]
         kept[:, self.length :] = new

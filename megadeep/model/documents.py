@@ -20,7 +20,7 @@ _FEWEST_SLOTS, _GROWTH = 16, 4
 
 def document_numbers(tokens: Tensor, spec: ModelSpec) -> Tensor:
     """[batch, length]: each token's document, counted from 1 through the whole batch."""
-    return _starts(tokens, spec).flatten().cumsum(dim=0).view(tokens.shape)
+    return document_starts(tokens, spec).flatten().cumsum(dim=0).view(tokens.shape)
 
 
 def token_ids(tokens: Tensor, spec: ModelSpec) -> Tensor:
@@ -34,7 +34,8 @@ def example_positions(tokens: Tensor) -> Tensor:
     return places - (places * (tokens < 0)).cummax(dim=1).values
 
 
-def _starts(tokens: Tensor, spec: ModelSpec) -> Tensor:
+def document_starts(tokens: Tensor, spec: ModelSpec) -> Tensor:
+    """[batch, length]: true for each document's first token, and for each row's."""
     assert spec.vocabulary.end_id is not None
     ends = tokens == spec.vocabulary.end_id
     # In a decoder the end token opens the next document, as its output predicts that one's first token.

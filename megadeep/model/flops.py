@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from megadeep.description.sublayer import scores_in
 from megadeep.model.cuts import frozen_flops, frozen_stack_flops, head_flops, model_flops
 from megadeep.model.documents import document_numbers, labelled_lengths, unpadded
 from megadeep.model.spec import ModelSpec
@@ -32,9 +33,13 @@ class TrainingFlops:
             documents = (
                 lengths if config.attend_across_documents else document_numbers(tokens, spec)[real].bincount()
             )
-            count = int(lengths.sum())
-            counts = count, int(documents.square().sum()), int(sources.sum()), int(sources @ lengths)
+            count, across = int(lengths.sum()), (int(sources.sum()), int(sources @ lengths))
+            sizes = documents.tolist()
+            scores = {
+                window: sum(scores_in(size, window) for size in sizes) for window in {None, config.window}
+            }
             for numbers, layer in spec.layers(depth):
+                counts = count, scores[layer.window], *across
                 flops += 3 * len(numbers) * layer.flops.total(*counts, causal=depth.stack == "decoder")
             flops, sources = flops - count * self._frozen[depth], lengths
         return flops + count * self._head

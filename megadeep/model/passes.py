@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ Pass = Callable[[nn.Module, Stream, Context], Stream]
 
 
 def run_layer(block: nn.Module, number: int, x: Stream, context: Context, runtime: Runtime) -> Stream:
-    context, training = context.for_layer(number), torch.is_grad_enabled()
+    window = cast(int | None, block.window)
+    context, training = context.for_layer(number, window), torch.is_grad_enabled()
     # Evaluated and monitored steps are too rare to be worth graphs of their own.
     run = _compiled() if block.compiles and training and context.recorder is None else _eager
     if training and runtime.recomputes(number):

@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 
 import torch
 
+from megadeep.config.model import ModelConfig
+from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend
 from megadeep.ops.backends.autograd import AUTOGRAD
 from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.context.group import ContextGroup
 from megadeep.parallel.experts import ExpertGroup
 
 
@@ -20,6 +23,16 @@ class Runtime:
     recompute_every: int = 0  # activation checkpointing: every n-th layer keeps only its input
     compile: bool = False
     expert_group: ExpertGroup = field(default_factory=ExpertGroup)
+    context_group: ContextGroup = field(default_factory=ContextGroup)
+
+    def held(self, values: torch.Tensor, fill: int = 0) -> torch.Tensor:
+        """Of a value for each of a micro-batch's tokens, those of this rank's rows of the residual stream."""
+        return self.group.held(self.context_group.held(values, fill))
+
+    def heads(self, config: ModelConfig) -> Heads:
+        """This tensor rank's share of the attention heads."""
+        ranks = self.group.size
+        return Heads(config.heads // ranks, config.key_heads // ranks, config.head_width)
 
     def recomputes(self, layer: int) -> bool:
         return self.recompute_every > 0 and layer % self.recompute_every == 0

@@ -63,6 +63,13 @@ class ModelSpec:
             (self.config.hidden,) if self.config.streams == 1 else (self.config.streams, self.config.hidden)
         )
 
+    @cached_property
+    def decoder_windows(self) -> tuple[int | None, ...]:
+        """The windows that the decoder's layers have. None stands for full attention."""
+        depth = self.config.stacks[-1]
+        firsts = sorted({0, *self.config.window_changes(depth)} - {depth.layers})
+        return tuple(dict.fromkeys(self.config.window_of(depth.stack, layer) for layer in firsts))
+
     @property
     def added_losses(self) -> tuple[str, ...]:
         """The names of the terms that the layers add to the loss."""

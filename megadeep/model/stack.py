@@ -50,6 +50,7 @@ class Block(nn.ModuleDict):
         super().__init__()
         sublayers = spec.layer(depth, number).sublayers
         self.compiles = runtime.compile and spec.layer(depth, number).compiles
+        self.window = spec.config.window_of(depth.stack, number)
 
         def pieces(part: PartSpec) -> Pieces:
             return Pieces(spec.placed(part.tensors, depth, number, part.name), spec.config, runtime)

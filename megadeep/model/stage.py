@@ -76,6 +76,28 @@ class Stage(nn.Module):
         assert self.plans[-1].last and table is not None
         return table
 
+    def held_targets(self, targets: Tensor) -> Tensor:
+        """A micro-batch's targets, for the rows that this rank's head scores."""
+        return self.runtime.context_group.held(targets.flatten(), -1)
+
+    def connect_context(self, shape: tuple[int, int]) -> None:
+        """Makes each transfer between context ranks once, on zeros, for micro-batches of this shape."""
+        runtime, config = self.runtime, self.spec.config
+        group, heads, device = runtime.context_group, runtime.heads(config), runtime.backend.device
+        if group.size == 1:
+            return
+        special = self.spec.vocabulary.end_id, self.spec.vocabulary.pad_id
+        tokens = torch.full(shape, min({0, 1, 2}.difference(special)), device=device)
+        width = (heads.queries + 2 * heads.keys) * heads.width
+        qkv = torch.zeros(group.rows(tokens.numel()), width, dtype=runtime.dtype, device=device)
+        context = Context.of(config.stacks[0].stack, tokens, None, None, self.spec, runtime)
+        for route in context.routes.values():
+            with torch.enable_grad():
+                out = route.attend(qkv.requires_grad_(), heads, runtime.backend)
+                out.backward(torch.zeros_like(out))
+        if config.experts:
+            group.sum(torch.zeros(shape[0], config.experts.count, device=device))
+
     def initialise(self, seed: int, weights: Sequence[tuple[Shard, Tensor]]) -> None:
         """Writes the initial values of any spans of this stage's tensors into their flat memory."""
         for shard, out in weights:
@@ -192,7 +214,8 @@ class Stage(nn.Module):
         if x is None:
             assert self.tokens is not None
             ids = token_ids(inputs.of(stack), self.spec)
-            x = self.tokens.embed(ids[:, 0 if cache is None else cache.length :].flatten())
+            ids = ids[:, 0 if cache is None else cache.length :].flatten()
+            x = self.tokens.embed(self.runtime.context_group.held(ids))
             x = shaped_rows(x, (self.spec.config.hidden,))
         if self.replay is not None:
             return self.replay(stack, chunk, x, encoded, inputs)
@@ -220,7 +243,7 @@ class Stage(nn.Module):
         if self.signal_sums is not None:
             pad_id = self.spec.vocabulary.pad_id
             ids = token_ids(tokens, self.spec).flatten()
-            real = self.runtime.group.held(ids != (-1 if pad_id is None else pad_id))
+            real = self.runtime.held(ids != (-1 if pad_id is None else pad_id))
             context = context._replace(recorder=Recorder(self.signal_sums[stack], real))
         return self.part(stack, chunk)(x.contiguous(), context)
 

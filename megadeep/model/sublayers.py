@@ -10,7 +10,6 @@ from megadeep.description.tensors import TensorSpec
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.norms import AllHeadsNorm, HeadNorm, Norm, StreamsNorm
 from megadeep.model.runtime import Runtime
-from megadeep.ops.attention import Heads
 from megadeep.parallel.linear import Branch, ColumnParallelLinear, PartlyFrozenLinear, RowParallelLinear
 
 
@@ -21,12 +20,6 @@ class Pieces:
     tensors: list[TensorSpec]
     config: ModelConfig
     runtime: Runtime
-
-    @property
-    def heads(self) -> Heads:
-        """This rank's share of the attention heads."""
-        config, ranks = self.config, self.runtime.group.size
-        return Heads(config.heads // ranks, config.key_heads // ranks, config.head_width)
 
     def from_stream(
         self, *roles: str, fanned_out: bool = False, adds_bias_gradient: bool = True
@@ -55,9 +48,10 @@ class Pieces:
 class SelfAttention(nn.Module):
     def __init__(self, make: Pieces) -> None:
         super().__init__()
-        self.heads = make.heads
-        # A norm between the projection and attention keeps the bias's gradient from attention's kernel.
-        self.hands_bias_on = make.runtime.backend.attention_adds_bias_gradient and not make.config.qk_norm
+        self.heads = make.runtime.heads(make.config)
+        # A norm or a transfer after the projection keeps the bias's gradient from attention's kernel.
+        is_direct = not make.config.qk_norm and make.runtime.context_group.size == 1
+        self.hands_bias_on = make.runtime.backend.attention_adds_bias_gradient and is_direct
         self.qkv = make.from_stream("q", "k", "v", adds_bias_gradient=not self.hands_bias_on)
         self.q_norm, self.k_norm = make.head_norm("q_norm"), make.head_norm("k_norm")
         self.out, self.backend = make.to_stream("out"), make.runtime.backend
@@ -69,19 +63,21 @@ class SelfAttention(nn.Module):
                 [heads.queries * heads.width, *2 * [heads.keys * heads.width]], 1
             )
             qkv = torch.cat([self.q_norm(queries), self.k_norm(keys), values], dim=1)
-        if context.cache is None:
+        if context.cache is None and not context.routes:
             bias = self.qkv.bias if self.hands_bias_on else None
             return self.out(backend.self_attention(qkv, heads, context.pattern, rotation, bias))
         qkv = qkv if rotation is None else backend.rotate(qkv, heads, rotation)
+        if context.cache is None:
+            return self.out(context.routes[context.window].attend(qkv, heads, backend))
         q, kv = qkv.tensor_split([heads.queries * heads.width], dim=1)
-        kv = context.cache.extended(self, kv)
+        kv = context.cache.extended(self, kv, context.window)
         return self.out(backend.attention(q.contiguous(), kv, heads, context.pattern))
 
 
 class CrossAttention(nn.Module):
     def __init__(self, make: Pieces) -> None:
         super().__init__()
-        self.heads = make.heads
+        self.heads = make.runtime.heads(make.config)
         self.q = make.from_stream("q")
         self.kv = make.from_stream("k", "v", fanned_out=True)
         self.q_norm, self.k_norm = make.head_norm("q_norm"), make.head_norm("k_norm")

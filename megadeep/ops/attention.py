@@ -1,7 +1,7 @@
 """Attention on rows of tokens by PyTorch, with operands arranged so that it can choose a fused kernel."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megadeep.ops import compat
+from megadeep.ops.compat import Offsets
 
 _WIDEST_FLASH_HEAD = 192  # that every GPU with bf16 can train
 _HEAD_ALIGNMENT = 8
@@ -21,12 +22,36 @@ class Heads(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """Which keys each query sees."""
+    """Which keys each query sees. Each of the last three fields can stand in place of a mask."""
 
     batch: int
     mask: Tensor | None  # added to the scores: [batch, 1, 1 or queries, keys]
     causal: bool
-    offsets: Tensor | None = None  # in place of a mask: each document's first row, as `takes_offsets` allows
+    offsets: Offsets | None = None  # as `takes_offsets` allows
+    spans: Tensor | None = None  # [batch, queries, 2], int32: first key and end, as `takes_spans` allows
+    tiles: tuple["Tile", ...] = ()  # for any kernel; they cover all queries, in order
+
+
+class Tile(NamedTuple):
+    """Neighbouring queries, and the keys that they may see. Both are rows of the whole micro-batch."""
+
+    queries: slice
+    keys: slice
+    pattern: Pattern
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turns a boolean mask into an additive one.
+
+    Otherwise each layer's attention would convert it, and keep its own copy for backward.
+    """
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
+
+
+def within_spans(spans: Tensor, keys: slice) -> Tensor:
+    """[..., queries, 2] to [..., queries, keys]: whether each of these keys lies in each query's span."""
+    places = torch.arange(keys.start, keys.stop, device=spans.device)
+    return (spans[..., :1] <= places) & (places < spans[..., 1:])
 
 
 def takes_offsets(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
@@ -48,6 +73,8 @@ def attention(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> T
 
     A row of `kv` is a token's keys and then its values. Without `kv`, they follow the queries in `q`.
     """
+    if pattern.tiles:
+        return _by_tiles(q, kv, heads, pattern.tiles)
     batch, mask = pattern.batch, pattern.mask
     dtype, counts = q.dtype, [heads.queries, heads.keys, heads.keys]
     if q.is_cpu and dtype == torch.bfloat16:  # PyTorch's CPU kernel is several times slower in bf16.
@@ -62,12 +89,43 @@ def attention(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> T
     return attend(queries, keys, values, heads, pattern).to(dtype)
 
 
+def by_head(q: Tensor, kv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the queries, the keys and the values, as [tokens, heads, width]."""
+    keys, values = kv.unflatten(1, (2, heads.keys, heads.width)).unbind(dim=1)
+    return q.unflatten(1, (heads.queries, heads.width)), keys, values
+
+
+def _by_tiles(q: Tensor, kv: Tensor | None, heads: Heads, tiles: tuple[Tile, ...]) -> Tensor:
+    if kv is None:
+        q, kv = q.split([heads.queries * heads.width, 2 * heads.keys * heads.width], dim=1)
+    queries = q.split([tile.queries.stop - tile.queries.start for tile in tiles])
+    operands = zip(queries, _Overlapping.apply(kv, [tile.keys for tile in tiles]), tiles, strict=True)
+    return torch.cat([attention(q, kv, heads, tile.pattern) for q, kv, tile in operands])
+
+
+class _Overlapping(torch.autograd.Function):
+    """Slices of rows. Autograd would pad each one's gradient to all rows, in time that is their square."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, parts: list[slice]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.parts = rows.shape, parts
+        return tuple(rows[part] for part in parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        total = grads[0].new_zeros(ctx.shape, dtype=torch.promote_types(grads[0].dtype, torch.float32))
+        for part, grad in zip(ctx.parts, grads, strict=True):
+            total[part] += grad
+        return total.to(grads[0].dtype), None
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, pattern: Pattern) -> Tensor:
     """The same, from operands of [batch, heads, length, width]."""
-    _, mask, causal, offsets = pattern
-    if offsets is not None:
+    assert pattern.spans is None and not pattern.tiles
+    mask, causal = pattern.mask, pattern.causal
+    if pattern.offsets is not None:
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
-        return compat.variable_length_attention(q, k, v, offsets, queries.shape[2], causal).flatten(1)
+        return compat.variable_length_attention(q, k, v, pattern.offsets, causal)[0].flatten(1)
     suits_flash = mask is None and queries.itemsize <= 2 and heads.width <= _WIDEST_FLASH_HEAD
     if queries.is_cuda and not (suits_flash and _may_group_queries()):
         out = _beyond_flash(queries, keys, values, heads, pattern)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -106,12 +106,40 @@ def in_jit_trace() -> bool:
     return bool(torch._C._get_tracing_state())
 
 
+class Offsets(NamedTuple):
+    """Where each sequence of a variable-length attention begins, and then where the last one ends.
+
+    If a causal sequence has fewer queries than keys, its queries are those of the last keys.
+    """
+
+    queries: Tensor  # int32, as is the next
+    keys: Tensor
+    most_queries: int  # of one sequence, or any greater number
+    most_keys: int
+    window: int | None = None
+
+
 def variable_length_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor, longest: int, causal: bool
-) -> Tensor:
-    """FlashAttention on [tokens, heads, width]. `varlen_attn` calls this too, but only in newer versions."""
-    attend = torch.ops.aten._flash_attention_forward.default
-    return attend(queries, keys, values, offsets, offsets, longest, longest, 0.0, causal, False)[0]
+    queries: Tensor, keys: Tensor, values: Tensor, offsets: Offsets, causal: bool
+) -> tuple[Tensor, ...]:
+    """FlashAttention on [tokens, heads, width]. It returns the output, and what else its gradients need.
+
+    `varlen_attn` calls this too, but only in newer versions.
+    """
+    attend, window = torch.ops.aten._flash_attention_forward.default, _window_sizes(offsets)
+    return tuple(attend(queries, keys, values, *offsets[:4], 0.0, causal, False, **window)[:4])
+
+
+def variable_length_gradients(
+    grad: Tensor, operands: Sequence[Tensor], results: Sequence[Tensor], offsets: Offsets, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of that function's three `operands`, from its `results`, without autograd."""
+    differentiate, window = torch.ops.aten._flash_attention_backward.default, _window_sizes(offsets)
+    return differentiate(grad, *operands, *results[:2], *offsets[:4], 0.0, causal, *results[2:], **window)
+
+
+def _window_sizes(offsets: Offsets) -> dict[str, int]:
+    return {"window_size_left": offsets.window - 1, "window_size_right": 0} if offsets.window else {}
 
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from megadeep.config.layout import Axis, Layout
 from megadeep.parallel.collectives import TensorGroup
+from megadeep.parallel.context.group import ContextGroup
 from megadeep.parallel.experts import ExpertGroup
 
 
@@ -44,6 +45,15 @@ class Mesh:
         if self.size("tensor") == 1:
             return TensorGroup()
         return TensorGroup(self.index("tensor"), self.size("tensor"), self.group("tensor"), sequence)
+
+    def context_group(self, sequence: bool = False) -> ContextGroup:
+        """The ranks that split the tokens. Their group is new, so that no ZeRO transfer holds up a pass."""
+        if self.size("context") == 1:
+            return ContextGroup()
+        sequence_ranks = self.size("tensor") if sequence else 1
+        return ContextGroup(
+            self.index("context"), self.size("context"), self.new_group("context"), sequence_ranks
+        )
 
     def expert_group(self) -> ExpertGroup:
         """The ranks that split the experts. Their group is new, so that no ZeRO transfer holds up a pass."""

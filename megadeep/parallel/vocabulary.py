@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megadeep.description.ends import head_chunks
 from megadeep.description.tensors import TensorSpec, padded_rows
 from megadeep.ops.backends import Backend
 from megadeep.ops.cross_entropy import CrossEntropy, Objective, find_ids
@@ -24,6 +25,7 @@ class VocabularyTable(ShardedModule):
         super().__init__()
         (size, hidden), self.is_frozen = table.shape, not table.trains
         self.size, self.ids, self.group, self.backend = size, group.share(size), group, backend
+        self._width, self._sequence_ranks = hidden, group.size if group.sequence else 1
         self.declare("weight", (padded_rows(len(self.ids)), hidden), Shard.of(table, group.rank, group.size))
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -40,8 +42,24 @@ class VocabularyTable(ShardedModule):
         """This rank's share of the logits, in fp32."""
         return widen(self._padded_logits(x)[:, : len(self.ids)])
 
+    def chunks(self, x: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Cuts the head's input, [held tokens, width], and the targets of all tokens into chunks."""
+        sizes = self._chunk_rows(len(x), x.is_cuda)
+        if len(sizes) == 1:
+            return [(x, targets)]
+        of_ranks = targets.view(self._sequence_ranks, -1).split(sizes, dim=1)
+        return [(rows, wanted.flatten()) for rows, wanted in zip(x.split(sizes), of_ranks, strict=True)]
+
+    def connect(self, tokens: int, dtype: torch.dtype) -> None:
+        """Makes the transfers of the head's chunks once, as `TensorGroup.connect` does a micro-batch's."""
+        for rows in set(self._chunk_rows(held := tokens // self._sequence_ranks, True)) - {held}:
+            self.group.connect(rows * self._sequence_ranks, self._width, dtype, self.backend.device)
+
     def likeliest(self, x: Tensor) -> Tensor:
         """Each token's likeliest id in the whole vocabulary, [tokens]. A tie goes to the lowest id."""
+        return self._joined([self._likeliest(rows) for rows in x.split(self._chunk_rows(len(x), x.is_cuda))])
+
+    def _likeliest(self, x: Tensor) -> Tensor:
         best, columns = self.logits(x).max(dim=1)
         # It has the shape of the cross-entropy's summaries, so NCCL needs no new buffers for it.
         own = torch.stack([best, columns.to(best.dtype), torch.full_like(best, self.ids.start)])
@@ -52,15 +70,28 @@ class VocabularyTable(ShardedModule):
         self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> Tensor:
         """Each token's loss, or 0 where its target is negative. Three numbers a token cross the ranks."""
-        return self.cross_entropy_and_log_z(x, targets, label_smoothing, z_loss)[0]
+        chunks = self.chunks(x, targets)
+        return self._joined(
+            [self.cross_entropy_and_log_z(*each, label_smoothing, z_loss)[0] for each in chunks]
+        )
 
     def cross_entropy_and_log_z(
         self, x: Tensor, targets: Tensor, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """Also returns each token's log-sum-exp. Where a target is negative, no gradient reaches a logit."""
+        """For one chunk, and with each token's log-sum-exp. A negative target gives logits no gradient."""
         objective = Objective(self.ids, self.size, label_smoothing, z_loss)
         logits, targets = self._padded_logits(x), targets.long().contiguous()
         return _CrossEntropy.apply(logits, targets, objective, self.backend.cross_entropy, self.group)
+
+    def _chunk_rows(self, held: int, on_gpu: bool) -> list[int]:
+        """The held rows in each chunk. All tensor ranks go by the largest share of the ids, and so agree."""
+        ranks, columns = self._sequence_ranks, padded_rows(-(-self.size // self.group.size))
+        return [tokens // ranks for tokens in head_chunks(held * ranks, columns, ranks, on_gpu)]
+
+    def _joined(self, of_chunks: list[Tensor]) -> Tensor:
+        if len(of_chunks) == 1:
+            return of_chunks[0]
+        return torch.cat([each.view(self._sequence_ranks, -1) for each in of_chunks], dim=1).flatten()
 
     def _look_up(self, rows: Tensor) -> Tensor:
         if self.backend.fuses_accumulation():

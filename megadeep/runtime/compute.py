@@ -10,7 +10,7 @@ from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
-from megadeep.model.context import uses_offsets
+from megadeep.model.patterns import uses_offsets
 from megadeep.ops import compat
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for

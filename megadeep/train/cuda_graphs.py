@@ -20,6 +20,8 @@ def use_cuda_graphs(phase: Phase, folder: RunFolder, session: Session) -> None:
         report(False, "this run is on a CPU")
     elif phase.layout.expert > 1:
         report(False, "under parallel.expert, the sizes of the all-to-alls change with every micro-batch")
+    elif phase.layout.context > 1:
+        report(False, "under parallel.context, the kernels are long enough to hide their launches")
     elif reason := phase.engine.compute.why_experts_loop(phase.config):
         report(False, f"the host must read each expert's number of rows, because {reason}")
     elif phase.config.monitor.layers_every == 1:

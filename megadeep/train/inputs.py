@@ -101,7 +101,7 @@ def open_inputs(
         longest_context=context,
         freeze=config.train.freeze,
     )
-    spec = replace(spec, traces=_tried(spec_for(data, spec), session))
+    spec = replace(spec, traces=_tried(spec_for(data, spec), layout, session))
     world.together(lambda: check_optimizer(config, spec, session.device))
     check_memory(config, spec_for(data, spec), layout, session.device, world, session.console.warn)
     record = RunRecord(
@@ -132,12 +132,14 @@ def check_optimizer(config: Config, spec: ModelSpec, device: torch.device) -> No
         try_schedule(optimizer, train.steps or -(-(train.tokens or 0) // config.tokens_per_step))
 
 
-def _tried(spec: ModelSpec, session: Session) -> Traces:
+def _tried(spec: ModelSpec, layout: Layout, session: Session) -> Traces:
     """Each rank tries the user's classes. All take rank 0's traces, so that they cut the same stages."""
     if not spec.config.own_classes:
         return Traces()
     with torch_settings(False, "auto"):
-        tried = session.world.together(lambda: try_own_classes(spec.config, spec.seq_len, session.device))
+        tried = session.world.together(
+            lambda: try_own_classes(spec.config, spec.seq_len, session.device, layout.context)
+        )
     for warning in tried.warnings:
         session.console.warn(warning)
     return session.world.on_leader(lambda: tried.traces)

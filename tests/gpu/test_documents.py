@@ -105,7 +105,7 @@ def _check_sound_and_faulty(world):
     check, sound = partial(check_offset_attention, torch.device("cuda", 0)), compat.variable_length_attention
     found = [check(torch.bfloat16, Heads(4, 2, 16), 32, causal).mismatch for causal in (False, True)]
     compat.variable_length_attention = lambda q, k, v, offsets, *rest: sound(
-        q, k, v, offsets // 32 * 32, *rest
+        q, k, v, offsets._replace(queries=offsets.queries // 32 * 32, keys=offsets.keys // 32 * 32), *rest
     )
     return found, check(torch.bfloat16, Heads(4, 2, 16), 32, True).mismatch
 

@@ -48,7 +48,9 @@ class Reference:
             x = self.norm(f"{stack}.embed_norm", x)
         visible = self.visible(stack, tokens)
         branches = {
-            "attn": lambda name, x: self.attention(name, x, x, visible, config.positions == "rope"),
+            "attn": lambda name, x: self.attention(
+                name, x, x, self.near(name, visible), config.positions == "rope"
+            ),
             "cross": lambda name, x: self.attention(name, x, memory, (source != self.pad_id)[:, None], False),
             "ffn": self.feed_forward,
         }
@@ -85,6 +87,18 @@ class Reference:
         if name.endswith(".0.attn"):
             return x + update
         return self.norm(norm, (1 if ".layers.0." in name else alpha) * x + update)
+
+    def near(self, name, visible):
+        """Takes from `visible` what lies beyond this attention's window."""
+        (stack, _, number, _), config = name.split("."), self.config
+        counted_from_one = int(number) + 1
+        is_full = counted_from_one <= config.full_attention_first or (
+            config.full_attention_every and counted_from_one % config.full_attention_every == 0
+        )
+        if stack == "encoder" or is_full or not config.window:
+            return visible
+        places = torch.arange(visible.shape[1])
+        return visible & (places[:, None] - places < config.window)
 
     def visible(self, stack, tokens):
         def sees(row, query, key):

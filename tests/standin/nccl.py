@@ -70,7 +70,7 @@ class Group(dist.ProcessGroup):
 
     def alltoall_base(self, output, source, output_sizes, source_sizes, opts):
         kept = source_sizes[self.rank()] if source_sizes else len(source) // self.size()
-        sent = source.nbytes - kept * source.itemsize
+        sent = source.nbytes - kept * source.shape[1:].numel() * source.itemsize
         return self._collective(
             "alltoall_base", (output, source, output_sizes, source_sizes, opts), output, sent
         )

@@ -30,18 +30,25 @@ def _check(query, key, value, starts_q, starts_k, dropout):
             raise RuntimeError(f"FlashAttention {rule}")
 
 
-def _sequences(query, key, value, starts_q, starts_k, longest, causal, scale):
-    """For each that is not empty: its rows, its weights [heads, queries, keys], and q, k and v in fp32."""
+def _sequences(query, key, value, starts_q, starts_k, most, causal, window, scale):
+    """For each sequence: its rows and keys, its weights [heads, queries, keys], and q, k and v in fp32.
+
+    The last query stands at the last key. `window` is how far a query sees to its left and to its right.
+    """
     query, key, value = (on_host(x).float().transpose(0, 1) for x in (query, key, value))
+    if most[0] == 1 and len(query) > len(key) and query.shape[1] != len(starts_q) - 1:
+        raise RuntimeError("told of one query, FlashAttention reshapes the queries to one for each sequence")
     key, value = (x.repeat_interleave(len(query) // len(key), dim=0) for x in (key, value))
+    left, right = (torch.inf if side is None or side < 0 else side for side in window)
     for rows, keys in zip(*(pairwise(on_host(x).tolist()) for x in (starts_q, starts_k)), strict=True):
-        if not 0 <= rows[1] - rows[0] <= longest or rows[1] > query.shape[1]:
-            raise RuntimeError(f"a sequence at rows {rows} does not fit the launch")
-        if rows[1] > rows[0]:
+        for (start, stop), limit, operand in zip((rows, keys), most, (query, key), strict=True):
+            if not 0 <= stop - start <= limit or stop > operand.shape[1]:
+                raise RuntimeError(f"a sequence at rows {start} to {stop} does not fit the launch")
+        if keys[1] > keys[0]:
+            ahead = torch.arange(keys[0] - keys[1], 0) - torch.arange(rows[0] - rows[1], 0)[:, None]
             rows, keys = slice(*rows), slice(*keys)
             scores = query[:, rows] @ key[:, keys].mT * scale
-            if causal:
-                scores += torch.full_like(scores, -torch.inf).triu(1)
+            scores.masked_fill_((ahead > (0 if causal else right)) | (-ahead > left), -torch.inf)
             yield rows, keys, scores.softmax(dim=2), query[:, rows], key[:, keys], value[:, keys]
 
 
@@ -62,11 +69,19 @@ def _differentiate(grads, grad_out, *call):
             grad[keys] = by_query_head.unflatten(0, (grad.shape[1], -1)).sum(dim=1).transpose(0, 1)
 
 
-def _forward(query, key, value, starts_q, starts_k, longest, _, dropout, causal, debug, *, scale=None):
+def _call(query, key, value, starts_q, starts_k, most, dropout, causal, options):
     _check(query, key, value, starts_q, starts_k, dropout)
+    window = options.pop("window_size_left", None), options.pop("window_size_right", None)
+    scale = options.pop("scale", None) or query.shape[2] ** -0.5
+    if options:
+        raise NotImplementedError(f"the stand-in does not play {', '.join(options)}")
+    return query, key, value, starts_q, starts_k, most, causal, window, scale
+
+
+def _forward(query, key, value, starts_q, starts_k, most_q, most_k, dropout, causal, debug, **options):
+    call = _call(query, key, value, starts_q, starts_k, (most_q, most_k), dropout, causal, options)
     count("attention", "varlen")
-    out, scale = query.new_empty(query.shape), scale or query.shape[2] ** -0.5
-    call = query, key, value, starts_q, starts_k, longest, causal, scale
+    out = query.new_empty(query.shape)
     launch("aten::_flash_attention_forward", _attend, out, *call)
     log_sums = query.new_empty(query.shape[1::-1], dtype=torch.float32)
     return (
@@ -77,10 +92,11 @@ def _forward(query, key, value, starts_q, starts_k, longest, _, dropout, causal,
     )
 
 
-def _backward(grad_out, query, key, value, out, log_sums, starts_q, starts_k, longest, _, *rest, scale=None):
-    grads, (dropout, causal, *_) = [x.new_empty(x.shape) for x in (query, key, value)], rest
-    _check(query, key, value, starts_q, starts_k, dropout)
-    call = query, key, value, starts_q, starts_k, longest, causal, scale or query.shape[2] ** -0.5
+def _backward(grad_out, query, key, value, out, log_sums, starts_q, starts_k, *rest, **options):
+    if not grad_out.shape == out.shape == query.shape or log_sums.shape != query.shape[1::-1]:
+        raise RuntimeError("FlashAttention's backward pass needs the results of the same queries")
+    grads = [x.new_empty(x.shape) for x in (query, key, value)]
+    call = _call(query, key, value, starts_q, starts_k, rest[:2], *rest[2:4], options)
     launch("aten::_flash_attention_backward", _differentiate, grads, grad_out, *call)
     return tuple(grads)
 

@@ -48,10 +48,12 @@ class Mixture(ShardedModule):
             return Branch(self.formula(x), self.bias)
         counted, added = context.unpadded, context.added_losses
         loads = None if counted is None or context.is_repeated else self.loads
-        mixed, logits, experts = mix(x, self._operands, None if counted is None else counted.flatten(), loads)
+        group = self.runtime.context_group
+        held = None if counted is None else group.held(counted.flatten())
+        mixed, logits, experts = mix(x, self._operands, held, loads)
         if counted is not None and added is not None and self.config.losses:
             share = 1 / self.runtime.group.size
-            terms = router_losses(logits, experts, counted, self.config)
+            terms = router_losses(logits, experts, counted, self.config, group)
             mixed = added.attach(mixed, terms, share, share, "model.experts")
         return Branch(mixed, self.bias)
 

@@ -64,7 +64,9 @@ class OwnLayer(OwnModule):
 
     def forward(self, x: Tensor, context: Context) -> Branch:
         """Runs the module on [held tokens, hidden]. Each tensor rank computes all rows, and keeps its own."""
-        group, (batch, mask, causal, _) = self.runtime.group, context.pattern
+        # A context rank's rows go as one sequence, to a class whose trial has shown that it mixes no tokens.
+        batch, mask, causal = (1, None, False) if context.routes else context.pattern[:3]
+        group = self.runtime.group
         rows = (group.fan_out(x) if group.sequence else x).unflatten(0, (batch, -1))
         options = {"attn_mask": mask, "is_causal": causal} if self.takes_mask else {}
         in_16_bits = self.runtime.dtype != torch.float32

@@ -24,7 +24,7 @@ class Tried(NamedTuple):
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def try_own_classes(config: ModelConfig, length: int, device: torch.device) -> Tried:
+def try_own_classes(config: ModelConfig, length: int, device: torch.device, context_ranks: int = 1) -> Tried:
     """Runs each class on random input, with sequences of this length. It raises if one cannot be trained."""
     rule, warnings = try_rule(OwnClass("residual", config), device) if config.has_own_rule else (None, [])
     spec, branches = ModelSpec(config, VocabularySpec(1), length, traces=Traces(rule=rule)), {}
@@ -32,6 +32,8 @@ def try_own_classes(config: ModelConfig, length: int, device: torch.device) -> T
         trial = _BranchTrial(OwnClass(key, config), length, device)
         with reporting(f"{trial.own} failed in its trial, on input of shape {list(trial.x.shape)}"):
             branches[sublayer] = trial.run(spec)
+            if context_ranks > 1:
+                trial.check_token_by_token(f"parallel.context={context_ranks}")
         warnings += trial.warnings
     return Tried(Traces(branches, rule), warnings)
 
@@ -50,6 +52,8 @@ class _BranchTrial(Checks):
         if own.key == "attention_class" and not self.options:
             if not config.attend_across_documents:
                 self.refuse("must take attn_mask and is_causal, as model.attend_across_documents is false")
+            if config.window:
+                self.refuse("must take attn_mask and is_causal, as model.window is set")
             if config.arch != "decoder":
                 self.warn(
                     "takes no attn_mask and is_causal, so it sees padding, and cannot tell the stacks apart"
@@ -66,6 +70,18 @@ class _BranchTrial(Checks):
         if has_weights and (obstacle := scale_by_beta(self.module, trace, site)):
             self.warn(f"keeps its initial weights, without β: {obstacle}")
         return replace(trace, losses=tuple(_by_name(terms)))
+
+    @torch.no_grad()
+    def check_token_by_token(self, setting: str) -> None:
+        """A context rank has a run of the micro-batch's tokens, which may begin and end anywhere."""
+        (out, losses), rows = self._call(self.x), self.x.flatten(0, 1)
+        if losses:
+            self.refuse(f"adds a loss for each sequence, but under {setting} a rank sees no whole sequence")
+        order = torch.randperm(len(rows), generator=self.generator).to(self.device)
+        with reporting(f"{self.own} must take any number of tokens, as {setting} splits the sequences"):
+            parts = [self._call(rows[part][None])[0][0] for part in order.tensor_split(min(3, len(rows)))]
+        if not is_close(torch.cat(parts), out.flatten(0, 1)[order]):
+            self.refuse(f"mixes tokens or reads their places, but {setting} gives it a part of each sequence")
 
     @torch.no_grad()
     def _check_independence(self, out: Tensor, losses: dict[str, Tensor]) -> None:

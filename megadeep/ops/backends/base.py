@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from megadeep.ops import compat, gemm, native
 from megadeep.ops.activations import ACTIVATIONS, Activation
-from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.attention import Heads, Pattern, attention, by_head
 from megadeep.ops.cross_entropy import CrossEntropy
 from megadeep.ops.dropout import Dropout
 from megadeep.ops.elementwise.activation import native_activation
@@ -38,6 +38,7 @@ class Backend:
     cross_entropy = CrossEntropy()
     routing = Routing()
     attention_adds_bias_gradient = False  # where accumulation is fused
+    takes_spans = False  # in a `Pattern`, outside compiled code
     _trusts_grouped_mm = True
 
     def __init__(self, device: torch.device) -> None:
@@ -71,6 +72,28 @@ class Backend:
 
     def attention(self, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
         return attention(q, kv, heads, pattern)
+
+    def attention_forward(
+        self, q: Tensor, kv: Tensor, heads: Heads, pattern: Pattern
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """Attention outside autograd. It also returns what else `attention_backward` will need."""
+        if pattern.offsets is None:
+            return self.attention(q, kv, heads, pattern), ()
+        results = compat.variable_length_attention(*by_head(q, kv, heads), pattern.offsets, pattern.causal)
+        return results[0].flatten(1), results
+
+    def attention_backward(
+        self, grad: Tensor, q: Tensor, kv: Tensor, kept: Sequence[Tensor], heads: Heads, pattern: Pattern
+    ) -> tuple[Tensor, ...]:
+        """The gradients of the queries, the keys and the values. With a mask, it repeats the forward pass."""
+        if pattern.offsets is not None:
+            grad, operands = grad.view_as(kept[0]), by_head(q, kv, heads)
+            found = compat.variable_length_gradients(grad, operands, kept, pattern.offsets, pattern.causal)
+            return tuple(each.flatten(1) for each in found)
+        with torch.enable_grad():
+            q, kv = q.detach().requires_grad_(), kv.detach().requires_grad_()
+            of_q, of_kv = torch.autograd.grad(self.attention(q, kv, heads, pattern), (q, kv), grad)
+        return of_q, *of_kv.chunk(2, dim=1)
 
     def rotate(self, qkv: Tensor, heads: Heads, rotation: Rotation) -> Tensor:
         """Rotary positions. It may overwrite `qkv`."""

@@ -24,7 +24,10 @@ class CudaBackend(NativeBackend):
         if is_compiling():
             return super().self_attention(qkv, heads, pattern, rotation, bias)
         queries, keys, values = unpacked(qkv, heads, pattern.batch, rotation, (bias,), self)
-        return attend(queries, keys, values, heads, pattern)
+        if not pattern.tiles:
+            return attend(queries, keys, values, heads, pattern)
+        q, k, v = (x.transpose(1, 2).reshape(len(qkv), -1) for x in (queries, keys, values))
+        return self.attention(q, torch.cat([k, v], dim=1), heads, pattern)
 
     def launch(self, kernel: str, numbers: tuple[float, ...], tensors: Tensors) -> None:
         self._on_stream(getattr(self.kernels, kernel), numbers, tensors)

@@ -10,6 +10,7 @@ from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megadeep.ops.attention import Heads, Pattern, attention
+from megadeep.ops.compat import Offsets
 from megadeep.ops.self_check.comparing import first_difference
 
 FUSED_ATTENTION = {"cudnn": "cuDNN", "flash": "FlashAttention", "efficient": "memory-efficient"}
@@ -49,7 +50,8 @@ def check_offset_attention(
     document = torch.bucketize(torch.arange(2 * length), offsets, right=True).view(2, 1, length, 1)
     visible = (document == document.mT).tril(0 if causal else length)
     reference = Pattern(2, torch.zeros(()).where(visible, -torch.inf), causal=False)
-    return _try_attention(device, qkv, upstream, heads, Pattern(2, None, causal, offsets), reference)
+    pattern = Pattern(2, None, causal, Offsets(offsets, offsets, length, length))
+    return _try_attention(device, qkv, upstream, heads, pattern, reference)
 
 
 def _attention_inputs(dtype: torch.dtype, heads: Heads, length: int) -> tuple[Heads, int, Tensor, Tensor]:
@@ -68,9 +70,13 @@ def _try_attention(
     def results(
         device: torch.device, dtype: torch.dtype, given: Pattern
     ) -> tuple[dict[str, Tensor], list[str]]:
-        leaf, (batch, mask, causal, offsets) = qkv.to(device, dtype, copy=True).requires_grad_(), given
+        leaf, (batch, mask, causal, offsets, *_) = qkv.to(device, dtype, copy=True).requires_grad_(), given
         mask = None if mask is None else mask.to(device, dtype)
-        offsets = None if offsets is None else offsets.to(device)
+        offsets = (
+            None
+            if offsets is None
+            else offsets._replace(queries=offsets.queries.to(device), keys=offsets.keys.to(device))
+        )
         out = attention(leaf, None, heads, Pattern(batch, mask, causal, offsets))
         nodes = [node.name().lower() for node in graph_nodes(out) if "attention" in node.name().lower()]
         (grad,) = torch.autograd.grad(out, leaf, upstream.to(device, dtype))

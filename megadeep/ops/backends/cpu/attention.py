@@ -9,6 +9,7 @@ from megadeep.ops import native
 from megadeep.ops.attention import Heads, Pattern
 from megadeep.ops.backends.cpu.memory import empty
 from megadeep.ops.compat import fast_apply
+from megadeep.ops.elementwise.launch import require
 
 
 class _CpuAttention(torch.autograd.Function):
@@ -16,7 +17,7 @@ class _CpuAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern, kernels: Any
     ) -> Tensor:
-        ctx.call = kernels, _shape(q, kv, heads, pattern), pattern.mask
+        ctx.call = kernels, _shape(q, kv, heads, pattern), pattern.mask, pattern.spans
         ctx.save_for_backward(q, kv)
         out = empty(q, (q.shape[0], heads.queries * heads.width))
         _launch(ctx.call, q, kv, out, None, None)
@@ -33,9 +34,19 @@ class _CpuAttention(torch.autograd.Function):
 own_attention = fast_apply(_CpuAttention)
 
 
+def own_gradients(
+    grad: Tensor, q: Tensor, kv: Tensor, heads: Heads, pattern: Pattern, kernels: Any
+) -> tuple[Tensor, ...]:
+    """Those of the queries, the keys and the values, outside autograd."""
+    call = kernels, _shape(q, kv, heads, pattern), pattern.mask, pattern.spans
+    of_q, of_kv = empty(q), empty(kv)
+    _launch(call, q, kv, grad.contiguous(), of_q, of_kv)
+    return of_q, *of_kv.chunk(2, dim=1)
+
+
 def _shape(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> tuple[int, ...]:
     """The fields of `Attention` in csrc/cpu/branches.h. The kernel trusts them, so they are checked here."""
-    batch, mask, causal, offsets = pattern
+    batch, mask, causal, offsets, spans, _ = pattern
     assert offsets is None
     q_width, kv_width = heads.queries * heads.width, 2 * heads.keys * heads.width
     kv, kv_column = (q, q_width) if kv is None else (kv, 0)
@@ -50,6 +61,8 @@ def _shape(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> tupl
             raise ValueError(
                 f"attention needs contiguous {q.dtype} {shape}, not {tensor.dtype} {tensor.shape}"
             )
+    if spans is not None:
+        require(spans, (batch, queries, 2), torch.int32)
     if heads.queries % heads.keys or (causal and queries != keys):
         raise ValueError(f"attention cannot pair {heads}, with {queries} queries and {keys} keys")
     strides = q.shape[1], kv.shape[1], kv_column
@@ -59,6 +72,6 @@ def _shape(q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> tupl
 def _launch(
     call: Any, q: Tensor, kv: Tensor | None, out: Tensor, grad_q: Tensor | None, grad_kv: Tensor | None
 ) -> None:
-    kernels, shape, mask = call
-    tensors = (q, q, mask, out, grad_q, grad_q) if kv is None else (q, kv, mask, out, grad_q, grad_kv)
-    kernels.attention(shape, tensors, torch.get_num_threads())
+    kernels, shape, *visible = call
+    kv, grad_kv = (q, grad_q) if kv is None else (kv, grad_kv)
+    kernels.attention(shape, (q, kv, *visible, out, grad_q, grad_kv), torch.get_num_threads())

@@ -1,6 +1,6 @@
 """Which of the CPU's kernels serves what."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from megadeep.ops.attention import Heads, Pattern, attention
 from megadeep.ops.backends.base import NativeBackend
 from megadeep.ops.backends.cpu import gemm, memory
-from megadeep.ops.backends.cpu.attention import own_attention
+from megadeep.ops.backends.cpu.attention import own_attention, own_gradients
 from megadeep.ops.experts.grouped import GroupedGemms
 from megadeep.ops.fused_norm.launch import Problem, Tensors
 from megadeep.ops.gemm import Gemms
@@ -23,6 +23,7 @@ _recycled_empty = partial(memory.empty, recycled=True)
 class CpuBackend(NativeBackend):
     empty = staticmethod(memory.empty)
     pytorch_gemms = Gemms(memory.empty)
+    takes_spans = True
 
     def gemms(self, weight: Tensor) -> Gemms:
         return gemm.fastest(weight, self.kernels) or self.pytorch_gemms
@@ -36,9 +37,14 @@ class CpuBackend(NativeBackend):
         return f"own kernel for {gemm.describe_limits(dtype)}; else PyTorch: {super().describe_gemms(dtype)}"
 
     def attention(self, q: Tensor, kv: Tensor | None, heads: Heads, pattern: Pattern) -> Tensor:
-        if is_compiling():
+        if is_compiling() or pattern.tiles:
             return attention(q, kv, heads, pattern)
         return own_attention(q, kv, heads, pattern, self.kernels)
+
+    def attention_backward(
+        self, grad: Tensor, q: Tensor, kv: Tensor, kept: Sequence[Tensor], heads: Heads, pattern: Pattern
+    ) -> tuple[Tensor, ...]:
+        return own_gradients(grad, q, kv, heads, pattern, self.kernels)
 
     def reduce_scatter(
         self, partial: Tensor, group: dist.ProcessGroup | None, rank: int, size: int
