@@ -7,8 +7,10 @@ import random
 import shutil
 
 import pytest
+import torch
 
 from megadeep.errors import UserError
+from megadeep.model.own.trial import try_own_classes
 from megadeep.rules import RULES
 from tests.engine.comparison import assert_same_gradients
 from tests.runs import assert_same_bits, layout, lines, small_config, train
@@ -70,6 +72,7 @@ FEATURES = [
         {"model.experts": {"count": 4, "active": 2, "shared": 1, "every": 2}},
         {"model.experts": {"count": 6, "active": 1, "scores": "sigmoid", "balance": "sequence"}},
     ),
+    maybe({"model.window": 2, "model.full_attention_every": 3}, {"model.window": 7}),
     maybe(
         phase(3, {"train.global_batch": 16}),
         phase(3, {"train.freeze": ["*.layers.2.*"]}),
@@ -85,9 +88,10 @@ def steps_down(step, steps):
 def draw_layout(generator):
     pick = generator.choice
     tensor, pipeline, data = pick(
-        [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 3, 1)]
+        [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 3, 1), (1, 1, 1)]
     )
     return layout(tensor, pipeline, data) | {
+        "parallel.context": pick({1: [2, 3, 4], 2: [1, 1, 2]}.get(tensor * pipeline * data, [1])),
         "parallel.expert": pick([1, data, data]),
         "parallel.sequence": pick([True, False]),
         "parallel.schedule": pick(["1f1b", "interleaved", "zero-bubble", "dualpipev"]),
@@ -103,7 +107,9 @@ def accepted(draw, *settings):
     for _ in range(1000):
         drawn = draw()
         try:
-            small_config("unused", *settings, drawn).layout()
+            config = small_config("unused", *settings, drawn)
+            if config.layout().context > 1 and config.model.ffn_class:
+                try_own_classes(config.model, config.data.seq_len, torch.device("cpu"), 2)
         except UserError:
             continue
         return drawn

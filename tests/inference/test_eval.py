@@ -38,6 +38,8 @@ def evaluate_as_rank(request, launch, out):
     [
         ("decoder", 1, ["train.micro_batch=5"], [1, 1, 1]),
         ("decoder", 4, ["parallel.tensor=2", "parallel.pipeline=1"], [2, 1, 2]),
+        ("decoder", 3, ["parallel.context=3"], [1, 1, 1, 3]),
+        ("encoder", 4, ["parallel.context=2"], [1, 2, 1, 2]),
         ("encoder", 4, ["parallel.data=2", "train.micro_batch=5"], [1, 2, 2]),
         ("encoder-decoder", 3, [], [1, 3, 1]),
         ("encoder-decoder", 4, ["parallel.tensor=2"], [2, 2, 1]),

@@ -75,6 +75,7 @@ _plain_but("Overwriting", run=lambda s, x, out: out + x.relu_())
 _plain_but("Narrow", run=lambda s, x, out: out[..., 1:])
 _plain_but("Paired", run=lambda s, x, out: (out, None))
 _plain_but("Peeking", run=lambda s, x, out: out.flip(1))
+_plain_but("Shifting", run=lambda s, x, out: out + nn.functional.pad(x, (0, 0, 1, -1)))
 _plain_but("Unused", _has("spare", lambda: nn.Parameter(torch.ones(3))))
 
 

@@ -62,7 +62,9 @@ class Watches(megadeep.Callback):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "split", [{"data.valid": 0, "train.eval_every": 0}, GPU | layout(2, 1, 2)], ids=["no validation", "split"]
+    "split",
+    [{"data.valid": 0, "train.eval_every": 0}, GPU | layout(2, 1, 2), {"parallel.context": 3}],
+    ids=["no validation", "split", "context"],
 )
 def test_each_share_is_that_of_the_checkpoint_through_a_resume_and_a_phase(tmp_path, split):
     first, second = made_up(0, 40), made_up(1, 30)

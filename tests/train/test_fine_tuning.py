@@ -80,8 +80,10 @@ def by_hand(settings, weights, examples):
         {"model.positions": "rope", "model.attend_across_documents": False},
         layout(2, 2) | {"parallel.sequence": True},
         layout(1, 2, 2) | GPU | {"model.positions": "rope"},
+        pytest.param({"parallel.context": 2}, marks=pytest.mark.slow),
+        pytest.param({"parallel.context": 3, "model.positions": "rope"} | GPU, marks=pytest.mark.slow),
     ],
-    ids=["one process", "rope", "2x2", "GPUs"],
+    ids=["one process", "rope", "2x2", "GPUs", "context 2", "context 3"],
 )
 def test_loss_and_gradients_are_those_of_each_example_alone(tmp_path, task, change):
     settings, examples = task

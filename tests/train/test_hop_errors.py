@@ -69,8 +69,9 @@ def test_the_shares_and_the_loss_are_those_of_the_checkpoints_model(whole):
             GPU | layout(tensor=2, data=2),
             GPU | layout(2, 2) | {"parallel.sequence": True, "parallel.schedule": "dualpipev"},
         ),
+        ({"parallel.context": 3}, layout(tensor=2) | {"parallel.context": 2, "parallel.sequence": True}),
     ],
-    ids=["cpu", "gpu"],
+    ids=["cpu", "gpu", "context"],
 )
 def test_every_layout_gives_one_processs_figures_across_a_resume(tmp_path, whole, before, after):
     trained(tmp_path, before, {"train.stop_after": 2})
