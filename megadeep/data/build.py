@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from glob import glob
 from itertools import accumulate
@@ -72,6 +72,8 @@ class Data:
         }
         self.notices: list[str] = []
         """What to tell the user before training."""
+        self.repeats: list[str] = []
+        """Those of the notices that say that a new data.seq_len repeats text."""
         self.changed = False
         """Whether the content or the blend differs from that of the checkpoint given to `continued`."""
 
@@ -123,6 +125,16 @@ class Data:
             "order": self.train.order.schedule.to_json(),
         }
 
+    def planned_for(self, later_lengths: Sequence[int] | None) -> "Data":
+        """Returns this unread data, laid out for the data.seq_len of each later phase.
+
+        None stands for a run that is never laid out, whatever its phases are.
+        """
+        if later_lengths and not isinstance(self.tasks[0], Packing):  # Only running text can be cut anywhere.
+            return self
+        fresh = self._opened.fresh.planned_for(later_lengths)
+        return self if fresh == self._opened.fresh else Data(replace(self._opened, fresh=fresh), fresh)
+
     def continued(self, saved_data: dict[str, Any], position: int, skipped: Ranges = ()) -> "Data":
         """Returns this data, resumed from a checkpoint's `identity` and its count of samples.
 
@@ -137,8 +149,8 @@ class Data:
         saved = DataSchedule.from_json(saved_data["order"])
         described = zip(opened.separate, self.identity["valid"], strict=False)
         separate = [span.task for span, shard in described if shard not in saved_data["valid"]]
-        schedule, notices = continued_schedule(saved, position, skipped, opened.fresh, opened.tasks, separate)
-        data = Data(opened, schedule)
+        found = continued_schedule(saved, position, skipped, opened.fresh, opened.tasks, separate)
+        data, notices = Data(opened, found.schedule), [*found.notices, *found.repeats]
         data.changed = any(saved_data[part] != data.identity[part] for part in ("train", "valid"))
         was, now = (
             {frozenset(span.items()) for span in each["valid"]} for each in (saved_data, data.identity)
@@ -146,6 +158,7 @@ class Data:
         if was and now and was != now:
             notices.append("the validation data has changed, so its losses do not continue the earlier ones")
         data.notices = [printable(notice) for notice in notices]
+        data.repeats = [printable(notice) for notice in found.repeats]
         return data
 
     def describe(self, samples: int, skipped: Ranges = ()) -> list[str]:
@@ -204,7 +217,7 @@ def open_data(
         valid_spans = [_whole(task) for task in _tasks(separate, config, vocabulary, arch)]
     counts = [len(source) for source in sources]
     pools = pool_shares([source.weight for source in listed], counts)
-    fresh = DataSchedule(0, seed, tasks[0].length, tasks[0].overlap, pools, shards)
+    fresh = DataSchedule(0, seed, tasks[0].length, tasks[0].overlap, pools, shards, lanes_for=0)
     names = [str(source.path) for source in listed] or [NAME]
     parts = [
         (name, len(each), config.valid_samples) for name, each in zip(config.valid_sets, sets, strict=True)
@@ -219,7 +232,9 @@ def open_data(
 def _open_hops(config: DataConfig, seed: int, vocabulary: Vocabulary) -> Data:
     task, share = Hops(config.seq_len), config.valid_share
     position = new_position(task, task.cut(share), share)
-    fresh = DataSchedule(0, seed, task.length, task.overlap, pool_shares([None], [1]), (position,))
+    fresh = DataSchedule(
+        0, seed, task.length, task.overlap, pool_shares([None], [1]), (position,), lanes_for=0
+    )
     return Data(_Opened(config, [(task.corpus.name, 1)], [task], [], [], fresh, vocabulary), fresh)
 
 

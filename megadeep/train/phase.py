@@ -14,7 +14,7 @@ from megadeep.checkpoint.manifest import DamagedCheckpoint, Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.url import StoreError
 from megadeep.config.layout import BATCH, Layout
-from megadeep.config.programme import PhasePlan
+from megadeep.config.programme import PhasePlan, later_lengths
 from megadeep.config.whole import Config
 from megadeep.data import Data
 from megadeep.data.user_dataset import Dataset
@@ -71,6 +71,9 @@ class PhaseBuilder:
         self._number, self._opened = plan.phases[0].number, self._open(plan)
         self._engine: Engine | None = None
         self._is_new = True
+        # It is noted here, since a rollback to the seed's weights has no checkpoint to tell it from.
+        saved = plan.source.continued
+        self._predates_lanes = saved is not None and upgrade.predates_lanes(saved.data)
         data = session.world.together(lambda: self._check_first(plan) if session.world.leads else None)
         self._check_later(plan, data)
 
@@ -98,6 +101,7 @@ class PhaseBuilder:
         if self._engine is None:
             self._engine = build_engine(steps.config, self._opened, session, self._resources)
         engine, (layout, data, record), saved = self._engine, self._opened, plan.source.continued
+        data = self._planned(data, plan, steps)
         match, missed = None, dict[str, int]()
         if plan.source.checkpoint is None:
             engine.initialise(steps.config.run.seed)
@@ -105,7 +109,7 @@ class PhaseBuilder:
             match = session.world.together(partial(self._load_matching, plan, engine))
             engine.adopt_optimizer_shards(0)
         else:
-            data, missed = session.world.together(partial(self._load, plan, engine))
+            data, missed = session.world.together(partial(self._load, plan, engine, data))
             engine.adopt_optimizer_shards(plan.progress.updates, missed)
         share = engine.mesh.index(*BATCH), engine.mesh.size(*BATCH)
         batches = Batches(data, steps.config.train, steps.config.run.seed, *share)
@@ -114,7 +118,10 @@ class PhaseBuilder:
         record = record.model_copy(update={"data": data.identity, "missed_updates": missed})
         return Phase(plan, layout, record, engine, batches, changed, is_new, self._resources, match)
 
-    def _load(self, plan: ResumePlan, engine: "Engine") -> tuple[Data, dict[str, int]]:
+    def _planned(self, data: Data, plan: ResumePlan, phase: PhasePlan) -> Data:
+        return data.planned_for(None if self._predates_lanes else later_lengths(plan.phases, phase))
+
+    def _load(self, plan: ResumePlan, engine: "Engine", data: Data) -> tuple[Data, dict[str, int]]:
         """Fills this rank's share of the weights and the optimizer's state.
 
         It returns the data at the checkpoint's position, and the updates that thawed tensors have missed.
@@ -129,7 +136,7 @@ class PhaseBuilder:
         except StoreError as error:
             raise MirrorUnavailable(str(error)) if source.kind == "resume" else error from None
         missed = checkpoint.manifest.missed_updates_in(engine.spec) if source.continued else {}
-        return continued_data(self._opened.data, source.continued), missed
+        return continued_data(data, source.continued), missed
 
     def _load_matching(self, plan: ResumePlan, engine: "Engine") -> Match:
         """Fills this rank's share of the weights from another model's checkpoint, and else from the seed."""
@@ -178,7 +185,7 @@ class PhaseBuilder:
 
     def _check_first(self, plan: ResumePlan) -> Data:
         saved, record = plan.source.continued, self._opened.record
-        data = continued_data(self._opened.data, saved)
+        data = continued_data(self._planned(self._opened.data, plan, plan.phases[0]), saved)
         changed = changes.changed_settings(saved, record) if saved else {}
         if plan.is_presumed and saved is not None and data.changed and not _brings_data(saved, record):
             ownership.refuse_as_another_run(plan.config, "other data under the same file names")
@@ -198,7 +205,10 @@ class PhaseBuilder:
             samples += before.samples
             with blaming(f"phases.{phase.number - 1}"):
                 earlier, opened = opened, self._open_later(before.config, phase.config, opened)
-                data = self._session.world.together(partial(_follows, earlier, opened, data, samples))
+                planned = opened._replace(data=self._planned(opened.data, plan, phase))
+                data = self._session.world.together(partial(_follows, earlier, planned, data, samples))
+            for notice in data.repeats if data else ():
+                self._session.console.warn(f"from step {phase.start + 1:,} on, {notice}")
 
     def _open_later(self, was: Config, now: Config, earlier: Opened) -> Opened:
         session, is_same = (

@@ -195,7 +195,7 @@ def test_a_checkpoint_of_the_first_release_keeps_its_order_and_its_positions(a, 
     first = opened(train, valid=0.1)
     saved = as_first_release(first, train, seq_len=4, valid=0.1)
     same = upgraded(opened(train, valid=0.1), saved, 100)
-    assert (same.changed, same.notices, same.identity) == (False, [], first.identity)
+    assert (same.changed, same.notices, same.identity) == (False, [], first.planned_for(None).identity)
     without = upgraded(opened(b, valid=0.1), saved, 100)
     back = after(without, 100, a, valid=0.1)
     assert sorted(n for n in read(first, 0, 100) + read(back, 100, 204) if n < 1000) == list(range(716))

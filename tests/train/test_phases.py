@@ -47,6 +47,9 @@ def phases_of(changes):
 
 
 def by_hand(folder, settings, changes):
+    """Only a new length is also a phase, since the order of samples must be laid out for it."""
+    lengths = {step: keys["data.seq_len"] for step, keys in changes.items() if "data.seq_len" in keys}
+    settings = settings | phases_of({step: {"data.seq_len": length} for step, length in lengths.items()})
     for step, keys in changes.items():
         train(folder, settings, {"train.stop_after": step})
         settings = settings | keys

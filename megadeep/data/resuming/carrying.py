@@ -9,8 +9,7 @@ from typing import NamedTuple
 from megadeep import rng
 from megadeep.data.content import Content
 from megadeep.data.resuming.matching import Match, files_of, find_matches
-from megadeep.data.sampling.deck import Deck
-from megadeep.data.sampling.schedule import DataSchedule, ShardPosition, new_position
+from megadeep.data.sampling.schedule import AnyDeck, DataSchedule, ShardPosition, new_position
 from megadeep.data.tasks.span import Task
 from megadeep.errors import UserError
 
@@ -41,6 +40,8 @@ class Carried:
     absent: list[ShardPosition] = field(default_factory=list)
     repeated: list[int] = field(default_factory=list)
     """For each shard, the slots that this epoch has read and will read again."""
+    passed_over: list[int] = field(default_factory=list)
+    """For each shard, the unread slots that this epoch loses to samples of a new length."""
     new: list[str] = field(default_factory=list)
     grown: list[str] = field(default_factory=list)
     less_validation: list[str] = field(default_factory=list)
@@ -67,9 +68,10 @@ def carry(old: Sequence[ShardPosition], fresh: DataSchedule, tasks: Sequence[Tas
         if moved.cut != shard.cut:
             carried.less_validation.append(task.corpus.name)
         key = rng.key(fresh.seed, "unread", number)
-        moved, repeated = _with_decks(moved, stretches[number], task, key, reseed)
+        moved, repeated, passed_over = _with_decks(moved, stretches[number], task, key, reseed)
         carried.shards.append(moved)
         carried.repeated.append(repeated)
+        carried.passed_over.append(passed_over)
 
         if _hides_trained_files(shard, by_shard[number], old, trained_in):
             if shard.valid_share:
@@ -190,13 +192,14 @@ def _with_cut(shard: ShardPosition, stretches: Sequence[Stretch], task: Task) ->
 
 def _with_decks(
     shard: ShardPosition, stretches: Sequence[Stretch], task: Task, key: int, reseed: bool
-) -> tuple[ShardPosition, int]:
+) -> tuple[ShardPosition, int, int]:
     """Gives a shard the shuffles that its old stretches had begun.
 
-    Also returns how many slots will repeat, because their samples cannot be cut to the new length.
+    Also returns how many slots will repeat, because their samples cannot be cut to the new length, and how
+    many unread ones the new length passes over.
     """
-    decks: list[Deck] = []
-    read = repeated = epoch = 0
+    decks: list[AnyDeck] = []
+    read = repeated = passed_over = epoch = 0
     for stretch in (stretch for stretch in stretches if not stretch.edited):
         old, stop = stretch.old, stretch.slot + stretch.slots
         epoch = max(epoch, old.epoch)
@@ -208,15 +211,16 @@ def _with_decks(
         for deck in filter(
             None, (deck.within(stretch.slot, stop, start - stretch.slot) for deck in old.decks)
         ):
-            if slots != stretch.slots or (deck.unread and deck.length % task.length):
+            if slots != stretch.slots or not deck.can_be_cut_to(task.length):
                 taken = deck.window[1] - deck.window[0] - deck.unread * deck.length
                 repeated += math.ceil(taken * min(1, slots / stretch.slots))  # An estimate if fewer fit.
-            elif deck.unread and (reseed or deck.length != task.length):
-                decks.append(deck.reshuffled(rng.key(key, *deck.rounds[-1]), task.length))
+            elif reseed or deck.length != task.length:
+                decks.append(deck.reshuffled(key, task.length))
+                passed_over += max(0, deck.unread * deck.length - decks[-1].unread * task.length)
             else:
                 decks.append(deck)
     # Under the old key, rows of nearly the old length would come in nearly the old order.
-    return replace(shard, epoch=epoch + bool(repeated), decks=tuple(decks), read=read), repeated
+    return replace(shard, epoch=epoch + bool(repeated), decks=tuple(decks), read=read), repeated, passed_over
 
 
 def _left_over(old: Sequence[ShardPosition], matches: Sequence[Match]) -> Iterable[ShardPosition]:

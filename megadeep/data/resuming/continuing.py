@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from megadeep.data.resuming.carrying import Carried, carry, refuse_trained
 from megadeep.data.sampling.order import Ranges, TrainOrder
@@ -13,6 +14,13 @@ from megadeep.errors import UserError
 _NAMES_SHOWN = 3
 
 
+class Continued(NamedTuple):
+    schedule: DataSchedule
+    notices: Sequence[str] = ()
+    repeats: Sequence[str] = ()
+    """The notices about text that a new data.seq_len repeats. They are not among the others."""
+
+
 def continued_schedule(
     saved: DataSchedule,
     position: int,
@@ -20,7 +28,7 @@ def continued_schedule(
     fresh: DataSchedule,
     tasks: Sequence[Task],
     separate: Sequence[Task],
-) -> tuple[DataSchedule, list[str]]:
+) -> Continued:
     """Returns the schedule that continues `saved` from sample `position`, and notices for the log.
 
     `fresh` is the schedule that a new run on `tasks` would have. `separate` are the new validation shards.
@@ -35,14 +43,20 @@ def continued_schedule(
             "text that the run has trained on. Set data.valid to the path of separate data, or to 0"
         )
     schedule = replace(fresh, start=position, shards=tuple(carried.shards), absent=tuple(carried.absent))
-    if not schedule.deals_like(saved):
-        return schedule, list(_notices(carried, schedule, tasks))
+    has_new_phase = (schedule.lanes_for or 0) > (saved.lanes_for or 0)
+    if has_new_phase or not schedule.deals_like(saved):
+        repeats = [
+            f"the new data.seq_len cuts {names} anew, so its epoch starts again: "
+            f"{share} of that data has been read already, and will repeat"
+            for names, share in _by_pool(carried.repeated, schedule, tasks)
+        ]
+        return Continued(schedule, list(_notices(carried, schedule, tasks)), repeats)
     # The same order goes on, as if the run had never stopped. Only what describes the files is renewed.
     renewed = (
         replace(now, epoch=was.epoch, decks=was.decks, read=was.read, trained=was.trained)
         for was, now in zip(saved.shards, carried.shards, strict=True)
     )
-    return replace(saved, shards=tuple(renewed)), []
+    return Continued(replace(saved, shards=tuple(renewed)))
 
 
 def _notices(carried: Carried, schedule: DataSchedule, tasks: Sequence[Task]) -> Iterator[str]:
@@ -61,14 +75,18 @@ def _notices(carried: Carried, schedule: DataSchedule, tasks: Sequence[Task]) ->
             "less than data.valid is set aside, because the rest of that share has been trained on: "
             + _some(carried.less_validation)
         )
+    for names, share in _by_pool(carried.passed_over, schedule, tasks):
+        yield f"the new data.seq_len leaves {share} of {names} unread until its next epoch"
+
+
+def _by_pool(
+    slots: Sequence[int], schedule: DataSchedule, tasks: Sequence[Task]
+) -> Iterator[tuple[str, str]]:
+    """Sums a count of slots for each shard by pool. Yields the names and the share of each that has any."""
     for start, stop in pairwise(accumulate((pool.shards for pool in schedule.pools), initial=0)):
-        if repeated := sum(carried.repeated[start:stop]):
-            share = repeated / sum(shard.cut for shard in schedule.shards[start:stop])
-            names = _some([task.corpus.name for task in tasks[start:stop]])
-            yield (
-                f"the new data.seq_len cuts {names} anew, so its epoch starts again: "
-                f"{_percent(share)} of that data has been read already, and will repeat"
-            )
+        if count := sum(slots[start:stop]):
+            share = count / sum(shard.cut for shard in schedule.shards[start:stop])
+            yield _some([task.corpus.name for task in tasks[start:stop]]), _percent(share)
 
 
 def _percent(share: float) -> str:

@@ -9,7 +9,8 @@ from itertools import accumulate, pairwise
 from megadeep import rng
 from megadeep.data.sampling.blend import Blend
 from megadeep.data.sampling.deck import Deck
-from megadeep.data.sampling.schedule import DataSchedule, ShardPosition
+from megadeep.data.sampling.lanes import LaneDeck, lane_length
+from megadeep.data.sampling.schedule import AnyDeck, DataSchedule, ShardPosition
 
 Ranges = Sequence[Sequence[int]]
 """Ranges of sample numbers that do not overlap, each a start and a stop."""
@@ -124,11 +125,11 @@ class _Pool:
             for shard, count in zip(self._shards, self.by_size.counts(last + 1), strict=True)
         ]
 
-    def _dealt(self, drawn: int) -> list[tuple[int, Deck, int]]:
+    def _dealt(self, drawn: int) -> list[tuple[int, AnyDeck, int]]:
         counts = self._by_unread.counts(drawn)
         return [(shard, deck, count) for (shard, deck), count in zip(self._decks, counts, strict=True)]
 
-    def _present_epoch(self, shard: int) -> Iterator[Deck]:
+    def _present_epoch(self, shard: int) -> Iterator[AnyDeck]:
         """The decks that are begun, and a new one for each stretch between them."""
         schedule, position = self._schedule, self._schedule.shards[shard]
         yield from position.decks
@@ -136,12 +137,18 @@ class _Pool:
         for stop, resume in [*sorted(deck.window for deck in position.decks), (end, end)]:
             if (rows := (stop - start) // schedule.length) > 0:
                 key = rng.key(schedule.seed, "data", shard, position.epoch, *([start] if start else []))
-                yield Deck.new(start, rows, schedule.length, key)
+                yield self._new_deck(start, rows, key)
             start = resume
 
-    def _later_epoch(self, shard: int, later: int) -> Deck:
+    def _later_epoch(self, shard: int, later: int) -> AnyDeck:
         key = rng.key(self._schedule.seed, "data", shard, self._schedule.shards[shard].epoch + later)
-        return Deck.new(0, self._sizes[shard], self._schedule.length, key)
+        return self._new_deck(0, self._sizes[shard], key)
+
+    def _new_deck(self, start: int, rows: int, key: int) -> AnyDeck:
+        length, longest = self._schedule.length, self._schedule.lanes_for
+        if not longest:
+            return Deck.new(start, rows, length, key)
+        return LaneDeck.new(start, rows, length, key, lane_length(self._size * length, longest))
 
 
 class ValidationOrder:

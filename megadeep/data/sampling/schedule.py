@@ -10,8 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 from megadeep.data.content import Content
 from megadeep.data.sampling.blend import Blend
 from megadeep.data.sampling.deck import Deck
+from megadeep.data.sampling.lanes import LaneDeck
 from megadeep.data.tasks.span import Task
 from megadeep.errors import UserError
+
+AnyDeck = Deck | LaneDeck
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class ShardPosition:
     origins: tuple[str, ...] = ()
     epoch: int = 0
     """The number that keys the present epoch's shuffle."""
-    decks: tuple[Deck, ...] = ()
+    decks: tuple[AnyDeck, ...] = ()
     """The decks that this epoch has begun to read. The slots outside their windows are unread."""
     read: int = 0
     """How many slots have been read, over all epochs."""
@@ -53,6 +56,11 @@ class DataSchedule:
     shards: tuple[ShardPosition, ...]
     absent: tuple[ShardPosition, ...] = ()
     """The shards that were trained on and then taken out of the data."""
+    lanes_for: int | None = None
+    """New decks have lanes for samples of up to this length, or no lanes if it is 0.
+
+    It is None, and is not stored, in a run that must never get lanes.
+    """
 
     def deals_like(self, other: "DataSchedule") -> bool:
         def settings(schedule: DataSchedule) -> tuple[object, ...]:
@@ -60,6 +68,14 @@ class DataSchedule:
             return schedule.seed, schedule.length, schedule.overlap, schedule.pools, cuts
 
         return settings(self) == settings(other)
+
+    def planned_for(self, later_lengths: Sequence[int] | None) -> "DataSchedule":
+        """Returns this schedule with lanes, if a plain shuffle could not be cut to each length in turn."""
+        if later_lengths is None:
+            return replace(self, lanes_for=None)
+        lengths = [self.length, *later_lengths]
+        needs_lanes = any(length % following for length, following in pairwise(lengths))
+        return replace(self, lanes_for=max(lengths) if needs_lanes else 0)
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = _JSON.dump_python(self, mode="json", exclude_defaults=True)
