@@ -72,12 +72,12 @@ FEATURES = [
         {"model.experts": {"count": 4, "active": 2, "shared": 1, "every": 2}},
         {"model.experts": {"count": 6, "active": 1, "scores": "sigmoid", "balance": "sequence"}},
     ),
-    maybe({"model.window": 2, "model.full_attention_every": 3}, {"model.window": 7}),
     maybe(
         phase(3, {"train.global_batch": 16}),
         phase(3, {"train.freeze": ["*.layers.2.*"]}),
         phase(2, {"model.dropout": 0.0, "optimizer.lr": 1e-3}),
     ),
+    maybe({"model.window": 2, "model.full_attention_every": 3}, {"model.window": 7}),
 ]
 
 
@@ -145,7 +145,7 @@ def record_only_the_first_phase(trainer):
     trainer.record = lambda loop: None
 
 
-SEEDS = range(40)
+SEEDS = range(10, 50)
 
 
 @pytest.mark.slow

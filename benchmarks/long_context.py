@@ -1,0 +1,136 @@
+"""What context ranks, windows and chunked logits do to a step's time and memory, on a CPU.
+
+    python -m benchmarks.long_context [context] [windows] [logits]
+
+Each rank has one thread. Activation memory is a run's peak, less that of the same run on 64 tokens.
+`logits` takes several minutes.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import megadeep
+from benchmarks.runs import MEGADEEP, Settings, logged, print_table, train, words
+from benchmarks.turns import Contender, take_turns
+from megadeep.ops.backends.cpu import attention
+from megadeep.text import byte_size
+
+MODEL: Settings = {"model.layers": 6, "model.hidden": 256, "run.device": "cpu", "monitor.layers_every": 0}
+MODEL |= {"data.train": "builtin:python-docs", "data.valid": 0, "train.global_batch": 1, "train.steps": 1000}
+BRIEF = {"train.steps": 2, "optimizer.warmup_steps": 0}
+
+
+class AttentionClock(megadeep.Callback):
+    """Writes the time that this rank spends in the attention kernel, a line for each step."""
+
+    def on_start(self, trainer: Any) -> None:
+        self.seconds, launch = 0.0, attention._launch
+
+        def timed(*arguments: Any) -> None:
+            self.seconds -= time.thread_time()  # This clock stands still while the job is suspended.
+            launch(*arguments)
+            self.seconds += time.thread_time()
+
+        attention._launch = timed  # type: ignore[assignment]
+
+    def on_step(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        with open(Path(trainer.config.run.dir, f"attention-{trainer.rank}.jsonl"), "a") as file:
+            print(json.dumps({"seconds": self.seconds}), file=file)
+        self.seconds = 0.0
+
+
+def contender(folder: Path, settings: Settings) -> Contender:
+    command = [*MEGADEEP, "train", "recommended", *words(MODEL | settings | {"run.dir": folder})]
+    return Contender(
+        folder.name, folder, [(command, {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path.cwd())})]
+    )
+
+
+def peak(folder: Path) -> int:
+    return int(logged(folder)[1]["peak_memory"])
+
+
+def resting_memory(folder: Path, settings: Settings) -> int:
+    train(folder, MODEL | settings | BRIEF | {"data.seq_len": 64}, "recommended", threads=1)
+    return peak(folder)
+
+
+def documents(path: Path) -> Path:
+    """Their lengths are log-uniform from 100 to 8,000 tokens."""
+    pick = random.Random(0)
+    texts = ("".join(pick.choices("abcdefgh ", k=round(100 * 80 ** pick.random()))) for _ in range(300))
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def context(root: Path) -> None:
+    """Two ranks cannot exchange one head, so they gather its keys."""
+    packed = {"data.train": documents(root / "documents.jsonl"), "model.attend_across_documents": False}
+    cases: dict[str, Settings] = {
+        "4 heads, exchanged": {"model.heads": 4},
+        "3 heads, keys gathered": {"model.heads": 3, "model.head_dim": 64},
+        "3 heads, keys gathered, packed documents": {"model.heads": 3, "model.head_dim": 64} | packed,
+    }
+    clocked = {"data.seq_len": 8192, "train.callbacks": ["benchmarks.long_context:AttentionClock"]}
+    rows = []
+    for number, (name, settings) in enumerate(cases.items()):
+        layouts = [settings | {"parallel.context": ranks} for ranks in (1, 2)]
+        one, two = runs = [
+            contender(root / f"{number}-{n}", each | clocked) for n, each in enumerate(layouts)
+        ]
+        take_turns(runs, rounds=3, steps=2)
+        memory = [
+            peak(run.folder) - resting_memory(run.folder / "resting", each)
+            for run, each in zip(runs, layouts, strict=True)
+        ]
+        clocks = ([line["seconds"] for line in logged(two.folder, f"attention-{rank}")] for rank in (0, 1))
+        steps = list(zip(*clocks, strict=False))
+        uneven = sum(map(max, steps)) / sum(map(min, steps)) - 1
+        speedup = sum(one.seconds) / sum(two.seconds)  # The turns cover the same steps.
+        figures = [f"{one.median:.2f}", f"{speedup:.2f}×", byte_size(memory[0])]
+        rows.append([name, *figures, f"{memory[1] / memory[0]:.0%}", f"{uneven:.1%}"])
+    header = ["one rank, s", "context 2 is faster by", "one rank's activations", "context 2's"]
+    print_table(["8,192 tokens", *header, "attention times differ by"], rows)
+
+
+def windows(root: Path) -> None:
+    rows, lengths = [], (4096, 8192, 16384, 32768)
+    for kernels in ("native", "torch"):
+        settings = {"model.layers": 2, "model.window": 512, "run.kernels": kernels}
+        runs = [contender(root / f"{kernels}-{n}", settings | {"data.seq_len": n}) for n in lengths]
+        take_turns(runs, rounds=2, steps=2)
+        resting = resting_memory(root / kernels, settings)
+        rows.append(
+            [f"{kernels}: µs", *(f"{1e6 * r.median / n:.0f}" for r, n in zip(runs, lengths, strict=True))]
+        )
+        sizes = ((peak(run.folder) - resting) // length for run, length in zip(runs, lengths, strict=True))
+        rows.append([f"{kernels}: activations", *map(byte_size, sizes)])
+    print_table(["window 512, for each token", *(f"{length:,} tokens" for length in lengths)], rows)
+
+
+def logits(root: Path) -> None:
+    tokens, ids = 131_072, 128_256
+    settings = {"model.layers": 1, "model.hidden": 16, "model.window": 64, "model.vocab_size": ids}
+    train(root, MODEL | settings | BRIEF | {"data.seq_len": tokens, "train.steps": 1}, "recommended")
+    row = [f"{tokens:,} × {ids:,}", byte_size(4 * tokens * ids), byte_size(logged(root)[0]["peak_memory"])]
+    print_table(["tokens × ids", "whole logits, counted", "the run's peak memory"], [row])
+
+
+STUDIES = {study.__name__: study for study in (context, windows, logits)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
+    for name in parser.parse_args().studies or STUDIES:
+        with tempfile.TemporaryDirectory() as root:
+            STUDIES[name](Path(root))
+
+
+if __name__ == "__main__":
+    main()
