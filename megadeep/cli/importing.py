@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
         {
             "imported": f"{args.source} to {out}",
             "model": f"{model.residual} {model.arch}, {model.layers:,} layers × {model.hidden:,}"
-            f"{model.describe_streams()}{model.describe_experts()}, "
+            f"{model.describe_streams()}{model.describe_experts()}{model.describe_window()}, "
             f"{saved.parameters:,} parameters, data.seq_len={saved.spec.seq_len}",
             "tokenizer": f"{saved.vocabulary.size:,} ids{template}",
             "train it": f"megadeep train {shlex.quote(str(out / 'config.yaml'))} data.train=PATH",

@@ -60,6 +60,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
     from megadeep.config.model import ModelConfig
 
     model = summary["config"]["model"]
+    config = ModelConfig.model_validate(model)
     stacks = {
         name: f"{stack['layers']} layers, α {stack['alpha']:.6f}, β {stack['beta']:.6f}"
         for name, stack in summary["stacks"].items()
@@ -70,7 +71,8 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
         "step": f"{summary['step']:,} ({summary['samples']:,} sequences, {summary['tokens']:,} tokens)",
         "model": f"{model['residual']} {model['arch']}, hidden {model['hidden']}, {model['heads']} heads"
         + f", {model['streams']} streams" * (model["streams"] > 1)
-        + ModelConfig.model_validate(model).describe_experts(),
+        + config.describe_experts()
+        + config.describe_window(),
         **stacks,
         "parameters": f"{summary['parameters']:,} in {summary['tensors']:,} tensors"
         + f", {summary['active_parameters']:,} of them active for a token" * bool(model["experts"]),

@@ -29,14 +29,13 @@ from megadeep.rules import DEFAULT_EPS, RULES, Arch, BetaPlacement, Depth, Stack
 MAX_LAYERS = 1_000_000
 MAX_STREAMS = 64
 _RULES_WITH_STREAMS = ("deepnorm", "pre-ln")
+WINDOW_KEYS = ("window", "full_attention_every", "full_attention_first")
 # Settings that the same weights can go on under.
 FREE_KEYS = {
     "dropout",
     "embedding_gradient",
     "attend_across_documents",
-    "window",
-    "full_attention_every",
-    "full_attention_first",
+    *WINDOW_KEYS,
     "rope_base",
     "rope_scaling",
     "options",
@@ -332,6 +331,17 @@ class ModelConfig(Section):
             "scale": experts.gate_scale,
         }
         return {f"experts.{k}": v for k, v in (experts.model_dump(exclude=FREE_EXPERT_KEYS) | actual).items()}
+
+    @property
+    def windowed_layers(self) -> list[int]:
+        """The numbers of the decoder's layers that have a window."""
+        return [n for n in range(self.layers) if self.window_of("decoder", n)] if self.window else []
+
+    def describe_window(self) -> str:
+        """The words that follow the sizes in a model's description."""
+        if not (count := len(self.windowed_layers)):
+            return ""
+        return f", a window of {self.window:,}" + f" in {count:,} of the layers" * (count < self.layers)
 
     def describe_experts(self) -> str:
         """The words that follow the sizes in a model's description."""

@@ -146,7 +146,7 @@ def test_the_tokenizer_goes_in_and_out_whole(capsys, tmp_path, saved):
         ("llama", {"vocab_size": "270"}, 'vocab_size in config.json is "270", not a number'),
         ("llama", {"rope_scaling": "linear"}, 'rope_scaling: "linear" is not a JSON object'),
         ("llama", {"megadeep": {"seq_len": 1}}, "not valid at megadeep.model"),
-        ("mistral", {"sliding_window": 8}, "sliding_window=8"),
+        ("mistral", {"sliding_window": -8}, "sliding_window=-8"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=true"),
         ("opt", {"word_embed_proj_dim": 16}, "word_embed_proj_dim=16"),
     ],

@@ -172,7 +172,7 @@ def test_our_model_gives_its_logits_there_and_comes_back(capsys, tmp_path, runs,
         ("olmoe, fused", {"intermediate_size": 8}, "but its config gives [8, 32]"),
         ("qwen3_moe", {"mlp_only_layers": [3]}, "cannot express mlp_only_layers=[3]"),
         ("qwen3_moe", {"mlp_only_layers": []}, "lacks the tensor model.layers.1.mlp.gate.weight"),
-        ("mixtral", {"sliding_window": 8}, "sliding_window=8"),
+        ("mixtral", {"sliding_window": 0}, "sliding_window=0"),
     ],
 )
 def test_what_cannot_be_held_is_refused_by_name(capsys, tmp_path, asked, name, change, message):

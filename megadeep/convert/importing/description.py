@@ -44,9 +44,10 @@ class Description(BaseModel):
 
     def edited(self, theirs: dict[str, Any]) -> list[str]:
         """The keys of config.json that are no longer as the export wrote them."""
-        stock = None if theirs.get("model_type") == "megadeep" else stock_class(self.model, is_steered=False)
+        kind = theirs.get("model_type")
+        stock = None if kind == "megadeep" else stock_class(self.model, False, qkv_biases=kind == "qwen2")
         written = model_settings(self.spec, stock, torch.float32)
-        if theirs.get("model_type") == "mistral":  # An imported one is exported under its own name.
+        if kind == "mistral":  # An imported one is exported under its own name.
             written["model_type"] = "mistral"
         return [
             key

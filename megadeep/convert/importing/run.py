@@ -12,6 +12,7 @@ from megadeep.config.data import BYTE_TOKENIZER, PYTHON_DOCS, PYTHON_DOCS_PAIRS
 from megadeep.config.experts import FREE_EXPERT_KEYS
 from megadeep.config.layout import Layout
 from megadeep.config.loading import resolve_config
+from megadeep.config.model import WINDOW_KEYS
 from megadeep.config.whole import Config
 from megadeep.convert.importing import tokenizer as tokenizers
 from megadeep.convert.importing.description import Description, read_description
@@ -39,6 +40,7 @@ _SETTABLE_IN_MODEL = (
     *_OF_TRAINING,
     "rope_base",
     "rope_scaling",
+    *WINDOW_KEYS,
     *(f"experts.{key}" for key in FREE_EXPERT_KEYS),
 )
 _OF_A_MIXTURE = ("experts", "ffn_hidden", "ffn_ratio")
@@ -62,7 +64,7 @@ def import_model(
         model_type = str(theirs.get("model_type", "megadeep" if ours else None))
         found = _of_our_own(ours, theirs) if ours and model_type == "megadeep" else described(theirs)
         config = _config(found, out, overrides, ours)
-        _check_length(found, config, warn)
+        _check_length(found, config)
     require_trust(config.model.own_classes, trust_code, name)
     if "auto_map" in theirs and model_type != "megadeep":
         warn(f"{name} names code of its own, which is not run: it is read as a stock {model_type}")
@@ -98,7 +100,7 @@ def import_model(
         vocabulary=VocabularySpec(vocabulary.size, tokenizer.end_id, vocabulary.pad_id),
         tokenizer=tokenizer.to_json(),
         data={},
-        longest_context=min(found.positions, found.window or found.positions),
+        longest_context=found.positions,
         imported=carried_files(*files) if theirs or ours is None else ours.imported,
         constants=constants,
     )
@@ -136,7 +138,7 @@ def _config(
     tokenizer: str = BYTE_TOKENIZER,
 ) -> Config:
     model, is_rotary = found.model | {"vocab_size": found.vocab_size}, found.model.get("positions") == "rope"
-    usual = min(_LONGEST_BY_DEFAULT, found.window or found.positions) if is_rotary else found.positions
+    usual = _LONGEST_BY_DEFAULT if is_rotary else found.positions
     if model["heads"] and model.get("head_dim") == model["hidden"] / model["heads"]:
         model["head_dim"] = None
     settings = {
@@ -147,26 +149,19 @@ def _config(
             "tokenizer": tokenizer,
             "seq_len": min(found.positions, ours.seq_len if ours else usual),
         },
-        "train": {"steps": 1000, "global_batch": 8, "micro_batch": 1},
+        "train": {"steps": 1000, "global_batch": 8, "micro_batch": 1, "freeze": list(found.freeze)},
         # Other programs train with one learning rate for all tensors.
         "optimizer": {"lr": 1e-4, "warmup_steps": 10, "depth_scaling": "derived" if ours else "none"},
     }
     return resolve_config(settings, overrides)
 
 
-def _check_length(found: Described, config: Config, warn: Callable[[str], None]) -> None:
-    length, window = config.data.seq_len, found.window
+def _check_length(found: Described, config: Config) -> None:
+    length = config.data.seq_len
     if config.model.positions == "learned" and length > found.positions:
         raise UserError(
             f"data.seq_len={length} is beyond its {found.positions} positions; train.init_from extends them"
         )
-    if window and window < length:
-        raise UserError(
-            f"megadeep cannot express sliding_window={window}, but is the same up to that length: "
-            f"give data.seq_len={window}"
-        )
-    if window and window < found.positions:
-        warn(f"beyond data.seq_len={window} this model differs from the source, which has a sliding_window")
 
 
 def _state(shard: Shard, fetch: Fetch, found: Described, name: str) -> OptimizerShard:

@@ -27,9 +27,9 @@ class Described(NamedTuple):
     model: Settings
     vocab_size: int
     positions: int  # that it was made for
-    window: int | None = None  # of sliding attention, which is full attention up to that length
     absent_biases: tuple[str, ...] = ()  # the projections that have none, though others do
     notices: tuple[str, ...] = ()  # of what trains otherwise here
+    freeze: tuple[str, ...] = ()  # for `train.freeze`
 
 
 class _Config:
@@ -133,7 +133,7 @@ def _bart(config: _Config) -> Described:
 def _llama(config: _Config) -> Described:
     kind, model = config.get("model_type"), _modern(config, 1e-6, 1e4)
     model |= {"residual": "pre-ln", "qk_norm": kind == "qwen3"}
-    biased = {"qkv": kind == "qwen2" or (kind != "mistral" and config.get("attention_bias", False))}
+    biased = {"qkv": kind == "qwen2" or (kind in ("llama", "qwen3") and config.get("attention_bias", False))}
     biased |= {
         "out": kind != "qwen2" and biased["qkv"],
         "ffn": kind == "llama" and config.get("mlp_bias", False),
@@ -143,21 +143,53 @@ def _llama(config: _Config) -> Described:
     model["bias"] = any(biased.values())
     if kind == "qwen3":
         model["head_dim"] = config.get("head_dim", 128)
-    window = None
-    layer_types = config.get("layer_types")  # In Qwen, the first layers have no window.
-    slides = (
-        "sliding_attention" in layer_types
-        if isinstance(layer_types, list)
-        else model["layers"] > config.get("max_window_layers", 28)
-    )
-    if kind == "mistral" or (config.get("use_sliding_window") and slides):
-        window = (
-            config["sliding_window"]
-            if config.get("sliding_window")
-            else config.values.get("sliding_window", 4096)
-        )
-    return _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)._replace(
-        window=window, absent_biases=absent
+    model |= _windows(config)
+    found = _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)
+    if kind == "qwen2" and "window" in model:  # No stock class has both a window and all biases.
+        notice = "train.freeze keeps the biases that Qwen2 lacks at zero, so that it can be exported as Qwen2"
+        found = found._replace(freeze=tuple(f"*.{role}.bias" for role in absent), notices=(notice,))
+    return found._replace(absent_biases=absent)
+
+
+def _windows(config: _Config) -> Settings:
+    """The window and the layers that have it, as each class of `transformers` reads its config."""
+    kind = config.get("model_type")
+    if kind in ("llama", "olmoe"):
+        return {}
+    usual = {"sliding_window": None if kind in ("mixtral", "minimax") else 4096}
+    config.values = usual | config.values
+    is_on = config.get("use_sliding_window") or kind not in ("qwen2", "qwen3", "qwen3_moe")
+    window = config.count("sliding_window") if is_on and config.get("sliding_window") is not None else None
+    # `transformers` loads a Mistral that has `layer_types` as a Ministral.
+    if kind in ("mistral", "ministral", "qwen2", "qwen3") and config.get("layer_types") is not None:
+        return _layer_types(config, window)
+    first = 0
+    if window and kind in ("qwen2", "qwen3"):
+        first = 28 if config.get("max_window_layers") is None else config.count("max_window_layers", 0)
+    if not window or first >= config["num_hidden_layers"]:
+        return {}
+    return {"window": window, "full_attention_first": first}
+
+
+def _layer_types(config: _Config, window: int | None) -> Settings:
+    """They can be any pattern. Ours has full attention in the first layers, and then with a period."""
+    types, layers = config.get("layer_types"), config.count("num_hidden_layers")
+    known = "full_attention", "sliding_attention"
+    if not isinstance(types, list) or len(types) != layers or any(each not in known for each in types):
+        raise config.refusal("layer_types", f"; it takes {' or '.join(known)} for each of {layers} layers")
+    if "sliding_attention" not in types:
+        return {}
+    if window is None:
+        raise UserError("layer_types in config.json has sliding_attention, but no sliding_window is in use")
+    first = types.index("sliding_attention")
+    found = {"window": window, "full_attention_first": first}
+    if not (full := [number for number in range(first, layers) if types[number] == "full_attention"]):
+        return found
+    for every in range(2, full[0] + 2):
+        if full == list(range(first + (-first - 1) % every, layers, every)):
+            return found | {"full_attention_every": every}
+    raise config.refusal(
+        "layer_types", "; it has full attention in any first layers, and then in every n-th layer"
     )
 
 
@@ -165,10 +197,10 @@ def _minimax(config: _Config) -> Described:
     model, alpha = _modern(config, 1e-5, 1e6), config.get("mlp_alpha_factor", 1)
     config.values = {"layer_types": ["linear_attention"]} | config.values  # its default
     config.require(layer_types=["full_attention"] * model["layers"])
-    config.require(full_attn_beta_factor=1, mlp_beta_factor=1, sliding_window=None)
+    config.require(full_attn_beta_factor=1, mlp_beta_factor=1)
     if config.get("full_attn_alpha_factor", 1) != alpha:
         raise config.refusal("full_attn_alpha_factor", " beside another mlp_alpha_factor")
-    model |= {"residual": "deepnorm", "alpha": alpha, "bias": False, "embed_norm": True}
+    model |= {"residual": "deepnorm", "alpha": alpha, "bias": False, "embed_norm": True} | _windows(config)
     found = _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)
     return found if config[_count_key(config)] == 1 else _with_experts(config, found)
 
@@ -178,18 +210,12 @@ def _mixture(config: _Config) -> Described:
     kind = config.get("model_type")
     model = _modern(config, 1e-6 if kind == "qwen3_moe" else 1e-5, 1e6 if kind == "mixtral" else 1e4)
     model |= {"residual": "pre-ln", "qk_norm": {"qwen3_moe": True, "olmoe": "all-heads"}.get(kind, False)}
-    model["bias"], window = kind != "mixtral" and config.get("attention_bias", False), None
+    model["bias"] = kind != "mixtral" and config.get("attention_bias", False)
+    model |= _windows(config)
     if kind == "olmoe":
         config.require(clip_qkv=None)
-    elif kind == "mixtral" or config.get("use_sliding_window"):
-        usual = None if kind == "mixtral" else 4096
-        window = (
-            config["sliding_window"]
-            if config.get("sliding_window")
-            else config.values.get("sliding_window", usual)
-        )
     found = _with_vocabulary(config, model, config["max_position_embeddings"], tied=False)
-    return _with_experts(config, found._replace(window=window, absent_biases=("up", "gate", "down")))
+    return _with_experts(config, found._replace(absent_biases=("up", "gate", "down")))
 
 
 def _with_experts(config: _Config, found: Described) -> Described:
@@ -275,7 +301,7 @@ def _with_vocabulary(config: _Config, model: Settings, positions: int, tied: boo
 _READERS: dict[str, Callable[[_Config], Described]] = {
     "gpt2": _gpt2,
     "opt": _opt,
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _llama),
+    **dict.fromkeys(("llama", "mistral", "ministral", "qwen2", "qwen3"), _llama),
     **dict.fromkeys(("mixtral", "qwen3_moe", "olmoe"), _mixture),
     "minimax": _minimax,
     "bert": _bert,

@@ -25,25 +25,30 @@ def carried_files(config: Json, generation_config: Json, tokenizer_config: Json)
     If there is no generation_config.json, `transformers` generates with the token ids in config.json.
     """
     generation = generation_config or {key: config[key] for key in _TOKEN_IDS if key in config}
-    kept = _kept(config)
-    if config.get("model_type") == "mistral":
-        kept["sliding_window"] = config.get("sliding_window", 4096)
     return Imported(
-        config=kept, generation_config=_kept(generation), tokenizer_config=_kept(tokenizer_config)
+        config=_kept(config), generation_config=_kept(generation), tokenizer_config=_kept(tokenizer_config)
     )
 
 
 def carried_config(ours: Json, imported: Imported, spec: ModelSpec) -> Json:
-    theirs, window = imported.config, imported.config.get("sliding_window")
-    is_mistral = (theirs.get("model_type"), ours["model_type"]) == ("mistral", "llama")
-    if is_mistral and spec.context <= (
-        window or spec.context
-    ):  # It is still a Mistral if its context is no longer than its sliding window.
+    theirs = imported.config
+    was, now = (
+        "mistral" if each.get("model_type") == "ministral" else each.get("model_type")
+        for each in (theirs, ours)
+    )
+    # A run has this key only if it was imported without its window, and with a context no longer than that.
+    window = theirs.get("sliding_window")
+    if (
+        (was, now) == ("mistral", "llama")
+        and not spec.config.bias
+        and spec.context <= (window or spec.context)
+    ):
         ours = {key: value for key, value in ours.items() if not key.endswith("_bias")}
         longest = max(spec.context, theirs.get("max_position_embeddings", 0))
         ours |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
-        ours |= {"max_position_embeddings": longest}
-    same_class = theirs if theirs.get("model_type") == ours["model_type"] else {}
+        ours |= {"max_position_embeddings": longest, "sliding_window": window}
+        now = "mistral"
+    same_class = theirs if was == now else {}
     return same_class | ours | {key: theirs[key] for key in _TOKEN_IDS if key in theirs}
 
 

@@ -22,6 +22,7 @@ from megadeep.parallel.shard import Shard
 
 BUILT_IN_EPS = 1e-5
 _GELU_IS_LINEAR_FROM = 6
+_WITHOUT_EMBED_NORM = ("llama", "mistral", "ministral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "olmoe")
 
 
 class Recipe(NamedTuple):
@@ -35,7 +36,11 @@ def exported_eps(config: ModelConfig) -> float:
 
 def folds_embed_norm(config: ModelConfig, model_type: str) -> bool:
     """Whether the embeddings are exported normalised, which unties them from the head."""
-    return config.has_embed_norm and model_type in ("llama", "qwen3", "mixtral", "qwen3_moe", "olmoe")
+    return config.has_embed_norm and model_type in _WITHOUT_EMBED_NORM
+
+
+def is_lacking_in_qwen2(tensor: TensorSpec) -> bool:
+    return tensor.kind == "bias" and tensor.role not in ("q", "k", "v")
 
 
 def gate_factor(config: ModelConfig, model_type: str, tensor: TensorSpec) -> float:
@@ -53,6 +58,7 @@ def renamed(checkpoint: Checkpoint, model_type: str) -> dict[str, Recipe]:
         tensor: _scaled(checkpoint, tensor, gate_factor(config, model_type, tensor))
         for tensor in spec.tensors()
         if tensor.role != "balance" or model_type == "megadeep"  # For a stock class it is zero.
+        if not (model_type == "qwen2" and is_lacking_in_qwen2(tensor))
     }
     if folds_embed_norm(config, model_type):  # With rotary positions, its result depends on the token alone.
         table, gain = ours[spec.token_table], ours.pop(spec.entry_tensors(config.stacks[0])[0])

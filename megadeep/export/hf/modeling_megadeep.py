@@ -7,7 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
-from transformers.masking_utils import create_bidirectional_mask, create_causal_mask
+from transformers.masking_utils import (
+    create_bidirectional_mask,
+    create_causal_mask,
+    create_sliding_window_causal_mask,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import (
     BaseModelOutput,
@@ -30,6 +34,7 @@ class MegadeepConfig(PreTrainedConfig):
     streams: so many residual streams lie side by side. F reads a weighted sum of them, and writes to each.
 
     experts: None, or the settings of the feed-forwards that are mixtures of experts.
+    windowed_layers: the decoder's layers that see only `sliding_window` tokens, the query's own included.
     """
 
     model_type = "megadeep"
@@ -256,16 +261,22 @@ class Stack(nn.Module):
             rotation = config.rotary_scale * angles.cos(), config.rotary_scale * angles.sin()
         else:
             x = x + self.positions(places)
-        if self.is_decoder:
+        windowed = set(config.windowed_layers if self.is_decoder else ())
+        mask = window_mask = None
+        if windowed:
+            window_mask = create_sliding_window_causal_mask(config, embedded, padding, own_cache, places)
+        if self.is_decoder and len(windowed) < len(self.layers):
             mask = create_causal_mask(config, embedded, padding, own_cache, places)
-        else:
+        elif not self.is_decoder:
             mask = create_bidirectional_mask(config, embedded, padding)
         cross = (
             None if encoded is None else create_bidirectional_mask(config, embedded, encoded_padding, encoded)
         )
         x = self.embed_norm(x)
-        for layer in self.layers:
-            x = layer(x, Context(mask, rotation, cache, encoded, cross))
+        for number, layer in enumerate(self.layers):
+            x = layer(
+                x, Context(window_mask if number in windowed else mask, rotation, cache, encoded, cross)
+            )
         if self.feeds_decoder:
             x = x.unflatten(-1, (config.streams, -1)).mean(dim=-2)
         return self.final_norm(x)
@@ -322,7 +333,9 @@ class MegadeepForCausalLM(MegadeepModel, GenerationMixin):
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         cache = kwargs.get("past_key_values", cache)
-        cache = DynamicCache() if cache is None and self.starts_a_cache(use_cache) else cache
+        cache = (
+            DynamicCache(config=self.config) if cache is None and self.starts_a_cache(use_cache) else cache
+        )
         embedded = self.embed["tokens"](input_ids) if inputs_embeds is None else inputs_embeds
         x = self.decoder(embedded, attention_mask, position_ids, cache)
         following = None if labels is None else F.pad(labels[:, 1:], (0, 1), value=-100)

@@ -80,7 +80,36 @@ def _modern(spec: ModelSpec, model_type: str) -> dict[str, Any]:
         alpha = spec.constants_of(config.stacks[0]).alpha
         settings |= dict.fromkeys(("full_attn_alpha_factor", "mlp_alpha_factor"), alpha)
         settings["layer_types"] = ["full_attention"] * config.layers
+    settings |= _stock_window(config, model_type)
     return _sizes(config) | settings | (_stock_experts(config, model_type) if model_type in MIXTURES else {})
+
+
+def _stock_window(config: ModelConfig, model_type: str) -> dict[str, Any]:
+    if not config.windowed_layers:
+        return {}
+    settings: dict[str, Any] = {"sliding_window": config.window}
+    if model_type in ("qwen2", "qwen3", "qwen3_moe"):
+        settings |= {"use_sliding_window": True, "max_window_layers": config.full_attention_first}
+    if model_type in ("qwen2", "qwen3", "ministral"):
+        settings["layer_types"] = _layer_types(config)
+    return settings
+
+
+def _layer_types(config: ModelConfig) -> list[str]:
+    windows = (config.window_of("decoder", layer) for layer in range(config.layers))
+    return ["sliding_attention" if window else "full_attention" for window in windows]
+
+
+def _custom_window(config: ModelConfig) -> dict[str, Any]:
+    """`layer_types` only tells the cache of `transformers` which layers may forget their earlier tokens.
+
+    That cache fails at a window of 1, and in an encoder-decoder it would also forget the source.
+    """
+    if not (layers := config.windowed_layers):
+        return {"windowed_layers": []}
+    forgets = config.window != 1 and not config.encoder_layers
+    types = _layer_types(config) if forgets else ["full_attention"] * config.layers
+    return {"windowed_layers": layers, "sliding_window": config.window, "layer_types": types}
 
 
 def _stock_experts(config: ModelConfig, model_type: str) -> dict[str, Any]:
@@ -140,6 +169,7 @@ def _custom(spec: ModelSpec) -> dict[str, Any]:
         **{name: getattr(spec.rule, name) for name in ("stream_norm", "input_norm", "gentle_first_layer")},
         **config.model_dump(include={"activation", "norm", "bias", "qk_norm", "streams"}),
         "experts": _custom_experts(config),
+        **_custom_window(config),
         "norm_eps": config.eps,
         "embed_norm": config.has_embed_norm,
         "frequencies": frequencies.tolist() if config.positions == "rope" else None,

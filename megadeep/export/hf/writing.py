@@ -8,14 +8,14 @@ import torch
 
 from megadeep.checkpoint.files import write_durably
 from megadeep.checkpoint.host_memory import available_bytes
+from megadeep.checkpoint.manifest import Manifest
 from megadeep.checkpoint.reader import Checkpoint
-from megadeep.config.model import ModelConfig
 from megadeep.errors import RunError, UserError
 from megadeep.export.folder import new_folder
 from megadeep.export.hf.carrying import carried_config, carried_generation
 from megadeep.export.hf.check import logit_error
 from megadeep.export.hf.expert_check import unlike_part
-from megadeep.export.hf.folding import folded, folds_embed_norm, renamed
+from megadeep.export.hf.folding import folded, folds_embed_norm, is_lacking_in_qwen2, renamed
 from megadeep.export.hf.settings import CODE, generation_settings, model_settings
 from megadeep.export.hf.tokenizer import tokenizer_files
 from megadeep.export.tensors import MAX_FILE_BYTES, description, write_json, write_tensors
@@ -45,9 +45,9 @@ def export_hf(
             "use --format safetensors, or megadeep.load in Python"
         )
     checkpoint.check_sizes()
-    is_steered = _is_steered(checkpoint)
-    if (stock := stock_class(spec.config, is_steered)) is None and not custom_code:
-        raise _refusal(spec.config, is_steered)
+    is_steered, qkv_biases = _is_steered(checkpoint), _has_qkv_biases(checkpoint)
+    if (stock := stock_class(spec.config, is_steered, qkv_biases)) is None and not custom_code:
+        raise _refusal(checkpoint.manifest, is_steered, qkv_biases)
     if custom_code and stock and folds_embed_norm(spec.config, stock.model_type):
         stock = None
     files = _json_files(checkpoint, stock, dtype, warn)
@@ -82,11 +82,31 @@ def _is_steered(checkpoint: Checkpoint) -> bool:
     return any(checkpoint.whole_tensor(each.name).any() for each in biases)
 
 
-def _refusal(config: ModelConfig, is_steered: bool) -> UserError:
-    message = (
-        f"no stock Hugging Face class fits: the nearest, {nearest_class(config, is_steered).name}, lacks "
-        f"{' and '.join(hf_obstacles(config, is_steered))}. --custom-code exports it with a modelling file"
+def _is_windowed_qwen2(saved: Manifest) -> bool:
+    """Only an import can become a Qwen2, as `transformers` gives that class Qwen's tokenizer."""
+    was_one = saved.imported is not None and saved.imported.config.get("model_type") == "qwen2"
+    return was_one and saved.spec.config.bias and bool(saved.spec.config.windowed_layers)
+
+
+def _has_qkv_biases(checkpoint: Checkpoint) -> bool:
+    others = filter(is_lacking_in_qwen2, checkpoint.manifest.spec.tensors())
+    return _is_windowed_qwen2(checkpoint.manifest) and not any(
+        checkpoint.whole_tensor(each.name).any() for each in others
     )
+
+
+def _refusal(saved: Manifest, is_steered: bool, qkv_biases: bool) -> UserError:
+    config = saved.spec.config
+    nearest, obstacles = (
+        nearest_class(config, is_steered, qkv_biases),
+        hf_obstacles(config, is_steered, qkv_biases),
+    )
+    message = (
+        f"no stock Hugging Face class fits: the nearest, {nearest.name}, lacks "
+        f"{' and '.join(obstacles)}. --custom-code exports it with a modelling file"
+    )
+    if _is_windowed_qwen2(saved) and not qkv_biases:
+        message += ". It has learned biases that Qwen2 lacks; the import's train.freeze keeps those at zero"
     if is_steered and stock_class(config, is_steered=False):
         message += (
             ". Its routers have learned a balance bias; a model that trains with "
