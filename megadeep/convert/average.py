@@ -8,6 +8,7 @@ import torch
 
 from megadeep.checkpoint.manifest import Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
+from megadeep.config.model import WINDOW_KEYS
 from megadeep.convert.run_folder import (
     continuing,
     in_parts,
@@ -80,13 +81,10 @@ def _refuse_unlike(checkpoint: Checkpoint, latest: Checkpoint) -> None:
 
 def _described(saved: Manifest) -> dict[str, object]:
     """Returns the settings and shapes that checkpoints must share for their weights to be averaged."""
-    model = saved.spec.config
+    of_attention = saved.spec.config.model_dump(include={"rope_base", "rope_scaling", *WINDOW_KEYS})
     return {
         "the tokenizer's fingerprint": saved.tokenizer["fingerprint"],
         **fixed_settings(saved),
-        **{
-            f"model.{key}": value
-            for key, value in model.model_dump(include={"rope_base", "rope_scaling"}).items()
-        },
+        **{f"model.{key}": value for key, value in of_attention.items()},
         **{f"the shape of {name}": list(tensor.shape) for name, tensor in saved.tensors.items()},
     }

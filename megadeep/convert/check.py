@@ -1,6 +1,7 @@
 """Comparing two checkpoints' logits, with only a few layers in memory at a time."""
 
 import gc
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -33,11 +34,14 @@ def logit_change(old: Checkpoint, new: Checkpoint) -> LogitChange:
 @torch.no_grad()
 def _logits(checkpoint: Checkpoint, inputs: Inputs) -> Tensor:
     spec = checkpoint.manifest.spec
+    if window := spec.config.window:  # Only a window within these few tokens shows which layers have one.
+        shorter = min(window, max(1, inputs.tokens.shape[1] // 4))
+        spec = replace(spec, config=spec.config.model_copy(update={"window": shorter}))
     layers = sum(depth.layers for depth in spec.config.stacks)
     *earlier, last = plan_stages(spec, min(layers, 1 + checkpoint.manifest.parameters // _PARAMETERS_AT_ONCE))
     stream = None
     for plan in earlier:
-        stream = load_stage(checkpoint, plan, Runtime())(inputs, stream)
+        stream = load_stage(checkpoint, plan, Runtime(), spec=spec)(inputs, stream)
         gc.collect()  # A stage refers to itself through its slots.
-    stage = load_stage(checkpoint, last, Runtime())
+    stage = load_stage(checkpoint, last, Runtime(), spec=spec)
     return stage.head.logits(stage(inputs, stream))

@@ -1,5 +1,6 @@
 """Where each tensor of a deeper model comes from. docs/growing.md gives the reasoning."""
 
+import math
 from bisect import bisect_right
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -36,7 +37,7 @@ class Origins:
         pairs = list(zip(old.config.stacks, new.config.stacks, strict=True))
         self.depths = {str(was.stack): (was, now) for was, now in pairs}
         self.layers = {stack: (was.layers, now.layers) for stack, (was, now) in self.depths.items()}
-        self.places = {stack: self._places(*layers) for stack, layers in self.layers.items()}
+        self.places = {stack: self._places(stack, *layers) for stack, layers in self.layers.items()}
         self.alpha_ratios = {
             str(was.stack): new.constants_of(now).alpha / old.constants_of(was).alpha for was, now in pairs
         }
@@ -79,13 +80,17 @@ class Origins:
             return Origin(source, 1.0 if keeps_alpha else stream * self.alpha_ratios[stack])
         return Origin(source, 1 / stream if role in _READ_THE_STREAM and tensor.kind == "matrix" else 1.0)
 
-    def _places(self, was: int, now: int) -> list[int]:
+    def _places(self, stack: str, was: int, now: int) -> list[int]:
         """The new number of each old layer under `insert`, and then the new depth.
 
-        A layer must stay dense or a mixture. So dense first layers stay, and others move by whole periods.
+        A layer must stay dense or a mixture, and keep its window. So first layers that differ from the rest
+        stay, and the others move by whole periods.
         """
-        experts = self.config.experts
+        config, experts = self.config, self.config.experts
         fixed, period = (experts.dense_layers, experts.every) if experts else (0, 1)
+        if config.window and stack == "decoder":
+            fixed = max(fixed, config.full_attention_first)
+            period = math.lcm(period, config.full_attention_every or 1)
         moves = (-((fixed - old) * (now - was) // (was - fixed)) if old > fixed else 0 for old in range(was))
         return [*(old + move - move % period for old, move in enumerate(moves)), now]
 

@@ -7,16 +7,26 @@ import torch
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.model.cuts import StagePlan
 from megadeep.model.runtime import Runtime
+from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import Stage
 from megadeep.parallel.shard import Slot, slots_of
 
 _ELEMENTS_AT_ONCE = 1 << 26
 
 
-def load_stage(checkpoint: Checkpoint, plan: StagePlan, runtime: Runtime, examples: bool = False) -> Stage:
-    """Loads this rank's stage. `examples` says that it will run on packed fine-tuning examples."""
+def load_stage(
+    checkpoint: Checkpoint,
+    plan: StagePlan,
+    runtime: Runtime,
+    examples: bool = False,
+    spec: ModelSpec | None = None,
+) -> Stage:
+    """Loads this rank's stage. `examples` says that it will run on packed fine-tuning examples.
+
+    `spec` replaces the checkpoint's, and must have the same tensors.
+    """
     checkpoint.check_sizes()
-    spec = replace(checkpoint.manifest.spec, freeze=())
+    spec = replace(spec or checkpoint.manifest.spec, freeze=())
     stage = Stage(spec.for_examples() if examples else spec, [plan], runtime)
     checkpoint.check_own_layers(shard for slot in slots_of(stage) for shard in slot.shards)
     groups: list[list[Slot]] = [[]]

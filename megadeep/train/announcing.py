@@ -1,11 +1,13 @@
 """What a run says and records of itself: at its start, after each load of its weights, and at its end."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from megadeep.checkpoint.url import StoreError, Url, read_or_empty
 from megadeep.config.loading import value_at
+from megadeep.config.model import WINDOW_KEYS, ModelConfig
 from megadeep.errors import MirrorUnavailable, ReportedError
 from megadeep.model.cuts import StagePlan, idle_parameters, token_flops
 from megadeep.model.spec import ModelSpec
@@ -104,6 +106,8 @@ def _record_load(state: State, is_first: bool) -> None:
         console.say(f"{repeated} step(s) were logged after this checkpoint, and will be trained again")
     for key, change in () if plan.undone else phase.changes.items():
         console.say(f"changed {key}: {json.dumps(change['from'])} -> {json.dumps(change['to'])}")
+    if source.kind == "init_from" and source.saved:
+        _warn_of_other_windows(source.saved.spec.config, phase.config.model, console.warn)
     for notice in phase.data.notices:
         console.say(notice)
     details = {"changes": phase.changes, "data_changed": phase.data.changed}
@@ -123,6 +127,15 @@ def _record_load(state: State, is_first: bool) -> None:
         folder.write_config(plan.config)
 
 
+def _warn_of_other_windows(was: ModelConfig, now: ModelConfig, warn: Callable[[str], None]) -> None:
+    """A config that says nothing of windows has none, which would drop the checkpoint's unnoticed."""
+    if was.windowed_layers and (keys := [k for k in WINDOW_KEYS if getattr(was, k) != getattr(now, k)]):
+        had, has = (
+            " ".join(f"model.{k}={json.dumps(getattr(each, k))}" for k in keys) for each in (was, now)
+        )
+        warn(f"the weights of train.init_from were trained with {had}, and this run has {has}")
+
+
 def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> None:
     phase, say = state.phase, state.session.console.say
     config, engine, layout, steps = phase.config, phase.engine, phase.layout, phase.steps
@@ -130,7 +143,7 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
     depth = "+".join(str(stack.layers) for stack in model.stacks)
     if count := len(phase.plan.config.phases):
         say(f"phase {steps.number + 1} of {count + 1}: steps {steps.start + 1:,} to {steps.stop:,}")
-    width = f"{model.hidden}{model.describe_streams()}{model.describe_experts()}"
+    width = f"{model.hidden}{model.describe_streams()}{model.describe_experts()}{model.describe_window()}"
     active = parameters - idle_parameters(engine.spec)
     sizes = f"{parameters:,} parameters" + f" ({active:,} active)" * (active < parameters)
     say(f"model: {model.residual} {model.arch}, {depth} layers × {width}, {sizes}")
