@@ -128,6 +128,22 @@ def logits(folder, tokens):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor(tokens)).logits.tolist()
 
 
+@torch.no_grad()
+def steps(folder, arch, inputs):
+    """How far the logits in `generate` are from one whole pass's, and each layer's cached tokens."""
+    model = CLASSES[arch].from_pretrained(folder, trust_remote_code=True)
+    ids, count = torch.tensor(inputs["input_ids"])[:, :9], 12
+    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
+    written = out.sequences[:, :-1]
+    whole = model(written) if arch == "decoder" else model(ids, decoder_input_ids=written)
+    cache = getattr(out.cache, "self_attention_cache", out.cache)
+    return {
+        "error": (torch.stack(out.logits, dim=1) - whole.logits[:, -count:]).abs().max().item(),
+        "cached": [layer.keys.shape[2] for layer in cache.layers],
+    }
+
+
 def chats(folder, records, annotated):
     """Each chat's ids, and for each stretch that the template's `annotated` twin puts in «», its tokens."""
     tokenizer, found = transformers.AutoTokenizer.from_pretrained(folder), []
