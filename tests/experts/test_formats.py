@@ -17,6 +17,7 @@ from megadeep.export.hf import folding, names, writing
 from megadeep.model.experts.losses import router_losses
 from megadeep.model.experts.mixture import Mixture
 from megadeep.ops.experts.routing import choose
+from megadeep.parallel.context.group import ContextGroup
 from megadeep.plan.exporting import hf_obstacles, stock_class
 from tests.commands import call
 from tests.convert.test_import import MODERN as SIZES
@@ -112,7 +113,9 @@ def test_the_balance_loss_of_one_layer_and_one_sequence_is_theirs(capsys, tmp_pa
     mixture.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     model(TOKENS[:1])
     logits = inputs[0] @ mixture.router.T
-    ((_, ours),) = router_losses(logits, choose(logits, 0, 3), TOKENS[:1] >= 0, mixture.config)
+    ((_, ours),) = router_losses(
+        logits, choose(logits, 0, 3), TOKENS[:1] >= 0, mixture.config, ContextGroup()
+    )
     assert ours.item() == pytest.approx(0.02 * asked[1]["mixtral"]["balance"], rel=1e-5)
 
 
