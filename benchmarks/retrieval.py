@@ -19,7 +19,7 @@ import megadeep
 from benchmarks.runs import Settings, print_table, train
 
 SHORT, LONG, DIGITS, PLACES, TRIALS = 256, 4096, 4, 8, 25
-SHORT_STEPS, LONG_STEPS, TOKENS_A_STEP = 600, 150, 16384
+SHORT_STEPS, LONG_STEPS, TOKENS_A_STEP = 800, 150, 16384
 PROSE = re.sub("[^a-z]+", " ", " ".join(topics.values()).lower())
 MODEL: Settings = {"model.layers": 3, "model.hidden": 64, "model.heads": 2, "run.device": "cpu"}
 
@@ -56,7 +56,7 @@ def shares_found(run: Path, length: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("runs/retrieval"), help="a second start resumes")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
