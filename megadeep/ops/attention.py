@@ -12,7 +12,7 @@ from megadeep.ops import compat
 from megadeep.ops.compat import Offsets
 
 _WIDEST_FLASH_HEAD = 192  # that every GPU with bf16 can train
-_HEAD_ALIGNMENT = 8
+_HEAD_ALIGNMENT = _MASK_ALIGNMENT = 8
 
 
 class Heads(NamedTuple):
@@ -43,9 +43,13 @@ class Tile(NamedTuple):
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """Turns a boolean mask into an additive one.
 
-    Otherwise each layer's attention would convert it, and keep its own copy for backward.
+    Otherwise each layer's attention would convert it, and keep its own copy for backward. On a GPU it would
+    do the same to align the rows.
     """
-    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
+    *rows, keys = visible.shape
+    padding = -keys % _MASK_ALIGNMENT if visible.is_cuda else 0
+    mask = torch.zeros(*rows, keys + padding, dtype=dtype, device=visible.device)
+    return (mask[..., :keys] if padding else mask).masked_fill_(~visible, -torch.inf)
 
 
 def within_spans(spans: Tensor, keys: slice) -> Tensor:

@@ -115,6 +115,13 @@ def _choose(
     raise RuntimeError("No available kernel. Aborting execution.")
 
 
+def _with_aligned_rows(mask):
+    """PyTorch pads any other mask in each call, and the backward pass keeps that copy."""
+    if not any(stride % 8 for stride in mask.stride()[:-1]):
+        return mask
+    return torch.nn.functional.pad(mask, (0, 8 - mask.shape[-1] % 8))[..., : mask.shape[-1]]
+
+
 def _attend(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False
 ):
@@ -125,6 +132,8 @@ def _attend(
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
     if backend == SDPBackend.EFFICIENT_ATTENTION and attn_mask is not None and attn_mask.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
+    if backend == SDPBackend.EFFICIENT_ATTENTION and attn_mask is not None:
+        attn_mask = _with_aligned_rows(attn_mask)
     if backend == SDPBackend.MATH or dropout_p:  # The CPU's fused kernel has no dropout.
         return torch.ops.aten._scaled_dot_product_attention_math(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
