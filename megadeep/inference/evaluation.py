@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from megadeep.model.own.trial import try_own_classes
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.parallel.mesh import Mesh
+from megadeep.runtime.attention import context_splits
 from megadeep.runtime.compute import ComputeRequest, compute_for
 from megadeep.runtime.device import fullest_gpu
 from megadeep.runtime.launch import Launch
@@ -67,7 +69,8 @@ class _Evaluation:
         request, world, warn = self.request, self.met.world, self.met.console.warn
         layout = world.together(lambda: request.layout(config, self.launch.size))
         wanted, shape = ComputeRequest.of(config), (config.train.micro_batch, config.data.seq_len)
-        compute = compute_for(wanted, config.model, config.data.seq_len, self.launch, world, warn)
+        checked = config.data.seq_len, self.launch, world, cache(warn), context_splits(config)
+        compute = compute_for(wanted, config.model, *checked)
         mesh = Mesh(layout, world.rank)
         if layout.context > 1 and config.model.ffn_class:
             world.together(lambda: try_own_classes(config.model, shape[1], compute.device, layout.context))
@@ -94,7 +97,7 @@ class _Evaluation:
         paths = world.on_leader(lambda: candidates(request.checkpoint))
         checkpoint, tokenizer, (samples, parts), stage = use_newest_whole(paths, load, warn, world)
         if stage.spec.packs_examples:  # They may need another attention than text does.
-            compute = compute_for(wanted, stage.spec.config, config.data.seq_len, self.launch, world, warn)
+            compute = compute_for(wanted, stage.spec.config, *checked)
         with compute.applied():
             evaluator = Evaluator(stage, mesh, shape)
             evaluator.connect()

@@ -20,6 +20,11 @@ def uses_offsets(config: ModelConfig, device: torch.device, dtype: torch.dtype) 
     return is_limited and not config.attention_class and takes_offsets(device, dtype, config.head_width)
 
 
+def uses_tiles(window: int, length: int) -> bool:
+    """Whether a window that needs a mask gets tiles of them, and not one for the whole sequence."""
+    return length > 2 * max(window, _FEWEST_TILE_QUERIES)
+
+
 def encoder_pattern(tokens: Tensor, slots: int | None, spec: ModelSpec, dtype: torch.dtype) -> Pattern:
     """`slots` is `document_slots` of the tokens. Without it, the host waits for the device to count them."""
     if spec.config.attend_across_documents:
@@ -71,7 +76,7 @@ def decoder_pattern(
         keys = slice(max(0, first + 1 - (window or length)), length)
     elif runtime.backend.takes_spans and not runtime.compile and not config.attention_class:
         return Pattern(batch, None, False, spans=spans.int())
-    elif window and length > 2 * max(window, _FEWEST_TILE_QUERIES) and not config.attention_class:
+    elif window and uses_tiles(window, length) and not config.attention_class:
         return Pattern(batch, None, False, tiles=_window_tiles(spans, window, dtype))
     return Pattern(batch, additive(within_spans(spans, keys)[:, None], dtype), causal=False)
 

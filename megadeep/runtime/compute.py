@@ -10,25 +10,17 @@ from megadeep import ops
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
 from megadeep.errors import RunError, UserError
-from megadeep.model.patterns import uses_offsets
 from megadeep.ops import compat
-from megadeep.ops.attention import Heads
 from megadeep.ops.backends import Backend, backend_for
-from megadeep.ops.self_check.attention import FUSED_ATTENTION, check_attention, check_offset_attention
+from megadeep.ops.self_check.attention import FUSED_ATTENTION
 from megadeep.ops.self_check.experts import first_grouped_mismatch
+from megadeep.runtime.attention import Splits, checked_attention, context_splits, describe_transports
 from megadeep.runtime.device import choose_device
 from megadeep.runtime.launch import Launch
 from megadeep.runtime.torch_settings import torch_settings
 from megadeep.world import World
 
 Warn = Callable[[str], None]
-
-_ATTENTION_NEEDS = {
-    "cudnn": "it needs bf16, heads that cuDNN supports and train.deterministic=false, and with a mask a "
-    "data.seq_len that is not 64 above a multiple of 128",
-    "flash": "it needs bf16 and heads no wider than 192, and takes no mask, which an encoder's padding needs",
-    "efficient": "PyTorch does not offer it for such heads",
-}
 
 
 class ComputeRequest(NamedTuple):
@@ -124,11 +116,18 @@ class Compute(NamedTuple):
 
 def choose_compute(config: Config, launch: Launch, world: World, warn: Warn) -> Compute:
     """Settles on what all ranks can train with. It is collective."""
-    return compute_for(ComputeRequest.of(config), config.model, config.data.seq_len, launch, world, warn)
+    request, splits = ComputeRequest.of(config), context_splits(config)
+    return compute_for(request, config.model, config.data.seq_len, launch, world, warn, splits)
 
 
 def compute_for(
-    request: ComputeRequest, model: ModelConfig, seq_len: int, launch: Launch, world: World, warn: Warn
+    request: ComputeRequest,
+    model: ModelConfig,
+    seq_len: int,
+    launch: Launch,
+    world: World,
+    warn: Warn,
+    splits: Splits = (),
 ) -> Compute:
     """Settles on what all ranks can run a model with. It is collective."""
     device = world.together(lambda: choose_device(request.device, launch, request.device_setting))
@@ -147,10 +146,11 @@ def compute_for(
             attention = model.attention_class
         elif device.type == "cuda":
             attention = world.together(
-                lambda: _checked_attention(requested, model, seq_len, device, dtype, warn)
+                lambda: checked_attention(requested, model, seq_len, splits, backend, dtype, warn)
             )
         else:
             attention = "own kernel" if kernels.backend == "native" else "PyTorch's CPU kernel"
+    attention += describe_transports(splits)
     return Compute(device, dtype, kernels, request.deterministic, attention, requested, fault)
 
 
@@ -196,32 +196,3 @@ def _grouped_gemm_fault(model: ModelConfig, backend: Backend, dtype: torch.dtype
             mismatch = str(error)
     own = mismatch and f"PyTorch's grouped GEMM failed its self-check on rank {world.rank}: {mismatch}"
     return next(filter(None, world.all_gather(own)), "")
-
-
-def _checked_attention(
-    requested: str, model: ModelConfig, seq_len: int, device: torch.device, dtype: torch.dtype, warn: Warn
-) -> str:
-    """Names the kernels that PyTorch chooses for this model, once they have matched the formula."""
-    heads, checked, found = Heads(model.heads, model.key_heads, model.head_width), {}, []
-    by_offsets, causal = seq_len > 1 and uses_offsets(model, device, dtype), model.arch == "decoder"
-    if by_offsets:
-        checked["variable-length"] = check_offset_attention(device, dtype, heads, seq_len, causal)
-    if not (by_offsets and causal):  # An encoder's padding needs a mask.
-        for masked in sorted({model.is_masked(depth) for depth in model.stacks}):
-            checked["masked" if masked else "causal"] = check_attention(device, dtype, heads, seq_len, masked)
-    for case, (kernel, mismatch) in checked.items():
-        found.append(f"{kernel} ({case})")
-        if requested in FUSED_ATTENTION and kernel != FUSED_ATTENTION[requested]:
-            raise UserError(
-                f"run.attention={requested} cannot run this model's {case} attention on {device}: "
-                f"{_ATTENTION_NEEDS[requested]}. Choose another kernel, or auto"
-            )
-        if kernel == "none":
-            raise RunError(
-                f"no attention kernel that is switched on in PyTorch can run this model's {case} case"
-            )
-        if mismatch:
-            raise RunError(f"PyTorch's attention, {found[-1]}, failed its self-check on {device}: {mismatch}")
-        if kernel == "unfused":
-            warn("PyTorch has no fused attention for this model here, so memory grows with seq_len squared")
-    return f"{', '.join(found)}; self-check passed"

@@ -3,7 +3,7 @@
 import gc
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,8 @@ from megadeep.data.user_dataset import Dataset
 from megadeep.data.vocabulary import Vocabulary
 from megadeep.errors import MirrorUnavailable, UserError, blaming
 from megadeep.parallel.shard import slots_of
-from megadeep.runtime.compute import ComputeRequest, choose_compute
+from megadeep.runtime.attention import context_splits
+from megadeep.runtime.compute import ComputeRequest, Warn, choose_compute
 from megadeep.runtime.process_group import destroy_groups_but, process_groups
 from megadeep.runtime.session import Session
 from megadeep.train import changes, ownership
@@ -67,6 +68,7 @@ class PhaseBuilder:
     def __init__(self, plan: ResumePlan, dataset: Dataset | None, session: Session) -> None:
         self._dataset, self._session = dataset, session
         self._resources = session.resources.enter_context(ExitStack())
+        self._warn_once = cache(session.console.warn)  # A later phase's kernels are checked twice.
         self._lasting_groups = process_groups()
         self._number, self._opened = plan.phases[0].number, self._open(plan)
         self._engine: Engine | None = None
@@ -99,7 +101,7 @@ class PhaseBuilder:
             self._release()
             self._number, self._opened = steps.number, self._open(plan)
         if self._engine is None:
-            self._engine = build_engine(steps.config, self._opened, session, self._resources)
+            self._engine = build_engine(steps.config, self._opened, session, self._resources, self._warn_once)
         engine, (layout, data, record), saved = self._engine, self._opened, plan.source.continued
         data = self._planned(data, plan, steps)
         match, missed = None, dict[str, int]()
@@ -217,16 +219,19 @@ class PhaseBuilder:
         )
         learned = Learned(earlier.data.tokenizer, earlier.record)
         opened = open_inputs(now, self._dataset, session, learned, earlier.data if is_same else None)
-        if (ComputeRequest.of(was), earlier.spec) != (ComputeRequest.of(now), opened.spec):
+        before = ComputeRequest.of(was), earlier.spec, context_splits(was)
+        if before != (ComputeRequest.of(now), opened.spec, context_splits(now)):
             config = now.model_copy(update={"model": opened.spec.config})
-            choose_compute(config, session.launch, session.world, session.console.warn)
+            choose_compute(config, session.launch, session.world, self._warn_once)
         return opened
 
 
-def build_engine(config: Config, opened: Opened, session: Session, resources: ExitStack) -> "Engine":
+def build_engine(
+    config: Config, opened: Opened, session: Session, resources: ExitStack, warn: Warn
+) -> "Engine":
     """Builds this rank's stage and optimizer, for as long as `resources` last."""
     config = config.model_copy(update={"model": opened.spec.config})
-    compute = choose_compute(config, session.launch, session.world, session.console.warn)
+    compute = choose_compute(config, session.launch, session.world, warn)
     resources.enter_context(compute.applied())
 
     from megadeep.engine.engine import Engine  # DeepSpeed chatters, and picks its device, as it is imported.

@@ -1,11 +1,14 @@
 """What only a GPU can show. The numerical cases are in test_against_float64.py."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from megadeep import ops
 from megadeep.ops.attention import Heads, takes_offsets
-from megadeep.ops.self_check.attention import check_attention, check_offset_attention
+from megadeep.ops.backends import backend_for
+from megadeep.ops.self_check.attention import check_attention, check_offset_attention, check_partial_attention
 from tests.ops.cases import BF16, F32, Case, check_case, make_inputs, run_op
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +36,15 @@ def test_variable_length_attention_passes_its_self_check(cuda, causal):
         pytest.skip("needs a GPU with FlashAttention")
     for heads, length in ((Heads(2, 2, 64), 256), (Heads(4, 1, 128), 64), (Heads(4, 2, 24), 37)):
         assert check_offset_attention(cuda, BF16, heads, length, causal) == ("FlashAttention", "")
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 1), (True, 40)])
+def test_partial_queries_pass_their_self_check(cuda, causal, window):
+    if not takes_offsets(cuda, BF16, 64):
+        pytest.skip("needs a GPU with FlashAttention")
+    for heads in (Heads(2, 2, 64), Heads(4, 1, 128), Heads(4, 2, 24)):
+        check = partial(check_partial_attention, backend_for(cuda, "torch"), BF16, heads, causal, window)
+        assert check(masked=False) == ("FlashAttention", "") and not check(masked=True).mismatch
 
 
 def test_a_cuda_graph_replays_it_bit_for_bit(cuda):
