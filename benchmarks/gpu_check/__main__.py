@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.gpu_check import correctness, install, layouts, mixture, speed, switches
+from benchmarks.gpu_check import correctness, install, layouts, long_context, mixture, speed, switches
 from benchmarks.gpu_check.host import find_host
 from benchmarks.gpu_check.part import CHECKOUT, Failed, Options, Part, Skipped
 from benchmarks.gpu_check.sizes import FULL, SMALL
@@ -20,15 +20,16 @@ from benchmarks.gpu_check.summary import Summary
 PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
     "install": (install.install, 130),
     "doctor": (install.doctor, 20),
-    "losses": (correctness.losses, 40),
-    "resume": (correctness.resume, 55),
-    "tests": (correctness.tests, 55),
+    "losses": (correctness.losses, 35),
+    "resume": (correctness.resume, 50),
+    "tests": (correctness.tests, 50),
     "profile": (speed.profile, 25),
-    "fused-op": (speed.fused_op, 40),
-    "deep-1b": (speed.large_model, 70),
-    "narrow": (speed.narrow_model, 50),
-    "layouts": (layouts.layouts, 45),
-    "mixture": (mixture.mixture, 55),
+    "fused-op": (speed.fused_op, 35),
+    "deep-1b": (speed.large_model, 65),
+    "narrow": (speed.narrow_model, 45),
+    "layouts": (layouts.layouts, 40),
+    "mixture": (mixture.mixture, 50),
+    "long-context": (long_context.long_context, 45),
     "switches": (switches.switches, 5),
 }
 SECONDS = sum(share for _, share in PARTS.values())

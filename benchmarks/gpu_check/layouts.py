@@ -52,7 +52,7 @@ def fitting(gpus: int) -> list[str]:
 
 
 def ranks_of(layout: Settings) -> int:
-    return math.prod(layout.get(f"parallel.{kind}", 1) for kind in ("tensor", "pipeline", "data"))
+    return math.prod(layout.get(f"parallel.{kind}", 1) for kind in ("tensor", "context", "pipeline", "data"))
 
 
 def _try_sharing(part: Part) -> None:

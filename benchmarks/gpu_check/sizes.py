@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     op_arguments: list[str]  # of benchmarks.fused_op
     kernel_arguments: list[str]  # of benchmarks.elementwise
     streams_arguments: list[str]  # of benchmarks.streams
+    long_arguments: list[str]  # of long_attention.py
     test_arguments: list[list[str]]  # of each pytest process; they run side by side
 
 
@@ -58,6 +59,7 @@ FULL = Sizes(
     op_arguments=["--modes=training", "--samples=5", "--shapes", "4096x768", "4096x4096"],
     kernel_arguments=["--samples=5"],
     streams_arguments=["--widths", "768", "4096"],
+    long_arguments=[],
     test_arguments=[
         ["-m", "gpu", "tests/ops"],
         *([f"{_FAMILY_TEST}[{family}]"] for family in ("decoder", "encoder", "pairs")),
@@ -77,5 +79,6 @@ SMALL = Sizes(
     op_arguments=["--modes=training", "--samples=1", "--shapes", "64x64"],
     kernel_arguments=["--samples=1", "--tokens=32", "--heads=2", "--ids=64"],
     streams_arguments=["--samples=1", "--tokens=32", "--widths=32"],
+    long_arguments=["--samples=1", "--length=512", "--window=12", "--heads=8", "--width=8", "--ids=64"],
     test_arguments=[["tests/ops/test_gpu.py", "-k", "self_check"]],
 )

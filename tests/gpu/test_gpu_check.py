@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.gpu_check import __main__ as check
-from benchmarks.gpu_check import install, layouts, mixture, switches
+from benchmarks.gpu_check import install, layouts, long_context, mixture, switches
 from benchmarks.gpu_check.host import Host
 from benchmarks.gpu_check.layouts import LAYOUTS, fitting
 from benchmarks.gpu_check.part import Options, Part
@@ -21,6 +21,7 @@ from megadeep import load_config
 from megadeep.model.cuts import idle_parameters
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.parameters import parameter_count
+from megadeep.runtime.attention import context_splits
 from megadeep.train.inputs import checked_inputs
 from tests.commands import run
 from tests.gpu import test_layouts
@@ -38,8 +39,8 @@ def parts_in(folder):
 @pytest.mark.slow
 @standin_only
 def test_every_part_passes_and_the_figures_are_labelled(tmp_path):
-    # narrow is deep-1b's code, and mixture has a test of its own.
-    chosen = [name for name in check.PARTS if name not in ("install", "narrow", "mixture")]
+    # narrow is deep-1b's code, and the others have tests of their own.
+    chosen = [name for name in check.PARTS if name not in ("install", "narrow", "mixture", "long-context")]
     options = "--small", "--seconds=1500"
     status, out, err = run(*REHEARSAL, tmp_path, *chosen, *options, env={"STANDIN_GPUS": "1"}, timeout=1600)
     assert status == 0, out + err
@@ -102,6 +103,30 @@ def test_the_mixture_part_names_valid_runs_of_one_active_size(tmp_path):
     found, active, sequences = zip(*timed, strict=True)
     assert [layout.expert for layout in found] == [1, 1, 4] and len(set(sequences)) == 1
     assert active[0] < active[1] == active[2] < 1.01 * active[0]  # the routers
+
+
+@pytest.mark.slow
+@standin_only
+def test_the_long_context_part_tries_each_transport_on_two_gpus(tmp_path):
+    options = "long-context", "--small", "--seconds=600"
+    status, out, err = run(*REHEARSAL, tmp_path, *options, env={"STANDIN_GPUS": "2"}, timeout=700)
+    assert status == 0, out + err
+    figures = parts_in(tmp_path)["long-context"]["figures"]
+    assert figures["a window"] == figures["partial queries"] == "FlashAttention matches float64"
+    assert figures["512 tokens, window 12: GB"] > 2 * figures["128 tokens, window 12: GB"] > 0
+    timed = "one of 32 context ranks, with lanes", "head, 512 tokens × 64 ids", "512 tokens, full"
+    assert all(figures[f"{name}: ms"] > 0 for name in timed)
+    for transport in ("heads", "keys", "window"):
+        assert figures[f"{transport}, 64 tokens on 2 GPUs: speed-up over one"] > 0
+    assert figures["attention"].endswith("context transport: keys in full layers, window in windowed layers")
+
+
+def test_the_long_context_part_names_a_valid_run_and_the_parts_fit_ten_minutes(tmp_path):
+    settings = FULL.compared | FULL.split | long_context.COMPARED | long_context.LAYOUTS["context-2"]
+    config = load_config(PUBLISHED, part_in(tmp_path).overrides("run", settings))
+    assert checked_inputs(config, None)[0].ranks == layouts.ranks_of(settings) == 2
+    assert [split.transport for split in context_splits(config)] == ["keys", "window"]
+    assert check.SECONDS < 600
 
 
 def test_each_switch_names_two_valid_runs_that_differ(tmp_path):
