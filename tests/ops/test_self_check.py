@@ -55,7 +55,7 @@ def test_sound_kernels_pass(width, branch_dtype, norm):
         ("backward", 8, nudge, "the gradient of weight is off"),
         ("backward", 9, nudge, "the gradient of bias is off"),
         ("backward", 10, nudge, "the gradient of branch_bias is off"),
-        ("attention", 4, nudge, "attention's gradient is off"),
+        ("attention", 5, nudge, "attention's gradient is off"),
         ("activation", 1, nudge, "gelu at width 272 is off"),
         ("activation", 3, nudge, "the gradient of gelu at width 272 is off"),
         ("activation", 4, lambda element: element.zero_().add_(99), "the bias's gradient of gelu"),
