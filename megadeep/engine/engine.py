@@ -24,6 +24,7 @@ from megadeep.engine.update import Update
 from megadeep.garbage import without_collections
 from megadeep.graphs.stage_graphs import StageGraphs
 from megadeep.model.cuts import plan_ranks, token_holders
+from megadeep.model.documents import EXACT_OFFSETS_FROM
 from megadeep.model.flops import TrainingFlops
 from megadeep.model.patterns import uses_offsets
 from megadeep.model.runtime import Runtime
@@ -167,8 +168,9 @@ class Engine:
         graphs = (
             self.graphs.replaying(monitored, self.overlap.await_weights) if self.graphs else nullcontext()
         )
+        has_few_shapes = self.spec.seq_len < EXACT_OFFSETS_FROM or self.train.compile or self.graphs
         # Collections would take an eighth of a step of 5,000 layers.
-        with self.stage.expecting(batches), without_collections(), graphs:
+        with self.stage.expecting(batches if has_few_shapes else ()), without_collections(), graphs:
             self.update.begin(lr, self._flops.of(counted) if self._flops else 0, counted)
             if self.loads:
                 self.loads.begin()

@@ -2,7 +2,8 @@
 
 Variable-length attention takes offsets, and its time and scratch memory grow with their number, used or not.
 So the host counts the documents, and rounds up to one of a few sizes: the device never has to be asked, and
-compiled layers and CUDA graphs see few shapes.
+compiled layers and CUDA graphs see few shapes. The kernel launches blocks for that number times the longest
+document's length, so for a long sequence each pass asks the device after all, and gives it the exact figures.
 
 A chat may hold the end token, so in a row of fine-tuning examples each one's first id is marked, as ~id.
 """
@@ -10,12 +11,15 @@ A chat may hold the end token, so in a row of fine-tuning examples each one's fi
 from collections.abc import Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.model.spec import ModelSpec
 from megadeep.rules import StackName
 
 _FEWEST_SLOTS, _GROWTH = 16, 4
+_MOST_SLOTS = 65_535  # CUDA's limit on that side of a grid
+EXACT_OFFSETS_FROM = 16_384  # tokens in a sequence
 
 
 def document_numbers(tokens: Tensor, spec: ModelSpec) -> Tensor:
@@ -56,7 +60,13 @@ def document_slots(micro_batches: Iterable[Tensor], spec: ModelSpec) -> int:
         count = int(document_numbers(tokens, spec)[-1, -1])
         while slots < count:
             slots *= _GROWTH
+        slots = min(slots, max(count, _MOST_SLOTS))
     return slots
+
+
+def document_bounds(tokens: Tensor, spec: ModelSpec) -> Tensor:
+    """[documents + 1]: each document's first row, and then the number of rows."""
+    return F.pad(document_starts(tokens, spec).flatten().nonzero()[:, 0], (0, 1), value=tokens.numel())
 
 
 def document_offsets(tokens: Tensor, slots: int, spec: ModelSpec) -> Tensor:

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from megadeep.config.model import ModelConfig
 from megadeep.model.cache import Cache
-from megadeep.model.documents import document_numbers, document_offsets, document_slots, document_starts
+from megadeep.model.documents import (
+    document_bounds,
+    document_numbers,
+    document_offsets,
+    document_slots,
+    document_starts,
+)
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.ops.attention import Pattern, Tile, additive, takes_offsets, within_spans
@@ -89,8 +95,11 @@ def _offsets(
         return None
     if spec.config.attend_across_documents:
         starts = torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=tokens.device)
-    elif slots := document_slots([tokens], spec) if slots is None else slots:
+    elif slots:
         starts = document_offsets(tokens, slots, spec)
+    elif slots is None and document_slots([on_host := tokens.cpu()], spec):
+        bounds = document_bounds(on_host, spec)
+        starts, length = bounds.int().to(tokens.device), max(2, int(bounds.diff().max()))
     else:
         return None
     return Offsets(starts, starts, length, length, window)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.description.context import SplitAttention
-from megadeep.model.documents import document_starts
+from megadeep.model.documents import document_bounds
 from megadeep.model.patterns import seen_by_encoder
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
@@ -45,10 +45,10 @@ class Routes:
         config, backend, dtype = self.spec.config, self.runtime.backend, self.runtime.dtype
         rows, count = split.ranks * split.rows, self.tokens.numel()
         if config.attend_across_documents:
-            starts = torch.arange(0, count, self.tokens.shape[1])
+            bounds = torch.arange(0, count + 1, self.tokens.shape[1])
         else:
-            starts = document_starts(self._on_host, self.spec).flatten().nonzero()[:, 0]
-        bounds = torch.cat([starts, torch.tensor(sorted({count, rows}))])
+            bounds = document_bounds(self._on_host, self.spec)
+        bounds = F.pad(bounds, (0, int(rows > count)), value=rows)
         sight = Sight(
             bounds, config.arch == "decoder", split.window, None, not config.attend_across_documents
         )

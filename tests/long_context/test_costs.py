@@ -1,5 +1,7 @@
 """Counted work and memory: what windows and context ranks are there to save."""
 
+import json
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,13 +14,16 @@ from megadeep.model.context import Context
 from megadeep.model.flops import TrainingFlops
 from megadeep.model.runtime import Runtime
 from megadeep.model.stage import Inputs
+from megadeep.ops import compat
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import backend_for
 from megadeep.ops.backends.cpu import attention
 from megadeep.parallel.context.group import ContextGroup
 from megadeep.parallel.mesh import Mesh
+from tests.gpu.support import BF16, GPU, standin_only
 from tests.model.models import END, spec_of
 from tests.ranks import on_ranks
+from tests.runs import lines, train
 
 CPU = torch.device("cpu")
 
@@ -111,3 +116,28 @@ def test_a_rank_keeps_its_share_and_computes_while_the_next_piece_travels(heads,
         forward, backward = kernels[: len(kernels) // 2], kernels[len(kernels) // 2 :]
         assert order[: forward[0]].count("send") >= 3  # All pieces set off before the first is computed.
         assert "send" in order[backward[0] : backward[-1]]  # Gradients leave while others are computed.
+
+
+def _note_the_launches(folder, trainer):
+    attend = compat.variable_length_attention
+
+    def noted(queries, keys, values, offsets, causal):
+        if torch.is_grad_enabled():
+            with open(folder / "launches", "a") as file:
+                print(json.dumps([offsets.queries.diff().tolist(), offsets.most_queries]), file=file)
+        return attend(queries, keys, values, offsets, causal)
+
+    compat.variable_length_attention = noted
+
+
+@pytest.mark.slow
+@standin_only
+def test_in_a_long_sequence_the_kernel_is_launched_for_the_documents_that_there_are(tmp_path):
+    path = tmp_path / "texts.jsonl"
+    path.write_text("".join(json.dumps({"text": "a" * (100 + n)}) + "\n" for n in range(300)))
+    settings = {"data.train": path, "data.seq_len": 16384, "data.valid": 0, "model.layers": 1}
+    settings |= {"model.attend_across_documents": False, "train.global_batch": 1, "train.micro_batch": 1}
+    settings |= {"train.steps": 1} | GPU | BF16
+    train(tmp_path / "run", settings, before=partial(_note_the_launches, tmp_path))
+    ((lengths, most),) = lines(tmp_path / "launches")
+    assert sum(lengths) == 16384 and min(lengths) > 0 and most == max(lengths) <= 400
