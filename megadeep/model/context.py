@@ -18,6 +18,7 @@ from megadeep.model.spec import ModelSpec
 from megadeep.ops import Dropout
 from megadeep.ops.attention import Pattern
 from megadeep.ops.rotary import Rotation
+from megadeep.parallel.context.keys import Lookahead
 from megadeep.rules import StackName
 
 _SITES = 3  # of dropout in a layer, whether it has cross-attention or not
@@ -70,6 +71,7 @@ class Context(NamedTuple):
     unpadded: Tensor | None = None  # [batch, length], for a router in training
     is_repeated: bool = False
     window: int | None = None  # of the layer
+    lookahead: Lookahead | None = None  # for the routes
 
     @property
     def pattern(self) -> Pattern:
@@ -122,6 +124,7 @@ class Context(NamedTuple):
             config.dropout,
             token_keys,
             cache=cache,
+            lookahead=Lookahead() if is_split else None,
         )
 
     def for_layer(self, number: int, window: int | None) -> "Context":

@@ -42,6 +42,7 @@ def _compiled() -> Pass:
 
 def _checkpointed(run: Pass, block: nn.Module, x: Tensor, context: Context) -> Stream:
     """Dropout is a function of position, so there is no generator state to restore."""
+    context = context._replace(lookahead=None)  # It would keep keys that this layer is meant to free.
     first = [context]
 
     def layer(x: Tensor) -> Stream:

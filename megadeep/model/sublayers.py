@@ -68,7 +68,7 @@ class SelfAttention(nn.Module):
             return self.out(backend.self_attention(qkv, heads, context.pattern, rotation, bias))
         qkv = qkv if rotation is None else backend.rotate(qkv, heads, rotation)
         if context.cache is None:
-            return self.out(context.routes[context.window].attend(qkv, heads, backend))
+            return self.out(context.routes[context.window].attend(qkv, heads, backend, context.lookahead))
         q, kv = qkv.tensor_split([heads.queries * heads.width], dim=1)
         kv = context.cache.extended(self, kv, context.window)
         return self.out(backend.attention(q.contiguous(), kv, heads, context.pattern))

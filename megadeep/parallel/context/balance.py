@@ -87,7 +87,7 @@ def _moving(
     leaving, arriving = takers.argsort(stable=True), computed.argsort()
     orders = torch.stack([leaving, arriving.argsort(), leaving.argsort(), arriving])
     sent, received = (each.bincount(minlength=ranks).tolist() for each in (takers, computed // rows))
-    return MovingQueries(group, sent, received, _on(device, orders))
+    return MovingQueries(group, sent, received, _on(device, orders), bool((computed.diff() > 0).all()))
 
 
 def _tiles(

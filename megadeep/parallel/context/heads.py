@@ -21,10 +21,11 @@ class HeadsRoute(NamedTuple):
     pattern: Pattern  # of the whole micro-batch
     tokens: int
 
-    def attend(self, qkv: Tensor, heads: Heads, backend: Backend) -> Tensor:
+    def attend(self, qkv: Tensor, heads: Heads, backend: Backend, lookahead: object = None) -> Tensor:
         """This rank's packed rows to its rows of the output.
 
         Autograd takes the steps in the opposite order, so the backward pass overlaps its transfers too.
+        All of those carry gradients, so none can begin early by a `lookahead`.
         """
         group, pieces, width = self.group, self.split.pieces, heads.width
         q, kv = qkv.split([heads.queries * width, 2 * heads.keys * width], dim=1)

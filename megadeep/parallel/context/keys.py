@@ -1,6 +1,7 @@
 """The `keys` and `window` transports: a rank fetches the keys and values that its queries see.
 
-They are not kept for the backward pass, which fetches them again.
+They are not kept for the backward pass, which fetches them again. It needs no gradient for that, so each
+layer's first piece sets out while the layer above is still at work.
 """
 
 from collections import deque
@@ -80,14 +81,39 @@ class MovingQueries(NamedTuple):
     sent: list[int]
     received: list[int]
     orders: Tensor  # [4, rows]: the order in which rows leave, that of the tiles, and the inverse of each
+    arrive_in_order: bool  # that of the tiles, as the rows of a single document do
 
     def leave(self, held: Tensor) -> Arriving:
         arriving = self.group.all_to_all(held.index_select(0, self.orders[0]), self.sent, self.received)
-        return lambda: arriving().index_select(0, self.orders[1])
+        return arriving if self.arrive_in_order else lambda: arriving().index_select(0, self.orders[1])
 
     def come_home(self, computed: Tensor) -> Arriving:
-        arriving = self.group.all_to_all(computed.index_select(0, self.orders[3]), self.received, self.sent)
+        leaving = computed.contiguous() if self.arrive_in_order else computed.index_select(0, self.orders[3])
+        arriving = self.group.all_to_all(leaving, self.received, self.sent)
         return lambda: arriving().index_select(0, self.orders[2])
+
+
+class _FirstFetch:
+    """That of one attention's backward pass. Another attention may begin it early."""
+
+    def __init__(self, keys: AllKeys | WindowOfKeys, held: Tensor) -> None:
+        self._keys, self._held, self._under_way = keys, [held], list[Arriving]()
+
+    def begin(self) -> None:
+        if self._held:
+            self._under_way.append(self._keys.fetch(self._held.pop()))
+
+    def take(self) -> Arriving | None:
+        """None if it has not begun. Either way this lets go of the rows, which autograd will now free."""
+        self._held.clear()
+        return self._under_way.pop() if self._under_way else None
+
+
+class Lookahead:
+    """Links the attentions of one forward pass, so that each knows whose backward pass follows its own."""
+
+    def __init__(self) -> None:
+        self.latest: _FirstFetch | None = None
 
 
 class KeysRoute(NamedTuple):
@@ -97,17 +123,26 @@ class KeysRoute(NamedTuple):
     keys: AllKeys | WindowOfKeys
     tiles: tuple[Tile, ...]  # in the rows that arrive
 
-    def attend(self, qkv: Tensor, heads: Heads, backend: Backend) -> Tensor:
+    def attend(
+        self, qkv: Tensor, heads: Heads, backend: Backend, lookahead: Lookahead | None = None
+    ) -> Tensor:
         """This rank's packed rows to its rows of the output."""
         pieces = [Heads(queries, keys, heads.width) for queries, keys in self.split.pieces]
-        return _Attention.apply(qkv, self, pieces, backend)
+        return _Attention.apply(qkv, self, pieces, backend, lookahead)
 
 
 class _Attention(torch.autograd.Function):
     """All pieces' transfers start at once, and each piece is computed as it arrives."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, route: KeysRoute, pieces: list[Heads], backend: Backend) -> Tensor:
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        route: KeysRoute,
+        pieces: list[Heads],
+        backend: Backend,
+        lookahead: Lookahead | None,
+    ) -> Tensor:
         key_widths = [piece.keys * piece.width for piece in pieces]
         parts = iter(qkv.split([*_query_widths(pieces), *2 * key_widths], dim=1))
         queries, keys, values = (list(islice(parts, len(pieces))) for _ in range(3))
@@ -129,16 +164,20 @@ class _Attention(torch.autograd.Function):
                 returning.append(route.queries.come_home(_joined(outputs)))
         route.group.join_lanes()
         ctx.call = route, pieces, backend, len(kept)
+        ctx.own_fetch = ctx.next_fetch = None
+        if lookahead is not None:
+            ctx.own_fetch, ctx.next_fetch = _FirstFetch(route.keys, held[0]), lookahead.latest
+            lookahead.latest = ctx.own_fetch
         ctx.save_for_backward(*held, *saved)
         return torch.cat([arriving() for arriving in returning], dim=1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (route, pieces, backend, kept_each), saved = ctx.call, iter(ctx.saved_tensors)
-        coming = deque(
-            (route.queries.leave(upstream), route.keys.fetch(next(saved)))
-            for upstream in grad.split(_query_widths(pieces), dim=1)
-        )
+        coming, begun = deque[tuple[Arriving, Arriving]](), ctx.own_fetch and ctx.own_fetch.take()
+        for upstream, held in zip(grad.split(_query_widths(pieces), dim=1), saved, strict=False):
+            coming.append((route.queries.leave(upstream), begun or route.keys.fetch(held)))
+            begun = None
         returning = []
         for heads in pieces:
             upstream, kv = (arriving() for arriving in coming.popleft())
@@ -149,8 +188,10 @@ class _Attention(torch.autograd.Function):
             )
             of_q, of_k, of_v = _summed(of_tiles, route.tiles[::-1], len(kv))
             returning.append((route.queries.come_home(of_q), *map(route.keys.give_back, (of_k, of_v))))
+        if ctx.next_fetch:
+            ctx.next_fetch.begin()
         by_role = zip(*returning, strict=True)
-        return torch.cat([arriving() for role in by_role for arriving in role], dim=1), None, None, None
+        return torch.cat([arriving() for role in by_role for arriving in role], dim=1), *[None] * 4
 
 
 def _query_widths(pieces: list[Heads]) -> list[int]:
