@@ -1,7 +1,8 @@
 """Plays the ranks' events together on the modelled cluster. It is the one account of what overlaps what.
 
 A host launches its events one after another, and may run ahead of its GPU. Each stream has a clock of its
-own. An event starts when it has been launched, its stream is free, and its other ranks have reached it.
+own. An event starts when it has been launched, its stream is free, and its other ranks have reached it. All
+streams share one GPU, which runs one kernel at a time in the order of their launches.
 
 The ranks are generators, and one yields while it needs a time that another has yet to work out. That is only
 the order of the arithmetic, and moves no clock. It cannot stall on a real step, whose calls are so ordered
@@ -71,7 +72,8 @@ class _Rank:
         self.rank, self.cluster, self.host, self.step_ends = rank, cluster, 0.0, [0.0]
         self.clocks: dict[int, float] = defaultdict(float)  # by stream
         self.marks: dict[int, float] = {}
-        # The default stream's kernels so far, and the number and end of those that may hold up the host.
+        self.busy_until = 0.0  # with the kernels of any stream
+        # The kernels so far, and the number and end of those that may hold up the host.
         self.launched = 0.0
         self.queued: deque[tuple[float, float]] = deque()
         self._links: dict[Transfer, tuple[deque[float], deque[float], float]] = {}
@@ -88,7 +90,7 @@ class _Rank:
         for event in events:
             kind = type(event)
             if kind is Bundle:
-                self._launch(event.seconds, event.launches, per_launch)
+                self._launch(0, event.seconds, event.launches, per_launch)
                 if event.waits:
                     self.host = clocks[0]
             elif kind is Transfer:
@@ -105,8 +107,8 @@ class _Rank:
                     while not theirs:
                         yield
                     clocks[stream] = max(now + seconds * (not prefetched), theirs.popleft() + seconds)
-            elif kind is Launch and event.stream == 0:
-                self._launch(pricing.kernel_seconds(event.kernel), 1, per_launch)
+            elif kind is Launch:
+                self._launch(event.stream, pricing.kernel_seconds(event.kernel), 1, per_launch)
             elif kind is Mark:
                 marks[event.mark] = max(clocks[event.stream], self.host)
             elif kind is Wait:
@@ -115,10 +117,6 @@ class _Rank:
                 self.host += per_launch
                 start = yield from self._meet(event, max(clocks[event.stream], self.host))
                 clocks[event.stream] = start + pricing.collective_seconds(event, cluster.per_node)
-            elif kind is Launch:
-                self.host += per_launch
-                start = max(clocks[event.stream], self.host)
-                clocks[event.stream] = start + pricing.kernel_seconds(event.kernel)
             elif kind is Graph:
                 self.host += pricing.host_seconds(event)
                 yield from self._play(event.events, 0.0)
@@ -128,12 +126,12 @@ class _Rank:
                 start = yield from self._meet(event, self.host)
                 self.host = start + hardware.gloo_seconds(len(event.ranks))
 
-    def _launch(self, seconds: float, launches: float, per_launch: float) -> None:
-        """Runs equal kernels on the default stream. The host waits while too many have yet to end."""
+    def _launch(self, stream: int, seconds: float, launches: float, per_launch: float) -> None:
+        """Runs equal kernels. The host waits while too many have yet to end."""
         if not launches:
             return
         queued, each = self.queued, seconds / launches
-        start = max(self.clocks[0], self.host + per_launch)
+        start = max(self.clocks[stream], self.busy_until, self.host + per_launch)
         if launches > 1:
             queued.append((self.launched + 1, start + each))
         self.launched += launches
@@ -142,7 +140,7 @@ class _Rank:
             number, end = queued.popleft()
             host = max(host, end + per_launch * min(launches, must_have_ended - number + 1))
         self.host = host
-        self.clocks[0] = end = max(start + seconds, host + each)
+        self.clocks[stream] = self.busy_until = end = max(start + seconds, host + each)
         queued.append((self.launched, end))
 
     def _meet(self, event: Collective | HostCollective, now: float) -> Generator[None, None, float]:

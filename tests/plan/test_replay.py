@@ -38,6 +38,11 @@ def test_the_host_runs_only_so_far_ahead():
     assert milliseconds((0, [kernel(100), *[kernel(0.002)] * 3024])) == pytest.approx(100 + 50, abs=0.1)
 
 
+def test_kernels_on_different_streams_share_the_gpu():
+    lanes = [event for lane in (1, 2, 0, 3) for event in (kernel(5)._replace(stream=lane), Mark(lane, lane))]
+    assert milliseconds((0, [*lanes, *(Wait(0, lane) for lane in (1, 2, 3))])) == pytest.approx(20.025)
+
+
 def test_a_collective_hides_until_it_is_waited_for():
     begin = [Collective(1, "all-reduce", "data", tuple(range(64)), 3.5e9), Mark(1, 0)]  # 10 ms
     assert milliseconds((0, [*begin, kernel(8), Wait(0, 0)])) == pytest.approx(10, abs=0.1)
