@@ -9,6 +9,7 @@ from benchmarks import dry_run
 from megadeep import load_config
 from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows, print_table
+from megadeep.config.programme import programme
 from megadeep.errors import ReportedError, UserError
 from megadeep.text import byte_size
 from tests import standin
@@ -22,6 +23,7 @@ def main() -> None:
     add, count = parser.add_argument, arguments.whole_number(1)
     add("--devices", metavar="N", type=count, required=True, help="GPUs of the job")
     add("--devices-per-node", metavar="N", type=count, default=8, help="default: %(default)s")
+    add("--phase", metavar="N", type=count, default=1, help="as the log numbers them; default: %(default)s")
     add("--layer", action="store_true", help="count one layer only, which is quicker")
     arguments.add_json(parser)
     args = parser.parse_intermixed_args()
@@ -39,7 +41,10 @@ def main() -> None:
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:
-    config = load_config(args.config, args.overrides)
+    phases = programme(load_config(args.config, args.overrides))
+    if args.phase > len(phases):
+        raise UserError(f"--phase {args.phase} is beyond the config's {len(phases)} phase(s)")
+    config = phases[args.phase - 1].config
     config.layout(args.devices)
     if reason := standin.build.obstacle():
         raise UserError(reason)
@@ -73,7 +78,8 @@ def _print_layer(found: dict[str, Any]) -> None:
 def _print_step(found: dict[str, Any]) -> None:
     overlapped = found["overlapped_share"]
     waits = "; ".join(f"{count} × {name}" for name, count in found["host_syncs"].items())
-    print(f"\nCounted, for a step of {found['layout']}:")
+    documents = f", with documents of {length:,} tokens" if (length := found["document_length"]) else ""
+    print(f"\nCounted, for a step of {found['layout']}{documents}:")
     print_rows(
         {
             "bytes moved for each logit": f"{found['bytes_per_logit']:.1f}",

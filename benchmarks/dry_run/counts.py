@@ -8,7 +8,7 @@ from functools import cache
 from itertools import product
 
 from benchmarks.dry_run.ranks import Job, Traced, trace_job
-from megadeep.config.layout import BATCH, REPLICAS, Layout
+from megadeep.config.layout import REPLICAS, Layout
 from megadeep.description.tensors import padded_rows
 from megadeep.description.work import Kernel
 from megadeep.monitor.time_shares import OPTIMIZER
@@ -39,7 +39,7 @@ def layer_kernels(job: Job) -> list[dict]:
     They are what grows with both the layers and the micro-batches, in four short jobs without a pipeline.
     Of a model with experts, the layer is a mixture.
     """
-    config, spec, _ = job
+    config, spec, _, document_length = job
     unit = math.lcm(2, config.parallel.recompute_every or 1)
     launches, moved, ranks = Counter(), Counter(), config.parallel.expert
     experts = config.model.experts and config.model.experts.model_copy(update={"dense_layers": 0, "every": 1})
@@ -48,7 +48,12 @@ def layer_kernels(job: Job) -> list[dict]:
         parallel = config.parallel.model_copy(update={"pipeline": 1, "schedule": "1f1b"})
         train = {"global_batch": batches * config.train.micro_batch * ranks, "cuda_graphs": False}
         sections = {"model": model, "parallel": parallel, "train": config.train.model_copy(update=train)}
-        short = Job(config.model_copy(update=sections), replace(spec, config=model), parallel.layout(ranks))
+        short = Job(
+            config.model_copy(update=sections),
+            replace(spec, config=model),
+            parallel.layout(ranks),
+            document_length,
+        )
         sign = 1 if (depth, batches) in ((1, 2), (2, 3)) else -1
         for _, kernel, label in last_step(trace_job(short, warm_up=False)[0].trace, Launch):
             launches[kernel[:3]] += sign * (label != OPTIMIZER)
@@ -60,11 +65,11 @@ def layer_kernels(job: Job) -> list[dict]:
 
 def bytes_per_logit(job: Job, traces: list[RankTrace]) -> float:
     """Moved outside the head's GEMMs, by the kernels whose rows are as long as a rank's vocabulary."""
-    config, spec, layout = job
+    config, spec, layout, _ = job
     ids = spec.vocabulary.size // layout.size("tensor")
     kernels = [launch.kernel for trace in traces for launch in last_step(trace, Launch)]
     moved = sum(k.moved for k in kernels if k.kind == "other" and k.row_length in (ids, padded_rows(ids)))
-    return moved / (ids * spec.seq_len * config.train.global_batch // layout.size(*BATCH))
+    return moved / (ids * spec.seq_len * config.train.global_batch // layout.size(*REPLICAS))
 
 
 def host_waits(trace: RankTrace) -> Counter[str]:
@@ -97,7 +102,7 @@ def traffic(trace: RankTrace, layout: Layout) -> dict[str, int]:
 
 
 def crosses_replicas(event: Collective, layout: Layout) -> bool:
-    return _axis_of(event, layout) in REPLICAS
+    return _axis_of(event, layout) == "data"
 
 
 def data_bytes_per_parameter(ranks: list[Traced], layout: Layout) -> float:

@@ -1,6 +1,7 @@
 """Processes that each play one rank, and return its trace."""
 
 import faulthandler
+import math
 import multiprocessing
 import os
 import warnings
@@ -25,6 +26,7 @@ from megadeep.runtime.step_agreement import StepAgreement
 from megadeep.train.batches import Batches
 from megadeep.world import World
 from tests.standin import hollow
+from tests.standin.hollow.documents import answer_from
 from tests.standin.hollow.experts import load_evenly
 from tests.standin.hollow.group import BACKEND
 
@@ -33,6 +35,7 @@ class Job(NamedTuple):
     config: Config
     spec: ModelSpec
     layout: Layout
+    document_length: int | None = None  # None: attention crosses documents
 
 
 class Traced(NamedTuple):
@@ -45,16 +48,19 @@ class Traced(NamedTuple):
 
 
 def trace_job(job: Job, warm_up: bool = True) -> list[Traced]:
-    """Of the first rank of each pipeline stage. This process must have the stand-in."""
+    """Of one rank of each pipeline stage. This process must have the stand-in.
+
+    It is the last context rank. The first has less to do, as no keys come before its own.
+    """
     traced = []
-    for rank in job.layout.members(0, "pipeline"):
+    for rank in job.layout.members(job.layout.members(0, "context")[-1], "pipeline"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), faulthandler.enable) as process:
             traced.append(process.submit(_play, job, rank, warm_up).result())
     return traced
 
 
 def _play(job: Job, rank: int, warm_up: bool) -> Traced:
-    config, spec, layout = job
+    config, spec, layout, _ = job
     os.environ["LOCAL_RANK"] = "0"
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's
     torch.set_num_threads(1)
@@ -66,13 +72,20 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
     compute = Compute(torch.device("cuda", 0), dtype, kernels)
     engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
     load_evenly(engine.stage.runtime.backend.routing)
-    if expert_group := engine.stage.runtime.expert_group.process_group:
-        expert_group.label = "expert"  # as in `plan`; a group of data ranks may have the same members
+    runtime = engine.stage.runtime
+    for label, group in (("expert", runtime.expert_group), ("context", runtime.context_group)):
+        if group.process_group:
+            group.process_group.label = label  # as in `plan`; the replicas' group may have the same members
+    answer_from(torch.from_numpy(_batch(job, config.train.micro_batch).inputs))
     engine.adopt_optimizer_shards(updates=0)
-    if config.train.cuda_graphs and layout.expert == 1 and not compute.why_experts_loop(config):
+    if (
+        config.train.cuda_graphs
+        and layout.expert == layout.context == 1
+        and not compute.why_experts_loop(config)
+    ):
         # Without values, there is nothing to compare a replay with.
         engine.use_graphs(World(), lambda *outcome: None).trusted = True
-    data = SimpleNamespace(train=SimpleNamespace(batch=lambda samples: _batch(spec, len(samples))))
+    data = SimpleNamespace(train=SimpleNamespace(batch=lambda samples: _batch(job, len(samples))))
     batches = Batches(data, config.train, config.run.seed, 0, layout.size(*BATCH))
     agree = StepAgreement(World(rank, layout.ranks), compute.device)
 
@@ -89,8 +102,18 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
     return Traced(RankTrace(rank, steps), parameters, state, ledger.peak)
 
 
-def _batch(spec: ModelSpec, rows: int) -> Batch:
-    """Without padding. Each row has a document's end in its middle."""
+def _batch(job: Job, rows: int) -> Batch:
+    """Without padding. The documents of each row take as much work as typical ones."""
+    spec = job.spec
     ids = np.full((rows, spec.seq_len), spec.vocabulary.size - 1)
-    ids[:, spec.seq_len // 2] = spec.vocabulary.end_id
+    starts = _document_starts(spec.seq_len, job.document_length or spec.seq_len)
+    ids[:, starts - (spec.config.arch != "decoder")] = spec.vocabulary.end_id
     return Batch(ids, ids, ids if spec.config.encoder_layers else None)
+
+
+def _document_starts(seq_len: int, typical: int) -> np.ndarray:
+    """Equal documents and a shorter last one, the squares of whose lengths add up to `typical × seq_len`."""
+    equal = seq_len // typical
+    root = math.sqrt(equal * seq_len * ((equal + 1) * typical - seq_len))
+    starts = np.rint(np.arange(1, equal + 1) * (equal * seq_len + root) / (equal * (equal + 1))).astype(int)
+    return starts[starts < seq_len]

@@ -11,6 +11,7 @@ from megadeep.errors import UserError
 from megadeep.garbage import without_collections
 from megadeep.model.spec import VocabularySpec
 from megadeep.monitor.time_shares import OPTIMIZER
+from megadeep.plan.documents import documents_of
 from megadeep.plan.events import Collective, Launch, RankTrace, Transfer
 from megadeep.plan.memory import gpu_peak
 from megadeep.plan.pricing import collective_seconds, host_seconds, kernel_seconds, transfer_seconds
@@ -28,7 +29,8 @@ def job_of(config: Config, devices: int) -> Job:
         raise UserError("a dry run cannot see the kernels that train.compile would generate; set it to false")
     pad_id = None if config.model.arch == "decoder" else 1
     spec = spec_of(config, VocabularySpec(vocabulary_size(config)[0], 0, pad_id))
-    return Job(config, spec, config.layout(devices))
+    documents = documents_of(config)
+    return Job(config, spec, config.layout(devices), documents and documents.length)
 
 
 def summarise_layer(job: Job) -> dict[str, Any]:
@@ -44,8 +46,8 @@ def summarise_layer(job: Job) -> dict[str, Any]:
 
 @without_collections()  # They would search millions of events, again and again.
 def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
-    config, spec, layout = job
-    ranks, setting = trace_job(job), setting_of(config, spec, layout, on_gpu=True)
+    config, spec, layout, document_length = job
+    ranks, setting = trace_job(job), setting_of(config, spec, layout, True, document_length)
     traces = [rank.trace for rank in ranks]
     seconds, tokens = step_seconds(traces, per_node), config.train.global_batch * spec.seq_len
     alone = [step_seconds([trace], per_node) for trace in traces]
@@ -54,6 +56,7 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
     waits = max(map(counts.host_waits, traces), key=lambda waits: waits.total())
     return {
         "layout": str(layout),
+        "document_length": document_length,
         "bytes_per_logit": counts.bytes_per_logit(job, traces),
         "host_syncs_per_step": waits.total(),
         "host_syncs": dict(waits),
@@ -100,7 +103,11 @@ def _optimizer_seconds(trace: RankTrace, per_node: int) -> float:
     """The update's kernels, and Muon's exchanges. Gradients and weights would travel under any optimizer."""
     launches = [event for event in counts.last_step(trace, Launch) if event.label == OPTIMIZER]
     collectives = counts.last_step(trace, Collective)
-    exchanges = [event for event in collectives if event.name == "all-to-all" and event.group != "expert"]
+    exchanges = [
+        event
+        for event in collectives
+        if event.name == "all-to-all" and event.group not in ("expert", "context")
+    ]
     seconds = sum(max(kernel_seconds(launch.kernel), host_seconds(launch)) for launch in launches)
     return seconds + sum(collective_seconds(event, per_node) for event in exchanges)
 

@@ -70,10 +70,10 @@ def _misfit(plan: dict[str, Any]) -> str | None:
         )
     for number, phase in enumerate(plan.get("phases", ()), 1):
         if not phase["fits"]:
-            return (
-                f"phase {number} {need(phase)}, and does not fit {room}; let it set a smaller "
-                "train.micro_batch, parallel.recompute or another layout"
-            )
+            remedy = "let it set a smaller train.micro_batch, parallel.recompute or another layout"
+            if better := phase["better_layout"]:
+                remedy = f"it fits with {' '.join(better['overrides'])}"
+            return f"phase {number} {need(phase)}, and does not fit {room}; {remedy}"
     return None
 
 
@@ -91,10 +91,12 @@ def _print_plan(plan: dict[str, Any]) -> None:
 def _facts(plan: dict[str, Any]) -> dict[str, str]:
     frozen = plan["parameters"] - plan["trained_parameters"]
     active = f"{plan['active_parameters']:,} for each token; the estimates load all experts evenly"
+    length, origin = plan["document_length"], plan["document_length_from"]
     return {
         "parameters": f"{plan['parameters']:,}" + f", of which {frozen:,} are frozen" * bool(frozen),
         **({"active": active} if plan["active_parameters"] < plan["parameters"] else {}),
         "vocabulary": f"{plan['vocab_size']:,} ids, from {plan['vocab_size_from']}",
+        **({"documents": printable(f"typically {length:,} tokens, from {origin}")} if length else {}),
         **{stack: f"α {c['alpha']:.6f}, β {c['beta']:.6f}" for stack, c in plan["constants"].items()},
         "checkpoint": byte_size(plan["checkpoint_bytes"]),
         "Hugging Face": _export(plan["hf_export"]),
@@ -119,8 +121,9 @@ def _print_ranking(plan: dict[str, Any]) -> None:
         timed = ["", "does not fit"]
         if layout["fits"]:
             timed = [f"{layout['estimated_mfu']:.1%}", f"{layout['estimated_relative_time']:.2f}"]
+        values = dict(override.split("=") for override in layout["overrides"])
         return [
-            *(override.partition("=")[2] for override in layout["overrides"]),
+            *(values | {"parallel.data": str(layout["data_ranks"])}).values(),
             byte_size(layout["estimated_peak_memory"]),
             f"{layout['estimated_bubble']:.0%}",
             timed[0],
@@ -139,10 +142,10 @@ def _print_ranking(plan: dict[str, Any]) -> None:
 
 def _print_stages(plan: dict[str, Any]) -> None:
     layout, stages = plan["layout"], plan["stages"]
-    degrees = Layout(**{axis: layout[axis] for axis in (*AXES, "expert")})
     print(
-        f"\n{degrees} on {plan['device']} in {plan['precision']}: {plan['micro_batches']} micro-batch(es) "
-        f"of {layout['micro_batch']} a step, and an estimated bubble of {plan['estimated_bubble']:.0%}"
+        f"\n{_degrees(layout)} on {plan['device']} in {plan['precision']}: {plan['micro_batches']} "
+        f"micro-batch(es) of {layout['micro_batch']} a step, and an estimated bubble of "
+        f"{plan['estimated_bubble']:.0%}"
     )
     print("\nEstimated memory of each rank:")
     rows = [[str(s["stage"]), _layers(s), *map(byte_size, s["estimated_memory"].values())] for s in stages]
@@ -184,18 +187,30 @@ def _print_phases(plan: dict[str, Any]) -> None:
             f"{phase['first_step']:,}-{phase['last_step']:,}",
             f"{phase['global_batch']:,} × {phase['seq_len']:,}",
             f"{phase['tokens']:,}",
+            str(_degrees(phase["layout"])),
             byte_size(phase["estimated_peak_memory"]),
+            "" if days is None else f"{phase['estimated_mfu']:.1%}",
             "does not fit" if phase["fits"] is False else time,
             ", ".join(f"{name} {shown_epochs(count)}" for name, count in epochs.items()),
         ]
 
     print("\nAll that is of the first phase. On the same ranks, with memory and time by estimate:")
-    header = ["phase", "steps", "batch", "tokens", "memory", "time", "epochs"]
+    header = ["phase", "steps", "batch", "tokens", "layout", "memory", "MFU", "time", "epochs"]
     print_table(header, [row(number, phase) for number, phase in enumerate(phases, 1)])
+    for number, phase in enumerate(phases, 1):
+        if phase["document_length"] not in (None, plan["document_length"]):
+            print(f"In phase {number}, documents count as {phase['document_length']:,} tokens long.")
+        if better := phase["better_layout"]:
+            print(f"Phase {number} would reach an estimated MFU of {better['estimated_mfu']:.1%} with:")
+            print(f"  {' '.join(better['overrides'])}")
     if plan["device"] == "cpu":
         print("Time is estimated for H100s only; give --devices or run.device=cuda.")
     if reason := phases[-1].get("epochs_unknown"):
         print(printable(f"The epochs need the data: {reason}"))
+
+
+def _degrees(layout: dict[str, Any]) -> Layout:
+    return Layout(**{axis: layout[axis] for axis in (*AXES, "expert")})
 
 
 def _layers(stage: dict[str, Any]) -> str:

@@ -25,7 +25,7 @@ _TUNED_HIDDEN = 32
 _TUNED_RATE = {"adamw": 5e-3, "muon": 1e-2}
 _WIDEST_MEASURED = 256
 _UNSCALED_SUBLAYERS = 8
-_VALUES_IN_A_PASS = 1 << 30  # tokens × hidden × layers of one micro-batch: about 35 GB of activations
+_VALUES_IN_A_PASS = 1 << 30  # tokens × hidden × layers on one context rank: about 35 GB of activations
 _LEAST_MICRO_BATCHES = 4  # so that a small batch can still be split over a few ranks
 
 
@@ -69,7 +69,11 @@ def micro_batch(model: ModelConfig, parallel: ParallelConfig, length: int, batch
     """The largest power of two that divides a data rank's share of the batch, and is likely to fit a GPU."""
     share = max(1, batch // (parallel.data or parallel.expert))
     passes = max(_LEAST_MICRO_BATCHES, parallel.pipeline_schedule.least_micro_batches)
-    fitting = _VALUES_IN_A_PASS // (length * model.hidden * (model.layers + model.encoder_layers))
+    fitting = (
+        _VALUES_IN_A_PASS
+        * parallel.context
+        // (length * model.hidden * (model.layers + model.encoder_layers))
+    )
     most = max(1, min(fitting, share // passes))
     return math.gcd(share, 1 << most.bit_length() - 1)
 

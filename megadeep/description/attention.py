@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from megadeep.description import kernels
-from megadeep.description.sublayer import Flops, PartSpec, scores_in
+from megadeep.description.context import SplitAttention
+from megadeep.description.context_work import HeadsWork, KeysWork, Scores
+from megadeep.description.sublayer import Flops, PartSpec
 from megadeep.description.tensors import TensorSpec, norm_tensors
 from megadeep.description.work import Exchange, Passes, Workload
 from megadeep.multipliers import Influence, Stack, projection
+
+_FLASH_WIDTHS = range(8, 193, 8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +50,45 @@ class SelfAttentionSpec(PartSpec):
     def saved(self, load: Workload) -> int:
         """The bytes saved for backward: the input, the queries, keys and values, and the heads' output."""
         config, narrow, (queries, keys) = self.site.config, load.gemm_bytes, self._widths(load)
-        values = 2 * (queries + keys)
-        if not load.on_gpu and not load.native and load.bf16:  # It runs on fp32 copies.
+        split = self._split(load)
+        values = 2 * (queries + keys * (split.split.key_copies if isinstance(split, HeadsWork) else 1))
+        # On context ranks, the kernel and the projection each keep the output for other rows.
+        if isinstance(split, KeysWork):
+            size = narrow * (values + queries * split.by_offsets)
+        elif not load.on_gpu and not load.native and load.bf16:  # It runs on fp32 copies.
             size = 4 * values + narrow * queries
         else:
             repeats_keys = load.on_gpu and keys < queries and (self._needs_mask() or not load.bf16)
-            size = narrow * (values + 2 * queries * repeats_keys)
+            size = narrow * (values + 2 * queries * repeats_keys + queries * bool(split))
         size += 4 * (queries + keys) * bool(config.qk_norm)
         return load.tokens * size + kernels.saved_input(load, self.with_roles("q", "k", "v"))
 
     def deferred(self, load: Workload) -> int:
         return kernels.deferred_operands(load, self.with_roles("q", "k", "v"), self.with_roles("out"))
+
+    def temporaries(self, load: Workload) -> int:
+        return split.temporaries() if (split := self._split(load)) else 0
+
+    def reads_tokens(self, load: Workload) -> bool:
+        """To find the documents or the padding, from which the sizes of the transfers follow."""
+        return isinstance(self._split(load), KeysWork) and self.site.config.is_masked(self.site.depth)
+
+    def _split(self, load: Workload) -> HeadsWork | KeysWork | None:
+        """How the context ranks compute it, if there are several."""
+        if (ranks := load.layout.context) == 1:
+            return None
+        config, scores = self.site.config, self._scores(load, self.site.depth.stack == "decoder")
+        heads = load.share(config.heads), load.share(config.key_heads)
+        split = SplitAttention(ranks, load.tokens, load.seq_len, *heads, self.window)
+        kind = HeadsWork if split.transport == "heads" else KeysWork
+        return kind(load, split, config.head_width, scores, self._takes_offsets(load))
+
+    def _scores(self, load: Workload, causal: bool) -> Scores:
+        """A mask tensor hides the pairs between documents, but saves no work."""
+        return Scores(causal, self.window, load.document_length if self._takes_offsets(load) else None)
+
+    def _takes_offsets(self, load: Workload) -> bool:
+        return load.on_gpu and load.bf16 and self.site.config.head_width in _FLASH_WIDTHS
 
     def _widths(self, load: Workload) -> tuple[int, int]:
         """The widths of one tensor rank's queries and keys."""
@@ -68,15 +100,20 @@ class SelfAttentionSpec(PartSpec):
         A decoder's bf16 kernel can take the documents' offsets in place of a mask.
         """
         config, depth = self.site.config, self.site.depth
-        by_offsets = depth.stack == "decoder" and config.head_width in range(8, 193, 8)
-        return config.is_masked(depth) and not by_offsets
+        by_offsets = depth.stack == "decoder" and config.head_width in _FLASH_WIDTHS
+        return (config.is_masked(depth) or bool(self.window)) and not by_offsets
 
     def _after_projections(self, load: Workload, causal: bool) -> Passes:
         config, (queries, keys) = self.site.config, self._widths(load)
-        flops = 4 * load.sequences * scores_in(load.seq_len, self.window) * queries / (2 if causal else 1)
-        passes = kernels.attention(load, flops, 2 * (queries + keys), config.head_width)
         packed = 2 * (queries + 2 * keys)
-        passes += kernels.elementwise("pack gradients", load, 0, packed)
+        if split := self._split(load):  # It packs the gradients itself, and PyTorch sums the biases'.
+            passes = kernels.elementwise("rotation", load, 0, packed * (config.positions == "rope"))
+            of_biases = kernels.moving("sum", load.gemm_bytes * load.tokens * packed // 2, config.bias, False)
+            passes += Passes(backward=of_biases) + split.passes()
+        else:
+            flops = 4 * self._scores(load, causal).of(load) * queries
+            passes = kernels.attention(load, flops, 2 * (queries + keys), config.head_width)
+            passes += kernels.elementwise("pack gradients", load, 0, packed)
         if config.qk_norm:  # Their results are packed again, as are their gradients.
             packing = kernels.moving("pack", load.gemm_bytes * load.tokens * packed, 1, False)
             passes += Passes(packing, packing) + kernels.plain_norm(config.norm, load.tokens * queries)

@@ -38,7 +38,22 @@ def norm_passes(load: Workload, norm: str, tensors: Iterable[TensorSpec]) -> Pas
 
 
 def head_passes(load: Workload, head: TensorSpec) -> Passes:
-    """The logits and the loss. `head` is the token table, if that serves as the head."""
+    """The logits and the loss. `head` is the token table, if that serves as the head.
+
+    Where the logits come in chunks, each goes backward at once, within the forward pass.
+    """
+    chunks = [_chunk_passes(load.of_tokens(tokens), head) for tokens in _chunks(load, head)]
+    if len(chunks) == 1:
+        return chunks[0]
+    joining = moving("join", 2 * load.gemm_bytes * load.held_tokens * head.shape[1])
+    return Passes((*(each for chunk in chunks for each in chunk.forward + chunk.backward), *joining))
+
+
+def _chunks(load: Workload, head: TensorSpec) -> list[int]:
+    return head_chunks(load.tokens, table_rows(load, head), load.tokens // load.held_tokens, load.on_gpu)
+
+
+def _chunk_passes(load: Workload, head: TensorSpec) -> Passes:
     rows, hidden = table_rows(load, head), head.shape[1]
     logits = load.tokens * rows * load.gemm_bytes
     loss = Passes(moving("loss", logits), moving("loss", 2 * logits)) * (1 if load.native else 12)
@@ -48,9 +63,9 @@ def head_passes(load: Workload, head: TensorSpec) -> Passes:
 
 
 def head_temporaries(load: Workload, head: TensorSpec) -> int:
-    """The bytes of the logits. A CPU's GEMM may make them in fp32 first."""
+    """The bytes of one chunk's logits. A CPU's GEMM may make them in fp32 first."""
     widened = 4 * (load.bf16 and not load.on_gpu)
-    return load.tokens * table_rows(load, head) * (load.gemm_bytes + widened)
+    return _chunks(load, head)[0] * table_rows(load, head) * (load.gemm_bytes + widened)
 
 
 def table_temporaries(load: Workload, table: TensorSpec) -> int:

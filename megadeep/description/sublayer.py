@@ -113,6 +113,14 @@ class PartSpec(ABC):
         """The bytes that a rank keeps from the backward pass, while its weights' gradients are put off."""
         return 0
 
+    def temporaries(self, load: Workload) -> int:
+        """The bytes that a pass holds for a moment, for its exchanges with other context ranks."""
+        return 0
+
+    def reads_tokens(self, load: Workload) -> bool:
+        """Whether the host needs a micro-batch's tokens, and so waits for the GPU before a stage's pass."""
+        return False
+
     def influences(self) -> dict[str, Influence]:
         """Returns the `Influence` of each group of tensors that has its own multipliers, such as "attn.q"."""
         return {}
@@ -173,7 +181,10 @@ class LayerSpec:
     def deferred(self, load: Workload) -> int:
         return sum(part.deferred(load) for part in self.calls)
 
+    def temporaries(self, load: Workload) -> int:
+        return max(part.temporaries(load) for part in self.parts)
+
     def flops_per_token(self, length: int) -> int:
-        """Returns the layer's forward FLOPs for each token, in full sequences of this length."""
+        """Returns the layer's forward FLOPs for each token, in sequences or documents of this length."""
         scores = scores_in(length, self.window) // length
         return self.flops.total(1, scores, 1, length, self.depth.stack == "decoder")

@@ -1,9 +1,10 @@
 """The records in which a part says what its passes do. They count bytes and FLOPs, and know no hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from megadeep.config.layout import Axis, Layout
+from megadeep.description.context import rows_of_a_rank
 from megadeep.description.tensors import TensorSpec
 
 
@@ -18,11 +19,19 @@ class Workload(NamedTuple):
     native: bool  # megadeep's kernels; else plain PyTorch's
     on_gpu: bool
     compiled: bool = False
+    document_length: int | None = None  # a typical one, where attention stays within each
+    recomputed: bool = False  # the layer
     frozen: frozenset[str] = frozenset()  # the names, within the layer, that `train.freeze` matches
 
     @property
     def tokens(self) -> int:
-        return self.sequences * self.seq_len
+        """Those that one context rank holds, with its padding."""
+        sequence_ranks = self.layout.tensor if self.splits_tokens else 1
+        return rows_of_a_rank(self.sequences * self.seq_len, self.layout.context, sequence_ranks)
+
+    def of_tokens(self, tokens: int) -> "Workload":
+        """So many of this rank's tokens, for work that takes each by itself."""
+        return self._replace(sequences=1, seq_len=tokens, layout=replace(self.layout, context=1))
 
     @property
     def held_tokens(self) -> int:
@@ -64,6 +73,7 @@ class Exchange(NamedTuple):
     axes: tuple[Axis, ...]
     size: int  # the bytes of the whole tensor; in an all-to-all, of all that one rank hands in
     beside: tuple[Kernel, ...] = ()  # These run while it is on its way.
+    ticket: int | None = None  # With one, all that follows runs beside it, until its `Arrival`.
 
     def sent(self, layout: Layout) -> int:
         return bytes_sent(self.name, self.size, layout.size(*self.axes))
@@ -77,13 +87,19 @@ def bytes_sent(collective: str, size: int, members: int) -> int:
     return size * (2 if collective == "all-reduce" else 1) * (members - 1) // members
 
 
+class Arrival(NamedTuple):
+    """The kernels that follow need the exchange with this ticket, and all exchanges that began before it."""
+
+    ticket: int
+
+
 class HostWait(NamedTuple):
     """The host reads a result, so it launches nothing more until the GPU has done all that came before."""
 
     reason: str
 
 
-Work = tuple[Kernel | Exchange | HostWait, ...]
+Work = tuple[Kernel | Exchange | Arrival | HostWait, ...]
 
 
 @dataclass(frozen=True)

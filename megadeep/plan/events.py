@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megadeep.config.layout import Layout
-from megadeep.description.work import Exchange, HostWait, Kernel, Work
+from megadeep.description.work import Arrival, Exchange, HostWait, Kernel, Work
 
 SIDE_STREAM = 1  # `plan` puts the collectives that run beside kernels here
 
@@ -114,9 +114,18 @@ def events_of(work: Work, layout: Layout, rank: int = 0) -> list[Event]:
         if isinstance(each, HostWait):
             events += [Mark(0, -1), Synchronise((-1,), each.reason)]
             continue
+        if isinstance(each, Arrival):
+            events.append(Wait(0, each.ticket))
+            continue
         beside = [Launch(0, kernel) for kernel in each.beside]
         if layout.size(*each.axes) == 1:
             events += beside
+        elif each.ticket is not None:
+            events += [
+                *SIDE_WAITS,
+                collective_of(each, layout, rank, SIDE_STREAM),
+                Mark(SIDE_STREAM, each.ticket),
+            ]
         elif beside:
             events += [*SIDE_WAITS, collective_of(each, layout, rank, SIDE_STREAM), *beside, *MAIN_WAITS]
         else:

@@ -59,13 +59,13 @@ def gpu_peak(setting: Setting, rank: int, state: int, transient: int) -> int:
 
 @lru_cache(1024)
 def _all_to_all_peers(layout: Layout, whole_matrices: bool, per_node: int) -> int:
-    """Each group that makes all-to-alls has its own buffers: Muon's, and under an expert axis two more."""
+    """Each group that makes all-to-alls has its buffers: Muon's, the context ranks', and the experts'."""
 
     def peers(*axes: Axis) -> int:
         near = fewest_in_a_node(layout.members(0, *axes), per_node) - 1
         return min(_PEERS_IN_NODE, max(near, layout.size(*axes) > 1))
 
-    dense = min(_PEERS_IN_NODE, layout.size(*STAGE) - 1) * whole_matrices
+    dense = min(_PEERS_IN_NODE, layout.size(*STAGE) - 1) * whole_matrices + peers("context")
     if layout.size("expert") == 1:
         return dense
     return dense + peers("expert") + peers(*EXPERT_REPLICAS, "tensor") * whole_matrices
@@ -104,9 +104,10 @@ def saved_by_layer(setting: Setting, depth: Depth) -> int:
 
 
 @lru_cache(1024)
-def _kept(load: Workload, layer: Layer) -> tuple[int, int]:
-    """The bytes that a layer saves, and those that it holds while its weights' gradients are deferred."""
-    return layer.spec.saved(layer.under(load)), layer.spec.deferred(layer.under(load))
+def _kept(load: Workload, layer: Layer) -> tuple[int, int, int]:
+    """The bytes that a layer saves, that it holds while its weights' gradients wait, and its temporaries."""
+    spec, load = layer.spec, layer.under(load)
+    return spec.saved(load), spec.deferred(load), spec.temporaries(load)
 
 
 def _activations(setting: Setting, rank: int) -> int:
@@ -157,5 +158,8 @@ def _temporaries(setting: Setting, stages: tuple[Contents, ...]) -> int:
         working += working + 4 * max(each.low_precision for each in layers) // 3
     working += _STREAMS_IN_TRANSIT * _stream(setting) * (setting.schedule.ranks > 1)
     # The logits are gone by the time that a layer is recomputed.
-    working += max(0, sum(head_temporaries(load, stage.head) for stage in stages if stage.head) - recomputed)
-    return working + sum(table_temporaries(load, table) for table in {s.table for s in stages} if table)
+    of_ends = max(0, sum(head_temporaries(load, stage.head) for stage in stages if stage.head) - recomputed)
+    of_ends += sum(table_temporaries(load, table) for table in {s.table for s in stages} if table)
+    # While attention holds other ranks' keys, the layer's feed-forward holds nothing.
+    fetched = max(_kept(load, run.layer)[2] for stage in stages for run in stage.runs)
+    return working + max(of_ends, fetched - layer // 2)

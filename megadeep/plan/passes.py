@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from megadeep.description.ends import head_passes, lookup_passes, norm_passes
 from megadeep.description.kernels import moving
-from megadeep.description.work import Exchange, HostWait, Kernel, Passes, Work, Workload
+from megadeep.description.work import Arrival, Exchange, HostWait, Kernel, Passes, Work, Workload
 from megadeep.plan.contents import Contents, Layer
-from megadeep.plan.events import Bundle, events_of
+from megadeep.plan.events import MAIN_WAITS, Bundle, events_of
 from megadeep.plan.pricing import as_graph
 from megadeep.plan.replay import bundled
 from megadeep.plan.setting import Setting
@@ -48,6 +48,12 @@ def message_bytes(load: Workload, stage: Contents, streams: int) -> int:
     return load.share(4 * streams * load.tokens * stage.hidden)
 
 
+def reads_tokens(load: Workload, stage: Contents) -> bool:
+    """Whether the host waits for the GPU at the start of each of the stage's forward passes."""
+    parts = (part for run in stage.runs for part in run.layer.spec.parts)
+    return load.layout.context > 1 and any(part.reads_tokens(load) for part in parts)
+
+
 def _layers(stage: Contents, defers: bool) -> Iterator[tuple[int, Layer, bool, bool]]:
     """Yields each kind of layer as (count, layer, whether recomputed, whether it defers gradients)."""
     for layer, kept, recomputed in stage.runs:
@@ -61,10 +67,10 @@ def _layer_passes(load: Workload, layer: Layer) -> Passes:
 
 
 def _layer_work(load: Workload, layer: Layer, recomputed: bool, defers: bool) -> PassWork:
-    passes = _layer_passes(load, layer)
+    passes = _layer_passes(load._replace(recomputed=recomputed and load.layout.context > 1), layer)
     if not defers:
         return PassWork(passes.forward, passes.forward * recomputed + passes.backward)
-    now: list[Kernel | Exchange | HostWait] = []
+    now: list[Kernel | Exchange | Arrival | HostWait] = []
     later: list[Kernel] = []
     for each in passes.backward:
         if isinstance(each, Exchange):
@@ -114,4 +120,5 @@ def _outer_bundles(load: Workload, stage: Contents, graphs: bool, per_node: int)
 
 
 def _bundles(work: PassWork, load: Workload, per_node: int) -> PassBundles:
-    return PassBundles(*(bundled(events_of(each, load.layout), per_node) for each in work))
+    """What a layer has begun for the next one must have arrived by its end."""
+    return PassBundles(*(bundled([*events_of(each, load.layout), *MAIN_WAITS], per_node) for each in work))

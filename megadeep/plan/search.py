@@ -14,7 +14,8 @@ from megadeep.plan.setting import Setting
 from megadeep.plan.speed import Speed, least_seconds, step_speed
 
 _MOST_PIPELINE_RANKS = 128
-_MOST_TOKENS_AT_ONCE = 1 << 16
+_MOST_TOKENS_AT_ONCE = 1 << 16  # on a rank
+_FEWEST_CONTEXT_TOKENS = 1024  # of a sequence on a rank; the search's time grows with each degree offered
 _SCHEDULES = [
     ("1f1b", 2),
     ("dualpipev", 2),
@@ -46,6 +47,8 @@ class Choice(NamedTuple):
         values = self.setting.parallel.model_dump(exclude={"overlap"}) | self.setting.layout.degrees
         if not self.setting.spec.config.experts:
             del values["expert"]
+        if self.setting.spec.config.encoder_layers:
+            del values["context"]
         words = [f"parallel.{key}={str(value).lower()}" for key, value in values.items()]
         return [*words, f"train.micro_batch={self.setting.micro_batch}"]
 
@@ -90,18 +93,30 @@ class Search:
         (devices, _, per_node), experts = self.cluster, self.base.spec.config.experts
         for tensor in _divisors(math.gcd(per_node, devices), self.base.spec.vocabulary.size):
             for pipeline in _divisors(devices // tensor, _MOST_PIPELINE_RANKS):
-                data = devices // (tensor * pipeline)
-                for expert in _divisors(math.gcd(data, experts.count if experts else 1), data):
-                    yield Layout(tensor, pipeline, data, expert)
+                for context in _divisors(devices // (tensor * pipeline), self._most_context_ranks()):
+                    data = devices // (tensor * pipeline * context)
+                    for expert in _divisors(math.gcd(data, experts.count if experts else 1), data):
+                        yield Layout(tensor, pipeline, data, expert, context)
+
+    def _most_context_ranks(self) -> int:
+        """A user's branch is known to take each token by itself only if the config has had that tried."""
+        spec, own = self.base.spec, self.base.layout.context
+        if self.base.compiled or spec.config.encoder_layers or (spec.config.own_branches and own == 1):
+            return 1
+        return max(own, spec.seq_len // _FEWEST_CONTEXT_TOKENS)
 
     def _candidates(self) -> Iterator[Setting]:
         base, seq_len = self.base, self.base.spec.seq_len
-        sizes = _divisors(base.global_batch, max(1, _MOST_TOKENS_AT_ONCE // seq_len))
+        sizes = _divisors(
+            base.global_batch, _MOST_TOKENS_AT_ONCE * self._most_context_ranks() // seq_len or 1
+        )
         sizes = [size for size in sizes if size & (size - 1) == 0 or size == base.micro_batch]
         for layout, sequence in product(self._layouts(), (False, True)):
             tensor, options = layout.size("tensor"), list(self._options(layout, sequence))
-            for size in sizes:
-                splits_evenly = not sequence or (tensor > 1 and size * seq_len % tensor == 0)
+            most = max(1, _MOST_TOKENS_AT_ONCE * layout.context // seq_len)
+            for size in (size for size in sizes if size <= most):
+                divides = layout.context > 1 or size * seq_len % tensor == 0  # Context ranks pad their rows.
+                splits_evenly = not sequence or (tensor > 1 and divides)
                 if splits_evenly and base.global_batch % (size * layout.size(*BATCH)) == 0:
                     micro_batches = layout.micro_batches(base.global_batch, size)
                     for parallel, least in options:

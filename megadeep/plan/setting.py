@@ -1,6 +1,6 @@
 """One way to run a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ class Setting:
     cuda_graphs: bool = False
     devices_per_node: int = 8
     compiled: bool = False
+    document_length: int | None = None  # a typical one; None: attention crosses them, or nobody knows
 
     @property
     def spec(self) -> ModelSpec:
@@ -55,12 +56,15 @@ class Setting:
     @cached_property
     def load(self) -> Workload:
         how = self.parallel.splits_tokens, self.bf16, self.native, self.on_gpu, self.compiled
-        return Workload(self.micro_batch, self.spec.seq_len, self.layout, *how)
+        # A pass is the same for any number of stages and replicas, so their layouts share cached results.
+        layout = replace(self.layout, pipeline=1, data=self.layout.expert)
+        return Workload(self.micro_batch, self.spec.seq_len, layout, *how, self.document_length)
 
     @cached_property
     def can_use_graphs(self) -> bool:
-        """No CUDA graph can hold a mixture that makes the host wait for its sizes."""
-        return not (self.spec.config.experts and host_needs_sizes(self.load, self.spec.config))
+        """No CUDA graph holds the context ranks' transfers, or a mixture that makes the host wait."""
+        waits = self.spec.config.experts and host_needs_sizes(self.load, self.spec.config)
+        return self.layout.context == 1 and not waits
 
     @property
     def uses_graphs(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megadeep.model.cuts import frozen_flops, model_flops
+from megadeep.model.cuts import frozen_flops, head_flops
 from megadeep.plan import hardware
 from megadeep.plan.contents import Contents
 from megadeep.plan.events import Bundle
@@ -67,10 +67,15 @@ def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
 
 
 def mfu(setting: Setting, seconds: float) -> float:
-    """Model FLOPs over the GPUs' bf16 peak. Padding counts as work, and recomputation does not."""
+    """Model FLOPs over the GPUs' bf16 peak. Padding counts as work.
+
+    Recomputation does not, nor do the scores beyond a window or between documents.
+    """
     spec, whole = setting.spec, setting.model.whole(0)
-    frozen = sum(run.kept * frozen_flops(run.layer.tensors) for run in whole.runs)
-    per_token = 3 * model_flops(spec) - frozen - frozen_flops([spec.head or spec.token_table])
+    length = setting.document_length or spec.seq_len
+    per_token = 3 * head_flops(spec) - frozen_flops([spec.head or spec.token_table])
+    for layer, count, _ in whole.runs:
+        per_token += count * (3 * layer.spec.flops_per_token(length) - frozen_flops(layer.tensors))
     flops = per_token * setting.global_batch * spec.seq_len
     return flops / (seconds * setting.layout.ranks * hardware.PEAK_FLOPS)
 

@@ -25,7 +25,7 @@ from megadeep.plan.events import (
     events_of,
 )
 from megadeep.plan.parameters import held_parameters
-from megadeep.plan.passes import message_bytes, stage_bundles
+from megadeep.plan.passes import message_bytes, reads_tokens, stage_bundles
 from megadeep.plan.setting import Setting
 from megadeep.plan.update import Bucket, rank_buckets, table_holders, update_work
 from megadeep.schedules.orders import Kind
@@ -92,7 +92,9 @@ class RankStep:
         if kind == "weights":
             return events
         before, after = (self._transfers(kind, chunk, side) for side in (0, 1))
-        return before + events + after if kind == "forward" else after + events + before
+        if kind == "backward":
+            return after + events + before
+        return [*before, *HOST_WAITS * reads_tokens(self.setting.load, self.contents[chunk]), *events, *after]
 
     def _transfers(self, kind: Kind, chunk: int, side: int) -> list[Event]:
         """What a pass exchanges with the stage before (`side` 0) or the stage after (1)."""

@@ -1,5 +1,6 @@
 """A config's plan as JSON values."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from megadeep.model.spec import ModelSpec, VocabularySpec
 from megadeep.optim.patterns import check_patterns
 from megadeep.optim.traits import optimizer_traits
 from megadeep.plan.contents import CutModel
+from megadeep.plan.documents import Documents, documents_of
 from megadeep.plan.exporting import hf_obstacles, stock_class
 from megadeep.plan.hardware import GPU_MEMORY
 from megadeep.plan.memory import rank_memory
@@ -28,6 +30,7 @@ from megadeep.plan.vocabulary import vocabulary_size
 from megadeep.schedules.timeline import StageTimes, bubble
 
 _RANKED_LAYOUTS = 8
+_CLEARLY_FASTER = 1.05
 _LONGEST_TRACED = 448  # tokens; it is the width of few layers, so attention's scores are known by their shape
 _MEMORY_KEYS = ("weights", "gradients", "optimizer", "activations", "buffers", "peak", "host_copy")
 
@@ -42,7 +45,8 @@ def spec_of(config: Config, vocabulary: VocabularySpec, device: str = "cpu") -> 
     from megadeep.model.own.trial import try_own_classes
 
     length = min(config.data.seq_len, _LONGEST_TRACED)
-    return replace(spec, traces=try_own_classes(config.model, length, torch.device(device)).traces)
+    tried = try_own_classes(config.model, length, torch.device(device), config.parallel.context)
+    return replace(spec, traces=tried.traces)
 
 
 def optimizer_needs(config: Config) -> OptimizerNeeds:
@@ -51,7 +55,9 @@ def optimizer_needs(config: Config) -> OptimizerNeeds:
     return OptimizerNeeds(len(traits.state), others, traits.whole_matrices)
 
 
-def setting_of(config: Config, spec: ModelSpec, layout: Layout, on_gpu: bool) -> Setting:
+def setting_of(
+    config: Config, spec: ModelSpec, layout: Layout, on_gpu: bool, document_length: int | None = None
+) -> Setting:
     train = config.train
     bf16 = train.precision == "bf16" or (train.precision == "auto" and on_gpu)
     return Setting(
@@ -66,6 +72,7 @@ def setting_of(config: Config, spec: ModelSpec, layout: Layout, on_gpu: bool) ->
         optimizer=optimizer_needs(config),
         cuda_graphs=on_gpu and train.cuda_graphs,
         compiled=train.compile,
+        document_length=document_length,
     )
 
 
@@ -75,14 +82,15 @@ def plan_config(
     """Plans the config's own layout or, given a `cluster`, the best layout that fits it.
 
     Later phases inherit that layout. One that does not fit the cluster's devices, or `gpu_memory` if there is
-    no cluster, gets no estimate of its time.
+    no cluster, gets no estimate of its time. With a cluster, each is also told of a better layout.
     """
     room = cluster.device_memory if cluster else gpu_memory if on_gpu else None
     phases = programme(config)
     size, origin = vocabulary_size(phases[0].config)
     spec = spec_of(phases[0].config, VocabularySpec(size))
     check_patterns(spec, phases[0].config.optimizer)
-    plan = _plan_phase(phases[0], spec, on_gpu, cluster, room)
+    documents = documents_of(phases[0].config)
+    plan = _plan_phase(phases[0], spec, documents, on_gpu, cluster, room)
     plan["vocab_size_from"] = origin
     if not config.phases:
         return plan
@@ -90,19 +98,37 @@ def plan_config(
     if cluster and plan["layouts"]:
         whole = resolve_config(config.model_dump(mode="json"), plan["layouts"][0]["overrides"])
         phases = programme(whole)
-    rows = zip(phases, epochs_by_phase(phases), strict=True)
-    return plan | {
-        "phases": [_summarise_phase(phase, spec, ranks, on_gpu, room) | epochs for phase, epochs in rows]
-    }
+    rows, searched = list[dict[str, Any]](), cluster if plan.get("layouts") else None
+    for phase, epochs in zip(phases, epochs_by_phase(phases), strict=True):
+        documents = documents_of(phase.config) if rows else documents
+        rows.append(_summarise_phase(phase, spec, documents, ranks, on_gpu, searched, room) | epochs)
+    return plan | {"phases": rows}
 
 
 def _summarise_phase(
-    phase: PhasePlan, first: ModelSpec, ranks: int, on_gpu: bool, room: int | None
+    phase: PhasePlan,
+    first: ModelSpec,
+    documents: Documents | None,
+    ranks: int,
+    on_gpu: bool,
+    cluster: Cluster | None,
+    room: int | None,
 ) -> dict[str, Any]:
-    config = phase.config
+    config, length = phase.config, documents.length if documents else None
     spec = replace(first, config=config.model, seq_len=config.data.seq_len, freeze=config.train.freeze)
     with blaming(f"phases.{phase.number - 1}"):
-        own = _summarise(setting_of(config, spec, config.layout(ranks), on_gpu), phase.steps, room)
+        setting = setting_of(config, spec, config.layout(ranks), on_gpu, length)
+    if cluster:
+        setting = replace(setting, devices_per_node=cluster.devices_per_node)
+    own, better = _summarise(setting, phase.steps, room), None
+    if cluster and phase.number:
+        seconds = own.get("estimated_step_seconds") or math.inf
+        for choice in Search(setting, cluster).fastest(1, seconds / _CLEARLY_FASTER):
+            overrides = [f"phases.{phase.number - 1}.set.{each}" for each in choice.overrides]
+            better = {
+                "overrides": overrides,
+                **_summarise_speed(choice.setting, choice.speed, phase.steps, True),
+            }
     return {
         "first_step": phase.start + 1,
         "last_step": phase.stop,
@@ -110,29 +136,38 @@ def _summarise_phase(
         "tokens": phase.tokens,
         "global_batch": config.train.global_batch,
         "seq_len": config.data.seq_len,
+        "document_length": length,
+        "layout": own["layout"],
         "estimated_peak_memory": own["estimated_peak_memory"],
         "fits": own["fits"],
         "estimated_days": own.get("estimated_days"),
         "estimated_gpu_hours": own.get("estimated_gpu_hours"),
+        "estimated_mfu": own.get("estimated_mfu"),
+        "better_layout": better,
     }
 
 
 def _plan_phase(
-    phase: PhasePlan, spec: ModelSpec, on_gpu: bool, cluster: Cluster | None, room: int | None
+    phase: PhasePlan,
+    spec: ModelSpec,
+    documents: Documents | None,
+    on_gpu: bool,
+    cluster: Cluster | None,
+    room: int | None,
 ) -> dict[str, Any]:
     config, stock = phase.config, stock_class(phase.config.model)
     plan: dict[str, Any] = {"steps": phase.steps, "tokens": phase.tokens}
     plan["hf_export"] = {"class": stock and stock.name, "obstacles": hf_obstacles(config.model)}
     if config.model.own_classes:  # Not even --custom-code can export these.
         plan["hf_export"]["refused"] = config.model.own_classes
+    length, origin = documents or (None, None)
+    plan |= {"document_length": length, "document_length_from": origin}
     best = None
     if cluster:
-        best, ranking = _summarise_search(
-            phase,
-            Search(setting_of(config, spec, config.parallel.layout(config.parallel.expert), on_gpu), cluster),
-        )
+        base = setting_of(config, spec, config.parallel.layout(config.parallel.expert), on_gpu, length)
+        best, ranking = _summarise_search(phase, Search(base, cluster))
         plan |= ranking
-    setting = best or setting_of(config, spec, config.layout(), on_gpu)
+    setting = best or setting_of(config, spec, config.layout(), on_gpu, length)
     return _summarise(setting, phase.steps, room) | plan
 
 
@@ -196,12 +231,19 @@ def _summarise_speed(setting: Setting, speed: Speed, steps: int, does_fit: bool)
 def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None, dict[str, Any]]:
     """The best setting that fits, if any, and the ranking."""
     fitting = search.fastest(_RANKED_LAYOUTS)
+    # Where a later phase changes a degree, the data ranks must be free to make up the number.
+    keys = {key for later in phase.config.phases for key in later.set}
+    frees_data = any(key.removeprefix("parallel.") in AXES for key in keys)
 
     def row(choice: Choice) -> dict[str, Any]:
         does_fit = fits(choice.peak_memory, search.cluster.device_memory)
         relative = choice.speed.seconds / fitting[0].speed.seconds if fitting and does_fit else None
+        data, overrides = choice.setting.layout.data, choice.overrides
+        if frees_data:
+            overrides[overrides.index(f"parallel.data={data}")] = "parallel.data=null"
         return {
-            "overrides": choice.overrides,
+            "overrides": overrides,
+            "data_ranks": data,
             "estimated_peak_memory": choice.peak_memory,
             "fits": does_fit,
             "estimated_relative_time": relative,

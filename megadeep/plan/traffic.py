@@ -1,15 +1,22 @@
 """The bytes that a rank sends in a step, with ring collectives."""
 
-from megadeep.config.layout import Axis, Layout
+from megadeep.config.layout import REPLICAS, Axis, Layout
 from megadeep.plan.events import Collective, Event, events_of
 from megadeep.plan.passes import message_bytes, stage_work
 from megadeep.plan.setting import Setting
 from megadeep.plan.step import RankStep
 
+_BYTES_OF_AN_ID = 8
+
 
 def axis_of(event: Collective, layout: Layout) -> Axis:
-    """The kind of a collective's traffic. A group that spans several axes counts under the outermost."""
-    return "expert" if event.group == "expert" else layout.outermost(event.ranks)
+    """The kind of a collective's traffic. A group that spans several axes counts under the outermost.
+
+    Context ranks share the optimizer's state as data ranks do, and that counts as `data` traffic.
+    """
+    if event.group in ("expert", "context"):
+        return "expert" if event.group == "expert" else "context"
+    return "data" if (axis := layout.outermost(event.ranks)) in REPLICAS else axis
 
 
 def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
@@ -25,6 +32,9 @@ def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
                 sent[by_group[event.group]] += times * event.sent
 
     add(step.trace(setting.schedule.least_micro_batches).steps[0], 1)  # Its bundles hide their collectives.
+    if step.place + 1 < len(step.line):  # Every context rank hands on all the ids.
+        ids = setting.micro_batch * setting.spec.seq_len * len(setting.spec.config.stacks)
+        sent["pipeline"] += count * _BYTES_OF_AN_ID * ids
     for stage in step.contents:
         sent["pipeline"] += count * message_bytes(setting.load, stage, sum(stage.linked))
         for times, passes in stage_work(setting, stage):

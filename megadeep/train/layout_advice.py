@@ -4,6 +4,7 @@ import torch
 
 from megadeep.config.whole import Config
 from megadeep.model.spec import ModelSpec
+from megadeep.plan.documents import typical_length
 from megadeep.plan.search import Cluster, Search
 from megadeep.plan.summary import setting_of
 from megadeep.runtime.session import Session
@@ -17,12 +18,16 @@ def give_advice(phase: Phase, session: Session) -> None:
     if session.world.leads and session.device.type == "cuda":
         memory = torch.cuda.get_device_properties(session.device).total_memory
         cluster = Cluster(session.world.size, memory, session.launch.local_size)
-        if advice := advise(phase.config, phase.engine.spec, cluster, phase.steps.steps):
+        spec = phase.engine.spec
+        length = None if spec.config.attend_across_documents else typical_length(phase.data, phase.config)
+        if advice := advise(phase.config, spec, cluster, phase.steps.steps, length):
             session.console.warn(advice)
 
 
-def advise(config: Config, spec: ModelSpec, cluster: Cluster, steps: int) -> str | None:
-    search = Search(setting_of(config, spec, config.layout(cluster.devices), on_gpu=True), cluster)
+def advise(
+    config: Config, spec: ModelSpec, cluster: Cluster, steps: int, document_length: int | None = None
+) -> str | None:
+    search = Search(setting_of(config, spec, config.layout(cluster.devices), True, document_length), cluster)
     seconds = search.judge(search.base).speed.seconds
     within = min(seconds / _MUCH_FASTER, seconds - _WORTH_A_RESTART / max(steps, 1))
     if within <= 0 or not (found := search.fastest(1, within)):

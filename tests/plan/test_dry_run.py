@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from megadeep import load_config
-from megadeep.description.work import Exchange, HostWait
+from megadeep.description.work import Arrival, Exchange, HostWait
 from megadeep.errors import UserError
 from megadeep.model.spec import VocabularySpec
 from megadeep.plan.events import Collective, Launch, Transfer
@@ -60,7 +60,7 @@ def described_kernels(setting, stages):
     totals = defaultdict(Counter)
     for times, passes in (piece for stage in stages for piece in stage_work(setting, stage)):
         count = times * setting.micro_batches
-        for each in (each for each in sum(passes, ()) if not isinstance(each, HostWait)):
+        for each in (each for each in sum(passes, ()) if not isinstance(each, Arrival | HostWait)):
             for kernel in each.beside if isinstance(each, Exchange) else [each]:
                 totals[kernel.kind].update(
                     launches=count, flops=count * kernel.flops, bytes=count * kernel.moved
@@ -70,7 +70,8 @@ def described_kernels(setting, stages):
 
 def assert_plan_agrees(config, devices, found, time, memory, other_bytes=0.25):
     """`other_bytes` bounds the kernels besides GEMMs, attention and the fused op, which are not exact."""
-    setting = setting_of(config, spec_of(config, VocabularySpec(50_304)), config.layout(devices), True)
+    spec = spec_of(config, VocabularySpec(config.model.vocab_size or 50_304))
+    setting = setting_of(config, spec, config.layout(devices), True, found["document_length"])
     planned = [rank_memory(setting, rank) for rank in range(config.parallel.pipeline)]
     for rank, step in enumerate(rank_steps(setting)):
         described, traced = described_kernels(setting, step.contents), found["kernels_by_rank"][rank]

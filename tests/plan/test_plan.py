@@ -146,6 +146,7 @@ def test_the_plan_of_the_quickstart(capsys):
     assert found["estimated_bubble"] == pytest.approx(1 / 5) and "estimated_mfu" not in found
     assert [stage["layers"][0]["last"] for stage in found["stages"]] == [11, 23]
     between_stages = 4 * 64 * (16 * 64 + found["vocab_size"])  # the stream, and the tied table's gradient
+    between_stages += 8 * 16 * 64  # the ids
     assert found["stages"][0]["estimated_traffic"] == {"tensor": 0, "pipeline": between_stages, "data": 0}
     assert found["hf_export"] == {"class": "OPTForCausalLM", "obstacles": []}
 
@@ -158,7 +159,7 @@ def test_ranked_layouts_fit_and_train_accepts_their_overrides(capsys, name, coun
     assert (times[0], times) == (1, sorted(times))
     for layout in layouts:
         config = load_config(name, layout["overrides"])
-        assert config.layout(count).data * config.parallel.tensor * config.parallel.pipeline == count
+        assert config.layout(count).ranks == config.parallel.layout(config.parallel.data).ranks == count
         assert config.parallel.tensor <= 8 and layout["estimated_peak_memory"] <= 72e9
     stages = plan(capsys, name, "run.device=cuda", *layouts[0]["overrides"])["stages"]
     assert max(stage["estimated_memory"]["peak"] for stage in stages) == layouts[0]["estimated_peak_memory"]

@@ -1,7 +1,8 @@
 """A stand-in GPU without values, which writes down what it is asked to do. `benchmarks.dry_run` uses it.
 
 Large tensors have an address and no memory, and kernels give only their results' shapes. Tensors of up to
-1 KiB do hold values, so that flags, counts and shapes still steer the program. So do a mixture's counts.
+1 KiB do hold values, so that flags, counts and shapes still steer the program. So do a mixture's counts,
+and attention's offsets.
 """
 
 from megadeep.description.work import Kernel

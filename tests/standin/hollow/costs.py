@@ -1,10 +1,12 @@
 """What one call of an operator moves and computes, from its tensors' shapes."""
 
 import math
+from itertools import pairwise
 
 import torch
 
 from megadeep.description.kernels import ATTENTION_BACKWARD
+from megadeep.description.sublayer import scores_in
 from megadeep.description.work import Kernel
 from tests.standin.pending import tensors_in
 
@@ -15,7 +17,8 @@ _LOOKUPS = {"gather", "index", "index_select", "take"}
 _SCATTERS = {"_index_put_impl_", "index_add_", "index_copy_", "index_fill_", "scatter_", "scatter_add_"}
 
 
-def describe(op, args, options, result, place):
+def describe(op, args, options, result, place, offsets=()):
+    """`offsets` are the values of a variable-length attention's, for its queries and for its keys."""
     name, declared = op._opname, op._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | options
     read = tensors_in([given.get(argument.name) for argument in declared if not argument.is_out])
@@ -43,8 +46,12 @@ def describe(op, args, options, result, place):
         return kernel._replace(kind="gemm", flops=2 * left.numel() * right.shape[-1], width=min(sides))
     if "attention" in name:
         query, key = given["query"], given["key"]
-        length = given.get("max_k") or key.shape[-2]  # Packed documents are all taken to be the longest.
-        flops = 4 * query.numel() * length / (2 if given.get("is_causal") else 1)
+        if offsets:
+            flops = (
+                4 * query[0].numel() * _scores(*offsets, given["is_causal"], given.get("window_size_left"))
+            )
+        else:
+            flops = 4 * query.numel() * key.shape[-2] / (2 if given.get("is_causal") else 1)
         flops *= ATTENTION_BACKWARD if "backward" in name else 1
         width, bf16 = query.shape[-1], query.element_size() == 2
         return kernel._replace(kind="attention", flops=flops, width=width, bf16=bf16)
@@ -52,6 +59,17 @@ def describe(op, args, options, result, place):
     vectorised = name.startswith(("_fused", "_foreach")) or forms == {(largest.numel(), largest.dtype, True)}
     row = next((n for n, step in zip(largest.shape, largest.stride(), strict=True) if step == 1 < n), 1)
     return kernel._replace(vectorised=vectorised, row_length=row)
+
+
+def _scores(of_queries, of_keys, causal, to_the_left):
+    """A sequence's queries are those of its last keys."""
+    window, scores = None if to_the_left is None else to_the_left + 1, 0
+    for (first, end), (first_key, key_end) in zip(pairwise(of_queries), pairwise(of_keys), strict=True):
+        queries, keys = end - first, key_end - first_key
+        scores += (
+            (scores_in(keys, window) - scores_in(keys - queries, window)) / 2 if causal else queries * keys
+        )
+    return scores
 
 
 def place_of(frame):

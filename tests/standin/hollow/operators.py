@@ -16,6 +16,10 @@ from tests.standin.pending import tensors_in
 _NO_KERNELS = {"empty", "empty_strided", "is_set_to", "record_stream", "resize_", "set_", "_fused_sdp_choice"}
 _NO_KERNELS |= {"scaled_dot_product_attention"}  # It chooses a back end, and calls that.
 _SYNCHRONISING = {"_local_scalar_dense", "_unique2", "bincount", "equal", "masked_select", "nonzero"}
+_OFFSETS = {  # their places among the arguments
+    torch.ops.aten._flash_attention_forward.default: slice(3, 5),
+    torch.ops.aten._flash_attention_backward.default: slice(6, 8),
+}
 _GPU = torch.device("cuda", 0)
 
 
@@ -53,7 +57,8 @@ def _launch(trace, op, known, *args, **options):
     caller = sys._getframe(1)
     if op is torch.ops.aten.copy_.default and args[0].is_cuda != args[1].is_cuda:
         return _copy_across(trace, caller, *args, **options)
-    key = caller.f_code, caller.f_lasti, _signature(args), *options, _signature(options.values())
+    offsets = _offsets(op, args) if op in _OFFSETS else ()
+    key = caller.f_code, caller.f_lasti, _signature(args), *options, _signature(options.values()), offsets
     if key not in known:
         meta_args, meta_options = tree_map(_on_meta, (args, options))
         try:
@@ -63,7 +68,7 @@ def _launch(trace, op, known, *args, **options):
         ) as error:  # Its result's shape depends on values, as with a mask for an index.
             raise _needs_values(op, caller) from error
         outputs = {each.name: meta_options[each.name] for each in op._schema.arguments if each.is_out}
-        known[key] = describe(op, meta_args, meta_options, result, place_of(caller)), result, outputs
+        known[key] = describe(op, meta_args, meta_options, result, place_of(caller), offsets), result, outputs
     kernel, result, outputs = known[key]
     trace.launch(kernel)
     for name, output in outputs.items():
@@ -78,6 +83,17 @@ def _launch(trace, op, known, *args, **options):
         return None
     written = [options[name] for name in outputs] or args[:1]
     return written[0] if len(written) == 1 else tuple(written)
+
+
+def _offsets(op, args):
+    """A variable-length attention's work follows from their values."""
+    offsets = tensors_in(args[_OFFSETS[op]])
+    if any(map(is_hollow, offsets)):
+        raise UserError(
+            "a dry run cannot hold the offsets of so many documents in a micro-batch; "
+            "`megadeep plan` can still estimate this model"
+        )
+    return tuple(tuple(on_host(each).tolist()) for each in offsets)
 
 
 def _needs_values(op, caller):
