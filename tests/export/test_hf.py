@@ -101,7 +101,7 @@ def shrunk(name):
 
 
 SHIPPED = {"tiny-skip": "Megadeep", "tiny-encoder": "Megadeep", "tiny-encoder-decoder": "Megadeep"}
-SHIPPED |= dict.fromkeys(("deep-7b", "tiny-moe", "deep-30b-a3b"), "Megadeep")
+SHIPPED |= dict.fromkeys(("deep-7b", "deep-7b-128k", "tiny-moe", "deep-30b-a3b"), "Megadeep")
 SHIPPED |= dict.fromkeys(("tiny", "tiny-hops", "deep-1b-muon", "deep-7b-muon"), "MiniMax")
 CASES |= {
     f"{SHIPPED.get(name, 'stock')}, {name}": shrunk(name)

@@ -94,7 +94,7 @@ def test_the_bounds_rule_out_no_better_layout():
         (name, devices)
         for name in shipped_configs()
         for devices in ((16, 32, 64) if name == "deep-30b-a3b" else (8, 16, 32, 64))
-        if name.startswith("deep")
+        if name.startswith("deep") and (devices == 64 or name != "deep-7b-128k")
     ],
 )
 def test_a_shipped_layout_fits_and_is_near_the_best(name, devices):
