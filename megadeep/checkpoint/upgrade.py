@@ -182,7 +182,7 @@ def data_position(saved_data: Json, saved_config: Json, tasks: Sequence["Task"])
 
 def predates_lanes(saved_data: Json) -> bool:
     """Whether a manifest's `data` is of a run that began before lanes, which would change its order."""
-    return bool(saved_data) and "lanes_for" not in saved_data.get("order", {})
+    return bool(saved_data) and "outlook" not in saved_data.get("order", {})
 
 
 def first_sample(step: int, events: Iterable[Json], saved_step: int, samples: int, batch: int) -> int:

@@ -1,6 +1,5 @@
 """Which steps each phase of a run trains. It is arithmetic on the config and on how far the run has come."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from megadeep.config.loading import phase_configs
@@ -58,11 +57,6 @@ def programme(config: Config, step: int = 0, tokens_read: int = 0) -> list[Phase
         plans.append(PhasePlan(number, own, step, stop))
         step, tokens_read = stop, tokens_read + plans[-1].tokens
     return plans
-
-
-def later_lengths(phases: Sequence[PhasePlan], present: PhasePlan) -> list[int]:
-    """The `data.seq_len` of each of `phases` that comes after the present one."""
-    return [phase.config.data.seq_len for phase in phases if phase.number > present.number]
 
 
 def phases_begun(config: Config, step: int, tokens_read: int) -> int:

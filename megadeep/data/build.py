@@ -15,6 +15,7 @@ from megadeep.data.description import epochs_by_source, source_lines, validation
 from megadeep.data.indexed.array import FileArray
 from megadeep.data.resuming.continuing import continued_schedule
 from megadeep.data.sampling.order import Ranges
+from megadeep.data.sampling.outlook import Outlook
 from megadeep.data.sampling.samples import TrainSamples, ValidationSamples
 from megadeep.data.sampling.schedule import DataSchedule, new_position, pool_shares
 from megadeep.data.separation import check_separate
@@ -125,14 +126,14 @@ class Data:
             "order": self.train.order.schedule.to_json(),
         }
 
-    def planned_for(self, later_lengths: Sequence[int] | None) -> "Data":
-        """Returns this unread data, laid out for the data.seq_len of each later phase.
+    def planned_for(self, outlook: Outlook | None) -> "Data":
+        """Returns this unread data, laid out for the later phases.
 
         None stands for a run that is never laid out, whatever its phases are.
         """
-        if later_lengths and not isinstance(self.tasks[0], Packing):  # Only running text can be cut anywhere.
+        if outlook and not isinstance(self.tasks[0], Packing):  # Only running text can be cut anywhere.
             return self
-        fresh = self._opened.fresh.planned_for(later_lengths)
+        fresh = replace(self._opened.fresh, outlook=outlook)
         return self if fresh == self._opened.fresh else Data(replace(self._opened, fresh=fresh), fresh)
 
     def continued(self, saved_data: dict[str, Any], position: int, skipped: Ranges = ()) -> "Data":
@@ -217,7 +218,7 @@ def open_data(
         valid_spans = [_whole(task) for task in _tasks(separate, config, vocabulary, arch)]
     counts = [len(source) for source in sources]
     pools = pool_shares([source.weight for source in listed], counts)
-    fresh = DataSchedule(0, seed, tasks[0].length, tasks[0].overlap, pools, shards, lanes_for=0)
+    fresh = DataSchedule(0, seed, tasks[0].length, tasks[0].overlap, pools, shards, outlook=Outlook())
     names = [str(source.path) for source in listed] or [NAME]
     parts = [
         (name, len(each), config.valid_samples) for name, each in zip(config.valid_sets, sets, strict=True)
@@ -233,7 +234,7 @@ def _open_hops(config: DataConfig, seed: int, vocabulary: Vocabulary) -> Data:
     task, share = Hops(config.seq_len), config.valid_share
     position = new_position(task, task.cut(share), share)
     fresh = DataSchedule(
-        0, seed, task.length, task.overlap, pool_shares([None], [1]), (position,), lanes_for=0
+        0, seed, task.length, task.overlap, pool_shares([None], [1]), (position,), outlook=Outlook()
     )
     return Data(_Opened(config, [(task.corpus.name, 1)], [task], [], [], fresh, vocabulary), fresh)
 

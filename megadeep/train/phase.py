@@ -14,9 +14,10 @@ from megadeep.checkpoint.manifest import DamagedCheckpoint, Manifest, RunRecord
 from megadeep.checkpoint.reader import Checkpoint
 from megadeep.checkpoint.url import StoreError
 from megadeep.config.layout import BATCH, Layout
-from megadeep.config.programme import PhasePlan, later_lengths
+from megadeep.config.programme import PhasePlan
 from megadeep.config.whole import Config
 from megadeep.data import Data
+from megadeep.data.sampling.outlook import Outlook
 from megadeep.data.user_dataset import Dataset
 from megadeep.data.vocabulary import Vocabulary
 from megadeep.errors import MirrorUnavailable, UserError, blaming
@@ -121,7 +122,10 @@ class PhaseBuilder:
         return Phase(plan, layout, record, engine, batches, changed, is_new, self._resources, match)
 
     def _planned(self, data: Data, plan: ResumePlan, phase: PhasePlan) -> Data:
-        return data.planned_for(None if self._predates_lanes else later_lengths(plan.phases, phase))
+        done, given_up = phase.number - plan.phases[0].number, plan.progress.samples_given_up
+        trained = plan.progress.samples - given_up + sum(earlier.samples for earlier in plan.phases[:done])
+        outlook = Outlook.of(plan.phases[done:], trained, given_up)
+        return data.planned_for(None if self._predates_lanes else outlook)
 
     def _load(self, plan: ResumePlan, engine: "Engine", data: Data) -> tuple[Data, dict[str, int]]:
         """Fills this rank's share of the weights and the optimizer's state.

@@ -35,12 +35,12 @@ def positions_read(capsys, folder):
 
 
 class GoBack(megadeep.Callback):
-    def __init__(self, at, to):
-        self.at, self.to = at, to
+    def __init__(self, at, to, skip=range(0)):
+        self.at, self.to, self.skip = at, to, skip
 
     def on_step(self, trainer, metrics):
         if trainer.step == self.at and not trainer.progress.steps_given_up:
-            trainer.roll_back(self.to)
+            trainer.roll_back(self.to, skip=self.skip)
 
 
 @pytest.mark.slow
@@ -53,6 +53,21 @@ def test_no_token_is_read_twice_on_any_layout_across_a_resume_and_a_rollback(tmp
     read = positions_read(capsys, split.folder)
     assert len(set(read)) == len(read) == 8 * (5 * 16 + 2 * 24 + 2 * 50)
     assert "will repeat" not in whole.output + split.output
+
+
+@pytest.mark.slow
+def test_a_resume_after_skipped_samples_keeps_the_order(tmp_path, settings):
+    """The rollback makes the first phase outlast the samples that were laid out for it."""
+    other = write_pair(tmp_path / "other", [[n * 7 % 251 for n in range(2000)]])
+    blend = [{"path": str(settings["data.train"]), "weight": 3}, {"path": str(other), "weight": 2}]
+    settings |= {"data.train": blend, "phases": LONGER, "checkpoint.every": 1, "train.global_batch": 7}
+    settings["train.micro_batch"] = 1
+    callbacks = [GoBack(at=2, to=1, skip=range(7, 14))]
+    whole = train(tmp_path / "whole", settings, callbacks=callbacks)
+    train(tmp_path / "parts", settings, {"train.stop_after": 3}, callbacks=callbacks)
+    parts = train(tmp_path / "parts", settings)
+    assert "will skip 7 sequences" in whole.output
+    assert parts.column("loss") == whole.column("loss")
 
 
 def test_a_phase_that_is_added_too_late_is_warned_of_at_the_start(tmp_path, settings):

@@ -43,8 +43,7 @@ def continued_schedule(
             "text that the run has trained on. Set data.valid to the path of separate data, or to 0"
         )
     schedule = replace(fresh, start=position, shards=tuple(carried.shards), absent=tuple(carried.absent))
-    has_new_phase = (schedule.lanes_for or 0) > (saved.lanes_for or 0)
-    if has_new_phase or not schedule.deals_like(saved):
+    if not schedule.deals_like(saved):
         repeats = [
             f"the new data.seq_len cuts {names} anew, so its epoch starts again: "
             f"{share} of that data has been read already, and will repeat"

@@ -10,6 +10,7 @@ from megadeep import rng
 from megadeep.data.sampling.blend import Blend
 from megadeep.data.sampling.deck import Deck
 from megadeep.data.sampling.lanes import LaneDeck, lane_length
+from megadeep.data.sampling.outlook import Outlook
 from megadeep.data.sampling.schedule import AnyDeck, DataSchedule, ShardPosition
 
 Ranges = Sequence[Sequence[int]]
@@ -24,7 +25,9 @@ class TrainOrder:
         self.sizes = [(shard.cut - schedule.overlap) // schedule.length for shard in schedule.shards]
         self._blend = Blend([Fraction(pool.share) for pool in schedule.pools])
         bounds = accumulate((pool.shards for pool in schedule.pools), initial=0)
-        self._pools = [_Pool(schedule, range(*each), self.sizes) for each in pairwise(bounds)]
+        sure = self._blend.counts(max(0, (schedule.outlook or Outlook()).until - schedule.start))
+        pools = zip(pairwise(bounds), sure, strict=True)
+        self._pools = [_Pool(schedule, range(*shards), self.sizes, count) for shards, count in pools]
 
     @property
     def shares(self) -> list[Fraction]:
@@ -77,8 +80,10 @@ def _trained_to_cut(shard: ShardPosition) -> tuple[tuple[int, int], ...]:
 class _Pool:
     """Shards that go through their epochs together: first the rest of the current one, then whole ones."""
 
-    def __init__(self, schedule: DataSchedule, shards: range, sizes: Sequence[int]) -> None:
+    def __init__(self, schedule: DataSchedule, shards: range, sizes: Sequence[int], sure: int) -> None:
+        """`sure` is how many samples it will give before the data settings change."""
         self._schedule, self._shards, self._sizes = schedule, shards, sizes
+        self._outlook = schedule.outlook or Outlook()
         self._size = sum(sizes[shard] for shard in shards)
         self.by_size = Blend([sizes[shard] for shard in shards])
         self._decks = [
@@ -86,6 +91,11 @@ class _Pool:
         ]
         self._unread = sum(deck.unread for _, deck in self._decks)
         self._by_unread = Blend([deck.unread for _, deck in self._decks])
+        dealt = self._dealt(min(sure, self._unread))
+        self._decks = [(shard, self._laid_out(deck, count)) for shard, deck, count in dealt]
+        # The later epochs that end before the change, and each shard's samples in the one that does not.
+        self._whole_epochs, rest = divmod(max(0, sure - self._unread), self._size)
+        self._in_last_epoch = dict(zip(shards, self.by_size.counts(rest), strict=True))
 
     def locate(self, drawn: int) -> tuple[int, int]:
         if drawn < self._unread:
@@ -137,18 +147,23 @@ class _Pool:
         for stop, resume in [*sorted(deck.window for deck in position.decks), (end, end)]:
             if (rows := (stop - start) // schedule.length) > 0:
                 key = rng.key(schedule.seed, "data", shard, position.epoch, *([start] if start else []))
-                yield self._new_deck(start, rows, key)
+                yield Deck.new(start, rows, schedule.length, key)
             start = resume
 
     def _later_epoch(self, shard: int, later: int) -> AnyDeck:
         key = rng.key(self._schedule.seed, "data", shard, self._schedule.shards[shard].epoch + later)
-        return self._new_deck(0, self._sizes[shard], key)
+        deck = Deck.new(0, self._sizes[shard], self._schedule.length, key)
+        if later <= self._whole_epochs:
+            return deck
+        return self._laid_out(deck, self._in_last_epoch[shard] if later == self._whole_epochs + 1 else 0)
 
-    def _new_deck(self, start: int, rows: int, key: int) -> AnyDeck:
-        length, longest = self._schedule.length, self._schedule.lanes_for
-        if not longest:
-            return Deck.new(start, rows, length, key)
-        return LaneDeck.new(start, rows, length, key, lane_length(self._size * length, longest))
+    def _laid_out(self, deck: AnyDeck, sure: int) -> AnyDeck:
+        """Only a deck that a longer sample may find unfinished needs lanes."""
+        longest = self._outlook.longest
+        if isinstance(deck, Deck) and longest and not deck.begun and sure < deck.unread:
+            least = lane_length(self._size * deck.length, longest)
+            deck = LaneDeck.new(deck.start, deck.rows, deck.length, deck.rounds[0].key, least)
+        return deck.laid_out(sure if longest else deck.unread) if isinstance(deck, LaneDeck) else deck
 
 
 class ValidationOrder:

@@ -11,6 +11,7 @@ from megadeep.data.content import Content
 from megadeep.data.sampling.blend import Blend
 from megadeep.data.sampling.deck import Deck
 from megadeep.data.sampling.lanes import LaneDeck
+from megadeep.data.sampling.outlook import Outlook
 from megadeep.data.tasks.span import Task
 from megadeep.errors import UserError
 
@@ -56,26 +57,16 @@ class DataSchedule:
     shards: tuple[ShardPosition, ...]
     absent: tuple[ShardPosition, ...] = ()
     """The shards that were trained on and then taken out of the data."""
-    lanes_for: int | None = None
-    """New decks have lanes for samples of up to this length, or no lanes if it is 0.
-
-    It is None, and is not stored, in a run that must never get lanes.
-    """
+    outlook: Outlook | None = None
+    """It is None, and is not stored, in a run that must never get lanes."""
 
     def deals_like(self, other: "DataSchedule") -> bool:
         def settings(schedule: DataSchedule) -> tuple[object, ...]:
             cuts = [(each.content.fingerprint, each.content.slots, each.cut) for each in schedule.shards]
-            return schedule.seed, schedule.length, schedule.overlap, schedule.pools, cuts
+            outlook = schedule.outlook or Outlook()
+            return schedule.seed, schedule.length, schedule.overlap, schedule.pools, cuts, outlook
 
         return settings(self) == settings(other)
-
-    def planned_for(self, later_lengths: Sequence[int] | None) -> "DataSchedule":
-        """Returns this schedule with lanes, if a plain shuffle could not be cut to each length in turn."""
-        if later_lengths is None:
-            return replace(self, lanes_for=None)
-        lengths = [self.length, *later_lengths]
-        needs_lanes = any(length % following for length, following in pairwise(lengths))
-        return replace(self, lanes_for=max(lengths) if needs_lanes else 0)
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = _JSON.dump_python(self, mode="json", exclude_defaults=True)
