@@ -58,22 +58,29 @@ def _misfit(plan: dict[str, Any]) -> str | None:
     def need(layout: dict[str, Any]) -> str:
         return f"needs an estimated {byte_size(layout['estimated_peak_memory'])}"
 
-    if "cluster" in plan and not plan["layouts"]:
+    def none_fits(leanest: dict[str, Any] | None) -> str:
         why = "no split of the heads, the layers and train.global_batch uses that many devices"
-        if leanest := plan["leanest"]:
+        if leanest:
             why = f"the leanest {need(leanest)}: {' '.join(leanest['overrides'])}"
         return f"no layout fits {plan['cluster']['devices']} × {room}; {why}"
+
+    misfits = [(number, phase) for number, phase in enumerate(plan.get("phases", ()), 1) if not phase["fits"]]
+    if "cluster" in plan:
+        if misfits:
+            number, phase = misfits[0]
+            return f"in phase {number}, {none_fits(phase if phase['layout'] else None)}"
+        return None if plan["layouts"] else none_fits(plan["leanest"])
     if not plan["fits"]:
         return (
             f"the config's layout {need(plan)}, and does not fit {room}; give --devices N to find one that "
             "does, or --device-memory for larger GPUs"
         )
-    for number, phase in enumerate(plan.get("phases", ()), 1):
-        if not phase["fits"]:
-            remedy = "let it set a smaller train.micro_batch, parallel.recompute or another layout"
-            if better := phase["better_layout"]:
-                remedy = f"it fits with {' '.join(better['overrides'])}"
-            return f"phase {number} {need(phase)}, and does not fit {room}; {remedy}"
+    if misfits:
+        number, phase = misfits[0]
+        return (
+            f"phase {number} {need(phase)}, and does not fit {room}; let it set a smaller train.micro_batch, "
+            "parallel.recompute or another layout, or give --devices N to find one"
+        )
     return None
 
 
@@ -121,23 +128,32 @@ def _print_ranking(plan: dict[str, Any]) -> None:
         timed = ["", "does not fit"]
         if layout["fits"]:
             timed = [f"{layout['estimated_mfu']:.1%}", f"{layout['estimated_relative_time']:.2f}"]
-        values = dict(override.split("=") for override in layout["overrides"])
         return [
-            *(values | {"parallel.data": str(layout["data_ranks"])}).values(),
+            *_searched(layout).values(),
             byte_size(layout["estimated_peak_memory"]),
             f"{layout['estimated_bubble']:.0%}",
             timed[0],
-            timed[1] + " (the config's own)" * (layout == own),
+            timed[1] + " (the config's own)" * (own is not None and _searched(layout) == _searched(own)),
         ]
 
-    rows = [row(layout) for layout in layouts + [own] * (own is not None and own not in layouts)]
-    keys = [override.partition("=")[0].partition(".")[2] for override in layouts[0]["overrides"]]
-    print_table([*keys, "memory", "bubble", "MFU", "time"], rows)
+    is_unlisted = own is not None and _searched(own) not in map(_searched, layouts)
+    rows = [row(layout) for layout in layouts + [own] * is_unlisted]
+    print_table([*_searched(layouts[0]), "memory", "bubble", "MFU", "time"], rows)
     if own is None:
         print("The config's own layout and batch do not divide among so many devices.")
     if layouts[0]["estimated_bubble"] > 0.25:
         print("So large a bubble means that train.global_batch is too small to keep these devices busy.")
-    print(f"\nOverrides for the best:\n  {' '.join(layouts[0]['overrides'])}")
+    if all(phase["fits"] for phase in plan.get("phases", ())):
+        print(f"\nOverrides for the best:\n  {' '.join(layouts[0]['overrides'])}")
+
+
+def _searched(layout: dict[str, Any]) -> dict[str, str]:
+    """The first phase's values, by their keys' last words. Those of later phases may follow them."""
+    values: dict[str, str] = {}
+    for override in layout["overrides"]:
+        key, _, value = override.partition("=")
+        values.setdefault(key.rpartition(".")[2], value)
+    return values
 
 
 def _print_stages(plan: dict[str, Any]) -> None:
@@ -187,8 +203,8 @@ def _print_phases(plan: dict[str, Any]) -> None:
             f"{phase['first_step']:,}-{phase['last_step']:,}",
             f"{phase['global_batch']:,} × {phase['seq_len']:,}",
             f"{phase['tokens']:,}",
-            str(_degrees(phase["layout"])),
-            byte_size(phase["estimated_peak_memory"]),
+            str(_degrees(phase["layout"])) if phase["layout"] else "none",
+            byte_size(phase["estimated_peak_memory"]) if phase["layout"] else "",
             "" if days is None else f"{phase['estimated_mfu']:.1%}",
             "does not fit" if phase["fits"] is False else time,
             ", ".join(f"{name} {shown_epochs(count)}" for name, count in epochs.items()),
@@ -200,9 +216,6 @@ def _print_phases(plan: dict[str, Any]) -> None:
     for number, phase in enumerate(phases, 1):
         if phase["document_length"] not in (None, plan["document_length"]):
             print(f"In phase {number}, documents count as {phase['document_length']:,} tokens long.")
-        if better := phase["better_layout"]:
-            print(f"Phase {number} would reach an estimated MFU of {better['estimated_mfu']:.1%} with:")
-            print(f"  {' '.join(better['overrides'])}")
     if plan["device"] == "cpu":
         print("Time is estimated for H100s only; give --devices or run.device=cuda.")
     if reason := phases[-1].get("epochs_unknown"):

@@ -25,7 +25,7 @@ class ParallelConfig(Section):
     data: Positive | None = Field(
         None,
         description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × context × "
-        "pipeline), or `parallel.expert`.",
+        "pipeline), or else the fewest that suit `parallel.expert` and [all phases](phases.md#the-ranks).",
     )
     expert: Positive = Field(
         1,

@@ -92,6 +92,17 @@ class Config(Section):
             )
         return self
 
+    @property
+    def needed_ranks(self) -> str:
+        """The settings that ask for ranks, and how many, for messages."""
+        parallel = self.parallel
+        copy = f"parallel.tensor={parallel.tensor} × parallel.pipeline={parallel.pipeline}"
+        copy += f" × parallel.context={parallel.context}" * (parallel.context > 1)
+        if parallel.data:
+            return f"{copy} × parallel.data={parallel.data} needs {parallel.layout(parallel.data).ranks}"
+        by_expert = f" × parallel.expert={parallel.expert}" * (parallel.expert > 1)
+        return f"{copy}{by_expert} needs a multiple of {parallel.layout(parallel.expert).ranks}"
+
     def layout(self, launched_ranks: int | None = None) -> Layout:
         """The layout on a launcher's ranks, or without a launcher (None). It is checked against the batch."""
         parallel, train = self.parallel, self.train
@@ -99,15 +110,7 @@ class Config(Section):
         least_ranks = per_copy * parallel.expert
         degree = parallel.data or parallel.expert * max(1, (launched_ranks or 0) // least_ranks)
         if launched_ranks is not None and launched_ranks != per_copy * degree:
-            copy = f"parallel.tensor={parallel.tensor} × parallel.pipeline={parallel.pipeline}"
-            copy += f" × parallel.context={parallel.context}" * (parallel.context > 1)
-            by_expert = f" × parallel.expert={parallel.expert}" * (parallel.expert > 1)
-            need = (
-                f"{copy} × parallel.data={degree} needs {per_copy * degree}"
-                if parallel.data
-                else f"{copy}{by_expert} needs a multiple of {least_ranks}"
-            )
-            raise UserError(f"the launcher started {launched_ranks} rank(s), but {need}")
+            raise UserError(f"the launcher started {launched_ranks} rank(s), but {self.needed_ranks}")
         if train.global_batch % (train.micro_batch * degree):
             raise UserError(
                 f"train.global_batch={train.global_batch} must be a multiple of "

@@ -43,14 +43,19 @@ class Choice(NamedTuple):
     speed: Speed
 
     @property
-    def overrides(self) -> list[str]:
+    def settings(self) -> dict[str, object]:
+        """All that the search chooses, by dotted key."""
         values = self.setting.parallel.model_dump(exclude={"overlap"}) | self.setting.layout.degrees
         if not self.setting.spec.config.experts:
             del values["expert"]
         if self.setting.spec.config.encoder_layers:
             del values["context"]
-        words = [f"parallel.{key}={str(value).lower()}" for key, value in values.items()]
-        return [*words, f"train.micro_batch={self.setting.micro_batch}"]
+        parallel = {f"parallel.{key}": value for key, value in values.items()}
+        return parallel | {"train.micro_batch": self.setting.micro_batch}
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
 
 
 class Search:

@@ -1,13 +1,12 @@
 """A config's plan as JSON values."""
 
-import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from megadeep.config.layout import AXES, Layout
-from megadeep.config.loading import resolve_config
+from megadeep.config.layout import Layout
 from megadeep.config.programme import PhasePlan, programme
+from megadeep.config.ranks import ranks_to_start
 from megadeep.config.whole import Config
 from megadeep.errors import UserError, blaming
 from megadeep.model.cuts import idle_parameters
@@ -20,7 +19,7 @@ from megadeep.plan.exporting import hf_obstacles, stock_class
 from megadeep.plan.hardware import GPU_MEMORY
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.parameters import whole_parameters
-from megadeep.plan.phases import epochs_by_phase
+from megadeep.plan.phases import epochs_by_phase, layouts_in_turn, overrides_in
 from megadeep.plan.search import Choice, Cluster, Search, fits
 from megadeep.plan.setting import ADAMW, OptimizerNeeds, Setting
 from megadeep.plan.speed import Speed, mfu, step_speed
@@ -30,9 +29,16 @@ from megadeep.plan.vocabulary import vocabulary_size
 from megadeep.schedules.timeline import StageTimes, bubble
 
 _RANKED_LAYOUTS = 8
-_CLEARLY_FASTER = 1.05
 _LONGEST_TRACED = 448  # tokens; it is the width of few layers, so attention's scores are known by their shape
 _MEMORY_KEYS = ("weights", "gradients", "optimizer", "activations", "buffers", "peak", "host_copy")
+_PHASE_KEYS = (
+    "layout",
+    "estimated_peak_memory",
+    "fits",
+    "estimated_days",
+    "estimated_gpu_hours",
+    "estimated_mfu",
+)
 
 
 def spec_of(config: Config, vocabulary: VocabularySpec, device: str = "cpu") -> ModelSpec:
@@ -81,94 +87,87 @@ def plan_config(
 ) -> dict[str, Any]:
     """Plans the config's own layout or, given a `cluster`, the best layout that fits it.
 
-    Later phases inherit that layout. One that does not fit the cluster's devices, or `gpu_memory` if there is
-    no cluster, gets no estimate of its time. With a cluster, each is also told of a better layout.
+    A cluster's phases are planned in turn, and the best layout's overrides cover them all. What does not fit
+    the cluster's devices, or `gpu_memory` if there is no cluster, gets no estimate of its time.
     """
     room = cluster.device_memory if cluster else gpu_memory if on_gpu else None
     phases = programme(config)
-    size, origin = vocabulary_size(phases[0].config)
-    spec = spec_of(phases[0].config, VocabularySpec(size))
-    check_patterns(spec, phases[0].config.optimizer)
-    documents = documents_of(phases[0].config)
-    plan = _plan_phase(phases[0], spec, documents, on_gpu, cluster, room)
-    plan["vocab_size_from"] = origin
+    first = phases[0]
+    size, origin = vocabulary_size(first.config)
+    spec = spec_of(first.config, VocabularySpec(size))
+    check_patterns(spec, first.config.optimizer)
+    documents = [documents_of(phase.config) for phase in phases]
+    settings = [_setting_in(*each, spec, on_gpu) for each in zip(phases, documents, strict=True)]
+    plan: dict[str, Any] = _facts(first, documents[0]) | {"vocab_size_from": origin}
+    chosen: list[tuple[Setting | None, list[str]]]
+    if cluster:
+        searches = [Search(setting, cluster) for setting in settings]
+        best, ranking = _summarise_search(first, searches[0])
+        layouts = layouts_in_turn(phases, searches, best) if config.phases else ()
+        chosen = [(choice and choice.setting, overrides) for choice, overrides in layouts]
+        plan |= ranking
+        shown = best.setting if best else replace(settings[0], layout=first.config.layout())
+    else:
+        ranks = ranks_to_start(config)
+        own = [_on_ranks(*each, ranks) for each in zip(phases, settings, strict=True)]
+        chosen, shown = [(setting, []) for setting in own], own[0]
+    plan = _summarise(shown, first.steps, room) | plan
     if not config.phases:
         return plan
-    ranks = Layout(**{axis: plan["layout"][axis] for axis in AXES}).ranks
-    if cluster and plan["layouts"]:
-        whole = resolve_config(config.model_dump(mode="json"), plan["layouts"][0]["overrides"])
-        phases = programme(whole)
-    rows, searched = list[dict[str, Any]](), cluster if plan.get("layouts") else None
-    for phase, epochs in zip(phases, epochs_by_phase(phases), strict=True):
-        documents = documents_of(phase.config) if rows else documents
-        rows.append(_summarise_phase(phase, spec, documents, ranks, on_gpu, searched, room) | epochs)
+    rows = [
+        _summarise_phase(phase, typical, *layout, room) | epochs
+        for phase, typical, layout, epochs in zip(
+            phases, documents, chosen, epochs_by_phase(phases), strict=True
+        )
+    ]
+    if cluster and all(row["fits"] for row in rows):
+        plan["layouts"][0]["overrides"] = [word for row in rows for word in row["overrides"]]
     return plan | {"phases": rows}
 
 
-def _summarise_phase(
-    phase: PhasePlan,
-    first: ModelSpec,
-    documents: Documents | None,
-    ranks: int,
-    on_gpu: bool,
-    cluster: Cluster | None,
-    room: int | None,
-) -> dict[str, Any]:
+def _setting_in(phase: PhasePlan, documents: Documents | None, first: ModelSpec, on_gpu: bool) -> Setting:
+    """The phase's own settings, on the fewest data ranks."""
     config, length = phase.config, documents.length if documents else None
     spec = replace(first, config=config.model, seq_len=config.data.seq_len, freeze=config.train.freeze)
-    with blaming(f"phases.{phase.number - 1}"):
-        setting = setting_of(config, spec, config.layout(ranks), on_gpu, length)
-    if cluster:
-        setting = replace(setting, devices_per_node=cluster.devices_per_node)
-    own, better = _summarise(setting, phase.steps, room), None
-    if cluster and phase.number:
-        seconds = own.get("estimated_step_seconds") or math.inf
-        for choice in Search(setting, cluster).fastest(1, seconds / _CLEARLY_FASTER):
-            overrides = [f"phases.{phase.number - 1}.set.{each}" for each in choice.overrides]
-            better = {
-                "overrides": overrides,
-                **_summarise_speed(choice.setting, choice.speed, phase.steps, True),
-            }
-    return {
-        "first_step": phase.start + 1,
-        "last_step": phase.stop,
-        "steps": phase.steps,
-        "tokens": phase.tokens,
-        "global_batch": config.train.global_batch,
-        "seq_len": config.data.seq_len,
-        "document_length": length,
-        "layout": own["layout"],
-        "estimated_peak_memory": own["estimated_peak_memory"],
-        "fits": own["fits"],
-        "estimated_days": own.get("estimated_days"),
-        "estimated_gpu_hours": own.get("estimated_gpu_hours"),
-        "estimated_mfu": own.get("estimated_mfu"),
-        "better_layout": better,
-    }
+    return setting_of(config, spec, config.parallel.layout(config.parallel.expert), on_gpu, length)
 
 
-def _plan_phase(
-    phase: PhasePlan,
-    spec: ModelSpec,
-    documents: Documents | None,
-    on_gpu: bool,
-    cluster: Cluster | None,
-    room: int | None,
-) -> dict[str, Any]:
+def _on_ranks(phase: PhasePlan, setting: Setting, ranks: int) -> Setting:
+    with blaming(f"phases.{phase.number - 1}") if phase.number else nullcontext():
+        return replace(setting, layout=phase.config.layout(ranks))
+
+
+def _facts(phase: PhasePlan, documents: Documents | None) -> dict[str, Any]:
+    """What holds of the first phase on any layout."""
     config, stock = phase.config, stock_class(phase.config.model)
     plan: dict[str, Any] = {"steps": phase.steps, "tokens": phase.tokens}
     plan["hf_export"] = {"class": stock and stock.name, "obstacles": hf_obstacles(config.model)}
     if config.model.own_classes:  # Not even --custom-code can export these.
         plan["hf_export"]["refused"] = config.model.own_classes
     length, origin = documents or (None, None)
-    plan |= {"document_length": length, "document_length_from": origin}
-    best = None
-    if cluster:
-        base = setting_of(config, spec, config.parallel.layout(config.parallel.expert), on_gpu, length)
-        best, ranking = _summarise_search(phase, Search(base, cluster))
-        plan |= ranking
-    setting = best or setting_of(config, spec, config.layout(), on_gpu, length)
-    return _summarise(setting, phase.steps, room) | plan
+    return plan | {"document_length": length, "document_length_from": origin}
+
+
+def _summarise_phase(
+    phase: PhasePlan,
+    documents: Documents | None,
+    setting: Setting | None,
+    overrides: list[str],
+    room: int | None,
+) -> dict[str, Any]:
+    """There is no `setting` if no layout of the phase uses all of a cluster's devices."""
+    own = _summarise(setting, phase.steps, room) if setting else {"fits": False}
+    return {
+        "first_step": phase.start + 1,
+        "last_step": phase.stop,
+        "steps": phase.steps,
+        "tokens": phase.tokens,
+        "global_batch": phase.config.train.global_batch,
+        "seq_len": phase.config.data.seq_len,
+        "document_length": documents.length if documents else None,
+        **{key: own.get(key) for key in _PHASE_KEYS},
+        "overrides": overrides,
+    }
 
 
 def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]:
@@ -228,22 +227,16 @@ def _summarise_speed(setting: Setting, speed: Speed, steps: int, does_fit: bool)
     return {"estimated_bubble": speed.bubble, **(timed if does_fit else dict.fromkeys(timed))}
 
 
-def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None, dict[str, Any]]:
-    """The best setting that fits, if any, and the ranking."""
+def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Choice | None, dict[str, Any]]:
+    """The best choice that fits, if any, and the ranking."""
     fitting = search.fastest(_RANKED_LAYOUTS)
-    # Where a later phase changes a degree, the data ranks must be free to make up the number.
-    keys = {key for later in phase.config.phases for key in later.set}
-    frees_data = any(key.removeprefix("parallel.") in AXES for key in keys)
 
     def row(choice: Choice) -> dict[str, Any]:
         does_fit = fits(choice.peak_memory, search.cluster.device_memory)
         relative = choice.speed.seconds / fitting[0].speed.seconds if fitting and does_fit else None
-        data, overrides = choice.setting.layout.data, choice.overrides
-        if frees_data:
-            overrides[overrides.index(f"parallel.data={data}")] = "parallel.data=null"
         return {
-            "overrides": overrides,
-            "data_ranks": data,
+            "overrides": overrides_in(phase, choice),
+            "data_ranks": choice.setting.layout.data,
             "estimated_peak_memory": choice.peak_memory,
             "fits": does_fit,
             "estimated_relative_time": relative,
@@ -257,4 +250,4 @@ def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Setting | None,
     ranking["layouts"] = [row(choice) for choice in fitting]
     if not fitting:
         return None, ranking | {"leanest": (leanest := search.leanest()) and row(leanest)}
-    return fitting[0].setting, ranking
+    return fitting[0], ranking

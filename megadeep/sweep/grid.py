@@ -14,6 +14,7 @@ from megadeep.checkpoint.run_config import load_config
 from megadeep.config import yaml_text
 from megadeep.config.files import read_chain
 from megadeep.config.loading import dotted
+from megadeep.config.ranks import ranks_to_start
 from megadeep.config.whole import Config
 from megadeep.errors import UserError, blaming
 
@@ -42,7 +43,7 @@ class Run:
 
     @property
     def ranks(self) -> int:
-        return self.config.layout().ranks
+        return ranks_to_start(self.config)
 
     def config_text(self) -> str:
         """Returns a config file for this run, on which later edits of the user's files have no effect.
@@ -137,7 +138,7 @@ def _checked(config: str, overrides: Sequence[str], choice: Choice) -> Config:
     try:
         with blaming(f"with {' '.join(_words(choice)) or config}"):
             loaded = load_config(config, [*overrides, *_words(choice)])
-            loaded.layout()
+            ranks_to_start(loaded)
     except UserError as error:
         for word in overrides:
             key, _, value = word.partition("=")

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 from torch.profiler import record_function
 
 from megadeep.config.programme import PhasePlan
+from megadeep.config.ranks import check_launched_ranks
 from megadeep.config.whole import Config
 from megadeep.data.user_dataset import Dataset
 from megadeep.garbage import sparing_older_objects
@@ -92,6 +93,8 @@ def train(
     folder = resources.enter_context(closing(RunFolder(Path(config.run.dir))))
     folder.lock_if_present(session)
     plan = world.on_leader(lambda: plan_resume(config, session.progressed))
+    if session.launch.address:  # A process on its own has been checked as it started.
+        world.together(lambda: check_launched_ranks(plan.phases, world.size), alike=True)
     builder = PhaseBuilder(plan, dataset, session)
     vocabulary = builder.vocabulary
     _try_losses(plan.phases, vocabulary.size, session)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, Protocol
 
+from megadeep.config.ranks import ranks_to_start
 from megadeep.config.whole import Config
 from megadeep.data.user_dataset import Dataset
 from megadeep.errors import MirrorUnavailable, RunError, UserError
@@ -21,6 +22,7 @@ from megadeep.runtime.supervisor import supervise
 from megadeep.runtime.watchdog import watching_launchers
 from megadeep.train.callback import Callback, import_callback, state_of
 from megadeep.train.loop import Result
+from megadeep.train.resume import plan_resume
 
 
 class Startable(Protocol):
@@ -42,9 +44,8 @@ def start(make_trainer: Callable[[], Startable], stop: StopRequest, raises: bool
         with watching_launchers(stop.ask):
             return run_rank(make_trainer, launch, stop, raises)
     trainer = make_trainer()
-    config = trainer.config
-    if config.layout().ranks > 1:
-        return _on_own_ranks(trainer, stop)
+    if (ranks := ranks_to_start(trainer.config, lambda config: plan_resume(config).phases)) > 1:
+        return _on_own_ranks(trainer, ranks, stop)
     return run_rank(lambda: trainer, Launch(), stop, raises)
 
 
@@ -61,10 +62,9 @@ def run_rank(
         return make_trainer().fit_in(joined, stop)
 
 
-def _on_own_ranks(trainer: Startable, stop: StopRequest) -> Result:
+def _on_own_ranks(trainer: Startable, ranks: int, stop: StopRequest) -> Result:
     """The ranks get copies of the trainer's arguments, through a folder that only this user can read."""
     config = trainer.config
-    ranks = config.layout().ranks
     with tempfile.TemporaryDirectory(prefix="megadeep-") as scratch:
         folder = Path(scratch)
         _hand_over(trainer, ranks, folder / "arguments")

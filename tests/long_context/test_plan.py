@@ -1,7 +1,5 @@
 """`plan` on long sequences: context ranks, windows, documents and chunked logits, against the dry run."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -186,26 +184,6 @@ def test_memory_of_the_logits_does_not_grow_with_the_length(capsys):
         )
 
     assert 0 < grown_by_the_vocabulary(131072) <= grown_by_the_vocabulary(4096) < 3e9
-
-
-def test_a_phase_that_does_not_fit_is_told_of_a_layout_that_does(capsys):
-    longer = "phases=[{after_step: 9, set: {data.seq_len: 65536}}]"
-    words = "deep-7b", "model.layers=8", "train.global_batch=4", "parallel.chunks=1", longer, "--devices=4"
-    status, out, err = call(capsys, "plan", *words, "--device-memory=19GB", "--json")
-    found = json.loads(out)
-    overrides = found["phases"][1]["better_layout"]["overrides"]
-    assert (status, " ".join(overrides) in err) == (1, True), err
-    first, second = plan(capsys, *words, *overrides, "--device-memory=19GB")["phases"]
-    assert second["fits"] and second["better_layout"] is None and first["layout"] != second["layout"]
-
-
-def test_the_best_overrides_leave_the_data_ranks_free_for_a_phase_with_context_ranks(capsys):
-    words = "deep-7b", "model.layers=16", "phases=[{after_step: 9, set: {parallel.context: 2}}]"
-    overrides = plan(capsys, *words, "--devices=2")["layouts"][0]["overrides"]
-    layouts = [
-        phase.config.layout(2) for phase in programme(load_config("deep-7b", [*words[1:], *overrides]))
-    ]
-    assert [(layout.data, layout.context) for layout in layouts] == [(2, 1), (1, 2)]
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def test_a_phase_gives_back_its_model_and_its_process_groups(tmp_path):
         ({"model.hidden": 64}, "model.hidden cannot change"),
         ({"optimizer.name": "muon"}, "optimizer.name cannot change"),
         ({"train.global_batch": 5}, "must be a multiple of"),
-        ({"parallel.tensor": 2}, "started 1 rank"),
+        ({"parallel.tensor": 2, "train.global_batch": 5}, "must be a multiple of"),
         ({"data.train": "/absent.txt"}, "no such file"),
         ({"data.valid": 0.5}, "would validate on text that the run has trained on"),
         ({"train.callbacks": ["absent:Callback"]}, "cannot import"),
