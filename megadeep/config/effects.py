@@ -18,6 +18,12 @@ def _has_window(config: Config) -> bool:
     return bool(config.model.window) and config.model.full_attention_first < config.model.layers
 
 
+def _reaches_a_full_layer(config: Config) -> bool:
+    model = config.model
+    every = model.full_attention_every
+    return bool(model.window and every and model.layers // every > model.full_attention_first // every)
+
+
 def _balance(config: Config) -> str | None:
     return config.model.experts.balance if config.model.experts else None
 
@@ -61,18 +67,28 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
     "train.init_partial": ("train.init_from", lambda c: c.train.init_from is not None),
     "optimizer.warmup_steps": ("optimizer.warmup_tokens=null", lambda c: c.optimizer.warmup_tokens is None),
 }
+# What some need of the model's depth as well.
+_NEEDS_DEPTH: dict[str, tuple[str, Callable[[Config], bool]]] = {
+    "model.full_attention_every": (
+        "enough model.layers for it to give one of them full attention",
+        _reaches_a_full_layer,
+    ),
+}
 
 
-def refuse_without_effect(key: str, phases: Sequence[Config]) -> None:
+def refuse_without_effect(key: str, phases: Sequence[Config], at_any_depth: bool = False) -> None:
     """Raises `UserError` if `key`, as the first of `phases` sets it, has no effect in any of them.
 
-    Zero, null and the key's default always pass.
+    Zero, null and the key's default always pass. With `at_any_depth`, so does what more layers would use.
     """
     key = "".join(key.partition(".options")[:2])
     if key not in _NEEDS:
         return
-    (name, _, field), (needed, acts) = key.rpartition("."), _NEEDS[key]
+    name, _, field = key.rpartition(".")
     section = attrgetter(name)(phases[0])
     value = getattr(section, field)
-    if value and value != type(section).model_fields[field].default and not any(map(acts, phases)):
-        raise UserError(f"{key} would have no effect: it needs {needed}")
+    if not value or value == type(section).model_fields[field].default:
+        return
+    for needed, acts in filter(None, (_NEEDS[key], None if at_any_depth else _NEEDS_DEPTH.get(key))):
+        if not any(map(acts, phases)):
+            raise UserError(f"{key} would have no effect: it needs {needed}")

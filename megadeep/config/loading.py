@@ -181,8 +181,8 @@ def _refuse_idle_settings(config: Config, overridden: Collection[str]) -> None:
         refuse_without_effect(key, configs)
     for number, phase in enumerate(config.phases):
         with blaming(f"phases.{number}"):
-            for key in phase.set:
-                refuse_without_effect(key, configs[number + 1 :])
+            for key in phase.set:  # A trial may cut the file's layers, and keep its phases.
+                refuse_without_effect(key, configs[number + 1 :], at_any_depth=True)
 
 
 def _changed(settings: dict[str, Any], key: str, value: Any) -> dict[str, Any]:

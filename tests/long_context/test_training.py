@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import pytest
 
+from megadeep import load_config
 from megadeep.errors import UserError
 from tests.commands import call
 from tests.engine.comparison import assert_same_run
@@ -147,11 +148,25 @@ def test_context_ranks_share_the_optimizers_state_and_count_the_work_once(tmp_pa
         (ENCODER | {"model.window": 4}, "model.window .* not for model.arch=encoder"),
         ({"model.full_attention_every": 2}, "model.full_attention_every would have no effect"),
         ({"model.window": 4, "model.full_attention_first": 7}, "model.window would have no effect"),
+        ({"model.window": 4, "model.full_attention_every": 8}, "every would have no effect: it needs enough"),
+        (
+            {"model.window": 4, "model.full_attention_every": 4, "model.full_attention_first": 4},
+            "every would have no effect: it needs enough",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(tmp_path, change, problem):
     with pytest.raises(UserError, match=problem):
         small_config(tmp_path, split(2), change)
+
+
+def test_a_trial_may_have_too_few_layers_for_the_full_attention_that_its_file_sets(tmp_path):
+    path = tmp_path / "windows.yaml"
+    path.write_text(
+        "extends: tiny\nmodel: {window: 8, full_attention_every: 4}\n"
+        "phases: [{after_step: 1, set: {model.full_attention_every: 5}}]"
+    )
+    assert load_config(path, ["model.layers=2"]).model.window_of("decoder", 1) == 8
 
 
 @pytest.mark.slow
