@@ -1,15 +1,19 @@
 """Counted work and memory: what windows and context ranks are there to save."""
 
 import json
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megadeep.config.layout import Layout
+from megadeep.description.context import SplitAttention
 from megadeep.model.context import Context
 from megadeep.model.flops import TrainingFlops
 from megadeep.model.runtime import Runtime
@@ -79,9 +83,48 @@ def test_the_logged_flops_count_only_the_scores_within_a_window(across):
     assert full - windowed == pytest.approx(3 * hidden_scores * 3 * 4 * 24, rel=0.01)
 
 
-def _saved_and_order(world, heads, window):
-    """The elements kept for the backward pass over one process's, and the order of transfers and kernels."""
-    backend, order = backend_for(CPU, "native"), []
+class Timeline:
+    """Counts the transfers, and those that are awaited with no kernel launched since they began."""
+
+    def __init__(self, awaited_at_once):
+        self.awaited_at_once, self.kernels, self.transfers, self.exposed = awaited_at_once, 0, 0, 0
+
+    def kernel(self, launch, *args, **kwargs):
+        self.kernels += 1
+        return launch(*args, **kwargs)
+
+    def transfer(self, name, start, *args, **kwargs):
+        work, began = start(*args, **kwargs), self.kernels
+        self.transfers += 1
+
+        @cache
+        def wait():
+            self.exposed += self.kernels == began
+            return work is None or work.wait()
+
+        if work is None or name == self.awaited_at_once:
+            wait()
+        return work and SimpleNamespace(wait=wait)
+
+    @contextmanager
+    def recording(self):
+        with ExitStack() as stack:
+            stack.enter_context(
+                mock.patch.object(attention, "_launch", partial(self.kernel, attention._launch))
+            )
+            for owner, name in (
+                (dist, "all_to_all_single"),
+                (compat, "all_gather"),
+                (compat, "reduce_scatter"),
+            ):
+                noted = partial(self.transfer, name, getattr(owner, name))
+                stack.enter_context(mock.patch.object(owner, name, noted))
+            yield
+
+
+def _saved_and_exposed(world, heads, window, awaited_at_once=None):
+    """The bytes kept for the backward pass over one process's, and each pass's share of exposed transfers."""
+    backend = backend_for(CPU, "native")
     spec, saved = spec_of(512, heads=heads.queries, kv_heads=heads.keys, head_dim=8, window=window), []
     for group in (ContextGroup(), Mesh(Layout(context=world.size), world.rank).context_group()):
         sizes = {}
@@ -95,27 +138,43 @@ def _saved_and_order(world, heads, window):
         saved.append(sum(sizes.values()))
     out.sum().backward()
 
-    def noting(owner, name, word):
-        original = getattr(owner, name)
-        return mock.patch.object(owner, name, lambda *a, **k: (order.append(word), original(*a, **k))[1])
+    forward, backward = Timeline(awaited_at_once), Timeline(awaited_at_once)
+    with forward.recording():
+        out = attend(spec, Runtime(backend=backend, context_group=group), heads)
+    with backward.recording():
+        out.sum().backward()
+    return saved[1] / saved[0], [each.exposed / each.transfers for each in (forward, backward)]
 
-    with noting(ContextGroup, "all_to_all", "send"), noting(attention, "_launch", "attend"):
-        attend(spec, Runtime(backend=backend, context_group=group), heads).sum().backward()
-    return saved[1] / saved[0], order
+
+TRANSPORTS = {"heads": (Heads(4, 4, 8), None), "keys": (Heads(3, 3, 8), None), "window": (Heads(3, 3, 8), 8)}
+
+
+def one_piece(transport):
+    """Only the first piece's way there and the last one's way back have no kernel to hide behind."""
+    heads, window = TRANSPORTS[transport]
+    split = SplitAttention(2, 256, 512, heads.queries, heads.keys, window)
+    assert split.transport == transport and len(split.pieces) > 1
+    return 1 / len(split.pieces)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_rank_keeps_its_share_and_computes_while_the_next_piece_travels(transport):
+    for share, exposed in on_ranks(2, _saved_and_exposed, *TRANSPORTS[transport]):
+        assert share == 0.5
+        assert exposed == pytest.approx([one_piece(transport)] * 2)
 
 
 @pytest.mark.parametrize(
-    ("heads", "window"),
-    [(Heads(4, 4, 8), None), (Heads(3, 3, 8), None), (Heads(3, 3, 8), 8)],
-    ids=["heads", "keys", "window"],
+    ("transport", "collective"),
+    [
+        *((each, "all_to_all_single") for each in TRANSPORTS),
+        ("keys", "all_gather"),
+        ("keys", "reduce_scatter"),
+    ],
 )
-def test_a_rank_keeps_its_share_and_computes_while_the_next_piece_travels(heads, window):
-    for share, order in on_ranks(2, _saved_and_order, heads, window):
-        assert share == 0.5
-        kernels = [place for place, word in enumerate(order) if word == "attend"]
-        forward, backward = kernels[: len(kernels) // 2], kernels[len(kernels) // 2 :]
-        assert order[: forward[0]].count("send") >= 3  # All pieces set off before the first is computed.
-        assert "send" in order[backward[0] : backward[-1]]  # Gradients leave while others are computed.
+def test_a_transfer_that_is_awaited_at_once_is_noticed(transport, collective):
+    for _, exposed in on_ranks(2, _saved_and_exposed, *TRANSPORTS[transport], collective):
+        assert max(exposed) > 1.1 * one_piece(transport)
 
 
 def _note_the_launches(folder, trainer):
