@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megadeep.model.spec import ModelSpec
+from megadeep.ops.compat import MOST_SEQUENCES
 from megadeep.rules import StackName
 
 _FEWEST_SLOTS, _GROWTH = 16, 4
-_MOST_SLOTS = 65_535  # CUDA's limit on that side of a grid
 EXACT_OFFSETS_FROM = 16_384  # tokens in a sequence
 
 
@@ -60,7 +60,7 @@ def document_slots(micro_batches: Iterable[Tensor], spec: ModelSpec) -> int:
         count = int(document_numbers(tokens, spec)[-1, -1])
         while slots < count:
             slots *= _GROWTH
-        slots = min(slots, max(count, _MOST_SLOTS))
+        slots = min(slots, max(count, MOST_SEQUENCES))
     return slots
 
 

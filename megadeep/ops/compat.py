@@ -106,6 +106,9 @@ def in_jit_trace() -> bool:
     return bool(torch._C._get_tracing_state())
 
 
+MOST_SEQUENCES = 65_535  # of a variable-length attention; it is CUDA's limit on that side of a grid
+
+
 class Offsets(NamedTuple):
     """Where each sequence of a variable-length attention begins, and then where the last one ends.
 

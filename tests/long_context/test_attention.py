@@ -12,6 +12,7 @@ from megadeep.model.context import Context
 from megadeep.model.runtime import Runtime
 from megadeep.ops.attention import Heads
 from megadeep.ops.backends import backend_for
+from megadeep.parallel.context import balance
 from megadeep.parallel.context.balance import Form, Sight, keys_route
 from megadeep.parallel.context.group import ContextGroup
 from megadeep.parallel.mesh import Mesh
@@ -119,6 +120,27 @@ def test_three_context_ranks_equal_a_float64_mask():
 def test_each_transport_and_kernel_equals_a_float64_mask(kernel, ranks):
     used = on_ranks(ranks, _compare, kernel, range(100 * ranks, 100 * ranks + 60), device=KERNELS[kernel][0])
     assert used == [{"heads", "keys", "window"}] * ranks
+
+
+def _compare_in_small_tiles(world, kernel):
+    balance._MOST_DOCUMENTS_OF_A_TILE = 3
+    return _compare(world, kernel, range(40))
+
+
+@pytest.mark.parametrize("kernel", ["own", pytest.param("FlashAttention", marks=pytest.mark.slow)])
+def test_documents_in_several_tiles_equal_a_float64_mask(kernel):
+    used = on_ranks(3, _compare_in_small_tiles, kernel, device=KERNELS[kernel][0])
+    assert used == [{"heads", "keys", "window"}] * 3
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_no_tile_has_more_sequences_than_cuda_can_launch(window):
+    rows = 4 * 40_000
+    split, bounds = SplitAttention(2, rows, 2 * rows, 1, 1, window), torch.arange(0, 2 * rows + 1, 4)
+    form = Form("offsets", torch.bfloat16, torch.device("cpu"))
+    tiles = keys_route(ContextGroup(1, 2), split, Sight(bounds, True, window), form).tiles
+    assert max(len(tile.pattern.offsets.queries) - 1 for tile in tiles) == 65_535
+    assert sum(int(tile.pattern.offsets.queries[-1]) for tile in tiles) == tiles[-1].queries.stop == rows
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from megadeep.description.context import SplitAttention
 from megadeep.ops.attention import Pattern, Tile, additive, within_spans
-from megadeep.ops.compat import Offsets
+from megadeep.ops.compat import MOST_SEQUENCES, Offsets
 from megadeep.parallel.context.group import ContextGroup
 from megadeep.parallel.context.keys import AllKeys, KeysRoute, MovingQueries, StayingQueries, WindowOfKeys
 
 _QUERIES_OF_A_MASK = 1024
+_MOST_DOCUMENTS_OF_A_TILE = (MOST_SEQUENCES - 1) // 2  # `_offsets` makes two sequences of each, and one more
 
 
 class Sight(NamedTuple):
@@ -104,14 +105,22 @@ def _tiles(
         sizes = range(0, len(spans), _QUERIES_OF_A_MASK)
         parts = zip(sizes, spans.split(sizes.step), places.split(sizes.step), strict=True)
         return [_masked(first + start, own, at, sight, form) for start, own, at in parts]
-    # The last tile takes all keys, so that its gradients are the buffers to which the others are added.
-    keys = slice(0, len(fetched)) if is_last else slice(int(spans[0, 0]), int(spans[-1, 1]))
-    spans -= keys.start
-    if form.field == "spans":
-        pattern = Pattern(1, None, False, spans=spans.int()[None])
-    else:
-        pattern = Pattern(1, None, sight.causal, _offsets(spans, counts, keys, sight.window, form.device))
-    return [Tile(slice(first, first + len(spans)), keys, pattern)]
+    tiles = []
+    for own_counts in counts.split(_MOST_DOCUMENTS_OF_A_TILE):
+        own, spans = spans.tensor_split([int(own_counts.sum())])
+        # The last tile takes all keys, so that its gradients are the buffers to which the others are added.
+        takes_all = is_last and not len(spans)
+        keys = slice(0, len(fetched)) if takes_all else slice(int(own[0, 0]), int(own[-1, 1]))
+        own -= keys.start
+        if form.field == "spans":
+            pattern = Pattern(1, None, False, spans=own.int()[None])
+        else:
+            pattern = Pattern(
+                1, None, sight.causal, _offsets(own, own_counts, keys, sight.window, form.device)
+            )
+        tiles.append(Tile(slice(first, first + len(own)), keys, pattern))
+        first += len(own)
+    return tiles
 
 
 def _masked(first: int, spans: Tensor, places: Tensor, sight: Sight, form: Form) -> Tile:
