@@ -3,7 +3,6 @@
     python -m benchmarks.long_context [context] [windows] [logits]
 
 Each rank has one thread. Activation memory is a run's peak, less that of the same run on 64 tokens.
-`logits` takes several minutes.
 """
 
 import argparse
@@ -15,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import megadeep
-from benchmarks.runs import MEGADEEP, Settings, logged, print_table, train, words
-from benchmarks.turns import Contender, take_turns
+from benchmarks.runs import MEGADEEP, Settings, logged, print_table, words
+from benchmarks.turns import Contender, take_turns, warmed_up
 from megadeep.ops.backends.cpu import attention
 from megadeep.text import byte_size
 
 MODEL: Settings = {"model.layers": 6, "model.hidden": 256, "run.device": "cpu", "monitor.layers_every": 0}
 MODEL |= {"data.train": "builtin:python-docs", "data.valid": 0, "train.global_batch": 1, "train.steps": 1000}
-BRIEF = {"train.steps": 2, "optimizer.warmup_steps": 0}
+# Both make malloc behave as a GPU's allocator does. In timed runs it reuses all freed memory, where by default
+# tensors beyond 32 MB land on fresh pages. For the peak it returns all at once, so that holes do not count.
+REUSING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+RETURNING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 16)}
 
 
 class AttentionClock(megadeep.Callback):
@@ -44,20 +46,20 @@ class AttentionClock(megadeep.Callback):
         self.seconds = 0.0
 
 
-def contender(folder: Path, settings: Settings) -> Contender:
+def contender(folder: Path, settings: Settings, malloc: dict[str, str] = REUSING) -> Contender:
     command = [*MEGADEEP, "train", "recommended", *words(MODEL | settings | {"run.dir": folder})]
-    return Contender(
-        folder.name, folder, [(command, {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path.cwd())})]
-    )
+    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path.cwd())} | malloc
+    return Contender(folder.name, folder, [(command, environment)])
 
 
-def peak(folder: Path) -> int:
-    return int(logged(folder)[1]["peak_memory"])
+def peak(settings: Settings) -> int:
+    """After two steps."""
+    with tempfile.TemporaryDirectory() as folder, warmed_up([contender(Path(folder), settings, RETURNING)]):
+        return int(logged(Path(folder))[1]["peak_memory"])
 
 
-def resting_memory(folder: Path, settings: Settings) -> int:
-    train(folder, MODEL | settings | BRIEF | {"data.seq_len": 64}, "recommended", threads=1)
-    return peak(folder)
+def activations(settings: Settings, length: int) -> int:
+    return peak(settings | {"data.seq_len": length}) - peak(settings | {"data.seq_len": 64})
 
 
 def documents(path: Path) -> Path:
@@ -80,14 +82,9 @@ def context(root: Path) -> None:
     rows = []
     for number, (name, settings) in enumerate(cases.items()):
         layouts = [settings | {"parallel.context": ranks} for ranks in (1, 2)]
-        one, two = runs = [
-            contender(root / f"{number}-{n}", each | clocked) for n, each in enumerate(layouts)
-        ]
-        take_turns(runs, rounds=3, steps=2)
-        memory = [
-            peak(run.folder) - resting_memory(run.folder / "resting", each)
-            for run, each in zip(runs, layouts, strict=True)
-        ]
+        one, two = (contender(root / f"{number}-{n}", each | clocked) for n, each in enumerate(layouts))
+        take_turns([one, two], rounds=3, steps=2)
+        memory = [activations(each, 8192) for each in layouts]
         clocks = ([line["seconds"] for line in logged(two.folder, f"attention-{rank}")] for rank in (0, 1))
         steps = list(zip(*clocks, strict=False))
         uneven = sum(map(max, steps)) / sum(map(min, steps)) - 1
@@ -104,11 +101,10 @@ def windows(root: Path) -> None:
         settings = {"model.layers": 2, "model.window": 512, "run.kernels": kernels}
         runs = [contender(root / f"{kernels}-{n}", settings | {"data.seq_len": n}) for n in lengths]
         take_turns(runs, rounds=2, steps=2)
-        resting = resting_memory(root / kernels, settings)
         rows.append(
             [f"{kernels}: µs", *(f"{1e6 * r.median / n:.0f}" for r, n in zip(runs, lengths, strict=True))]
         )
-        sizes = ((peak(run.folder) - resting) // length for run, length in zip(runs, lengths, strict=True))
+        sizes = (activations(settings, length) // length for length in lengths)
         rows.append([f"{kernels}: activations", *map(byte_size, sizes)])
     print_table(["window 512, for each token", *(f"{length:,} tokens" for length in lengths)], rows)
 
@@ -116,8 +112,8 @@ def windows(root: Path) -> None:
 def logits(root: Path) -> None:
     tokens, ids = 131_072, 128_256
     settings = {"model.layers": 1, "model.hidden": 16, "model.window": 64, "model.vocab_size": ids}
-    train(root, MODEL | settings | BRIEF | {"data.seq_len": tokens, "train.steps": 1}, "recommended")
-    row = [f"{tokens:,} × {ids:,}", byte_size(4 * tokens * ids), byte_size(logged(root)[0]["peak_memory"])]
+    most = peak(settings | {"data.seq_len": tokens})
+    row = [f"{tokens:,} × {ids:,}", byte_size(4 * tokens * ids), byte_size(most)]
     print_table(["tokens × ids", "whole logits, counted", "the run's peak memory"], [row])
 
 
