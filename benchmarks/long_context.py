@@ -1,6 +1,6 @@
 """What context ranks, windows and chunked logits do to a step's time and memory, on a CPU.
 
-    python -m benchmarks.long_context [context] [windows] [logits]
+    python -m benchmarks.long_context [context] [memory] [windows] [logits]
 
 Each rank has one thread. Activation memory is a run's peak, less that of the same run on 64 tokens.
 """
@@ -21,8 +21,8 @@ from megadeep.text import byte_size
 
 MODEL: Settings = {"model.layers": 6, "model.hidden": 256, "run.device": "cpu", "monitor.layers_every": 0}
 MODEL |= {"data.train": "builtin:python-docs", "data.valid": 0, "train.global_batch": 1, "train.steps": 1000}
-# Both make malloc behave as a GPU's allocator does. In timed runs it reuses all freed memory, where by default
-# tensors beyond 32 MB land on fresh pages. For the peak it returns all at once, so that holes do not count.
+# Both make malloc behave as a GPU's allocator does. Timed runs reuse all freed memory, where by default
+# tensors beyond 32 MB land on fresh pages. For the peak, it is returned at once, so that holes do not count.
 REUSING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 RETURNING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 16)}
 
@@ -70,29 +70,39 @@ def documents(path: Path) -> Path:
     return path
 
 
-def context(root: Path) -> None:
-    """Two ranks cannot exchange one head, so they gather its keys."""
+def cases(root: Path) -> dict[str, Settings]:
+    """Two ranks cannot divide three heads, so they gather the keys."""
+    odd = {"model.heads": 3, "model.head_dim": 64}
     packed = {"data.train": documents(root / "documents.jsonl"), "model.attend_across_documents": False}
-    cases: dict[str, Settings] = {
-        "4 heads, exchanged": {"model.heads": 4},
-        "3 heads, keys gathered": {"model.heads": 3, "model.head_dim": 64},
-        "3 heads, keys gathered, packed documents": {"model.heads": 3, "model.head_dim": 64} | packed,
-    }
+    return {"heads": {"model.heads": 4}, "keys": odd, "keys, packed documents": odd | packed}
+
+
+def context(root: Path) -> None:
+    """Two data ranks, each with a sequence of its own, show how much the second core can give at all."""
     clocked = {"data.seq_len": 8192, "train.callbacks": ["benchmarks.long_context:AttentionClock"]}
+    layouts: list[Settings] = [{}, {"parallel.context": 2}, {"parallel.data": 2, "train.global_batch": 2}]
     rows = []
-    for number, (name, settings) in enumerate(cases.items()):
-        layouts = [settings | {"parallel.context": ranks} for ranks in (1, 2)]
-        one, two = (contender(root / f"{number}-{n}", each | clocked) for n, each in enumerate(layouts))
-        take_turns([one, two], rounds=3, steps=2)
-        memory = [activations(each, 8192) for each in layouts]
+    for name, settings in cases(root).items():
+        comparable = layouts[:2] if "data.train" in settings else layouts  # They would read other documents.
+        one, two, *data = runs = [
+            contender(root / f"{name}-{n}", settings | clocked | each) for n, each in enumerate(comparable)
+        ]
+        take_turns(runs, rounds=3, steps=2)
         clocks = ([line["seconds"] for line in logged(two.folder, f"attention-{rank}")] for rank in (0, 1))
         steps = list(zip(*clocks, strict=False))
         uneven = sum(map(max, steps)) / sum(map(min, steps)) - 1
         speedup = sum(one.seconds) / sum(two.seconds)  # The turns cover the same steps.
-        figures = [f"{one.median:.2f}", f"{speedup:.2f}×", byte_size(memory[0])]
-        rows.append([name, *figures, f"{memory[1] / memory[0]:.0%}", f"{uneven:.1%}"])
-    header = ["one rank, s", "context 2 is faster by", "one rank's activations", "context 2's"]
-    print_table(["8,192 tokens", *header, "attention times differ by"], rows)
+        most = "".join(f"{2 * sum(one.seconds) / sum(run.seconds):.2f}×" for run in data)
+        rows.append([name, f"{one.median:.2f}", f"{speedup:.2f}×", most, f"{uneven:.1%}"])
+    print_table(["8,192 tokens", "one rank, s", "context 2", "data 2", "attention times differ by"], rows)
+
+
+def memory(root: Path) -> None:
+    rows = []
+    for name, settings in cases(root).items():
+        one, two = (activations(settings | {"parallel.context": ranks}, 8192) for ranks in (1, 2))
+        rows.append([name, byte_size(one), f"{two / one:.0%}"])
+    print_table(["8,192 tokens", "one rank's activations", "context 2's"], rows)
 
 
 def windows(root: Path) -> None:
@@ -117,7 +127,7 @@ def logits(root: Path) -> None:
     print_table(["tokens × ids", "whole logits, counted", "the run's peak memory"], [row])
 
 
-STUDIES = {study.__name__: study for study in (context, windows, logits)}
+STUDIES = {study.__name__: study for study in (context, memory, windows, logits)}
 
 
 def main() -> None:
