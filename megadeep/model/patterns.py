@@ -99,7 +99,8 @@ def _offsets(
         starts = document_offsets(tokens, slots, spec)
     elif slots is None and document_slots([on_host := tokens.cpu()], spec):
         bounds = document_bounds(on_host, spec)
-        starts, length = bounds.int().to(tokens.device), max(2, int(bounds.diff().max()))
+        starts = bounds.int().pin_memory().to(tokens.device, non_blocking=True)
+        length = max(2, int(bounds.diff().max()))
     else:
         return None
     return Offsets(starts, starts, length, length, window)

@@ -51,7 +51,7 @@ def documents(folder, lengths):
             0,
             id="keys, tensor ranks, recomputation",
         ),
-        pytest.param("deep-7b", 8, "parallel.context=8", 4096, 0, id="heads, documents"),
+        pytest.param("deep-7b", 8, "parallel.context=8", 4096, 2, id="heads, documents"),
         pytest.param(
             "deep-7b", 16, "parallel.context=16 model.kv_heads=4 model.heads=32", None, 0, id="heads"
         ),

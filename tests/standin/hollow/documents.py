@@ -17,3 +17,7 @@ def answer_from(tokens):
 
     Routes._on_host.func = lambda routes: copy_to_host(routes).copy_(tokens)
     patterns.document_offsets = offsets
+    # For long sequences, the host finds them itself, in its copy of the tokens.
+    count_slots, find_bounds = patterns.document_slots, patterns.document_bounds
+    patterns.document_slots = lambda copies, spec: count_slots([tokens], spec)
+    patterns.document_bounds = lambda copy, spec: find_bounds(tokens, spec)
