@@ -11,9 +11,11 @@ from megadeep.schedules.schedule import Schedule, ScheduleName
 
 
 def _check_recompute(value: object) -> object:
-    if value in ("none", "full") or (isinstance(value, int) and not isinstance(value, bool) and value > 0):
+    if value in ("none", "selective", "full") or (
+        isinstance(value, int) and not isinstance(value, bool) and value > 0
+    ):
         return value
-    raise ValueError("must be none, full, or a whole number n for every n-th layer")
+    raise ValueError("must be none, selective, full, or a whole number n for every n-th layer")
 
 
 class ParallelConfig(Section):
@@ -24,7 +26,7 @@ class ParallelConfig(Section):
     )
     data: Positive | None = Field(
         None,
-        description="Data-parallel size (ZeRO-1); null: the launcher's ranks / (tensor × context × "
+        description="Data-parallel size; null: the launcher's ranks / (tensor × context × "
         "pipeline), or else the fewest that suit `parallel.expert` and [all phases](phases.md#the-ranks).",
     )
     expert: Positive = Field(
@@ -48,8 +50,27 @@ class ParallelConfig(Section):
         description="Overlap the data-parallel reduce-scatter with the backward pass, and the all-gather "
         "with the forward pass.",
     )
-    recompute: Annotated[Literal["none", "full"] | int, BeforeValidator(_check_recompute)] = Field(
-        "none", description="Activation checkpointing: `none`, `full`, or n for every n-th layer."
+    zero: Annotated[int, Field(ge=1, le=3)] = Field(
+        1,
+        description="[ZeRO stage](memory.md): data ranks divide the optimizer's state (1), the summed "
+        "gradients too (2), or the weights as well (3).",
+    )
+    zero_ranks: Positive | None = Field(
+        None,
+        description="The data and context ranks that divide one copy of that state; further ranks hold "
+        "further copies. Null: all of them.",
+    )
+    offload: bool = Field(
+        False,
+        description="Keep the master weights, the optimizer's state and the summed gradients in "
+        "[host memory](memory.md#offload).",
+    )
+    recompute: Annotated[Literal["none", "selective", "full"] | int, BeforeValidator(_check_recompute)] = (
+        Field(
+            "none",
+            description="Activation checkpointing: `none`; `selective`, for only what is cheap to compute "
+            "again; `full`; or n for every n-th layer.",
+        )
     )
 
     def layout(self, data: int) -> Layout:
