@@ -13,6 +13,8 @@ from megadeep.model.spec import VocabularySpec
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.plan.documents import documents_of
 from megadeep.plan.events import Collective, Launch, RankTrace, Transfer
+from megadeep.plan.gpus import H100
+from megadeep.plan.hardware import Hardware
 from megadeep.plan.memory import gpu_peak
 from megadeep.plan.pricing import collective_seconds, host_seconds, kernel_seconds, transfer_seconds
 from megadeep.plan.replay import step_seconds
@@ -46,11 +48,12 @@ def summarise_layer(job: Job) -> dict[str, Any]:
 
 @without_collections()  # They would search millions of events, again and again.
 def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
+    hardware = H100.in_nodes_of(per_node).best
     config, spec, layout, document_length = job
     ranks, setting = trace_job(job), setting_of(config, spec, layout, True, document_length)
     traces = [rank.trace for rank in ranks]
-    seconds, tokens = step_seconds(traces, per_node), config.train.global_batch * spec.seq_len
-    alone = [step_seconds([trace], per_node) for trace in traces]
+    seconds, tokens = step_seconds(traces, hardware), config.train.global_batch * spec.seq_len
+    alone = [step_seconds([trace], hardware) for trace in traces]
     busiest = traces[alone.index(max(alone))]
     traffic = [counts.traffic(trace, layout) for trace in traces]
     waits = max(map(counts.host_waits, traces), key=lambda waits: waits.total())
@@ -74,22 +77,23 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         ),
         "bubble": 1 - max(alone) / seconds,
         "estimated_step_seconds": seconds,
-        "estimated_host_seconds": sum(map(host_seconds, busiest.steps[-1])),
-        "estimated_optimizer_share": max(_optimizer_seconds(trace, per_node) for trace in traces) / seconds,
+        "estimated_host_seconds": sum(host_seconds(event, hardware) for event in busiest.steps[-1]),
+        "estimated_optimizer_share": max(_optimizer_seconds(trace, hardware) for trace in traces) / seconds,
         "estimated_tokens_per_second": tokens / seconds,
         "estimated_mfu": mfu(setting, seconds),
-        "largest_items": _largest_items(busiest, layout, per_node),
-        "experts": _summarise_experts(busiest, per_node) if config.model.experts else None,
+        "largest_items": _largest_items(busiest, layout, hardware),
+        "experts": _summarise_experts(busiest, hardware) if config.model.experts else None,
     }
 
 
-def _summarise_experts(trace: RankTrace, per_node: int) -> dict[str, Any]:
+def _summarise_experts(trace: RankTrace, hardware: Hardware) -> dict[str, Any]:
     """A rank's all-to-alls in a step. A GEMM beside one may be too short to hide all of it."""
     calls = counts.all_to_alls(trace)
     sent = sum(event.sent for event, _ in calls)
     beside = sum(event.sent for event, kernels in calls if any(each.kind == "gemm" for each in kernels))
     times = [
-        (collective_seconds(event, per_node), sum(map(kernel_seconds, kernels))) for event, kernels in calls
+        (collective_seconds(event, hardware), sum(kernel_seconds(each, hardware) for each in kernels))
+        for event, kernels in calls
     ]
     return {
         "all_to_alls": len(calls),
@@ -99,7 +103,7 @@ def _summarise_experts(trace: RankTrace, per_node: int) -> dict[str, Any]:
     }
 
 
-def _optimizer_seconds(trace: RankTrace, per_node: int) -> float:
+def _optimizer_seconds(trace: RankTrace, hardware: Hardware) -> float:
     """The update's kernels, and Muon's exchanges. Gradients and weights would travel under any optimizer."""
     launches = [event for event in counts.last_step(trace, Launch) if event.label == OPTIMIZER]
     collectives = counts.last_step(trace, Collective)
@@ -108,22 +112,24 @@ def _optimizer_seconds(trace: RankTrace, per_node: int) -> float:
         for event in collectives
         if event.name == "all-to-all" and event.group not in ("expert", "context")
     ]
-    seconds = sum(max(kernel_seconds(launch.kernel), host_seconds(launch)) for launch in launches)
-    return seconds + sum(collective_seconds(event, per_node) for event in exchanges)
+    seconds = sum(
+        max(kernel_seconds(launch.kernel, hardware), host_seconds(launch, hardware)) for launch in launches
+    )
+    return seconds + sum(collective_seconds(event, hardware) for event in exchanges)
 
 
-def _largest_items(trace: RankTrace, layout: Layout, per_node: int) -> list[dict[str, Any]]:
+def _largest_items(trace: RankTrace, layout: Layout, hardware: Hardware) -> list[dict[str, Any]]:
     """By time, whether or not it hides behind other work."""
     items = defaultdict(list)
     for _, kernel, _ in counts.last_step(trace, Launch):
         name = kernel.kind if kernel.kind != "other" else f"{kernel.name} {kernel.place}".strip()
-        items[name].append((kernel.moved, kernel_seconds(kernel)))
+        items[name].append((kernel.moved, kernel_seconds(kernel, hardware)))
     for event in counts.last_step(trace, Collective):
         name = f"{event.name} ({axis_of(event, layout)})"
-        items[name].append((event.sent, collective_seconds(event, per_node)))
+        items[name].append((event.sent, collective_seconds(event, hardware)))
     for event in counts.last_step(trace, Transfer):
         if event.sends:
-            items["send"].append((event.size, transfer_seconds(event, trace.rank, per_node)))
+            items["send"].append((event.size, transfer_seconds(event, trace.rank, hardware)))
     rows = [(name, len(calls), *map(sum, zip(*calls, strict=True))) for name, calls in items.items()]
     rows.sort(key=lambda row: -row[-1])
     return [

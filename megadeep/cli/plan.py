@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from megadeep.checkpoint.run_config import load_config
-    from megadeep.plan.hardware import GPU_MEMORY
+    from megadeep.plan.gpus import H100
     from megadeep.plan.search import Cluster
     from megadeep.plan.summary import plan_config
     from megadeep.runtime.launch import has_gpu_driver
 
-    config, memory = load_config(args.config, args.overrides), args.device_memory or GPU_MEMORY
+    config, memory = load_config(args.config, args.overrides), args.device_memory or H100.memory
     cluster = args.devices and Cluster(args.devices, memory, args.devices_per_node)
     on_gpu = config.run.device == "cuda" or (
         config.run.device == "auto" and bool(cluster or args.device_memory or has_gpu_driver())

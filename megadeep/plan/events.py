@@ -51,6 +51,14 @@ class Transfer(NamedTuple):
     prefetched: bool = False
 
 
+class HostCopy(NamedTuple):
+    """A copy between pinned host memory and the GPU. It runs beside kernels, and beside one the other way."""
+
+    stream: int
+    size: int
+    to_gpu: bool
+
+
 class Mark(NamedTuple):
     """A CUDA event is recorded."""
 
@@ -86,7 +94,9 @@ class Graph(NamedTuple):
     events: list[Any]
 
 
-Event = Launch | Bundle | Collective | Transfer | Mark | Wait | Synchronise | HostCollective | Graph
+Event = (
+    Launch | Bundle | Collective | Transfer | HostCopy | Mark | Wait | Synchronise | HostCollective | Graph
+)
 
 # Mark -1 is used again and again: a wait takes the latest record of its mark, as in CUDA.
 SIDE_WAITS: tuple[Event, ...] = Mark(0, -1), Wait(SIDE_STREAM, -1)  # for what the default stream has so far

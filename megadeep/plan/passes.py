@@ -9,6 +9,7 @@ from megadeep.description.kernels import moving
 from megadeep.description.work import Arrival, Exchange, HostWait, Kernel, Passes, Work, Workload
 from megadeep.plan.contents import Contents, Layer
 from megadeep.plan.events import MAIN_WAITS, Bundle, events_of
+from megadeep.plan.hardware import Hardware
 from megadeep.plan.pricing import as_graph
 from megadeep.plan.replay import bundled
 from megadeep.plan.setting import Setting
@@ -39,7 +40,7 @@ def stage_work(setting: Setting, stage: Contents) -> Iterator[tuple[int, PassWor
 
 
 def stage_bundles(setting: Setting, stage: Contents) -> PassBundles:
-    options = setting.schedule.defers_weights, setting.uses_graphs, setting.devices_per_node
+    options = setting.schedule.defers_weights, setting.uses_graphs, setting.hardware
     return _stage_bundles(setting.load, stage, *options)
 
 
@@ -98,27 +99,29 @@ def _outer_work(load: Workload, stage: Contents, graphs: bool) -> PassWork:
 
 
 @lru_cache(16384)
-def _stage_bundles(load: Workload, stage: Contents, defers: bool, graphs: bool, per_node: int) -> PassBundles:
+def _stage_bundles(
+    load: Workload, stage: Contents, defers: bool, graphs: bool, hardware: Hardware
+) -> PassBundles:
     layers = PassBundles()
     for count, layer, recomputed, deferring in _layers(stage, defers):
-        layers = layers.plus(_layer_bundles(load, layer, recomputed, deferring, per_node), count)
+        layers = layers.plus(_layer_bundles(load, layer, recomputed, deferring, hardware), count)
     if graphs:
-        layers = PassBundles(*map(as_graph, layers))
-    return layers.plus(_outer_bundles(load, stage._replace(runs=()), graphs, per_node))
+        layers = PassBundles(*(as_graph(bundle, hardware) for bundle in layers))
+    return layers.plus(_outer_bundles(load, stage._replace(runs=()), graphs, hardware))
 
 
 @lru_cache(4096)
 def _layer_bundles(
-    load: Workload, layer: Layer, recomputed: bool, defers: bool, per_node: int
+    load: Workload, layer: Layer, recomputed: bool, defers: bool, hardware: Hardware
 ) -> PassBundles:
-    return _bundles(_layer_work(load, layer, recomputed, defers), load, per_node)
+    return _bundles(_layer_work(load, layer, recomputed, defers), load, hardware)
 
 
 @lru_cache(4096)
-def _outer_bundles(load: Workload, stage: Contents, graphs: bool, per_node: int) -> PassBundles:
-    return _bundles(_outer_work(load, stage, graphs), load, per_node)
+def _outer_bundles(load: Workload, stage: Contents, graphs: bool, hardware: Hardware) -> PassBundles:
+    return _bundles(_outer_work(load, stage, graphs), load, hardware)
 
 
-def _bundles(work: PassWork, load: Workload, per_node: int) -> PassBundles:
+def _bundles(work: PassWork, load: Workload, hardware: Hardware) -> PassBundles:
     """What a layer has begun for the next one must have arrived by its end."""
-    return PassBundles(*(bundled([*events_of(each, load.layout), *MAIN_WAITS], per_node) for each in work))
+    return PassBundles(*(bundled([*events_of(each, load.layout), *MAIN_WAITS], hardware) for each in work))

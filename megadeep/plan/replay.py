@@ -14,7 +14,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from megadeep.errors import RunError
-from megadeep.plan import hardware, pricing
+from megadeep.plan import pricing
 from megadeep.plan.events import (
     HOST_WAITS,
     Bundle,
@@ -22,6 +22,7 @@ from megadeep.plan.events import (
     Event,
     Graph,
     HostCollective,
+    HostCopy,
     Launch,
     Mark,
     RankTrace,
@@ -29,11 +30,12 @@ from megadeep.plan.events import (
     Transfer,
     Wait,
 )
+from megadeep.plan.hardware import LAUNCHES_AHEAD, Hardware, gloo_seconds
 
 
-def step_seconds(traces: Sequence[RankTrace], per_node: int) -> float:
+def step_seconds(traces: Sequence[RankTrace], hardware: Hardware) -> float:
     """The time of the last step. A rank that has no trace is always ready, and its transfers take no time."""
-    cluster = _Cluster({trace.rank for trace in traces}, per_node)
+    cluster = _Cluster({trace.rank for trace in traces}, hardware)
     ranks = [_Rank(trace.rank, cluster) for trace in traces]
     running = [rank.play_steps(trace.steps) for rank, trace in zip(ranks, traces, strict=True)]
     while running:
@@ -46,24 +48,25 @@ def step_seconds(traces: Sequence[RankTrace], per_node: int) -> float:
     return max(rank.step_ends[-1] for rank in ranks) - max(rank.step_ends[-2] for rank in ranks)
 
 
-def bundled(events: list[Event], per_node: int) -> Bundle:
+def bundled(events: list[Event], hardware: Hardware) -> Bundle:
     """Sums up events that wait for no other stage, by playing them with all launched beforehand.
 
     If the host waits among them, they are played from one wait to the same wait in the next layer instead.
     """
-    graph, launches = Graph(events), sum(map(pricing.host_seconds, events)) / hardware.HOST_SECONDS_PER_LAUNCH
+    graph = Graph(events)
+    launches = sum(pricing.host_seconds(event, hardware) for event in events) / hardware.launch
     if waits := [number + 1 for number, event in enumerate(events) if type(event) is Synchronise]:
         turned = events[waits[0] :] + events[: waits[0]]
-        return Bundle(step_seconds([RankTrace(0, [turned])], per_node), round(launches), waits=True)
-    seconds = step_seconds([RankTrace(0, [[graph, *HOST_WAITS]])], per_node)
-    return Bundle(seconds - pricing.host_seconds(graph), round(launches))
+        return Bundle(step_seconds([RankTrace(0, [turned])], hardware), round(launches), waits=True)
+    seconds = step_seconds([RankTrace(0, [[graph, *HOST_WAITS]])], hardware)
+    return Bundle(seconds - pricing.host_seconds(graph, hardware), round(launches))
 
 
 class _Cluster:
     """Where ranks post the times at which they reach a collective or a transfer."""
 
-    def __init__(self, ranks: set[int], per_node: int) -> None:
-        self.ranks, self.per_node, self.posts = ranks, per_node, 0
+    def __init__(self, ranks: set[int], hardware: Hardware) -> None:
+        self.ranks, self.hardware, self.posts = ranks, hardware, 0
         self.posted: dict[tuple[Any, ...], deque[float]] = defaultdict(deque)  # by writer, reader and purpose
 
 
@@ -73,6 +76,7 @@ class _Rank:
         self.clocks: dict[int, float] = defaultdict(float)  # by stream
         self.marks: dict[int, float] = {}
         self.busy_until = 0.0  # with the kernels of any stream
+        self.copies_until = [0.0, 0.0]  # to the host, and to the GPU
         # The kernels so far, and the number and end of those that may hold up the host.
         self.launched = 0.0
         self.queued: deque[tuple[float, float]] = deque()
@@ -81,7 +85,7 @@ class _Rank:
 
     def play_steps(self, steps: list[list[Event]]) -> Iterator[None]:
         for events in steps:
-            yield from self._play(events, hardware.HOST_SECONDS_PER_LAUNCH)
+            yield from self._play(events, self.cluster.hardware.launch)
             self.step_ends.append(self.host)
 
     def _play(self, events: list[Any], per_launch: float) -> Iterator[None]:
@@ -108,7 +112,9 @@ class _Rank:
                         yield
                     clocks[stream] = max(now + seconds * (not prefetched), theirs.popleft() + seconds)
             elif kind is Launch:
-                self._launch(event.stream, pricing.kernel_seconds(event.kernel), 1, per_launch)
+                self._launch(
+                    event.stream, pricing.kernel_seconds(event.kernel, cluster.hardware), 1, per_launch
+                )
             elif kind is Mark:
                 marks[event.mark] = max(clocks[event.stream], self.host)
             elif kind is Wait:
@@ -116,15 +122,20 @@ class _Rank:
             elif kind is Collective:
                 self.host += per_launch
                 start = yield from self._meet(event, max(clocks[event.stream], self.host))
-                clocks[event.stream] = start + pricing.collective_seconds(event, cluster.per_node)
+                clocks[event.stream] = start + pricing.collective_seconds(event, cluster.hardware)
+            elif kind is HostCopy:
+                self.host += per_launch
+                start = max(clocks[event.stream], self.host, self.copies_until[event.to_gpu])
+                end = start + cluster.hardware.host_copy_seconds(event.size, event.to_gpu)
+                clocks[event.stream] = self.copies_until[event.to_gpu] = end
             elif kind is Graph:
-                self.host += pricing.host_seconds(event)
+                self.host += pricing.host_seconds(event, cluster.hardware)
                 yield from self._play(event.events, 0.0)
             elif kind is Synchronise:
                 self.host = max(self.host, *(marks[mark] for mark in event.marks))
             else:
                 start = yield from self._meet(event, self.host)
-                self.host = start + hardware.gloo_seconds(len(event.ranks))
+                self.host = start + gloo_seconds(len(event.ranks))
 
     def _launch(self, stream: int, seconds: float, launches: float, per_launch: float) -> None:
         """Runs equal kernels. The host waits while too many have yet to end."""
@@ -135,7 +146,7 @@ class _Rank:
         if launches > 1:
             queued.append((self.launched + 1, start + each))
         self.launched += launches
-        host, must_have_ended = self.host + launches * per_launch, self.launched - hardware.LAUNCHES_AHEAD
+        host, must_have_ended = self.host + launches * per_launch, self.launched - LAUNCHES_AHEAD
         while per_launch and queued and queued[0][0] <= must_have_ended:
             number, end = queued.popleft()
             host = max(host, end + per_launch * min(launches, must_have_ended - number + 1))
@@ -161,5 +172,5 @@ class _Rank:
         """Returns where this end of a transfer posts, where the other end does, and the time on the wire."""
         posted, (_, group, peer, sends, *_) = self.cluster.posted, event
         own, theirs = posted[self.rank, peer, group, sends], posted[peer, self.rank, group, not sends]
-        self._links[event] = own, theirs, pricing.transfer_seconds(event, self.rank, self.cluster.per_node)
+        self._links[event] = own, theirs, pricing.transfer_seconds(event, self.rank, self.cluster.hardware)
         return self._links[event]

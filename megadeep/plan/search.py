@@ -55,14 +55,15 @@ class Choice(NamedTuple):
 
     @property
     def overrides(self) -> list[str]:
-        return [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
+        return [f"{key}={as_typed(value)}" for key, value in self.settings.items()]
 
 
 class Search:
     """Searches the parallel degrees, the schedule and its chunks, the memory options and the micro-batch."""
 
     def __init__(self, base: Setting, cluster: Cluster) -> None:
-        self.base, self.cluster = replace(base, devices_per_node=cluster.devices_per_node), cluster
+        hardware = base.hardware._replace(per_node=cluster.devices_per_node)
+        self.base, self.cluster = replace(base, hardware=hardware), cluster
 
     def fastest(self, count: int, within: float = math.inf) -> list[Choice]:
         """The best fitting choice for each layout, if it takes under `within` seconds.
@@ -138,6 +139,11 @@ class Search:
             has_nothing_to_defer = schedule.defers_weights and recompute == "full"
             if not (has_nothing_to_defer or parallel.obstacle(self.base.spec.config)):
                 yield parallel, schedule.least_micro_batches
+
+
+def as_typed(value: object) -> str:
+    """A setting's value as one writes it in an override."""
+    return "null" if value is None else str(value).lower()
 
 
 def _peak(setting: Setting) -> int:

@@ -10,6 +10,8 @@ from megadeep.description.expert_work import host_needs_sizes
 from megadeep.description.work import Workload
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.contents import CutModel, Share
+from megadeep.plan.gpus import H100
+from megadeep.plan.hardware import Hardware
 from megadeep.schedules.schedule import Schedule
 
 
@@ -36,13 +38,17 @@ class Setting:
     native: bool = True  # the kernels; else plain PyTorch's
     optimizer: OptimizerNeeds = ADAMW
     cuda_graphs: bool = False
-    devices_per_node: int = 8
+    hardware: Hardware = H100.best
     compiled: bool = False
     document_length: int | None = None  # a typical one; None: attention crosses them, or nobody knows
 
     @property
     def spec(self) -> ModelSpec:
         return self.model.spec
+
+    @property
+    def devices_per_node(self) -> int:
+        return self.hardware.per_node
 
     @cached_property
     def schedule(self) -> Schedule:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from megadeep.model.cuts import frozen_flops, head_flops
-from megadeep.plan import hardware
 from megadeep.plan.contents import Contents
 from megadeep.plan.events import Bundle
+from megadeep.plan.hardware import LAUNCHES_AHEAD, Hardware
 from megadeep.plan.passes import PassBundles, stage_bundles
 from megadeep.plan.pricing import host_seconds
 from megadeep.plan.replay import step_seconds
@@ -14,7 +14,6 @@ from megadeep.plan.setting import Setting
 from megadeep.plan.step import RankStep, rank_steps
 
 _PLAYED_PER_RANK = 3  # micro-batches; any more only lengthen the schedule's steady middle
-_HOST_AHEAD = hardware.LAUNCHES_AHEAD * hardware.HOST_SECONDS_PER_LAUNCH
 
 
 class Speed(NamedTuple):
@@ -25,8 +24,8 @@ class Speed(NamedTuple):
 
 def step_speed(setting: Setting) -> Speed:
     steps = rank_steps(setting)
-    busiest = max(steps, key=lambda step: max(_busy(step.bundles)))
-    device, host = _busy(busiest.bundles)
+    busiest = max(steps, key=lambda step: max(_busy(step.bundles, setting.hardware)))
+    device, host = _busy(busiest.bundles, setting.hardware)
     seconds = _played(setting, steps, max(device, host))
     alone = _played(setting, [busiest], max(device, host)) if steps[1:] else seconds
     return Speed(seconds, max(0.0, 1 - alone / seconds), host > device)
@@ -38,19 +37,20 @@ def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
     A step is no shorter than any rank's work with the wait for its first input, nor than one micro-batch's
     way through all stages and back.
     """
-    schedule, count = setting.schedule, setting.micro_batches
+    schedule, count, hardware = setting.schedule, setting.micro_batches, setting.hardware
+    ahead = LAUNCHES_AHEAD * hardware.launch
     waited_for = 1 if schedule.defers_weights else 2  # Deferred work can fill the wait for the way back.
 
     def working(device: float, host: float, waiting: float) -> float:
-        return max(count * device + waiting, count * host + max(0.0, waiting - _HOST_AHEAD))
+        return max(count * device + waiting, count * host + max(0.0, waiting - ahead))
 
     def latency(passes: Sequence[Bundle], share: float = 1.0) -> float:
         """While a GPU waits for its input, the host can launch only so much of the pass."""
-        return sum(max(share * each.seconds, share * host_seconds(each) - _HOST_AHEAD) for each in passes)
+        return sum(max(share * each.seconds, share * host_seconds(each, hardware) - ahead) for each in passes)
 
     if equal_stages:
         whole = stage_bundles(setting, setting.model.whole(setting.parallel.recompute_every))
-        (device, host), ranks = _busy([whole]), schedule.ranks
+        (device, host), ranks = _busy([whole], hardware), schedule.ranks
         waiting = latency(whole[:waited_for], 1 / schedule.stages) * (ranks - 1)
         way = latency(whole[:2], 1 / schedule.stages) * schedule.stages
         return max(working(device / ranks, host / ranks, waiting), way)
@@ -60,7 +60,7 @@ def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
         if stages not in known:
             chunks = [stage_bundles(setting, stage) for stage in stages]
             through = sum(latency(chunk[:2]) for chunk in chunks)
-            known[stages] = *_busy(chunks), latency(chunks[0][:waited_for]), through
+            known[stages] = *_busy(chunks, hardware), latency(chunks[0][:waited_for]), through
         device, host, delay, through = known[stages]
         least, waiting, way = max(least, working(device, host, waiting)), waiting + delay, way + through
     return max(least, way)
@@ -77,13 +77,13 @@ def mfu(setting: Setting, seconds: float) -> float:
     for layer, count, _ in whole.runs:
         per_token += count * (3 * layer.spec.flops_per_token(length) - frozen_flops(layer.tensors))
     flops = per_token * setting.global_batch * spec.seq_len
-    return flops / (seconds * setting.layout.ranks * hardware.PEAK_FLOPS)
+    return flops / (seconds * setting.layout.ranks * setting.hardware.peak)
 
 
-def _busy(chunks: Sequence[PassBundles]) -> tuple[float, float]:
+def _busy(chunks: Sequence[PassBundles], hardware: Hardware) -> tuple[float, float]:
     """The seconds that one micro-batch takes of a rank's GPU, and of its host."""
     bundles = [bundle for passes in chunks for bundle in passes]
-    return sum(bundle.seconds for bundle in bundles), sum(map(host_seconds, bundles))
+    return sum(bundle.seconds for bundle in bundles), sum(host_seconds(each, hardware) for each in bundles)
 
 
 def _played(setting: Setting, steps: list[RankStep], busy: float) -> float:
@@ -91,7 +91,7 @@ def _played(setting: Setting, steps: list[RankStep], busy: float) -> float:
     count, ranks = setting.micro_batches, setting.schedule.ranks
 
     def seconds(micro_batches: int) -> float:
-        return step_seconds([step.trace(micro_batches) for step in steps], setting.devices_per_node)
+        return step_seconds([step.trace(micro_batches) for step in steps], setting.hardware)
 
     if count <= (most := _PLAYED_PER_RANK * ranks):
         return seconds(count)

@@ -16,7 +16,7 @@ from megadeep.optim.traits import optimizer_traits
 from megadeep.plan.contents import CutModel
 from megadeep.plan.documents import Documents, documents_of
 from megadeep.plan.exporting import hf_obstacles, stock_class
-from megadeep.plan.hardware import GPU_MEMORY
+from megadeep.plan.gpus import H100
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.parameters import whole_parameters
 from megadeep.plan.phases import epochs_by_phase, layouts_in_turn, overrides_in
@@ -83,7 +83,7 @@ def setting_of(
 
 
 def plan_config(
-    config: Config, on_gpu: bool, cluster: Cluster | None, gpu_memory: int = GPU_MEMORY
+    config: Config, on_gpu: bool, cluster: Cluster | None, gpu_memory: int = H100.memory
 ) -> dict[str, Any]:
     """Plans the config's own layout or, given a `cluster`, the best layout that fits it.
 

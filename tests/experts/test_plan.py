@@ -12,6 +12,7 @@ from megadeep.model.spec import VocabularySpec
 from megadeep.parallel.shard import slots_of
 from megadeep.plan.contents import CutModel
 from megadeep.plan.events import HOST_WAITS, Bundle, RankTrace, events_of
+from megadeep.plan.gpus import H100
 from megadeep.plan.memory import rank_memory, saved_by_layer
 from megadeep.plan.parameters import held_parameters
 from megadeep.plan.passes import stage_bundles, stage_work
@@ -132,7 +133,7 @@ def test_a_bundle_with_waits_takes_as_long_as_its_events(length):
     bundle = stage_bundles(made, stage).forward
 
     def seconds(events):
-        return step_seconds([RankTrace(0, [[*events, *HOST_WAITS]])], 8)
+        return step_seconds([RankTrace(0, [[*events, *HOST_WAITS]])], H100.best)
 
     assert seconds([bundle]) == pytest.approx(seconds(events_of(forward, made.layout)), rel=0.01)
     # The host has no lead afterwards, with which to hide the launches of what follows.

@@ -10,7 +10,7 @@ from megadeep.data.build import open_data
 from megadeep.model.flops import TrainingFlops
 from megadeep.model.spec import VocabularySpec
 from megadeep.model.stage import Inputs
-from megadeep.plan.hardware import PEAK_FLOPS
+from megadeep.plan.gpus import H100
 from megadeep.plan.search import Cluster, Search, fits
 from megadeep.plan.speed import least_seconds, step_speed
 from megadeep.plan.summary import setting_of, spec_of
@@ -100,7 +100,7 @@ def test_each_shipped_phase_is_on_the_best_layout_and_the_last_reaches_40_percen
         (best,) = Search(own, Cluster(64, 80 * 10**9, 8)).fastest(1)
         assert (best.setting.layout, best.speed) == (own.layout, step_speed(own))
     flops = 6 * 32 * 131072 * (144 * (47_185_920 + 131072 * 2048) + 2048 * 50_304)
-    assert flops / (best.speed.seconds * 64 * PEAK_FLOPS) >= 0.4
+    assert flops / (best.speed.seconds * 64 * H100.best.peak) >= 0.4
 
 
 @standin_only
@@ -146,7 +146,7 @@ def test_the_mfu_counts_the_flops_that_training_would_log(capsys, tmp_path, arch
     inputs, targets, _ = data.train.batch(range(1024))
     spec = spec_of(config, VocabularySpec(data.vocab_size, 256, data.vocabulary.pad_id))
     logged = TrainingFlops(spec).of([(Inputs(torch.from_numpy(inputs)), torch.from_numpy(targets))])
-    assert found["estimated_mfu"] * found["estimated_step_seconds"] * PEAK_FLOPS == pytest.approx(
+    assert found["estimated_mfu"] * found["estimated_step_seconds"] * H100.best.peak == pytest.approx(
         logged, 1e-3
     )
     assert 2 * lengths.mean() < found["document_length"] < 2048

@@ -9,6 +9,7 @@ from megadeep.errors import RunError
 from megadeep.plan.events import (
     Collective,
     Graph,
+    HostCopy,
     Launch,
     Mark,
     RankTrace,
@@ -16,6 +17,7 @@ from megadeep.plan.events import (
     Transfer,
     Wait,
 )
+from megadeep.plan.gpus import H100
 from megadeep.plan.replay import bundled, step_seconds
 
 
@@ -25,7 +27,7 @@ def kernel(milliseconds):
 
 def milliseconds(*ranks):
     end = [Mark(0, -1), Synchronise((-1,), "the end")]
-    return 1e3 * step_seconds([RankTrace(rank, [[*events, *end]]) for rank, events in ranks], 8)
+    return 1e3 * step_seconds([RankTrace(rank, [[*events, *end]]) for rank, events in ranks], H100.best)
 
 
 def test_the_slower_of_host_and_gpu_sets_the_pace():
@@ -47,6 +49,16 @@ def test_a_collective_hides_until_it_is_waited_for():
     begin = [Collective(1, "all-reduce", "data", tuple(range(64)), 3.5e9), Mark(1, 0)]  # 10 ms
     assert milliseconds((0, [*begin, kernel(8), Wait(0, 0)])) == pytest.approx(10, abs=0.1)
     assert milliseconds((0, [*begin, Wait(0, 0), kernel(8)])) == pytest.approx(18, abs=0.1)
+
+
+def test_host_copies_hide_behind_kernels_and_queue_by_direction():
+    def beside_a_kernel(*directions):
+        copies = [HostCopy(lane, 520e6, to_gpu) for lane, to_gpu in enumerate(directions, 1)]  # 10 ms each
+        waits = [event for copy in copies for event in (Mark(copy.stream, 0), Wait(0, 0))]
+        return milliseconds((0, [*copies, kernel(8), *waits]))
+
+    assert beside_a_kernel(True, False) == pytest.approx(10, abs=0.1)
+    assert beside_a_kernel(True, True) == pytest.approx(20, abs=0.1)
 
 
 @pytest.mark.parametrize(("peer", "link"), [(1, 1), (8, 10)])
@@ -76,6 +88,6 @@ def test_bundles_take_as_long_as_their_launches(seed):
     pick = random.Random(seed).choice
     passes = [[kernel(pick([0.002, 0.02, 0.1]))] * pick([1, 40, 700, 2500]) for _ in range(12)]
     one_by_one = milliseconds((0, [launch for launches in passes for launch in launches]))
-    assert milliseconds((0, [bundled(launches, 8) for launches in passes])) == pytest.approx(
+    assert milliseconds((0, [bundled(launches, H100.best) for launches in passes])) == pytest.approx(
         one_by_one, rel=1e-6
     )
