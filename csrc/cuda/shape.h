@@ -14,6 +14,7 @@ constexpr int kNarrowRowsPerBlock = 8;
 constexpr int kMaxNarrowWidth = kWarp * 2 * kVectorLanes;
 constexpr int64_t kMaxForwardBlocks = 1 << 20;
 constexpr int kBackwardThreadsPerMultiprocessor = 512;
+constexpr int kSpareMultiprocessors = 16;  // for NCCL; a small GPU spares at most a quarter of its own
 
 // A pack is `lanes` adjacent columns. A thread holds `packs` of them in registers; 0 means that the row is
 // too wide for that, and each pass reads it again.
@@ -64,11 +65,14 @@ inline int64_t forward_blocks(const Shape& shape, int64_t rows) {
   return std::min(divide_up(rows, shape.rows_per_block), kMaxForwardBlocks);
 }
 
-// Each block writes one set of partial sums, so there are no more blocks than run at once.
+// Each block writes one set of partial sums, so there are no more blocks than run at once. They must do so
+// while NCCL's kernels hold some multiprocessors: a block's rows are fixed, so one that had to wait for
+// another would double the time. The margin is the same in every layout, as it sets the order of the sums.
 inline int64_t backward_blocks(const Shape& shape, int64_t rows, int multiprocessors) {
   const int per_multiprocessor =
       kBackwardThreadsPerMultiprocessor / (shape.threads_per_row * shape.rows_per_block);
-  return std::min(divide_up(rows, shape.rows_per_block), int64_t{multiprocessors} * per_multiprocessor);
+  const int64_t usable = multiprocessors - std::min(kSpareMultiprocessors, multiprocessors / 4);
+  return std::min(divide_up(rows, shape.rows_per_block), usable * per_multiprocessor);
 }
 
 }  // namespace megadeep::cuda

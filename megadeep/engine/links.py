@@ -16,7 +16,7 @@ from megadeep.monitor.time_shares import PIPELINE_WAIT
 from megadeep.ops import compat
 from megadeep.parallel.mesh import Mesh
 from megadeep.schedules.orders import Kind, Pass
-from megadeep.schedules.transfers import Program, Transfer
+from megadeep.schedules.transfers import TRANSFER_CTAS, Program, Transfer
 
 # An older send is waited for, to free its tensor. By then it has ended, unless its receiver is far behind.
 _OPEN_SENDS = 4
@@ -35,7 +35,10 @@ class Links:
         )
         # NCCL runs a pair's transfers in one group one by one. With a group for each direction, a receive
         # that has begun early holds up no send.
-        self._to_earlier = mesh.new_group("pipeline") if self.ranks[1:] else None
+        ctas = TRANSFER_CTAS if self.device.type == "cuda" else None
+        self._to_earlier, self._to_later = (
+            mesh.new_group("pipeline", max_ctas=ctas) if self.ranks[1:] else None for _ in range(2)
+        )
         # Tensor ranks that all hold the whole stream send a part each, and gather it over their faster links.
         self._parts = 1 if self.group.sequence else self.group.size
         self._results: dict[Pass, Tensor] = {}
@@ -114,11 +117,12 @@ class Links:
     def _send(self, tensor: Tensor, receiver: int) -> None:
         if len(self._sends) == _OPEN_SENDS:
             _wait(self._sends.popleft()[1])
-        group = self._to_earlier if receiver < self.place else None
+        group = self._to_earlier if receiver < self.place else self._to_later
         self._sends.append((tensor, dist.isend(tensor, self.ranks[receiver], group)))
 
     def _receive(self, tensor: Tensor, sender: int) -> Any:
-        return dist.irecv(tensor, self.ranks[sender], self._to_earlier if sender > self.place else None)
+        group = self._to_earlier if sender > self.place else self._to_later
+        return dist.irecv(tensor, self.ranks[sender], group)
 
     def _own_part(self, stream: Tensor) -> Tensor:
         return stream.view(self._parts, -1)[self.group.rank % self._parts]

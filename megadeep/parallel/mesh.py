@@ -34,11 +34,16 @@ class Mesh:
             self._groups[key] = self.new_group(*axes)
         return self._groups[key]
 
-    def new_group(self, *axes: Axis, indices: Sequence[int] | None = None) -> dist.ProcessGroup:
-        """A group whose transfers wait for no other's. With `indices`, only those members join it."""
+    def new_group(
+        self, *axes: Axis, indices: Sequence[int] | None = None, max_ctas: int | None = None
+    ) -> dist.ProcessGroup:
+        """A group whose transfers wait for no other's. With `indices`, only those members join it.
+
+        `max_ctas`, which is for GPUs only, is the most SMs that one of its NCCL kernels may take.
+        """
         groups = self.layout.groups(*axes)
         chosen = groups if indices is None else [[ranks[index] for index in indices] for ranks in groups]
-        return dist.new_subgroups_by_enumeration(chosen)[0]
+        return dist.new_subgroups_by_enumeration(chosen, pg_options=max_ctas and _capped(max_ctas))[0]
 
     def tensor_group(self, sequence: bool = False) -> TensorGroup:
         """The ranks that split each layer and, with `sequence`, the stream's tokens."""
@@ -60,3 +65,11 @@ class Mesh:
         if self.size("expert") == 1:
             return ExpertGroup()
         return ExpertGroup(self.index("expert"), self.size("expert"), self.new_group("expert"))
+
+
+def _capped(max_ctas: int) -> object:
+    """Options that gloo ignores, and that NCCL's back end gives to the communicator of each pair of ranks."""
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.max_ctas = max_ctas
+    options._timeout = dist.distributed_c10d.default_pg_timeout  # torch warns if it is not the group's.
+    return options

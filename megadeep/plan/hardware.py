@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+from megadeep.schedules.transfers import TRANSFER_CTAS
+
 LAUNCHES_AHEAD = 1024  # of its GPU, before the host must wait
 WIDE_GEMM_FROM, WIDE_HEAD_FROM = 1024, 128  # a GEMM's shortest side, and a head's width
 
 _CARDS_PER_NODE = 8
 _SHORTEST_KERNEL, _NCCL_LATENCY, _GLOO_HOP = 2e-6, 15e-6, 75e-6
 _HOST_SECONDS_PER_GRAPH_NODE = 1e-6
+_BYTES_A_SECOND_PER_CTA = 20e9  # of an NCCL transfer
 
 
 class Hardware(NamedTuple):
@@ -79,8 +82,9 @@ class Hardware(NamedTuple):
         return _NCCL_LATENCY + max(leaving / self.network, (sent - leaving) / self.node_link)
 
     def transfer_seconds(self, sent: float, same_node: bool) -> float:
-        """Returns the time to send `sent` bytes from one GPU to another."""
-        return _NCCL_LATENCY + sent / (self.node_link if same_node else self.network)
+        """Returns the time to send `sent` bytes to another pipeline rank, with the SMs that it may take."""
+        link = self.node_link if same_node else self.network
+        return _NCCL_LATENCY + sent / min(link, TRANSFER_CTAS * _BYTES_A_SECOND_PER_CTA)
 
 
 def gloo_seconds(members: int) -> float:

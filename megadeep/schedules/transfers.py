@@ -16,6 +16,8 @@ from megadeep.schedules.orders import Pass
 from megadeep.schedules.schedule import Schedule
 from megadeep.schedules.timeline import StageTimes, neighbour, play
 
+# The most blocks that NCCL may launch for a transfer. Each holds an SM while a receive waits for its sender.
+TRANSFER_CTAS = 4
 # Whole numbers, so that ties are exact. A transfer that took no time would begin only when it is needed.
 _IMAGINED_TIMES, _IMAGINED_TRANSFER = StageTimes(forward=10, backward=12, weights=8), 1
 

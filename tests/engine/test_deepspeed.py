@@ -45,8 +45,8 @@ def _internals(world, config):
         engine.pipeline.mpu.get_data_parallel_rank(),
         engine.replicas.tensor.rank,
     )
-    # The world's, and ours for the tensor ranks, the data ranks, the backward transfers and the tied table.
-    assert len(process_groups()) == 5
+    # The world's, and ours for the tensor ranks, the data ranks, each way of transfers and the tied table.
+    assert len(process_groups()) == 6
     return place
 
 

@@ -44,7 +44,7 @@ def _sums_with_a_late_rank(world, port, config):
 def test_every_group_waits_longer_than_joining_may_take(tmp_path):
     config = small_config(tmp_path, layout(pipeline=2), {"model.layers": 2})
     for sums in on_ranks(2, _sums_with_a_late_rank, free_port(), config):
-        assert len(sums) == 4 and set(sums) == {2}
+        assert len(sums) == 5 and set(sums) == {2}
 
 
 def _join_without_the_other(world, port):

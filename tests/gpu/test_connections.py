@@ -44,14 +44,16 @@ def test_every_group_gets_torchs_first_nccl_back_end(tmp_path, monkeypatch, vari
         monkeypatch.setenv(variable, value)
     config = small_config(tmp_path, SHORT, layout(pipeline=2))
     for groups, backend in on_ranks(2, _groups_and_backend, config, device="cuda"):
-        assert (groups, backend) == (4, name)
+        assert (groups, backend) == (5, name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_no_step_is_the_first_to_use_a_link_or_a_collective(tmp_path, name):
-    run = train(tmp_path, SHORT, LAYOUTS[name], callbacks=[Counted("nccl", "connect")])
+    run = train(tmp_path, SHORT, LAYOUTS[name], callbacks=[Counted("nccl", "connect", "max_ctas")])
     assert all(run.column("nccl")) and run.column("connect") == [[], []]
+    if LAYOUTS[name].get("parallel.pipeline", 1) > 1:  # A waiting receive must not hold many SMs.
+        assert set(run.column("max_ctas")[0]) == {"send: 4", "recv: 4"}
 
 
 def _steps(world, config, connects):

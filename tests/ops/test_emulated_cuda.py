@@ -1,6 +1,7 @@
 """csrc/cuda, launch code included, on the CPU under the address and undefined-behaviour sanitizers."""
 
 import shutil
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -134,6 +135,18 @@ def test_an_elementwise_kernel_matches_float64(kernel, server, emulate):
 def test_a_mixtures_kernels_match_float64(name, server, emulate):
     with emulate(server):
         check_all_seeds(name, native_backend(CPU))
+
+
+def test_the_backward_grid_leaves_multiprocessors_to_nccl(tmp_path):
+    """A block for rows of 8,192 fills one, and four for rows of 2,048 do."""
+    (tmp_path / "grid.cpp").write_text(
+        '#include <cstdio>\n#include "cuda/shape.h"\nusing namespace megadeep::cuda;\n'
+        "int main() { for (int width : {8192, 2048}) for (int count : {132, 108, 20, 1})"
+        ' printf("%d ", int(backward_blocks(choose_shape(width, true), 1 << 16, count))); }'
+    )
+    subprocess.run(["c++", "-std=c++17", f"-I{CSRC}", "grid.cpp", "-o", "grid"], cwd=tmp_path, check=True)
+    blocks = list(map(int, subprocess.check_output([tmp_path / "grid"]).split()))
+    assert blocks == [116, 92, 15, 1, 464, 368, 60, 4]
 
 
 def test_passes_the_self_check(server, emulate):

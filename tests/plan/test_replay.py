@@ -61,7 +61,7 @@ def test_host_copies_hide_behind_kernels_and_queue_by_direction():
     assert beside_a_kernel(True, True) == pytest.approx(20, abs=0.1)
 
 
-@pytest.mark.parametrize(("peer", "link"), [(1, 1), (8, 10)])
+@pytest.mark.parametrize(("peer", "link"), [(1, 350 / 80), (8, 10)])
 def test_a_receiver_waits_for_its_sender_and_the_link(peer, link):
     sender = [kernel(5), Transfer(0, "world", peer, True, 350e6)]
     receiver = [Transfer(0, "world", 0, False, 350e6), kernel(3)]
@@ -75,7 +75,7 @@ def test_two_ranks_that_both_send_first_would_hang():
 
 
 def test_a_prefetched_transfer_holds_up_only_a_receiver_that_is_early():
-    send, receive = (Transfer(0, "on", peer, bool(peer), 3.5e9, prefetched=True) for peer in (1, 0))  # 10 ms
+    send, receive = (Transfer(0, "on", peer, bool(peer), 0.8e9, prefetched=True) for peer in (1, 0))  # 10 ms
     assert milliseconds((0, [kernel(5), send, kernel(9)]), (1, [receive, kernel(3)])) == pytest.approx(
         18, abs=0.1
     )

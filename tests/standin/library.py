@@ -56,8 +56,8 @@ def counted():
 
     The kinds are launch, sync (the host waits), transfer (it does not), attention (calls, by back end),
     nccl and gloo (calls), connect (first uses of a peer, or of a kind and size of collective, in an NCCL
-    group), and sent (bytes that leave this rank over NCCL, with ring algorithms). A graph's replay is one
-    launch, and its kernels are of the kind replayed.
+    group), max_ctas (sends and receives, by their group's cap), and sent (bytes that leave this rank over
+    NCCL, with ring algorithms). A graph's replay is one launch, and its kernels are of the kind replayed.
     """
     counts, before = defaultdict(Counter), _totals()
     yield counts

@@ -5,6 +5,8 @@ It is torch's first NCCL back end. With STANDIN_NCCL2, that is "nccl-legacy", an
 
 import functools
 import inspect
+from datetime import timedelta
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -17,7 +19,24 @@ from tests.standin.pending import Captured, Pending, tensors_in
 from tests.standin.point_to_point import Batches, Pair
 
 
+class Config:
+    __slots__ = ("max_ctas",)
+
+    def __init__(self):
+        self.max_ctas = None
+
+
+class Options:
+    """Like `ProcessGroupNCCL.Options`, it takes no attribute that it does not know."""
+
+    __slots__ = ("_timeout", "config")
+
+    def __init__(self):
+        self._timeout, self.config = timedelta(minutes=10), Config()
+
+
 class Group(dist.ProcessGroup):
+    max_ctas = None
     open_batch = None  # an object that stands for the present call of batch_isend_irecv
 
     def __init__(self, store, rank, size, timeout):
@@ -116,6 +135,7 @@ class Group(dist.ProcessGroup):
         if is_capturing():
             raise NotImplementedError("the stand-in captures collectives, but no sends or receives")
         self._use(f"{name} with its rank {peer}")
+        count("max_ctas", f"{name}: {self.max_ctas}")
         if Group.open_batch is None:
             return self._pair(peer).begin(name, tensor)
         if not self._connected and self.size() > 2:
@@ -158,7 +178,16 @@ def install():
             if not torch.cuda.is_available():
                 raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
             call |= {"backend": dist.Backend("standin"), "device_id": None}
-        return create(**call)
+        if (nccl := call.get("backend_options")) is None:
+            return create(**call)
+        if call["backend"] == "gloo":
+            raise RuntimeError("NCCL's options would need a torch that was built with NCCL")
+        if nccl._timeout != call["timeout"]:
+            raise RuntimeError("torch would warn that the group's timeout overrides that of its options")
+        group, store = create(**call)
+        if isinstance(group, Group):
+            group.max_ctas = nccl.config.max_ctas
+        return group, store
 
     def batch_isend_irecv(transfers):
         Group.open_batch = object()
@@ -178,5 +207,6 @@ def install():
     dist.Backend.register_backend("standin", Group, devices=["cpu", "cuda"])
     distributed_c10d._new_process_group_helper = create_without_nccl
     dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = batch_isend_irecv
+    dist.ProcessGroupNCCL = SimpleNamespace(Options=Options)
     dist.is_nccl_available = lambda: True
     setattr(dist, "is_nccl-legacy_available", machine.has_nccl2)  # `is_backend_available` looks for it.

@@ -65,9 +65,9 @@ struct cudaLaunchConfig_t {
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 
-// Few multiprocessors, so that even small cases give a block several rows.
+// Few multiprocessors, so that even small cases give a block several rows. One of them is left spare.
 inline cudaError_t cudaDeviceGetAttribute(int* multiprocessors, cudaDeviceAttr, int) {
-  *multiprocessors = 3;
+  *multiprocessors = 4;
   return cudaSuccess;
 }
 
