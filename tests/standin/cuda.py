@@ -1,4 +1,6 @@
-"""`torch.cuda`: devices and memory statistics."""
+"""`torch.cuda`: devices, memory statistics, and the pinning of host memory."""
+
+from types import SimpleNamespace
 
 import torch
 
@@ -48,6 +50,27 @@ def _memory_info(device=None):
     return total - loaded().standin_reserved_bytes(), total
 
 
+class _Error(int):
+    """What a call of `torch.cuda.cudart()` returns: 0, or 1 with a message."""
+
+    success = 0
+
+    def __new__(cls, message):
+        if isinstance(message, cls):
+            return message
+        error = super().__new__(cls, message is not None)
+        error.message = (message or b"no error").decode()
+        return error
+
+
+_RUNTIME = SimpleNamespace(
+    cudaError=_Error,
+    cudaGetErrorString=lambda error: error.message,
+    cudaHostRegister=lambda pointer, size, flags: _Error(loaded().standin_pin(pointer, size)),
+    cudaHostUnregister=lambda pointer: _Error(loaded().standin_unpin(pointer)),
+)
+
+
 def install():
     """torch's own functions stay wherever they only build on these."""
     library = loaded()
@@ -55,6 +78,7 @@ def install():
         "is_available": is_available,
         "device_count": machine.gpu_count,  # Like NVML, it counts GPUs on which CUDA does not start.
         "_lazy_init": _start,
+        "_cudart": _RUNTIME,
         "current_device": _current_device,
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo wants two functions.

@@ -79,7 +79,7 @@ def graph_pool_handle():
 
 
 def is_capturing(stream=None):
-    return bool(loaded().standin_record(loaded().standin_stream() if stream is None else stream))
+    return bool(loaded().standin_is_capturing(loaded().standin_stream() if stream is None else stream))
 
 
 def launch(name, function, *args, stream=None):

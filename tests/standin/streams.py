@@ -1,7 +1,8 @@
-"""Streams, events and the host's waits. Every stream has always caught up with the host."""
+"""Streams, events and the host's waits. Work runs at once, and csrc/order.h tracks what is in order."""
 
 import itertools
 import time
+import weakref
 from contextlib import contextmanager
 
 import torch
@@ -22,7 +23,7 @@ class Stream:
         return self.cuda_stream
 
     def synchronize(self):
-        synchronise("Stream.synchronize")
+        synchronise("Stream.synchronize", self.record_event())
 
     def record_event(self, event=None):
         event = event or Event()
@@ -38,29 +39,30 @@ class Stream:
 
 class Event:
     def __init__(self, *args, **options):
-        self._seconds, self._number, self._transfers = None, 0, 0
+        self._seconds, self._handle = None, loaded().standin_new_event()
+        weakref.finalize(self, loaded().standin_delete_event, self._handle).atexit = False
 
     def record(self, stream=None):
-        self._seconds, self._transfers = time.perf_counter(), loaded().standin_transfers()
-        self._number = loaded().standin_record((stream or current_stream()).cuda_stream)
+        self._seconds = time.perf_counter()
+        loaded().standin_record(self._handle, (stream or current_stream()).cuda_stream)
 
     def elapsed_time(self, end):
         return 1e3 * (end._seconds - self._seconds)
 
     def synchronize(self):
-        synchronise("Event.synchronize", self._transfers)
+        synchronise("Event.synchronize", self)
 
     def query(self):
-        checked(loaded().standin_finish_transfers(self._transfers))
+        checked(loaded().standin_query(self._handle))
         return True
 
     def wait(self, stream=None):
         if self._seconds is not None:
-            checked(loaded().standin_wait((stream or current_stream()).cuda_stream, self._number))
+            checked(loaded().standin_wait(self._handle, (stream or current_stream()).cuda_stream))
 
 
-def synchronise(name, transfers=-1):
-    checked(loaded().standin_synchronise(name.encode(), transfers))
+def synchronise(name, event=None):
+    checked(loaded().standin_synchronise(name.encode(), event and event._handle))
 
 
 def current_stream(device=None):

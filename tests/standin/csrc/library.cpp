@@ -18,7 +18,7 @@ struct CUDAHooks : CUDAHooksInterface {
   DeviceIndex getCurrentDevice() const override { return standin::current_device().index(); }
   Device getDeviceFromPtr(void*) const override { return standin::current_device(); }
   Allocator* getPinnedMemoryAllocator() const override { return &standin::pinned_memory; }
-  bool isPinnedPtr(const void* data) const override { return standin::PinnedMemory::holds(data); }
+  bool isPinnedPtr(const void* data) const override { return standin::PinnedMemory::range_at(data).has_value(); }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 
@@ -79,8 +79,10 @@ int64_t standin_stream() { return current_stream(); }
 void standin_set_stream(int64_t id) {
   Guard().exchangeStream(c10::Stream(c10::Stream::UNSAFE, current_device(), id));
 }
-int64_t standin_record(int64_t stream) { return record_event(stream); }
-int64_t standin_transfers() { return transfers.begun(); }
+int standin_is_capturing(int64_t stream) { return capture.takes(stream); }
+Event* standin_new_event() { return new Event; }
+void standin_delete_event(Event* event) { delete event; }
+void standin_record(Event* event, int64_t stream) { event->record(stream); }
 int standin_sync_debug_mode() { return sync_debug_mode; }
 void standin_set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
 
@@ -95,11 +97,26 @@ void standin_add_launch(const char* name, int64_t stream, int (*failed)()) {
 }
 
 // These return an error's message, or null.
-const char* standin_wait(int64_t stream, int64_t event) { return error_of([&] { wait_for_event(stream, event); }); }
-const char* standin_synchronise(const char* name, int64_t copies) {
-  return error_of([&] { synchronise(name, copies); });
+const char* standin_wait(Event* event, int64_t stream) { return error_of([&] { event->hold_up(stream); }); }
+const char* standin_synchronise(const char* name, Event* event) {
+  return error_of([&] { synchronise(name, event); });
 }
-const char* standin_finish_transfers(int64_t copies) { return error_of([&] { transfers.finish(copies); }); }
+const char* standin_query(Event* event) {
+  order.host_waits(event->clock);
+  return error_of([] { transfers.finish(); });
+}
+const char* standin_pin(void* data, int64_t bytes) {
+  at::globalContext().lazyInitDevice(c10::kCUDA);  // Until then, is_pinned() does not even ask.
+  if (!data || bytes <= 0) return "invalid argument";
+  return PinnedMemory::add(data, bytes) ? nullptr : "part or all of the requested memory range is already mapped";
+}
+const char* standin_unpin(void* data) {
+  const auto range = PinnedMemory::range_at(data);
+  if (!range || range->begin != reinterpret_cast<intptr_t>(data))
+    return "pointer does not correspond to a registered memory region";
+  PinnedMemory::remove(data);
+  return error_of([&] { transfers.check_unused(*range); });
+}
 const char* standin_begin_capture(Graph* graph, int64_t pool_number, int binds_other_threads) {
   static auto& pools = *new std::map<int64_t, std::weak_ptr<Pool>>;
   auto pool = pools[pool_number].lock();

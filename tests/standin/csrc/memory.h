@@ -10,6 +10,7 @@
 #include <mutex>
 #include <set>
 
+#include "footprint.h"
 #include "streams.h"
 
 namespace standin {
@@ -88,29 +89,43 @@ class DeviceMemory : public HostBacked {
   }
 };
 
+// What torch's allocator has pinned, and what cudaHostRegister has.
 class PinnedMemory : public HostBacked {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     void* data = std::aligned_alloc(64, bytes / 64 * 64 + 64);
-    const std::lock_guard locked(lock_);
-    blocks_.insert(data);
+    add(data, bytes / 64 * 64 + 64);
     return {data, data, release, c10::Device(c10::kCPU)};
   }
 
-  static bool holds(const void* data) {
+  // False if some of it is pinned already.
+  static bool add(const void* data, int64_t bytes) {
+    const Footprint range(data, bytes);
     const std::lock_guard locked(lock_);
-    return blocks_.count(data);
+    const auto next = ranges_.upper_bound(range.begin);
+    return (next == ranges_.end() || next->second.begin >= range.end) && ranges_.emplace(range.end, range).second;
+  }
+
+  static void remove(const void* data) {
+    const std::lock_guard locked(lock_);
+    ranges_.erase(ranges_.upper_bound(reinterpret_cast<intptr_t>(data)));
+  }
+
+  static std::optional<Footprint> range_at(const void* data) {
+    const auto address = reinterpret_cast<intptr_t>(data);
+    const std::lock_guard locked(lock_);
+    const auto next = ranges_.upper_bound(address);
+    return next != ranges_.end() && next->second.begin <= address ? std::optional(next->second) : std::nullopt;
   }
 
  private:
   static void release(void* data) {
-    const std::lock_guard locked(lock_);
-    blocks_.erase(data);
+    remove(data);
     std::free(data);
   }
 
   static inline std::mutex lock_;
-  static inline std::set<const void*>& blocks_ = *new std::set<const void*>;
+  static inline auto& ranges_ = *new std::map<intptr_t, Footprint>;  // by their ends
 };
 
 inline DeviceMemory device_memory;

@@ -1,10 +1,12 @@
-// Streams and events. Work runs at once, so they matter only to a capture: it takes in the streams that join it.
+// Streams and events. They put work in order, and a capture takes in the streams that join it.
 #pragma once
 
 #include <c10/core/impl/FakeGuardImpl.h>
 
 #include <map>
 #include <thread>
+
+#include "order.h"
 
 namespace standin {
 
@@ -26,23 +28,28 @@ struct Capture {
 
 inline Capture& capture = *new Capture;
 
-// An event, as a number: the capture in which it was recorded and its stream, or 0 outside any.
-constexpr int64_t kStreams = 1 << 20;
-
-inline int64_t record_event(c10::StreamId stream) {
-  return capture.takes(stream) ? capture.number * kStreams + stream : 0;
-}
-
-inline void wait_for_event(c10::StreamId stream, int64_t event) {
-  if (!capture.number || event / kStreams != capture.number) {
-    if (capture.takes(stream)) capture.refuse("dependency created on uncaptured work in another stream");
-    return;
+struct Event {
+  void record(c10::StreamId on) {
+    stream = on;
+    capture_number = capture.takes(on) ? capture.number : 0;
+    clock = capture_number ? Clock() : order.record(on);
   }
-  if (stream == 0) capture.refuse("operation would make the legacy stream depend on a capturing blocking stream");
-  if (event % kStreams == stream) return;
-  capture.streams[event % kStreams] = false;
-  capture.streams[stream] = true;
-}
+
+  void hold_up(c10::StreamId waiter) const {
+    if (!capture.number || capture_number != capture.number) {
+      if (capture.takes(waiter)) capture.refuse("dependency created on uncaptured work in another stream");
+      return order.wait(waiter, clock);
+    }
+    if (waiter == 0) capture.refuse("operation would make the legacy stream depend on a capturing blocking stream");
+    if (waiter == stream) return;
+    capture.streams[stream] = false;
+    capture.streams[waiter] = true;
+  }
+
+  c10::StreamId stream = 0;
+  int64_t capture_number = 0;  // 0: it was recorded outside any
+  Clock clock;
+};
 
 // Holds each thread's current device and stream. Autograd runs a node on the stream that it was made on.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
@@ -58,13 +65,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceIndex deviceCount() const noexcept override { return State().deviceCount(); }
   bool queryEvent(void*) const override { return true; }
 
-  // The 1 keeps it from being a null pointer.
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
-    *event = reinterpret_cast<void*>(record_event(stream.id()) + 1);
+    if (!*event) *event = new Event;
+    static_cast<Event*>(*event)->record(stream.id());
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event) wait_for_event(stream.id(), reinterpret_cast<int64_t>(event) - 1);
+    if (event) static_cast<Event*>(event)->hold_up(stream.id());
   }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
 };
 
 inline c10::Device current_device() { return Guard().getDevice(); }
