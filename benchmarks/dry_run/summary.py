@@ -12,7 +12,7 @@ from megadeep.garbage import without_collections
 from megadeep.model.spec import VocabularySpec
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.plan.documents import documents_of
-from megadeep.plan.events import Collective, Launch, RankTrace, Transfer
+from megadeep.plan.events import Collective, HostCopy, Launch, RankTrace, Transfer
 from megadeep.plan.gpus import H100
 from megadeep.plan.hardware import Hardware
 from megadeep.plan.memory import gpu_peak
@@ -67,6 +67,9 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
         "overlapped_share": counts.overlapped_share(traces, layout),
         "bytes_sent_by_rank": [sum(sent.values()) for sent in traffic],
         "traffic_by_rank": traffic,
+        "bytes_copied_by_rank": [
+            sum(event.size for event in counts.last_step(trace, HostCopy)) for trace in traces
+        ],
         "kernels_by_rank": list(map(counts.pass_kernels, traces)),
         "parameters_by_rank": [rank.parameters for rank in ranks],
         "state_by_rank": [rank.state for rank in ranks],
@@ -130,6 +133,9 @@ def _largest_items(trace: RankTrace, layout: Layout, hardware: Hardware) -> list
     for event in counts.last_step(trace, Transfer):
         if event.sends:
             items["send"].append((event.size, transfer_seconds(event, trace.rank, hardware)))
+    for _, size, to_gpu in counts.last_step(trace, HostCopy):
+        name = "copy from the host" if to_gpu else "copy to the host"
+        items[name].append((size, hardware.host_copy_seconds(size, to_gpu)))
     rows = [(name, len(calls), *map(sum, zip(*calls, strict=True))) for name, calls in items.items()]
     rows.sort(key=lambda row: -row[-1])
     return [

@@ -5,9 +5,11 @@ import mmap
 import numpy as np
 import torch
 
+from megadeep.plan.events import HostCopy, Launch, Synchronise
 from tests import standin
 from tests.gpu.support import standin_only
 from tests.ranks import on_ranks
+from tests.standin import hollow
 
 pytestmark = standin_only
 
@@ -93,3 +95,22 @@ def test_copies_of_the_same_pinned_memory_must_be_in_order():
     race = "a race in pinned memory: a copy to the {} on stream {} does not wait "
     race += "for a copy to the {} on stream {}"
     assert (read, write) == (race.format("device", 3, "host", 4), race.format("host", 6, "device", 5))
+
+
+def _offload_without_values(world):
+    trace, _ = hollow.install()
+    host, side = _registered(1024).fill_(7), torch.cuda.Stream()
+    device = torch.empty(1024, dtype=torch.bfloat16, device="cuda")
+    with torch.cuda.stream(side):
+        device.copy_(host, non_blocking=True)
+        host[:10].copy_(torch.empty(10, device="cuda"), non_blocking=True)
+    torch.ones(8).pin_memory().to("cuda", non_blocking=True)  # as a step's tokens come
+    assert host[:4].to("cuda").tolist() == [0] * 4
+    assert host.unique().tolist() == [7]
+    return [event for event in trace.take() if type(event) in (HostCopy, Launch, Synchronise)]
+
+
+def test_a_hollow_gpu_traces_copies_of_registered_memory_and_leaves_it_alone():
+    [(up, cast, down, blocking, wait, _)] = on_ranks(1, _offload_without_values, device="cuda")
+    assert (up, down, blocking) == (HostCopy(1, 4096, True), HostCopy(1, 40, False), HostCopy(0, 16, True))
+    assert (cast.stream, cast.kernel.moved, type(wait)) == (1, 6 * 1024, Synchronise)

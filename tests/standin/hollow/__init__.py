@@ -2,7 +2,8 @@
 
 Large tensors have an address and no memory, and kernels give only their results' shapes. Tensors of up to
 1 KiB do hold values, so that flags, counts and shapes still steer the program. So do a mixture's counts,
-and attention's offsets.
+and attention's offsets. Host memory that cudaHostRegister has pinned is neither read nor written, and its
+copies are events in the trace.
 """
 
 from megadeep.description.work import Kernel

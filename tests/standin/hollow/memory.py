@@ -14,6 +14,7 @@ SMALL_COUNTS = 2 * 4 * MAX_EXPERTS  # the same for int32: the rows that a rank's
 _GRANULE = 512  # as in PyTorch's caching allocator
 _NOWHERE = 1 << 60  # No process can map it, so a stray read crashes at once.
 _ATEN = torch.library.Library("aten", "IMPL")
+_registered = {}  # the sizes of the ranges that cudaHostRegister has pinned, by their addresses
 
 
 def replace_kernel(name, kernel):
@@ -23,6 +24,27 @@ def replace_kernel(name, kernel):
 
 def is_hollow(tensor):
     return tensor.is_cuda and tensor.data_ptr() >= _NOWHERE
+
+
+def is_registered(tensor):
+    """Such host memory holds offloaded state, which is too large to be touched."""
+    address = tensor.data_ptr()
+    return any(start <= address < start + size for start, size in _registered.items())
+
+
+def _note_registrations():
+    runtime = torch.cuda.cudart()
+    register, unregister = runtime.cudaHostRegister, runtime.cudaHostUnregister
+
+    def noted(address, size, flags):
+        _registered[address] = size
+        return register(address, size, flags)
+
+    def forgotten(address):
+        _registered.pop(address, None)
+        return unregister(address)
+
+    runtime.cudaHostRegister, runtime.cudaHostUnregister = noted, forgotten
 
 
 class Ledger:
@@ -48,6 +70,7 @@ class Ledger:
     def install(self):
         replace_kernel("empty.memory_format", self._empty)
         replace_kernel("empty_strided", self._empty_strided)
+        _note_registrations()
 
     def _empty(self, size, dtype=None, **options):
         return self._allocate(math.prod(size), dtype, size)

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from megadeep.errors import UserError
+from megadeep.plan.events import HostCopy
 from tests.standin.hollow.costs import describe, place_of
-from tests.standin.hollow.memory import SMALL_COUNTS, is_hollow, replace_kernel
+from tests.standin.hollow.memory import SMALL_COUNTS, is_hollow, is_registered, replace_kernel
 from tests.standin.host_view import on_host
 from tests.standin.pending import tensors_in
 
@@ -105,10 +106,18 @@ def _needs_values(op, caller):
 
 def _copy_across(trace, caller, to, source, non_blocking=False):
     """It stops the host unless it is asked not to, and the host's side is pinned."""
-    if to.numel() and not (non_blocking and (source if to.is_cuda else to).is_pinned()):
+    host = source if to.is_cuda else to
+    offloaded = to.numel() and is_registered(host)
+    if offloaded and to.dtype != source.dtype:  # The GPU converts, through a temporary.
+        if to.is_cuda:
+            return to.copy_(source.to(_GPU, non_blocking=non_blocking))
+        source = source.to(to.dtype)
+    if offloaded:
+        trace.events.append(HostCopy(trace.stream, host.nbytes, to.is_cuda))
+    if to.numel() and not (non_blocking and host.is_pinned()):
         trace.synchronise(f"copy to {to.device.type} at {place_of(caller)}")
-    if not is_hollow(to):
-        _on_cpu(to).copy_(torch.zeros(()) if is_hollow(source) else _on_cpu(source))
+    if not is_hollow(to) and not (offloaded and to is host):
+        _on_cpu(to).copy_(torch.zeros(()) if offloaded or is_hollow(source) else _on_cpu(source))
     return to
 
 

@@ -20,6 +20,9 @@ def install(trace, ledger):
         def __eq__(self, other):
             return isinstance(other, Stream) and self.cuda_stream == other.cuda_stream
 
+        def __hash__(self):
+            return self.cuda_stream
+
         def synchronize(self):
             wait_for("Stream.synchronize", [trace.mark(self.cuda_stream)])
 
