@@ -57,11 +57,17 @@ _NEEDS: dict[str, tuple[str, Callable[[Config], bool]]] = {
         "data.valid or train.benchmarks",
         lambda c: bool(c.data.valid_share or c.data.valid_sets or c.train.benchmarks),
     ),
-    "optimizer.min_lr": (
-        "an optimizer.schedule that decays, and is built in",
-        lambda c: c.optimizer.schedule != "constant" and not c.optimizer.has_own_schedule,
+    **dict.fromkeys(
+        ("optimizer.min_lr", "optimizer.decay_steps", "optimizer.decay_tokens"),
+        (
+            "an optimizer.schedule that decays, and is built in",
+            lambda c: c.optimizer.schedule != "constant" and not c.optimizer.has_own_schedule,
+        ),
     ),
-    "optimizer.decay_share": ("optimizer.schedule=wsd", lambda c: c.optimizer.schedule == "wsd"),
+    **dict.fromkeys(
+        ("optimizer.decay_share", "optimizer.decay_shape"),
+        ("optimizer.schedule=wsd", lambda c: c.optimizer.schedule == "wsd"),
+    ),
     "optimizer.momentum": ("optimizer.name=muon", lambda c: c.optimizer.name != "adamw"),
     "optimizer.options": ("your own class in optimizer.name", lambda c: c.optimizer.has_own_class),
     "train.init_partial": ("train.init_from", lambda c: c.train.init_from is not None),

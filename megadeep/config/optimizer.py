@@ -41,9 +41,13 @@ class OptimizerConfig(Section):
     min_lr: Factor | None = Field(
         None, description="The learning rate at which the decay ends; null: a hundredth of `lr`."
     )
-    warmup_steps: NonNegative = Field(0, description="Steps of linear learning-rate warm-up.")
+    warmup_steps: NonNegative = Field(0, description="Steps of learning-rate warm-up.")
     warmup_tokens: NonNegative | None = Field(
         None, description="With `train.tokens`, a warm-up in tokens, which replaces `warmup_steps`."
+    )
+    initial_lr: Factor = Field(0.0, description="The learning rate from which the warm-up rises.")
+    warmup_shape: Literal["linear", "log"] = Field(
+        "linear", description="The warm-up rises with the step, or with its logarithm, as DeepSpeed's does."
     )
     schedule: Annotated[str, AfterValidator(one_of_or_own(*_SCHEDULES))] = Field(
         "cosine",
@@ -57,6 +61,15 @@ class OptimizerConfig(Section):
         description="Under the `wsd` schedule, the share of the run at its end in which the learning rate "
         "decays.",
     )
+    decay_shape: Literal["linear", "cosine", "exponential", "1-sqrt"] = Field(
+        "linear", description="The shape of the `wsd` schedule's decay."
+    )
+    decay_steps: Positive | None = Field(
+        None,
+        description="The step at which the decay ends, like Megatron-LM's `--lr-decay-iters`. Later steps "
+        "stay at `min_lr`. null: the run's last step.",
+    )
+    decay_tokens: Positive | None = Field(None, description="With `train.tokens`, the same in tokens.")
     betas: tuple[Decay, Decay] = Field((0.9, 0.98), description="Decay of Adam's two moments.")
     momentum: Decay = Field(0.95, description="Decay of Muon's Nesterov momentum.")
     eps: Number = Field(1e-8, gt=0, description="Adam's epsilon.")
@@ -114,4 +127,10 @@ class OptimizerConfig(Section):
     def _check_rates(self) -> Self:
         if self.final_lr > self.lr:
             raise ValueError(f"optimizer.min_lr={self.min_lr} is above optimizer.lr={self.lr}")
+        if self.initial_lr > self.lr:
+            raise ValueError(f"optimizer.initial_lr={self.initial_lr} is above optimizer.lr={self.lr}")
+        if self.warmup_shape == "log" and self.warmup_tokens is not None:
+            raise ValueError(
+                "optimizer.warmup_shape=log counts steps, so it takes no optimizer.warmup_tokens"
+            )
         return self

@@ -73,6 +73,10 @@ class Config(Section):
     def _check_schedule(self) -> Self:
         if self.optimizer.warmup_tokens is not None and self.train.tokens is None:
             raise ValueError("optimizer.warmup_tokens needs train.tokens")
+        if self.optimizer.decay_tokens and self.train.tokens is None:
+            raise ValueError("optimizer.decay_tokens needs train.tokens")
+        if self.optimizer.decay_steps and self.train.steps is None:
+            raise ValueError("optimizer.decay_steps needs train.steps; with train.tokens, set decay_tokens")
         return self
 
     @model_validator(mode="after")

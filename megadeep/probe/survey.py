@@ -127,6 +127,10 @@ class Survey:
         own = self.config.optimizer
         optimizer: dict[str, Any] = {"lr": lr, "min_lr": min(own.final_lr, lr), "warmup_tokens": None}
         optimizer["warmup_steps"] = self.warmup_of(steps) if warmup is None else warmup
+        optimizer["initial_lr"] = min(own.initial_lr, lr)
+        if own.decay_tokens:
+            per_step = self.phases[0].config.tokens_per_step
+            optimizer |= {"decay_tokens": None, "decay_steps": -(-own.decay_tokens // per_step)}
         optimizer["depth_scaling"] = "derived" if own.depth_scaling == "stored" else own.depth_scaling
         train = {"steps": max(steps, self.phases[-1].stop), "tokens": None}
         if rule != self.config.model.residual:

@@ -30,6 +30,42 @@ def test_runs_shorter_than_their_warm_up_or_without_one(schedule):
     assert learning_rate(OptimizerConfig(lr=2, warmup_steps=10, schedule=schedule), 5, 5) == 1
 
 
+@pytest.mark.parametrize(
+    ("keys", "rates"),
+    [
+        ({"decay_steps": 60}, [0.2, 1, 2, 1.5, 1, 1, 1]),
+        ({"decay_steps": 210}, [0.2, 1, 2, 1.875, 1.75, 1.525, 1.5]),
+        ({"decay_steps": 5}, [0.2, 1, 2, 1, 1, 1, 1]),
+        ({"initial_lr": 1}, [1.1, 1.5, 2, 1.75, 1.5, 1.05, 1]),
+        ({"warmup_shape": "log"}, [0, 1.39794, 2, 1.75, 1.5, 1.05, 1]),
+        (
+            {"schedule": "wsd", "decay_share": 1, "decay_shape": "1-sqrt"},
+            [0.2, 1, 2, 1.5, 1.292893, 1.025321, 1],
+        ),
+    ],
+    ids=str,
+)
+def test_the_curves_of_other_trainers(keys, rates):
+    config = OptimizerConfig(**{"lr": 2, "min_lr": 1, "warmup_steps": 10, "schedule": "linear"} | keys)
+    assert [learning_rate(config, step, 110) for step in STEPS] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optimizer.decay_tokens=9", "needs train.tokens"),
+        ("optimizer.decay_steps=9 train.tokens=1e6", "needs train.steps"),
+        ("optimizer.decay_steps=9 optimizer.schedule=constant", "would have no effect"),
+        ("optimizer.decay_shape=cosine", "would have no effect"),
+        ("optimizer.initial_lr=1", "is above optimizer.lr"),
+        ("optimizer.warmup_shape=log optimizer.warmup_tokens=9 train.tokens=1e6", "counts steps"),
+    ],
+)
+def test_keys_of_a_curve_that_do_not_go_together(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_config("tiny", overrides.split())
+
+
 def test_tokens_give_the_schedule_of_as_many_steps(tmp_path):
     shape = {"model.layers": 1, "train.global_batch": 2}
     by_steps = train(tmp_path / "steps", shape)
