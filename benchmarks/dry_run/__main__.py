@@ -11,6 +11,8 @@ from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows, print_table
 from megadeep.config.programme import programme
 from megadeep.errors import ReportedError, UserError
+from megadeep.plan.gpu_file import find_gpu
+from megadeep.plan.ranges import shown_range
 from megadeep.text import byte_size
 from tests import standin
 
@@ -22,7 +24,8 @@ def main() -> None:
     arguments.add_config(parser)
     add, count = parser.add_argument, arguments.whole_number(1)
     add("--devices", metavar="N", type=count, required=True, help="GPUs of the job")
-    add("--devices-per-node", metavar="N", type=count, default=8, help="default: %(default)s")
+    add("--gpu", metavar="NAME|FILE", default="H100", help="as for `megadeep plan`; default: %(default)s")
+    add("--devices-per-node", metavar="N", type=count, help="default: 8, or as in --gpu's file")
     add("--phase", metavar="N", type=count, default=1, help="as the log numbers them; default: %(default)s")
     add("--layer", action="store_true", help="count one layer only, which is quicker")
     arguments.add_json(parser)
@@ -46,6 +49,8 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
         raise UserError(f"--phase {args.phase} is beyond the config's {len(phases)} phase(s)")
     config = phases[args.phase - 1].config
     config.layout(args.devices)
+    gpu = find_gpu(args.gpu)
+    gpu = gpu.in_nodes_of(args.devices_per_node or gpu.best.per_node)
     if reason := standin.build.obstacle():
         raise UserError(reason)
     standin.activate()
@@ -53,7 +58,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     from benchmarks.dry_run.summary import job_of, summarise_layer, summarise_step
 
     job = job_of(config, args.devices)
-    return summarise_layer(job) | ({} if args.layer else summarise_step(job, args.devices_per_node))
+    return summarise_layer(job) | ({} if args.layer else summarise_step(job, gpu))
 
 
 def _print_layer(found: dict[str, Any]) -> None:
@@ -96,19 +101,19 @@ def _print_step(found: dict[str, Any]) -> None:
             f"of it beside GEMMs. By estimate, kernels hide {experts['estimated_hidden_share']:.0%} of "
             "their time."
         )
-    print("\nEstimated for H100s, from constants that no GPU has measured:")
+    print(f"\nEstimated for the {found['gpu']['name']}, from {found['gpu']['basis']}:")
     print_rows(
         {
-            "step": f"{found['estimated_step_seconds']:.3f} s",
-            "host's time for launches": f"{found['estimated_host_seconds']:.3f} s",
+            "step": shown_range(found, "estimated_step_seconds", ".3f") + " s",
+            "host's time for launches": shown_range(found, "estimated_host_seconds", ".3f") + " s",
             "bubble": f"{found['bubble']:.1%}",
             "optimizer's share": f"{found['estimated_optimizer_share']:.1%}",
             "peak memory of a GPU": byte_size(found["estimated_peak_memory"]),
-            "tokens/s": f"{found['estimated_tokens_per_second']:,.0f}",
-            "MFU": f"{found['estimated_mfu']:.1%}",
+            "tokens/s": shown_range(found, "estimated_tokens_per_second", ",.0f"),
+            "MFU": shown_range(found, "estimated_mfu", ".1%"),
         }
     )
-    print("\nThe busiest rank's largest items; transfers may hide behind kernels:")
+    print("\nThe busiest rank's largest items in the best case; transfers may hide behind kernels:")
     rows = [
         [
             item["name"],

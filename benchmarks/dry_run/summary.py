@@ -13,10 +13,11 @@ from megadeep.model.spec import VocabularySpec
 from megadeep.monitor.time_shares import OPTIMIZER
 from megadeep.plan.documents import documents_of
 from megadeep.plan.events import Collective, HostCopy, Launch, RankTrace, Transfer
-from megadeep.plan.gpus import H100
+from megadeep.plan.gpus import H100, Gpu
 from megadeep.plan.hardware import Hardware
 from megadeep.plan.memory import gpu_peak
 from megadeep.plan.pricing import collective_seconds, host_seconds, kernel_seconds, transfer_seconds
+from megadeep.plan.ranges import ranged
 from megadeep.plan.replay import step_seconds
 from megadeep.plan.speed import mfu
 from megadeep.plan.summary import setting_of, spec_of
@@ -47,17 +48,28 @@ def summarise_layer(job: Job) -> dict[str, Any]:
 
 
 @without_collections()  # They would search millions of events, again and again.
-def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
-    hardware = H100.in_nodes_of(per_node).best
+def summarise_step(job: Job, gpu: Gpu = H100) -> dict[str, Any]:
+    """An estimate without a range is of the best case."""
     config, spec, layout, document_length = job
-    ranks, setting = trace_job(job), setting_of(config, spec, layout, True, document_length)
-    traces = [rank.trace for rank in ranks]
+    ranks, setting = trace_job(job), setting_of(config, spec, layout, True, document_length, gpu)
+    traces, hardware = [rank.trace for rank in ranks], setting.hardware
     seconds, tokens = step_seconds(traces, hardware), config.train.global_batch * spec.seq_len
     alone = [step_seconds([trace], hardware) for trace in traces]
     busiest = traces[alone.index(max(alone))]
     traffic = [counts.traffic(trace, layout) for trace in traces]
     waits = max(map(counts.host_waits, traces), key=lambda waits: waits.total())
+
+    def timed(seconds: float, rates: Hardware) -> dict[str, float]:
+        return {
+            "estimated_step_seconds": seconds,
+            "estimated_host_seconds": sum(host_seconds(event, rates) for event in busiest.steps[-1]),
+            "estimated_tokens_per_second": tokens / seconds,
+            "estimated_mfu": mfu(setting, seconds),
+        }
+
+    realistic = setting.gpu.realistic
     return {
+        "gpu": {"name": gpu.name, "basis": gpu.basis},
         "layout": str(layout),
         "document_length": document_length,
         "bytes_per_logit": counts.bytes_per_logit(job, traces),
@@ -79,11 +91,8 @@ def summarise_step(job: Job, per_node: int = 8) -> dict[str, Any]:
             gpu_peak(setting, place, rank.state, rank.peak - rank.state) for place, rank in enumerate(ranks)
         ),
         "bubble": 1 - max(alone) / seconds,
-        "estimated_step_seconds": seconds,
-        "estimated_host_seconds": sum(host_seconds(event, hardware) for event in busiest.steps[-1]),
+        **ranged(timed(seconds, hardware), timed(step_seconds(traces, realistic), realistic)),
         "estimated_optimizer_share": max(_optimizer_seconds(trace, hardware) for trace in traces) / seconds,
-        "estimated_tokens_per_second": tokens / seconds,
-        "estimated_mfu": mfu(setting, seconds),
         "largest_items": _largest_items(busiest, layout, hardware),
         "experts": _summarise_experts(busiest, hardware) if config.model.experts else None,
     }

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from datetime import timedelta
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +9,7 @@ from megadeep.cli import arguments
 from megadeep.cli.output import print_json, print_rows, print_table
 from megadeep.config.layout import AXES, Layout
 from megadeep.errors import RunError, UserError
+from megadeep.plan.ranges import shown_range
 from megadeep.text import byte_size, printable
 
 
@@ -17,32 +17,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
     add, count = parser.add_argument, arguments.whole_number(1)
     add("--devices", metavar="N", type=count, help="rank the layouts that fit so many GPUs")
-    add("--device-memory", metavar="SIZE", type=arguments.size, help="of each GPU; default: 80GB")
     add(
-        "--devices-per-node",
-        metavar="N",
-        type=count,
-        default=8,
-        help="GPUs joined by NVLink; default: %(default)s",
+        "--gpu",
+        metavar="NAME|FILE",
+        help="A100, H100, H200, B200, 'RTX 4090', or the gpu.json of launch/gpu-check.sh; default: H100",
     )
+    add("--device-memory", metavar="SIZE", type=arguments.size, help="of each GPU; default: that of --gpu")
+    add("--devices-per-node", metavar="N", type=count, help="default: 8, or as in --gpu's file")
+    budget = arguments.number(lambda hours: 0 < hours <= 1e12, "above 0 and up to 1e12")
+    add("--gpu-hours", metavar="N", type=budget, help="say how many tokens this budget buys")
     arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from megadeep.checkpoint.run_config import load_config
-    from megadeep.plan.gpus import H100
+    from megadeep.plan.gpu_file import find_gpu
     from megadeep.plan.search import Cluster
     from megadeep.plan.summary import plan_config
     from megadeep.runtime.launch import has_gpu_driver
 
-    config, memory = load_config(args.config, args.overrides), args.device_memory or H100.memory
-    cluster = args.devices and Cluster(args.devices, memory, args.devices_per_node)
+    config, gpu = load_config(args.config, args.overrides), find_gpu("H100" if args.gpu is None else args.gpu)
+    per_node = args.devices_per_node or gpu.best.per_node
+    gpu = gpu._replace(memory=args.device_memory or gpu.memory).in_nodes_of(per_node)
+    cluster = args.devices and Cluster(args.devices, gpu.memory, per_node)
+    of_gpus = {"--gpu": args.gpu, "--gpu-hours": args.gpu_hours, "--device-memory": args.device_memory}
+    flag = next((flag for flag, value in of_gpus.items() if value), None)
     on_gpu = config.run.device == "cuda" or (
-        config.run.device == "auto" and bool(cluster or args.device_memory or has_gpu_driver())
+        config.run.device == "auto" and bool(cluster or flag or has_gpu_driver())
     )
-    if args.device_memory and not (cluster or on_gpu):
-        raise UserError("--device-memory is a GPU's, but run.device=cpu")
-    plan = plan_config(config, on_gpu, cluster, memory)
+    if flag and not on_gpu and not (cluster and flag == "--device-memory"):
+        raise UserError(f"{flag} is for GPUs, but run.device=cpu")
+    plan = plan_config(config, on_gpu, cluster, gpu, args.gpu_hours)
     (print_json if args.json else _print_plan)(plan)
     if misfit := _misfit(plan):
         sys.stdout.flush()  # The message comes last, also in a pipe.
@@ -73,7 +78,7 @@ def _misfit(plan: dict[str, Any]) -> str | None:
     if not plan["fits"]:
         return (
             f"the config's layout {need(plan)}, and does not fit {room}; give --devices N to find one that "
-            "does, or --device-memory for larger GPUs"
+            "does, or --gpu for larger GPUs"
         )
     if misfits:
         number, phase = misfits[0]
@@ -93,6 +98,8 @@ def _print_plan(plan: dict[str, Any]) -> None:
         _print_speed(plan)
     if "phases" in plan:
         _print_phases(plan)
+    if plan.get("estimated_budget_tokens") is not None:
+        _print_budget(plan)
 
 
 def _facts(plan: dict[str, Any]) -> dict[str, str]:
@@ -127,7 +134,7 @@ def _print_ranking(plan: dict[str, Any]) -> None:
     def row(layout: dict[str, Any]) -> list[str]:
         timed = ["", "does not fit"]
         if layout["fits"]:
-            timed = [f"{layout['estimated_mfu']:.1%}", f"{layout['estimated_relative_time']:.2f}"]
+            timed = [shown_range(layout, "estimated_mfu", ".0%"), f"{layout['estimated_relative_time']:.2f}"]
         return [
             *_searched(layout).values(),
             byte_size(layout["estimated_peak_memory"]),
@@ -148,12 +155,10 @@ def _print_ranking(plan: dict[str, Any]) -> None:
 
 
 def _searched(layout: dict[str, Any]) -> dict[str, str]:
-    """The first phase's values, by their keys' last words. Those of later phases may follow them."""
-    values: dict[str, str] = {}
-    for override in layout["overrides"]:
-        key, _, value = override.partition("=")
-        values.setdefault(key.rpartition(".")[2], value)
-    return values
+    """The first phase's values, by their keys' last words."""
+    from megadeep.plan.search import as_typed
+
+    return {key.rpartition(".")[2]: as_typed(value) for key, value in layout["settings"].items()}
 
 
 def _print_stages(plan: dict[str, Any]) -> None:
@@ -179,15 +184,38 @@ def _print_stages(plan: dict[str, Any]) -> None:
 
 
 def _print_speed(plan: dict[str, Any]) -> None:
-    print("\nEstimated speed on H100s, from constants that no GPU has measured:")
+    print(f"\nEstimated speed on the {printable(plan['gpu']['name'])}, from {plan['gpu']['basis']}:")
+    forms = {
+        "step_seconds": ",.3g",
+        "tokens_per_second": ",.0f",
+        "mfu": ".1%",
+        "days": ",.2f",
+        "gpu_hours": ",.1f",
+    }
     seconds, tokens, mfu, days, hours = (
-        plan[f"estimated_{key}"] for key in ("step_seconds", "tokens_per_second", "mfu", "days", "gpu_hours")
+        shown_range(plan, f"estimated_{key}", form) for key, form in forms.items()
     )
-    print(f"  {seconds:.3g} s a step, {tokens:,.0f} tokens/s, MFU {mfu:.1%}")
-    print(f"  {plan['steps']:,} steps: {days:,.2f} days, {hours:,.1f} GPU-hours")
+    print(f"  {seconds} s a step, {tokens} tokens/s, MFU {mfu}")
+    print(f"  {plan['steps']:,} steps: {days} days, {hours} GPU-hours")
+    print("Plan with the slow end. The fast end is the best case, and neither counts saves or restarts.")
     if plan["estimated_host_bound"]:
         remedy = "train.cuda_graphs" if plan["allows_cuda_graphs"] else "a larger train.micro_batch"
-        print(f"Python launches kernels more slowly than the GPUs run them; {remedy} may help.")
+        print(f"Python may launch kernels more slowly than the GPUs run them; {remedy} may help.")
+
+
+def _print_budget(plan: dict[str, Any]) -> None:
+    hours, ranks = plan["budget_gpu_hours"], _degrees(plan["layout"]).ranks
+    tokens, active = plan["estimated_budget_tokens_range"], plan["active_parameters"]
+    kind = "active " * (active < plan["parameters"])
+    figures = {
+        "billions_range": [each / 1e9 for each in tokens],
+        "each_range": [each / active for each in tokens],
+    }
+    print(
+        f"\n{hours:,.10g} GPU-hours, which are {hours / ranks / 24:,.2f} days on {ranks:,} GPU(s), "
+        f"buy an estimated {shown_range(figures, 'billions', ',.2f')} billion tokens: "
+        f"{shown_range(figures, 'each', ',.1f')} for each {kind}parameter."
+    )
 
 
 def _print_phases(plan: dict[str, Any]) -> None:
@@ -197,7 +225,7 @@ def _print_phases(plan: dict[str, Any]) -> None:
 
     def row(number: int, phase: dict[str, Any]) -> list[str]:
         days, epochs = phase["estimated_days"], phase["epochs"] or {}
-        time = "" if days is None else str(timedelta(seconds=round(days * 86400)))
+        time = "" if days is None else shown_range(phase, "estimated_gpu_hours", ",.1f")
         return [
             str(number),
             f"{phase['first_step']:,}-{phase['last_step']:,}",
@@ -205,19 +233,19 @@ def _print_phases(plan: dict[str, Any]) -> None:
             f"{phase['tokens']:,}",
             str(_degrees(phase["layout"])) if phase["layout"] else "none",
             byte_size(phase["estimated_peak_memory"]) if phase["layout"] else "",
-            "" if days is None else f"{phase['estimated_mfu']:.1%}",
+            "" if days is None else shown_range(phase, "estimated_mfu", ".0%"),
             "does not fit" if phase["fits"] is False else time,
             ", ".join(f"{name} {shown_epochs(count)}" for name, count in epochs.items()),
         ]
 
     print("\nAll that is of the first phase. On the same ranks, with memory and time by estimate:")
-    header = ["phase", "steps", "batch", "tokens", "layout", "memory", "MFU", "time", "epochs"]
+    header = ["phase", "steps", "batch", "tokens", "layout", "memory", "MFU", "GPU-hours", "epochs"]
     print_table(header, [row(number, phase) for number, phase in enumerate(phases, 1)])
     for number, phase in enumerate(phases, 1):
         if phase["document_length"] not in (None, plan["document_length"]):
             print(f"In phase {number}, documents count as {phase['document_length']:,} tokens long.")
     if plan["device"] == "cpu":
-        print("Time is estimated for H100s only; give --devices or run.device=cuda.")
+        print("Time is estimated for GPUs only; give --gpu or --devices.")
     if reason := phases[-1].get("epochs_unknown"):
         print(printable(f"The epochs need the data: {reason}"))
 

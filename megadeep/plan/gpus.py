@@ -4,6 +4,7 @@ The peaks and the memory are from NVIDIA's data sheets. Every other figure is an
 measured on a GPU.
 """
 
+import re
 from typing import NamedTuple
 
 from megadeep.plan.hardware import Hardware
@@ -18,9 +19,20 @@ class Gpu(NamedTuple):
     memory: int
     realistic: Hardware
     best: Hardware
+    basis: str = "constants that no GPU has measured"
 
     def in_nodes_of(self, count: int) -> "Gpu":
         realistic, best = (rates._replace(per_node=count) for rates in (self.realistic, self.best))
+        return self._replace(realistic=realistic, best=best)
+
+    def with_flash_attention(self) -> "Gpu":
+        realistic, best = (
+            rates._replace(
+                attention=min(rates.attention, rates.flash_attention),
+                narrow_attention=min(rates.narrow_attention, rates.flash_attention),
+            )
+            for rates in (self.realistic, self.best)
+        )
         return self._replace(realistic=realistic, best=best)
 
 
@@ -49,6 +61,7 @@ _HOPPER = {
     "fp8_gemm": (1050, 1200),
     "attention": (320, 480),
     "narrow_attention": (270, 300),
+    "flash_attention": (320, 350),
     "fp32": (45, 50),
 }
 _PCIE_5_AND_400_GBIT = {"network": (35, 35), "network_ring": (40, 43.75), "host": (35, 52)}
@@ -62,6 +75,7 @@ A100 = _gpu(
         "narrow_gemm": (190, 215),
         "attention": (170, 200),
         "narrow_attention": (150, 175),
+        "flash_attention": (170, 200),
         "fp32": (16, 18),
     },
     {
@@ -97,6 +111,7 @@ B200 = _gpu(
         "fp8_gemm": (2000, 2600),
         "attention": (350, 1000),
         "narrow_attention": (300, 600),
+        "flash_attention": (350, 400),
         "fp32": (50, 60),
     },
     {"vectorised": (5000, 6300), "strided": (2400, 3200), "node_link": (580, 680), **_PCIE_5_AND_400_GBIT},
@@ -111,6 +126,7 @@ RTX_4090 = _gpu(
         "fp8_gemm": (220, 300),
         "attention": (120, 145),
         "narrow_attention": (110, 135),
+        "flash_attention": (120, 145),
         "fp32": (42, 52),
     },
     {
@@ -123,3 +139,10 @@ RTX_4090 = _gpu(
     },
 )
 GPUS = (A100, H100, H200, B200, RTX_4090)
+
+
+def gpu_of_device(name: str) -> Gpu | None:
+    """By the name that CUDA gives. Slices, PCIe cards and laptops' chips bear the same, and are slower."""
+    if re.search(r"\b(MIG|PCIe|NVL|Laptop)\b", name, re.IGNORECASE):
+        return None
+    return next((gpu for gpu in GPUS if re.search(rf"\b{gpu.name}\b", name)), None)

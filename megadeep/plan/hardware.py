@@ -23,6 +23,7 @@ class Hardware(NamedTuple):
     fp8_gemm: float | None  # None: the GPU has no FP8
     attention: float
     narrow_attention: float
+    flash_attention: float  # FlashAttention-2's, for a run that cannot use a faster kernel
     fp32: float  # without tensor cores
     # Bytes a second, in one direction where it is a link.
     vectorised: float

@@ -62,8 +62,7 @@ class Search:
     """Searches the parallel degrees, the schedule and its chunks, the memory options and the micro-batch."""
 
     def __init__(self, base: Setting, cluster: Cluster) -> None:
-        hardware = base.hardware._replace(per_node=cluster.devices_per_node)
-        self.base, self.cluster = replace(base, hardware=hardware), cluster
+        self.base, self.cluster = replace(base, gpu=base.gpu.in_nodes_of(cluster.devices_per_node)), cluster
 
     def fastest(self, count: int, within: float = math.inf) -> list[Choice]:
         """The best fitting choice for each layout, if it takes under `within` seconds.

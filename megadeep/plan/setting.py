@@ -10,7 +10,7 @@ from megadeep.description.expert_work import host_needs_sizes
 from megadeep.description.work import Workload
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.contents import CutModel, Share
-from megadeep.plan.gpus import H100
+from megadeep.plan.gpus import H100, Gpu
 from megadeep.plan.hardware import Hardware
 from megadeep.schedules.schedule import Schedule
 
@@ -38,13 +38,18 @@ class Setting:
     native: bool = True  # the kernels; else plain PyTorch's
     optimizer: OptimizerNeeds = ADAMW
     cuda_graphs: bool = False
-    hardware: Hardware = H100.best
+    gpu: Gpu = H100
+    realistic: bool = False  # which of the GPU's two sets of rates; else the best case
     compiled: bool = False
     document_length: int | None = None  # a typical one; None: attention crosses them, or nobody knows
 
     @property
     def spec(self) -> ModelSpec:
         return self.model.spec
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.gpu.realistic if self.realistic else self.gpu.best
 
     @property
     def devices_per_node(self) -> int:

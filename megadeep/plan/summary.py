@@ -16,10 +16,11 @@ from megadeep.optim.traits import optimizer_traits
 from megadeep.plan.contents import CutModel
 from megadeep.plan.documents import Documents, documents_of
 from megadeep.plan.exporting import hf_obstacles, stock_class
-from megadeep.plan.gpus import H100
+from megadeep.plan.gpus import H100, Gpu
 from megadeep.plan.memory import rank_memory
 from megadeep.plan.parameters import whole_parameters
 from megadeep.plan.phases import epochs_by_phase, layouts_in_turn, overrides_in
+from megadeep.plan.ranges import ranged
 from megadeep.plan.search import Choice, Cluster, Search, fits
 from megadeep.plan.setting import ADAMW, OptimizerNeeds, Setting
 from megadeep.plan.speed import Speed, mfu, step_speed
@@ -31,13 +32,13 @@ from megadeep.schedules.timeline import StageTimes, bubble
 _RANKED_LAYOUTS = 8
 _LONGEST_TRACED = 448  # tokens; it is the width of few layers, so attention's scores are known by their shape
 _MEMORY_KEYS = ("weights", "gradients", "optimizer", "activations", "buffers", "peak", "host_copy")
+_PHASE_TIMES = ("estimated_days", "estimated_gpu_hours", "estimated_mfu")
 _PHASE_KEYS = (
     "layout",
     "estimated_peak_memory",
     "fits",
-    "estimated_days",
-    "estimated_gpu_hours",
-    "estimated_mfu",
+    *_PHASE_TIMES,
+    *(f"{key}_range" for key in _PHASE_TIMES),
 )
 
 
@@ -62,9 +63,16 @@ def optimizer_needs(config: Config) -> OptimizerNeeds:
 
 
 def setting_of(
-    config: Config, spec: ModelSpec, layout: Layout, on_gpu: bool, document_length: int | None = None
+    config: Config,
+    spec: ModelSpec,
+    layout: Layout,
+    on_gpu: bool,
+    document_length: int | None = None,
+    gpu: Gpu = H100,
 ) -> Setting:
     train = config.train
+    if train.deterministic or not config.model.attend_across_documents or config.run.attention == "flash":
+        gpu = gpu.with_flash_attention()
     bf16 = train.precision == "bf16" or (train.precision == "auto" and on_gpu)
     return Setting(
         CutModel(spec),
@@ -79,25 +87,26 @@ def setting_of(
         cuda_graphs=on_gpu and train.cuda_graphs,
         compiled=train.compile,
         document_length=document_length,
+        gpu=gpu,
     )
 
 
 def plan_config(
-    config: Config, on_gpu: bool, cluster: Cluster | None, gpu_memory: int = H100.memory
+    config: Config, on_gpu: bool, cluster: Cluster | None, gpu: Gpu = H100, gpu_hours: float | None = None
 ) -> dict[str, Any]:
     """Plans the config's own layout or, given a `cluster`, the best layout that fits it.
 
     A cluster's phases are planned in turn, and the best layout's overrides cover them all. What does not fit
-    the cluster's devices, or `gpu_memory` if there is no cluster, gets no estimate of its time.
+    the cluster's devices, or the `gpu` if there is no cluster, gets no estimate of its time.
     """
-    room = cluster.device_memory if cluster else gpu_memory if on_gpu else None
+    room = cluster.device_memory if cluster else gpu.memory if on_gpu else None
     phases = programme(config)
     first = phases[0]
     size, origin = vocabulary_size(first.config)
     spec = spec_of(first.config, VocabularySpec(size))
     check_patterns(spec, first.config.optimizer)
     documents = [documents_of(phase.config) for phase in phases]
-    settings = [_setting_in(*each, spec, on_gpu) for each in zip(phases, documents, strict=True)]
+    settings = [_setting_in(*each, spec, on_gpu, gpu) for each in zip(phases, documents, strict=True)]
     plan: dict[str, Any] = _facts(first, documents[0]) | {"vocab_size_from": origin}
     chosen: list[tuple[Setting | None, list[str]]]
     if cluster:
@@ -112,8 +121,10 @@ def plan_config(
         own = [_on_ranks(*each, ranks) for each in zip(phases, settings, strict=True)]
         chosen, shown = [(setting, []) for setting in own], own[0]
     plan = _summarise(shown, first.steps, room) | plan
+    if on_gpu:
+        plan["gpu"] = {"name": gpu.name, "basis": gpu.basis}
     if not config.phases:
-        return plan
+        return plan | _budget(gpu_hours, [plan])
     rows = [
         _summarise_phase(phase, typical, *layout, room) | epochs
         for phase, typical, layout, epochs in zip(
@@ -122,14 +133,30 @@ def plan_config(
     ]
     if cluster and all(row["fits"] for row in rows):
         plan["layouts"][0]["overrides"] = [word for row in rows for word in row["overrides"]]
-    return plan | {"phases": rows}
+    return plan | {"phases": rows} | _budget(gpu_hours, rows)
 
 
-def _setting_in(phase: PhasePlan, documents: Documents | None, first: ModelSpec, on_gpu: bool) -> Setting:
+def _budget(gpu_hours: float | None, phases: list[dict[str, Any]]) -> dict[str, Any]:
+    """The tokens that so many GPU-hours buy, if all phases grow or shrink in proportion."""
+    if gpu_hours is None:
+        return {}
+    key = "estimated_budget_tokens"
+    if not all(phase["fits"] for phase in phases):
+        return {"budget_gpu_hours": gpu_hours, key: None, f"{key}_range": None}
+    tokens = sum(phase["tokens"] for phase in phases)
+    hours = map(sum, zip(*(phase["estimated_gpu_hours_range"] for phase in phases), strict=True))
+    return {"budget_gpu_hours": gpu_hours} | ranged(
+        *({key: round(tokens * gpu_hours / each)} for each in hours)
+    )
+
+
+def _setting_in(
+    phase: PhasePlan, documents: Documents | None, first: ModelSpec, on_gpu: bool, gpu: Gpu
+) -> Setting:
     """The phase's own settings, on the fewest data ranks."""
     config, length = phase.config, documents.length if documents else None
     spec = replace(first, config=config.model, seq_len=config.data.seq_len, freeze=config.train.freeze)
-    return setting_of(config, spec, config.parallel.layout(config.parallel.expert), on_gpu, length)
+    return setting_of(config, spec, config.parallel.layout(config.parallel.expert), on_gpu, length, gpu)
 
 
 def _on_ranks(phase: PhasePlan, setting: Setting, ranks: int) -> Setting:
@@ -215,15 +242,20 @@ def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]
 
 
 def _summarise_speed(setting: Setting, speed: Speed, steps: int, does_fit: bool) -> dict[str, Any]:
-    hours = steps * speed.seconds / 3600
-    timed = {
-        "estimated_step_seconds": speed.seconds,
-        "estimated_tokens_per_second": setting.global_batch * setting.spec.seq_len / speed.seconds,
-        "estimated_mfu": mfu(setting, speed.seconds),
-        "estimated_days": hours / 24,
-        "estimated_gpu_hours": hours * setting.layout.ranks,
-        "estimated_host_bound": speed.host_bound,
-    }
+    """`speed` is the best case."""
+
+    def figures(seconds: float) -> dict[str, float]:
+        return {
+            "estimated_step_seconds": seconds,
+            "estimated_tokens_per_second": setting.global_batch * setting.spec.seq_len / seconds,
+            "estimated_mfu": mfu(setting, seconds),
+            "estimated_days": steps * seconds / 86_400,
+            "estimated_gpu_hours": steps * seconds / 3600 * setting.layout.ranks,
+        }
+
+    realistic = step_speed(replace(setting, realistic=True)) if does_fit else speed
+    timed = ranged(figures(speed.seconds), figures(realistic.seconds))
+    timed["estimated_host_bound"] = speed.host_bound or realistic.host_bound
     return {"estimated_bubble": speed.bubble, **(timed if does_fit else dict.fromkeys(timed))}
 
 
@@ -235,6 +267,7 @@ def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Choice | None, 
         does_fit = fits(choice.peak_memory, search.cluster.device_memory)
         relative = choice.speed.seconds / fitting[0].speed.seconds if fitting and does_fit else None
         return {
+            "settings": choice.settings,
             "overrides": overrides_in(phase, choice),
             "data_ranks": choice.setting.layout.data,
             "estimated_peak_memory": choice.peak_memory,

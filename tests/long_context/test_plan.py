@@ -164,7 +164,8 @@ def test_without_the_data_documents_are_taken_to_fill_their_sequences(capsys, tm
         and "data/corpus" in assumed["document_length_from"]
     )
     seconds = [each["estimated_step_seconds"] for each in (crossing, assumed, short)]
-    assert seconds[0] == seconds[1] > 1.15 * seconds[2]
+    assert seconds[0] < seconds[1] > 1.15 * seconds[2]  # Packed documents rule out cuDNN.
+    assert crossing["estimated_step_seconds_range"][1] == assumed["estimated_step_seconds_range"][1]
 
 
 def test_documents_without_an_end_token_are_refused(capsys, tmp_path):
