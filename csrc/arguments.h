@@ -14,7 +14,7 @@
 namespace megadeep {
 
 using ProblemTuple =
-    std::tuple<int64_t, int64_t, int, bool, bool, float, float, int64_t, uint32_t, float, bool, bool>;
+    std::tuple<int64_t, int64_t, int, bool, bool, float, float, int64_t, uint32_t, float, bool, bool, bool>;
 
 // The dropout's row keys, then the fields of ForwardBuffers or BackwardBuffers.
 using ForwardAddresses = std::array<uintptr_t, 10>;
@@ -39,9 +39,10 @@ struct Call {
 template <class Buffers, class Addresses>
 Call<Buffers> unpack(const ProblemTuple& fields, const Addresses& addresses) {
   const auto [rows, width, dtypes, skip_rule, rms, alpha, eps, site, threshold, scale, narrow_saved,
-              accumulate] = fields;
+              saves_output, accumulate] = fields;
   const Dropout dropout{Address{addresses[0]}, site, threshold, scale};
-  return {{rows, width, Dtypes(dtypes), skip_rule, rms, alpha, eps, dropout, narrow_saved, accumulate},
+  return {{rows, width, Dtypes(dtypes), skip_rule, rms, alpha, eps, dropout, narrow_saved, saves_output,
+           accumulate},
           std::apply([](uintptr_t, auto... buffers) { return Buffers{Address{buffers}...}; }, addresses)};
 }
 
@@ -81,6 +82,7 @@ struct Signature {
 
 using Size = int64_t;
 using ActivationSignature = Signature<Activation, 6, Size, Size, bool, int, Size>;
+using AffineSignature = Signature<Affine, 4, Size, Size, bool, Size>;
 using RotarySignature = Signature<Rotary, 8, Size, Size, bool, Size, Size, Size, Size, bool,  //
                                   Size, Size, Size, Size, Size, Size, Size, Size, Size>;
 using CrossEntropySignature =

@@ -32,6 +32,16 @@ struct Activation {
   BiasGradient bias;     // of the projection that made x
 };
 
+// A norm's output again, from the normalised rows that the fused op has saved.
+struct Affine {
+  int64_t rows, groups;
+  bool bfloat16;
+  int64_t width;
+  const void* normalized;
+  const float *weight, *bias;
+  void* out;
+};
+
 // The strides of [batch][heads][length][width], whose last axis is dense.
 struct HeadStrides {
   int64_t batch, head, token;

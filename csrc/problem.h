@@ -11,7 +11,7 @@
 namespace megadeep {
 
 // Raise this, and its twin in megadeep/ops/native.py, when the arguments or their meaning change.
-constexpr int kInterfaceVersion = 10;
+constexpr int kInterfaceVersion = 11;
 
 struct BFloat16 {
   uint16_t bits;
@@ -40,8 +40,13 @@ struct Problem {
   float eps;
   Dropout dropout;
   bool narrow_saved;  // `normalized` has the branch's dtype
+  bool saves_output;  // `saved` is the output, which backward divides by the weight: residual rule, no bias
   bool accumulate;    // backward adds to the parameters' gradients
 };
+
+// With `saves_output`, a smaller weight counts as this one, so that none erases the normalised value from the
+// output. What it adds to the output is far below fp32's rounding of the stream.
+constexpr float kLeastWeight = 0x1p-40f;
 
 struct RowStats {
   float mean;
@@ -63,7 +68,7 @@ struct ForwardBuffers {
 struct BackwardBuffers {
   const void* grad_out;
   const void* grad_copy;  // optional
-  const void* saved;      // x under the skip rule, else `normalized`
+  const void* saved;      // x under the skip rule, else `normalized` or the output
   const RowStats* stats;
   const float* weight;
   void* grad_x;

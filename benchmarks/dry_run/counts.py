@@ -9,6 +9,7 @@ from itertools import product
 
 from benchmarks.dry_run.ranks import Job, Traced, trace_job
 from megadeep.config.layout import REPLICAS, Layout
+from megadeep.description.feed_forward import RECOMPUTES_UP_EVERY
 from megadeep.description.tensors import padded_rows
 from megadeep.description.work import Kernel
 from megadeep.monitor.time_shares import OPTIMIZER
@@ -40,7 +41,8 @@ def layer_kernels(job: Job) -> list[dict]:
     Of a model with experts, the layer is a mixture.
     """
     config, spec, _, document_length = job
-    unit = math.lcm(2, config.parallel.recompute_every or 1)
+    selective = config.parallel.recompute == "selective"
+    unit = math.lcm(2, RECOMPUTES_UP_EVERY if selective else config.parallel.recompute_every or 1)
     launches, moved, ranks = Counter(), Counter(), config.parallel.expert
     experts = config.model.experts and config.model.experts.model_copy(update={"dense_layers": 0, "every": 1})
     for depth, batches in product((1, 2), (2, 3)):

@@ -47,6 +47,21 @@ void activation(const Activation& call, RowRange rows, float* sums) {
   });
 }
 
+template <class Element>
+void affine_rows(const Affine call, RowRange rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Element* normalized = static_cast<const Element*>(call.normalized) + row * call.width;
+    Element* out = static_cast<Element*>(call.out) + row * call.width;
+    for_each_span(0, call.width, [&](auto span) MEGADEEP_INLINE_LAMBDA {
+      store(out, span, load(normalized, span) * load(call.weight, span) + load(call.bias, span));
+    });
+  }
+}
+
+void affine(const Affine& call, RowRange rows) {
+  with_element_type(call.bfloat16, [&](auto element) { affine_rows<decltype(element)>(call, rows); });
+}
+
 // Half a head often fills half a vector. With its length known, it is loaded without a call to memcpy.
 struct HalfVector {
   static constexpr int64_t column = 0;
@@ -136,11 +151,11 @@ void cross_entropy(const CrossEntropy& call, RowRange rows) {
 }  // namespace
 
 #if defined(MEGADEEP_AVX512)
-const ElementwiseKernels kAvx512Elementwise = {activation, rotary, cross_entropy};
+const ElementwiseKernels kAvx512Elementwise = {activation, affine, rotary, cross_entropy};
 #elif defined(MEGADEEP_AVX2)
-const ElementwiseKernels kAvx2Elementwise = {activation, rotary, cross_entropy};
+const ElementwiseKernels kAvx2Elementwise = {activation, affine, rotary, cross_entropy};
 #else
-const ElementwiseKernels kBaselineElementwise = {activation, rotary, cross_entropy};
+const ElementwiseKernels kBaselineElementwise = {activation, affine, rotary, cross_entropy};
 #endif
 
 }  // namespace megadeep::cpu

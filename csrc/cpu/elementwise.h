@@ -9,6 +9,7 @@ namespace megadeep::cpu {
 // `sums` is optional. The rows' share of the bias's gradient is added to it.
 struct ElementwiseKernels {
   void (*activation)(const Activation&, RowRange, float* sums);
+  void (*affine)(const Affine&, RowRange);
   void (*rotary)(const Rotary&, RowRange, float* sums);
   void (*cross_entropy)(const CrossEntropy&, RowRange);
 };

@@ -274,6 +274,10 @@ void Kernels::run(const Activation& call, int threads) const {
   run_groups(elementwise_->activation, call, x_width, threads);
 }
 
+void Kernels::run(const Affine& call, int threads) const {
+  run_rows(elementwise_->affine, call, call.rows, call.width, threads);
+}
+
 void Kernels::run(const Rotary& call, int threads) const {
   run_groups(elementwise_->rotary, call, (call.query_heads + 2 * call.key_heads) * call.width, threads);
 }

@@ -27,6 +27,7 @@ class Kernels {
   void product(const Product& call, int threads) const;
   void run(const GroupedProduct& call, int threads) const;
   void run(const Activation& call, int threads) const;
+  void run(const Affine& call, int threads) const;
   void run(const Rotary& call, int threads) const;
   void run(const CrossEntropy& call, int threads) const;
   void run(const streams::Forward& call, int threads) const;

@@ -30,6 +30,10 @@ MEGADEEP_INLINE void add_to(float* sums, Span span, Floats values) {
   store(sums, span, load(sums, span) + values);
 }
 
+MEGADEEP_INLINE Floats invertible(Floats weights) {
+  return weights * weights < kLeastWeight * kLeastWeight ? Floats{} + kLeastWeight : weights;
+}
+
 // Centres before it squares, and corrects the rough mean by what is left, so a large mean costs no precision.
 MEGADEEP_INLINE RowStats measure(const Problem& problem, const float* row, float row_sum) {
   constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
@@ -91,7 +95,8 @@ void forward_rows(const Problem problem, const ForwardBuffers buffers, RowRange 
       prefetch(x + ahead + span.column);
       prefetch(branch + ahead + span.column);
       const Floats normalized = (load(norm_input, span) - stats.mean) * stats.inverse_std;
-      Floats values = normalized * load(buffers.weight, span);
+      const Floats weights = load(buffers.weight, span);
+      Floats values = normalized * (!kSkipRule && problem.saves_output ? invertible(weights) : weights);
       if (buffers.bias) values += load(buffers.bias, span);
       if (kSkipRule) values = problem.alpha * values + dropped_branch(span);
       store(out, span, values);
@@ -121,7 +126,8 @@ void backward_rows(const Problem problem, const BackwardBuffers buffers, RowRang
 
     auto load_normalized = [&](auto span) MEGADEEP_INLINE_LAMBDA {
       const Floats values = problem.narrow_saved ? load(narrow_saved, span) : load(saved, span);
-      return kSkipRule ? within(span, (values - stats.mean) * stats.inverse_std) : values;
+      if (kSkipRule) return within(span, (values - stats.mean) * stats.inverse_std);
+      return problem.saves_output ? values / invertible(load(buffers.weight, span)) : values;
     };
     auto pass_to_branch = [&](auto span, Floats grad) MEGADEEP_INLINE_LAMBDA {
       grad = drop(problem.dropout, seed, span.column, grad);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "column_sums.cuh"
+#include "math.cuh"
 #include "reduce.cuh"
 
 namespace megadeep::cuda {
@@ -37,6 +38,13 @@ static __global__ void __launch_bounds__(kMaxThreads, 1)
       }
       return inputs;
     };
+    // Turns a saved output back into the normalised values.
+    auto unweighted = [&](Inputs inputs, int64_t column) {
+      auto quotient = [](float out, float weight) { return out * Math::reciprocal(invertible(weight)); };
+      if (problem.saves_output)
+        inputs.saved = map(quotient, inputs.saved, load_parameter<kLanes>(buffers.weight, column));
+      return inputs;
+    };
     auto normalized_of = [&](const Inputs& inputs) {
       return (inputs.saved - of_saved.mean) * of_saved.inverse_std;
     };
@@ -51,9 +59,11 @@ static __global__ void __launch_bounds__(kMaxThreads, 1)
     if constexpr (Layout::kHeld) {
       for_each_pack<Layout>(problem.width,
                             [&](int slot, int64_t column) { held[slot] = read_inputs(column); });
+      for_each_pack<Layout>(problem.width,
+                            [&](int slot, int64_t column) { held[slot] = unweighted(held[slot], column); });
     }
     auto inputs_at = [&](int slot, int64_t column) {
-      return Layout::kHeld ? held[slot] : read_inputs(column);
+      return Layout::kHeld ? held[slot] : unweighted(read_inputs(column), column);
     };
 
     Pack<2> projections{};

@@ -1,5 +1,6 @@
-// Launches the activations, the rotary positions and the cross-entropy.
+// Launches the activations, a norm's recomputed output, the rotary positions and the cross-entropy.
 #include "activation.cuh"
+#include "affine.cuh"
 #include "cross_entropy.cuh"
 #include "kernels.h"
 #include "launch.cuh"
@@ -39,6 +40,17 @@ void Kernels::run(const Activation& call, void* stream) const {
       auto kernel = activate_tiles<Element, Lanes::value, decltype(kind)::value, decltype(backward)::value>;
       launch_tiles("launching the activation", kernel, call, packs, x_width, stream);
     });
+  });
+}
+
+void Kernels::run(const Affine& call, void* stream) const {
+  if (call.rows == 0 || call.width == 0) return;
+  use_device(device_);
+  const bool wide = call.width % kVectorLanes == 0 && all_aligned({call.normalized, call.out});
+  const dim3 grid(divide_up(wide ? call.width / kVectorLanes : call.width, kWarp), call.groups);
+  with_packs(call.bfloat16, wide, [&](auto element, auto lanes) {
+    auto kernel = affine_tiles<decltype(element), decltype(lanes)::value>;
+    launch("launching a norm's recomputed output", kernel, grid, dim3(kWarp, kTileWarps), stream, call);
   });
 }
 

@@ -51,7 +51,9 @@ static __global__ void __launch_bounds__(kMaxThreads, Layout::kHasSpareRegisters
 
     for_each_pack<Layout>(problem.width, [&](int slot, int64_t column) {
       const Values normalized = (norm_input(slot, column) - stats.mean) * stats.inverse_std;
-      Values values = normalized * load_parameter<kLanes>(buffers.weight, column);
+      Values weights = load_parameter<kLanes>(buffers.weight, column);
+      if (problem.saves_output) weights = map([](float weight) { return invertible(weight); }, weights);
+      Values values = normalized * weights;
       if (buffers.bias) values = values + load_parameter<kLanes>(buffers.bias, column);
       if (problem.skip_rule) values = values * problem.alpha + dropped_branch(column);
       store(static_cast<Stream*>(buffers.out) + offset + column, values);

@@ -20,6 +20,7 @@ class Kernels {
   int64_t workspace_floats(int64_t rows, int64_t width) const;
 
   void run(const Activation& call, void* stream) const;
+  void run(const Affine& call, void* stream) const;
   void run(const Rotary& call, void* stream) const;
   void run(const CrossEntropy& call, void* stream) const;
   void run(const experts::Route& call, void* stream) const;

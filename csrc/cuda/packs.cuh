@@ -113,6 +113,10 @@ MEGADEEP_INLINE Pack<kLanes> load_parameter(const float* parameter, int64_t colu
   return pack;
 }
 
+MEGADEEP_INLINE float invertible(float weight) {
+  return fabsf(weight) < kLeastWeight ? kLeastWeight : weight;
+}
+
 template <int kLanes>
 MEGADEEP_INLINE Pack<kLanes> drop(const Dropout& dropout, RowSeed seed, int64_t column, Pack<kLanes> pack) {
   if (!dropout.row_keys) return pack;

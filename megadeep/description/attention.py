@@ -61,7 +61,7 @@ class SelfAttentionSpec(PartSpec):
             repeats_keys = load.on_gpu and keys < queries and (self._needs_mask() or not load.bf16)
             size = narrow * (values + 2 * queries * repeats_keys + queries * bool(split))
         size += 4 * (queries + keys) * bool(config.qk_norm)
-        return load.tokens * size + kernels.saved_input(load, self.with_roles("q", "k", "v"))
+        return load.tokens * size + kernels.saved_input(load, self.site) * self._needs_input(load)
 
     def deferred(self, load: Workload) -> int:
         return kernels.deferred_operands(load, self.with_roles("q", "k", "v"), self.with_roles("out"))
@@ -72,6 +72,9 @@ class SelfAttentionSpec(PartSpec):
     def reads_tokens(self, load: Workload) -> bool:
         """To find the documents or the padding, from which the sizes of the transfers follow."""
         return isinstance(self._split(load), KeysWork) and self.site.config.is_masked(self.site.depth)
+
+    def _needs_input(self, load: Workload) -> bool:
+        return kernels.needs_input(load, self.with_roles("q", "k", "v"))
 
     def _split(self, load: Workload) -> HeadsWork | KeysWork | None:
         """How the context ranks compute it, if there are several."""
@@ -121,6 +124,7 @@ class SelfAttentionSpec(PartSpec):
         if config.qk_norm == "all-heads":  # Each norm sums its statistics over the tensor ranks.
             summing = (Exchange("all-reduce", ("tensor",), 4 * load.tokens),)
             passes += Passes(summing, summing) * (4 if config.norm == "layernorm" else 2)
+        passes += Passes(backward=kernels.recomputed_input(load, self.site) * self._needs_input(load))
         return passes + kernels.to_stream(load, self.with_roles("out"))
 
 
@@ -149,6 +153,9 @@ class CrossAttentionSpec(SelfAttentionSpec):
         moved = (2 + self.site.config.bias) * load.gemm_bytes * load.tokens * (queries + 2 * keys)
         passes += Passes(backward=kernels.moving("pack gradients", moved, 3) + summing)
         return passes + self._after_projections(load, causal=False)
+
+    def _needs_input(self, load: Workload) -> bool:
+        return kernels.needs_input(load, self.with_roles("q"))
 
     def _needs_mask(self) -> bool:
         return True

@@ -74,5 +74,9 @@ def table_temporaries(load: Workload, table: TensorSpec) -> int:
 
 
 def saved_by_stack(load: Workload, depth: Depth, hidden: int) -> int:
-    """The bytes that a stack's layers on one stage share: the encoder's output, and its rounded copy."""
-    return load.tokens * hidden * (4 + 2 * load.bf16) * depth.has_cross_attention
+    """The bytes that a stack's layers on one stage share: the encoder's output, and its rounded copy.
+
+    Under selective recomputation, the first of them also keeps its input, as no norm comes before it.
+    """
+    first_input = load.gemm_bytes * load.held_tokens * hidden * load.selective
+    return load.tokens * hidden * (4 + 2 * load.bf16) * depth.has_cross_attention + first_input

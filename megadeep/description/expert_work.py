@@ -85,9 +85,9 @@ class MixtureWork:
         return Passes(forward, backward)
 
     def saved(self) -> int:
-        """The input, the routes, what the activations read, and the experts' outputs and maybe inputs."""
+        """The routes, what the activations read, and the experts' outputs and maybe inputs."""
         load = self.load
-        rows = load.held_tokens + self.rows * (1 + self._keeps_rows)
+        rows = self.rows * (1 + self._keeps_rows)
         raised = self.raising * (self.rows * self.width + load.tokens * self.shared_width)
         routes = 4 * ((load.tokens + 1) * self.experts.count + 3 * self.rows)
         return self.row_bytes * rows + load.gemm_bytes * raised + routes

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from megadeep.config.experts import ExpertsConfig
+from megadeep.description import kernels
 from megadeep.description.expert_work import MixtureWork, Trained
 from megadeep.description.feed_forward import feed_forward_influences
 from megadeep.description.sublayer import Flops, PartSpec
@@ -59,10 +60,10 @@ class MixtureSpec(PartSpec):
         return found | feed_forward_influences(name, stack, self.is_gated) | {f"{name}.router": router}
 
     def passes(self, load: Workload) -> Passes:
-        return self._work(load).passes()
+        return Passes(backward=kernels.recomputed_input(load, self.site)) + self._work(load).passes()
 
     def saved(self, load: Workload) -> int:
-        return self._work(load).saved()
+        return kernels.saved_input(load, self.site) + self._work(load).saved()
 
     def deferred(self, load: Workload) -> int:
         return self._work(load).deferred()

@@ -8,6 +8,10 @@ from megadeep.description.tensors import TensorSpec
 from megadeep.description.work import Passes, Workload
 from megadeep.multipliers import Influence, Stack, projection
 
+# Under selective recomputation, the feed-forward of every n-th layer runs its first GEMM again. That GEMM is
+# about an eighth of a layer's time, and its output over a third of the layer's activations.
+RECOMPUTES_UP_EVERY = 4
+
 
 @dataclass(frozen=True, eq=False)
 class FeedForwardSpec(PartSpec):
@@ -27,16 +31,24 @@ class FeedForwardSpec(PartSpec):
         values = self._raised(load) + load.share(self.site.config.ffn_width)
         # The activation's backward pass also computes its output again.
         passes = kernels.elementwise("activation", load, values, 2 * values)
-        passes += kernels.from_stream(load, self.with_roles("up", "gate"))
+        up = kernels.from_stream(load, self.with_roles("up", "gate"))
+        of_input = kernels.recomputed_input(load, self.site)
+        again = (*of_input, *up.forward) * load.recomputes_up + of_input * self._needs_input(load)
+        passes += Passes(backward=again) + up
         return passes + kernels.to_stream(load, self.with_roles("down"))
 
     def saved(self, load: Workload) -> int:
         """The bytes saved for backward: the feed-forward's input, and the activation's input."""
+        if load.recomputes_up:
+            return kernels.saved_input(load, self.site)
         of_activation = load.gemm_bytes * load.tokens * self._raised(load)
-        return kernels.saved_input(load, self.with_roles("up", "gate")) + of_activation
+        return kernels.saved_input(load, self.site) * self._needs_input(load) + of_activation
 
     def deferred(self, load: Workload) -> int:
         return kernels.deferred_operands(load, self.with_roles("up", "gate"), self.with_roles("down"))
+
+    def _needs_input(self, load: Workload) -> bool:
+        return kernels.needs_input(load, self.with_roles("up", "gate"))
 
     def _raised(self, load: Workload) -> int:
         """The values that the activation reads for each token, on one tensor rank."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from megadeep.description.sublayer import Site
 from megadeep.description.tensors import TensorSpec
 from megadeep.description.work import Exchange, Kernel, Passes, Workload
 
@@ -102,10 +103,22 @@ def summed_into_stream(load: Workload, size: int) -> Passes:
     return Passes((scatter,), (gather,))
 
 
-def saved_input(load: Workload, tensors: Sequence[TensorSpec]) -> int:
-    """The bytes of the stream that these projections keep. Only their weights' gradients need it."""
-    trains = any(load.trains(tensor) for tensor in tensors if tensor.kind == "matrix")
-    return load.gemm_bytes * load.held_tokens * tensors[0].shape[1] * trains
+def needs_input(load: Workload, tensors: Sequence[TensorSpec]) -> bool:
+    """Whether these projections' backward pass reads their input. Only their weights' gradients do."""
+    return any(load.trains(tensor) for tensor in tensors if tensor.kind == "matrix")
+
+
+def saved_input(load: Workload, site: Site) -> int:
+    """The bytes that a branch keeps to have its input in the backward pass."""
+    return 0 if site.input_source(load) else load.gemm_bytes * load.held_tokens * site.config.hidden
+
+
+def recomputed_input(load: Workload, site: Site) -> tuple[Kernel, ...]:
+    """The kernel that gives a branch its input again, under selective recomputation."""
+    source, elements = site.input_source(load), load.held_tokens * site.config.hidden
+    if source == "cast":
+        return moving("cast", 6 * elements, vectorised=False)
+    return moving("affine", 2 * load.gemm_bytes * elements + 8 * site.config.hidden, source == "affine")
 
 
 def deferred_operands(load: Workload, *linears: Sequence[TensorSpec]) -> int:

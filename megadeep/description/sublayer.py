@@ -4,13 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from megadeep.config.model import ModelConfig
 from megadeep.description.tensors import TensorSpec
 from megadeep.description.work import Passes, Workload
 from megadeep.multipliers import Influence, Stack
-from megadeep.rules import Depth, RuleSpec
+from megadeep.rules import RULES, Depth, RuleSpec
+
+InputSource = Literal["shared", "affine", "cast"]
 
 
 class Flops(NamedTuple):
@@ -52,6 +54,19 @@ class Site:
     @property
     def stack(self) -> Stack:
         return Stack(self.rule, self.depth.sublayers, self.alpha, self.beta, self.gain)
+
+    def input_source(self, load: Workload) -> InputSource | None:
+        """Where a built-in branch's backward pass gets its input from, if the branch does not save it.
+
+        "shared": the norm before it saves that very tensor. "affine": it follows from that norm's normalised
+        rows. "cast": it is the stream that the skip rule's norm saves, rounded.
+        """
+        is_fused = load.native and self.config.residual in RULES and self.config.streams == 1
+        if not (load.selective and is_fused and self.rule.stream_norm) or self.rule.input_norm:
+            return None
+        if self.rule.stream_norm == "skip":
+            return "cast" if load.bf16 else None
+        return "affine" if self.config.norm_bias else "shared"
 
     def from_stream(self, sublayer: str, role: str, outputs: int) -> tuple[TensorSpec, ...]:
         """A column-parallel projection: each tensor rank computes a share of its outputs."""

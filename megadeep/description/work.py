@@ -22,6 +22,8 @@ class Workload(NamedTuple):
     document_length: int | None = None  # a typical one, where attention stays within each
     recomputed: bool = False  # the layer
     frozen: frozenset[str] = frozenset()  # the names, within the layer, that `train.freeze` matches
+    selective: bool = False  # selective recomputation
+    recomputes_up: bool = False  # Under it, the layer's feed-forward runs its first GEMM again.
 
     @property
     def tokens(self) -> int:

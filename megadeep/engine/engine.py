@@ -65,8 +65,9 @@ class Engine:
 
         group = mesh.tensor_group(parallel.sequence)
         passes = parallel.recompute_every, train.compile
+        selective = parallel.recompute == "selective"
         splits = mesh.expert_group(), mesh.context_group(parallel.sequence)
-        runtime = Runtime(group, compute.dtype, compute.backend, *passes, *splits)
+        runtime = Runtime(group, compute.dtype, compute.backend, *passes, *splits, selective=selective)
         self.plans = plan_ranks(spec, parallel)
         self.stage = Stage(spec, self.plans[self.stage_number], runtime)
         self.reads_data = self.stage_number == 0 or self.stage.plans[-1].last

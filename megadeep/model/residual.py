@@ -87,6 +87,7 @@ class FusedResidual(Residual):
         if norm is None:
             return Stream(ops.add_branch(x.exact, branch, branch_bias=bias, dropout=dropout))
         parameters, with_copy = NormParameters(norm.weight, norm.bias, bias), branch_norm is None
-        return Stream(
-            *self.runtime.backend.add_norm(x.exact, branch, parameters, self.settings, dropout, with_copy)
-        )
+        backend, operands = self.runtime.backend, (x.exact, branch, parameters, self.settings, dropout)
+        if with_copy and self.runtime.selective:
+            return Stream(*backend.add_norm_sharing(*operands))
+        return Stream(*backend.add_norm(*operands, with_copy))

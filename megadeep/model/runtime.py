@@ -24,6 +24,7 @@ class Runtime:
     compile: bool = False
     expert_group: ExpertGroup = field(default_factory=ExpertGroup)
     context_group: ContextGroup = field(default_factory=ContextGroup)
+    selective: bool = False  # selective recomputation
 
     def held(self, values: torch.Tensor, fill: int = 0) -> torch.Tensor:
         """Of a value for each of a micro-batch's tokens, those of this rank's rows of the residual stream."""

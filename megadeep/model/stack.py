@@ -1,6 +1,7 @@
 """A run of one stack's layers. Each is built from its global number and the global depth."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from typing import cast
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from megadeep import ops
 from megadeep.description.attention import CrossAttentionSpec, SelfAttentionSpec
 from megadeep.description.experts import MixtureSpec
-from megadeep.description.feed_forward import FeedForwardSpec
+from megadeep.description.feed_forward import RECOMPUTES_UP_EVERY, FeedForwardSpec
 from megadeep.description.residual import NormConnectionSpec
 from megadeep.description.streams import StreamsConnectionSpec
 from megadeep.description.sublayer import PartSpec
@@ -51,9 +52,13 @@ class Block(nn.ModuleDict):
         sublayers = spec.layer(depth, number).sublayers
         self.compiles = runtime.compile and spec.layer(depth, number).compiles
         self.window = spec.config.window_of(depth.stack, number)
+        if self.compiles and runtime.selective:  # The compiler chooses what to save.
+            runtime = replace(runtime, selective=False)
+        recomputes_up = runtime.selective and number % RECOMPUTES_UP_EVERY == 0
 
         def pieces(part: PartSpec) -> Pieces:
-            return Pieces(spec.placed(part.tensors, depth, number, part.name), spec.config, runtime)
+            tensors = spec.placed(part.tensors, depth, number, part.name)
+            return Pieces(tensors, spec.config, runtime, recomputes_up)
 
         for index, (branch, connection) in enumerate(sublayers, start=number * len(sublayers)):
             if isinstance(branch, TracedBranchSpec):

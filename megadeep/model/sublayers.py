@@ -10,6 +10,7 @@ from megadeep.description.tensors import TensorSpec
 from megadeep.model.context import Context, EncoderOutput
 from megadeep.model.norms import AllHeadsNorm, HeadNorm, Norm, StreamsNorm
 from megadeep.model.runtime import Runtime
+from megadeep.ops.recomputing import origin_of, set_origin
 from megadeep.parallel.linear import Branch, ColumnParallelLinear, PartlyFrozenLinear, RowParallelLinear
 
 
@@ -20,6 +21,7 @@ class Pieces:
     tensors: list[TensorSpec]
     config: ModelConfig
     runtime: Runtime
+    recomputes_up: bool = False  # A feed-forward runs its first GEMM again in the backward pass.
 
     def from_stream(
         self, *roles: str, fanned_out: bool = False, adds_bias_gradient: bool = True
@@ -104,7 +106,11 @@ class FeedForward(nn.Module):
         super().__init__()
         self.activation = make.runtime.backend.activation(make.config.activation)
         self.up = make.from_stream("up", "gate", adds_bias_gradient=False)
-        self.down = make.to_stream("down")
+        self.down, self.recomputes_up = make.to_stream("down"), make.recomputes_up
 
     def forward(self, x: Tensor, context: Context) -> Branch:
-        return self.down(self.up(x), self.activation, self.up.bias)
+        raised = self.up(x)
+        if self.recomputes_up:
+            recompute_x, source = origin_of(x)
+            set_origin(raised, lambda saved: self.up.forward(recompute_x(saved)), source)
+        return self.down(raised, self.activation, self.up.bias)

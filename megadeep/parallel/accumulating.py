@@ -1,7 +1,8 @@
 """The split linear layers with gradient accumulation fused into their backward GEMMs.
 
 They add weight gradients straight into the fp32 `main_grad`, hide transfers behind that GEMM, and save
-neither an activation's output nor other ranks' rows. `parallel/linear.py` has their formulas.
+neither an activation's output nor other ranks' rows. `parallel/linear.py` has their formulas. Of an
+input with an `Origin`, they save only its source.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from megadeep.ops.backends import Backend
 from megadeep.ops.compat import fast_apply
 from megadeep.ops.deferral import for_gradient_of
 from megadeep.ops.gemm import Gemms
+from megadeep.ops.recomputing import origin_of
 from megadeep.parallel.collectives import TensorGroup
 
 
@@ -34,16 +36,17 @@ class _ColumnParallel(torch.autograd.Function):
         ctx.operands = weight, bias, group, backend, gemms, _ = operands
         # A tied head's weight stays fp32, and one rounded copy serves both passes.
         rounded = None if weight.dtype == x.dtype else weight.to(x.dtype)
-        ctx.save_for_backward(x if weight.requires_grad else None, rounded)
+        ctx.recompute, source = origin_of(x)
+        ctx.save_for_backward(source if weight.requires_grad else None, rounded)
         return gemms.output(group.gather(x, backend), weight if rounded is None else rounded, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x, rounded), (weight, bias, group, backend, gemms, adds_bias) = ctx.saved_tensors, ctx.operands
+        (source, rounded), (weight, bias, group, backend, gemms, adds_bias) = ctx.saved_tensors, ctx.operands
         gathering: list[Any] = []
         reducing: list[Any] = []
         dtype, grad = grad.dtype, gemms.operand(grad)
-        all_rows = None if x is None else group.gather(x, backend, gathering)
+        all_rows = None if source is None else group.gather(ctx.recompute(source), backend, gathering)
         grad_x = gemms.input_gradient(grad, weight if rounded is None else rounded, dtype)
         grad_x = group.reduce(grad_x, backend, reducing)
         for work in gathering:
@@ -67,19 +70,20 @@ class _JoinedColumnParallel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, operands: LinearOperands) -> Tensor:
         ctx.operands = weights, biases, group, backend, gemms, _ = operands
-        ctx.save_for_backward(x)
+        ctx.recompute, source = origin_of(x)
+        ctx.save_for_backward(source)
         return gemms.output(
             group.gather(x, backend), torch.cat(weights), torch.cat(biases) if biases else None
         )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,), (weights, biases, group, backend, gemms, _) = ctx.saved_tensors, ctx.operands
+        (source,), (weights, biases, group, backend, gemms, _) = ctx.saved_tensors, ctx.operands
         gathering: list[Any] = []
         reducing: list[Any] = []
-        grad, trains = gemms.operand(grad), any(weight.requires_grad for weight in weights)
-        all_rows = group.gather(x, backend, gathering) if trains else None
-        grad_x = group.reduce(gemms.input_gradient(grad, torch.cat(weights), x.dtype), backend, reducing)
+        dtype, grad, trains = grad.dtype, gemms.operand(grad), any(each.requires_grad for each in weights)
+        all_rows = group.gather(ctx.recompute(source), backend, gathering) if trains else None
+        grad_x = group.reduce(gemms.input_gradient(grad, torch.cat(weights), dtype), backend, reducing)
         for work in gathering:
             work.wait()
         for number, part in enumerate(grad.split([len(weight) for weight in weights], dim=1)):
@@ -99,13 +103,15 @@ class _RowParallel(torch.autograd.Function):
         ctx: Any, x: Tensor, operands: LinearOperands, activation: Activation | None, bias_in_x: tuple[Any]
     ) -> Tensor:
         ctx.call, (weight, _, group, backend, gemms, _) = (operands, activation, *bias_in_x), operands
-        ctx.save_for_backward(x if activation is not None or weight.requires_grad else None)
+        ctx.recompute, source = origin_of(x)
+        ctx.save_for_backward(source if activation is not None or weight.requires_grad else None)
         x = x if activation is None else activation.kernel(x)
         return group.reduce(gemms.output(x, weight, None), backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (x,), ((weight, _, group, backend, gemms, _), activation, bias) = ctx.saved_tensors, ctx.call
+        (source,), ((weight, _, group, backend, gemms, _), activation, bias) = ctx.saved_tensors, ctx.call
+        x = ctx.recompute(source)
         dtype, grad = grad.dtype, gemms.operand(group.gather(grad, backend))
         grad_x = gemms.input_gradient(grad, weight, dtype)
         if activation is not None:

@@ -10,6 +10,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from megadeep.config.parallel import ParallelConfig
+from megadeep.description.feed_forward import RECOMPUTES_UP_EVERY
 from megadeep.description.layers import runs_within
 from megadeep.description.sublayer import LayerSpec
 from megadeep.description.tensors import TensorSpec
@@ -25,9 +26,13 @@ class Layer(NamedTuple):
 
     spec: LayerSpec
     frozen: frozenset[str]
+    recomputes_up: bool = False  # under selective recomputation
 
     def under(self, load: Workload) -> Workload:
-        return load._replace(frozen=self.frozen, compiled=load.compiled and self.spec.compiles)
+        compiled = load.compiled and self.spec.compiles
+        selective = load.selective and not compiled
+        up = selective and self.recomputes_up
+        return load._replace(frozen=self.frozen, compiled=compiled, selective=selective, recomputes_up=up)
 
     @property
     def tensors(self) -> list[TensorSpec]:
@@ -79,7 +84,8 @@ class CutModel:
 
     def shares(self, parallel: ParallelConfig) -> list[Share]:
         """Returns what each pipeline rank holds under these settings."""
-        return self._shares(parallel.pipeline_schedule, parallel.recompute_every)
+        selective = parallel.recompute == "selective"
+        return self._shares(parallel.pipeline_schedule, parallel.recompute_every, selective)
 
     def layers(self, depth: Depth, numbers: range) -> Iterator[tuple[range, Layer]]:
         """The given layers of a stack, as runs of equal ones."""
@@ -97,6 +103,13 @@ class CutModel:
                 found.append(Run(layer, total - earlier - again + earlier_again, again - earlier_again))
         return found
 
+    def _count_selective(self, depth: Depth, numbers: range) -> list[Run]:
+        """The layers that run a GEMM again are a kind of their own, as they still keep most activations."""
+        found = []
+        for layer, others, again in self.count(depth, numbers, RECOMPUTES_UP_EVERY):
+            found += [Run(layer, others, 0), Run(layer._replace(recomputes_up=True), again, 0)]
+        return [run for run in found if run.kept]
+
     def _tally(self, depth: Depth, every: int) -> dict[Layer, "_Tally"]:
         runs = defaultdict(list)
         for run, layer in self._runs[depth]:
@@ -106,21 +119,23 @@ class CutModel:
     def _whole(self, recompute_every: int) -> Contents:
         return self._contents(self._stages(1)[0], recompute_every, (False, False))
 
-    def _share_out(self, schedule: Schedule, recompute_every: int) -> list[Share]:
+    def _share_out(self, schedule: Schedule, every: int, selective: bool) -> list[Share]:
         plans, shares = self._stages(schedule.stages), []
         for stages in map(schedule.stages_of, range(schedule.ranks)):
             contents = (
-                self._contents(plans[n], recompute_every, (n - 1 not in stages, n + 1 not in stages))
+                self._contents(plans[n], every, (n - 1 not in stages, n + 1 not in stages), selective)
                 for n in stages
             )
             shares.append(Share([plans[n] for n in stages], tuple(contents)))
         return shares
 
-    def _contents(self, plan: StagePlan, every: int, remote: tuple[bool, bool]) -> Contents:
+    def _contents(
+        self, plan: StagePlan, every: int, remote: tuple[bool, bool], selective: bool = False
+    ) -> Contents:
         """`remote` says whether the stages before and after are on other ranks."""
         spec, runs, others = self.spec, [], []
         for depth, held in plan.layers.items():
-            runs += self.count(depth, held, every)
+            runs += self._count_selective(depth, held) if selective else self.count(depth, held, every)
             others += spec.entry_tensors(depth) if held.start == 0 else []
             others += spec.exit_tensors(depth) if held.stop == depth.layers else []
         entering, leaving = streams_crossing(spec, plan)

@@ -69,7 +69,8 @@ class Setting:
         how = self.parallel.splits_tokens, self.bf16, self.native, self.on_gpu, self.compiled
         # A pass is the same for any number of stages and replicas, so their layouts share cached results.
         layout = replace(self.layout, pipeline=1, data=self.layout.expert)
-        return Workload(self.micro_batch, self.spec.seq_len, layout, *how, self.document_length)
+        load = Workload(self.micro_batch, self.spec.seq_len, layout, *how, self.document_length)
+        return load._replace(selective=self.parallel.recompute == "selective")
 
     @cached_property
     def can_use_graphs(self) -> bool:

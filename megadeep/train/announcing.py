@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from megadeep.errors import MirrorUnavailable, ReportedError
 from megadeep.model.cuts import StagePlan, idle_parameters, token_flops
 from megadeep.model.spec import ModelSpec
 from megadeep.optim.rates import role_table
+from megadeep.plan.selective import spared_share
+from megadeep.plan.summary import setting_of
 from megadeep.runtime.device import GpuMemory, fullest_gpu
 from megadeep.runtime.session import Session
 from megadeep.train.layout_advice import give_advice
@@ -156,6 +159,8 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         say(line)
     if memory:
         say(f"memory before the first step: {memory}")
+    if engine.stage.runtime.selective:
+        _describe_selective(state)
     if engine.schedule.ranks > 1:
         say(f"schedule: {engine.schedule_description}")
     if model.experts and model.experts.active == 1 and model.experts.normalises:
@@ -200,6 +205,21 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         config=phase.record.config,
         data=phase.record.data,
     )
+
+
+def _describe_selective(state: State) -> None:
+    phase, console = state.phase, state.session.console
+    config, compute = phase.config, phase.engine.compute
+    setting = setting_of(config, phase.engine.spec, phase.layout, compute.device.type == "cuda")
+    if share := spared_share(replace(setting, native=compute.kernels.backend == "native")):
+        console.say(f"recompute: selective, by which the layers keep {share:.0%} less for the backward pass")
+        return
+    cause = (
+        "under train.compile, the compiler chooses what to keep"
+        if config.train.compile
+        else "it needs a built-in dense feed-forward, or the native kernels and one stream of a Post-LN rule"
+    )
+    console.warn(f"parallel.recompute=selective recomputes nothing here: {cause}. Try parallel.recompute=4")
 
 
 def _stage_summaries(plans: list[list[StagePlan]], spec: ModelSpec) -> list[dict[str, Any]]:

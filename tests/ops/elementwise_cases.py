@@ -1,4 +1,4 @@
-"""The activations, rotary positions, cross-entropy and streams on seeded shapes, against float64."""
+"""The kernels beside the fused op, and its sharing form, on seeded shapes against float64."""
 
 import random
 from types import SimpleNamespace
@@ -10,6 +10,8 @@ from megadeep.ops.attention import Heads
 from megadeep.ops.cross_entropy import Objective
 from megadeep.ops.dropout import Dropout, keep_mask
 from megadeep.ops.elementwise.rotary import unpacked
+from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
+from megadeep.ops.recomputing import origin_of
 from megadeep.ops.rotary import Rotation
 from megadeep.ops.streams.formulas import Mixing, StreamSettings, Write
 from tests.ops.cases import BF16, F32, TOLERANCES
@@ -194,8 +196,39 @@ def check_streams(backend, seed):
         case.expect(f"the gradient of {name[0]}", each.grad, 1 + leaves[name].grad, each.dtype, size)
 
 
+def check_sharing(backend, seed):
+    """The fused op under selective recomputation. Some weights are zero, and some too small to invert."""
+    case, has_bias, skip_rule = Case(backend, seed), seed // 6 % 2, seed // 12 == 2
+    rows, width, rms = case.pick([1, 7, 100]), case.pick([23, 64, 528, 1000]), case.pick([False, True])
+    drawn = {"x": case.normal(rows, width, dtype=F32), "branch": case.normal(rows, width)}
+    drawn |= {name: case.normal(width, dtype=F32) for name in ("weight", "bias")[: 1 + has_bias]}
+    drawn["weight"][:6] = torch.tensor([0.0, -0.0, 1e-44, -1e-30, 2e-12, -1e-6])
+    upstream = case.normal(rows, width, dtype=F32), case.normal(rows, width)
+
+    leaves = {name: exact(each).requires_grad_() for name, each in drawn.items()}
+    total = leaves["x"] if skip_rule else 3 * leaves["x"] + leaves["branch"]
+    centred = total if rms else total - total.mean(dim=1, keepdim=True)
+    want = centred * (centred.square().mean(dim=1, keepdim=True) + 1e-5).rsqrt() * leaves["weight"]
+    want = want + leaves.get("bias", 0)
+    want = 3 * want + leaves["branch"] if skip_rule else want
+    want.backward(exact(upstream[0]) + exact(upstream[1]))
+
+    for name, each in drawn.items():
+        each.requires_grad_().grad = None if name in ("x", "branch") else torch.zeros_like(each)
+    parameters = NormParameters(drawn["weight"], drawn.get("bias"), None)
+    settings = NormSettings(skip_rule, rms, 3.0, 1e-5)
+    out, copy = backend.add_norm_sharing(drawn["x"], drawn["branch"], parameters, settings, None)
+    copy = out if copy is None else copy
+    torch.autograd.backward((out, copy), upstream)
+    recompute, source = origin_of(copy)
+    case.expect("the output", out, want.detach(), F32)
+    case.expect("the recomputed copy", recompute(source), want.detach())
+    for name, each in drawn.items():
+        case.expect(f"the gradient of {name}", each.grad, leaves[name].grad, each.dtype)
+
+
 CHECKS = {"activation": check_activation, "rotary": check_rotary, "cross_entropy": check_cross_entropy}
-CHECKS["streams"] = check_streams
+CHECKS |= {"streams": check_streams, "sharing": check_sharing}
 
 
 def check_seeds(kernel, backend, count=36):

@@ -157,7 +157,7 @@ def test_no_cuda_kernel_spills_registers(monkeypatch, tmp_path):
     # A stack frame without spills is an array that did not stay in registers, which is as slow.
     usage = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     kernels_per_target = 5 * 5 * 2 + 1  # dtype pairs x layouts x directions, and the sum of partials
-    kernels_per_target += 2 * 2 * (4 * 2 + 1 + 2) + 2  # dtypes x loads x the other kernels, and two sums
+    kernels_per_target += 2 * 2 * (4 * 2 + 2 + 2) + 2  # dtypes x loads x the other kernels, and two sums
     kernels_per_target += 2 * 3 * 2 + 1  # The streams' dtypes x layouts x directions, and their sum
     kernels_per_target += 3 + 3 + 3 * 2 * 2 + 2  # Routing, the moves x dtypes x loads, and the gradients' sum
     assert len(usage) == kernels_per_target * sum(target.startswith("sm_") for target in targets)

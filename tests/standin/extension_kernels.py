@@ -29,6 +29,9 @@ def install(extension):
             self._launch("activation", numbers, tensors, stream, moved=_bytes(*tensors[:-2], tensors[-1]))
             self._add_to_bias(*tensors[-2:], stream)
 
+        def affine(self, numbers, tensors, stream):
+            self._launch("affine", numbers, tensors, stream)
+
         def rotary(self, numbers, tensors, stream):
             """It writes as much of the packed rows as it reads of its sources."""
             q, k, v, cos, sin, _, total, partials = tensors

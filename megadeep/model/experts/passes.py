@@ -18,6 +18,7 @@ from megadeep.ops.deferral import for_gradient_of
 from megadeep.ops.experts.grouped import Groups
 from megadeep.ops.experts.routing import Routes, RoutingSettings
 from megadeep.ops.gemm import Gemms
+from megadeep.ops.recomputing import origin_of
 
 
 class MixtureOperands(NamedTuple):
@@ -61,14 +62,15 @@ class _Mix(torch.autograd.Function):
         mixed = routing.gather(outputs, routes.places, routes.gates, shared_output)
         # Rows that have not left this rank are cheaper to copy again than to keep.
         kept = rows if runtime.expert_group.size > 1 and up.of_weight is not None else None
-        ctx.save_for_backward(x, logits, kept, raised, outputs, shared_raised, *routes)
+        ctx.recompute, source = origin_of(x)
+        ctx.save_for_backward(source, logits, kept, raised, outputs, shared_raised, *routes)
         ctx.operands, ctx.dispatch = operands, dispatch
         ctx.set_materialize_grads(False)
         return group.reduce(mixed, backend), logits, routes.experts
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, of_losses: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        x, logits, rows, raised, outputs, shared_raised, *fields = ctx.saved_tensors
+        source, logits, rows, raised, outputs, shared_raised, *fields = ctx.saved_tensors
         router, _, routed, shared, settings, activation, runtime = ctx.operands
         backend, group, (up, down) = runtime.backend, runtime.group, routed.stacked
         routing, routes, dispatch, groups = (
@@ -77,6 +79,7 @@ class _Mix(torch.autograd.Function):
             ctx.dispatch,
             ctx.dispatch.groups,
         )
+        x = ctx.recompute(source)
         grad, tokens = group.gather(grad, backend).contiguous(), group.gather(x, backend)
         of_outputs, of_gates = routing.gather_gradients(grad, outputs, routes)
         arriving = dispatch.to_experts(of_outputs)

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import torch
@@ -16,6 +17,7 @@ from megadeep.ops.attention import Heads, Pattern, attention, by_head
 from megadeep.ops.cross_entropy import CrossEntropy
 from megadeep.ops.dropout import Dropout
 from megadeep.ops.elementwise.activation import native_activation
+from megadeep.ops.elementwise.affine import affine
 from megadeep.ops.elementwise.cross_entropy import NativeCrossEntropy
 from megadeep.ops.elementwise.rotary import rotated
 from megadeep.ops.experts.grouped import GroupedGemms, OneKernelGemms
@@ -25,6 +27,7 @@ from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.autograd import apply_fused_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 from megadeep.ops.fused_norm.launch import Problem, Tensors
+from megadeep.ops.recomputing import set_origin
 from megadeep.ops.rotary import Rotation, rotate
 from megadeep.ops.streams import kernels as stream_kernels
 from megadeep.ops.streams.formulas import Mixed, Mixing, StreamSettings, Trail, Write, mix_streams
@@ -121,6 +124,17 @@ class Backend:
         """The fused op, on operands that need no checks. The copy may be None if the dtypes are equal."""
         return formulas.add_norm(x, branch, parameters, settings, dropout, with_copy)
 
+    def add_norm_sharing(
+        self,
+        x: Tensor,
+        branch: Tensor,
+        parameters: NormParameters,
+        settings: NormSettings,
+        dropout: Dropout | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`add_norm` with its copy. With our kernels, a GEMM that reads the copy saves nothing more."""
+        return self.add_norm(x, branch, parameters, settings, dropout, True)
+
     def mix_streams(
         self,
         x: Tensor,
@@ -170,7 +184,25 @@ class NativeBackend(Backend, ABC):
             out, copy, _, _ = operator(x, branch, *parameters, row_keys, *settings, rate, site, rounds)
             return out, copy if rounds else None
         problem = Problem.of(x, branch.dtype, settings, rate, site, True)
-        return apply_fused_norm(x, branch, parameters, row_keys, problem, self, with_copy)
+        return apply_fused_norm(x, branch, parameters, row_keys, problem, self, with_copy, None)
+
+    def add_norm_sharing(
+        self,
+        x: Tensor,
+        branch: Tensor,
+        parameters: NormParameters,
+        settings: NormSettings,
+        dropout: Dropout | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        if settings.skip_rule:  # The next sublayer's norm saves the stream, of which the copy is a cast.
+            out, copy = self.add_norm(x, branch, parameters, settings, dropout, True)
+            if copy is not None and copy.dtype != out.dtype:
+                set_origin(copy, partial(Tensor.to, dtype=copy.dtype), out)
+            return out, copy
+        (weight, bias, _), (rate, row_keys, site) = parameters, dropout or (0.0, None, 0)
+        problem = Problem.of(x, branch.dtype, settings, rate, site, True, saves_output=bias is None)
+        recompute_copy = None if bias is None else partial(affine, self, weight, bias)
+        return apply_fused_norm(x, branch, parameters, row_keys, problem, self, True, recompute_copy)
 
     def mix_streams(
         self,

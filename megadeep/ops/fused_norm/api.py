@@ -158,7 +158,8 @@ def checked_add_norm(
     problem = launch.Problem.of(x, branch.dtype, settings, rate, site, False)
     launcher = native_backend(x.device)
     if torch.is_grad_enabled():
-        return apply_fused_norm(x, branch, parameters, row_keys, problem, launcher, with_copy, *parameters)
+        call = row_keys, problem, launcher, with_copy, None
+        return apply_fused_norm(x, branch, parameters, *call, *parameters)
     return launch.forward(launcher, problem, x, branch, parameters, row_keys, with_copy, False)[:2]
 
 

@@ -37,16 +37,24 @@ class Problem(NamedTuple):
     dropout_threshold: int
     dropout_scale: float
     narrow_saved: bool  # the normalised rows are saved in the branch's dtype
+    saves_output: bool  # in their place; backward divides it by the weight
     accumulate: bool  # backward adds to the parameters' gradients
 
     @staticmethod
     def of(
-        x: Tensor, branch_dtype: torch.dtype, settings: NormSettings, rate: float, site: int, accumulate: bool
+        x: Tensor,
+        branch_dtype: torch.dtype,
+        settings: NormSettings,
+        rate: float,
+        site: int,
+        accumulate: bool,
+        saves_output: bool = False,
     ) -> "Problem":
         width, (skip_rule, rms, alpha, eps) = x.shape[-1], settings
         shape = x.numel() // width, width, _DTYPE_CODES[x.dtype, branch_dtype]
         dropout = site, keep_threshold(rate), 1 / (1 - rate)
-        return Problem(*shape, skip_rule, rms, alpha, eps, *dropout, accumulate and not skip_rule, accumulate)
+        narrow_saved = accumulate and not skip_rule
+        return Problem(*shape, skip_rule, rms, alpha, eps, *dropout, narrow_saved, saves_output, accumulate)
 
 
 class Launcher(Protocol):
@@ -69,10 +77,11 @@ def forward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Returns the stream, its copy, the normalised rows and the rows' statistics; None where not needed."""
     empty_like = launcher.norm_allocator(problem)
+    saves_normalized = for_backward and not problem.skip_rule and not problem.saves_output
     outputs = (
         empty_like(x),
         empty_like(branch) if with_copy else None,
-        empty_like(branch if problem.narrow_saved else x) if for_backward and not problem.skip_rule else None,
+        empty_like(branch if problem.narrow_saved else x) if saves_normalized else None,
         parameters.weight.new_empty(2 * problem.rows) if for_backward else None,
     )
     launcher.launch_norm(problem, (row_keys, x, branch, *parameters, *outputs))

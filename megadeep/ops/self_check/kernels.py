@@ -17,6 +17,7 @@ from megadeep.ops.dropout import Dropout
 from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.api import checked_add_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
+from megadeep.ops.recomputing import origin_of
 from megadeep.ops.self_check.comparing import first_difference
 from megadeep.ops.self_check.elementwise import elementwise_results
 from megadeep.ops.self_check.experts import first_grouped_mismatch, first_routing_mismatch
@@ -101,6 +102,8 @@ def first_norm_mismatch(device: torch.device, width: int, branch_dtype: torch.dt
     runs: dict[Callable[..., Any], torch.dtype] = {partial(checked_add_norm, kernels="native"): torch.float32}
     if branch_dtype in native.IS_BFLOAT16:
         runs[native_backend(device).add_norm] = branch_dtype
+        if width > 1:  # A single column's gradient cancels, and leaves only the saved output's rounding.
+            runs[partial(_add_norm_sharing, native_backend(device))] = branch_dtype
     drawn = _draw(device, width, branch_dtype, is_rms(norm))
     for skip_rule, rate in product((False, True), (0.0, 0.25)):
         settings = NormSettings(skip_rule, is_rms(norm), _ALPHA, _EPS)
@@ -110,6 +113,11 @@ def first_norm_mismatch(device: torch.device, width: int, branch_dtype: torch.dt
             if mismatch := first_difference(results(run), expected, least):
                 return f"{name} at width {width} with a {branch_dtype} branch and dropout {rate}: {mismatch}"
     return ""
+
+
+def _add_norm_sharing(backend: Backend, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    """The op as selective recomputation runs it, from `add_norm`'s arguments."""
+    return backend.add_norm_sharing(*arguments[:-1])
 
 
 @torch.inference_mode(False)
@@ -191,4 +199,6 @@ def _norm_results(
     copy = out if copy is None else copy
     torch.autograd.backward((out, copy), upstream)
     named_grads = {f"the gradient of {name}": cast(Tensor, leaf.grad) for name, leaf in inputs.items()}
-    return {"the output": out.detach(), "the copy": copy.detach(), **named_grads}
+    recompute, source = origin_of(copy)
+    copies = {"the copy": copy.detach(), "the recomputed copy": recompute(source).detach()}
+    return {"the output": out.detach(), **copies, **named_grads}

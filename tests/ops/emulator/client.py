@@ -65,6 +65,9 @@ class EmulatedKernels:
     def activation(self, numbers, tensors, threads):
         self._request_shared("activation", numbers, tensors, "ioioao")
 
+    def affine(self, numbers, tensors, threads):
+        self._request_shared("affine", numbers, tensors, "iiio")
+
     def rotary(self, numbers, tensors, threads):
         self._request_shared("rotary", numbers, tensors, "iiiiioao")
 

@@ -89,6 +89,8 @@ int main() {
     std::deque<Buffer> memory;
     if (kernel == "activation") {
       kernels.run(read_call<ActivationSignature>(memory), nullptr);
+    } else if (kernel == "affine") {
+      kernels.run(read_call<AffineSignature>(memory), nullptr);
     } else if (kernel == "rotary") {
       kernels.run(read_call<RotarySignature>(memory), nullptr);
     } else if (kernel == "cross_entropy") {
