@@ -58,7 +58,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     from benchmarks.dry_run.summary import job_of, summarise_layer, summarise_step
 
     job = job_of(config, args.devices)
-    return summarise_layer(job) | ({} if args.layer else summarise_step(job, gpu))
+    return summarise_layer(job, gpu) | ({} if args.layer else summarise_step(job, gpu))
 
 
 def _print_layer(found: dict[str, Any]) -> None:
@@ -78,6 +78,8 @@ def _print_layer(found: dict[str, Any]) -> None:
     print_table(["kind", "kernel", "from", "launches", "bytes"], rows)
     launches, moved = found["launches_per_layer"], byte_size(found["elementwise_bytes_per_layer"])
     print(f"Besides GEMMs, attention, the fused norm and collectives: {launches:g} launches, {moved}")
+    print(f"Activations kept for the backward pass: {found['activation_bytes_per_layer']:,.0f} bytes")
+    print(f"Estimated time of the kernels: {shown_range(found, 'estimated_layer_seconds', '.6f')} s")
 
 
 def _print_step(found: dict[str, Any]) -> None:

@@ -34,8 +34,8 @@ def last_step(trace: RankTrace, kind: type) -> list:
     return [event for event in flattened(trace.steps[-1]) if type(event) is kind]
 
 
-def layer_kernels(job: Job) -> list[dict]:
-    """Of one layer's forward and backward passes over one micro-batch, largest first.
+def layer_costs(job: Job) -> tuple[dict[Kernel, float], float]:
+    """The launches of an average layer's passes over one micro-batch, and the bytes kept between the passes.
 
     They are what grows with both the layers and the micro-batches, in four short jobs without a pipeline.
     Of a model with experts, the layer is a mixture.
@@ -43,7 +43,7 @@ def layer_kernels(job: Job) -> list[dict]:
     config, spec, _, document_length = job
     selective = config.parallel.recompute == "selective"
     unit = math.lcm(2, RECOMPUTES_UP_EVERY if selective else config.parallel.recompute_every or 1)
-    launches, moved, ranks = Counter(), Counter(), config.parallel.expert
+    launches, activations, ranks = Counter(), 0, config.parallel.expert
     experts = config.model.experts and config.model.experts.model_copy(update={"dense_layers": 0, "every": 1})
     for depth, batches in product((1, 2), (2, 3)):
         model = config.model.model_copy(update={"layers": depth * unit, "experts": experts})
@@ -57,10 +57,20 @@ def layer_kernels(job: Job) -> list[dict]:
             document_length,
         )
         sign = 1 if (depth, batches) in ((1, 2), (2, 3)) else -1
-        for _, kernel, label in last_step(trace_job(short, warm_up=False)[0].trace, Launch):
-            launches[kernel[:3]] += sign * (label != OPTIMIZER)
-            moved[kernel[:3]] += sign * (label != OPTIMIZER) * kernel.moved
-    rows = [(*key, count / unit, moved[key] / unit) for key, count in launches.items() if count]
+        (traced,) = trace_job(short, warm_up=False)
+        for _, kernel, label in last_step(traced.trace, Launch):
+            launches[kernel] += sign * (label != OPTIMIZER)
+        activations += sign * traced.activations * (batches == 3)
+    return {kernel: count / unit for kernel, count in launches.items() if count}, activations / unit
+
+
+def kernel_table(kernels: dict[Kernel, float]) -> list[dict]:
+    """Kernels that each run so many times, summed by their name and place, largest first."""
+    launches, moved = Counter(), Counter()
+    for kernel, count in kernels.items():
+        launches[kernel[:3]] += count
+        moved[kernel[:3]] += count * kernel.moved
+    rows = [(*key, count, moved[key]) for key, count in launches.items() if count]
     rows.sort(key=lambda row: -row[-1])
     return [dict(zip(("name", "place", "kind", "launches", "bytes"), row, strict=True)) for row in rows]
 

@@ -17,6 +17,7 @@ from megadeep.config.layout import BATCH, Layout
 from megadeep.config.whole import Config
 from megadeep.data import Batch
 from megadeep.engine.engine import Engine
+from megadeep.engine.stage_passes import StagePasses
 from megadeep.model.spec import ModelSpec
 from megadeep.ops import KernelStatus
 from megadeep.parallel.shard import slots_of
@@ -29,6 +30,7 @@ from tests.standin import hollow
 from tests.standin.hollow.documents import answer_from
 from tests.standin.hollow.experts import load_evenly
 from tests.standin.hollow.group import BACKEND
+from tests.standin.hollow.memory import Ledger
 
 
 class Job(NamedTuple):
@@ -45,6 +47,7 @@ class Traced(NamedTuple):
     parameters: int
     state: int  # before the first step
     peak: int  # in the last
+    activations: int  # what its last forward pass left for the backward pass
 
 
 def trace_job(job: Job, warm_up: bool = True) -> list[Traced]:
@@ -89,6 +92,7 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
     batches = Batches(data, config.train, config.run.seed, 0, layout.size(*BATCH))
     agree = StepAgreement(World(rank, layout.ranks), compute.device)
 
+    activations = _record_activations(engine.passes, ledger)
     steps, captures, state = [], None, ledger.held
     while len(steps) < 1 + warm_up or trace.captures != captures:
         captures = trace.captures
@@ -99,7 +103,20 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
         steps.append(trace.take())
     shards = [shard for slot in slots_of(engine.stage) for shard in slot.shards]
     parameters = sum(len(shard.span) for shard in shards)
-    return Traced(RankTrace(rank, steps), parameters, state, ledger.peak)
+    return Traced(RankTrace(rank, steps), parameters, state, ledger.peak, activations[-1])
+
+
+def _record_activations(passes: StagePasses, ledger: Ledger) -> list[int]:
+    """The list to which each forward pass will add the bytes that it leaves allocated."""
+    forward, grown = passes.forward, []
+
+    def recorded(*arguments: object) -> torch.Tensor | None:
+        before, output = ledger.held, forward(*arguments)
+        grown.append(ledger.held - before)
+        return output
+
+    passes.forward = recorded
+    return grown
 
 
 def _batch(job: Job, rows: int) -> Batch:

@@ -36,14 +36,22 @@ def job_of(config: Config, devices: int) -> Job:
     return Job(config, spec, config.layout(devices), documents and documents.length)
 
 
-def summarise_layer(job: Job) -> dict[str, Any]:
-    kernels = counts.layer_kernels(job)
+def summarise_layer(job: Job, gpu: Gpu = H100) -> dict[str, Any]:
+    launches, activations = counts.layer_costs(job)
+    kernels = counts.kernel_table(launches)
+
+    def timed(hardware: Hardware) -> dict[str, float]:
+        seconds = sum(count * kernel_seconds(kernel, hardware) for kernel, count in launches.items())
+        return {"estimated_layer_seconds": seconds}
+
     others = [kernel for kernel in kernels if kernel["kind"] == "other"]
     return {
         "layer": "mixture" if job.config.model.experts else "dense",
         "launches_per_layer": sum(kernel["launches"] for kernel in others),
         "elementwise_bytes_per_layer": sum(kernel["bytes"] for kernel in others),
         "layer_kernels": kernels,
+        "activation_bytes_per_layer": activations,
+        **ranged(timed(gpu.best), timed(gpu.realistic)),
     }
 
 
