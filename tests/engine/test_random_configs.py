@@ -95,7 +95,7 @@ def draw_layout(generator):
         "parallel.expert": pick([1, data, data]),
         "parallel.sequence": pick([True, False]),
         "parallel.schedule": pick(["1f1b", "interleaved", "zero-bubble", "dualpipev"]),
-        "parallel.recompute": pick(["none", 2, "full"]),
+        "parallel.recompute": pick(["none", "selective", 2, "full"]),
         "parallel.overlap": pick([True, False]),
         "train.micro_batch": pick([1, 2, 4]),
         "run.device": pick(["cpu", "cpu", "cuda"]),

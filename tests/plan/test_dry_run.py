@@ -144,6 +144,22 @@ def test_four_streams_add_at_most_four_launches_to_a_layer(dry_run):
     assert one < four <= one + 4
 
 
+def layer_summary(job):
+    from benchmarks.dry_run.summary import summarise_layer
+
+    return summarise_layer(job)
+
+
+def test_selective_recomputation_saves_a_quarter_of_a_layers_activations_for_under_3_percent(dry_run):
+    configs = (load_config("deep-7b-muon", [f"parallel.recompute={each}"]) for each in ("none", "selective"))
+    plain, selective = (dry_run(config, 4, layer_summary) for config in configs)
+    assert selective["activation_bytes_per_layer"] <= 0.75 * plain["activation_bytes_per_layer"]
+    for before, after in zip(
+        *(each["estimated_layer_seconds_range"] for each in (plain, selective)), strict=True
+    ):
+        assert before < after < 1.03 * before
+
+
 def test_without_overlap_no_gradient_leaves_early(dry_run):
     found = dry_run(load_config("deep-1b", ["model.layers=4", "parallel.overlap=false"]), 64)
     assert found["overlapped_share"] == 0
@@ -173,6 +189,7 @@ def test_the_bubble_of_8_ranks_and_16_micro_batches(dry_run, schedule, least, mo
         ("deep-7b", "parallel.tensor=2 parallel.pipeline=1 parallel.sequence=true model.qk_norm=all-heads"),
         ("deepnet-200", "model.encoder_layers=12 train.global_batch=1024 parallel.pipeline=2"),
         ("deep-7b-muon", "model.streams=4 parallel.pipeline=2 parallel.recompute=2"),
+        ("deep-1b", "parallel.tensor=2 parallel.sequence=true parallel.recompute=selective"),
         (
             "deepnet-200",
             "model.encoder_layers=6 train.global_batch=1024 model.streams=2 model.residual=pre-ln",
