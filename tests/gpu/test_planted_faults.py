@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.gpu.support import BRIEF, GPU, standin_only
-from tests.runs import events, layout, train
+from tests.runs import layout, train
 
 pytestmark = [standin_only, pytest.mark.slow]
 
@@ -34,5 +34,5 @@ def _drop_the_wait(trainer):
 
 
 def test_a_dropped_wait(tmp_path):
-    train(tmp_path, BRIEF, GPU, layout(tensor=2), {"train.steps": 1}, before=_drop_the_wait)
-    assert [event["step"] for event in events(tmp_path, "skip")] == [1]
+    with pytest.raises(RuntimeError, match=r"a race in device memory.* does not wait for NCCL's allreduce"):
+        train(tmp_path, BRIEF, GPU, layout(tensor=2), {"train.steps": 1}, before=_drop_the_wait)

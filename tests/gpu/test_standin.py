@@ -57,13 +57,15 @@ def _sum_over_ranks(world):
     x = ones(100)
     with standin.counted() as counts:
         work = dist.all_reduce(x, async_op=True)
-        early = x.sum().item()
+        with pytest.raises(RuntimeError, match=r"aten::sum, which reads .* NCCL's allreduce, which writes"):
+            x.sum()
         work.wait()
+        x.sum().item()
         late = (x * 2).cpu()
-    return str(early), late.unique().tolist(), dict(counts)
+    return late.unique().tolist(), dict(counts)
 
 
-def test_a_result_is_nan_until_its_wait_and_the_work_is_counted():
+def test_a_result_is_off_limits_until_its_wait_and_the_work_is_counted():
     counts = {
         "launch": {"aten::sum": 1, "aten::mul": 1},
         "sync": {"aten::_local_scalar_dense": 1, "device to host": 1},
@@ -71,18 +73,19 @@ def test_a_result_is_nan_until_its_wait_and_the_work_is_counted():
         "sent": {"allreduce": 400},
         "connect": {"group 0: allreduce that sends 400 bytes": 1},
     }
-    assert on_ranks(2, _sum_over_ranks, device="cuda") == [("nan", [4.0], counts)] * 2
+    assert on_ranks(2, _sum_over_ranks, device="cuda") == [([4.0], counts)] * 2
 
 
 def _overwrite_while_sending(world):
     x = ones(3)
     work = dist.irecv(x, 0) if world.rank else dist.isend(x, 1)
-    x.zero_()
+    if not world.rank:
+        x.zero_()
     work.wait()
 
 
 def test_an_input_must_not_change_before_its_wait():
-    with pytest.raises(RuntimeError, match="still reading"):
+    with pytest.raises(RuntimeError, match=r"aten::zero_, which writes .* NCCL's send, which reads"):
         on_ranks(2, _overwrite_while_sending, device="cuda")
 
 

@@ -5,6 +5,24 @@ import torch
 from tests.standin import graphs, hollow, machine
 from tests.standin.operators import require_one_gpu
 
+# The places of the tensors that each kernel writes: the pointers in its struct that are not const.
+_WRITTEN = {
+    "forward": range(6, 10),
+    "backward": range(6, 11),
+    "activation": (1, 3, 4, 5),
+    "rotary": (5, 6, 7),
+    "affine": (3,),
+    "cross_entropy": (0, 2, 3, 4),
+    "streams_forward": (7, 8, *range(12, 17)),
+    "streams_backward": range(24, 33),
+    "route": range(3, 9),
+    "logits_gradient": (4,),
+    "scatter": (2,),
+    "gather": (4,),
+    "gather_gradients": (4, 5),
+    "add_used": (2,),
+}
+
 
 def _bytes(*tensors):
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
@@ -92,8 +110,8 @@ def install(extension):
             if not device == self._device == torch.device("cuda", torch.cuda.current_device()):
                 raise RuntimeError(f"a kernel for {device} was launched on another device")
             if not hollow.launched(f"megadeep::{traced_as or name}", tensors, moved):
-                kernel = getattr(self._kernels, name)
-                graphs.launch(f"megadeep::{name}", kernel, numbers, tensors, 1, stream=stream)
+                kernel, writes = getattr(self._kernels, name), [tensors[place] for place in _WRITTEN[name]]
+                graphs.launch(f"megadeep::{name}", kernel, numbers, tensors, 1, writes=writes, stream=stream)
 
     gpu = machine.gpu()
     extension.CudaKernels, extension.CUDA_MISSING = CudaKernels, ""

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from tests.standin.host_view import on_host
 from tests.standin.library import Launch, checked, count, loaded
+from tests.standin.races import use
 
 _POOLS = itertools.count(1)
 
@@ -82,9 +83,10 @@ def is_capturing(stream=None):
     return bool(loaded().standin_is_capturing(loaded().standin_stream() if stream is None else stream))
 
 
-def launch(name, function, *args, stream=None):
-    """A kernel on a stream, by default the current one. It must write only into tensors among `args`."""
+def launch(name, function, *args, writes=(), stream=None):
+    """A kernel on a stream, by default the current one. It `writes` some of the tensors among `args`."""
     stream = loaded().standin_stream() if stream is None else stream
+    use(name, stream, args, writes)
     if is_capturing(stream):
         CUDAGraph.open.add(name, stream, function, *args)
     else:

@@ -44,7 +44,7 @@ def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
     width, lanes = b.shape[-1], 16 // a.itemsize
     out = a.new_empty(*[len(offs)] * (b.dim() == 2), len(a), width + -width % lanes)[..., :width]
     cuts_within_rows = not a_by_rows if b.dim() == 3 else a_by_rows or not b_by_rows
-    launch("aten::_grouped_mm", _multiply, a, b, offs, out, is_one_kernel and cuts_within_rows)
+    launch("aten::_grouped_mm", _multiply, a, b, offs, out, is_one_kernel and cuts_within_rows, writes=out)
     return out
 
 

@@ -5,6 +5,7 @@ It is torch's first NCCL back end. With STANDIN_NCCL2, that is "nccl-legacy", an
 
 import functools
 import inspect
+from collections import defaultdict
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -15,8 +16,9 @@ from torch.distributed import distributed_c10d
 from tests.standin import machine
 from tests.standin.graphs import CUDAGraph, is_capturing
 from tests.standin.library import count
-from tests.standin.pending import Captured, Pending, tensors_in
+from tests.standin.pending import Captured, Pending, Queued
 from tests.standin.point_to_point import Batches, Pair
+from tests.standin.races import record_stream, tensors_in
 
 
 class Config:
@@ -46,6 +48,7 @@ class Group(dist.ProcessGroup):
         self._pair = functools.cache(functools.partial(Pair, self._gloo, store, rank))
         self._batches, self._connected = Batches(self._gloo), False
         self._used = set()
+        self._streams = defaultdict(torch.cuda.Stream)  # by peer; None for collectives and batches
 
     _device_types = property(lambda self: [torch.device("cpu"), torch.device("cuda")])
     group_name = property(lambda self: self._name)
@@ -112,13 +115,15 @@ class Group(dist.ProcessGroup):
 
     def _whole_and_part(self, name, output, source, opts):
         part, whole = sorted((source, output), key=torch.numel)
+        sent, given = part.nbytes * (self.size() - 1), (output, source)
         if source.is_cuda and 0 <= part.data_ptr() - whole.data_ptr() < whole.nbytes:
             if part.data_ptr() != whole.data_ptr() + self.rank() * part.nbytes:
                 raise RuntimeError(f"{name}: in place, NCCL needs the part to be this rank's own slot")
             source = source.clone()
-        return self._collective(name, (output, source, opts), output, part.nbytes * (self.size() - 1))
+        return self._collective(name, (output, source, opts), output, sent, given)
 
-    def _collective(self, name, arguments, outputs, sent):
+    def _collective(self, name, arguments, outputs, sent, given=None):
+        """`given` has the caller's tensors, if `arguments` has a copy in place of one."""
         if not _goes_by_nccl(name, tensors_in(arguments), sent):
             return getattr(self._gloo, name)(*arguments)
         self._use(name if name == "alltoall_base" else f"{name} that sends {sent} bytes")
@@ -127,7 +132,8 @@ class Group(dist.ProcessGroup):
                 raise RuntimeError(f"{name}: NCCL cannot connect a group during a capture")
             return Captured(name, getattr(self._gloo, name), arguments, outputs, sent)
         self._connected = True
-        return Pending(getattr(self._gloo, name), arguments, outputs)
+        begin = functools.partial(Pending, getattr(self._gloo, name), arguments, outputs)
+        return Queued(name, self._streams[None], given or arguments, outputs, begin)
 
     def _transfer(self, name, tensor, peer, tag):
         if not _goes_by_nccl(name, [tensor], tensor.nbytes if name == "send" else 0):
@@ -137,10 +143,16 @@ class Group(dist.ProcessGroup):
         self._use(f"{name} with its rank {peer}")
         count("max_ctas", f"{name}: {self.max_ctas}")
         if Group.open_batch is None:
-            return self._pair(peer).begin(name, tensor)
-        if not self._connected and self.size() > 2:
+            stream, begin = self._streams[peer], lambda: self._pair(peer).begin(name, tensor)
+        elif not self._connected and self.size() > 2:
             raise RuntimeError("NCCL would hang: a group's first call must involve all of its ranks")
-        return self._batches.begin(name, tensor, peer, Group.open_batch)
+        else:
+            stream, begin = (
+                self._streams[None],
+                lambda: self._batches.begin(name, tensor, peer, Group.open_batch),
+            )
+        record_stream(tensor, stream)  # as ProcessGroupNCCL does for these, and not for collectives
+        return Queued(name, stream, tensor, tensor if name == "recv" else [], begin)
 
     def _use(self, what):
         """NCCL connects a peer, or an algorithm, at its first use. The kind and size choose the algorithm."""

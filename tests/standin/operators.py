@@ -24,7 +24,9 @@ def _addmm(total, a, b, out_dtype, *, beta=1, alpha=1, out=None):
         out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
     elif out.dtype != out_dtype:
         raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
-    launch("aten::mm" if total is None else "aten::addmm", _multiply, total, a, b, beta, alpha, out)
+    launch(
+        "aten::mm" if total is None else "aten::addmm", _multiply, total, a, b, beta, alpha, out, writes=out
+    )
     return out
 
 

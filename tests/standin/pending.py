@@ -6,12 +6,7 @@ import torch.distributed as dist
 from tests.standin.graphs import CUDAGraph
 from tests.standin.host_view import on_host
 from tests.standin.library import count
-
-
-def tensors_in(nested):
-    if isinstance(nested, list | tuple):
-        return [tensor for part in nested for tensor in tensors_in(part)]
-    return [nested] if isinstance(nested, torch.Tensor) else []
+from tests.standin.races import record_stream, tensors_in, use
 
 
 def _bytes(tensor):
@@ -58,6 +53,30 @@ class Pending(dist.Work):
         return self._work is None
 
 
+class Queued(dist.Work):
+    """A transfer's place on one of NCCL's streams. It follows the current stream, and `wait()` joins it."""
+
+    def __init__(self, name, stream, arguments, outputs, begin):
+        super().__init__()
+        self._stream, self._tensors = stream, []
+        stream.wait_stream(torch.cuda.current_stream())
+        use(f"NCCL's {name}", stream.cuda_stream, arguments, outputs)
+        self._end, self._tensors, self._work = stream.record_event(), tensors_in(arguments), begin()
+
+    def wait(self, timeout=None):
+        self._end.wait()
+        self._tensors = []
+        return self._work.wait()
+
+    def is_completed(self):
+        return self._work.is_completed()
+
+    def __del__(self):
+        """If nothing waits, ProcessGroupNCCL keeps the tensors until the transfer has ended."""
+        for tensor in self._tensors:
+            record_stream(tensor, self._stream)
+
+
 class Captured(dist.Work):
     """A transfer in a capture. It forks onto NCCL's stream, which `wait()` must join before the end."""
 
@@ -71,6 +90,7 @@ class Captured(dist.Work):
             works.append(Pending(begin, arguments, outputs))
 
         self._stream.wait_stream(torch.cuda.current_stream())
+        use(f"NCCL's {name}", self._stream.cuda_stream, arguments, outputs)
         CUDAGraph.open.add(f"nccl::{name}", self._stream.cuda_stream, start, arguments, outputs)
         CUDAGraph.with_collectives.add(CUDAGraph.open)
         self._tensors = tensors_in(arguments)  # ProcessGroupNCCL also keeps them until the wait.

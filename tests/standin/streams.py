@@ -98,5 +98,3 @@ def install():
     torch._C._cuda_getCurrentRawStream = lambda index: loaded().standin_stream()
     torch._C._cuda_get_sync_debug_mode = lambda: loaded().standin_sync_debug_mode()
     torch._C._cuda_set_sync_debug_mode = lambda mode: loaded().standin_set_sync_debug_mode(mode)
-    # Its argument must be one of torch's own streams.
-    torch.Tensor.record_stream = lambda tensor, stream: None

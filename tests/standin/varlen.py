@@ -96,7 +96,7 @@ def _forward(query, key, value, starts_q, starts_k, most_q, most_k, dropout, cau
     call = _call(query, key, value, starts_q, starts_k, (most_q, most_k), dropout, causal, options)
     count("attention", "varlen")
     out, log_sums = torch.empty_like(query), query.new_empty(query.shape[1::-1], dtype=torch.float32)
-    launch("aten::_flash_attention_forward", _attend, out, log_sums, *call)
+    launch("aten::_flash_attention_forward", _attend, out, log_sums, *call, writes=(out, log_sums))
     return (
         out,
         log_sums,
@@ -115,7 +115,9 @@ def _backward(grad_out, query, key, value, out, log_sums, starts_q, starts_k, *r
     require_one_gpu("attention", grad_out, query, out, log_sums)
     grads = [torch.empty_like(x) for x in (query, key, value)]
     call = _call(query, key, value, starts_q, starts_k, rest[:2], *rest[2:4], options)
-    launch("aten::_flash_attention_backward", _differentiate, grads, grad_out, out, log_sums, *call)
+    launch(
+        "aten::_flash_attention_backward", _differentiate, grads, grad_out, out, log_sums, *call, writes=grads
+    )
     return tuple(grads)
 
 

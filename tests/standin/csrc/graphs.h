@@ -50,6 +50,9 @@ class Graph {
     if (const auto block = DeviceMemory::block_of(storage)) touched_.push_back(block);
   }
 
+  // Each replay makes this use, on the stream that it is launched on.
+  void will_use(const DeviceMemory::Owner& block, const Use& use) { uses_.emplace_back(block, use); }
+
   // A kernel also runs as it is captured, for the shapes of its results, but writes only to the graph's own
   // memory. Floats there become NaN at the end. Integers stay, as a later capture may index with them.
   bool may_write(const at::Tensor& tensor) {
@@ -66,6 +69,10 @@ class Graph {
   void replay() const {
     TORCH_CHECK(complete_, "Called CUDAGraph::replay without a preceding successful capture.");
     counts.add("launch", "graph");
+    const auto now = order.now(current_stream());
+    for (const auto& [block, use] : uses_) {
+      if (const auto alive = block.lock()) races.use(alive->history, {use.name, use.place, use.writes, now});
+    }
     const c10::impl::ForceDispatchKeyGuard plain(
         c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     for (const auto& node : nodes_) {
@@ -89,7 +96,21 @@ class Graph {
   std::vector<Node> nodes_;
   std::vector<std::weak_ptr<Block>> touched_;
   std::map<void*, std::weak_ptr<Block>> results_;
+  std::vector<std::pair<std::weak_ptr<Block>, Use>> uses_;
   bool complete_ = false;
 };
+
+// Work on a stream reads or writes a tensor.
+inline void use(const std::string& name, const at::Tensor& tensor, bool writes, c10::StreamId stream = current_stream()) {
+  if (!tensor.is_cuda() || !tensor.numel()) return;
+  TORCH_CHECK(tensor.storage().nbytes(), name, " got a tensor whose storage has been resized to nothing");
+  const auto block = DeviceMemory::block_of(tensor.storage().data_ptr());
+  if (!block) return;
+  if (capture.takes(stream)) {
+    Graph::open->will_use(block, {races.name("a graph's " + name), Footprint(tensor), writes});
+  } else {
+    races.use(block->history, {races.name(name), Footprint(tensor), writes, order.now(stream)});
+  }
+}
 
 }  // namespace standin

@@ -83,6 +83,9 @@ int standin_is_capturing(int64_t stream) { return capture.takes(stream); }
 Event* standin_new_event() { return new Event; }
 void standin_delete_event(Event* event) { delete event; }
 void standin_record(Event* event, int64_t stream) { event->record(stream); }
+void standin_record_stream(c10::StorageImpl* storage, int64_t stream) {
+  Guard().recordDataPtrOnStream(storage->data_ptr(), c10::Stream(c10::Stream::UNSAFE, storage->device(), stream));
+}
 int standin_sync_debug_mode() { return sync_debug_mode; }
 void standin_set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
 
@@ -104,6 +107,18 @@ const char* standin_synchronise(const char* name, Event* event) {
 const char* standin_query(Event* event) {
   order.host_waits(event->clock);
   return error_of([] { transfers.finish(); });
+}
+const char* standin_use(const char* name, c10::TensorImpl* tensor, int writes, int64_t stream) {
+  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  return error_of([&] { use(name, at::Tensor(Pointer::reclaim_copy(tensor)), writes, stream); });
+}
+const char* standin_resize(c10::StorageImpl* storage, int64_t bytes) {
+  return error_of([&] {
+    const c10::DeviceGuard guard(storage->device());
+    const auto old = storage->set_data_ptr(device_memory.allocate(bytes));
+    if (bytes && old) std::memcpy(storage->mutable_data(), old.get(), std::min<size_t>(bytes, storage->nbytes()));
+    storage->set_nbytes(bytes);
+  });
 }
 const char* standin_pin(void* data, int64_t bytes) {
   at::globalContext().lazyInitDevice(c10::kCUDA);  // Until then, is_pinned() does not even ask.

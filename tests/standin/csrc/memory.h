@@ -10,7 +10,7 @@
 #include <mutex>
 #include <set>
 
-#include "footprint.h"
+#include "races.h"
 #include "streams.h"
 
 namespace standin {
@@ -41,6 +41,8 @@ struct Block {
   void* data;
   int64_t bytes;
   std::weak_ptr<Pool> pool;
+  bool captured = false;  // No ordinary allocation gets it, even once its pool is gone.
+  History history;
 };
 
 // What is allocated in a capture stays with its pool, and goes to later captures once its tensor is gone.
@@ -66,19 +68,25 @@ class DeviceMemory : public HostBacked {
   }
 
   // Null for memory that is not a device's.
-  static Owner block_of(const c10::StorageImpl& storage) {
-    const auto* owner = storage.data_ptr().cast_context<Owner>(release);
+  static Owner block_of(const c10::StorageImpl& storage) { return block_of(storage.data_ptr()); }
+  static Owner block_of(const c10::DataPtr& data) {
+    const auto* owner = data.cast_context<Owner>(release);
     return owner ? *owner : nullptr;
   }
 
  private:
   static Owner take(size_t bytes) {
-    if (!capturing()) return std::make_shared<Block>(bytes);
+    if (!capturing()) {
+      const auto block = std::make_shared<Block>(bytes);
+      races.allocate(block->history, Footprint(block->data, bytes), current_stream());
+      return block;
+    }
     auto& spare = capture_pool->spare[bytes];
     if (spare.empty()) spare.push_back(std::make_shared<Block>(bytes));
     const auto block = std::move(spare.back());
     spare.pop_back();
     block->pool = capture_pool;
+    block->captured = true;
     return block;
   }
 
@@ -86,8 +94,13 @@ class DeviceMemory : public HostBacked {
     const std::unique_ptr<Owner> owner(static_cast<Owner*>(context));
     allocated.add(-(*owner)->bytes);
     if (const auto pool = (*owner)->pool.lock()) pool->spare[(*owner)->bytes].push_back(*owner);
+    if (!(*owner)->captured) races.free((*owner)->history);
   }
 };
+
+inline void Guard::recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const {
+  if (const auto block = DeviceMemory::block_of(data)) races.record(block->history, stream.id());
+}
 
 // What torch's allocator has pinned, and what cudaHostRegister has.
 class PinnedMemory : public HostBacked {

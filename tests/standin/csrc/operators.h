@@ -48,7 +48,9 @@ class Call {
   // An `out=` tensor that the kernel had to resize.
   void adopt_resized() {
     for (auto& [original, alias] : aliases_) {
-      if (original.sizes() != alias.sizes()) on_host(original.resize_(alias.sizes())).copy_(alias);
+      if (original.sizes() == alias.sizes()) continue;
+      use(name_, original.resize_(alias.sizes()), true);
+      on_host(original).copy_(alias);
     }
   }
 
@@ -59,6 +61,7 @@ class Call {
       if (alias.is_same(result)) return original;
     }
     auto copy = empty_strided(result.sizes(), result.strides(), result.scalar_type(), {}, device_, {});
+    use(name_, copy, true);
     on_host(copy).copy_(result);
     return copy;
   }
@@ -75,6 +78,7 @@ class Call {
     if (!device_ && tensor.is_cuda()) device_ = tensor.device();
     TORCH_CHECK(tensor.device() == device_, "Expected all tensors to be on the same device, but ", name_,
                 " got `", argument.name(), "` on ", tensor.device());
+    if (purpose_ != kBakesScalars) use(name_, tensor, written);
     for (auto& [original, alias] : aliases_) {
       if (original.is_same(tensor)) return written ? alias = spared(tensor, alias) : alias;
     }

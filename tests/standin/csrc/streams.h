@@ -72,6 +72,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const c10::Stream& stream) const override {
     if (event) static_cast<Event*>(event)->hold_up(stream.id());
   }
+  void recordDataPtrOnStream(const c10::DataPtr&, const c10::Stream&) const override;
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
 };
 

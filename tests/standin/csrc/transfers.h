@@ -144,6 +144,8 @@ inline at::Tensor& copy_(at::Tensor& to, const at::Tensor& from, bool non_blocki
   if (!to.numel()) return to;
   const bool crosses = !to.is_cuda() || !from.is_cuda();
   const std::string name = !crosses ? "aten::copy_" : to.is_cuda() ? "host to device" : "device to host";
+  use(name, from, false);
+  use(name, to, true);
   // The driver stages pageable memory while the host waits, whatever `non_blocking` says.
   if (crosses && !(is_pinned(to.is_cuda() ? from : to) && non_blocking)) {
     synchronise(name);

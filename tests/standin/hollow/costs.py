@@ -8,7 +8,7 @@ import torch
 from megadeep.description.kernels import ATTENTION_BACKWARD
 from megadeep.description.sublayer import scores_in
 from megadeep.description.work import Kernel
-from tests.standin.pending import tensors_in
+from tests.standin.races import tensors_in
 
 _GEMMS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 _ONLY_WRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_"}

@@ -12,7 +12,7 @@ from megadeep.plan.events import HostCopy
 from tests.standin.hollow.costs import describe, place_of
 from tests.standin.hollow.memory import SMALL_COUNTS, is_hollow, is_registered, replace_kernel
 from tests.standin.host_view import on_host
-from tests.standin.pending import tensors_in
+from tests.standin.races import tensors_in
 
 _NO_KERNELS = {"empty", "empty_strided", "is_set_to", "record_stream", "resize_", "set_", "_fused_sdp_choice"}
 _NO_KERNELS |= {"scaled_dot_product_attention"}  # It chooses a back end, and calls that.
