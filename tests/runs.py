@@ -14,7 +14,7 @@ from benchmarks.runs import PUBLISHED
 from megadeep import load_config
 from megadeep.model.spec import VocabularySpec
 from megadeep.optim.scaling import Scaling
-from megadeep.parallel.shard import shaped, slots_of
+from megadeep.parallel.shard import shaped
 from megadeep.plan.summary import spec_of
 from megadeep.runtime.console import Console
 from megadeep.runtime.device import choose_device
@@ -223,9 +223,14 @@ def _gradients(engine):
 
 
 def _parameters(engine):
-    pieces = []
-    for slot in slots_of(engine.stage):
-        tensor = getattr(slot.module, slot.attribute).detach().float().cpu()
-        flat = (tensor.t() if slot.shards[0].column_major else tensor).flatten().numpy().copy()
-        pieces += [(s.name, s, flat[offset : offset + len(s.span)]) for s, offset in slot.placed_shards()]
+    pieces, optimizer = [], engine.optimizer
+    for held in [*optimizer.memory, *optimizer.frozen]:
+        if held.placement.pooled_weights is not None:
+            owned = held.owned.views_of(held.own_weights.float().cpu())
+            pieces += [(shard.name, shard, values.numpy().copy()) for shard, values in owned]
+            continue
+        for slot, _ in held.buffer.slots:
+            tensor = getattr(slot.module, slot.attribute).detach().float().cpu()
+            flat = (tensor.t() if slot.shards[0].column_major else tensor).flatten().numpy().copy()
+            pieces += [(s.name, s, flat[offset : offset + len(s.span)]) for s, offset in slot.placed_shards()]
     return pieces

@@ -80,7 +80,7 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
         if group.process_group:
             group.process_group.label = label  # as in `plan`; the replicas' group may have the same members
     answer_from(torch.from_numpy(_batch(job, config.train.micro_batch).inputs))
-    engine.adopt_optimizer_shards(updates=0)
+    engine.adopt_optimizer_shards(updates=1)  # At 0 it would clear, and so touch, offloaded memory.
     if (
         config.train.cuda_graphs
         and layout.expert == layout.context == 1

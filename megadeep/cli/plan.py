@@ -169,10 +169,15 @@ def _print_stages(plan: dict[str, Any]) -> None:
         f"{plan['estimated_bubble']:.0%}"
     )
     print("\nEstimated memory of each rank:")
-    rows = [[str(s["stage"]), _layers(s), *map(byte_size, s["estimated_memory"].values())] for s in stages]
-    print_table(
-        ["stage", "layers", *(name.replace("_", " ") for name in stages[0]["estimated_memory"])], rows
-    )
+    is_offloaded = any(stage["estimated_memory"]["offloaded"] for stage in stages)
+    uses = [use for use in stages[0]["estimated_memory"] if use != "offloaded" or is_offloaded]
+    rows = [
+        [str(s["stage"]), _layers(s), *(byte_size(s["estimated_memory"][use]) for use in uses)]
+        for s in stages
+    ]
+    print_table(["stage", "layers", *(use.replace("_", " ") for use in uses)], rows)
+    if is_offloaded:
+        print("The offloaded state is not part of the peak. Each rank needs that much of its host's memory.")
     print(
         "The host copy, for a save in the background, is not part of the peak; without room, a save streams."
     )

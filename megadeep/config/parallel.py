@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from megadeep.config.layout import Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.section import Positive, Section
+from megadeep.config.zero import Zero
 from megadeep.schedules.schedule import Schedule, ScheduleName
 
 
@@ -83,6 +84,10 @@ class ParallelConfig(Section):
     @property
     def stages(self) -> int:
         return self.pipeline_schedule.stages
+
+    @property
+    def zero_settings(self) -> Zero:
+        return Zero(self.zero, self.zero_ranks, self.offload)
 
     @property
     def recompute_every(self) -> int:

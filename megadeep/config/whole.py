@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import PrivateAttr, model_validator
 
 from megadeep.config.data import DataConfig
-from megadeep.config.layout import Layout
+from megadeep.config.layout import REPLICAS, Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
@@ -121,6 +121,10 @@ class Config(Section):
                 f"train.micro_batch={train.micro_batch} × parallel.data={degree}"
             )
         layout = parallel.layout(degree)
+        replicas = layout.size(*REPLICAS)
+        if parallel.zero_ranks and parallel.zero_ranks < replicas and replicas % parallel.zero_ranks:
+            ranks = f"{replicas} data{' × context' * (layout.context > 1)} ranks"
+            raise UserError(f"parallel.zero_ranks={parallel.zero_ranks} must divide the {ranks}")
         count = layout.micro_batches(train.global_batch, train.micro_batch)
         if count < (least := parallel.pipeline_schedule.least_micro_batches):
             raise UserError(

@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from megadeep.config.model import ModelConfig
+from megadeep.config.zero import Zero
 from megadeep.rules import StackName
 
 # An array is a user's weight of more than two dimensions, such as a convolution's. A gain is a norm's weight.
@@ -60,6 +61,15 @@ class TensorSpec(NamedTuple):
     def is_layer_matrix(self) -> bool:
         """Muon trains these."""
         return self.kind == "matrix" and self.layer is not None
+
+    @property
+    def can_be_pooled(self) -> bool:
+        """Whether ZeRO stages 2 and 3 divide it. A router is small, and no schedule defers its gradient."""
+        return self.is_layer_matrix and self.role != "router"
+
+    def is_pooled(self, zero: Zero, replicas: int) -> bool:
+        """Whether its gradient, or under stage 3 its weights, take a place in a pool."""
+        return self.can_be_pooled and zero.pools_gradients(replicas) and (self.trains or zero.stage == 3)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

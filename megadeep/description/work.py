@@ -76,9 +76,13 @@ class Exchange(NamedTuple):
     size: int  # the bytes of the whole tensor; in an all-to-all, of all that one rank hands in
     beside: tuple[Kernel, ...] = ()  # These run while it is on its way.
     ticket: int | None = None  # With one, all that follows runs beside it, until its `Arrival`.
+    neighbours: int | None = None  # Only so many of the ranks along the axes take part.
+
+    def members(self, layout: Layout) -> int:
+        return self.neighbours or layout.size(*self.axes)
 
     def sent(self, layout: Layout) -> int:
-        return bytes_sent(self.name, self.size, layout.size(*self.axes))
+        return bytes_sent(self.name, self.size, self.members(layout))
 
 
 def bytes_sent(collective: str, size: int, members: int) -> int:

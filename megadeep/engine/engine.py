@@ -1,14 +1,14 @@
 """One rank's stage, optimizer state and training step."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
 from torch.profiler import record_function
 
-from megadeep.config.layout import AXES, BATCH, REPLICAS, Layout
+from megadeep.config.layout import AXES, BATCH, Layout
 from megadeep.config.optimizer import OptimizerConfig
 from megadeep.config.parallel import ParallelConfig
 from megadeep.config.training import TrainConfig
@@ -31,13 +31,14 @@ from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import MicroBatch, Stage
 from megadeep.monitor.time_shares import OPTIMIZER
-from megadeep.optim.buckets import plan_buckets
-from megadeep.optim.memory import FlatMemory, FrozenMemory
+from megadeep.optim.buckets import Buckets
+from megadeep.optim.memory import HeldMemory
 from megadeep.optim.overlap import Overlap
 from megadeep.optim.replicas import ReplicaGroups
 from megadeep.optim.scaling import Scaling
 from megadeep.optim.sharded import ShardedOptimizer
 from megadeep.optim.state import OptimizerShard
+from megadeep.optim.zero.overlap import PooledOverlap
 from megadeep.parallel.mesh import Mesh
 from megadeep.runtime.compute import Compute
 from megadeep.schedules.transfers import training_program
@@ -75,18 +76,22 @@ class Engine:
             self.reads_data |= uses_offsets(spec.config, device, compute.dtype)
         self.evaluator = Evaluator(self.stage, mesh, (train.micro_batch, spec.seq_len), schedule)
         self.replicas = ReplicaGroups.of(
-            mesh, group, token_holders(spec, self.plans), self.scaling.traits.whole_matrices
+            mesh,
+            group,
+            token_holders(spec, self.plans),
+            parallel.zero_settings,
+            self.scaling.traits.whole_matrices,
         )
 
-        buckets = plan_buckets(self.stage.plans, mesh.size(*REPLICAS))
-        self.optimizer = ShardedOptimizer(self.stage, buckets, self.replicas, self.scaling, device)
-        self.overlap = Overlap(
-            buckets, self.optimizer.memory, self.replicas, self.stage.deferral.run, parallel.overlap
-        )
-        self.stage.watch(self.overlap)
-        self.signals = LayerSignals(self.stage, self.optimizer.memory, device)
-        self.loads = ExpertLoads(self.stage) if spec.config.experts else None
         self.micro_batches = layout.micro_batches(train.global_batch, train.micro_batch)
+        order = schedule.order(self.stage_number, self.micro_batches)
+        buckets = Buckets.of(self.stage.plans, spec.config, parallel, layout, order)
+        self.optimizer = ShardedOptimizer(self.stage, buckets, self.replicas, self.scaling, device)
+        overlap = PooledOverlap if buckets.are_pooled else Overlap
+        self.overlap = overlap(buckets, self.optimizer, self.stage, parallel.overlap)
+        self.stage.watch(self.overlap)
+        self.signals = LayerSignals(self.stage, device)
+        self.loads = ExpertLoads(self.stage) if spec.config.experts else None
         shape = train.global_batch, spec.seq_len
         added_names = spec.added_losses if spec.added_losses or spec.config.own_branches else None
         self.update = Update(self.optimizer, self.signals, shape, optimizer.clip_norm, added_names)
@@ -95,13 +100,13 @@ class Engine:
         self._flops = TrainingFlops(spec) if mesh.index(*(set(AXES) - set(BATCH))) == 0 else None
         self.passes = StagePasses(self.stage, train, self.update.totals, schedule.defers_weights)
         self.passes.loss_weight = self.update.loss_weight
-        self.schedule_description = describe_schedule(schedule, self.stage)
+        self.schedule_description = describe_schedule(schedule, self.stage, buckets.are_pooled)
         steps = RankSchedule(schedule, self.micro_batches, self.passes, self.evaluator.links)
         self.pipeline = HookedEngine(
             mesh, device, steps, UpdateHooks(self.overlap.finish_reduction, self.update.run), train
         )
         if schedule.defers_weights:
-            self.stage.allow_deferral()
+            self.stage.allow_deferral(wholly=buckets.are_pooled)
         self.schedule = schedule
         self.graphs: StageGraphs | None = None
 
@@ -116,7 +121,7 @@ class Engine:
             return
         self.evaluator.connect()
         self.evaluator.links.connect(training_program(self.schedule, self.stage_number, self.micro_batches))
-        self.overlap.finish_reduction()
+        self.overlap.connect()
         for exchange in self.optimizer.exchanges:
             exchange.connect()
         for sums in (self.update.sums, self.signals.sums, *([self.loads.counts] if self.loads else [])):
@@ -125,9 +130,8 @@ class Engine:
     def use_graphs(self, world: World, report: Callable[[bool, str], None]) -> StageGraphs:
         """Later steps replay CUDA graphs. `report` learns whether those passed their check, and how."""
         in_flight = self.schedule.in_flight(self.stage_number, self.micro_batches)
-        self.graphs = StageGraphs(
-            self.stage, self.train.micro_batch, in_flight, self.schedule.defers_weights, world, report
-        )
+        passes = self.train.micro_batch, in_flight, self.schedule.defers_weights
+        self.graphs = StageGraphs(self.stage, *passes, world, report, self.optimizer.gradient_pool)
         return self.graphs
 
     @property
@@ -137,7 +141,7 @@ class Engine:
         return [held.owned for held in self._all_memory]
 
     @property
-    def _all_memory(self) -> list[FlatMemory | FrozenMemory]:
+    def _all_memory(self) -> list[HeldMemory]:
         return [*self.optimizer.memory, *self.optimizer.frozen]
 
     def initialise(self, seed: int) -> None:
@@ -153,7 +157,7 @@ class Engine:
         `missed_updates` says, by name, how many of them came before a tensor's state began.
         """
         self.optimizer.restart(updates, missed_updates or {})
-        self.optimizer.publish_frozen_weights()
+        self.optimizer.round_loaded_masters()
         self.overlap.publish_weights()
         self.overlap.await_weights()
 
@@ -170,8 +174,9 @@ class Engine:
             self.graphs.replaying(monitored, self.overlap.await_weights) if self.graphs else nullcontext()
         )
         has_few_shapes = self.spec.seq_len < EXACT_OFFSETS_FROM or self.train.compile or self.graphs
+        expecting = self.stage.expecting(batches if has_few_shapes else ())
         # Collections would take an eighth of a step of 5,000 layers.
-        with self.stage.expecting(batches if has_few_shapes else ()), without_collections(), graphs:
+        with expecting, without_collections(), self.overlap.passes(), graphs:
             self.update.begin(lr, self._flops.of(counted) if self._flops else 0, counted)
             if self.loads:
                 self.loads.begin()
@@ -184,9 +189,7 @@ class Engine:
                 self.loads.end(updated=not skipped)
                 if monitored:
                     self.loads.add_to(layers)
-            if not skipped:
-                self.overlap.publish_weights()
-            self.optimizer.clear_gradients()  # beside the first all-gathers
+            self.overlap.end_step(updated=not skipped)
         fault = self._find_fault(batches, loss, layers) if skipped else None
         return StepResult(loss, grad_norm, tokens, layers if monitored else [], fault, flops, added_losses)
 
@@ -199,21 +202,27 @@ class Engine:
         self, batches: Iterable[MicroBatch], count: int, observe: Observer | None = None
     ) -> tuple[float, int]:
         """The same as a sum, with the number of tokens that counted."""
-        self.overlap.await_weights()
-        with self.stage.evaluating():
+        with self.evaluating():
             return self.evaluator.summed_loss(batches, count, observe=observe)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Encloses forward passes between two steps."""
+        self.overlap.await_weights()
+        with self.overlap.passes(), self.stage.evaluating():
+            yield
 
     def audit(self, world: World) -> None:
         """Raises on all ranks if the replicas of a parameter differ."""
         if world.size > 1:
             self.overlap.await_weights()
-            buffers = [(held.buffer, held.weights) for held in self._all_memory]
-            world.together(lambda: drift.audit(buffers, self.mesh, world))
+            world.together(lambda: drift.audit(self._all_memory, self.mesh, world))
 
     def _find_fault(self, batches: Sequence[MicroBatch], loss: float, layers: list[dict[str, Any]]) -> Fault:
         if math.isfinite(loss):
             return Fault.first_in("backward", layers[::-1], "grad_norm")
         # Every random draw is a function of position, so this repeats the pass that failed.
         self.signals.begin()
-        self.evaluator.summed_loss(batches, self.micro_batches, dropout=True)
+        with self.overlap.passes():
+            self.evaluator.summed_loss(batches, self.micro_batches, dropout=True)
         return Fault.first_in("forward", self.signals.end(), "activation_variance")

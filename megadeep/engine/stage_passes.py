@@ -79,13 +79,19 @@ class StagePasses:
         return losses.sum() * self.loss_weight
 
 
-def describe_schedule(schedule: Schedule, stage: Stage) -> str:
+def describe_schedule(schedule: Schedule, stage: Stage, pools_gradients: bool = False) -> str:
     """Describes the schedule for the log, and says which weight gradients it cannot defer."""
     if not schedule.defers_weights:
         return str(schedule)
     if stage.runtime.compile or stage.runtime.recompute_every == 1:
         cause = "train.compile" if stage.runtime.compile else "parallel.recompute=full"
         return f"{schedule}; under {cause} it defers no weight gradient, and is no faster than interleaved"
+    blocks = stage.blocks().items()
+    if pools_gradients and not any(stage.defers(number, block, wholly=True) for (_, number), block in blocks):
+        return (
+            f"{schedule}; it defers no weight gradient of this stage, and is no faster than interleaved: "
+            "under parallel.zero or parallel.offload, only built-in layers on the tuned kernels defer theirs"
+        )
     kept = ["the head"]
     kept += ["recomputed layers"] if stage.runtime.recompute_every else []
     kept += ["your own classes"] if stage.spec.config.own_branches else []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -77,10 +78,13 @@ class Update:
         norm = scale * math.sqrt(squared_norm)
         skipped = not math.isfinite(loss + norm)
         self.outcome = Outcome(loss, norm, int(tokens), skipped, flops, added)
-        if self.outcome.skipped and not self.signals.active:  # They say where the gradient went wrong.
-            self.signals.begin()
-        if self.signals.active:
-            self.signals.before_update(scale)
-        if not self.outcome.skipped:
-            clipped = 0 < self.clip_norm < norm
-            self.optimizer.update(self.lr, scale * (self.clip_norm / (norm + _CLIP_EPS) if clipped else 1))
+        if skipped:
+            if not self.signals.active:  # They say where the gradient went wrong.
+                self.signals.begin()
+            for memory in self.optimizer.on_device():
+                with self.signals.updating(memory, scale):
+                    pass
+            return
+        clipping = self.clip_norm / (norm + _CLIP_EPS) if 0 < self.clip_norm < norm else 1
+        observer = partial(self.signals.updating, gradient_scale=scale) if self.signals.active else None
+        self.optimizer.update(self.lr, scale * clipping, observer)

@@ -45,6 +45,7 @@ class Part:
     chunk: int
     sequences: int  # in a micro-batch
     defers_weights: bool
+    gradient_pool: tuple[Tensor, ...] = ()  # which the layers' matrices take in turn, under ZeRO stage 2
 
     def __str__(self) -> str:
         return f"{self.stack} layers {self.module.numbers[0]} to {self.module.numbers[-1]}"
@@ -57,7 +58,17 @@ class Part:
     def gradients(self) -> dict[str, Tensor]:
         """Where a backward pass adds the gradients of the parameters that train."""
         parameters: Any = self.module.named_parameters()
-        return {name: each.main_grad for name, each in parameters if each.numel() and each.requires_grad}
+        pooled = {place.untyped_storage().data_ptr() for place in self.gradient_pool}
+        own = {
+            name: each.main_grad
+            for name, each in parameters
+            if each.numel()
+            and each.requires_grad
+            and each.main_grad.untyped_storage().data_ptr() not in pooled
+        }
+        return own | {
+            f"the matrices in place {number}": each for number, each in enumerate(self.gradient_pool)
+        }
 
     def sample(self, seed: int) -> tuple[Operands, Tensor]:
         """Random operands and a gradient for the output. The ranks of a tensor group draw the same."""

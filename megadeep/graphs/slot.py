@@ -25,6 +25,7 @@ class Slot:
         pool = torch.cuda.graph_pool_handle()
         self._forward, self._backward, self._weights = Tape(pool), Tape(pool), Tape(pool)
         self._actions: dict[int | None, Action | None] = {}  # the watcher's, by layer
+        self._before_backward: Action | None = None
 
     @property
     def graphs(self) -> list[torch.cuda.CUDAGraph]:
@@ -65,11 +66,15 @@ class Slot:
             graph.replay()
             if watcher is not None and layer is not None:
                 self._actions[layer] = watcher.entering(self.part.stack, layer)
+        last = self.part.module.numbers[-1]
+        self._before_backward = None if watcher is None else watcher.leaving(self.part.stack, last)
         # Results are copied: a transfer may still read them when the next micro-batch takes the slot.
         return self._output.clone()
 
     def backward(self, gradient: Tensor) -> list[Tensor | None]:
         self.gradient.copy_(gradient)
+        if self._before_backward:
+            self._before_backward()
         for number, (graph, layer) in enumerate(self._backward):
             graph.replay()
             if self.part.defers_weights:
@@ -95,6 +100,9 @@ class _Cutter:
             return None
         self.forward(layer)
         return partial(self.backward, layer)
+
+    def leaving(self, stack: StackName, layer: int) -> Action | None:
+        return None
 
 
 class _Replayed(torch.autograd.Function):

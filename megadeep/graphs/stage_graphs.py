@@ -32,11 +32,12 @@ class StageGraphs:
         defers_weights: bool,
         world: World,
         report: Callable[[bool, str], None],
+        gradient_pool: Sequence[Tensor] = (),
     ) -> None:
         """`in_flight` counts micro-batches by chunk. `report` learns whether graphs are used, and why."""
         self.stage, self.in_flight, self.world, self.report = stage, in_flight, world, report
         self.parts = [
-            Part(stage, depth.stack, chunk, sequences, defers_weights)
+            Part(stage, depth.stack, chunk, sequences, defers_weights, tuple(gradient_pool))
             for chunk, plan in enumerate(stage.plans)
             for depth in plan.layers
         ]

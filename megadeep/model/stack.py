@@ -147,6 +147,8 @@ class StackPart(nn.Module):
                 stream = Stream(self.expand(stream.exact))
             stream = run_layer(block, number, stream, context, self.runtime)
         x = stream.exact if self.collapse is None else self.collapse(stream.exact).contiguous()
+        if self.watcher is not None and (action := self.watcher.leaving(self.stack, self.numbers[-1])):
+            x = after_backward(Stream(x), action).exact
         return shaped_rows(x if self.final_norm is None else self.final_norm(x), (self.hidden,))
 
 

@@ -101,7 +101,7 @@ class Stage(nn.Module):
     def initialise(self, seed: int, weights: Sequence[tuple[Shard, Tensor]]) -> None:
         """Writes the initial values of any spans of this stage's tensors into their flat memory."""
         for shard, out in weights:
-            shard.write_initial_values(seed, out)
+            shard.write_initial_values(seed, out, self.runtime.backend.device)
         by_name = {shard.name: (shard.span, out) for shard, out in weights}
         for layer in (module for module in self.modules() if isinstance(module, OwnModule)):
             for name, values in layer.initial_values(seed).items():
@@ -164,15 +164,25 @@ class Stage(nn.Module):
             for layer in layers
         }
 
-    def allow_deferral(self) -> None:
+    def allow_deferral(self, wholly: bool = False) -> None:
         """Sends the layers' weight gradients through `deferral`, once the parameters are bound.
 
         A recomputed layer would hold what recomputation is there to free, and so would the head its logits.
         """
         for (_, number), block in self.blocks().items():
-            if not block.compiles and not self.runtime.recomputes(number):
+            if self.defers(number, block, wholly):
                 for parameter in block.parameters():
                     parameter.deferral = self.deferral  # type: ignore[attr-defined]
+
+    def defers(self, number: int, block: nn.Module, wholly: bool) -> bool:
+        """Whether a layer can put off gradients of its matrices or, with `wholly`, all of them."""
+        if block.compiles or self.runtime.recomputes(number):
+            return False
+        if not wholly:
+            return True
+        own = (slot for part in block.modules() if isinstance(part, OwnModule) for slot in part.slots)
+        by_autograd = any(slot.shards[0].tensor.can_be_pooled for slot in own)
+        return self.runtime.backend.fuses_accumulation() and not by_autograd
 
     def forward(
         self, inputs: Inputs, received: Tensor | None = None, chunk: int = 0, cache: Cache | None = None

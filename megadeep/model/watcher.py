@@ -16,6 +16,9 @@ class LayerWatcher(Protocol):
     def entering(self, stack: StackName, layer: int) -> Action | None:
         """Called before a layer reads its weights. It may return what to call after its backward pass."""
 
+    def leaving(self, stack: StackName, layer: int) -> Action | None:
+        """Called after the last of a run of layers. It may return what to call before its backward pass."""
+
 
 def after_backward(stream: Stream, action: Action) -> Stream:
     """`stream`, with `action` called once the backward pass has been through all that comes after it."""

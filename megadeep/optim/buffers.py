@@ -14,7 +14,7 @@ from torch import Tensor
 from megadeep.parallel.shard import ParameterGroup, Shard, Slot
 
 PARAMETER_ALIGNMENT = 64  # elements; vector loads and tensor cores want aligned operands
-_ROW = 256  # a buffer is whole rows on every data rank, so its norm can be taken row by row
+ROW = 256  # a buffer is whole rows on every data rank, so its norm can be taken row by row
 
 
 class BufferKey(NamedTuple):
@@ -23,6 +23,7 @@ class BufferKey(NamedTuple):
     parameter_group: ParameterGroup
     optimizer: str | None = "adamw"  # None: they are frozen
     bucket: int | None = None  # None: needed before the first layer, or final only after the last pass
+    pooled: bool = False  # Its gradients, and under stage 3 its weights, take a place in a pool.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class FlatBuffer:
         for slot in slots:
             placed.append((slot, end))
             end += _rounded_up(slot.numel, PARAMETER_ALIGNMENT)
-        return cls(key, placed, _rounded_up(end, _ROW * data_ranks), data_ranks)
+        return cls(key, placed, _rounded_up(end, ROW * data_ranks), data_ranks)
 
     @property
     def parameter_group(self) -> ParameterGroup:
@@ -83,12 +84,13 @@ def plan_buffers(
     return [FlatBuffer.packed(key, alike[key], data_ranks(key.parameter_group)) for key in keys]
 
 
-def row_norms(flat: Tensor) -> Tensor:
-    """Returns the norm of each fixed-length row of a flat buffer.
+def squared_norm(flats: Iterable[Tensor]) -> Tensor:
+    """Returns the sum of the squares of ranges of flat buffers, in float64. It is taken row by row.
 
     One fp32 sum over a whole buffer loses digits, and how many would depend on the layout.
     """
-    return torch.linalg.vector_norm(flat.view(-1, _ROW), dim=1)
+    rows = [torch.linalg.vector_norm(flat.view(-1, ROW), dim=1) for flat in flats]
+    return torch.linalg.vector_norm(torch.cat(rows), dtype=torch.float64).square()
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -1,6 +1,5 @@
 """The transfers between the ranks that hold copies of a stage's parameters."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -9,25 +8,38 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megadeep.config.layout import EXPERT_REPLICAS, REPLICAS, Axis
+from megadeep.config.zero import Zero
 from megadeep.ops import compat
-from megadeep.optim.memory import FlatMemory, FrozenMemory
+from megadeep.optim.memory import FlatMemory, HeldMemory
+from megadeep.optim.side_stream import Wait
 from megadeep.parallel.collectives import TensorGroup
 from megadeep.parallel.mesh import Mesh
 from megadeep.parallel.shard import ParameterGroup
-
-Wait = Callable[[], object]  # ends a transfer; on a GPU it holds the stream, not the host
 
 
 class Holders(NamedTuple):
     """The ranks that divide a parameter's optimizer state."""
 
     data: dist.ProcessGroup
-    with_tensor: dist.ProcessGroup  # those and their tensor ranks, for an optimizer of whole matrices
+    # For an optimizer of whole matrices: the same ranks, and those with their tensor ranks.
+    of_whole_matrices: dist.ProcessGroup
+    of_split_matrices: dist.ProcessGroup
+    copies: dist.ProcessGroup | None  # the ranks that own the same range, beyond `parallel.zero_ranks`
+    replicas: int  # all that hold the parameter
 
     @classmethod
-    def of(cls, mesh: Mesh, axes: tuple[Axis, ...], whole_matrices: bool) -> Self:
-        with_tensor = mesh.group(*axes, "tensor") if whole_matrices else mesh.group(*axes)
-        return cls(mesh.group(*axes), with_tensor)
+    def of(cls, mesh: Mesh, axes: tuple[Axis, ...], zero: Zero, whole_matrices: bool) -> Self:
+        replicas, tensor = mesh.size(*axes), mesh.size("tensor")
+        count = zero.dividing(replicas)
+        data = whole = split = mesh.neighbours(*axes, count=count)
+        if whole_matrices:  # An offloaded update runs beside the next passes, and must not hold theirs up.
+            whole = mesh.neighbours(*axes, count=count, is_new=zero.offload)
+            split = whole
+            if tensor > 1:
+                split = mesh.neighbours(*axes, "tensor", count=count * tensor, is_new=zero.offload)
+        return cls(
+            data, whole, split, mesh.counterparts(*axes, count=count) if count < replicas else None, replicas
+        )
 
 
 @dataclass(frozen=True)
@@ -41,22 +53,29 @@ class ReplicaGroups:
     first_stage: bool
 
     @classmethod
-    def of(cls, mesh: Mesh, tensor: TensorGroup, token_holders: list[int], whole_matrices: bool) -> Self:
+    def of(
+        cls, mesh: Mesh, tensor: TensorGroup, token_holders: list[int], zero: Zero, whole_matrices: bool
+    ) -> Self:
         """Makes the process groups, so all ranks must call it.
 
         `token_holders` are the pipeline ranks that hold the token embedding.
         """
         stages = mesh.new_group("pipeline", indices=token_holders) if token_holders[1:] else None
-        dense, routed = (Holders.of(mesh, axes, whole_matrices) for axes in (REPLICAS, EXPERT_REPLICAS))
+        dense = routed = Holders.of(mesh, REPLICAS, zero, whole_matrices)
+        if mesh.size("expert") > 1:
+            routed = Holders.of(mesh, EXPERT_REPLICAS, zero, whole_matrices)
         return cls(dense, routed, tensor, stages, mesh.index("pipeline") == 0)
 
     def holders(self, parameter_group: ParameterGroup) -> Holders:
         return self.routed if parameter_group.routed else self.dense
 
     def is_primary(self, parameter_group: ParameterGroup) -> bool:
-        """True on one copy within a data rank's model: the one that is counted and saved."""
-        return (parameter_group.split or self.tensor.rank == 0) and (
-            self.first_stage or not parameter_group.shared_by_stages
+        """True on one of the ranks that own the same range: the one that is counted and saved."""
+        copies = self.holders(parameter_group).copies
+        return (
+            (parameter_group.split or self.tensor.rank == 0)
+            and (self.first_stage or not parameter_group.shared_by_stages)
+            and (copies is None or copies.rank() == 0)
         )
 
     def start_reduction(self, held: FlatMemory) -> Wait:
@@ -64,22 +83,32 @@ class ReplicaGroups:
         if (data := self.holders(held.buffer.parameter_group).data).size() == 1:
             return lambda: None
         if not held.gradients.is_cpu:
-            return compat.reduce_scatter(held.own_gradients, held.gradients, group=data, async_op=True).wait
+            return compat.reduce_scatter(
+                held.reduced_gradients, held.gradients, group=data, async_op=True
+            ).wait
         # gloo's reduce-scatter is an all-reduce, which sends twice as much.
         terms = torch.empty_like(held.gradients)
         work = dist.all_to_all_single(terms, held.gradients, group=data, async_op=True)
 
         def add_up() -> None:
             work.wait()
-            torch.sum(terms.view(data.size(), -1), dim=0, out=held.own_gradients)
+            torch.sum(terms.view(data.size(), -1), dim=0, out=held.reduced_gradients)
 
         return add_up
 
-    def start_gather(self, held: FlatMemory | FrozenMemory) -> Wait:
-        """Starts to all-gather a buffer's weights over the data ranks, in place."""
+    def start_sum_of_copies(self, gradient: Tensor, parameter_group: ParameterGroup) -> Wait:
+        """Starts to add up a reduce-scattered range over the ranks that own the same one."""
+        if (copies := self.holders(parameter_group).copies) is None:
+            return lambda: None
+        return dist.all_reduce(gradient, group=copies, async_op=True).wait
+
+    def start_gather(self, held: HeldMemory, own_weights: Tensor | None = None) -> Wait:
+        """Starts to all-gather a buffer's weights. Give `own_weights` if its own are not on the device."""
         if (data := self.holders(held.buffer.parameter_group).data).size() == 1:
             return lambda: None
-        return compat.all_gather(held.weights, held.own_weights, data, async_op=True).wait
+        own = held.own_weights if own_weights is None else own_weights
+        # Autograd may have saved pooled weights, and must not take their return for a change.
+        return compat.all_gather(held.weights.data, own, data, async_op=True).wait
 
     def even_out(self, gradient: Tensor, parameter_group: ParameterGroup) -> None:
         """Gives the stages' and tensor ranks' copies the same bits, so that their weights cannot drift apart.

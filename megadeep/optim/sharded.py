@@ -1,71 +1,58 @@
-"""The sharded optimizer (ZeRO-1): each data rank updates its range of every flat buffer."""
+"""The sharded optimizer (ZeRO): each data rank updates its range of every flat buffer."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.stage import Stage
-from megadeep.optim.adam import build_adam, describe_adam
-from megadeep.optim.buckets import Bucket
-from megadeep.optim.buffers import BufferKey, FlatBuffer, plan_buffers, row_norms
+from megadeep.optim.adam import describe_adam
+from megadeep.optim.buckets import Buckets
+from megadeep.optim.buffers import BufferKey, FlatBuffer, plan_buffers, squared_norm
 from megadeep.optim.exchange import MatrixExchange
-from megadeep.optim.memory import FlatMemory, FrozenMemory, pieces
-from megadeep.optim.muon import ShardedMuon
-from megadeep.optim.own import OnMatrices, OnRanges, caller
+from megadeep.optim.memory import FlatMemory, FrozenMemory, Placement, pieces, round_masters, weight_dtype
 from megadeep.optim.replicas import ReplicaGroups
-from megadeep.optim.runs import runs_alike
 from megadeep.optim.scaling import Hyperparameters, Scaling
 from megadeep.optim.traits import own_optimizer
+from megadeep.optim.updates import Updates
+from megadeep.optim.zero.offload import Offload
+from megadeep.optim.zero.pool import lay_out
 from megadeep.parallel.shard import Slot, slots_of
 
-
-class Updater(Protocol):
-    def update(self, lr: float, number: int) -> None:
-        """Updates a part of a rank's weights. `number` counts the run's updates from 1."""
+Observer = Callable[[list[FlatMemory]], AbstractContextManager[object]]  # encloses the update of these
 
 
 class ShardedOptimizer:
     """Allocates a stage's weights, gradients and optimizer state, and updates the ranges that it owns."""
 
     def __init__(
-        self,
-        stage: Stage,
-        buckets: list[Bucket],
-        replicas: ReplicaGroups,
-        scaling: Scaling,
-        device: torch.device,
+        self, stage: Stage, buckets: Buckets, replicas: ReplicaGroups, scaling: Scaling, device: torch.device
     ) -> None:
         self.scaling, self.replicas, self.device = scaling, replicas, device
-        config, traits, dtype = scaling.optimizer, scaling.traits, stage.runtime.dtype
+        zero, dtype = buckets.zero, stage.runtime.dtype
+        buffers = _plan_buffers(stage, buckets, scaling, replicas)
+        pooled = [buffer for buffer in buffers if buffer.key.pooled]
+        of_weights = [(buffer, weight_dtype(buffer, dtype)) for buffer in pooled if zero.stage == 3]
+        of_gradients = [(buffer, torch.float32) for buffer in pooled if buffer.key.optimizer]
+        weights, _ = lay_out(of_weights, buckets.weight_places, device)
+        gradients, self.gradient_pool = lay_out(of_gradients, buckets.gradient_places, device)
+
         self.memory: list[FlatMemory] = []  # of the tensors that train
         self.frozen: list[FrozenMemory] = []
-        for buffer in _plan_buffers(stage, buckets, scaling, replicas):
+        for buffer in buffers:
             data = replicas.holders(buffer.parameter_group).data
-            place = data.rank(), replicas.is_primary(buffer.parameter_group), dtype, device
+            placement = Placement(weights.get(buffer.key), gradients.get(buffer.key), zero.offload)
+            place = data.rank(), replicas.is_primary(buffer.parameter_group), dtype, device, placement
             if (name := buffer.key.optimizer) is None:
                 self.frozen.append(FrozenMemory.allocate(buffer, *place))
             else:
                 self.memory.append(FlatMemory.allocate(buffer, scaling.traits_of(name).state, *place))
-
-        self.exchanges: list[MatrixExchange] = []
-        chosen = self._trained_by(config.name) if traits.whole_matrices else []
-        # Tensor ranks share the work on split matrices. A user's layer is whole on each of them.
-        for split, routed in ((True, False), (False, False), (True, True)):
-            kinds_of = ((held, held.buffer.parameter_group) for held in chosen)
-            if matrices := [held for held, own in kinds_of if (own.split, own.routed) == (split, routed)]:
-                data, with_tensor = replicas.holders(matrices[0].buffer.parameter_group)
-                group = with_tensor if split else data
-                ranks, kinds = group.size() // data.size(), tuple(matrices[0].own_tensors)
-                self.exchanges.append(
-                    MatrixExchange(matrices, group, ranks, torch.float32, kinds)
-                    if config.has_own_class
-                    else MatrixExchange(matrices, group, ranks, dtype)
-                )
+        self.offload = Offload(self.memory, buckets.updated_at_once, device) if zero.offload else None
+        parts = self.offload.parts if self.offload else [self.memory]
+        self._parts = [Updates(memory, replicas, scaling, dtype) for memory in parts]
         self.updates = 0
-        self.updaters: list[Updater] = []  # made by `restart`
 
     @property
     def description(self) -> str:
@@ -73,6 +60,10 @@ class ShardedOptimizer:
         if self.scaling.traits.whole_matrices:
             return f"{'Muon' if name == 'muon' else name} for the layers' matrices; for the rest, {adam}"
         return adam if name == "adamw" else name
+
+    @property
+    def exchanges(self) -> list[MatrixExchange]:
+        return [exchange for part in self._parts for exchange in part.exchanges]
 
     def restart(self, updates: int, missed_updates: Mapping[str, int]) -> None:
         """Takes the state to be that after so many updates. Before the first, only the weights count.
@@ -95,60 +86,75 @@ class ShardedOptimizer:
                 else own
             )
 
-        self.updaters = [build_adam(runs_alike(self._trained_by("adamw"), of), config.betas, self.device)]
-        if not config.has_own_class:
-            self.updaters += [ShardedMuon(exchange, of, config.momentum) for exchange in self.exchanges]
-            return
-        call = caller(own_optimizer(config), self.scaling.traits)
-        if self.scaling.traits.whole_matrices:
-            self.updaters += [OnMatrices(call, exchange, of) for exchange in self.exchanges]
-        else:
-            self.updaters.append(OnRanges(call, self.memory, of))
+        own = own_optimizer(config) if config.has_own_class else None
+        for part in self._parts:
+            part.restart(of, own, self.device)
 
-    def publish_frozen_weights(self) -> None:
-        """Rounds and all-gathers them. That is needed only when they have been loaded. It is collective."""
-        for held in self.frozen:
-            held.round_master()
-            self.replicas.start_gather(held)()
+    def round_loaded_masters(self) -> None:
+        """Makes this rank's ranges of the weights from masters that have been written. It is collective."""
+        for frozen in self.frozen:
+            frozen.round_master()
+            if frozen.placement.pooled_weights is None:  # No step gathers these.
+                self.replicas.start_gather(frozen)()
+        if self.offload:
+            self.offload.round_masters()
+        else:
+            round_masters(self.memory)
 
     def add_squared_norm(self, total: Tensor) -> None:
         """Adds this rank's term of the whole model's squared gradient norm to a float64 scalar."""
-        if norms := [row_norms(held.own_gradients) for held in self.memory if held.owned.primary]:
-            total += torch.linalg.vector_norm(torch.cat(norms), dtype=torch.float64).square()
+        counted = [held for held in self.memory if held.owned.primary]
+        if whole := [held.own_gradients for held in counted if held.squared_norm is None]:
+            total += squared_norm(whole)
+        if taken := [held.squared_norm for held in counted if held.squared_norm is not None]:
+            total += torch.stack(taken).sum()
 
-    def update(self, lr: float, gradient_scale: float) -> None:
-        """Updates the master weights from the reduced gradients, which it overwrites. It is collective."""
+    def update(self, lr: float, gradient_scale: float, observer: Observer | None = None) -> None:
+        """Makes new weights from the summed gradients, in this rank's ranges. It is collective."""
         self.updates += 1
-        if gradient_scale != 1 and self.memory:
-            torch._foreach_mul_(pieces(held.own_gradients for held in self.memory), gradient_scale)
-        for updater in self.updaters:
-            updater.update(lr, self.updates)
+
+        def of_part(number: int) -> None:
+            part = self._parts[number]
+            with observer(part.memory) if observer else nullcontext():
+                part.run(lr, gradient_scale, self.updates)
+
+        if self.offload:
+            self.offload.update(of_part, beside_passes=observer is None)
+        else:
+            of_part(0)
+            round_masters(self.memory)
+
+    def on_device(self) -> Iterable[list[FlatMemory]]:
+        """The buffers that train, some at a time, with their gradients and state on the device."""
+        return self.offload.visit() if self.offload else [self.memory]
 
     def clear_gradients(self) -> None:
-        if self.memory:
-            torch._foreach_zero_(pieces(held.gradients for held in self.memory))
-
-    def _trained_by(self, name: str) -> list[FlatMemory]:
-        return [held for held in self.memory if held.buffer.key.optimizer == name]
+        """Pooled gradients need none of it: a step's first micro-batch overwrites their sums."""
+        if whole := [held.gradients for held in self.memory if held.placement.pooled_gradients is None]:
+            torch._foreach_zero_(pieces(whole))
 
 
 def _plan_buffers(
-    stage: Stage, buckets: list[Bucket], scaling: Scaling, replicas: ReplicaGroups
+    stage: Stage, buckets: Buckets, scaling: Scaling, replicas: ReplicaGroups
 ) -> list[FlatBuffer]:
     blocks = stage.blocks()
     bucket_of = {
         slot.module: number
-        for number, bucket in enumerate(buckets)
+        for number, bucket in enumerate(buckets.all)
         for layer in bucket.layers
         for slot in slots_of(blocks[bucket.stack, layer])
     }
-    if buckets and stage.untied_head is not None:  # It is read after the last layer, and final before it.
-        bucket_of[stage.untied_head] = len(buckets) - 1
+    # The head is read after the last layer, and final before it.
+    if buckets.all and not buckets.are_pooled and stage.untied_head is not None:
+        bucket_of[stage.untied_head] = len(buckets.all) - 1
 
     def key_of(slot: Slot) -> BufferKey:
+        tensor, group = slot.shards[0].tensor, slot.parameter_group
+        is_pooled = tensor.is_pooled(buckets.zero, replicas.holders(group).replicas)
         # Norms and biases are too small to be worth collectives of their own in each bucket.
-        bucket = bucket_of.get(slot.module) if len(slot.shape) > 1 and slot.trains else None
-        return BufferKey(slot.parameter_group, scaling.optimizer_of(slot.shards[0].tensor), bucket)
+        is_large = tensor.is_layer_matrix if buckets.are_pooled else len(slot.shape) > 1
+        bucket = bucket_of.get(slot.module) if is_pooled or (is_large and slot.trains) else None
+        return BufferKey(group, scaling.optimizer_of(tensor), bucket, is_pooled)
 
     # Parameters that train alike become neighbours, so that the update is a few long runs.
     slots = sorted(slots_of(stage), key=lambda slot: [scaling.hyperparameters(s.tensor) for s in slot.shards])

@@ -1,7 +1,7 @@
 """The optimizer state that one rank owns, as the updates and checkpoints read and write it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -23,6 +23,17 @@ class OptimizerShard:
         """A tensor for a checkpoint at step 0, with AdamW's moments at zero. Any optimizer can use it."""
         state = {"weight": weight} | dict.fromkeys(BUILT_IN["adamw"].state, zeros[: len(weight)])
         return cls([(shard, 0)], True, state, "adamw")
+
+    def part(self, start: int, stop: int) -> "OptimizerShard":
+        """Elements `start` to `stop` of the flat tensors, as views."""
+        shards = [
+            (shard.part(max(0, start - offset), stop - offset), max(0, offset - start))
+            for shard, offset in self.shards
+            if offset < stop and offset + len(shard.span) > start
+        ]
+        return replace(
+            self, shards=shards, state={kind: flat[start:stop] for kind, flat in self.state.items()}
+        )
 
     def views(self, kind: str) -> Iterator[tuple[Shard, Tensor]]:
         return self.views_of(self.state[kind])

@@ -34,6 +34,24 @@ class Mesh:
             self._groups[key] = self.new_group(*axes)
         return self._groups[key]
 
+    def neighbours(self, *axes: Axis, count: int, is_new: bool = False) -> dist.ProcessGroup:
+        """The `count` neighbours in this rank's group that spans these axes, which is cut into such runs."""
+        starts = range(0, self.size(*axes), count)
+        return self._cut(axes, [slice(start, start + count) for start in starts], is_new)
+
+    def counterparts(self, *axes: Axis, count: int) -> dist.ProcessGroup:
+        """The ranks that have the same place as this one, each among its `neighbours`."""
+        return self._cut(axes, [slice(start, None, count) for start in range(count)], False)
+
+    def _cut(self, axes: Sequence[Axis], parts: list[slice], is_new: bool) -> dist.ProcessGroup:
+        members = self.members(*axes)
+        key = next(tuple(members[part]) for part in parts if self.rank in members[part])
+        if key in self._groups and not is_new:
+            return self._groups[key]
+        groups = [ranks[part] for ranks in self.layout.groups(*axes) for part in parts]
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(groups)[0]
+        return group if is_new else self._groups.setdefault(key, group)
+
     def new_group(
         self, *axes: Axis, indices: Sequence[int] | None = None, max_ctas: int | None = None
     ) -> dist.ProcessGroup:

@@ -45,8 +45,11 @@ class Shard:
         """Elements `start` to `stop` of those held."""
         return replace(self, span=self.span[start:stop])
 
-    def write_initial_values(self, seed: int, out: Tensor) -> None:
-        """Each value depends only on the seed, the whole name and the element's place in the whole."""
+    def write_initial_values(self, seed: int, out: Tensor, device: torch.device | None = None) -> None:
+        """Each value depends only on the seed, the whole name and the element's place in the whole.
+
+        They are drawn on `device`, which by default is that of `out`.
+        """
         mean, std = self.tensor.mean, self.tensor.std
         if (turn := self.tensor.one_hot) is not None:
             hot = turn.number(self.tensor.layer or 0) % self.tensor.numel
@@ -58,7 +61,7 @@ class Shard:
         key, at_once = rng.key(seed, "weights", self.name), elements_at_once(out, 16)
         for offset in range(0, len(self.span), at_once):
             span = self.span[offset : offset + at_once]
-            elements = torch.arange(span.start, span.stop, device=out.device)
+            elements = torch.arange(span.start, span.stop, device=device or out.device)
             out[offset : offset + at_once] = rng.normal(key, elements).mul_(std).add_(mean)
 
 

@@ -128,7 +128,7 @@ def events_of(work: Work, layout: Layout, rank: int = 0) -> list[Event]:
             events.append(Wait(0, each.ticket))
             continue
         beside = [Launch(0, kernel) for kernel in each.beside]
-        if layout.size(*each.axes) == 1:
+        if each.members(layout) == 1:
             events += beside
         elif each.ticket is not None:
             events += [
@@ -145,5 +145,5 @@ def events_of(work: Work, layout: Layout, rank: int = 0) -> list[Event]:
 
 @lru_cache(4096)
 def collective_of(exchange: Exchange, layout: Layout, rank: int, stream: int) -> Collective:
-    ranks = tuple(layout.members(rank, *exchange.axes))
+    ranks = tuple(layout.members(rank, *exchange.axes)[: exchange.neighbours])
     return Collective(stream, exchange.name, " ".join(exchange.axes), ranks, exchange.sent(layout))

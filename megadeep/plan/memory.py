@@ -7,8 +7,17 @@ from typing import NamedTuple
 from megadeep.config.layout import EXPERT_REPLICAS, REPLICAS, STAGE, Axis, Layout, fewest_in_a_node
 from megadeep.description.ends import head_temporaries, saved_by_stack, table_temporaries
 from megadeep.description.work import Workload
+from megadeep.optim.zero import gradients, offload
 from megadeep.plan.contents import Contents, Layer
-from megadeep.plan.parameters import held_parameters, layer_parameters, owned_parameters, weight_bytes
+from megadeep.plan.parameters import (
+    HOLDERS,
+    Parameters,
+    held_parameters,
+    layer_parameters,
+    owned_parameters,
+    weight_bytes,
+)
+from megadeep.plan.pools import Places, places, pooled_parameters
 from megadeep.plan.setting import Setting
 from megadeep.rules import Depth
 
@@ -34,6 +43,7 @@ class Memory(NamedTuple):
     buffers: int  # temporaries of a layer and of the head, messages between stages, and the process itself
     host_copy: int  # for a background save; without room for it, the save streams
     overhead: int  # the part of `buffers` that no tensor holds
+    offloaded: int  # in pinned host memory, beside a GPU's peak
 
     @property
     def state(self) -> int:
@@ -50,8 +60,13 @@ def gpu_peak(setting: Setting, rank: int, state: int, transient: int) -> int:
 
     `state` stays from step to step, and `transient` is the most that an ordinary step holds beyond it.
     """
-    owned = owned_parameters(setting.shares[rank].contents, setting.layout)
-    transient = max(transient, 4 * owned.trained)  # A monitored step copies the masters.
+    owned = owned_parameters(setting.shares[rank].contents, setting.layout, setting.zero)
+    if setting.zero.offload:  # Each side stream caches its own temporaries, which the passes cannot reuse.
+        bucket = rank_state(setting, rank).places.bucket.trained
+        in_round = _BYTES_IN_ROUND * min(_WHOLE_MATRIX_ROUND, bucket) * setting.optimizer.whole_matrices
+        transient += offload.STREAMS * max(in_round, 4 * bucket) + gradients.PLACES * 4 * bucket
+    else:
+        transient = max(transient, 4 * owned.trained)  # A monitored step copies the masters.
     peers = _all_to_all_peers(setting.layout, setting.optimizer.whole_matrices, setting.devices_per_node)
     fragmented = round(_GPU_FRAGMENTED_SHARE * transient)
     return state + transient + fragmented + _GPU_PROCESS + _GPU_ALL_TO_ALL_PEER * peers
@@ -73,28 +88,65 @@ def _all_to_all_peers(layout: Layout, whole_matrices: bool, per_node: int) -> in
 
 def rank_memory(setting: Setting, rank: int) -> Memory:
     """Estimates the memory of pipeline rank `rank`."""
-    stages, replicas = setting.shares[rank].contents, setting.layout.size(*REPLICAS)
-    held, owned = held_parameters(stages, setting.layout), owned_parameters(stages, setting.layout)
-    weights, gradients = weight_bytes(held.total, held.low_precision, setting.bf16), 4 * held.trained
-    states = 4 * owned.states(setting.optimizer)
-    # The masters of frozen weights are on the host.
-    masters = owned.trained_low_precision if setting.on_gpu else owned.low_precision
-    optimizer = states + 4 * masters * setting.bf16
+    stages, layout, zero = setting.shares[rank].contents, setting.layout, setting.zero
+    owned, state = owned_parameters(stages, layout, zero), rank_state(setting, rank)
     activations, buffers = _activations(setting, rank), _temporaries(setting, stages)
-    if setting.optimizer.whole_matrices:  # The update's temporaries come once the activations are gone.
-        freed = buffers + activations * (not setting.uses_graphs)
+    if setting.optimizer.whole_matrices and not zero.offload:
+        freed = buffers + activations * (not setting.uses_graphs)  # The update comes once those are gone.
         buffers += max(0, _BYTES_IN_ROUND * min(_WHOLE_MATRIX_ROUND, owned.matrices) - freed)
     if setting.on_gpu:
-        state, transient = weights + gradients + optimizer, activations + buffers
-        overhead = gpu_peak(setting, rank, state, transient) - state - transient
+        transient = activations + buffers
+        overhead = gpu_peak(setting, rank, state.on_device, transient) - state.on_device - transient
     else:
         layers = [stage.layers for stage in stages]
         overhead = _CPU_PROCESS + _CPU_OBJECTS_PER_LAYER * sum(layers)
         overhead += _CPU_NODES_PER_LAYER * setting.schedule.peak_held(rank, _telling_count(setting), layers)
-        if replicas > 1:  # gloo gathers the weights through a copy.
-            overhead += weight_bytes(held.trained, held.trained_low_precision, setting.bf16)
-    host_copy = 4 * owned.total + states
-    return Memory(weights, gradients, optimizer, activations, buffers + overhead, host_copy, overhead)
+        if zero.dividing(layout.size(*REPLICAS)) > 1:  # gloo works through copies.
+            overhead += state.weights if zero.stage < 3 else 0
+            overhead += state.places.weights + state.places.gradients
+    host_copy = 4 * owned.total + 4 * owned.states(setting.optimizer)
+    return Memory(*state[:3], activations, buffers + overhead, host_copy, overhead, state.offloaded)
+
+
+class State(NamedTuple):
+    """The bytes that a rank keeps from step to step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    offloaded: int  # on the host of a GPU
+    places: Places  # which the first three include
+
+    @property
+    def on_device(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+
+def rank_state(setting: Setting, rank: int) -> State:
+    stages, layout, zero, bf16 = setting.shares[rank].contents, setting.layout, setting.zero, setting.bf16
+    held, owned = held_parameters(stages, layout), owned_parameters(stages, layout, zero)
+    pooled = own_pooled = Parameters()
+    for axes in HOLDERS:
+        part = pooled_parameters(stages, layout, zero, axes)
+        pooled, own_pooled = pooled.plus(part), own_pooled.plus(part.share(zero, layout, axes))
+    whole, own_rest = held.plus(pooled, -1), owned.plus(own_pooled, -1)
+    used = places(setting, rank, 4 * (2 * own_rest.trained + own_rest.states(setting.optimizer)))
+    kept = whole if zero.stage == 3 else held
+    own_weights = weight_bytes(own_pooled.total, own_pooled.low_precision, bf16) * (zero.stage == 3)
+    # fp32 weights are their own masters where both lie together. Those of frozen weights are on the host.
+    masters = (owned.trained_low_precision if setting.on_gpu else owned.low_precision) * bf16
+    if zero.offload:
+        apart = own_rest if zero.stage == 3 else owned
+        masters += apart.trained - apart.trained_low_precision * bf16
+    resident = (
+        weight_bytes(kept.total, kept.low_precision, bf16) + used.weights,
+        4 * whole.trained + used.gradients,
+        used.staging,
+    )
+    own = own_weights, 4 * own_pooled.trained, 4 * (masters + owned.states(setting.optimizer))
+    if zero.offload and setting.on_gpu:
+        return State(*resident, sum(own), used)
+    return State(resident[0] + own[0], resident[1] + own[1], resident[2] + own[2], 0, used)
 
 
 def saved_by_layer(setting: Setting, depth: Depth) -> int:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megadeep.config.layout import EXPERT_REPLICAS, REPLICAS, Axis, Layout
+from megadeep.config.zero import Zero
 from megadeep.description.tensors import TensorSpec
 from megadeep.model.spec import ModelSpec
 from megadeep.plan.contents import Contents, CutModel, Layer
@@ -30,6 +31,11 @@ class Parameters(NamedTuple):
 
     def plus(self, other: "Parameters", times: int = 1) -> "Parameters":
         return Parameters(*(own + times * theirs for own, theirs in zip(self, other, strict=True)))
+
+    def share(self, zero: Zero, layout: Layout, axes: Holders) -> "Parameters":
+        """The part of them that one of their replicas owns."""
+        ranks = zero.dividing(layout.size(*axes))
+        return Parameters(*(count // ranks for count in self))
 
     def states(self, optimizer: OptimizerNeeds) -> int:
         """The fp32 values that the optimizer keeps for them, besides the weights."""
@@ -68,12 +74,9 @@ def held_parameters(
 
 
 @lru_cache(4096)
-def owned_parameters(stages: tuple[Contents, ...], layout: Layout) -> Parameters:
+def owned_parameters(stages: tuple[Contents, ...], layout: Layout, zero: Zero) -> Parameters:
     """Counts those of the `held_parameters` whose optimizer state the rank has."""
-    dense, routed = (
-        Parameters(*(count // layout.size(*axes) for count in held_parameters(stages, layout, axes)))
-        for axes in HOLDERS
-    )
+    dense, routed = (held_parameters(stages, layout, axes).share(zero, layout, axes) for axes in HOLDERS)
     return dense.plus(routed)
 
 
@@ -82,6 +85,16 @@ def layer_parameters(layer: Layer, layout: Layout, holders: Holders | None = Non
     total = Parameters()
     for tensor, copies in _held_tensors(layer, layout.size("expert")):
         if holders in (None, _holders_of(tensor)):
+            total = total.plus(count_tensors([tensor], layout), copies)
+    return total
+
+
+@lru_cache(4096)
+def pooled_in_layer(layer: Layer, layout: Layout, zero: Zero, holders: Holders) -> Parameters:
+    """Those of the `layer_parameters` whose gradients or weights take a place in a pool."""
+    total = Parameters()
+    for tensor, copies in _held_tensors(layer, layout.size("expert")):
+        if holders == _holders_of(tensor) and tensor.is_pooled(zero, layout.size(*holders)):
             total = total.plus(count_tensors([tensor], layout), copies)
     return total
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megadeep.config.layout import Layout
 from megadeep.config.parallel import ParallelConfig
+from megadeep.config.zero import Zero
 from megadeep.description.expert_work import host_needs_sizes
 from megadeep.description.work import Workload
 from megadeep.model.spec import ModelSpec
@@ -46,6 +47,10 @@ class Setting:
     @property
     def spec(self) -> ModelSpec:
         return self.model.spec
+
+    @cached_property
+    def zero(self) -> Zero:
+        return self.parallel.zero_settings
 
     @property
     def hardware(self) -> Hardware:

@@ -7,6 +7,7 @@ host is ahead, so one step is like the next, and one is enough to play.
 from collections.abc import Iterator
 from typing import get_args
 
+from megadeep.config.layout import REPLICAS
 from megadeep.description.kernels import moving
 from megadeep.description.work import Exchange, bytes_sent
 from megadeep.plan.events import (
@@ -17,6 +18,7 @@ from megadeep.plan.events import (
     Bundle,
     Collective,
     Event,
+    HostCopy,
     Mark,
     RankTrace,
     Transfer,
@@ -24,8 +26,9 @@ from megadeep.plan.events import (
     collective_of,
     events_of,
 )
-from megadeep.plan.parameters import held_parameters
+from megadeep.plan.parameters import HOLDERS, held_parameters, owned_parameters
 from megadeep.plan.passes import message_bytes, reads_tokens, stage_bundles
+from megadeep.plan.pools import PooledTraffic, pooled_parameters, pooled_traffic
 from megadeep.plan.setting import Setting
 from megadeep.plan.update import Bucket, rank_buckets, table_holders, update_work
 from megadeep.schedules.orders import Kind
@@ -39,6 +42,12 @@ class RankStep:
         self.setting, self.place, self.line, self.rank = setting, place, line, line[place]
         self.contents = setting.shares[place].contents
         self.bundles = [stage_bundles(setting, stage) for stage in self.contents]
+        self.pooled: list[PooledTraffic] = []  # by chunk
+        if setting.zero.pools_gradients(setting.layout.size(*REPLICAS)):
+            layers, how = sum(stage.layers for stage in self.contents), setting.schedule.defers_weights
+            self.pooled = [pooled_traffic(setting, stage, self.rank, layers) for stage in self.contents]
+            pairs = zip(self.pooled, self.bundles, strict=True)
+            self.bundles = [pooled.slowed(passes, how, setting.parallel.overlap) for pooled, passes in pairs]
         self._buckets, self._unbucketed = rank_buckets(setting, place)
         self.before, self.after = self._before_passes(), self._after_passes(*holders)
         self._last_kind: Kind = "weights" if setting.schedule.defers_weights else "backward"
@@ -62,19 +71,28 @@ class RankStep:
         """The update, and the start of the weights' all-gathers. Each leaves a mark for its first reader."""
         setting, layout = self.setting, self.setting.layout
         buckets = [bucket for chunk in self._buckets for bucket in chunk]
-        update = update_work(self.contents, layout, setting.optimizer, setting.bf16, len(buckets))
+        update = update_work(
+            self.contents, layout, setting.zero, setting.optimizer, setting.bf16, len(buckets)
+        )
         events = [*events_of(update, layout, self.rank), *SIDE_WAITS]
+        if setting.zero.offload:  # The state comes and goes at the same time. No pass is taken to hide that.
+            owned = owned_parameters(self.contents, layout, setting.zero)
+            events.insert(0, HostCopy(0, 4 * (2 * owned.trained + owned.states(setting.optimizer)), True))
         for bucket in self._unbucketed:
             events += self._collectives("all-gather", bucket)
         events.append(Mark(SIDE_STREAM, len(buckets)))
         for number, bucket in enumerate(buckets):
             events += [*self._collectives("all-gather", bucket), Mark(SIDE_STREAM, number)]
-        events += events_of(moving("clear", 4 * held_parameters(self.contents, layout).trained), layout)
+        pooled = sum(pooled_parameters(self.contents, layout, setting.zero, axes).trained for axes in HOLDERS)
+        events += events_of(
+            moving("clear", 4 * (held_parameters(self.contents, layout).trained - pooled)), layout
+        )
         return [*events, *([Wait(0, len(buckets))] if setting.parallel.overlap else MAIN_WAITS)]
 
     def _after_passes(self, holders: list[int], table_bytes: int) -> list[Event]:
         late = [] if self.setting.parallel.overlap else [each for chunk in self._buckets for each in chunk]
-        events = list(SIDE_WAITS)
+        events: list[Event] = [Bundle(self.pooled[0].tail, 1)] if self.pooled else []
+        events += SIDE_WAITS
         for bucket in late + self._unbucketed:
             events += self._collectives("reduce-scatter", bucket)
         events += MAIN_WAITS
@@ -129,12 +147,17 @@ class RankStep:
 
     def _collectives(self, name: str, bucket: Bucket) -> list[Event]:
         """Those of the dense weights and of the experts share a stream, as they share the network."""
-        layout = self.setting.layout
-        return [
-            collective_of(Exchange(name, axes, size), layout, self.rank, SIDE_STREAM)
-            for axes, weights, gradients in bucket.buffers
-            if (size := weights if name == "all-gather" else gradients) and layout.size(*axes) > 1
-        ]
+        layout, events = self.setting.layout, list[Event]()
+        for axes, weights, gradients, summed in bucket.buffers:
+            replicas, size = layout.size(*axes), weights if name == "all-gather" else gradients
+            if (dividing := self.setting.zero.dividing(replicas)) > 1 and size:
+                exchange = Exchange(name, axes, size, neighbours=dividing)
+                events.append(collective_of(exchange, layout, self.rank, SIDE_STREAM))
+            if dividing < replicas and summed and name == "reduce-scatter":
+                copies = tuple(layout.members(self.rank, *axes)[::dividing])
+                sent = bytes_sent("all-reduce", summed // dividing, len(copies))
+                events.append(Collective(SIDE_STREAM, "all-reduce", f"copies {axes}", copies, sent))
+        return events
 
 
 def rank_steps(setting: Setting) -> list[RankStep]:

@@ -31,7 +31,16 @@ from megadeep.schedules.timeline import StageTimes, bubble
 
 _RANKED_LAYOUTS = 8
 _LONGEST_TRACED = 448  # tokens; it is the width of few layers, so attention's scores are known by their shape
-_MEMORY_KEYS = ("weights", "gradients", "optimizer", "activations", "buffers", "peak", "host_copy")
+_MEMORY_KEYS = (
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "buffers",
+    "peak",
+    "host_copy",
+    "offloaded",
+)
 _PHASE_TIMES = ("estimated_days", "estimated_gpu_hours", "estimated_mfu")
 _PHASE_KEYS = (
     "layout",

@@ -35,6 +35,7 @@ def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
     if step.place + 1 < len(step.line):  # Every context rank hands on all the ids.
         ids = setting.micro_batch * setting.spec.seq_len * len(setting.spec.config.stacks)
         sent["pipeline"] += count * _BYTES_OF_AN_ID * ids
+    sent["data"] += count * sum(pooled.sent for pooled in step.pooled)
     for stage in step.contents:
         sent["pipeline"] += count * message_bytes(setting.load, stage, sum(stage.linked))
         for times, passes in stage_work(setting, stage):

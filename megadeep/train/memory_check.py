@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import psutil
 import torch
 
+from megadeep.checkpoint.host_memory import available_bytes
 from megadeep.config.layout import Layout
 from megadeep.config.whole import Config
 from megadeep.errors import UserError
@@ -37,9 +38,15 @@ def check_memory(
         total = psutil.virtual_memory().total + psutil.swap_memory().total
         peak -= psutil.Process().memory_info().rss
     states, peaks = zip(*world.all_gather(((place, state, total), (place, peak, room))), strict=True)
+    host = f"the host {socket.gethostname()}"
+    pinned = world.all_gather((host, memory.offloaded, available_bytes())) if config.parallel.offload else []
     advice = "`megadeep plan --devices N` lists the layouts that fit"
 
     def refuse() -> None:
+        if pinned and (lack := _worst(pinned)):
+            raise UserError(
+                f"the state that parallel.offload keeps in host memory cannot fit: {lack}; {advice}"
+            )
         if lack := _worst(states):
             shape = f"model.layers={config.model.layers}, model.hidden={config.model.hidden}"
             if experts := config.model.experts:

@@ -43,8 +43,7 @@ def score(phase: Phase, session: Session, given: Iterable[Any]) -> list[Tensor]:
 def score_checked(phase: Phase, session: Session, sequences: Sequence[Tokens]) -> list[Tensor]:
     """The same for sequences that are known to be valid, and equal on all ranks."""
     engine = phase.engine
-    engine.overlap.await_weights()
-    with engine.stage.evaluating():
+    with engine.evaluating():
         return log_probabilities(engine.evaluator, sequences, session.world, session.progressed)
 
 

@@ -118,9 +118,10 @@ class TrainerView:
         """This rank's share of the model, whose parameters you can read and whose layers you can hook.
 
         It may be a part of the layers or of each matrix, so use `score` to run the model. A new phase builds
-        a new one. Its gradients are already cleared in `on_step`.
+        a new one. Its gradients are already cleared in `on_step`. Under `parallel.zero=3`, each matrix of a
+        layer is the flat part of it that this rank owns, except during that layer's passes.
         """
-        self._state.phase.engine.overlap.await_weights()
+        self._state.phase.engine.overlap.expose_parameters()
         return self._state.phase.engine.stage
 
     def checkpoint(self, step: int) -> Path:

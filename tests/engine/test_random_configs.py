@@ -99,6 +99,9 @@ def draw_layout(generator):
         "parallel.overlap": pick([True, False]),
         "train.micro_batch": pick([1, 2, 4]),
         "run.device": pick(["cpu", "cpu", "cuda"]),
+        "parallel.zero": pick([1, 2, 3]),
+        "parallel.zero_ranks": pick([None, None, 2, 1]),
+        "parallel.offload": pick([False, False, True]),
     }
 
 

@@ -1,0 +1,27 @@
+"""What the ZeRO settings mean for a number of replicas. It needs no torch."""
+
+import math
+from typing import NamedTuple
+
+
+class Zero(NamedTuple):
+    """`replicas`, in its methods, is the number of ranks that hold the same parameters."""
+
+    stage: int = 1
+    ranks: int | None = None
+    offload: bool = False
+
+    def dividing(self, replicas: int) -> int:
+        """How many neighbouring replicas divide one copy of the optimizer's state.
+
+        A mixture's experts have fewer replicas than the rest, which `ranks` need not divide.
+        """
+        return math.gcd(self.ranks, replicas) if self.ranks and self.ranks < replicas else replicas
+
+    def pools_gradients(self, replicas: int) -> bool:
+        """Whether a bucket's whole gradients exist only during its backward pass."""
+        return self.offload or (self.stage > 1 and self.dividing(replicas) > 1)
+
+    def pools_weights(self, replicas: int) -> bool:
+        """Whether a bucket's whole weights exist only around its passes."""
+        return self.stage == 3 and self.pools_gradients(replicas)
