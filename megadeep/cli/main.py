@@ -16,6 +16,7 @@ from megadeep.cli import (
     grow,
     importing,
     inspect,
+    migrate,
     plan,
     prepare,
     probe,
@@ -42,6 +43,7 @@ _COMMANDS = {
     "average": (average, "write the mean of several checkpoints' weights"),
     "export": (export, "write a checkpoint as whole tensors, or as a Hugging Face model"),
     "import": (importing, "make a run folder from a Hugging Face model, or from an export"),
+    "migrate": (migrate, "turn Megatron-LM's flags or a DeepSpeed config into a YAML config"),
     "doctor": (doctor, "report versions, devices, kernels and optimizer"),
 }
 
@@ -81,14 +83,26 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
-    args, rest = parser.parse_known_args(words)
+    # What follows `--` is Megatron-LM's.
+    own = words.index("--") if words[:1] == ["migrate"] and "--" in words else len(words)
+    args, rest = parser.parse_known_args(words[:own])
+    args.flags = words[own + 1 :]
     # argparse gives up on positional arguments that follow a flag.
-    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
+    further = "files" if args.command == "migrate" else "overrides"
+    if rest and (not hasattr(args, further) or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}{_advice(args.command, rest)}")
     if rest:
-        args.overrides = [*args.overrides, *rest]
+        setattr(args, further, [*getattr(args, further), *rest])
     args.words = words
     return args
+
+
+def _advice(command: str, words: list[str]) -> str:
+    from megadeep.migrate.megatron.flags import is_known
+
+    if command not in ("train", "plan", "probe", "migrate") or not any(map(is_known, words)):
+        return ""
+    return "\nMegatron-LM's flags become a config with `megadeep migrate -- FLAGS… > run.yaml`"
 
 
 def _is_local_rank(word: str) -> bool:

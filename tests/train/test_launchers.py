@@ -32,8 +32,13 @@ def checkpoints(folder):
 def test_ranks_under_the_deepspeed_launcher_speak_once_and_log_the_losses_of_one_process(tmp_path):
     folder, settings = tmp_path / "a run", FEW_PASSES | {"train.steps": 4}
     split = settings | {"parallel.pipeline": 2, "train.callbacks": ["tests.train.parts:Chatty"]}
-    status, out, err = run(*deepspeed(2), "train", PUBLISHED, *overrides(folder, split), env=ON_CPU)
-    assert status == 0, err
+    (old := tmp_path / "ds_config.json").write_text(
+        '{"train_micro_batch_size_per_gpu": 6, "gradient_accumulation_steps": 2, "gradient_clipping": "auto"}'
+    )
+    words = [word for word in overrides(folder, split) if "_batch=" not in word]
+    words += ["--deepspeed", "--deepspeed_config", old]
+    status, out, err = run(*deepspeed(2), "train", PUBLISHED, *words, env=ON_CPU)
+    assert status == 0 and err.count("6 × 2 pass(es) × 1 data rank(s) = 12") == 1, err
     single = train(tmp_path / "one", settings)
     torch.testing.assert_close(column(folder, "loss"), single.column("loss"), rtol=1e-4, atol=0)
 

@@ -1,0 +1,1 @@
+"""Megatron-LM's flags, and those that Megatron-DeepSpeed adds."""
