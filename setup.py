@@ -26,7 +26,7 @@ X86_FLAGS = {
     "avx512": ["-DMEGADEEP_AVX512", "-mavx512f", "-mfma"],
 }
 X86_BF16_FLAGS = ["-DMEGADEEP_AVX512_BF16", "-mavx512f", "-mavx512bw", "-mavx512bf16", "-mfma"]
-CUDA_SOURCES = [f"csrc/cuda/{name}.cu" for name in ("kernels", "elementwise", "streams", "experts")]
+CUDA_SOURCES = [f"csrc/cuda/{name}.cu" for name in ("kernels", "elementwise", "streams", "experts", "fp8")]
 DEFAULT_ARCHITECTURES = ["80", "90", "100"]
 
 
@@ -145,7 +145,7 @@ def compile_vector_code(folder: Path, variants: dict[str, list[str]]) -> list[Pa
 
     units = [(name, "branches") for name in variants]
     without_products = [name for name in variants if name != "avx512_bf16"]
-    sources = "rows", "elementwise", "streams", "experts"
+    sources = "rows", "elementwise", "streams", "experts", "fp8"
     units += [(name, source) for name in without_products for source in sources]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(lambda unit: compile_one(*unit), units))

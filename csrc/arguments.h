@@ -1,5 +1,5 @@
 // Python's numbers and addresses, as the kernels' structs. megadeep/ops/fused_norm/launch.py,
-// megadeep/ops/elementwise/, megadeep/ops/streams/ and megadeep/ops/experts/ pack them.
+// megadeep/ops/elementwise/, megadeep/ops/streams/, megadeep/ops/experts/ and megadeep/ops/fp8/ pack them.
 #pragma once
 
 #include <array>
@@ -8,6 +8,7 @@
 
 #include "elementwise.h"
 #include "experts/call.h"
+#include "fp8/call.h"
 #include "problem.h"
 #include "streams/call.h"
 
@@ -17,8 +18,8 @@ using ProblemTuple =
     std::tuple<int64_t, int64_t, int, bool, bool, float, float, int64_t, uint32_t, float, bool, bool, bool>;
 
 // The dropout's row keys, then the fields of ForwardBuffers or BackwardBuffers.
-using ForwardAddresses = std::array<uintptr_t, 10>;
-using BackwardAddresses = std::array<uintptr_t, 11>;
+using ForwardAddresses = std::array<uintptr_t, 12>;
+using BackwardAddresses = std::array<uintptr_t, 13>;
 
 // Converts to a pointer of any type. Zero stands for an absent buffer.
 struct Address {
@@ -98,5 +99,8 @@ using ScatterSignature = Signature<experts::Scatter, 3, Size, int, Size, bool>;
 using GatherSignature = Signature<experts::Gather, 5, Size, int, Size, bool>;
 using GatherGradientsSignature = Signature<experts::GatherGradients, 6, Size, int, Size, bool>;
 using AddUsedSignature = Signature<experts::AddUsed, 3, Size, Size>;
+using Fp8CastSignature = Signature<fp8::Cast, 4, Size, Size, Size, bool>;
+using Fp8ActivationSignature = Signature<fp8::Activate, 8, Size, Size, bool, int, Size>;
+using Fp8WidenSignature = Signature<fp8::Widen, 3, Size, Size>;
 
 }  // namespace megadeep

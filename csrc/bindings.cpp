@@ -158,6 +158,9 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("gather", cpu_run<GatherSignature>)
       .def("gather_gradients", cpu_run<GatherGradientsSignature>)
       .def("add_used", cpu_run<AddUsedSignature>)
+      .def("fp8_cast", cpu_run<Fp8CastSignature>)
+      .def("fp8_activation", cpu_run<Fp8ActivationSignature>)
+      .def("fp8_widen", cpu_run<Fp8WidenSignature>)
       .def("streams_forward", cpu_run<StreamsForwardSignature>)
       .def("streams_backward", cpu_run<StreamsBackwardSignature>);
 
@@ -176,6 +179,8 @@ PYBIND11_MODULE(_megadeep_native, module) {
       .def("gather", cuda_run<GatherSignature>)
       .def("gather_gradients", cuda_run<GatherGradientsSignature>)
       .def("add_used", cuda_run<AddUsedSignature>)
+      .def("fp8_cast", cuda_run<Fp8CastSignature>)
+      .def("fp8_activation", cuda_run<Fp8ActivationSignature>)
       .def("streams_forward", cuda_run_in_workspace<StreamsForwardSignature>)
       .def("streams_backward", cuda_run_in_workspace<StreamsBackwardSignature>)
       .def("streams_workspace_floats", &cuda::Kernels::streams_workspace_floats)

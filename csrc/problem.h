@@ -11,13 +11,19 @@
 namespace megadeep {
 
 // Raise this, and its twin in megadeep/ops/native.py, when the arguments or their meaning change.
-constexpr int kInterfaceVersion = 11;
+constexpr int kInterfaceVersion = 12;
 
 struct BFloat16 {
   uint16_t bits;
 };
 struct Float16 {
   uint16_t bits;
+};
+
+// The operand of an FP8 GEMM. Each row of e4m3 values stands for itself times its scale.
+struct Fp8Rows {
+  uint8_t* values;
+  float* scales;
 };
 
 // The dtype of the stream, then of the branch.
@@ -63,6 +69,7 @@ struct ForwardBuffers {
   void* copy;        // optional: out in the branch's dtype
   void* normalized;  // optional, for backward: the norm's output before weight and bias
   RowStats* stats;   // optional, for backward
+  Fp8Rows cast;      // optional: of `copy`, which is then bf16
 };
 
 struct BackwardBuffers {
@@ -76,6 +83,7 @@ struct BackwardBuffers {
   float* grad_weight;
   float* grad_bias;         // optional
   float* grad_branch_bias;  // optional
+  Fp8Rows cast;             // optional: of `grad_branch`, which is then bf16
 };
 
 // Parameter gradients are summed in two stages. The first writes [groups of rows][kParameters][width].

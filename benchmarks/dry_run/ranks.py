@@ -72,7 +72,7 @@ def _play(job: Job, rank: int, warm_up: bool) -> Traced:
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=layout.ranks)
     dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
     kernels = KernelStatus("torch" if config.run.kernels == "torch" else "native", "a dry run", "not run")
-    compute = Compute(torch.device("cuda", 0), dtype, kernels)
+    compute = Compute(torch.device("cuda", 0), dtype, kernels, fp8=config.train.precision == "fp8")
     engine = Engine(spec, layout, config.parallel, config.train, config.optimizer, compute)
     load_evenly(engine.stage.runtime.backend.routing)
     runtime = engine.stage.runtime

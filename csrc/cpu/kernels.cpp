@@ -18,6 +18,7 @@ constexpr int64_t kMinElementsForThreads = 32768;  // below this, waking a threa
 constexpr int64_t kMinRowsPerGroup = 32;           // keeps the partial sums small beside the rows
 constexpr int64_t kMaxGroups = 64;
 constexpr int64_t kCacheLineFloats = 16;
+constexpr int64_t kRowsCastAtOnce = 8;
 constexpr int64_t kMostNarrowWeights = 1 << 16;
 
 struct InstructionSet {
@@ -27,6 +28,7 @@ struct InstructionSet {
   const ElementwiseKernels* elementwise;
   const StreamsKernels* streams;
   const ExpertKernels* experts;
+  const Fp8Kernels* fp8;
 };
 
 std::vector<InstructionSet> supported_sets() {
@@ -38,20 +40,21 @@ std::vector<InstructionSet> supported_sets() {
 #if MEGADEEP_WITH_AVX512_BF16
   if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
     sets.push_back({"avx512_bf16", &kAvx512Rows, &kAvx512Bf16Branches, &kAvx512Elementwise, &kAvx512Streams,
-                    &kAvx512Experts});
+                    &kAvx512Experts, &kAvx512Fp8});
 #endif
   if (avx512)
-    sets.push_back(
-        {"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise, &kAvx512Streams, &kAvx512Experts});
+    sets.push_back({"avx512", &kAvx512Rows, &kAvx512Branches, &kAvx512Elementwise, &kAvx512Streams,
+                    &kAvx512Experts, &kAvx512Fp8});
   if (avx2)
-    sets.push_back({"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise, &kAvx2Streams, &kAvx2Experts});
+    sets.push_back(
+        {"avx2", &kAvx2Rows, &kAvx2Branches, &kAvx2Elementwise, &kAvx2Streams, &kAvx2Experts, &kAvx2Fp8});
 #endif
 #if defined(__aarch64__)
   sets.push_back({"neon", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams,
-                  &kBaselineExperts});
+                  &kBaselineExperts, &kBaselineFp8});
 #else
   sets.push_back({"plain", &kBaselineRows, &kBaselineBranches, &kBaselineElementwise, &kBaselineStreams,
-                  &kBaselineExperts});
+                  &kBaselineExperts, &kBaselineFp8});
 #endif
   return sets;
 }
@@ -116,8 +119,8 @@ void run_tasks(int64_t tasks, int threads, Work work) {
 }
 
 // Calls kernel(call, rows, sums) for each group of rows, then adds the sums to the bias's gradient.
-template <class Call>
-void run_groups(void (*kernel)(const Call&, RowRange, float*), const Call& call, int64_t width, int threads) {
+template <class Kernel, class Call>
+void run_groups(Kernel kernel, const Call& call, int64_t width, int threads) {
   float *const total = call.bias.total, *const sums = total ? call.bias.partials : nullptr;
   on_threads(useful_threads(call.rows * width, threads), [&](int thread, int team) {
     const RowRange mine = share(call.groups, team, thread);
@@ -139,6 +142,19 @@ void run_rows(void (*kernel)(const Call&, RowRange), const Call& call, int64_t r
               int threads) {
   on_threads(useful_threads(rows * width, threads),
              [&](int thread, int team) { kernel(call, share(rows, team, thread)); });
+}
+
+// Calls work(rows) on a few of these rows at a time, and casts them to FP8 while they are in the cache.
+template <class Work>
+void casting_after(Work work, RowRange rows, const Fp8Kernels& kernels, const void* written, int64_t width,
+                   const Fp8Rows& out) {
+  const fp8::Cast cast{1, rows.end, width, false, static_cast<const BFloat16*>(written), nullptr, out};
+  const int64_t step = out.values ? kRowsCastAtOnce : rows.end - rows.begin;
+  for (int64_t begin = rows.begin; begin < rows.end; begin += step) {
+    const RowRange few{begin, std::min(begin + step, rows.end)};
+    work(few);
+    if (out.values) kernels.cast(cast, few);
+  }
 }
 
 Product product_of_group(const GroupedProduct& call, int64_t group) {
@@ -189,7 +205,7 @@ Kernels::Kernels(const std::string& instruction_set) {
   for (const InstructionSet& set : supported_sets()) {
     if (instruction_set != set.name) continue;
     rows_ = set.rows, branches_ = set.branches, elementwise_ = set.elementwise;
-    streams_ = set.streams, experts_ = set.experts;
+    streams_ = set.streams, experts_ = set.experts, fp8_ = set.fp8;
   }
   if (!rows_) throw std::invalid_argument("this processor does not run " + instruction_set);
 }
@@ -198,7 +214,8 @@ void Kernels::forward(const Problem& problem, const ForwardBuffers& buffers, int
   threads = useful_threads(problem.rows * problem.width, threads);
   const Slabs scratch(threads, problem.width);
   on_threads(threads, [&](int thread, int team) {
-    rows_->forward(problem, buffers, share(problem.rows, team, thread), scratch[thread]);
+    auto work = [&](RowRange few) { rows_->forward(problem, buffers, few, scratch[thread]); };
+    casting_after(work, share(problem.rows, team, thread), *fp8_, buffers.copy, problem.width, buffers.cast);
   });
 }
 
@@ -216,7 +233,9 @@ void Kernels::backward(const Problem& problem, const BackwardBuffers& buffers, i
       for (int parameter = 0; parameter < kParameters; ++parameter) {
         if (totals[parameter]) std::fill_n(sums[group] + parameter * problem.width, problem.width, 0.0f);
       }
-      rows_->backward(problem, buffers, share(problem.rows, groups, group), scratch[thread], sums[group]);
+      auto work = [&](RowRange few) { rows_->backward(problem, buffers, few, scratch[thread], sums[group]); };
+      casting_after(work, share(problem.rows, groups, group), *fp8_, buffers.grad_branch, problem.width,
+                    buffers.cast);
     }
   });
 
@@ -344,6 +363,39 @@ void Kernels::run(const experts::GatherGradients& call, int threads) const {
 
 void Kernels::run(const experts::AddUsed& call, int threads) const {
   run_rows(experts_->add_used, call, call.experts, call.width, threads);
+}
+
+void Kernels::run(const fp8::Cast& call, int threads) const {
+  const int64_t each = call.transposed ? call.width : call.rows;
+  run_rows(fp8_->cast, call, call.count * each, call.transposed ? call.rows : call.width, threads);
+}
+
+void Kernels::run(const fp8::Activate& call, int threads) const {
+  const Activation& plain = call.plain;
+  const int64_t width = plain.width, x_width = plain.kind == Activation::kSwiglu ? 2 * width : width;
+  if (plain.grad_out) {
+    auto kernel = [&](const Activation&, RowRange rows, float* sums) {
+      auto work = [&](RowRange few) { elementwise_->activation(plain, few, sums); };
+      casting_after(work, rows, *fp8_, plain.grad_x, x_width, call.out);
+    };
+    return run_groups(kernel, plain, x_width, threads);
+  }
+  threads = useful_threads(plain.rows * x_width, threads);
+  const Slabs scratch(threads, width);
+  on_threads(threads, [&](int thread, int team) {
+    const RowRange mine = share(plain.rows, team, thread);
+    for (int64_t row = mine.begin; row < mine.end; ++row) {
+      Activation one = plain;
+      one.x = static_cast<const BFloat16*>(plain.x) + row * x_width, one.out = scratch[thread];
+      elementwise_->activation(one, {0, 1}, nullptr);
+      const Fp8Rows out{call.out.values + row * width, call.out.scales + row};
+      fp8_->cast({1, 1, width, false, static_cast<const BFloat16*>(one.out), nullptr, out}, {0, 1});
+    }
+  });
+}
+
+void Kernels::run(const fp8::Widen& call, int threads) const {
+  run_rows(fp8_->widen, call, call.rows, call.width, threads);
 }
 
 }  // namespace megadeep::cpu

@@ -7,6 +7,7 @@
 #include "branches.h"
 #include "elementwise.h"
 #include "experts.h"
+#include "fp8.h"
 #include "rows.h"
 #include "streams.h"
 
@@ -38,6 +39,9 @@ class Kernels {
   void run(const experts::Gather& call, int threads) const;
   void run(const experts::GatherGradients& call, int threads) const;
   void run(const experts::AddUsed& call, int threads) const;
+  void run(const fp8::Cast& call, int threads) const;
+  void run(const fp8::Activate& call, int threads) const;
+  void run(const fp8::Widen& call, int threads) const;
 
  private:
   const RowKernels* rows_ = nullptr;
@@ -45,6 +49,7 @@ class Kernels {
   const ElementwiseKernels* elementwise_ = nullptr;
   const StreamsKernels* streams_ = nullptr;
   const ExpertKernels* experts_ = nullptr;
+  const Fp8Kernels* fp8_ = nullptr;
 };
 
 }  // namespace megadeep::cpu

@@ -1,13 +1,15 @@
 #pragma once
 
 #include "column_sums.cuh"
+#include "fp8.cuh"
 #include "math.cuh"
 #include "reduce.cuh"
 
 namespace megadeep::cuda {
 
 // `partials` is [blocks][kParameters][width]; sum_partials finishes the parameters' gradients.
-template <class Stream, class Branch, class Layout>
+// kCasts: it also writes `buffers.cast`.
+template <class Stream, class Branch, class Layout, bool kCasts>
 static __global__ void __launch_bounds__(kMaxThreads, 1)
     backward_rows(const Problem problem, const BackwardBuffers buffers, float* partials) {
   constexpr int kLanes = Layout::kLanes;
@@ -92,7 +94,14 @@ static __global__ void __launch_bounds__(kMaxThreads, 1)
       if (buffers.grad_branch)
         store(static_cast<Branch*>(buffers.grad_branch) + offset + column, grad_branch);
       if (buffers.grad_branch_bias) sums.add(kBranchBias, slot, column, grad_branch);
+      if constexpr (kCasts) held[slot].grad = grad_branch;
     });
+    if constexpr (kCasts) {
+      cast_row<Layout>(buffers.cast, row, problem.width, [&](int slot, int64_t column) {
+        return Layout::kHeld ? held[slot].grad
+                             : load<kLanes>(static_cast<const Branch*>(buffers.grad_branch) + offset + column);
+      });
+    }
   });
   sums.finish();
 }

@@ -1,10 +1,12 @@
 #pragma once
 
+#include "fp8.cuh"
 #include "reduce.cuh"
 
 namespace megadeep::cuda {
 
-template <class Stream, class Branch, class Layout>
+// kCasts: it also writes `buffers.cast`.
+template <class Stream, class Branch, class Layout, bool kCasts>
 static __global__ void __launch_bounds__(kMaxThreads, Layout::kHasSpareRegisters ? 2 : 1)
     forward_rows(const Problem problem, const ForwardBuffers buffers) {
   constexpr int kLanes = Layout::kLanes;
@@ -58,10 +60,17 @@ static __global__ void __launch_bounds__(kMaxThreads, Layout::kHasSpareRegisters
       if (problem.skip_rule) values = values * problem.alpha + dropped_branch(column);
       store(static_cast<Stream*>(buffers.out) + offset + column, values);
       if (buffers.copy) store(static_cast<Branch*>(buffers.copy) + offset + column, values);
+      if constexpr (kCasts) held[slot] = values;
       if (!buffers.normalized) return;
       if (problem.narrow_saved) return store(static_cast<Branch*>(buffers.normalized) + offset + column, normalized);
       store(static_cast<Stream*>(buffers.normalized) + offset + column, normalized);
     });
+    if constexpr (kCasts) {
+      cast_row<Layout>(buffers.cast, row, problem.width, [&](int slot, int64_t column) {
+        return Layout::kHeld ? held[slot]
+                             : load<kLanes>(static_cast<const Branch*>(buffers.copy) + offset + column);
+      });
+    }
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "../elementwise.h"
 #include "../experts/call.h"
+#include "../fp8/call.h"
 #include "../problem.h"
 #include "../streams/call.h"
 
@@ -29,6 +30,8 @@ class Kernels {
   void run(const experts::Gather& call, void* stream) const;
   void run(const experts::GatherGradients& call, void* stream) const;
   void run(const experts::AddUsed& call, void* stream) const;
+  void run(const fp8::Cast& call, void* stream) const;
+  void run(const fp8::Activate& call, void* stream) const;
 
   // `workspace` is as above, with streams_workspace_floats(rows, streams, width) floats.
   void run(const streams::Forward& call, float* workspace, void* stream) const;

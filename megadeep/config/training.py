@@ -68,10 +68,10 @@ class TrainConfig(Section):
     micro_batch: Positive = Field(
         description="Sequences per forward pass on a rank; gradient accumulation makes up `global_batch`."
     )
-    precision: Literal["auto", "fp32", "bf16"] = Field(
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = Field(
         "auto",
         description="The precision of the passes. `auto` is bf16 on a GPU that supports it, and fp32 "
-        "otherwise.",
+        "otherwise. [`fp8`](fp8.md) is bf16 with the layers' forward and input-gradient GEMMs in FP8.",
     )
     compile: bool = Field(
         False,

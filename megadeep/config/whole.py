@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import PrivateAttr, model_validator
 
 from megadeep.config.data import DataConfig
+from megadeep.config.fp8 import fp8_obstacle
 from megadeep.config.layout import REPLICAS, Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.optimizer import OptimizerConfig
@@ -94,6 +95,15 @@ class Config(Section):
                 f"parallel.sequence=true needs train.micro_batch={self.train.micro_batch} × "
                 f"data.seq_len={self.data.seq_len} to be a multiple of parallel.tensor={tensor}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_fp8(self) -> Self:
+        if self.train.precision == "fp8":
+            if self.train.compile:
+                raise ValueError("train.precision=fp8 does not run under train.compile; set one of them back")
+            if obstacle := fp8_obstacle(self.model, self.parallel.tensor):
+                raise ValueError(f"train.precision=fp8 does not suit this model: {obstacle}")
         return self
 
     @property

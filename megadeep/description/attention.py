@@ -17,6 +17,8 @@ _FLASH_WIDTHS = range(8, 193, 8)
 class SelfAttentionSpec(PartSpec):
     window: int | None = None
 
+    takes_fp8 = True
+
     def describe_tensors(self) -> tuple[TensorSpec, ...]:
         name, site, config = self.name, self.site, self.site.config
         tensors = site.from_stream(name, "q", config.attention_width)
@@ -125,6 +127,9 @@ class SelfAttentionSpec(PartSpec):
             summing = (Exchange("all-reduce", ("tensor",), 4 * load.tokens),)
             passes += Passes(summing, summing) * (4 if config.norm == "layernorm" else 2)
         passes += Passes(backward=kernels.recomputed_input(load, self.site) * self._needs_input(load))
+        # A row of the heads' output, or of the packed gradients, comes from many blocks of a kernel.
+        casts = (kernels.fp8_cast(load, load.tokens * width) for width in (queries, queries + 2 * keys))
+        passes += Passes(*casts) + kernels.fp8_stream_casts(load, self.site)
         return passes + kernels.to_stream(load, self.with_roles("out"))
 
 
@@ -147,6 +152,9 @@ class CrossAttentionSpec(SelfAttentionSpec):
         # The encoder's output is on every tensor rank already, so the keys and values need no collective.
         passes = kernels.from_stream(load, self.with_roles("q"))
         passes += kernels.packed_linear(load, self.with_roles("k", "v"))
+        passes += Passes(
+            kernels.fp8_cast(load, load.tokens * self.site.config.hidden), kernels.fp8_cast(load, 0)
+        )
         summing = kernels.moving("encoder's gradient", 18 * load.tokens * self.site.config.hidden, 3, False)
         # PyTorch packs the three gradients, and reads them once more for the biases'.
         queries, keys = self._widths(load)

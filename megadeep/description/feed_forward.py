@@ -15,6 +15,8 @@ RECOMPUTES_UP_EVERY = 4
 
 @dataclass(frozen=True, eq=False)
 class FeedForwardSpec(PartSpec):
+    takes_fp8 = True
+
     @property
     def is_gated(self) -> bool:
         return self.site.config.activation == "swiglu"
@@ -28,12 +30,11 @@ class FeedForwardSpec(PartSpec):
         return Flops(2 * sum(tensor.numel for tensor in self.tensors if tensor.kind == "matrix"))
 
     def passes(self, load: Workload) -> Passes:
-        values = self._raised(load) + load.share(self.site.config.ffn_width)
-        # The activation's backward pass also computes its output again.
-        passes = kernels.elementwise("activation", load, values, 2 * values)
+        passes = self._activation(load) + kernels.fp8_stream_casts(load, self.site)
         up = kernels.from_stream(load, self.with_roles("up", "gate"))
         of_input = kernels.recomputed_input(load, self.site)
-        again = (*of_input, *up.forward) * load.recomputes_up + of_input * self._needs_input(load)
+        cast = kernels.fp8_cast(load, load.tokens * self.site.config.hidden)
+        again = (*of_input, *cast, *up.forward) * load.recomputes_up + of_input * self._needs_input(load)
         passes += Passes(backward=again) + up
         return passes + kernels.to_stream(load, self.with_roles("down"))
 
@@ -46,6 +47,15 @@ class FeedForwardSpec(PartSpec):
 
     def deferred(self, load: Workload) -> int:
         return kernels.deferred_operands(load, self.with_roles("up", "gate"), self.with_roles("down"))
+
+    def _activation(self, load: Workload) -> Passes:
+        """Its backward pass also computes its output again."""
+        raised, width = self._raised(load), load.share(self.site.config.ffn_width)
+        if load.fp8 and load.native:  # It writes its output only in FP8, and its gradient in FP8 as well.
+            moved = 2 * raised + width, 5 * raised + 4 * width
+            return Passes(*(kernels.moving("activation", load.tokens * each) for each in moved))
+        casts = Passes(*(kernels.fp8_cast(load, load.tokens * each) for each in (width, raised)))
+        return kernels.elementwise("activation", load, raised + width, 2 * (raised + width)) + casts
 
     def _needs_input(self, load: Workload) -> bool:
         return kernels.needs_input(load, self.with_roles("up", "gate"))

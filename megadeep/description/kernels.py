@@ -7,6 +7,9 @@ from megadeep.description.tensors import TensorSpec
 from megadeep.description.work import Exchange, Kernel, Passes, Workload
 
 ATTENTION_BACKWARD = 2.5  # its FLOPs over the forward pass's, as it computes the scores again
+# For one direction's FP8 copies of a bucket's weights: the bytes moved for each weight, which are 3 without a
+# transpose and 5 with one, and a launch for each of a layer's shapes.
+FP8_COPY_BYTES, FP8_COPY_LAUNCHES = 4, 4
 
 
 def moving(name: str, moved: int, launches: int = 1, vectorised: bool = True) -> tuple[Kernel, ...]:
@@ -45,12 +48,33 @@ def gemm(rows: int, inputs: int, outputs: int, bf16: bool, weight_bytes: int | N
     return Kernel("gemm", "", "gemm", moved, 2 * rows * inputs * outputs, min(rows, inputs, outputs), bf16)
 
 
-def linear(load: Workload, inputs: int, outputs: int, trained: Sequence[int]) -> Passes:
+def fp8_gemm(rows: int, inputs: int, outputs: int) -> Kernel:
+    """The same with FP8 operands and their scales, and a bf16 result."""
+    moved = (rows + outputs) * (inputs + 4) + 2 * rows * outputs
+    return gemm(rows, inputs, outputs, True)._replace(moved=moved, fp8=True)
+
+
+def fp8_cast(load: Workload, elements: int) -> tuple[Kernel, ...]:
+    """A cast to FP8 that no other kernel makes. In other precisions there is none."""
+    if not load.fp8:
+        return ()
+    return moving("FP8 cast", 3 * elements) if load.native else moving("FP8 cast", 39 * elements, 18, False)
+
+
+def fp8_stream_casts(load: Workload, site: Site) -> Passes:
+    """The casts of a branch's input and of its output's gradient, unless the fused op makes them."""
+    cast = fp8_cast(load, load.tokens * site.config.hidden)
+    return Passes(*(() if is_fused else cast for is_fused in site.casts_in_norm(load)))
+
+
+def linear(load: Workload, inputs: int, outputs: int, trained: Sequence[int], fp8: bool = False) -> Passes:
     """`trained` has the outputs of each part of the weight that needs a gradient."""
-    product = gemm(load.tokens, inputs, outputs, load.bf16)
+    product = of_input = gemm(load.tokens, inputs, outputs, load.bf16)
+    if fp8:
+        product, of_input = fp8_gemm(load.tokens, inputs, outputs), fp8_gemm(load.tokens, outputs, inputs)
     # These read and write the fp32 gradient.
     of_weights = (gemm(load.tokens, inputs, part, load.bf16, 8)._replace(deferrable=True) for part in trained)
-    return Passes((product,), (product, *of_weights))
+    return Passes((product,), (of_input, *of_weights))
 
 
 def packed_linear(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
@@ -59,10 +83,10 @@ def packed_linear(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
     inputs, outputs = weights[0].shape[1], sum(load.share(weight.shape[0]) for weight in weights)
     trained = [load.share(weight.shape[0]) for weight in weights if load.trains(weight)]
     if len(trained) in (0, len(weights)):
-        return linear(load, inputs, outputs, [outputs] * bool(trained))
+        return linear(load, inputs, outputs, [outputs] * bool(trained), load.fp8)
     # Frozen weights lie apart from the others, so each pass joins them.
-    joining = moving("join", 2 * load.gemm_bytes * inputs * outputs)
-    return linear(load, inputs, outputs, trained) + Passes(joining, joining)
+    joining = moving("join", 2 * load.gemm_bytes * inputs * outputs) + fp8_cast(load, inputs * outputs)
+    return linear(load, inputs, outputs, trained, load.fp8) + Passes(joining, joining)
 
 
 def column_parallel(load: Workload, gemms: Passes, inputs: int) -> Passes:
@@ -91,7 +115,7 @@ def from_stream(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
 def to_stream(load: Workload, tensors: Sequence[TensorSpec]) -> Passes:
     """The passes of the projection that `Site.to_stream` describes."""
     outputs, inputs = (weight := tensors[0]).shape
-    gemms = linear(load, load.share(inputs), outputs, [outputs] * load.trains(weight))
+    gemms = linear(load, load.share(inputs), outputs, [outputs] * load.trains(weight), load.fp8)
     return gemms + summed_into_stream(load, load.gemm_bytes * load.tokens * outputs)
 
 

@@ -26,8 +26,9 @@ class NormConnectionSpec(ConnectionSpec):
         config, input_norm = self.site.config, self.site.rule.input_norm
         elements = load.held_tokens * config.hidden
         if self._is_fused(load):
-            fused = (Kernel("add and norm", "", "norm", elements * (8 + 3 * load.gemm_bytes)),)
-            return Passes(fused, fused) + plain_norm(config.norm, elements) * input_norm
+            sizes = (8 + 3 * load.gemm_bytes + casts for casts in self.site.casts_in_norm(load))
+            fused = ((Kernel("add and norm", "", "norm", elements * size),) for size in sizes)
+            return Passes(*fused) + plain_norm(config.norm, elements) * input_norm
         adds = moving("add", 20 * elements, 2, False)
         return Passes(adds, adds) + plain_norm(config.norm, elements) * (input_norm + bool(self.stream_norm))
 

@@ -68,6 +68,12 @@ class Site:
             return "cast" if load.bf16 else None
         return "affine" if self.config.norm_bias else "shared"
 
+    def casts_in_norm(self, load: Workload) -> tuple[bool, bool]:
+        """Whether the fused op casts a built-in branch's input to FP8, and whether its output's gradient."""
+        is_fused = load.native and self.config.residual in RULES and self.config.streams == 1
+        casts = load.fp8 and is_fused and bool(self.rule.stream_norm) and not load.splits_tokens
+        return casts and not self.rule.input_norm, casts
+
     def from_stream(self, sublayer: str, role: str, outputs: int) -> tuple[TensorSpec, ...]:
         """A column-parallel projection: each tensor rank computes a share of its outputs."""
         name, inputs = f"{sublayer}.{role}", self.config.hidden
@@ -101,6 +107,7 @@ class PartSpec(ABC):
     site: Site
 
     compiles: ClassVar[bool] = True  # If not, `train.compile` leaves out its whole layer.
+    takes_fp8: ClassVar[bool] = False  # Under `train.precision=fp8`, its GEMMs are in FP8.
 
     @cached_property
     def tensors(self) -> tuple[TensorSpec, ...]:

@@ -24,6 +24,7 @@ class Workload(NamedTuple):
     frozen: frozenset[str] = frozenset()  # the names, within the layer, that `train.freeze` matches
     selective: bool = False  # selective recomputation
     recomputes_up: bool = False  # Under it, the layer's feed-forward runs its first GEMM again.
+    fp8: bool = False  # for the forward and input-gradient GEMMs of the parts that take it
 
     @property
     def tokens(self) -> int:
@@ -66,6 +67,7 @@ class Kernel(NamedTuple):
     vectorised: bool = True  # PyTorch's kernels are not, where they cast, broadcast, stride or sum
     row_length: int = 0  # of the largest operand, along its memory
     deferrable: bool = False  # It computes a weight's gradient, which a schedule may put off.
+    fp8: bool = False  # a GEMM's operands
 
 
 class Exchange(NamedTuple):

@@ -9,7 +9,9 @@ from megadeep.model.cuts import StagePlan
 from megadeep.model.runtime import Runtime
 from megadeep.model.spec import ModelSpec
 from megadeep.model.stage import Stage
+from megadeep.ops.fp8.weights import FORWARD
 from megadeep.parallel.shard import Slot, slots_of
+from megadeep.parallel.weight_copies import weight_copies
 
 _ELEMENTS_AT_ONCE = 1 << 26
 
@@ -48,4 +50,5 @@ def load_stage(
         for slot, flat in flats:
             dtype = runtime.dtype if slot.parameter_group.low_precision else None
             slot.bind(flat.to(runtime.backend.device, dtype))
+    weight_copies(slots_of(stage), [FORWARD]).refresh()
     return stage.requires_grad_(False).eval()

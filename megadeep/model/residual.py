@@ -67,11 +67,18 @@ class FusedResidual(Residual):
 
     rule: NormRule
 
-    def __init__(self, sublayer: nn.Module, rule: NormRule, dropout_site: int, make: Pieces) -> None:
+    def __init__(
+        self, sublayer: nn.Module, rule: NormRule, dropout_site: int, make: Pieces, fp8: tuple[bool, bool]
+    ) -> None:
+        """`fp8` says whether this branch, and whether the next one, has FP8 GEMMs in that precision."""
         super().__init__(sublayer, rule, dropout_site, make.runtime)
         self.norms = rule.branch_norm, rule.norm  # A tuple is quicker to read than two modules' children.
         is_rms, eps = make.config.norm == "rmsnorm", make.config.eps
         self.settings = NormSettings(rule.stream_norm == "skip", is_rms, rule.alpha, eps)
+        self.backend = make.runtime.backend
+        # Under sequence parallelism, a GEMM reads gathered rows, and not what the op has written.
+        if self.backend.fp8 and not make.runtime.group.sequence:
+            self.backend = self.backend.casting_in_norm(output=fp8[1], gradient=fp8[0])
 
     def forward(self, x: Stream, context: Context) -> Stream:
         branch_norm, norm = self.norms
@@ -87,7 +94,7 @@ class FusedResidual(Residual):
         if norm is None:
             return Stream(ops.add_branch(x.exact, branch, branch_bias=bias, dropout=dropout))
         parameters, with_copy = NormParameters(norm.weight, norm.bias, bias), branch_norm is None
-        backend, operands = self.runtime.backend, (x.exact, branch, parameters, self.settings, dropout)
+        backend, operands = self.backend, (x.exact, branch, parameters, self.settings, dropout)
         if with_copy and self.runtime.selective:
             return Stream(*backend.add_norm_sharing(*operands))
         return Stream(*backend.add_norm(*operands, with_copy))

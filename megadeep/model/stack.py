@@ -75,7 +75,8 @@ class Block(nn.ModuleDict):
             else:
                 assert isinstance(connection, NormConnectionSpec)
                 make = pieces(connection)
-                self[branch.name] = FusedResidual(module, NormRule(connection, make), site, make)
+                fp8 = branch.takes_fp8, sublayers[(index + 1) % len(sublayers)].branch.takes_fp8
+                self[branch.name] = FusedResidual(module, NormRule(connection, make), site, make, fp8)
         for earlier, later in pairwise(self.values()):
             if isinstance(earlier, StreamsResidual) and isinstance(later, StreamsResidual):
                 earlier.followers.append(later.rule)

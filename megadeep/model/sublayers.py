@@ -104,7 +104,7 @@ class CrossAttention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, make: Pieces) -> None:
         super().__init__()
-        self.activation = make.runtime.backend.activation(make.config.activation)
+        self.activation = make.runtime.backend.layer_activation(make.config.activation)
         self.up = make.from_stream("up", "gate", adds_bias_gradient=False)
         self.down, self.recomputes_up = make.to_stream("down"), make.recomputes_up
 

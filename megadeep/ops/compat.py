@@ -175,6 +175,25 @@ def why_no_grouped_mm(device: torch.device, dtype: torch.dtype, shape: Sequence[
     return "PyTorch's grouped GEMM takes at most 1,023 experts on a rank" if shape[0] > 1023 else ""
 
 
+def scaled_mm(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, bias: Tensor | None) -> Tensor:
+    """FP8 [m, k] by the transpose of [n, k], with scales of [m, 1] and [n, 1], gives bf16 [m, n].
+
+    With row scales, 2.8 gives no other dtype. `F.scaled_mm` calls the same kernels, but only from 2.10.
+    """
+    return torch._scaled_mm(a, b.t(), a_scales, b_scales.t(), bias, out_dtype=torch.bfloat16)
+
+
+def why_no_scaled_mm(device: torch.device) -> str:
+    """Why `scaled_mm` cannot run on this GPU; empty if it can."""
+    if torch.version.hip:
+        return "FP8 needs an NVIDIA GPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        name = torch.cuda.get_device_name(device)
+        return f"FP8 needs sm_89 or newer, such as an H100, and the {name} is sm_{major}{minor}"
+    return ""
+
+
 def raw_stream(index: int) -> int:
     """The handle of a GPU's current stream, without building a `Stream` for each launch."""
     return torch._C._cuda_getCurrentRawStream(index)

@@ -9,7 +9,7 @@ import torch  # before the extension, so that the two share one OpenMP runtime
 
 from megadeep.ops.compat import constant_to_compiler
 
-INTERFACE_VERSION = 11  # the twin of kInterfaceVersion in csrc/problem.h
+INTERFACE_VERSION = 12  # the twin of kInterfaceVersion in csrc/problem.h
 _MODULE = "_megadeep_native"
 IS_BFLOAT16 = {torch.float32: False, torch.bfloat16: True}  # the dtypes of all kernels but the fused op's
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from megadeep.optim.buffers import ROW, FlatBuffer
 from megadeep.optim.state import OptimizerShard
 from megadeep.optim.zero.pinned import host_zeros
+from megadeep.parallel.shard import Slot
 
 LONGEST_PIECE = 1 << 30  # PyTorch's fused CUDA kernels have 32-bit offsets in 2.8.
 _ROUNDED_AT_ONCE = 1 << 26
@@ -133,6 +134,10 @@ class FrozenMemory:
 
 
 HeldMemory = FlatMemory | FrozenMemory
+
+
+def slots_in(memory: Iterable[HeldMemory]) -> list[Slot]:
+    return [slot for held in memory for slot, _ in held.buffer.slots]
 
 
 def weight_dtype(buffer: FlatBuffer, of_gemms: torch.dtype) -> torch.dtype:

@@ -18,9 +18,10 @@ from typing import TypeVar
 from megadeep.model.stage import Stage
 from megadeep.model.watcher import Action
 from megadeep.optim.buckets import Buckets
-from megadeep.optim.memory import FlatMemory, HeldMemory
+from megadeep.optim.memory import FlatMemory, HeldMemory, slots_in
 from megadeep.optim.sharded import ShardedOptimizer
 from megadeep.optim.side_stream import Job, SideStream, Wait
+from megadeep.parallel.weight_copies import weight_copies
 from megadeep.rules import StackName
 
 Held = TypeVar("Held", bound=HeldMemory)
@@ -40,13 +41,14 @@ class Overlap:
         self._reducing: dict[int | None, list[Wait]] = {}
         self._gathered = by_bucket(held for held in memory if held.placement.pooled_weights is None)
         self._reduced = by_bucket(held for held in memory if held.placement.pooled_gradients is None)
+        self._fp8 = {bucket: weight_copies(slots_in(memory)) for bucket, memory in self._gathered.items()}
         has_copies = self.replicas.dense.copies or self.replicas.routed.copies
         self._between_copies = SideStream(optimizer.device) if has_copies else None
 
     def publish_weights(self) -> None:
         """Starts to all-gather the weights, whose ranges are new."""
         for bucket, memory in self._gathered.items():
-            self._gathering[bucket] = self._start_gathers(bucket, memory)
+            self._gathering[bucket] = [*self._start_gathers(bucket, memory), self._fp8[bucket].refresh]
         if not self.enabled:
             self.await_weights()
 

@@ -12,7 +12,15 @@ from megadeep.optim.adam import describe_adam
 from megadeep.optim.buckets import Buckets
 from megadeep.optim.buffers import BufferKey, FlatBuffer, plan_buffers, squared_norm
 from megadeep.optim.exchange import MatrixExchange
-from megadeep.optim.memory import FlatMemory, FrozenMemory, Placement, pieces, round_masters, weight_dtype
+from megadeep.optim.memory import (
+    FlatMemory,
+    FrozenMemory,
+    Placement,
+    pieces,
+    round_masters,
+    slots_in,
+    weight_dtype,
+)
 from megadeep.optim.replicas import ReplicaGroups
 from megadeep.optim.scaling import Hyperparameters, Scaling
 from megadeep.optim.traits import own_optimizer
@@ -20,6 +28,7 @@ from megadeep.optim.updates import Updates
 from megadeep.optim.zero.offload import Offload
 from megadeep.optim.zero.pool import lay_out
 from megadeep.parallel.shard import Slot, slots_of
+from megadeep.parallel.weight_copies import weight_copies
 
 Observer = Callable[[list[FlatMemory]], AbstractContextManager[object]]  # encloses the update of these
 
@@ -49,6 +58,8 @@ class ShardedOptimizer:
                 self.frozen.append(FrozenMemory.allocate(buffer, *place))
             else:
                 self.memory.append(FlatMemory.allocate(buffer, scaling.traits_of(name).state, *place))
+        unpooled = (held for held in self.frozen if held.placement.pooled_weights is None)
+        self._frozen_in_fp8 = weight_copies(slots_in(unpooled))
         self.offload = Offload(self.memory, buckets.updated_at_once, device) if zero.offload else None
         parts = self.offload.parts if self.offload else [self.memory]
         self._parts = [Updates(memory, replicas, scaling, dtype) for memory in parts]
@@ -96,6 +107,7 @@ class ShardedOptimizer:
             frozen.round_master()
             if frozen.placement.pooled_weights is None:  # No step gathers these.
                 self.replicas.start_gather(frozen)()
+        self._frozen_in_fp8.refresh()
         if self.offload:
             self.offload.round_masters()
         else:

@@ -67,7 +67,7 @@ class ColumnParallelLinear(ShardedModule):
 
     @cached_property
     def _operands(self) -> LinearOperands:
-        gemms = self.backend.gemms(self.weight)
+        gemms = self.backend.layer_gemms(self.weight)
         return LinearOperands(
             self.weight, self.bias, self.group, self.backend, gemms, self.adds_bias_gradient
         )
@@ -101,7 +101,7 @@ class PartlyFrozenLinear(ShardedModule):
         weights = [getattr(self, name) for name in self.weight_names]
         biases = [getattr(self, name) for name in self.bias_names]
         if self.backend.fuses_accumulation():
-            operands = LinearOperands(weights, biases, self.group, self.backend, self.backend.pytorch_gemms)
+            operands = LinearOperands(weights, biases, self.group, self.backend, self.backend.joined_gemms())
             return joined_column_parallel(x, operands)
         x = self.group.fan_out(x)
         return torch.cat(
@@ -138,4 +138,5 @@ class RowParallelLinear(ShardedModule):
 
     @cached_property
     def _operands(self) -> LinearOperands:
-        return LinearOperands(self.weight, None, self.group, self.backend, self.backend.gemms(self.weight))
+        gemms = self.backend.layer_gemms(self.weight)
+        return LinearOperands(self.weight, None, self.group, self.backend, gemms)

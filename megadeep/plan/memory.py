@@ -139,7 +139,7 @@ def rank_state(setting: Setting, rank: int) -> State:
         apart = own_rest if zero.stage == 3 else owned
         masters += apart.trained - apart.trained_low_precision * bf16
     resident = (
-        weight_bytes(kept.total, kept.low_precision, bf16) + used.weights,
+        weight_bytes(kept.total, kept.low_precision, bf16) + 2 * kept.fp8 * setting.fp8 + used.weights,
         4 * whole.trained + used.gradients,
         used.staging,
     )

@@ -28,6 +28,7 @@ class Parameters(NamedTuple):
     unsplit: int = 0  # Every tensor rank has a copy of these.
     matrices: int = 0  # of the layers
     low_precision_matrices: int = 0
+    fp8: int = 0  # Frozen or not, these have two FP8 copies in that precision.
 
     def plus(self, other: "Parameters", times: int = 1) -> "Parameters":
         return Parameters(*(own + times * theirs for own, theirs in zip(self, other, strict=True)))
@@ -85,7 +86,7 @@ def layer_parameters(layer: Layer, layout: Layout, holders: Holders | None = Non
     total = Parameters()
     for tensor, copies in _held_tensors(layer, layout.size("expert")):
         if holders in (None, _holders_of(tensor)):
-            total = total.plus(count_tensors([tensor], layout), copies)
+            total = total.plus(_count_in(layer, tensor, layout), copies)
     return total
 
 
@@ -95,8 +96,16 @@ def pooled_in_layer(layer: Layer, layout: Layout, zero: Zero, holders: Holders) 
     total = Parameters()
     for tensor, copies in _held_tensors(layer, layout.size("expert")):
         if holders == _holders_of(tensor) and tensor.is_pooled(zero, layout.size(*holders)):
-            total = total.plus(count_tensors([tensor], layout), copies)
+            total = total.plus(_count_in(layer, tensor, layout), copies)
     return total
+
+
+def _count_in(layer: Layer, tensor: TensorSpec, layout: Layout) -> Parameters:
+    counted = count_tensors([tensor], layout)
+    names = (each.name for part in layer.spec.parts if part.takes_fp8 for each in part.tensors)
+    return (
+        counted._replace(fp8=counted.total) if tensor.kind == "matrix" and tensor.name in names else counted
+    )
 
 
 def count_tensors(tensors: Iterable[TensorSpec], layout: Layout) -> Parameters:

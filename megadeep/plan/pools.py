@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from megadeep.config.layout import REPLICAS, Layout
 from megadeep.config.zero import Zero
+from megadeep.description.kernels import FP8_COPY_BYTES, FP8_COPY_LAUNCHES
 from megadeep.description.work import bytes_sent
 from megadeep.optim.buckets import pooled_layers, updated_at_once, weight_place_count
 from megadeep.optim.zero import gradients, offload
@@ -57,7 +58,7 @@ def places(setting: Setting, rank: int, unbucketed_state: int) -> Places:
     is_pipelined = setting.schedule.stages > 1
     return Places(
         weight_place_count(count, zero, replicas, is_pipelined)
-        * weight_bytes(bucket.total, bucket.low_precision, setting.bf16),
+        * (weight_bytes(bucket.total, bucket.low_precision, setting.bf16) + 2 * bucket.fp8 * setting.fp8),
         min(count, gradients.PLACES) * 4 * bucket.trained,
         offload.STREAMS * max(staged, unbucketed_state // offload.LEAST_PARTS) * zero.offload,
         bucket,
@@ -125,6 +126,9 @@ def pooled_traffic(setting: Setting, stage: Contents, rank: int, layers_on_rank:
             up = hardware.host_copy_seconds(size // len(ranks), True) * zero.offload
             launches = buckets * (_LAUNCHES_TO_GATHER + zero.offload)
             gathering = gathering.plus(PassTraffic(*_ring(setting, size, ranks, buckets), up, 0.0, launches))
+            if setting.fp8 and pooled.fp8:  # Each pass makes the copies for its own direction.
+                casts = hardware.memory_seconds(FP8_COPY_BYTES * pooled.fp8)
+                gathering = gathering.plus(PassTraffic(launches=buckets * FP8_COPY_LAUNCHES, kernels=casts))
         if size := 4 * pooled.trained:
             own, launches = size // len(ranks), buckets * (_LAUNCHES_TO_SUM + 2 * zero.offload)
             up, down = (hardware.host_copy_seconds(own, way) * zero.offload for way in (True, False))

@@ -13,7 +13,7 @@ _LAUNCHED = (Launch, Collective, Transfer, HostCopy)
 
 def kernel_seconds(kernel: Kernel, hardware: Hardware) -> float:
     if kernel.kind == "gemm":
-        return hardware.gemm_seconds(kernel.flops, kernel.moved, kernel.width, kernel.bf16)
+        return hardware.gemm_seconds(kernel.flops, kernel.moved, kernel.width, kernel.bf16, kernel.fp8)
     if kernel.kind == "attention":
         return hardware.attention_seconds(kernel.flops, kernel.moved, kernel.width, kernel.bf16)
     return hardware.memory_seconds(kernel.moved, kernel.vectorised)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from megadeep.config.fp8 import fp8_obstacle
 from megadeep.config.layout import BATCH, Layout
 from megadeep.config.parallel import ParallelConfig
 from megadeep.plan.memory import rank_memory
@@ -130,6 +131,8 @@ class Search:
 
     def _options(self, layout: Layout, sequence: bool) -> Iterator[tuple[ParallelConfig, int]]:
         """Yields the `parallel` settings that suit the model, each with the fewest micro-batches it needs."""
+        if self.base.fp8 and fp8_obstacle(self.base.spec.config, layout.tensor):
+            return
         schedules = _SCHEDULES if layout.size("pipeline") > 1 else _SCHEDULES[:1]
         for (name, chunks), recompute in product(schedules, _RECOMPUTE):
             options = {"sequence": sequence, "schedule": name, "chunks": chunks, "recompute": recompute}

@@ -43,6 +43,7 @@ class Setting:
     realistic: bool = False  # which of the GPU's two sets of rates; else the best case
     compiled: bool = False
     document_length: int | None = None  # a typical one; None: attention crosses them, or nobody knows
+    fp8: bool = False  # for the layers' GEMMs; `bf16` is then true as well
 
     @property
     def spec(self) -> ModelSpec:
@@ -75,7 +76,7 @@ class Setting:
         # A pass is the same for any number of stages and replicas, so their layouts share cached results.
         layout = replace(self.layout, pipeline=1, data=self.layout.expert)
         load = Workload(self.micro_batch, self.spec.seq_len, layout, *how, self.document_length)
-        return load._replace(selective=self.parallel.recompute == "selective")
+        return load._replace(selective=self.parallel.recompute == "selective", fp8=self.fp8)
 
     @cached_property
     def can_use_graphs(self) -> bool:

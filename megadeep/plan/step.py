@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from megadeep.config.layout import REPLICAS
-from megadeep.description.kernels import moving
+from megadeep.description.kernels import FP8_COPY_BYTES, FP8_COPY_LAUNCHES, moving
 from megadeep.description.work import Exchange, bytes_sent
 from megadeep.plan.events import (
     HOST_WAITS,
@@ -87,6 +87,11 @@ class RankStep:
         events += events_of(
             moving("clear", 4 * (held_parameters(self.contents, layout).trained - pooled)), layout
         )
+        if setting.fp8 and not (self.pooled and setting.zero.stage == 3):
+            moved = FP8_COPY_BYTES * held_parameters(self.contents, layout).fp8
+            events += events_of(
+                2 * moving("FP8 copies", moved, FP8_COPY_LAUNCHES * (len(buckets) or 1)), layout
+            )
         return [*events, *([Wait(0, len(buckets))] if setting.parallel.overlap else MAIN_WAITS)]
 
     def _after_passes(self, holders: list[int], table_bytes: int) -> list[Event]:

@@ -82,7 +82,7 @@ def setting_of(
     train = config.train
     if train.deterministic or not config.model.attend_across_documents or config.run.attention == "flash":
         gpu = gpu.with_flash_attention()
-    bf16 = train.precision == "bf16" or (train.precision == "auto" and on_gpu)
+    bf16 = train.precision in ("bf16", "fp8") or (train.precision == "auto" and on_gpu)
     return Setting(
         CutModel(spec),
         config.parallel,
@@ -97,6 +97,7 @@ def setting_of(
         compiled=train.compile,
         document_length=document_length,
         gpu=gpu,
+        fp8=train.precision == "fp8",
     )
 
 
@@ -237,7 +238,7 @@ def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]
         "vocab_size": spec.vocabulary.size,
         "constants": {depth.stack: spec.constants_of(depth)._asdict() for depth in spec.config.stacks},
         "device": "cuda" if setting.on_gpu else "cpu",
-        "precision": "bf16" if setting.bf16 else "fp32",
+        "precision": "fp8" if setting.fp8 else "bf16" if setting.bf16 else "fp32",
         "layout": parallel.model_dump() | setting.layout.degrees | {"micro_batch": setting.micro_batch},
         "allows_cuda_graphs": setting.can_use_graphs,
         "micro_batches": setting.micro_batches,

@@ -160,5 +160,6 @@ def test_no_cuda_kernel_spills_registers(monkeypatch, tmp_path):
     kernels_per_target += 2 * 2 * (4 * 2 + 2 + 2) + 2  # dtypes x loads x the other kernels, and two sums
     kernels_per_target += 2 * 3 * 2 + 1  # The streams' dtypes x layouts x directions, and their sum
     kernels_per_target += 3 + 3 + 3 * 2 * 2 + 2  # Routing, the moves x dtypes x loads, and the gradients' sum
+    kernels_per_target += 4 + 5 + 3 * (4 * 2 + 1) + 2  # FP8: the fused op, layouts x the others, and two more
     assert len(usage) == kernels_per_target * sum(target.startswith("sm_") for target in targets)
     assert [entry for entry in usage if entry[1:] != ("0", "0")] == []

@@ -10,6 +10,7 @@ import torch
 from megadeep import ops
 from megadeep.ops.backends import native_backend
 from megadeep.ops.self_check import kernels as self_check
+from tests.fp8 import cases as fp8_cases
 from tests.ops.cases import CASES, Case, check_case
 from tests.ops.elementwise_cases import CHECKS, check_seeds
 from tests.ops.emulator.client import CSRC, EmulatedKernels, EmulatorStopped, build_server
@@ -135,6 +136,13 @@ def test_an_elementwise_kernel_matches_float64(kernel, server, emulate):
 def test_a_mixtures_kernels_match_float64(name, server, emulate):
     with emulate(server):
         check_all_seeds(name, native_backend(CPU))
+
+
+@pytest.mark.parametrize("kernel", fp8_cases.CHECKS)
+def test_a_kernel_casts_to_fp8_as_the_format_says(kernel, server, emulate):
+    with emulate(server):
+        for width in fp8_cases.WIDTHS:
+            fp8_cases.CHECKS[kernel](native_backend(CPU), width)
 
 
 def test_the_backward_grid_leaves_multiprocessors_to_nccl(tmp_path):

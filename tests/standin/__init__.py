@@ -43,9 +43,20 @@ class _Finder:
 def _load_torch(load, torch):
     library.loaded()
     load(torch)
-    from tests.standin import attention, cuda, graphs, grouped_mm, nccl, operators, races, streams, tools
+    from tests.standin import (
+        attention,
+        cuda,
+        graphs,
+        grouped_mm,
+        nccl,
+        operators,
+        races,
+        scaled_mm,
+        streams,
+        tools,
+    )
 
-    for part in (cuda, streams, races, graphs, operators, grouped_mm, attention, nccl, tools):
+    for part in (cuda, streams, races, graphs, operators, grouped_mm, scaled_mm, attention, nccl, tools):
         part.install()
     library.loaded().standin_register_kernels()
 

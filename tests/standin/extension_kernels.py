@@ -7,9 +7,11 @@ from tests.standin.operators import require_one_gpu
 
 # The places of the tensors that each kernel writes: the pointers in its struct that are not const.
 _WRITTEN = {
-    "forward": range(6, 10),
-    "backward": range(6, 11),
+    "forward": range(6, 12),
+    "backward": range(6, 13),
     "activation": (1, 3, 4, 5),
+    "fp8_activation": (1, *range(3, 8)),
+    "fp8_cast": (2, 3),
     "rotary": (5, 6, 7),
     "affine": (3,),
     "cross_entropy": (0, 2, 3, 4),
@@ -49,6 +51,18 @@ def install(extension):
 
         def affine(self, numbers, tensors, stream):
             self._launch("affine", numbers, tensors, stream)
+
+        def fp8_activation(self, numbers, tensors, stream):
+            *rows, total, partials, values, scales = tensors
+            moved = _bytes(*rows, partials, values, scales)
+            self._launch("fp8_activation", numbers, tensors, stream, moved=moved)
+            self._add_to_bias(total, partials, stream)
+
+        def fp8_cast(self, numbers, tensors, stream):
+            """It reads only its matrices, and those twice if it transposes them."""
+            *_, values, scales = tensors
+            moved = values.numel() * (5 if numbers[3] else 3) + scales.nbytes
+            self._launch("fp8_cast", numbers, tensors, stream, moved=moved)
 
         def rotary(self, numbers, tensors, stream):
             """It writes as much of the packed rows as it reads of its sources."""

@@ -23,6 +23,8 @@ from megadeep.ops.elementwise.rotary import rotated
 from megadeep.ops.experts.grouped import GroupedGemms, OneKernelGemms
 from megadeep.ops.experts.kernels import NativeRouting
 from megadeep.ops.experts.routing import Routing
+from megadeep.ops.fp8.casts import Casts, NativeCasts
+from megadeep.ops.fp8.gemms import Fp8Gemms, JoinedFp8Gemms
 from megadeep.ops.fused_norm import formulas
 from megadeep.ops.fused_norm.autograd import apply_fused_norm
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
@@ -40,6 +42,9 @@ class Backend:
     pytorch_gemms = gemm.Gemms()
     cross_entropy = CrossEntropy()
     routing = Routing()
+    casts = Casts()
+    fp8 = False  # for the GEMMs of attention and of dense feed-forwards
+    casts_norm_output = casts_norm_gradient = False  # to FP8, in the fused op's kernels
     attention_adds_bias_gradient = False  # where accumulation is fused
     takes_spans = False  # in a `Pattern`, outside compiled code
     _trusts_grouped_mm = True
@@ -54,6 +59,29 @@ class Backend:
     def gemms(self, weight: Tensor) -> gemm.Gemms:
         """The fastest for a linear layer with this weight."""
         return self.pytorch_gemms
+
+    def layer_gemms(self, weight: Tensor) -> gemm.Gemms:
+        """The same for a projection of attention or of a dense feed-forward, which may be in FP8."""
+        return Fp8Gemms(self.gemms(weight), self.casts) if self.fp8 else self.gemms(weight)
+
+    def joined_gemms(self) -> gemm.Gemms:
+        """For such a projection whose weight is concatenated for each GEMM."""
+        return JoinedFp8Gemms(self.pytorch_gemms, self.casts) if self.fp8 else self.pytorch_gemms
+
+    def layer_activation(self, name: str) -> Activation:
+        """For use between two `layer_gemms`."""
+        return self.casts.activation(name) if self.fp8 else self.activation(name)
+
+    def with_fp8(self) -> Self:
+        other = copy.copy(self)
+        other.fp8 = True
+        return other
+
+    def casting_in_norm(self, output: bool, gradient: bool) -> Self:
+        """A backend like this one, for a fused op whose output or branch's gradient an FP8 GEMM reads."""
+        other = copy.copy(self)
+        other.casts_norm_output, other.casts_norm_gradient = output, gradient
+        return other
 
     def grouped_gemms(self, weight: Tensor) -> GroupedGemms:
         """The fastest for the experts whose weights these are, [experts, out, in]."""
@@ -161,6 +189,7 @@ class NativeBackend(Backend, ABC):
     def __init__(self, device: torch.device) -> None:
         self.device, self.kernels = device, native.kernels_for(device)
         self.cross_entropy, self.routing = NativeCrossEntropy(self), NativeRouting(self)
+        self.casts = NativeCasts(self)
 
     def activation(self, name: str) -> Activation:
         return native_activation(self, name)

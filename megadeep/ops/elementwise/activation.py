@@ -6,11 +6,11 @@ from megadeep.ops.activations import ACTIVATIONS, Activation
 from megadeep.ops.elementwise.launch import Launcher, bias_buffers, require, row_groups
 from megadeep.ops.native import IS_BFLOAT16
 
-_KINDS = {"gelu": 0, "relu": 1, "swiglu": 2, "gelu-tanh": 3}  # of `Activation` in csrc/elementwise.h
+KINDS = {"gelu": 0, "relu": 1, "swiglu": 2, "gelu-tanh": 3}  # of `Activation` in csrc/elementwise.h
 
 
 def native_activation(launcher: Launcher, name: str) -> Activation:
-    kind, inputs_each = _KINDS[name], 2 if name == "swiglu" else 1
+    kind, inputs_each = KINDS[name], 2 if name == "swiglu" else 1
 
     def numbers_and_output(x: Tensor) -> tuple[tuple[int, ...], Tensor]:
         rows, width = x.shape[0], x.shape[1] // inputs_each

@@ -47,7 +47,7 @@ class FusedNorm(torch.autograd.Function):
             saved = x if normalized is None else normalized
         ctx.save_for_backward(saved, stats, row_keys, *tracked[:1])
         passes_through = problem.skip_rule and row_keys is None and not with_copy and branch.dtype == x.dtype
-        ctx.call = problem, launcher, None if tracked else parameters, branch.dtype, passes_through
+        ctx.call = problem, launcher, None if tracked else parameters, x.dtype, branch.dtype, passes_through
         ctx.set_materialize_grads(False)
         if (
             with_copy and copy is None
@@ -62,7 +62,7 @@ class FusedNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_copy: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("the native kernels have no second derivative; pass kernels='torch'")
-        problem, launcher, parameters, branch_dtype, passes_through = ctx.call
+        problem, launcher, parameters, dtype, branch_dtype, passes_through = ctx.call
         if problem.accumulate:
             (saved, stats, row_keys), (weight, bias, branch_bias) = ctx.saved_tensors, parameters
             totals = (
@@ -82,7 +82,7 @@ class FusedNorm(torch.autograd.Function):
                 torch.empty_like(weight) if of_branch_bias else None,
             )
             branch_dtype = branch_dtype if of_branch else None
-        grad_out = torch.zeros_like(saved) if grad_out is None else grad_out.contiguous()
+        grad_out = torch.zeros_like(saved, dtype=dtype) if grad_out is None else grad_out.contiguous()
         grad_copy = None if grad_copy is None else grad_copy.contiguous()
         wanted = None if passes_through else branch_dtype
         grad_x, grad_branch = launch.backward(

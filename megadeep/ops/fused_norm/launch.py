@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from megadeep.ops.dropout import keep_threshold
+from megadeep.ops.fp8.formulas import MULTIPLE, Rows
+from megadeep.ops.fp8.handover import attach
 from megadeep.ops.fused_norm.formulas import NormParameters, NormSettings
 
 Tensors = tuple[Tensor | None, ...]
+_NO_CAST = None, None
 _DTYPE_CODES = {
     (torch.float32, torch.float32): 0,
     (torch.float32, torch.bfloat16): 1,
@@ -60,6 +63,9 @@ class Problem(NamedTuple):
 class Launcher(Protocol):
     """What the op needs of a device."""
 
+    casts_norm_output: bool  # to FP8, as well as to the branch's dtype
+    casts_norm_gradient: bool  # the branch's
+
     def norm_allocator(self, problem: Problem) -> Callable[..., Tensor]: ...
     def launch_norm(self, problem: Problem, tensors: Tensors) -> None: ...
     def launch_norm_backward(self, problem: Problem, tensors: Tensors) -> None: ...
@@ -84,7 +90,8 @@ def forward(
         empty_like(branch if problem.narrow_saved else x) if saves_normalized else None,
         parameters.weight.new_empty(2 * problem.rows) if for_backward else None,
     )
-    launcher.launch_norm(problem, (row_keys, x, branch, *parameters, *outputs))
+    cast = _cast_of(outputs[1], problem) if launcher.casts_norm_output else _NO_CAST
+    launcher.launch_norm(problem, (row_keys, x, branch, *parameters, *outputs, *cast))
     return outputs
 
 
@@ -103,6 +110,19 @@ def backward(
     """Returns the gradients of x and branch, and writes those of weight, bias and branch_bias where given."""
     empty_like = launcher.norm_allocator(problem)
     grads = empty_like(grad_out), None if branch_dtype is None else empty_like(grad_out, dtype=branch_dtype)
-    tensors = (row_keys, grad_out, grad_copy, saved, stats, weight, *grads, *parameter_grads)
+    cast = _cast_of(grads[1], problem) if launcher.casts_norm_gradient else _NO_CAST
+    tensors = (row_keys, grad_out, grad_copy, saved, stats, weight, *grads, *parameter_grads, *cast)
     launcher.launch_norm_backward(problem, tensors)
     return grads
+
+
+def _cast_of(result: Tensor | None, problem: Problem) -> Tensors:
+    """Room for a result's FP8 cast, which travels with it to the next GEMM."""
+    if result is None:
+        return _NO_CAST
+    if problem.dtypes != _DTYPE_CODES[torch.float32, torch.bfloat16] or problem.width % MULTIPLE:
+        raise ValueError(
+            f"a cast to FP8 needs an fp32 stream, a bf16 branch and a multiple of {MULTIPLE} columns"
+        )
+    attach(result, rows := Rows.empty(result, problem.rows, problem.width))
+    return rows

@@ -1,6 +1,6 @@
 """Following each pass from bucket to bucket, to fill and empty the pools' places in time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -9,6 +9,7 @@ import torch
 
 from megadeep.model.stage import Stage
 from megadeep.model.watcher import Action
+from megadeep.ops.fp8.weights import BACKWARD, BOTH, FORWARD
 from megadeep.optim.buckets import Buckets
 from megadeep.optim.memory import FlatMemory, HeldMemory
 from megadeep.optim.overlap import Overlap, by_bucket
@@ -42,6 +43,8 @@ class PooledOverlap(Overlap):
             stage.defers(each.layers[0], blocks[each.stack, each.layers[0]], wholly=True)
             for each in buckets.all
         ]
+        recomputes = stage.runtime.recompute_every or stage.runtime.selective
+        self._read_backward = BOTH if recomputes else (BACKWARD,)  # of the weights' FP8 copies
         self._upcoming: Iterator[int] | None = None  # in a step: the bucket after each that is visited
         self._is_exposed = False
 
@@ -87,7 +90,7 @@ class PooledOverlap(Overlap):
         if (bucket := self._first_of.get((stack, layer))) is None:
             return None
         of_unpooled = super().entering(stack, layer)
-        self._visit(bucket)
+        self._visit(bucket, (FORWARD,))
         if self._upcoming is None:
             return None
         earlier = self._last_of.get((stack, layer - 1))
@@ -119,7 +122,7 @@ class PooledOverlap(Overlap):
     def _between(self, left: int | None, reached: int | None, of_unpooled: Action | None = None) -> None:
         """A backward pass goes from one bucket to the next. Its weights come first, as it waits for them."""
         if reached is not None:
-            self._visit(reached)
+            self._visit(reached, self._read_backward)
         if left is not None:
             self._with_gradients_of(left, self._release)
         if of_unpooled is not None:
@@ -138,10 +141,10 @@ class PooledOverlap(Overlap):
         if not self.enabled:
             self.gradients.finish()
 
-    def _visit(self, bucket: int) -> None:
+    def _visit(self, bucket: int, directions: Sequence[int]) -> None:
         if self.weights is None:
             return
-        self.weights.acquire(bucket)
+        self.weights.acquire(bucket, directions)
         # Outside a step, forward passes follow each other.
         following = (
             (bucket + 1) % len(self.buckets.all) if self._upcoming is None else next(self._upcoming, bucket)

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from megadeep.optim.memory import HeldMemory
+from megadeep.ops.fp8.weights import BOTH, allocate
+from megadeep.optim.memory import HeldMemory, slots_in
 from megadeep.optim.replicas import ReplicaGroups
 from megadeep.optim.side_stream import Job, SideStream, Wait
 from megadeep.parallel.shard import shaped
+from megadeep.parallel.weight_copies import weight_copies
 
 
 class PooledWeights:
@@ -27,11 +29,20 @@ class PooledWeights:
         self._streams = {place: SideStream(device) for place in places}
         self._holding: dict[int, int] = {}  # by place, as is the next
         self._arriving: dict[int, list[Wait]] = {}
+        self._fp8 = [weight_copies(slots_in(memory.get(n, [])), pooled=True) for n in range(len(places))]
+        self._uncast: dict[int, set[int]] = {}  # by place: the directions whose FP8 copies are still to make
+        for place in self._streams:
+            allocate(*(copies for copies, own in zip(self._fp8, places, strict=True) if own == place))
 
-    def acquire(self, bucket: int) -> None:
-        """Afterwards the bucket's parameters hold its weights, until another bucket takes their place."""
+    def acquire(self, bucket: int, directions: Sequence[int] = BOTH) -> None:
+        """Afterwards the bucket's parameters hold its weights, until another bucket takes their place.
+
+        In FP8, so do their copies for these `directions`.
+        """
         self._fetch(bucket)
-        self._await(self.places[bucket])
+        self._await(place := self.places[bucket])
+        self._fp8[bucket].refresh(self._uncast[place].intersection(directions))
+        self._uncast[place].difference_update(directions)
 
     def prefetch(self, bucket: int, in_use: int) -> None:
         if self.places[bucket] != self.places[in_use]:
@@ -44,8 +55,8 @@ class PooledWeights:
             self._fetch(self.places.index(place))
 
     def finish(self) -> None:
-        for place in self._streams:
-            self._await(place)
+        for bucket in self._holding.values():
+            self.acquire(bucket)
 
     def show_owned(self) -> None:
         """Makes each parameter the flat part of it that this rank owns, which may be empty."""
@@ -66,6 +77,7 @@ class PooledWeights:
             return
         self._await(place)
         self._holding[place], memory = bucket, self.memory.get(bucket, [])
+        self._uncast[place] = set(BOTH)
         if any(held.placement.offload for held in memory):
             self._arriving[place] = [self._streams[place].run(self._upload(bucket, memory))]
         else:

@@ -68,6 +68,12 @@ class EmulatedKernels:
     def affine(self, numbers, tensors, threads):
         self._request_shared("affine", numbers, tensors, "iiio")
 
+    def fp8_activation(self, numbers, tensors, threads):
+        self._request_shared("fp8_activation", numbers, tensors, "ioioaooo")
+
+    def fp8_cast(self, numbers, tensors, threads):
+        self._request_shared("fp8_cast", numbers, tensors, "iioo")
+
     def rotary(self, numbers, tensors, threads):
         self._request_shared("rotary", numbers, tensors, "iiiiioao")
 
@@ -127,8 +133,9 @@ class EmulatedKernels:
 
     def _request(self, direction, problem, inputs, outputs):
         self._write(direction, *problem)
-        added_to = 3 if direction == "backward" and problem[-1] else 0  # the parameters' gradients
-        roles = ["input"] * len(inputs) + ["output"] * (len(outputs) - added_to) + ["both"] * added_to
+        roles = ["input"] * len(inputs) + ["output"] * len(outputs)
+        if direction == "backward" and problem[-1]:
+            roles[-5:-2] = ["both"] * 3  # the parameters' gradients
         for role, tensor in zip(roles, (*inputs, *outputs), strict=True):
             self._send(role, tensor)
         self._server.stdin.flush()

@@ -91,6 +91,10 @@ int main() {
       kernels.run(read_call<ActivationSignature>(memory), nullptr);
     } else if (kernel == "affine") {
       kernels.run(read_call<AffineSignature>(memory), nullptr);
+    } else if (kernel == "fp8_activation") {
+      kernels.run(read_call<Fp8ActivationSignature>(memory), nullptr);
+    } else if (kernel == "fp8_cast") {
+      kernels.run(read_call<Fp8CastSignature>(memory), nullptr);
     } else if (kernel == "rotary") {
       kernels.run(read_call<RotarySignature>(memory), nullptr);
     } else if (kernel == "cross_entropy") {

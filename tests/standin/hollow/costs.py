@@ -39,6 +39,10 @@ def describe(op, args, options, result, place, offsets=()):
         left, right = read[-2:]
         flops, sides = 2 * left.numel() * right.shape[-1], (*left.shape[-2:], right.shape[-1])
         return kernel._replace(kind="gemm", flops=flops, width=min(sides), bf16=left.element_size() == 2)
+    if name == "_scaled_mm":
+        left, right = given["self"], given["mat2"]
+        flops, width = 2 * left.numel() * right.shape[1], min(*left.shape, right.shape[1])
+        return kernel._replace(kind="gemm", flops=flops, width=width, fp8=True)
     if name == "_grouped_mm":  # The groups divide the rows or, for a weight's gradient, the inner side.
         left, right, groups = given["self"], given["mat2"], len(given["offs"])
         sides = [*left.shape, right.shape[-1]]
