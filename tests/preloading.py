@@ -11,6 +11,10 @@ def import_all(device):
         import_module(module.name)
     for name in (
         "megadeep.engine.engine",
+        "deepspeed.module_inject.auto_ep_config",  # DeepSpeed imports these three as it builds an engine.
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.runtime.quantization.config",
+        "pydoc_data.topics",  # the built-in corpus
         "torch._dynamo",
         "torch.utils.cpp_extension",
         "pytest",

@@ -50,10 +50,12 @@ def test_under_ci_a_missing_service_or_package_fails(tmp_path, ci, summary):
 def test_the_script_picks_the_tier(tmp_path, words, passed):
     setup = 'install_once() { :; }; PATH=$PWD:$PATH; echo "[$torch]"'
     files = {"launch/environment.sh": setup, "tests/other_torch.sh": setup, "tests/ops/test_a.py": ""}
-    for name, text in (files | {"pytest": '#!/bin/sh\nshift 2; echo "$@"'}).items():
+    programs = {"pytest": '#!/bin/sh\nshift 2; echo "$@"', "python": "#!/bin/sh"}
+    for name, text in (files | programs).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    (tmp_path / "pytest").chmod(0o755)
+    for name in programs:
+        (tmp_path / name).chmod(0o755)
     script = shutil.copy(HERE / "run.sh", tmp_path / "tests")
     torch = "".join(re.findall(r"torch.([\d.]+)", words))
     assert subprocess.check_output([script, *words.split()], text=True) == f"[{torch}]\n{passed}\n"
