@@ -26,8 +26,10 @@ class NormConnectionSpec(ConnectionSpec):
         config, input_norm = self.site.config, self.site.rule.input_norm
         elements = load.held_tokens * config.hidden
         if self._is_fused(load):
-            sizes = (8 + 3 * load.gemm_bytes + casts for casts in self.site.casts_in_norm(load))
-            fused = ((Kernel("add and norm", "", "norm", elements * size),) for size in sizes)
+            forward, backward = (8 + 3 * load.gemm_bytes + casts for casts in self.site.casts_in_norm(load))
+            # A norm that saves its output does not write the normalised rows.
+            forward -= load.gemm_bytes * (self.site.input_source(load) == "shared")
+            fused = ((Kernel("add and norm", "", "norm", elements * size),) for size in (forward, backward))
             return Passes(*fused) + plain_norm(config.norm, elements) * input_norm
         adds = moving("add", 20 * elements, 2, False)
         return Passes(adds, adds) + plain_norm(config.norm, elements) * (input_norm + bool(self.stream_norm))

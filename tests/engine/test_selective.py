@@ -9,7 +9,7 @@ from tests.engine.test_costs import saved_bytes
 from tests.experts.support import MODERN, MUON, experts
 from tests.gpu.support import BF16, GPU, standin_only
 from tests.ranks import on_ranks
-from tests.runs import assert_same_bits, build_phase, layout, small_config, train
+from tests.runs import assert_same_bits, build_phase, events, layout, small_config, train
 
 SELECTIVE = {"parallel.recompute": "selective"}
 ROPE = {"model.positions": "rope", "model.kv_heads": 2}
@@ -142,8 +142,8 @@ def test_plan_counts_the_bytes_that_gpus_with_sequence_parallelism_hold(tmp_path
         ),
         pytest.param(
             experts(every=2),
-            layout(data=2) | {"parallel.expert": 2, "parallel.context": 2},
-            id="experts, context",
+            layout(data=2) | {"parallel.expert": 2, "parallel.context": 2, "parallel.zero": 3},
+            id="experts, context, ZeRO-3",
         ),
         pytest.param(
             BF16,
@@ -160,6 +160,9 @@ def test_a_split_run_that_takes_it_up_and_drops_it_matches_one_process(tmp_path,
     assert_same_bits(resumed.first, begun.last)
     assert_same_run(begun, single, settings.get("train.precision", "fp32"))
     assert "recompute: selective, by which the layers keep" in begun.output
+    assert [each["used"] for each in events(begun.folder, "cuda_graphs")] == [True] * (
+        "train.cuda_graphs" in split
+    )
     assert "changed parallel.recompute" in resumed.output
 
 

@@ -190,6 +190,7 @@ def test_the_bubble_of_8_ranks_and_16_micro_batches(dry_run, schedule, least, mo
         ("deepnet-200", "model.encoder_layers=12 train.global_batch=1024 parallel.pipeline=2"),
         ("deep-7b-muon", "model.streams=4 parallel.pipeline=2 parallel.recompute=2"),
         ("deep-1b", "parallel.tensor=2 parallel.sequence=true parallel.recompute=selective"),
+        ("deep-7b-muon", "parallel.pipeline=2 parallel.chunks=2 parallel.recompute=selective"),
         (
             "deepnet-200",
             "model.encoder_layers=6 train.global_batch=1024 model.streams=2 model.residual=pre-ln",
