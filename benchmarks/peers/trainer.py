@@ -13,11 +13,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.peers import megatron_model, plain, torchscale_model, transformers_model
+from benchmarks.peers import megatron_model, plain, sharded, torchscale_model, transformers_model
 from benchmarks.peers.shape import RATE, SHAPES, Shape
 from megadeep.data.text.builtin import python_docs
 
 Step = Callable[[Tensor, Tensor], float]
+_SHARDED = {"FSDP2": sharded.fsdp2, "ZeRO-3": sharded.zero3}
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -77,6 +78,8 @@ def pipelined(shape: Shape, dtype: torch.dtype, device: torch.device) -> Step:
 def build(peer: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Step:
     if peer == "pipelining":
         return pipelined(shape, dtype, device)
+    if (name := peer.removesuffix(", compiled")) in _SHARDED:
+        return _SHARDED[name](shape, dtype, device, compiled=name != peer)
     if peer == "megatron-core":
         model = megatron_model.build(shape, dtype, device)
         places = torch.arange(shape.length, device=device).expand(shape.batch, -1)

@@ -25,3 +25,10 @@ class Zero(NamedTuple):
     def pools_weights(self, replicas: int) -> bool:
         """Whether a bucket's whole weights exist only around its passes."""
         return self.stage == 3 and self.pools_gradients(replicas)
+
+    def describe(self, replicas: int) -> str:
+        ranks = self.dividing(replicas)
+        if ranks == 1 and self.stage > 1 and not self.offload:
+            return f"stage {self.stage} saves nothing on one rank without parallel.offload"
+        copies = f", in {replicas // ranks} copies" * (ranks < replicas)
+        return f"stage {self.stage} over {ranks} rank(s){copies}{', offloaded' * self.offload}"

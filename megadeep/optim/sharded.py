@@ -76,6 +76,19 @@ class ShardedOptimizer:
     def exchanges(self) -> list[MatrixExchange]:
         return [exchange for part in self._parts for exchange in part.exchanges]
 
+    def held_bytes(self) -> tuple[int, int]:
+        """Of weights, gradients and optimizer state: those on the device, and those on a GPU's host."""
+        flats = [
+            flat
+            for held in self.frozen
+            for flat in (held.weights, held.own_weights, *held.owned.state.values())
+        ]
+        for held in (*self.memory, *(held for part in self._parts for held in part.memory)):
+            flats += held.weights, held.gradients, held.own_weights, *held.own_tensors.values()
+        storages = {(each := flat.untyped_storage()).data_ptr(): each for flat in flats}
+        on_device = sum(each.nbytes() for each in storages.values() if each.device.type == self.device.type)
+        return on_device, sum(each.nbytes() for each in storages.values()) - on_device
+
     def restart(self, updates: int, missed_updates: Mapping[str, int]) -> None:
         """Takes the state to be that after so many updates. Before the first, only the weights count.
 

@@ -13,7 +13,7 @@ from megadeep.plan.memory import rank_memory
 from megadeep.plan.summary import setting_of, spec_of
 from megadeep.text import byte_size
 
-ALONE = Layout().degrees | {"sequence": False, "schedule": "1f1b"}
+ALONE = Layout().degrees | {"sequence": False, "schedule": "1f1b", "zero": 1, "offload": False}
 _FLOPS_PER_STEP = {"cpu": 5e10, "cuda": 1e14}
 _LEAST_BATCH, _LEAST_LENGTH, _LEAST_HIDDEN, _LEAST_HEAD_WIDTH = 8, 64, 32, 16
 _SHOWN = {"model": ("hidden", "heads", "kv_heads", "ffn_hidden", "experts.ffn_hidden"), "data": ("seq_len",)}

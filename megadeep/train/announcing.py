@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 from megadeep.checkpoint.url import StoreError, Url, read_or_empty
+from megadeep.config.layout import REPLICAS
 from megadeep.config.loading import value_at
 from megadeep.config.model import WINDOW_KEYS, ModelConfig
+from megadeep.config.zero import Zero
 from megadeep.errors import MirrorUnavailable, ReportedError
 from megadeep.model.cuts import StagePlan, idle_parameters, token_flops
 from megadeep.model.spec import ModelSpec
@@ -17,6 +19,7 @@ from megadeep.plan.selective import spared_share
 from megadeep.plan.summary import setting_of
 from megadeep.runtime.device import GpuMemory, fullest_gpu
 from megadeep.runtime.session import Session
+from megadeep.text import byte_size
 from megadeep.train.layout_advice import give_advice
 from megadeep.train.resume import ResumePlan
 from megadeep.train.run_folder import RunFolder
@@ -43,7 +46,8 @@ def load(state: State, is_first: bool) -> None:
         owned = [shard for held in phase.engine.optimizer_shards if held.primary for shard, _ in held.shards]
         parameters = sum(world.all_gather(sum(len(shard.span) for shard in owned)))
         memory = fullest_gpu(state.session.device, world)
-        world.on_leader(lambda: _record_start(state, parameters, memory))
+        held = world.max(list(phase.engine.optimizer.held_bytes()))
+        world.on_leader(lambda: _record_start(state, parameters, memory, *held))
         give_advice(phase, state.session)
 
 
@@ -139,7 +143,9 @@ def _warn_of_other_windows(was: ModelConfig, now: ModelConfig, warn: Callable[[s
         warn(f"the weights of train.init_from were trained with {had}, and this run has {has}")
 
 
-def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> None:
+def _record_start(
+    state: State, parameters: int, memory: GpuMemory | None, on_device: int, on_host: int
+) -> None:
     phase, say = state.phase, state.session.console.say
     config, engine, layout, steps = phase.config, phase.engine, phase.layout, phase.steps
     model, compute, stages = config.model, engine.compute, _stage_summaries(engine.plans, engine.spec)
@@ -159,6 +165,10 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         say(line)
     if memory:
         say(f"memory before the first step: {memory}")
+    if (zero := config.parallel.zero_settings) != Zero():
+        held = byte_size(on_device) + f" on its GPU, and {byte_size(on_host)} on its host" * bool(on_host)
+        divided = zero.describe(layout.size(*REPLICAS))
+        say(f"ZeRO: {divided}; a rank's weights, gradients and optimizer state take {held}")
     if engine.stage.runtime.selective:
         _describe_selective(state)
     if engine.schedule.ranks > 1:
@@ -194,6 +204,7 @@ def _record_start(state: State, parameters: int, memory: GpuMemory | None) -> No
         layout=layout.record,
         **compute.facts(config),
         gpu_memory=memory and memory._asdict(),
+        state_bytes=on_device,
         parameters=parameters,
         active_parameters=active,
         frozen_parameters=frozen,

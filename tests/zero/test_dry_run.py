@@ -1,0 +1,23 @@
+"""What the dry run shows of the transfers, and that `plan` agrees with it."""
+
+import pytest
+
+from megadeep import load_config
+from tests.gpu.support import standin_only
+from tests.plan.test_dry_run import assert_plan_agrees, dry_run  # noqa: F401
+
+pytestmark = [standin_only, pytest.mark.slow]
+
+SHORT = ["model.layers=16", "parallel.chunks=2", "parallel.pipeline=2", "train.global_batch=64"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [["parallel.zero=3", "parallel.zero_ranks=8"], ["parallel.zero=2", "parallel.offload=true"]],
+    ids=["stage 3", "offload"],
+)
+def test_plan_agrees_and_no_transfer_makes_the_host_wait(dry_run, overrides):  # noqa: F811
+    config = load_config("deep-7b", [*SHORT, *overrides])
+    found = dry_run(config, 32)
+    assert found["host_syncs_per_step"] == 2, found["host_syncs"]
+    assert_plan_agrees(config, 32, found, time=0.1, memory=0.1)
