@@ -48,7 +48,7 @@ def audit(buffers: list[HeldMemory], mesh: Mesh, world: World) -> None:
 def _checksum(memory: Tensor) -> int:
     """Chunks are weighted by their place, so that errors of opposite sign do not cancel."""
     chunks = memory.view(-1, PARAMETER_ALIGNMENT).view(torch.int64).sum(dim=1)
-    return int((chunks * torch.arange(1, 2 * len(chunks), 2, device=memory.device)).sum())
+    return int((chunks * (2 * torch.arange(len(chunks), device=memory.device) + 1)).sum())
 
 
 def _first_disagreement(checksums: dict[Key, int], world: World) -> tuple[Key, list[list[int]]] | None:

@@ -177,8 +177,9 @@ def _plan_buffers(
         tensor, group = slot.shards[0].tensor, slot.parameter_group
         is_pooled = tensor.is_pooled(buckets.zero, replicas.holders(group).replicas)
         # Norms and biases are too small to be worth collectives of their own in each bucket.
-        is_large = tensor.is_layer_matrix if buckets.are_pooled else len(slot.shape) > 1
-        bucket = bucket_of.get(slot.module) if is_pooled or (is_large and slot.trains) else None
+        # Under offload, a router's all-gather would wait for its update, and hold up all later ones.
+        is_large = len(slot.shape) > 1 and slot.trains and not buckets.zero.offload
+        bucket = bucket_of.get(slot.module) if is_pooled or is_large else None
         return BufferKey(group, scaling.optimizer_of(tensor), bucket, is_pooled)
 
     # Parameters that train alike become neighbours, so that the update is a few long runs.

@@ -58,10 +58,11 @@ class Shard:
         if not std:
             out.fill_(mean)
             return
-        key, at_once = rng.key(seed, "weights", self.name), elements_at_once(out, 16)
+        like = out.new_empty(0, device=device or out.device)
+        key, at_once = rng.key(seed, "weights", self.name), elements_at_once(like, 16)
         for offset in range(0, len(self.span), at_once):
             span = self.span[offset : offset + at_once]
-            elements = torch.arange(span.start, span.stop, device=device or out.device)
+            elements = torch.arange(span.start, span.stop, device=like.device)
             out[offset : offset + at_once] = rng.normal(key, elements).mul_(std).add_(mean)
 
 

@@ -70,9 +70,7 @@ def described_kernels(setting, stages):
 
 def assert_plan_agrees(config, devices, found, time, memory, other_bytes=0.25):
     """`other_bytes` bounds the kernels besides GEMMs, attention and the fused op, which are not exact."""
-    spec = spec_of(config, VocabularySpec(config.model.vocab_size or 50_304))
-    setting = setting_of(config, spec, config.layout(devices), True, found["document_length"])
-    planned = [rank_memory(setting, rank) for rank in range(config.parallel.pipeline)]
+    setting = assert_totals_agree(config, devices, found, time, memory)
     for rank, step in enumerate(rank_steps(setting)):
         described, traced = described_kernels(setting, step.contents), found["kernels_by_rank"][rank]
         assert described.keys() == traced.keys()
@@ -80,6 +78,14 @@ def assert_plan_agrees(config, devices, found, time, memory, other_bytes=0.25):
         for kind, totals in described.items():
             assert (totals["launches"], totals["flops"]) == (traced[kind]["launches"], traced[kind]["flops"])
             assert totals["bytes"] == pytest.approx(traced[kind]["bytes"], rel=0.02), kind
+
+
+def assert_totals_agree(config, devices, found, time, memory):
+    """Of the traffic, the state, the step's time and the peak memory. Returns `plan`'s setting."""
+    spec = spec_of(config, VocabularySpec(config.model.vocab_size or 50_304))
+    setting = setting_of(config, spec, config.layout(devices), True, found["document_length"])
+    planned = [rank_memory(setting, rank) for rank in range(config.parallel.pipeline)]
+    for rank, step in enumerate(rank_steps(setting)):
         sent, really_sent = rank_traffic(setting, step), found["traffic_by_rank"][rank]
         # Muon's matrices do not divide evenly among the ranks.
         assert sent == pytest.approx(really_sent, rel=0.05 if setting.optimizer.whole_matrices else 0.005)
@@ -89,6 +95,7 @@ def assert_plan_agrees(config, devices, found, time, memory, other_bytes=0.25):
     tensors = [each.peak - each.overhead for each in planned]
     assert tensors == pytest.approx(found["peak_memory_by_rank"], rel=memory)
     assert max(each.peak for each in planned) == pytest.approx(found["estimated_peak_memory"], rel=memory)
+    return setting
 
 
 @pytest.mark.parametrize(("name", "least_mfu"), [("deep-1b", 0.35), ("deep-7b", 0.48)])

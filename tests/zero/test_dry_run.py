@@ -4,7 +4,7 @@ import pytest
 
 from megadeep import load_config
 from tests.gpu.support import standin_only
-from tests.plan.test_dry_run import assert_plan_agrees, dry_run  # noqa: F401
+from tests.plan.test_dry_run import assert_totals_agree, dry_run  # noqa: F401
 
 pytestmark = [standin_only, pytest.mark.slow]
 
@@ -20,4 +20,4 @@ def test_plan_agrees_and_no_transfer_makes_the_host_wait(dry_run, overrides):  #
     config = load_config("deep-7b", [*SHORT, *overrides])
     found = dry_run(config, 32)
     assert found["host_syncs_per_step"] == 2, found["host_syncs"]
-    assert_plan_agrees(config, 32, found, time=0.1, memory=0.1)
+    assert_totals_agree(config, 32, found, time=0.1, memory=0.1)

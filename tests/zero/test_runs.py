@@ -102,8 +102,9 @@ def _held(world, config):
     [zero(2) | EXPERTS, zero(3) | BF16 | MUON | FROZEN, zero(2, True) | BF16, zero(3, True) | MUON],
 )
 def test_plan_counts_the_state_that_a_rank_holds(tmp_path, settings):
-    config = small_config(tmp_path, GPU, layout(data=2), {"model.hidden": 128, "model.layers": 6}, settings)
-    spec = spec_of(config, VocabularySpec(259))
+    sizes = {"model.hidden": 128, "model.layers": 6, "model.vocab_size": 320}  # which needs no padding
+    config = small_config(tmp_path, GPU, layout(data=2), sizes, settings)
+    spec = spec_of(config, VocabularySpec(320))
     planned = rank_memory(setting_of(config, spec, config.layout(), True), 0)
     on_device, on_host = on_ranks(2, _held, config, device="cuda")[0]
     assert planned.state == pytest.approx(on_device, rel=0.02)

@@ -85,7 +85,7 @@ def _round(master: Tensor, home: FlatMemory) -> None:
 
 
 def _cut(memory: list[FlatMemory], buckets_at_once: int) -> list[list[FlatMemory]]:
-    """A bucket stays whole, for an optimizer of whole matrices. The tables are cut to the same size."""
+    """The layers' matrices stay whole, for an optimizer of whole matrices. The tables are cut to the same size."""
     of_buckets: dict[int, list[FlatMemory]] = defaultdict(list)
     for held in memory:
         if held.buffer.key.bucket is not None:
@@ -94,7 +94,8 @@ def _cut(memory: list[FlatMemory], buckets_at_once: int) -> list[list[FlatMemory
     room = max([_elements(rest) // LEAST_PARTS, *map(_elements, of_buckets.values())])
     first: list[list[FlatMemory]] = []
     for held in rest:
-        for part in held.parts(room // len(held.own_tensors)):
+        has_routers = any(slot.shards[0].tensor.is_layer_matrix for slot, _ in held.buffer.slots)
+        for part in [held] if has_routers else held.parts(room // len(held.own_tensors)):
             if not first or _elements([*first[-1], part]) > room:
                 first.append([])
             first[-1].append(part)
