@@ -20,7 +20,8 @@ class SideStream:
     def run(self, job: Job) -> Wait:
         """On a GPU it launches the whole job. A CPU runs it up to its first wait, and the rest in ours."""
         if self._stream is None:
-            self._begun.append((next(job, _nothing), job))
+            if (first := next(job, None)) is not None:
+                self._begun.append((first, job))
             return self.join
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

@@ -7,7 +7,7 @@ from megadeep.config.layout import REPLICAS, Layout
 from megadeep.config.zero import Zero
 from megadeep.description.kernels import FP8_COPY_BYTES, FP8_COPY_LAUNCHES
 from megadeep.description.work import bytes_sent
-from megadeep.optim.buckets import pooled_layers, updated_at_once, weight_place_count
+from megadeep.optim.buckets import Buckets, pooled_layers, updated_at_once, weight_place_count
 from megadeep.optim.zero import gradients, offload
 from megadeep.plan.contents import Contents
 from megadeep.plan.events import Bundle, Collective
@@ -85,10 +85,6 @@ class PooledTraffic(NamedTuple):
     buckets: int
 
     @property
-    def sent(self) -> int:
-        return 2 * self.gathering.sent + self.summing.sent
-
-    @property
     def tail(self) -> float:
         """The seconds that the step's last bucket takes to leave, when no pass is left to hide it."""
         return (self.summing.network + self.summing.to_gpu + self.summing.to_host) / self.buckets
@@ -137,6 +133,22 @@ def pooled_traffic(setting: Setting, stage: Contents, rank: int, layers_on_rank:
                 PassTraffic(*_ring(setting, size, ranks, buckets), up, down, launches, kernels)
             )
     return PooledTraffic(gathering, summing, buckets)
+
+
+def gathered_share(setting: Setting, rank: int) -> float:
+    """The share of a step's visits for which stage 3 gathers a bucket. At a turn, some are still in place."""
+    passes = setting.schedule.order(rank, setting.micro_batches)
+    buckets = Buckets.of(
+        setting.shares[rank].plans, setting.spec.config, setting.parallel, setting.layout, passes
+    )
+    if not (places := buckets.weight_places):
+        return 0.0
+    holding = {place: places.index(place) for place in places}
+    gathers, visits = len(holding), list(buckets.visits())
+    for bucket in visits:
+        gathers += holding[places[bucket]] != bucket
+        holding[places[bucket]] = bucket
+    return gathers / len(visits)
 
 
 def _ring(setting: Setting, size: int, ranks: tuple[int, ...], buckets: int) -> tuple[int, float]:

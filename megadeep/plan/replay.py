@@ -2,7 +2,8 @@
 
 A host launches its events one after another, and may run ahead of its GPU. Each stream has a clock of its
 own. An event starts when it has been launched, its stream is free, and its other ranks have reached it. All
-streams share one GPU, which runs one kernel at a time in the order of their launches.
+streams share one GPU, which runs one kernel at a time in the order of their launches. But while a side
+stream waits for a transfer, later kernels pass it.
 
 The ranks are generators, and one yields while it needs a time that another has yet to work out. That is only
 the order of the arithmetic, and moves no clock. It cannot stall on a real step, whose calls are so ordered
@@ -142,7 +143,8 @@ class _Rank:
         if not launches:
             return
         queued, each = self.queued, seconds / launches
-        start = max(self.clocks[stream], self.busy_until, self.host + per_launch)
+        free = max(self.busy_until, self.host + per_launch)
+        start = max(self.clocks[stream], free)
         if launches > 1:
             queued.append((self.launched + 1, start + each))
         self.launched += launches
@@ -151,7 +153,8 @@ class _Rank:
             number, end = queued.popleft()
             host = max(host, end + per_launch * min(launches, must_have_ended - number + 1))
         self.host = host
-        self.clocks[stream] = self.busy_until = end = max(start + seconds, host + each)
+        self.clocks[stream] = end = max(start + seconds, host + each)
+        self.busy_until = free + seconds if stream else end
         queued.append((self.launched, end))
 
     def _meet(self, event: Collective | HostCollective, now: float) -> Generator[None, None, float]:

@@ -3,6 +3,7 @@
 from megadeep.config.layout import REPLICAS, Axis, Layout
 from megadeep.plan.events import Collective, Event, events_of
 from megadeep.plan.passes import message_bytes, stage_work
+from megadeep.plan.pools import gathered_share
 from megadeep.plan.setting import Setting
 from megadeep.plan.step import RankStep
 
@@ -35,7 +36,11 @@ def rank_traffic(setting: Setting, step: RankStep) -> dict[str, int]:
     if step.place + 1 < len(step.line):  # Every context rank hands on all the ids.
         ids = setting.micro_batch * setting.spec.seq_len * len(setting.spec.config.stacks)
         sent["pipeline"] += count * _BYTES_OF_AN_ID * ids
-    sent["data"] += count * sum(pooled.sent for pooled in step.pooled)
+    if step.pooled:
+        gathers = 2 * gathered_share(setting, step.place)
+        sent["data"] += round(
+            count * sum(gathers * each.gathering.sent + each.summing.sent for each in step.pooled)
+        )
     for stage in step.contents:
         sent["pipeline"] += count * message_bytes(setting.load, stage, sum(stage.linked))
         for times, passes in stage_work(setting, stage):

@@ -45,6 +45,11 @@ def test_kernels_on_different_streams_share_the_gpu():
     assert milliseconds((0, [*lanes, *(Wait(0, lane) for lane in (1, 2, 3))])) == pytest.approx(20.025)
 
 
+def test_a_side_stream_that_waits_for_a_transfer_holds_up_no_other():
+    side = [HostCopy(1, 520e6, True), kernel(1)._replace(stream=1), Mark(1, 0)]  # 10 ms, and 1
+    assert milliseconds((0, [*side, kernel(20), Wait(0, 0)])) == pytest.approx(21, abs=0.1)
+
+
 def test_a_collective_hides_until_it_is_waited_for():
     begin = [Collective(1, "all-reduce", "data", tuple(range(64)), 3.5e9), Mark(1, 0)]  # 10 ms
     assert milliseconds((0, [*begin, kernel(8), Wait(0, 0)])) == pytest.approx(10, abs=0.1)

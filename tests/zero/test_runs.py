@@ -14,7 +14,7 @@ from megadeep.train import memory_check
 from tests.gpu.support import BF16, GPU, standin_only
 from tests.ranks import on_ranks
 from tests.runs import assert_same_bits, build_phase, events, layout, small_config, train
-from tests.zero.test_training import BRIEF, EXPERTS, FROZEN, MUON, zero
+from tests.zero.test_training import BRIEF, FROZEN, MUON, zero
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +99,12 @@ def _held(world, config):
 @standin_only
 @pytest.mark.parametrize(
     "settings",
-    [zero(2) | EXPERTS, zero(3) | BF16 | MUON | FROZEN, zero(2, True) | BF16, zero(3, True) | MUON],
+    [
+        zero(2) | {"model.experts": {"count": 4, "active": 2, "shared": 1}},
+        zero(3) | BF16 | MUON | FROZEN,
+        zero(2, True) | BF16,
+        zero(3, True) | MUON,
+    ],
 )
 def test_plan_counts_the_state_that_a_rank_holds(tmp_path, settings):
     sizes = {"model.hidden": 128, "model.layers": 6, "model.vocab_size": 320}  # which needs no padding

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
 from megadeep.optim.buffers import squared_norm
 from megadeep.optim.memory import FlatMemory
 from megadeep.optim.replicas import ReplicaGroups
-from megadeep.optim.side_stream import Job, SideStream
+from megadeep.optim.side_stream import Job, SideStream, Wait
 
 PLACES = 2  # One bucket's gradients leave while the next one's are computed.
 
@@ -22,41 +23,56 @@ class PooledGradients:
         """`memory` is by bucket."""
         self.memory, self.replicas = memory, replicas
         self._streams = [SideStream(device) for _ in range(PLACES)]
+        self._freed: dict[int, Wait] = {}  # by place
+        self._fetched: dict[FlatMemory, Tensor] = {}  # offloaded sums that are on the device
         self._summed, self._micro_batches = Counter[int](), 1
 
     def begin_step(self, micro_batches: int) -> None:
         self._summed, self._micro_batches = Counter(), micro_batches
 
     def acquire(self, bucket: int) -> None:
-        """Waits until the bucket's place is free."""
-        self._streams[bucket % PLACES].join()
+        """Waits until the bucket's place is free. Offloaded sums arrive during its backward pass."""
+        if freed := self._freed.pop(bucket % PLACES, None):
+            freed()
+        if (memory := self.memory.get(bucket)) and memory[0].placement.offload:
+            self._streams[bucket % PLACES].run(self._fetch(memory, self._summed[bucket] == 0))
 
     def release(self, bucket: int) -> None:
         """Sends the bucket's gradients off. It is collective."""
         self._summed[bucket] += 1
         if memory := self.memory.get(bucket):
-            self._streams[bucket % PLACES].run(self._sum(memory, self._summed[bucket]))
+            stream = self._streams[bucket % PLACES]
+            freed = self._freed[bucket % PLACES] = stream.run(self._sum(memory, self._summed[bucket]))
+            if memory[0].placement.offload:
+                stream.run(self._store(memory, freed))
 
     def finish(self) -> None:
+        self._freed = {}
         for stream in self._streams:
             stream.join()
 
+    def _fetch(self, memory: list[FlatMemory], is_first: bool) -> Job:
+        for held in memory:
+            total = self._fetched[held] = torch.empty_like(held.reduced_gradients)
+            if not is_first:
+                total.copy_(held.own_gradients, non_blocking=True)
+        yield from ()
+
     def _sum(self, memory: list[FlatMemory], number: int) -> Job:
-        """Adds the micro-batch with this number, from 1. Offloaded sums come to the device for that."""
+        """Adds the micro-batch with this number, from 1."""
         reductions = [self.replicas.start_reduction(held) for held in memory]
         for held, reduction in zip(memory, reductions, strict=True):
-            term, is_first = held.reduced_gradients, number == 1
-            total = held.own_gradients
-            if held.placement.offload:
-                total = term if is_first else total.to(term.device, non_blocking=True, copy=True)
             yield reduction
-            if total is not term:
-                total.copy_(term) if is_first else total.add_(term)
+            total, parameter_group = self._fetched.get(held, held.own_gradients), held.buffer.parameter_group
+            (total.copy_ if number == 1 else total.add_)(held.reduced_gradients)
+            held.gradients.zero_()
             if number == self._micro_batches:
-                yield self.replicas.start_sum_of_copies(total, held.buffer.parameter_group)
-                self.replicas.even_out(total, held.buffer.parameter_group)
+                yield self.replicas.start_sum_of_copies(total, parameter_group)
+                self.replicas.even_out(total, parameter_group)
                 assert held.squared_norm is not None
                 held.squared_norm.copy_(squared_norm([total]))
-            if held.placement.offload:
-                held.own_gradients.copy_(total, non_blocking=True)
-            held.gradients.zero_()
+
+    def _store(self, memory: list[FlatMemory], summed: Wait) -> Job:
+        yield summed
+        for held in memory:
+            held.own_gradients.copy_(self._fetched.pop(held), non_blocking=True)

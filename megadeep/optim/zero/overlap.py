@@ -114,7 +114,7 @@ class PooledOverlap(Overlap):
     def connect(self) -> None:
         self.gradients.begin_step(1)
         for bucket in range(len(self.buckets.all)):
-            self._visit(bucket)
+            self._visit(bucket, directions=())
             self.gradients.acquire(bucket)
             self.gradients.release(bucket)
         super().connect()
