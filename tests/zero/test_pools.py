@@ -121,7 +121,8 @@ def _step_with(world, config, fault):
     if fault == "weights freed in use":
         PooledWeights.prefetch = lambda weights, bucket, in_use: weights._fetch((in_use + 2) % 5)
     else:
-        PooledGradients.acquire = lambda gradients, bucket: None
+        acquire = PooledGradients.acquire
+        PooledGradients.acquire = lambda pool, bucket: (pool._freed.clear(), acquire(pool, bucket))
     try:
         return job.engine.step(job.batches.for_step(1, 0), 1e-3).loss
     except RuntimeError as error:

@@ -85,7 +85,7 @@ def _round(master: Tensor, home: FlatMemory) -> None:
 
 
 def _cut(memory: list[FlatMemory], buckets_at_once: int) -> list[list[FlatMemory]]:
-    """The layers' matrices stay whole, for an optimizer of whole matrices. The tables are cut to the same size."""
+    """The layers' matrices stay whole, for Muon and its like. The tables are cut to a bucket's size."""
     of_buckets: dict[int, list[FlatMemory]] = defaultdict(list)
     for held in memory:
         if held.buffer.key.bucket is not None:
