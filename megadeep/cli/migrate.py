@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
         accepts=args.accept_differences,
     )
     print_report(translation.report())
-    sys.stdout.write(text)
+    sys.stdout.buffer.write(text.encode())  # A config is read as UTF-8, whatever the locale.
 
 
 def print_report(lines: Sequence[str]) -> None:

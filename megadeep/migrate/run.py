@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from megadeep.checkpoint.run_config import load_config
 from megadeep.config import yaml_text
@@ -53,12 +54,13 @@ def migrate(
                 "--base is for a DeepSpeed config alone; Megatron-LM's flags describe the whole run"
             )
         command = training_command(script, ", ".join(scripts), result) if scripts else split(list(words))
-        flags = Flags([command.flags, words if scripts else ()], result, complete=not script.unread)
-        translate_flags(flags, command.program, ranks or command.ranks, result)
+        with _explained_by(result.remarks.copy()):
+            flags = Flags([command.flags, words if scripts else ()], result, complete=not script.unread)
+            translate_flags(flags, command.program, ranks or command.ranks, result)
         if keys := _deepspeed_config(flags["--deepspeed-config"], configs, script):
             translate_beside_flags(keys, result)
         flags.finish()
-        head = {}
+        head: dict[str, Any] = {}
     elif configs:
         if base is None:
             result.remark(
@@ -78,9 +80,8 @@ def migrate(
             _check(resolve_config(settings | {"run": {"dir": "."} | settings["run"]}, ()))
     comments = [f"Migrated from {', '.join(paths) or 'a command line'}."]
     comments += [f"Differs: {each}" for each in result.differences]
-    return "".join(f"# {shown(printable(each), 1000)}\n" for each in comments) + yaml_text.dump(
-        settings
-    ), result
+    header = "".join(f"# {shown(printable(each), 1000)}\n" for each in comments)
+    return header + yaml_text.dump(settings), result
 
 
 def load_with_deepspeed_config(
@@ -109,6 +110,16 @@ def pointing_to_migrate(path: str) -> Iterator[None]:
                 )
             elif re.search(r"^[^#\n]*--(num-layers|hidden-size)\b", text, re.MULTILINE):
                 error.args = (f"{path} has Megatron-LM's flags; convert it with `megadeep migrate {path}`",)
+        raise
+
+
+@contextmanager
+def _explained_by(remarks: list[str]) -> Iterator[None]:
+    """What was noted while reading a script may be why a flag is missing."""
+    try:
+        yield
+    except UserError as error:
+        error.args = ("\n".join([str(error), *(f"Note: {remark}" for remark in remarks)]),)
         raise
 
 

@@ -20,7 +20,8 @@ class Translation:
         self.idle.setdefault(reason, []).append(name)
 
     def refuse(self, name: str, reason: str) -> None:
-        self.differences.append(f"{name}: {reason}")
+        if (line := f"{name}: {reason}") not in self.differences:
+            self.differences.append(line)
 
     def nested(self) -> dict[str, Any]:
         """The settings as a config file holds them."""

@@ -150,6 +150,7 @@ def test_no_key_passes_in_silence(tmp_path, file):
             {"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}},
             "adam_w_mode",
         ),
+        ({"optimizer": {"type": ""}}, "optimizer.type"),
         ({"scheduler": {"type": "OneCycle"}}, "scheduler.type OneCycle"),
         ({"zero_optimization": {"zero_quantized_gradients": True}}, "not quantised"),
         ({"curriculum_learning": {"enabled": True}}, "curriculum_learning"),

@@ -131,6 +131,7 @@ def test_plan_counts_the_parameters_of_megatrons_model(tmp_path, capsys):
             "optimizer.warmup_steps=0 optimizer.depth_scaling=none train.precision=fp32 "
             "monitor.on_spike=ignore data.valid=0.031",
         ),
+        ("--bf16 --fp8-format hybrid", "train.precision=fp8"),
         ("--no-bias-gelu-fusion --fp16", "model.activation=gelu train.precision=bf16"),
         ("--tensor_model_parallel_size=2 --sequence-parallel", "model.vocab_size=512 parallel.sequence=True"),
         ("--tokenizer-type NullTokenizer --vocab-size 384", "model.vocab_size=512"),

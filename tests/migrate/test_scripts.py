@@ -177,6 +177,7 @@ def test_a_file_of_flags_saved_on_windows(tmp_path):
         ("f() { f; }; f", "calls itself"),
         ("source a.sh", "calls itself"),
         ("A=x; while true; do A=$A$A; done", "grows beyond"),
+        (WHOLE.replace(" --train", " \\ \n--train"), r"(?s)is required.*line 2: no \\ joins --train-iters"),
         ("A\0=1", "not UTF-8 text"),
     ],
 )

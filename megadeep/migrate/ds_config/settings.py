@@ -109,16 +109,16 @@ def _offloads(keys: Keys, result: Translation) -> bool:
 def _optimizer(keys: Keys, result: Translation) -> Settings:
     if "optimizer" not in keys:
         return {}
-    kind = keys.get("optimizer.type", str, "AdamW") or ""
-    if kind.lower() not in ("", "adam", "adamw"):
+    kind = keys.get("optimizer.type", str, "AdamW")
+    if kind is not None and kind.lower() not in ("adam", "adamw"):
         result.refuse(f"optimizer.type {shown(kind)}", "megadeep trains with AdamW")
     decay = keys.get("optimizer.params.weight_decay", float, 0.0)
-    if keys.get("optimizer.params.adam_w_mode", bool) is False and kind.lower() == "adam" and decay != 0:
+    if keys.get("optimizer.params.adam_w_mode", bool) is False and str(kind).lower() == "adam" and decay != 0:
         result.refuse("optimizer.params.adam_w_mode", "the weight decay is decoupled from the gradient")
     if keys.get("optimizer.params.bias_correction", bool) is False:
         result.refuse("optimizer.params.bias_correction", "AdamW corrects its moments' bias")
     return {
-        "optimizer.name": "adamw" if kind else None,
+        "optimizer.name": None if kind is None else "adamw",
         "optimizer.lr": keys.get("optimizer.params.lr", float, _DEFAULT_LR),
         "optimizer.betas": keys.get("optimizer.params.betas", list, [0.9, 0.999]),
         "optimizer.eps": keys.get("optimizer.params.eps", float, 1e-8),

@@ -204,7 +204,8 @@ class Script:
             for each in redirections:
                 if each.operator.lstrip("1&") in (">", ">>", ">|"):
                     path = self.words.string(each.target)
-                    self.written[path] = (self.written.get(path, "") if ">>" in each.operator else "") + text
+                    before = self.written.get(path, "") if ">>" in each.operator else ""
+                    self.written[path] = (before + text)[:MAX_CHARACTERS]
                     text = ""
         self._output = (self._output + text)[:MAX_CHARACTERS]
         return negated(status) if pipeline.is_negated else status

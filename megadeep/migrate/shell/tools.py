@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 
+from megadeep.migrate.files import MAX_CHARACTERS
 from megadeep.migrate.shell.values import calculate
 from megadeep.migrate.unknown import is_unknown, markers
 
@@ -46,5 +47,7 @@ def output(words: list[str], piped: str, read: Callable[[str], str | None]) -> s
 def _replaced(script: str, text: str) -> str | None:
     """Only `s/WORD/text/`, with which Megatron-DeepSpeed's scripts fill in their config."""
     if not (found := re.fullmatch(r"s([/|#])(\w+)\1((?:(?!\1)[^\\&]){0,1000})\1(g?)", script)):
+        return None
+    if text.count(found[2]) * len(found[3]) > MAX_CHARACTERS:
         return None
     return "".join(line.replace(found[2], found[3], -1 if found[4] else 1) for line in text.splitlines(True))
