@@ -54,7 +54,7 @@ if ((${#tier[@]} == 0)) && [[ -z $torch ]]; then
     install_once accelerate pip install --quiet --no-deps --upgrade --target "$prefix/lm_eval" accelerate
 fi
 # The tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE, each would compile megadeep anew.
-python -m compileall -qq benchmarks megadeep tests
+python -m compileall -q benchmarks megadeep tests
 # Many tests wait for ranks to start or to time out, so two run at once. A worker takes neighbouring tests, which
 # share fixtures, and then helps the other.
 OMP_WAIT_POLICY=passive exec pytest --numprocesses=2 --dist=worksteal "${tier[@]}" "${words[@]}" "${folders[@]}"
