@@ -21,7 +21,10 @@ def _own_loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def fsdp2(shape: Shape, dtype: torch.dtype, device: torch.device, compiled: bool) -> Step:
-    """Each block is a unit, or several where that is what megadeep's bucket holds."""
+    """Each block is a unit, or several where that is what megadeep's bucket holds.
+
+    In bf16 its residual stream is bf16 too, as is ZeRO-3's.
+    """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model = plain.Decoder(shape, dtype, device, compiled).to(device)
@@ -29,7 +32,7 @@ def fsdp2(shape: Shape, dtype: torch.dtype, device: torch.device, compiled: bool
     model.blocks = nn.Sequential(*(model.blocks[n : n + size] for n in range(0, shape.layers, size)))
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     for unit in model.blocks:
-        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(dtype, torch.float32)
         fully_shard(unit, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh)
     weights = list(model.parameters())
