@@ -3,6 +3,10 @@
 import math
 from typing import NamedTuple
 
+GRADIENT_PLACES = 2  # One bucket's gradients leave while the next one's are computed.
+OFFLOAD_STREAMS = 2  # In the update, one part of the state arrives while another leaves.
+LEAST_OFFLOAD_PARTS = 16  # so that the staging memory is small beside the state
+
 
 class Zero(NamedTuple):
     """`replicas`, in its methods, is the number of ranks that hold the same parameters."""

@@ -27,11 +27,16 @@ class Trial:
             output, leaves = part.forward(self.operands)
             output.backward(self.gradient)
         self.expected = [output.detach(), *(leaf.grad for leaf in leaves)]
+        self._pooled = [each.clone() for each in part.gradient_pool]  # The rank's other parts share the pool.
+        for each in part.gradient_pool:
+            each.zero_()
 
     @torch.no_grad()
     def mismatch(self, slots: list[Slot]) -> str:
         """How the slots' results differ from the eager ones; empty if they do not."""
         gradients, tolerance = self.part.gradients, _TOLERANCES[self.part.stage.runtime.dtype]
+        for each, own in zip(self.part.gradient_pool, self._pooled, strict=True):
+            each.copy_(own)
         # A copy of the gradients might not fit. The replays must bring their negative back to zero.
         for each in gradients.values():
             each.mul_(-len(slots))

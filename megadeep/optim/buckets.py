@@ -1,17 +1,17 @@
 """Cutting a rank's layers into buckets, whose matrices cross the data ranks together."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from megadeep.config.layout import REPLICAS, Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.parallel import ParallelConfig
-from megadeep.config.zero import Zero
+from megadeep.config.zero import GRADIENT_PLACES, LEAST_OFFLOAD_PARTS, Zero
 from megadeep.model.cuts import StagePlan
-from megadeep.optim.zero import gradients, offload
-from megadeep.optim.zero.pool import choose_places
 from megadeep.rules import StackName
 from megadeep.schedules.orders import Pass
 
@@ -57,11 +57,11 @@ class Buckets:
     @cached_property
     def weight_places(self) -> list[int]:
         count = weight_place_count(len(self.all), self.zero, self.replicas, self.is_pipelined)
-        return choose_places(self.visits(), count) if count else []
+        return _choose_places(self.visits(), count) if count else []
 
     @property
     def gradient_places(self) -> list[int]:
-        return [number % gradients.PLACES for number in range(len(self.all))]
+        return [number % GRADIENT_PLACES for number in range(len(self.all))]
 
     @property
     def updated_at_once(self) -> int:
@@ -93,7 +93,7 @@ def updated_at_once(buckets: int, zero: Zero, replicas: int) -> int:
 
     A rank's ranges of them are no larger than one whole bucket.
     """
-    return max(1, min(zero.dividing(replicas), buckets // offload.LEAST_PARTS))
+    return max(1, min(zero.dividing(replicas), buckets // LEAST_OFFLOAD_PARTS))
 
 
 def pooled_layers(layers: int, model: ModelConfig, parallel: ParallelConfig) -> int:
@@ -103,6 +103,29 @@ def pooled_layers(layers: int, model: ModelConfig, parallel: ParallelConfig) -> 
         return 1
     enough = _POOLED_ELEMENTS * parallel.tensor // (12 * model.hidden**2)
     return max(1, min(enough, layers // _LEAST_POOLED_BUCKETS))
+
+
+def _choose_places(visits: Iterable[int], count: int) -> list[int]:
+    """Gives each bucket one of `count` places, and where it can, another than those visited next to it.
+
+    Only then can a bucket be gathered while the one before it is in use.
+    """
+    neighbours: dict[int, Counter[int]] = defaultdict(Counter)
+    for pair, times in Counter(pairwise(visits)).items():
+        for one, other in (pair, pair[::-1]):
+            neighbours[one][other] += times
+    places: list[int] = []
+    for bucket in range(len(neighbours)):
+        places.append(_least_disputed(neighbours[bucket], places, count))
+    return places
+
+
+def _least_disputed(neighbours: Mapping[int, int], places: Sequence[int], count: int) -> int:
+    disputes = [0] * count
+    for other, times in neighbours.items():
+        if other < len(places):
+            disputes[places[other]] += times
+    return disputes.index(min(disputes))
 
 
 def _layers(plans: list[StagePlan]) -> int:

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megadeep.config.layout import EXPERT_REPLICAS, REPLICAS, STAGE, Axis, Layout, fewest_in_a_node
+from megadeep.config.zero import GRADIENT_PLACES, OFFLOAD_STREAMS
 from megadeep.description.ends import head_temporaries, saved_by_stack, table_temporaries
 from megadeep.description.work import Workload
-from megadeep.optim.zero import gradients, offload
 from megadeep.plan.contents import Contents, Layer
 from megadeep.plan.parameters import (
     HOLDERS,
@@ -64,7 +64,7 @@ def gpu_peak(setting: Setting, rank: int, state: int, transient: int) -> int:
     if setting.zero.offload:  # Each side stream caches its own temporaries, which the passes cannot reuse.
         bucket = rank_state(setting, rank).places.bucket.trained
         in_round = _BYTES_IN_ROUND * min(_WHOLE_MATRIX_ROUND, bucket) * setting.optimizer.whole_matrices
-        transient += offload.STREAMS * max(in_round, 4 * bucket) + gradients.PLACES * 4 * bucket
+        transient += OFFLOAD_STREAMS * max(in_round, 4 * bucket) + GRADIENT_PLACES * 4 * bucket
     else:
         transient = max(transient, 4 * owned.trained)  # A monitored step copies the masters.
     peers = _all_to_all_peers(setting.layout, setting.optimizer.whole_matrices, setting.devices_per_node)

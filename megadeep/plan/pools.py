@@ -4,11 +4,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megadeep.config.layout import REPLICAS, Layout
-from megadeep.config.zero import Zero
+from megadeep.config.zero import GRADIENT_PLACES, LEAST_OFFLOAD_PARTS, OFFLOAD_STREAMS, Zero
 from megadeep.description.kernels import FP8_COPY_BYTES, FP8_COPY_LAUNCHES
 from megadeep.description.work import bytes_sent
 from megadeep.optim.buckets import Buckets, pooled_layers, updated_at_once, weight_place_count
-from megadeep.optim.zero import gradients, offload
 from megadeep.plan.contents import Contents
 from megadeep.plan.events import Bundle, Collective
 from megadeep.plan.parameters import HOLDERS, Holders, Parameters, pooled_in_layer, weight_bytes
@@ -59,8 +58,8 @@ def places(setting: Setting, rank: int, unbucketed_state: int) -> Places:
     return Places(
         weight_place_count(count, zero, replicas, is_pipelined)
         * (weight_bytes(bucket.total, bucket.low_precision, setting.bf16) + 2 * bucket.fp8 * setting.fp8),
-        min(count, gradients.PLACES) * 4 * bucket.trained,
-        offload.STREAMS * max(staged, unbucketed_state // offload.LEAST_PARTS) * zero.offload,
+        min(count, GRADIENT_PLACES) * 4 * bucket.trained,
+        OFFLOAD_STREAMS * max(staged, unbucketed_state // LEAST_OFFLOAD_PARTS) * zero.offload,
         bucket,
     )
 

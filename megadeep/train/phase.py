@@ -163,6 +163,7 @@ class PhaseBuilder:
         on_gpu = self._session.device.type == "cuda"
         if self._engine is not None:
             self._engine.overlap.await_weights()
+            self._engine.stage.watch(None)  # A callback that keeps the model must not keep its optimizer.
         if on_gpu:
             torch.cuda.synchronize()
         self._session.world.barrier()

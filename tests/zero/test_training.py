@@ -78,7 +78,7 @@ def test_it_gives_one_processes_steps_across_a_resume(tmp_path, model, first, se
 @pytest.mark.slow
 @standin_only
 def test_stage_3_offload_and_cuda_graphs_change_no_bit_of_stage_2(tmp_path):
-    shared = BRIEF, MUON, BF16, GPU, layout(data=2), ZERO_BUBBLE, {"monitor.layers_every": 3}
+    shared = BRIEF, MUON, BF16, GPU, layout(pipeline=2, data=2), ZERO_BUBBLE, {"monitor.layers_every": 3}
     want = train(tmp_path / "2", *shared, zero(2))
     graphs = {"train.cuda_graphs": True}
     for number, settings in enumerate([zero(3, offload=True), zero(3) | graphs]):

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from megadeep.config.zero import GRADIENT_PLACES
 from megadeep.optim.buffers import squared_norm
 from megadeep.optim.memory import FlatMemory
 from megadeep.optim.replicas import ReplicaGroups
 from megadeep.optim.side_stream import Job, SideStream, Wait
-
-PLACES = 2  # One bucket's gradients leave while the next one's are computed.
 
 
 class PooledGradients:
@@ -22,7 +21,7 @@ class PooledGradients:
     ) -> None:
         """`memory` is by bucket."""
         self.memory, self.replicas = memory, replicas
-        self._streams = [SideStream(device) for _ in range(PLACES)]
+        self._streams = [SideStream(device) for _ in range(GRADIENT_PLACES)]
         self._freed: dict[int, Wait] = {}  # by place
         self._fetched: dict[FlatMemory, Tensor] = {}  # offloaded sums that are on the device
         self._summed, self._micro_batches = Counter[int](), 1
@@ -32,17 +31,19 @@ class PooledGradients:
 
     def acquire(self, bucket: int) -> None:
         """Waits until the bucket's place is free. Offloaded sums arrive during its backward pass."""
-        if freed := self._freed.pop(bucket % PLACES, None):
+        if freed := self._freed.pop(bucket % GRADIENT_PLACES, None):
             freed()
         if (memory := self.memory.get(bucket)) and memory[0].placement.offload:
-            self._streams[bucket % PLACES].run(self._fetch(memory, self._summed[bucket] == 0))
+            self._streams[bucket % GRADIENT_PLACES].run(self._fetch(memory, self._summed[bucket] == 0))
 
     def release(self, bucket: int) -> None:
         """Sends the bucket's gradients off. It is collective."""
         self._summed[bucket] += 1
         if memory := self.memory.get(bucket):
-            stream = self._streams[bucket % PLACES]
-            freed = self._freed[bucket % PLACES] = stream.run(self._sum(memory, self._summed[bucket]))
+            stream = self._streams[bucket % GRADIENT_PLACES]
+            freed = self._freed[bucket % GRADIENT_PLACES] = stream.run(
+                self._sum(memory, self._summed[bucket])
+            )
             if memory[0].placement.offload:
                 stream.run(self._store(memory, freed))
 

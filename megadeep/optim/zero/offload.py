@@ -12,17 +12,15 @@ from itertools import chain, cycle
 import torch
 from torch import Tensor
 
+from megadeep.config.zero import LEAST_OFFLOAD_PARTS, OFFLOAD_STREAMS
 from megadeep.optim.memory import FlatMemory
 from megadeep.optim.side_stream import Job, SideStream, Wait
-
-STREAMS = 2  # One part arrives while another leaves.
-LEAST_PARTS = 16  # so that the staging memory is small beside the state
 
 
 class Offload:
     def __init__(self, memory: list[FlatMemory], buckets_at_once: int, device: torch.device) -> None:
         self._homes, self._is_on_gpu = _cut(memory, buckets_at_once), device.type == "cuda"
-        self._streams = [SideStream(device) for _ in range(STREAMS)]
+        self._streams = [SideStream(device) for _ in range(OFFLOAD_STREAMS)]
         size = max(map(_elements, self._homes), default=0)
         staging = [torch.zeros(size, device=device) for _ in self._streams]
         # The same parts, as views of the staging memory.
@@ -91,7 +89,7 @@ def _cut(memory: list[FlatMemory], buckets_at_once: int) -> list[list[FlatMemory
         if held.buffer.key.bucket is not None:
             of_buckets[held.buffer.key.bucket // buckets_at_once].append(held)
     rest = [held for held in memory if held.buffer.key.bucket is None]
-    room = max([_elements(rest) // LEAST_PARTS, *map(_elements, of_buckets.values())])
+    room = max([_elements(rest) // LEAST_OFFLOAD_PARTS, *map(_elements, of_buckets.values())])
     first: list[list[FlatMemory]] = []
     for held in rest:
         has_routers = any(slot.shards[0].tensor.is_layer_matrix for slot, _ in held.buffer.slots)

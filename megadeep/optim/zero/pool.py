@@ -4,9 +4,8 @@ A bucket always takes the same place, so its parameters and their gradients stay
 allocates or rebinds them, and a CUDA graph may hold their addresses.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,26 +26,3 @@ def lay_out(
         spans[buffer.key], sizes[place] = (place, slice(start, stop)), max(sizes[place], stop)
     memory = {place: torch.zeros(size, dtype=place[1], device=device) for place, size in sizes.items()}
     return {key: memory[place][span] for key, (place, span) in spans.items()}, list(memory.values())
-
-
-def choose_places(visits: Iterable[int], count: int) -> list[int]:
-    """Gives each bucket one of `count` places, and where it can, another than those visited next to it.
-
-    Only then can a bucket be gathered while the one before it is in use.
-    """
-    neighbours: dict[int, Counter[int]] = defaultdict(Counter)
-    for pair, times in Counter(pairwise(visits)).items():
-        for one, other in (pair, pair[::-1]):
-            neighbours[one][other] += times
-    places: list[int] = []
-    for bucket in range(len(neighbours)):
-        places.append(_least_disputed(neighbours[bucket], places, count))
-    return places
-
-
-def _least_disputed(neighbours: Mapping[int, int], places: Sequence[int], count: int) -> int:
-    disputes = [0] * count
-    for other, times in neighbours.items():
-        if other < len(places):
-            disputes[places[other]] += times
-    return disputes.index(min(disputes))
