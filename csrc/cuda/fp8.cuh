@@ -1,6 +1,7 @@
 // Casts a row to FP8, in the kernel that has just computed it.
 #pragma once
 
+#include <cuda_runtime.h>
 #ifdef __NVCC__
 #include <cuda_fp8.h>
 #endif
