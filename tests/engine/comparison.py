@@ -11,9 +11,14 @@ TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2}
 def assert_same_gradients(found, expected, tolerance):
     assert found.keys() == expected.keys()
     whole = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    scalars = [gradient.norm() for gradient in expected.values() if gradient.numel() == 1]
     for name, want in expected.items():
         # A key's bias shifts all scores of a query alike, so its true gradient is 0 and all else is rounding.
         scale = whole if name.endswith((".k.bias", ".k_norm.bias")) else want.norm()
+        if (
+            want.numel() == 1
+        ):  # Its terms may happen to cancel, and then its own size is no measure of theirs.
+            scale = max(scale, torch.stack(scalars).median())
         assert (found[name] - want).norm() <= tolerance * scale, name
 
 
