@@ -9,7 +9,7 @@ from typing import Any
 
 from megadeep.checkpoint.run_config import load_config
 from megadeep.config import yaml_text
-from megadeep.config.loading import resolve_config, sections
+from megadeep.config.loading import phase_configs, resolve_config, sections, value_at
 from megadeep.config.programme import programme
 from megadeep.config.ranks import ranks_to_start
 from megadeep.config.whole import Config
@@ -47,6 +47,8 @@ def migrate(
         raise UserError(f"{configs[0].source} and {configs[1].source} are both DeepSpeed configs; give one")
     for path in scripts:
         script.read(path, texts[path])
+    for name in (name for name in variables or {} if not script.words.has_read(name)):
+        result.remark(f"--var {name}", "no script reads it")
 
     if scripts or words:
         if base:
@@ -132,6 +134,10 @@ def _laid_over(
 ) -> Config:
     """`ranks` is 0 for as few as the layout needs, and None if it is not known."""
     typed = {override.partition("=")[0] for override in overrides}
+    if "optimizer.schedule=constant" in overrides:
+        typed |= {"optimizer.min_lr", "optimizer.decay_steps"}
+    if "train.tokens" in typed:
+        typed |= {"train.steps", "optimizer.decay_steps"}
 
     def loaded() -> Config:
         own = [f"{key}={json.dumps(value)}" for key, value in result.settings.items() if key not in typed]
@@ -148,6 +154,11 @@ def _laid_over(
     result.settings |= cosine_rates(keys, loaded().optimizer.lr)
     keys.finish(result, "the other keys leave it nothing to do")
     config = loaded()
+    first = config.sections()
+    for number, later in enumerate(each.sections() for each in phase_configs(config)):
+        if changed := [key for key in result.settings if value_at(later, key) != value_at(first, key)]:
+            result.remark(f"phases.{number - 1}", f"from there on, the config's {', '.join(changed)} holds")
+            break
     if ranks is None:
         with blaming(f"{base} with {keys.source}"):
             _check(config)

@@ -7,10 +7,15 @@ and word splitting, and is reported only if a flag that matters ends up holding 
 import re
 from typing import Literal
 
+from megadeep.text import without_credentials
+
 # An environment variable that nothing sets, an argument of the script, text that holds no flag, or
 # anything else.
 Kind = Literal["e", "a", "v", "x"]
 MARKER = re.compile("\0([eavx])([0-9a-f]*)\0")
+_HARMLESS = re.compile(
+    r"#?[-–—]+[A-Za-z][\w-]*=?|\w+=(?=[^=])|(?:[\d.e-]{1,12}|true|false|#)$", re.IGNORECASE
+)
 
 
 def unknown(reason: str, kind: Kind = "x") -> str:
@@ -38,5 +43,11 @@ def reasons(*texts: str) -> str:
 
 def shown(text: str, most: int = 60) -> str:
     """The text on one short line, for a message."""
-    line = " ".join(MARKER.sub("…", text).split())
+    line = without_credentials(" ".join(MARKER.sub("…", text).split()))
     return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def masked(text: str) -> str:
+    """The same with only names and short numbers, as a script's other words may be tokens or keys."""
+    kept = {word: found[0] if (found := _HARMLESS.match(word)) else "" for word in text.split()}
+    return shown(" ".join(kept[word] + "…" * (kept[word] != word) for word in text.split()))

@@ -130,6 +130,45 @@ def test_settings(tmp_path, file, text, settings):
     assert [f"{key}={value_at(found, key)}" for key in keys] == settings.split()
 
 
+@pytest.mark.parametrize("kind", [None, "WarmupLR", "WarmupCosineLR"])
+def test_the_configs_other_rates_may_lie_above_the_new_peak(tmp_path, file, kind):
+    (base := tmp_path / "base.yaml").write_text(
+        "extends: tiny\noptimizer: {min_lr: 0.003, initial_lr: 0.003}"
+    )
+    path = file(
+        {"optimizer": ADAM}
+        | ({"scheduler": {"type": kind, "params": {"warmup_num_steps": 2}}} if kind else {})
+    )
+    config, _ = load_with_deepspeed_config(str(base), [], str(path), None, accepts=False)
+    assert max(lr for _, lr in our_steps(config)) == 0.002
+
+
+@pytest.mark.parametrize(
+    ("typed", "last"), [("optimizer.schedule=constant", 1e-3), ("train.tokens=20480", 0)]
+)
+def test_an_override_also_replaces_the_keys_that_it_rules_out(file, typed, last):
+    path = file(
+        {"scheduler": {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": 9}}}
+    )
+    config, _ = load_with_deepspeed_config("tiny", [typed], str(path), None, accepts=False)
+    assert [*our_steps(config)][-1][1] == last
+
+
+def test_what_is_not_exact_is_noted(tmp_path, file):
+    (base := tmp_path / "base.yaml").write_text(
+        "extends: tiny\nphases: [{after_step: 5, set: {optimizer.lr: 0.1}}]"
+    )
+    settings = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.002, "weight_decay": 0.1}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": "auto"}},
+    }
+    config, report = migrated(tmp_path, files=[file(settings)], base=str(base))
+    assert (
+        "spares norms and biases" in report and "phases.0: from there on, the config's optimizer.lr" in report
+    )
+    assert config.optimizer.min_lr == 0 and "leaves the value" not in report
+
+
 def test_no_key_passes_in_silence(tmp_path, file):
     plain, silent = migrated(tmp_path, files=[file({"dump_state": True})])[0], []
     for key in " ".join(TRANSLATED).split():
@@ -168,6 +207,7 @@ def test_other_maths_is_refused_unless_it_is_accepted(tmp_path, file, capsys, se
     ("text", "message"),
     [
         ('{"a": 1,\n"b": [}', "line 2: not valid JSON"),
+        ('{"a": 1,\n"b": {"c": True},\n"d": "#"\n}', "line 2: not valid JSON: Expecting value"),
         ("[1]", "as one JSON object"),
         ('{"fp16": {}, "fp16": {}}', "duplicate key fp16"),
         ('{"train_batch_size": "8"}', 'train_batch_size must be a whole number, not "8"'),

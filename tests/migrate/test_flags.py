@@ -167,6 +167,11 @@ def test_settings(tmp_path, flags, settings):
     assert [f"{key}={value_at(found, key)}" for key in keys] == settings.split()
 
 
+def test_of_two_lengths_the_shorter_holds(tmp_path):
+    config, report = migrated(tmp_path, f"{BASE} --train-samples 800")
+    assert config.train.steps == 40 and "--train-iters, --train-samples: the run ends at" in report
+
+
 def test_a_tokenizer_at_hand_gives_the_vocabulary(tmp_path):
     from tokenizers import Tokenizer, models
 
@@ -186,7 +191,10 @@ def test_a_tokenizer_at_hand_gives_the_vocabulary(tmp_path):
         (f"pretrain_bert.py {BASE}", "pretrain_bert.py"),
         (f"pretrain_t5.py {BASE}", "pretrain_t5.py"),
         (f"{BASE} --num-layer 3", "did you mean --num-layers?"),
-        (f"{BASE} --bf16 false", "`false`"),
+        (f"{BASE} --bf16 false", "`false` after --bf16"),
+        (f"{BASE} --log-interval 1 -swiglu", "did you mean --swiglu?"),
+        (f"{BASE} --data-path a —swiglu", "—swiglu"),
+        (f"{BASE} --no-position-embedding", "the model learns a table"),
         (f"{BASE} --disable-bias-linear", "with LayerNorm"),
         (f"{BASE} {LLAMA} --add-qkv-bias", "--add-qkv-bias"),
         (f"{BASE} {LLAMA} --rotary-percent 0.5", "--rotary-percent"),

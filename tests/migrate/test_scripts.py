@@ -39,6 +39,14 @@ SCRIPTS = [
     f"L=2\nA=$(cat <<-EOF\n\t--a $L it's \\$L\n\tEOF\n)\nB=$(cat <<'EOF'\n$L\nEOF\n)\n{RUN} $A $B",
     f"L=2\nbash <<EOF\nM=3\n{RUN} $L \\$M\nEOF\n",
     f"{RUN} 1 --a \\\n# --b \\\ntrue\nexit\n{RUN} 2",
+    f'set -e; set -- a b c d; shift 3; A=(x y z); unset "A[1]"; set -- "$@" e; {RUN} "$@" "${{A[@]}}"',
+    f"declare -i L=2*3; L+=4; f() {{ local L; declare M=1; echo ${{L:-2}}; }}; f >/dev/null;"
+    f"{RUN} $L $(f) ${{M:-0}}",
+    f"go() {{ {RUN} ${{L:-2}} $M; }}; L=6 true; M=1; L=7 M=$L go",
+    f"env A=1 B=2 bash -c '{RUN} ${{A:-3}} ${{B:-4}}'",
+    f'echo \'L=${{1:-2}}\' > ./s.sh; . s.sh 6; export $(echo A=1 B=2) "C=3 4"; {RUN} $L $A $B "$C" $#',
+    f"for n in {{08..10}}; do D+=$n; done; {RUN} $D a{{1,2}}b{{2..1}} '{{1,2}}' \"{{1..2}}\"",
+    f"for a in 1 2; do for b in 3 4; do D+=$a$b; continue 2; done; D+=x; done; {RUN} $D",
 ]
 
 
@@ -81,7 +89,15 @@ def test_nothing_runs_and_nothing_is_written(read, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "cause", "variable"),
     [
-        ("LR=$(python -c 'print(1)')", r"`python -c print\(1\)` \(a.sh, line 1\)", "LR"),
+        ("LR=$(python -c 'print(1)')", r"`python …` \(a.sh, line 1\)", "LR"),
+        ("f() { LR=1; [ -f x ] && return; LR=2; }; f", r"a condition .* gives \$LR `1` or `2`", "LR"),
+        ("f() { [ -f x ] && { echo 1; return; }; echo 2; }; LR=$(f)", "a condition", "LR"),
+        ("f() { for LR in 1 2; do [ -f x ] && return; done; }; f", "a condition", "LR"),
+        ("f() { for n in 1; do LR=1; [ -f x ] && break; return; done; LR=2; }; f", "a condition", "LR"),
+        ("for LR in 1 2; do [ -d $LR ] && break; done", "a condition", "LR"),
+        ("for LR in 1 2; do for n in 1; do [ -d x ] && break 2; done; done", "a condition", "LR"),
+        ("LR=1; for n in 1; do [ -d x ] || continue; LR=2; done", "a condition", "LR"),
+        ("LR=1; while true; do [ -d run$LR ] || break; ((LR++)); done", "a condition", "LR"),
         ("LR=$2", r"the script's argument \$2", "2"),
         ("LR=${RATE}", r"\$RATE", "RATE"),
         ("LR=<Your rate>", r"\$LR, which a.sh leaves to be filled in", "LR"),
@@ -103,6 +119,75 @@ def test_an_unknown_value_is_named_and_can_be_given_in_two_ways(read, text, caus
 def test_unknown_flags_are_not_taken_for_a_value(read, text, before):
     with pytest.raises(UserError, match="further flags: they depend on"):
         read(f"{text}\n{WHOLE} {before} $MORE")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "L=3; while true; do [ -f ready ] && break; sleep 1; done",
+        "L=3; f() { local L=1; [ -f x ] && return; L=2; }; f",
+        "for n in 1 2; do [ -f x ] && break; done; L=3",
+        "f() { L=3; if [ -f x ]; then return; else exit 1; fi; L=1; }; f",
+        "L=3; cp weights.bin /tmp; cat weights.bin > copy",
+    ],
+)
+def test_what_every_way_through_a_script_agrees_on_is_known(read, tmp_path, text):
+    (tmp_path / "weights.bin").write_bytes(bytes(9))
+    assert read(f"{text}\n{WHOLE} --num-layers $L")[0].model.layers == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'D=$(curl -H "Authorization: Bearer $KEY" host); RUN --data-path $D',
+        "RUN --save $(fetch --token $KEY) $(fetch $KEY)",
+        "RUN --hf-token $KEY --wandb-key=$KEY --bf16 TOKEN=$KEY $KEY",
+        "RUN\n--hf-token=$KEY",
+        '[ -f x ] && A="--hf-token $KEY"; RUN $A',
+        "source <(vault $KEY); printf -v LR %s $KEY; RUN --lr $LR",
+        "RUN --load s3://me:$KEY@bucket/a",
+        "{ true; } TOKEN=hf_a1b2c3",
+    ],
+)
+def test_no_secret_is_shown(read, tmp_path, text):
+    text = f"export KEY=hf_a1b2c3\n{text.replace('RUN', WHOLE)}"
+    try:
+        said = read(text, accepts=True)[1] + (tmp_path / "migrated.yaml").read_text()
+    except UserError as error:
+        said = str(error)
+    assert "a1b2c3" not in said
+
+
+def test_settings_that_cannot_be_read_or_are_not_used_are_named(read):
+    text = f'eval "$(python sizes.py)"\nexport $(grep -v "^#" .env)\neval "{WHOLE} --log-interval $(nproc)"'
+    report = read(text, variables={"LAYRES": "6", "1": "a"})[1]
+    for said in (
+        "eval of `python …` (a.sh, line 1)",
+        "export of `grep …`",
+        "--var LAYRES: no",
+        "--var 1: no",
+    ):
+        assert said in report
+    assert "nproc" not in report
+    assert "--var" not in read(f"{WHOLE} --seed $1 --lr $LR", variables={"LR": "1", "1": "1"})[1]
+
+
+def test_the_deepspeed_config_is_the_one_that_the_script_leaves(read, tmp_path):
+    (tmp_path / "ds.json").write_text('{"gradient_clipping": 7}')
+    (tmp_path / "template.json").write_text('{"gradient_clipping": 3}')
+    text = f"cp template.json ./ds.json\nEDIT\n{WHOLE} --deepspeed_config ds.json"
+    assert read(text.replace("EDIT", ""))[0].optimizer.clip_norm == 3
+    assert read(text.replace("EDIT", "sed -i s/3/5/ ds.json"))[0].optimizer.clip_norm == 5
+    with pytest.raises(UserError, match=r"ds\.json depends on `sed …`"):
+        read(text.replace("EDIT", "sed -i -E 's/[0-9]+/5/' ds.json"))
+    (tmp_path / "template.json").write_text('{"steps_per_print": 3}')
+    assert "DeepSpeed ignores --clip-grad" in read(text)[1]
+
+
+def test_a_script_that_another_starts(tmp_path):
+    (tmp_path / "a.sh").write_text("export LAYERS=6\nsrun bash b.sh")
+    (tmp_path / "b.sh").write_text(f"{WHOLE} --num-layers ${{LAYERS:-2}}")
+    assert migrated(tmp_path, files=[tmp_path / "a.sh", tmp_path / "b.sh"])[0].model.layers == 6
 
 
 def test_what_is_assumed_is_said(read):
@@ -155,6 +240,8 @@ def test_without_a_global_batch_the_launcher_decides_it(read, launcher, ranks):
     assert read(f"{launcher} pretrain_gpt.py {flags}")[0].train.global_batch == ranks
     with pytest.raises(UserError, match="give it as --ranks N"):
         read(f"torchrun --nproc_per_node 2 --nnodes $N pretrain_gpt.py {flags}")
+    with pytest.raises(UserError, match="give it as --ranks N"):
+        read(f"deepspeed -H hosts --num_gpus 2 pretrain_gpt.py {flags}")
     assert read(f"torchrun --nnodes $N $PROGRAM {flags}", ranks=8)[0].train.global_batch == 8
 
 
@@ -167,7 +254,7 @@ def test_a_file_of_flags_saved_on_windows(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("echo hello", "found no command with Megatron-LM's --num-layers"),
+        ("echo hello", "found no command with Megatron-LM's --num-layers.*only its ds_config.json"),
         (f"for n in 1 2; do {WHOLE} --seed $n; done", "2 training commands, with different flags"),
         (f"{WHOLE} --deepspeed_config ds.json", "names ds.json, which is not here"),
         ('A=1\nB="open', 'a.sh, line 2: the " is never closed'),

@@ -33,10 +33,12 @@ class Keys:
     def is_auto(self, key: str) -> bool:
         return self._values.get(key) == AUTO
 
-    def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """The key's value: None if it is "auto", and `default` if it is absent."""
+    def get(self, key: str, kind: type, default: Any = None, auto: Any = None) -> Any:
+        """The key's value: `auto` if it is "auto", and `default` if it is absent."""
         assert _row(key, TRANSLATED), key
         self._asked.add(key)
+        if auto is not None and self.is_auto(key):
+            self._values[key] = auto
         if (value := self._values.get(key)) is None or value == AUTO:
             return None if value else default
         if is_unknown(value):
@@ -104,7 +106,14 @@ def _parsed(text: str, source: str) -> dict[str, Any]:
     try:  # DeepSpeed reads Hjson, which allows comments and trailing commas.
         settings = hjson.loads(text, object_pairs_hook=unique, strict=False)
     except hjson.HjsonDecodeError as error:
-        raise UserError(f"{source}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        line, message = error.lineno, error.msg
+        if not re.search(r'^[^"\n]*("[^"\n]*"[^"\n]*)*(#|//|/\*)', text, re.MULTILINE):
+            # Hjson takes a slip for text without quotes, and fails far from it.
+            try:
+                json.loads(text, strict=False)
+            except json.JSONDecodeError as slip:
+                line, message = slip.lineno, slip.msg
+        raise UserError(f"{source}, line {line}: not valid JSON: {message}") from None
     except (RecursionError, ValueError, OverflowError, IndexError) as error:
         raise UserError(f"{source} is not valid JSON: {shown(str(error))}") from None
     if not isinstance(settings, dict) or not settings:

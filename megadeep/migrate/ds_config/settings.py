@@ -24,6 +24,12 @@ def translate_beside_flags(keys: Keys, result: Translation) -> None:
                 key, f"DeepSpeed goes by its config's {value}, and not the flags' {result.settings[key]}"
             )
         result.settings[key] = value
+    if "gradient_clipping" not in keys:
+        result.remark(
+            "gradient_clipping",
+            f"it is absent, so the run clips at the flags' {result.settings['optimizer.clip_norm']}. "
+            "DeepSpeed ignores --clip-grad, and clips at 1.0, or in its older releases not at all",
+        )
     keys.finish(result, "Megatron-LM's flags decide it")
 
 
@@ -32,6 +38,8 @@ def translate_alone(keys: Keys, result: Translation, data_ranks: Callable[[], in
     result.settings |= _stated(_engine(keys, result) | _optimizer(keys, result) | _scheduler(keys, result))
     if "optimizer.lr" in result.settings:
         result.settings |= {"optimizer.depth_scaling": "none", "optimizer.base_hidden": None}
+        if result.settings.get("optimizer.schedule") == "constant":
+            result.settings["optimizer.min_lr"] = None  # The base config's may lie above this rate.
     if "optimizer.warmup_steps" in result.settings:
         result.settings["optimizer.warmup_tokens"] = None
     if "optimizer.decay_steps" in result.settings:
@@ -115,6 +123,10 @@ def _optimizer(keys: Keys, result: Translation) -> Settings:
     decay = keys.get("optimizer.params.weight_decay", float, 0.0)
     if keys.get("optimizer.params.adam_w_mode", bool) is False and str(kind).lower() == "adam" and decay != 0:
         result.refuse("optimizer.params.adam_w_mode", "the weight decay is decoupled from the gradient")
+    if decay:
+        result.remark(
+            "optimizer.params.weight_decay", "it spares norms and biases, which DeepSpeed may decay"
+        )
     if keys.get("optimizer.params.bias_correction", bool) is False:
         result.refuse("optimizer.params.bias_correction", "AdamW corrects its moments' bias")
     return {
@@ -133,7 +145,7 @@ def _scheduler(keys: Keys, result: Translation) -> Settings:
         result.remark(
             "scheduler", "there is none, so the rate is constant; your training code may have had its own"
         )
-        return {"optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
+        return {"optimizer.schedule": "constant", "optimizer.warmup_steps": 0, "optimizer.initial_lr": 0.0}
     if (kind := keys.get("scheduler.type", str, "")) not in _SCHEDULES:
         result.refuse(f"scheduler.type {shown(kind or '')}", "the schedule is that of megadeep's config")
         return {}
@@ -146,8 +158,12 @@ def _scheduler(keys: Keys, result: Translation) -> Settings:
     if kind != "WarmupLR":
         steps = keys.get("scheduler.params.total_num_steps", int)
         settings |= {"train.steps": steps, "optimizer.decay_steps": steps}
-    if kind != "WarmupCosineLR":
-        least = keys.get("scheduler.params.warmup_min_lr", float) or 0.0
+    if kind == "WarmupCosineLR":
+        settings |= cosine_rates(keys, 0.0)  # Until `lr` is known. The base config's may lie above it.
+    else:
+        least = keys.get(
+            "scheduler.params.warmup_min_lr", float, 0.0, auto=0.0
+        )  # as in Hugging Face's Trainer
         settings |= {"optimizer.initial_lr": least} | (
             {} if kind == "WarmupLR" else {"optimizer.min_lr": least}
         )

@@ -21,7 +21,8 @@ TRANSLATED = {
     "`constant`, `linear` and `cosine`. Other types are refused. A stated `lr` with no scheduler is "
     "`constant`.",
     "scheduler.params.warmup_max_lr": "`optimizer.lr`",
-    "scheduler.params.warmup_min_lr": "`optimizer.initial_lr`, and under `WarmupDecayLR` `optimizer.min_lr`",
+    "scheduler.params.warmup_min_lr": "`optimizer.initial_lr`, and under `WarmupDecayLR` `optimizer.min_lr`; "
+    '`"auto"` is 0',
     "scheduler.params.warmup_min_ratio": "`optimizer.initial_lr`, as a share of `lr`",
     "scheduler.params.cos_min_ratio": "`optimizer.min_lr`, as a share of `lr`; by default 0.0001",
     "scheduler.params.warmup_num_steps": "`optimizer.warmup_steps`; by default 1000",

@@ -10,6 +10,7 @@ from megadeep.errors import UserError
 from megadeep.migrate.megatron.flags import is_flag, is_known
 from megadeep.migrate.shell.script import Script
 from megadeep.migrate.translation import Translation
+from megadeep.migrate.unknown import masked
 
 # The options whose product is the number of ranks: torchrun's, deepspeed's and mpirun's.
 _LAUNCHERS = (("--nproc-per-node", "--nnodes"), ("--num-gpus", "--num-nodes"), ("-np", ""))
@@ -39,8 +40,8 @@ def split(words: list[str]) -> Command:
 
 def training_command(script: Script, names: str, result: Translation) -> Command:
     """The script's one training command. A file that holds only flags is such a command."""
-    for path in script.unread:
-        result.remark(f"source {path}", "that file is not here, so whatever it sets is unset")
+    for source in script.unread:
+        result.remark(source, "it cannot be read here, so whatever it sets is unset")
     if script.assumed:
         result.remark(
             ", ".join(dict.fromkeys(script.assumed)), "not set, so the script's conditions saw no value"
@@ -49,11 +50,15 @@ def training_command(script: Script, names: str, result: Translation) -> Command
         if not script.loose:
             raise UserError(
                 f"found no command with Megatron-LM's --num-layers or --hidden-size in {names}. Give the "
-                "script that holds it, or set its variables with --var NAME=VALUE, or give the flags after --"
+                "script that holds it, or set its variables with --var NAME=VALUE, or give the flags after "
+                "--. If the program is not Megatron-LM, as with Hugging Face's Trainer, give only its "
+                "ds_config.json, with --base CONFIG"
             )
         return Command("", [word for _, words in script.loose for word in words])
     for place, words in script.loose:
-        result.remark(place, f"no \\ joins {words[0]} to the command, so Megatron-LM never got that line")
+        result.remark(
+            place, f"no \\ joins {masked(words[0])} to the command, so Megatron-LM never got that line"
+        )
     commands = [split(words) for _, words in script.commands]
     if any(each[:2] != commands[0][:2] for each in commands):
         places = "; ".join(dict.fromkeys(place for place, _ in script.commands))
@@ -66,10 +71,10 @@ def training_command(script: Script, names: str, result: Translation) -> Command
 
 def _ranks(launcher: list[str]) -> int | None:
     words = [part for word in launcher for part in word.replace("_", "-").split("=", 1)]
-    options = dict(pairwise(words))
+    options, has_hostfile = dict(pairwise(words)), "--hostfile" in words or "-H" in words
     for per_node, nodes in _LAUNCHERS:
         # A hostfile decides the nodes, unless an option does.
-        counts = options.get(per_node, ""), options.get(nodes, "" if nodes and "--hostfile" in words else "1")
+        counts = options.get(per_node, ""), options.get(nodes, "" if nodes and has_hostfile else "1")
         if all(re.fullmatch(r"[1-9]\d{0,6}", count) for count in counts):
             return math.prod(map(int, counts))
     return None

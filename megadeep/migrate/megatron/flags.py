@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from megadeep.errors import UserError
 from megadeep.migrate.megatron.table import NO_EFFECT, REFUSED, TRANSLATED, Flag
 from megadeep.migrate.translation import Translation
-from megadeep.migrate.unknown import MARKER, is_unknown, is_unset, reasons, shown
+from megadeep.migrate.unknown import MARKER, is_unknown, is_unset, masked, reasons, shown
 
 T = TypeVar("T")
 _ROWS = (*(row for rows in TRANSLATED.values() for row in rows), *REFUSED)
@@ -46,13 +46,13 @@ class Flags:
         for line in lines:
             groups.append([""])
             for word in line:
-                if is_flag(word):
+                if re.match("[-–—]+[A-Za-z]", word):  # Also with the wrong dashes, to be refused.
                     groups.append(word.split("=", 1))
                 else:
                     groups[-1].append(word)
         for spelt, *values in groups:
             for word in self._take(spelt, values):
-                self._stray(word)
+                self._stray(word, spelt)
         self._check_known()
 
     def __getitem__(self, name: str) -> Any:
@@ -119,7 +119,7 @@ class Flags:
         # Further words are its values too, unless they may be flags.
         return [word for word in values[has_values:] if "--" in word or _may_be_flags(word)]
 
-    def _stray(self, word: str) -> None:
+    def _stray(self, word: str, flag: str) -> None:
         if word and is_unset(word) and self._complete:
             self._result.remark(reasons(word), "it is not set, so it adds no flags")
         elif is_unknown(word):
@@ -128,7 +128,8 @@ class Flags:
                 f"they depend on {reasons(word)}, and are left out; give them after --, or use --var",
             )
         elif word.strip():
-            self._result.refuse(f"`{shown(word)}`", "this word belongs to no flag, and is left out")
+            place = f" after {shown(flag)}" * bool(flag)
+            self._result.refuse(f"`{masked(word)}`{place}", "this word belongs to no flag, and is left out")
 
     def _check_known(self) -> None:
         lacking = {

@@ -86,6 +86,8 @@ def _attention(flags: Flags, result: Translation) -> dict[str, Any]:
     positions = flags.choice("--position-embedding-type", _POSITIONS, "rope")
     if positions == "rope" or flags["--use-rotary-position-embeddings"]:
         return keys | {"positions": "rope"} | _rotary(flags, result)
+    if flags["--no-position-embedding"]:
+        result.refuse("--no-position-embedding", "without rotary positions, the model learns a table of them")
     if flags["--reset-position-ids"]:
         result.refuse("--reset-position-ids", "in pretraining, positions do not restart at a new document")
     if (rows := flags["--max-position-embeddings"] or 0) > (length := flags.required("--seq-length")):

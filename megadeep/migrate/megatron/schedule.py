@@ -12,6 +12,7 @@ from megadeep.migrate.translation import Translation
 _SCHEDULES = {name: name for name in ("constant", "linear", "cosine", "wsd")}
 _SCHEDULES["inverse-square-root"] = "inverse-sqrt"
 _SHAPES = {name: name for name in ("linear", "cosine", "exponential", "1-sqrt")} | {"minus_sqrt": "1-sqrt"}
+_LIMITS = ("--train-iters", "--train-samples", "--train-tokens")
 _MOST_BATCH_SIZES = 1000  # A config file has room for about three times as many phases.
 
 
@@ -32,6 +33,8 @@ def translate_schedule(flags: Flags, batch: int, result: Translation) -> None:
         return next((value * size[unit] for unit in units if (value := flags[f"{prefix}-{unit}"])), None)
 
     stages = _stages(flags, batch)
+    if len(limits := [name for name in _LIMITS if flags[name]]) > 1:
+        result.remark(", ".join(limits), "the run ends at whichever comes first")
     trained = sum(stage.batch * stage.steps for stage in stages)
     schedule = flags.choice("--lr-decay-style", _SCHEDULES, "linear")
     end = samples("--lr-decay", "tokens", "samples", "iters") or samples(
@@ -72,7 +75,7 @@ def translate_schedule(flags: Flags, batch: int, result: Translation) -> None:
 
 def _stages(flags: Flags, batch: int) -> list[_Stage]:
     """Each batch size with its steps, up to the first limit on the run's length."""
-    steps_left, samples, tokens = (flags[f"--train-{unit}"] for unit in ("iters", "samples", "tokens"))
+    steps_left, samples, tokens = (flags[name] for name in _LIMITS)
     if not (steps_left or samples or tokens):
         raise UserError(
             "--train-iters or --train-samples is required; give it after --, as `-- --train-iters N`"

@@ -58,6 +58,7 @@ TRANSLATED = {
             text="`model.positions`: `learned` or `rope`; other kinds are refused",
         ),
         Flag("--use-rotary-position-embeddings", bool, text="`model.positions=rope`"),
+        Flag("--no-position-embedding", bool, text="refused unless the positions are rotary"),
         Flag("--max-position-embeddings", int, text="A learned table has `data.seq_len` rows."),
         Flag("--rotary-base --rope-theta", float, 10000, text="`model.rope_base`"),
         Flag("--rotary-percent", float, 1.0, text="refused unless it is 1"),
@@ -257,8 +258,8 @@ NO_EFFECT = {
         --calculate-per-token-loss --accumulate-allreduce-grads-in-fp32 --attention-softmax-in-fp32
         --fp32-residual-connection --deepspeed --distributed-backend= --local-rank=""",
     "the same function is computed without it": """
-        --apply-layernorm-1p --rotary-interleaved --apply-query-key-layer-scaling --no-query-key-layer-scaling
-        --no-position-embedding""",
+        --apply-layernorm-1p --rotary-interleaved --apply-query-key-layer-scaling
+        --no-query-key-layer-scaling""",
     "megadeep chooses its own kernels": """
         --use-mcore-models --use-legacy-models --transformer-impl= --attention-backend= --use-flash-attn*
         --no-*-fusion --cross-entropy-loss-fusion --cross-entropy-fusion-impl= --no-persist-layer-norm

@@ -3,32 +3,34 @@
 Where a condition cannot be known, both branches are followed, and what they disagree on becomes unknown.
 """
 
-import operator
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 from megadeep.errors import UserError
 from megadeep.migrate.files import MAX_CHARACTERS, read_text
 from megadeep.migrate.shell import syntax, tools
+from megadeep.migrate.shell.ends import End, joined
 from megadeep.migrate.shell.values import Status, holds, negated
 from megadeep.migrate.shell.words import Value, Words, listed
-from megadeep.migrate.unknown import is_unknown, is_unset, markers, reasons, shown, unknown
+from megadeep.migrate.unknown import MARKER, is_unknown, is_unset, markers, reasons, shown, unknown
 
 # Every command line of Megatron-LM has one of these.
 _SIZE_FLAG = re.compile(r"--(num[-_]layers|hidden[-_]size)(?![\w-])")
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
-_SUCCEEDING = (":", "true", "set", "mkdir", "ulimit", "module")
+_SUCCEEDING = (":", "true", "set", "shift", "mkdir", "ulimit", "module")
 # Examples are published with gaps, such as `DATA_PATH=<Specify path>_text_document`.
 _GAP = re.compile(r"^([ \t]*(?:export )?(\w+)=)<[^<>()\n]+>\S*", re.MULTILINE)
 _MOST_STEPS = 50_000
+_MOST_DOUBTFUL_TURNS = 50  # of a loop that may have ended, such as one that waits for a file
 
 
 class _Left(Exception):
-    """A `return`, a `break` or a `continue`."""
+    """A `return`, a `break` or a `continue`. Its arguments are those of `End.leaves`."""
 
 
 class Script:
@@ -39,10 +41,11 @@ class Script:
         self.commands: list[tuple[str, list[str]]] = []  # each with its place
         self.loose: list[tuple[str, list[str]]] = []  # lines of flags that belong to no command
         self.written: dict[str, str] = {}  # the files that the script would write
-        self.unread: list[str] = []  # the files that it sources, and that are not here
+        self.unread: list[str] = []  # what may set variables, and cannot be read here
         self.assumed: list[str] = []  # the unset variables that conditions took for empty
         self._functions: dict[str, syntax.Node] = {}
         self._locals: list[dict[str, Value | None]] = []
+        self._elsewhere: list[End] = []  # the branches that may have left the present function or loop
         self._folders: list[str] = []
         self._input = self._output = ""
         self._doubt = ""  # why the latest test could not be decided
@@ -65,7 +68,7 @@ class Script:
 
     def text_of(self, path: str) -> str | None:
         """A file that the script has written, or that lies here or beside the script."""
-        if path in self.written or is_unknown(path):
+        if (path := _plain(path)) in self.written or is_unknown(path):
             return self.written.get(path)
         return read_text(found) if (found := self.find(path)) else None
 
@@ -73,19 +76,49 @@ class Script:
         places = (os.path.join(folder, path) for folder in ("", *self._folders))
         return next(filter(os.path.isfile, places), None)
 
+    def _text_if_any(self, path: str) -> str | None:
+        """Scripts also copy and print files that are no text, or are large."""
+        with suppress(UserError):
+            return self.text_of(path)
+        return None
+
     def _source(self, path: str, text: str) -> None:
         self.words.set("BASH_SOURCE", path)
         text = _GAP.sub(lambda gap: gap[1] + unknown(f"${gap[2]}, which {path} leaves to be filled in"), text)
-        self._until_left(syntax.parse(text, path))
+        self._until("return", partial(self._run, syntax.parse(text, path)))
 
     def _evaluate(self, text: str, source: str = "") -> Status:
-        return self._until_left(syntax.parse(text, source or self.words.place, counts_lines=False))
+        code = syntax.parse(text, source or self.words.place, counts_lines=False)
+        return self._until("return", partial(self._run, code))
 
-    def _until_left(self, node: syntax.Node) -> Status:
+    def _until(self, how: str, run: Callable[[], Status]) -> Status:
+        """Runs the code that a `return`, a `break` or a `continue` leaves, and joins its branches."""
+        start, printed = len(self._elsewhere), self._output
+        status, own = self._ended(run, "")
+        if len(self._elsewhere) > start:
+            own = own._replace(cause=self._elsewhere[-1].cause)
+        ends = [end.after(how) for end in (*self._elsewhere[start:], own)]
+        del self._elsewhere[start:]
+        self._join(ends, printed)
+        return status if len(ends) == 1 else None
+
+    def _ended(self, run: Callable[[], Status], cause: str) -> tuple[Status, End]:
         try:
-            return self._run(node)
-        except _Left:
-            return None
+            status, leaves = run(), ()
+        except _Left as left:
+            status, leaves = None, left.args
+        return status, End(leaves, self._has_exited, self.words.variables, self.written, self._output, cause)
+
+    def _join(self, ends: list[End], printed: str) -> None:
+        """Goes on from the ends that arrive here. The others wait for the end of their loop or function."""
+        kept = [end for end in ends if not end.has_exited] or ends  # A branch that gives up has no say.
+        here = [end for end in kept if not end.leaves] or kept[-1:]
+        self._elsewhere += [end for end in kept if end.leaves and end is not here[0]]
+        end = joined(here, printed)
+        self.words.variables, self.written, self._output = end.variables, end.written, end.output
+        self._has_exited = end.has_exited and bool(len(ends) == 1 or self.commands)
+        if end.leaves:
+            raise _Left(*end.leaves)
 
     def _substitute(self, code: str) -> str:
         state, place = (self.words.variables.copy(), self._has_exited), self.words.place
@@ -130,28 +163,31 @@ class Script:
                 return self._holds([words.string(term) for term in terms], is_double=True)
             case syntax.Arithmetic(text):
                 return None if is_unknown(value := words.arithmetic(text)) else value != "0"
-            case syntax.For(name, items, body):
-                for item in words.fields(*items):
-                    words.set(name, words.cannot_know(item) if re.search(r"[*?{]", item) else item)
-                    if not self._goes_on(body, words.value(name)):
-                        break
-            case syntax.While(condition, body):
-                while (status := self._run(condition)) is not False:
-                    if not self._goes_on(body, unknown("") if status is None else "") or status is None:
-                        break
+            case syntax.For():
+                self._until("break", partial(self._for, node))
+            case syntax.While():
+                self._until("break", partial(self._while, node))
             case syntax.Function(name, body):
                 self._functions[name] = body
         return status
 
-    def _goes_on(self, body: syntax.Block, item: str) -> bool:
-        """Takes one turn of a loop. An unknown item may stand for any number of turns."""
-        try:
-            self._branch(None if is_unknown(item) else True, partial(self._run, body), lambda: True)
-        except _Left as left:
-            if left.args[0] == "return":
-                raise
-            return bool(left.args[0] == "continue")
+    def _for(self, loop: syntax.For) -> Status:
+        for item in self.words.fields(*loop.words):
+            self.words.set(loop.name, self.words.cannot_know(item) if re.search(r"[*?{]", item) else item)
+            self._turn(loop.body, None if is_unknown(self.words.value(loop.name)) else True)
         return True
+
+    def _while(self, loop: syntax.While) -> Status:
+        start = len(self._elsewhere)
+        while (status := self._run(loop.condition)) is not False:
+            self._turn(loop.body, status)
+            if status is None or self._has_exited or len(self._elsewhere) - start > _MOST_DOUBTFUL_TURNS:
+                break
+        return True
+
+    def _turn(self, body: syntax.Block, is_taken: Status) -> None:
+        """One turn of a loop. One that may not be taken stands for any number of turns."""
+        self._branch(is_taken, partial(self._until, "continue", partial(self._run, body)), lambda: True)
 
     def _holds(self, terms: list[str], is_double: bool) -> Status:
         if (status := holds(terms, is_double)) is not None:
@@ -170,28 +206,16 @@ class Script:
     def _branch(self, condition: Status, *branches: Callable[[], Status]) -> Status:
         if condition is not None:
             return branches[not condition]()
-        variables, written, exited = self.words.variables, self.written, self._has_exited
+        variables, written, printed = self.words.variables, self.written, self._output
         cause = f"a condition{f' on {shown(self._doubt, 100)}' * bool(self._doubt)} ({self.words.place})"
-        printed, ends = self._output, []
+        exited, ends = self._has_exited, []
         self._uncertainties += 1
         for branch in branches:
-            self.words.variables, self.written, self._has_exited = variables.copy(), written.copy(), False
-            with suppress(_Left):
-                branch()
-            ends.append((self._has_exited, self.words.variables, self.written))
+            self.words.variables, self.written = variables.copy(), written.copy()
+            self._output, self._has_exited = printed, exited
+            ends.append(self._ended(branch, cause)[1])
         self._uncertainties -= 1
-        # A branch that gives up has no say.
-        kept = [end for end in ends if not end[0]] or ends
-        (_, first, first_files), (_, second, second_files) = kept[0], kept[-1]
-        self.words.variables = {
-            name: _merged(name, first.get(name, {}), second.get(name, {}), cause) for name in first | second
-        }
-        self.written = {
-            path: text if first_files.get(path, text) == text else unknown(cause)
-            for path, text in (first_files | second_files).items()
-        }
-        self._output = printed + unknown(cause) * (self._output != printed)
-        self._has_exited = exited or (all(end[0] for end in ends) and bool(self.commands))
+        self._join(ends, printed)
         return None
 
     def _pipeline(self, pipeline: syntax.Pipeline) -> Status:
@@ -203,7 +227,7 @@ class Script:
             text, status = self._printed(partial(self._run, node), text)
             for each in redirections:
                 if each.operator.lstrip("1&") in (">", ">>", ">|"):
-                    path = self.words.string(each.target)
+                    path = _plain(self.words.string(each.target))
                     before = self.written.get(path, "") if ">>" in each.operator else ""
                     self.written[path] = (before + text)[:MAX_CHARACTERS]
                     text = ""
@@ -222,32 +246,61 @@ class Script:
         if items and items[0] in _DECLARATIONS:
             return self._declare(items)
         count = next((at for at, item in enumerate(items) if not _is_assignment(item)), len(items))
-        # Assignments before a command are for its environment alone.
         words = self.words.fields(*(item for item in items[count:] if isinstance(item, str)))
         if not words:
             for item in items[:count]:
                 self.words.assign(item)
             return True
-        if words[0] in self._functions:
-            return self._call(self._functions[words[0]], words[1:])
-        return self._builtin(words)
+        # Assignments before a command hold for it alone.
+        with self._restoring(*map(_name, items[:count])):
+            for item in items[:count]:
+                self.words.assign(item)
+            if words[0] in self._functions:
+                return self._call(self._functions[words[0]], words[1:])
+            return self._builtin(words)
+
+    @contextmanager
+    def _restoring(self, *names: str) -> Iterator[dict[str, Value | None]]:
+        saved = {name: self.words.variables.get(name) for name in names}
+        try:
+            yield saved
+        finally:
+            if saved:
+                variables = self.words.variables | saved
+                self.words.variables = {name: value for name, value in variables.items() if value is not None}
 
     def _declare(self, items: list[str | syntax.Array]) -> Status:
         for item in items[1:]:
-            name = item.name if isinstance(item, syntax.Array) else item.partition("=")[0]
+            if isinstance(item, str) and not _is_assignment(item) and re.search("[$`\"']", item):
+                self._declare(
+                    [items[0], *map(_quoted, self._readable(str(items[0]), self.words.fields(item)))]
+                )
+                continue
+            name = _name(item)
             if "-A" in items:
                 self.words.keyed.add(name)
-            if items[0] == "local" and self._locals:
-                self._locals[-1].setdefault(name, self.words.variables.get(name))
+            if "-i" in items:
+                self.words.whole.add(name)
+            is_local = items[0] in ("local", "declare", "typeset") and "-g" not in items
+            if is_local and self._locals and name not in self._locals[-1]:
+                self._locals[-1][name] = self.words.variables.get(name)
+                if item == name:
+                    self.words.unset(name)
             self.words.assign(item)
         return True
 
+    def _readable(self, command: str, words: list[str]) -> list[str]:
+        """Leaves out, and notes, a program's output that stands where an assignment or a command would."""
+        hidden = [word for word in words if is_unknown(word.partition("=")[0]) and not is_unset(word)]
+        self.unread += [f"{command} of {reasons(word)}" for word in hidden]
+        return [word for word in words if word not in hidden and _is_assignment(word)]
+
     def _call(self, body: syntax.Node, arguments: list[str]) -> Status:
-        self._locals.append({"@": self.words.variables["@"]})
-        self.words.variables["@"] = listed(arguments)
-        status = self._until_left(body)
-        variables = self.words.variables | self._locals.pop()
-        self.words.variables = {name: value for name, value in variables.items() if value is not None}
+        with self._restoring("@") as saved:
+            self._locals.append(saved)
+            self.words.variables["@"] = listed(arguments)
+            status = self._until("return", partial(self._run, body))
+            self._locals.pop()
         return status
 
     def _builtin(self, words: list[str]) -> Status:
@@ -255,6 +308,8 @@ class Script:
         match words:
             case ["[", *terms, "]"] | ["test", *terms]:
                 return self._holds(terms, is_double=False)
+            case ["break" | "continue" as how, "2" | "3" | "4" as loops]:
+                raise _Left(*["break"] * (int(loops) - 1), how)
             case ["return" | "break" | "continue" as how, *_]:
                 raise _Left(how)
             case ["exit", *_]:
@@ -263,33 +318,42 @@ class Script:
             case ["false"]:
                 return False
             case ["eval", *code]:
+                if not MARKER.sub("", "".join(code)).strip():
+                    self._readable("eval", code)
                 return self._evaluate(" ".join(code))
-            case ["source" | ".", path, *_]:
+            case ["source" | ".", path, *arguments]:
                 if (text := self.text_of(path)) is None:
-                    self.unread.append(shown(path))
+                    self.unread.append(f"source {'<(…)' if path.startswith('<(') else shown(path)}")
+                elif not MARKER.sub("", text).strip():
+                    self._readable("source", [text.strip()])
                 else:
-                    outer = own.value("BASH_SOURCE")
-                    self._source(path, text)
-                    own.set("BASH_SOURCE", outer)
+                    with self._restoring("BASH_SOURCE", *["@"] * bool(arguments)):
+                        own.variables["@"] = listed(arguments) or own.variables["@"]
+                        self._source(path, text)
             case ["unset", *names]:
-                own.variables = {
-                    name: each for name, each in own.variables.items() if name not in {*names} - {"@"}
-                }
-            case ["shift"] | ["shift", "1" | "2"]:
-                own.variables["@"] = listed(list(own.variables["@"].values())[1 + (words[-1] == "2") :])
+                for name in names:
+                    own.unset(name)
+            case ["set", "--", *arguments]:
+                own.variables["@"] = listed(arguments)
+            case ["set", first, *_] if not first.startswith(("-", "+")):
+                own.variables["@"] = listed(words[1:])
+            case ["shift", *count] if re.fullmatch(r"\d{0,9}", "".join(count)):
+                own.variables["@"] = listed(list(own.variables["@"].values())[int("".join(count) or 1) :])
             case ["let", *expressions]:
                 for expression in expressions:
                     own.arithmetic(expression)
             case ["read" | "getopts" | "mapfile" | "readarray", *names] | ["printf", "-v", *names]:
+                if words[0] == "getopts":
+                    own.fields("$@")  # It reads the arguments.
                 for name in filter(str.isidentifier, names):
-                    own.set(name, own.cannot_know(" ".join(words)))
+                    own.set(name, own.cannot_know(f"{words[0]} {name}"))
                 return None
             case ["cd" | "pushd", *_, path]:
                 own.set("PWD", os.path.join(own.value("PWD"), path))
             case ["pwd", *_]:
                 self._output += own.value("PWD") + "\n"
             case ["tee", path]:
-                self.written[path] = self._input
+                self.written[_plain(path)] = self._input
                 self._output += self._input
             case [first, *_] if first.startswith("--"):
                 self.loose.append((place, words))
@@ -298,10 +362,14 @@ class Script:
         return True
 
     def _program(self, words: list[str]) -> Status:
-        if (printed := tools.output(words, self._input, self.text_of)) is not None:
+        if (printed := tools.output(words, self._input, self._text_if_any)) is not None:
             self._output += printed
             return True
-        self._output += markers(self._input) or self.words.cannot_know(" ".join(words))
+        # Only its name is shown, as its arguments may be secret.
+        unseen = self.words.cannot_know(os.path.basename(words[0]) + " …" * (len(words) > 1))
+        self._output += markers(self._input) or unseen
+        for path, text in tools.written(words, self._text_if_any).items():
+            self.written[_plain(path)] = unseen if text is None else text
         if words[0] in ("printf", "grep", "sed", "awk"):
             return None
         # As in `srun bash -c "torchrun …"`, or in `sbatch <<EOF`.
@@ -314,7 +382,10 @@ class Script:
             inline = [code for option, code in pairwise(words) if option in ("-c", "-lc")]
             is_shell = any(os.path.basename(word) in ("bash", "sh") for word in words)
             for code in (scripts or inline * is_shell)[:1]:
-                self._substitute(code)
+                # As in `env A=1 bash -c …`, or in `srun --export=ALL,A=1 …`.
+                lists = (re.sub("^--(export|env)=", "", word).split(",") for word in words if word != code)
+                given = [_quoted(each) for items in lists for each in items if _is_assignment(each)]
+                self._substitute("\n".join([*given, code]))
         return None
 
 
@@ -322,23 +393,16 @@ def _is_assignment(item: str | syntax.Array) -> bool:
     return isinstance(item, syntax.Array) or bool(syntax.ASSIGNMENT.fullmatch(item))
 
 
-def _merged(name: str, first: Value, second: Value, cause: str) -> Value:
-    """A variable after two branches. Flags that both have at its start or its end stay known."""
-    if first == second:
-        return first
-    is_text = {*first, *second} == {"0"}
-    one, other = (each.get("0", "").split() if is_text else list(each.values()) for each in (first, second))
-    start = _shared(one, other)
-    end = _shared(one[start:][::-1], other[start:][::-1])
-    parts = [" ".join(each[start : len(each) - end]) for each in (one, other)]
-    options = " or ".join(f"`{shown(part)}`" if part else "nothing" for part in parts)
-    may_be_flags = any("--" in part or not is_unset(markers(part), "v") for part in parts)
-    middle = unknown(f"{cause}, which gives ${name} {options}", "x" if may_be_flags else "v")
-    items = [*one[:start], middle, *one[len(one) - end :]]
-    margin = " " * (len(items) > 1)  # The text may be joined to other flags.
-    return {"0": margin + " ".join(items) + margin} if is_text else listed(items)
+def _name(item: str | syntax.Array) -> str:
+    return item.name if isinstance(item, syntax.Array) else re.split(r"[+=\[]", item)[0]
 
 
-def _shared(first: list[str], second: list[str]) -> int:
-    """How many words both begin with."""
-    return len([*takewhile(bool, map(operator.eq, first, second))])
+def _quoted(assignment: str) -> str:
+    """An assignment whose value is already expanded."""
+    name, _, value = assignment.partition("=")
+    return f"{name}={shlex.quote(value)}"
+
+
+def _plain(path: str) -> str:
+    """The path without `./`, so that one file has one name."""
+    return re.sub(r"(?<![^/])(\./+)+", "", path)

@@ -186,7 +186,8 @@ class _Parser:
         self.take()
 
     def _unexpected(self, advice: str = "") -> UserError:
-        found = {"": "end of the text", "\n": "end of the line"}.get(self.peek(), f"`{self.peek()[:40]}`")
+        name = self.peek().partition("=")[0]  # The value may be a secret.
+        found = {"": "end of the text", "\n": "end of the line"}.get(self.peek(), f"`{name[:40]}`")
         return UserError(f"{self.place(self.at)}: unexpected {found}{advice}")
 
     def has_word(self) -> bool:

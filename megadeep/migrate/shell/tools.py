@@ -44,6 +44,20 @@ def output(words: list[str], piped: str, read: Callable[[str], str | None]) -> s
     return None
 
 
+def written(words: list[str], read: Callable[[str], str | None]) -> dict[str, str | None]:
+    """The files that a command writes, each with its text, or None if that is not known here."""
+    match words:
+        case ["cp" | "mv" | "ln", *_, source, target]:
+            return {target: read(source)}
+        case ["sed", "-i", script, path] | ["sed", "-i", "-e", script, path]:
+            return {path: None if (text := read(path)) is None else _replaced(script, text)}
+        case ["sed" | "perl", *options, path] if any(
+            re.match("-[a-zE]*i|--in-place", each) for each in options
+        ):
+            return {path: None}
+    return {}
+
+
 def _replaced(script: str, text: str) -> str | None:
     """Only `s/WORD/text/`, with which Megatron-DeepSpeed's scripts fill in their config."""
     if not (found := re.fullmatch(r"s([/|#])(\w+)\1((?:(?!\1)[^\\&]){0,1000})\1(g?)", script)):

@@ -16,6 +16,7 @@ _BREAK, _KEPT = "\1", "\2"  # Between two fields; in a quoted field, which stays
 _PARAMETER = re.compile(r"([#!](?=[\w@*]))?(\w+|[@*#?$!])(?:\[([^\]]*)\])?(.*)", re.DOTALL)
 _SIMPLE_PARAMETER = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!])")
 _PLAIN = re.compile(r"""[^\\'"`$]+""")
+_BRACES = re.compile(r"(?<![$\\])\{(?:(\d{1,4})\.\.(\d{1,4})|([\w./-]*(?:,[\w./-]*)+))\}")
 _LONGEST_MATCHED = 1024
 
 
@@ -33,12 +34,16 @@ class Words:
         self.given, self.substitute = given, substitute
         self.place = ""
         self.keyed: set[str] = set()  # the associative arrays
+        self.whole: set[str] = set()  # the variables of `declare -i`
+        self._read: set[str] = set()  # the variables that have been looked up
         last = max((int(name) for name in given if name.isdecimal()), default=0)
         arguments = [given.get(str(number), self._unset(str(number))) for number in range(1, last + 1)]
         self.variables: dict[str, Value] = {"@": listed(arguments), "PWD": {"0": "."}}
 
     def fields(self, *words: str) -> list[str]:
-        expanded = _BREAK.join(self._expanded(word, splits=True) for word in words)
+        expanded = _BREAK.join(
+            self._expanded(word, splits=True) for each in words for word in self._braced(each)
+        )
         return [field.replace(_KEPT, "") for field in expanded.split(_BREAK) if field]
 
     def string(self, word: str, quotes: str = "") -> str:
@@ -50,6 +55,13 @@ class Words:
 
     def value(self, name: str) -> str:
         return self._items(name, None)[0]
+
+    def has_read(self, name: str) -> bool:
+        """After a `shift`, any argument may be read under another number."""
+        return any(
+            each == name or (name.isdecimal() and re.fullmatch(r"[@*#]|[1-9]\d*", each))
+            for each in self._read
+        )
 
     def set(self, name: str, value: str) -> None:
         self.variables[name] = {"0": value}
@@ -69,7 +81,18 @@ class Words:
             if value != (own := self._unset(name)):  # ARGS="$ARGS --flag" starts from nothing.
                 value = value.replace(own, "")
             before = self.variables.get(name, {})
-            self.variables[name] = before | {key: (before.get(key, "") if found[3] else "") + value}
+            start = before.get(key, "") if found[3] else ""
+            value = self.arithmetic(f"{start or 0}+({value or 0})") if name in self.whole else start + value
+            self.variables[name] = before | {key: value}
+
+    def unset(self, target: str) -> None:
+        """`target` is a variable, or one item of an array."""
+        if found := re.fullmatch(r"(\w+)\[(.+)\]", target):
+            key, items = self._key(*found.groups()), self.variables.get(found[1], {})
+            kept = {index: item for index, item in items.items() if index != key}
+            self.variables[found[1]] = {"0": markers(key)} if is_unknown(key) else kept
+        elif target != "@":
+            self.variables.pop(target, None)
 
     def arithmetic(self, text: str) -> str:
         text = re.sub(r"^\s*(\+|-)\1(\w+)\s*$", r"\2\1\1", self.string(text))
@@ -86,6 +109,22 @@ class Words:
     def _check_size(self, size: int) -> None:
         if size > MAX_CHARACTERS:
             raise UserError(f"{self.place}: a value grows beyond {MAX_CHARACTERS:,} characters")
+
+    def _braced(self, word: str) -> list[str]:
+        """`a{1,2}` and `a{01..12}` are several words, unless they are quoted."""
+        found = _BRACES.search(word)
+        if not found or any(word[: found.start()].count(quote) % 2 for quote in "'\"`"):
+            return [word]
+        if found[3]:
+            items = found[3].split(",")
+        else:
+            first, last = int(found[1]), int(found[2])
+            width = max(map(len, found.group(1, 2))) * bool(re.search(r"[{.]0\d", found[0]))
+            step = 1 if first <= last else -1
+            items = [str(number).zfill(width) for number in range(first, last + step, step)]
+        ends = self._braced(word[found.end() :])
+        self._check_size(len(items) * len(ends) * len(word))
+        return [word[: found.start()] + item + end for item in items for end in ends]
 
     def _expanded(self, word: str, splits: bool, quotes: str = "") -> str:
         result, at = "", 0
@@ -133,6 +172,7 @@ class Words:
         return "0" if index is None else self.string(index) if name in self.keyed else self.arithmetic(index)
 
     def _items(self, name: str, index: str | None) -> list[str]:
+        self._read.add(name)
         if name in ("@", "*") or index in ("@", "*"):
             name = name.replace("*", "@")
             if name in self.given:
