@@ -85,7 +85,8 @@ MEGADEEP_INLINE WithSlope<Values> activate_pack(const Values& x) {
 
 // A row's scale needs all its columns, so these two take whole rows, where activate_tiles takes tiles.
 template <class Layout, int kKind>
-__global__ void __launch_bounds__(kMaxThreads) activate_rows(const fp8::Activate call) {
+__global__ void __launch_bounds__(kMaxThreads, Layout::kHasSpareRegisters ? 2 : 1)
+    activate_rows(const fp8::Activate call) {
   constexpr bool kGated = kKind == Activation::kSwiglu;
   const int64_t width = call.plain.width, gates = kGated ? width : 0;
   for_each_row(call.plain.rows, [&](int64_t row) {
