@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.gpu_check import correctness, install, layouts, long_context, mixture, speed, switches
+from benchmarks.gpu_check import correctness, install, layouts, long_context, mixture, rates, speed, switches
 from benchmarks.gpu_check.host import find_host
 from benchmarks.gpu_check.part import CHECKOUT, Failed, Options, Part, Skipped
 from benchmarks.gpu_check.sizes import FULL, SMALL
@@ -18,11 +18,12 @@ from benchmarks.gpu_check.summary import Summary
 
 # Each with its share of the time. What a part leaves unspent goes to the next.
 PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
-    "install": (install.install, 130),
+    "install": (install.install, 115),
     "doctor": (install.doctor, 20),
     "losses": (correctness.losses, 35),
     "resume": (correctness.resume, 50),
     "tests": (correctness.tests, 50),
+    "rates": (rates.rates, 15),
     "profile": (speed.profile, 25),
     "fused-op": (speed.fused_op, 35),
     "deep-1b": (speed.large_model, 65),
@@ -30,6 +31,7 @@ PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
     "layouts": (layouts.layouts, 40),
     "mixture": (mixture.mixture, 50),
     "long-context": (long_context.long_context, 45),
+    "fp8-zero": (switches.fp8_and_zero, 4),
     "switches": (switches.switches, 5),
 }
 SECONDS = sum(share for _, share in PARTS.values())

@@ -18,6 +18,7 @@ class Sizes(NamedTuple):
     narrow: Model
     profiled: Model
     block: Model  # on which features are timed on and off
+    wide: Settings  # changes to it, for FP8
     mixture: Model  # whose `model.ffn_hidden` is the width of a token's experts together
     most_switches: int
     timed_steps: int
@@ -25,6 +26,7 @@ class Sizes(NamedTuple):
     kernel_arguments: list[str]  # of benchmarks.elementwise
     streams_arguments: list[str]  # of benchmarks.streams
     long_arguments: list[str]  # of long_attention.py
+    rate_arguments: list[str]  # of timed_rates.py
     test_arguments: list[list[str]]  # of each pytest process; they run side by side
 
 
@@ -50,6 +52,7 @@ FULL = Sizes(
     narrow=Model(PUBLISHED, _shape(200, 256, 4, 512, 8)),
     profiled=Model("deep-1b", _batches(2) | {"model.layers": 16}),
     block=Model("deep-7b", _batches(1) | {"model.layers": 16}),
+    wide={"model.layers": 4, "model.hidden": 4096, "model.heads": 32, "model.ffn_hidden": 11264},
     # With Muon, the update of all experts on one GPU would outweigh a step of four micro-batches.
     mixture=Model(
         "deep-30b-a3b", _batches(1) | {"model.layers": 4, "optimizer.name": "adamw"} | _MIXTURES_ONLY
@@ -60,6 +63,7 @@ FULL = Sizes(
     kernel_arguments=["--samples=5"],
     streams_arguments=["--widths", "768", "4096"],
     long_arguments=[],
+    rate_arguments=[],
     test_arguments=[
         ["-m", "gpu", "tests/ops"],
         *([f"{_FAMILY_TEST}[{family}]"] for family in ("decoder", "encoder", "pairs")),
@@ -73,6 +77,7 @@ SMALL = Sizes(
     narrow=Model(PUBLISHED, _TOY),
     profiled=Model("deep-1b", _TOY),
     block=Model("deep-7b", _TOY | {"model.kv_heads": 2, "model.ffn_hidden": 64}),
+    wide={},
     mixture=Model(PUBLISHED, _TOY | {"model.ffn_hidden": 64, "model.experts": {"count": 8, "active": 2}}),
     most_switches=2,
     timed_steps=2,
@@ -80,5 +85,6 @@ SMALL = Sizes(
     kernel_arguments=["--samples=1", "--tokens=32", "--heads=2", "--ids=64"],
     streams_arguments=["--samples=1", "--tokens=32", "--widths=32"],
     long_arguments=["--samples=1", "--length=512", "--window=12", "--heads=8", "--width=8", "--ids=64"],
+    rate_arguments=["--side=256", "--samples=1"],
     test_arguments=[["tests/ops/test_gpu.py", "-k", "self_check"]],
 )

@@ -47,12 +47,12 @@ def _measure(part: Part, model: Model) -> None:
         raise Skipped(TOO_LARGE)
 
     ours = timed_steps(part, part.train("megadeep", settings, model.config))
-    figures |= _figures("megadeep", ours)
+    figures |= figures_of("megadeep", ours)
     if "mfu" in ours[0]:  # Only for GPUs whose peak megadeep knows.
         figures["megadeep: MFU, %"] = 100 * median(line["mfu"] for line in ours)
 
     arguments = "-m", "benchmarks.gpu_check.compiled", model.config, *part.overrides("compiled", settings)
-    figures |= _figures("compiled PyTorch", timed_steps(part, part.start("compiled", *arguments)))
+    figures |= figures_of("compiled PyTorch", timed_steps(part, part.start("compiled", *arguments)))
     figures["speed-up"] = figures["megadeep: tokens/s"] / figures["compiled PyTorch: tokens/s"]
 
 
@@ -79,7 +79,7 @@ def _end_after(part: Part, job: Job, steps: int) -> None:
     part.wait(job, until=lambda: metrics.exists() and metrics.read_bytes().count(b"\n") >= steps)
 
 
-def _figures(name: str, lines: list[dict[str, Any]]) -> dict[str, float]:
+def figures_of(name: str, lines: list[dict[str, Any]]) -> dict[str, float]:
     return {
         f"{name}: tokens/s": median(line["tokens_per_second"] for line in lines),
         f"{name}: peak memory, GB": max(line["peak_memory"] for line in lines) / 1e9,

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -20,6 +21,7 @@ from benchmarks.runs import PUBLISHED
 from megadeep import load_config
 from megadeep.model.cuts import idle_parameters
 from megadeep.model.spec import ModelSpec
+from megadeep.plan.gpu_file import find_gpu
 from megadeep.plan.parameters import parameter_count
 from megadeep.runtime.attention import context_splits
 from megadeep.train.inputs import checked_inputs
@@ -40,7 +42,8 @@ def parts_in(folder):
 @standin_only
 def test_every_part_passes_and_the_figures_are_labelled(tmp_path):
     # narrow is deep-1b's code, and the others have tests of their own.
-    chosen = [name for name in check.PARTS if name not in ("install", "narrow", "mixture", "long-context")]
+    apart = "install", "narrow", "mixture", "long-context", "rates", "fp8-zero"
+    chosen = [name for name in check.PARTS if name not in apart]
     options = "--small", "--seconds=1500"
     status, out, err = run(*REHEARSAL, tmp_path, *chosen, *options, env={"STANDIN_GPUS": "1"}, timeout=1600)
     assert status == 0, out + err
@@ -133,11 +136,53 @@ def test_each_switch_names_two_valid_runs_that_differ(tmp_path):
     part = part_in(tmp_path)
     chosen = switches.switches_of(FULL).values()
     assert len(chosen) == FULL.most_switches
-    for switch in chosen:
+    for switch in (*chosen, *switches.fp8_and_zero_of(FULL).values()):
         runs = (switches.settings_of(switch, on) for on in (False, True))
         off, on = (load_config(switch.model.config, part.overrides("run", run)) for run in runs)
         assert off != on or switch.off_variables
         assert [checked_inputs(config, None)[0].ranks for config in (off, on)] == [switch.gpus] * 2
+
+
+@pytest.mark.slow
+@standin_only
+def test_the_rates_part_writes_a_file_that_plan_takes(tmp_path):
+    options = "rates", "--small", "--seconds=600"
+    status, out, err = run(*REHEARSAL, tmp_path, *options, env={"STANDIN_GPUS": "2"}, timeout=700)
+    assert status == 0, out + err
+    gpu, figures = find_gpu(str(tmp_path)), parts_in(tmp_path)["rates"]["figures"]
+    assert (gpu.name, gpu.memory, gpu.best.per_node) == ("NVIDIA H100 (stand-in)", 8 << 30, 2)
+    assert (gpu.best.peak, gpu.best.fp8_gemm) == (989e12, 1e12 * figures["fp8_gemm_tflops"])
+    assert gpu.best.node_link == 1e9 * figures["node_link_gb_per_second"]
+
+
+@pytest.mark.parametrize(
+    ("host", "skipped"),
+    [
+        (HOST._replace(gpus=2, architecture="10.0"), {}),
+        (HOST._replace(architecture="8.9"), {"zero-3": "needs 2 GPUs"}),
+        (HOST._replace(gpus=8, architecture="8.6"), {"fp8": "needs sm_89 or newer"}),
+    ],
+)
+def test_fp8_stage_3_and_offload_are_timed_or_skipped_aloud(tmp_path, monkeypatch, host, skipped):
+    """The runs are played by their logs: a feature doubles the speed and halves the memory."""
+    part, features = (
+        part_in(tmp_path),
+        {"train.precision": "fp8", "parallel.zero": 3, "parallel.offload": True},
+    )
+    part.options = part.options._replace(host=host)
+
+    def train(run, settings, config, environment):
+        (part.scratch / run).mkdir()
+        (part.scratch / run / "events.jsonl").touch()
+        return SimpleNamespace(name=run, gain=1 + len(settings.items() & features.items()))
+
+    monkeypatch.setattr(part, "train", train)
+    logs = lambda part, job: [{"tokens_per_second": 50 * job.gain, "peak_memory": 8e9 / job.gain}]  # noqa: E731
+    monkeypatch.setattr(switches, "timed_steps", logs)
+    assert check.outcome(switches.fp8_and_zero, part) == ("passed", "")
+    assert {key: value for key, value in part.figures.items() if ":" not in key} == skipped
+    for name in {"fp8", "zero-3", "offload"} - skipped.keys():
+        assert (part.figures[f"{name}: on / off"], part.figures[f"{name} on: peak memory, GB"]) == (2, 4)
 
 
 def part_in(folder, bundle=None, python=Path(sys.executable)):
