@@ -50,6 +50,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     config = phases[args.phase - 1].config
     config.layout(args.devices)
     gpu = find_gpu(args.gpu)
+    gpu.check_precision(config.train.precision)
     gpu = gpu.in_nodes_of(args.devices_per_node or gpu.best.per_node)
     if reason := standin.build.obstacle():
         raise UserError(reason)

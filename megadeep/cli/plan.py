@@ -12,6 +12,8 @@ from megadeep.errors import RunError, UserError
 from megadeep.plan.ranges import shown_range
 from megadeep.text import byte_size, printable
 
+_WORTH_FP8 = 1.15  # A smaller speed-up is not worth the rounding.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
@@ -24,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device-memory", metavar="SIZE", type=arguments.size, help="of each GPU; default: that of --gpu")
     add("--devices-per-node", metavar="N", type=count, help="default: 8, or as in --gpu's file")
+    add(
+        "--host-memory",
+        metavar="SIZE",
+        type=arguments.size,
+        help="for each of --devices to offload to; default: 256GB",
+    )
     budget = arguments.number(lambda hours: 0 < hours <= 1e12, "above 0 and up to 1e12")
     add("--gpu-hours", metavar="N", type=budget, help="say how many tokens this budget buys")
     arguments.add_json(parser)
@@ -32,14 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from megadeep.checkpoint.run_config import load_config
     from megadeep.plan.gpu_file import find_gpu
-    from megadeep.plan.search import Cluster
+    from megadeep.plan.search import HOST_MEMORY, Cluster
     from megadeep.plan.summary import plan_config
     from megadeep.runtime.launch import has_gpu_driver
 
     config, gpu = load_config(args.config, args.overrides), find_gpu("H100" if args.gpu is None else args.gpu)
     per_node = args.devices_per_node or gpu.best.per_node
     gpu = gpu._replace(memory=args.device_memory or gpu.memory).in_nodes_of(per_node)
-    cluster = args.devices and Cluster(args.devices, gpu.memory, per_node)
+    cluster = args.devices and Cluster(args.devices, gpu.memory, per_node, args.host_memory or HOST_MEMORY)
+    if args.host_memory and not cluster:
+        raise UserError("--host-memory limits the search of --devices N, which is not given")
     of_gpus = {"--gpu": args.gpu, "--gpu-hours": args.gpu_hours, "--device-memory": args.device_memory}
     flag = next((flag for flag, value in of_gpus.items() if value), None)
     on_gpu = config.run.device == "cuda" or (
@@ -67,7 +77,8 @@ def _misfit(plan: dict[str, Any]) -> str | None:
         why = "no split of the heads, the layers and train.global_batch uses that many devices"
         if leanest:
             why = f"the leanest {need(leanest)}: {' '.join(leanest['overrides'])}"
-        return f"no layout fits {plan['cluster']['devices']} × {room}; {why}"
+        host = byte_size(plan["cluster"]["host_memory"]).replace(" ", "")
+        return f"no layout fits {plan['cluster']['devices']} × {room}, and --host-memory={host}; {why}"
 
     misfits = [(number, phase) for number, phase in enumerate(plan.get("phases", ()), 1) if not phase["fits"]]
     if "cluster" in plan:
@@ -203,6 +214,11 @@ def _print_speed(plan: dict[str, Any]) -> None:
     print(f"  {seconds} s a step, {tokens} tokens/s, MFU {mfu}")
     print(f"  {plan['steps']:,} steps: {days} days, {hours} GPU-hours")
     print("Plan with the slow end. The fast end is the best case, and neither counts saves or restarts.")
+    if "estimated_fp8_speedup" in plan:
+        speedup = shown_range(plan, "estimated_fp8_speedup", ".2f")
+        print(f"FP8 should be {speedup} times as fast as bf16 on this layout.")
+        if plan["estimated_fp8_speedup_range"][1] < _WORTH_FP8:
+            print("At this sequence length, the model is too narrow to gain much from FP8; prefer bf16.")
     if plan["estimated_host_bound"]:
         remedy = "train.cuda_graphs" if plan["allows_cuda_graphs"] else "a larger train.micro_batch"
         print(f"Python may launch kernels more slowly than the GPUs run them; {remedy} may help.")

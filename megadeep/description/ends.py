@@ -69,8 +69,11 @@ def head_temporaries(load: Workload, head: TensorSpec) -> int:
 
 
 def table_temporaries(load: Workload, table: TensorSpec) -> int:
-    """The bytes of the lookup's gradient, or of a tied head's rounded copy."""
-    return 4 * table_rows(load, table) * table.shape[1]
+    """The bytes of the lookup's gradient, or of a tied head's rounded copy.
+
+    With our kernels on a GPU only the copy can exist, as the lookup adds to the summed gradient in place.
+    """
+    return (load.gemm_bytes if load.on_gpu and load.native else 4) * table_rows(load, table) * table.shape[1]
 
 
 def saved_by_stack(load: Workload, depth: Depth, hidden: int) -> int:

@@ -5,8 +5,10 @@ measured on a GPU.
 """
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from megadeep.errors import UserError
 from megadeep.plan.hardware import Hardware
 
 _TERA, _GIGA = 10**12, 10**9
@@ -20,6 +22,10 @@ class Gpu(NamedTuple):
     realistic: Hardware
     best: Hardware
     basis: str = "constants that no GPU has measured"
+
+    def check_precision(self, precision: str) -> None:
+        if precision == "fp8" and self.best.fp8_gemm is None:
+            raise UserError(f"train.precision=fp8, but the {self.name} has no FP8; set it to bf16")
 
     def in_nodes_of(self, count: int) -> "Gpu":
         realistic, best = (rates._replace(per_node=count) for rates in (self.realistic, self.best))
@@ -40,8 +46,8 @@ def _gpu(
     name: str,
     gigabytes: int,
     peak: float,
-    teraflops: dict[str, tuple[float, float]],
-    gigabytes_a_second: dict[str, tuple[float, float]],
+    teraflops: Mapping[str, tuple[float, float]],
+    gigabytes_a_second: Mapping[str, tuple[float, float]],
 ) -> Gpu:
     """Each pair is the realistic rate and the best case."""
 
@@ -64,18 +70,22 @@ _HOPPER = {
     "flash_attention": (320, 350),
     "fp32": (45, 50),
 }
-_PCIE_5_AND_400_GBIT = {"network": (35, 35), "network_ring": (40, 43.75), "host": (35, 52)}
+_PCIE_5_AND_400_GBIT: dict[str, tuple[float, float]] = {
+    "network": (35, 35),
+    "network_ring": (40, 43.75),
+    "host": (35, 52),
+}
 
 A100 = _gpu(
     "A100",
     80,
     312,
     {
-        "gemm": (225, 250),
-        "narrow_gemm": (190, 215),
-        "attention": (170, 200),
-        "narrow_attention": (150, 175),
-        "flash_attention": (170, 200),
+        "gemm": (205, 240),
+        "narrow_gemm": (175, 205),
+        "attention": (160, 190),
+        "narrow_attention": (140, 165),
+        "flash_attention": (160, 190),
         "fp32": (16, 18),
     },
     {

@@ -11,7 +11,7 @@ from megadeep.plan.passes import PassBundles, stage_bundles
 from megadeep.plan.pricing import host_seconds
 from megadeep.plan.replay import step_seconds
 from megadeep.plan.setting import Setting
-from megadeep.plan.step import RankStep, rank_steps
+from megadeep.plan.step import RankStep, chunk_bundles, rank_steps
 
 _PLAYED_PER_RANK = 3  # micro-batches; any more only lengthen the schedule's steady middle
 
@@ -32,7 +32,7 @@ def step_speed(setting: Setting) -> Speed:
 
 
 def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
-    """A quick lower bound on a step, with free transfers and no update. `equal_stages` is quicker still.
+    """A quick lower bound on a step, with no update and free pipeline transfers. `equal_stages` is quicker.
 
     A step is no shorter than any rank's work with the wait for its first input, nor than one micro-batch's
     way through all stages and back.
@@ -56,9 +56,9 @@ def least_seconds(setting: Setting, equal_stages: bool = False) -> float:
         return max(working(device / ranks, host / ranks, waiting), way)
     least = waiting = way = 0.0
     known: dict[tuple[Contents, ...], tuple[float, float, float, float]] = {}
-    for _, stages in setting.shares:
+    for rank, (_, stages) in zip(setting.layout.members(0, "pipeline"), setting.shares, strict=True):
         if stages not in known:
-            chunks = [stage_bundles(setting, stage) for stage in stages]
+            chunks, _ = chunk_bundles(setting, stages, rank)
             through = sum(latency(chunk[:2]) for chunk in chunks)
             known[stages] = *_busy(chunks, hardware), latency(chunks[0][:waited_for]), through
         device, host, delay, through = known[stages]

@@ -10,6 +10,7 @@ from typing import get_args
 from megadeep.config.layout import REPLICAS
 from megadeep.description.kernels import FP8_COPY_BYTES, FP8_COPY_LAUNCHES, moving
 from megadeep.description.work import Exchange, bytes_sent
+from megadeep.plan.contents import Contents
 from megadeep.plan.events import (
     HOST_WAITS,
     MAIN_WAITS,
@@ -27,7 +28,7 @@ from megadeep.plan.events import (
     events_of,
 )
 from megadeep.plan.parameters import HOLDERS, held_parameters, owned_parameters
-from megadeep.plan.passes import message_bytes, reads_tokens, stage_bundles
+from megadeep.plan.passes import PassBundles, message_bytes, reads_tokens, stage_bundles
 from megadeep.plan.pools import PooledTraffic, pooled_parameters, pooled_traffic
 from megadeep.plan.setting import Setting
 from megadeep.plan.update import Bucket, rank_buckets, table_holders, update_work
@@ -41,13 +42,7 @@ class RankStep:
         """`line` has one rank of each stage, and this is the one at `place`. `holders` is `table_holders`."""
         self.setting, self.place, self.line, self.rank = setting, place, line, line[place]
         self.contents = setting.shares[place].contents
-        self.bundles = [stage_bundles(setting, stage) for stage in self.contents]
-        self.pooled: list[PooledTraffic] = []  # by chunk
-        if setting.zero.pools_gradients(setting.layout.size(*REPLICAS)):
-            layers, how = sum(stage.layers for stage in self.contents), setting.schedule.defers_weights
-            self.pooled = [pooled_traffic(setting, stage, self.rank, layers) for stage in self.contents]
-            pairs = zip(self.pooled, self.bundles, strict=True)
-            self.bundles = [pooled.slowed(passes, how, setting.parallel.overlap) for pooled, passes in pairs]
+        self.bundles, self.pooled = chunk_bundles(setting, self.contents, self.rank)
         self._buckets, self._unbucketed = rank_buckets(setting, place)
         self.before, self.after = self._before_passes(), self._after_passes(*holders)
         self._last_kind: Kind = "weights" if setting.schedule.defers_weights else "backward"
@@ -163,6 +158,21 @@ class RankStep:
                 sent = bytes_sent("all-reduce", summed // dividing, len(copies))
                 events.append(Collective(SIDE_STREAM, "all-reduce", f"copies {axes}", copies, sent))
         return events
+
+
+def chunk_bundles(
+    setting: Setting, chunks: tuple[Contents, ...], rank: int
+) -> tuple[list[PassBundles], list[PooledTraffic]]:
+    """The passes of a rank's chunks, slowed by their pooled buckets' traffic; and that traffic, if any."""
+    bundles = [stage_bundles(setting, stage) for stage in chunks]
+    if not setting.zero.pools_gradients(setting.layout.size(*REPLICAS)):
+        return bundles, []
+    layers, how = (
+        sum(stage.layers for stage in chunks),
+        (setting.schedule.defers_weights, setting.parallel.overlap),
+    )
+    pooled = [pooled_traffic(setting, stage, rank, layers) for stage in chunks]
+    return [traffic.slowed(passes, *how) for traffic, passes in zip(pooled, bundles, strict=True)], pooled
 
 
 def rank_steps(setting: Setting) -> list[RankStep]:

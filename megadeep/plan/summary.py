@@ -23,7 +23,7 @@ from megadeep.plan.phases import epochs_by_phase, layouts_in_turn, overrides_in
 from megadeep.plan.ranges import ranged
 from megadeep.plan.search import Choice, Cluster, Search, fits
 from megadeep.plan.setting import ADAMW, OptimizerNeeds, Setting
-from megadeep.plan.speed import Speed, mfu, step_speed
+from megadeep.plan.speed import mfu, step_speed
 from megadeep.plan.step import rank_steps
 from megadeep.plan.traffic import rank_traffic
 from megadeep.plan.vocabulary import vocabulary_size
@@ -80,6 +80,8 @@ def setting_of(
     gpu: Gpu = H100,
 ) -> Setting:
     train = config.train
+    if on_gpu:
+        gpu.check_precision(train.precision)
     if train.deterministic or not config.model.attend_across_documents or config.run.attention == "flash":
         gpu = gpu.with_flash_attention()
     bf16 = train.precision in ("bf16", "fp8") or (train.precision == "auto" and on_gpu)
@@ -227,7 +229,8 @@ def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]
         )
     does_fit = None if room is None else fits(peak, room)
     if setting.on_gpu:
-        speed = _summarise_speed(setting, step_speed(setting), steps, bool(does_fit))
+        speed = _summarise_speed(setting, steps, bool(does_fit))
+        speed |= _fp8_speedup(setting) if setting.fp8 and does_fit else {}
     else:  # There is no model of a CPU, so its stages count as equal.
         times = [StageTimes(1, 1, 1)] * parallel.stages
         speed = {"estimated_bubble": bubble(setting.schedule, setting.micro_batches, times)}
@@ -251,9 +254,7 @@ def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]
     }
 
 
-def _summarise_speed(setting: Setting, speed: Speed, steps: int, does_fit: bool) -> dict[str, Any]:
-    """`speed` is the best case."""
-
+def _summarise_speed(setting: Setting, steps: int, does_fit: bool) -> dict[str, Any]:
     def figures(seconds: float) -> dict[str, float]:
         return {
             "estimated_step_seconds": seconds,
@@ -263,10 +264,20 @@ def _summarise_speed(setting: Setting, speed: Speed, steps: int, does_fit: bool)
             "estimated_gpu_hours": steps * seconds / 3600 * setting.layout.ranks,
         }
 
-    realistic = step_speed(replace(setting, realistic=True)) if does_fit else speed
+    speed, realistic = (step_speed(replace(setting, realistic=on)) for on in (False, True))
     timed = ranged(figures(speed.seconds), figures(realistic.seconds))
     timed["estimated_host_bound"] = speed.host_bound or realistic.host_bound
     return {"estimated_bubble": speed.bubble, **(timed if does_fit else dict.fromkeys(timed))}
+
+
+def _fp8_speedup(setting: Setting) -> dict[str, Any]:
+    """Over bf16 on the same layout."""
+
+    def speedup(realistic: bool) -> dict[str, float]:
+        bf16, fp8 = (step_speed(replace(setting, fp8=on, realistic=realistic)) for on in (False, True))
+        return {"estimated_fp8_speedup": bf16.seconds / fp8.seconds}
+
+    return ranged(speedup(False), speedup(True))
 
 
 def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Choice | None, dict[str, Any]]:
@@ -283,7 +294,7 @@ def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Choice | None, 
             "estimated_peak_memory": choice.peak_memory,
             "fits": does_fit,
             "estimated_relative_time": relative,
-            **_summarise_speed(choice.setting, choice.speed, phase.steps, does_fit),
+            **_summarise_speed(choice.setting, phase.steps, does_fit),
         }
 
     ranking: dict[str, Any] = {"cluster": search.cluster._asdict(), "own_layout": None}

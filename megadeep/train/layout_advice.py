@@ -2,6 +2,7 @@
 
 import shlex
 
+import psutil
 import torch
 
 from megadeep.config.whole import Config
@@ -19,8 +20,10 @@ _WORTH_A_RESTART = 3600  # seconds saved
 
 def give_advice(phase: Phase, session: Session) -> None:
     if session.world.leads and session.device.type == "cuda":
-        device = torch.cuda.get_device_properties(session.device)
-        cluster = Cluster(session.world.size, device.total_memory, session.launch.local_size)
+        device, per_node = torch.cuda.get_device_properties(session.device), session.launch.local_size
+        cluster = Cluster(
+            session.world.size, device.total_memory, per_node, psutil.virtual_memory().total // per_node
+        )
         spec = phase.engine.spec
         length = None if spec.config.attend_across_documents else typical_length(phase.data, phase.config)
         gpu = gpu_of_device(device.name) or H100

@@ -16,8 +16,9 @@ from megadeep.errors import UserError
 from megadeep.model.spec import VocabularySpec
 from megadeep.plan.events import Collective, Launch, Transfer
 from megadeep.plan.memory import rank_memory
-from megadeep.plan.parameters import held_parameters
+from megadeep.plan.parameters import HOLDERS, held_parameters
 from megadeep.plan.passes import stage_work
+from megadeep.plan.pools import pooled_parameters
 from megadeep.plan.speed import step_speed
 from megadeep.plan.step import rank_steps
 from megadeep.plan.summary import setting_of, spec_of
@@ -74,6 +75,10 @@ def assert_plan_agrees(config, devices, found, time, memory, other_bytes=0.25):
     for rank, step in enumerate(rank_steps(setting)):
         described, traced = described_kernels(setting, step.contents), found["kernels_by_rank"][rank]
         assert described.keys() == traced.keys()
+        for axes in HOLDERS:  # Each pass clears a pooled bucket's gradients, and adds to the rank's own part.
+            size = 4 * pooled_parameters(step.contents, setting.layout, setting.zero, axes).trained
+            own = size // setting.zero.dividing(setting.layout.size(*axes))
+            described["other"]["bytes"] += setting.micro_batches * (size + 3 * own)
         assert described.pop("other")["bytes"] == pytest.approx(traced["other"]["bytes"], rel=other_bytes)
         for kind, totals in described.items():
             assert (totals["launches"], totals["flops"]) == (traced[kind]["launches"], traced[kind]["flops"])

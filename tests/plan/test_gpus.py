@@ -98,6 +98,14 @@ def test_a_run_that_must_use_flash_attention_has_no_cudnn_in_its_best_case(capsy
     assert flash[0] == flash[1] and flash[0][0] == usual[0] and flash[0][1] < 0.97 * usual[1]
 
 
+@pytest.mark.parametrize(("name", "is_narrow"), [("deep-1b", True), ("deep-7b", False)])
+def test_fp8_is_compared_with_bf16_and_a_narrow_model_is_told_so(capsys, name, is_narrow):
+    words = name, "model.layers=32", "parallel.data=2", "--gpu=H100"
+    bf16, fp8 = (plan(capsys, *words, f"train.precision={precision}") for precision in ("bf16", "fp8"))
+    assert fp8["estimated_fp8_speedup"] == bf16["estimated_step_seconds"] / fp8["estimated_step_seconds"]
+    assert ("too narrow to gain" in call(capsys, "plan", *words, "train.precision=fp8")[1]) == is_narrow
+
+
 def test_the_size_of_a_node_counts_without_a_search(capsys):
     eight, one = (plan(capsys, *SMALL, "--gpu=A100", f"--devices-per-node={count}") for count in (8, 1))
     assert one["estimated_step_seconds"] > 1.05 * eight["estimated_step_seconds"]
@@ -162,6 +170,8 @@ def test_a_bad_file_gets_one_clear_error(capsys, gpu_file, content, said):
     ("words", "said"),
     [
         (["--gpu=A100-40GB"], "neither a file nor one of A100, H100, H200, B200, RTX 4090"),
+        (["--gpu=A100", "train.precision=fp8"], "the A100 has no FP8"),
+        (["--host-memory=1GB"], "limits the search of --devices"),
         (["--gpu="], "neither a file"),
         (["--gpu=A100", "run.device=cpu"], "--gpu is for GPUs, but run.device=cpu"),
         (["--gpu-hours=5", "run.device=cpu", "--devices=2"], "--gpu-hours is for GPUs"),

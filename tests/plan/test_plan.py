@@ -194,8 +194,8 @@ def is_timed(layout):
     ("words", "said"),
     [
         (
-            ["--devices=1", "--device-memory=24GiB"],
-            "no layout fits 1 × 25.8 GB with a tenth to spare; the leanest",
+            ["--devices=1", "--device-memory=24GiB", "--host-memory=64GB"],
+            "no layout fits 1 × 25.8 GB with a tenth to spare, and --host-memory=64GB; the leanest",
         ),
         (["--device-memory=24GiB"], "the config's layout needs an estimated"),
         (["run.device=cuda", "train.micro_batch=8"], "does not fit 80 GB"),
