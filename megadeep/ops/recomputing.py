@@ -15,12 +15,14 @@ class Origin(NamedTuple):
 
 def set_origin(x: Tensor, recompute: Callable[[Tensor], Tensor], source: Tensor) -> None:
     """Lets the linear layers that read `x` save `source` in its place. No view or copy of `x` inherits it."""
-    x.origin = Origin(recompute, source.detach())  # type: ignore[attr-defined]
+    x.origin = Origin(recompute, source.detach()), x._version  # type: ignore[attr-defined]
 
 
 def origin_of(x: Tensor) -> Origin:
     """What to save for `x`, and how to get `x` from that. Most tensors are their own source."""
-    return getattr(x, "origin", None) or Origin(_itself, x)
+    origin, version = getattr(x, "origin", (None, None))
+    # A user's hook may have changed it in place since.
+    return origin if origin is not None and version == x._version else Origin(_itself, x)
 
 
 def _itself(x: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ SCRIPTS = [
     f'echo \'L=${{1:-2}}\' > ./s.sh; . s.sh 6; export $(echo A=1 B=2) "C=3 4"; {RUN} $L $A $B "$C" $#',
     f"for n in {{08..10}}; do D+=$n; done; {RUN} $D a{{1,2}}b{{2..1}} '{{1,2}}' \"{{1..2}}\"",
     f"for a in 1 2; do for b in 3 4; do D+=$a$b; continue 2; done; D+=x; done; {RUN} $D",
+    f"S=7b; [[ $S == '7*' ]] && L=1 || L=2; case $S in '?b') M=1;; \"7b\") M=2;; esac; {RUN} $L $M",
+    f"A=1,2,3; IFS=,; for n in $A; do D+=$n-; done; unset IFS; {RUN} $D $A",
 ]
 
 

@@ -160,7 +160,12 @@ class Script:
             case syntax.Case(word, branches):
                 return self._case(words.string(word), branches)
             case syntax.Test(terms):
-                return self._holds([words.string(term) for term in terms], is_double=True)
+                pairs = pairwise(["", *terms])
+                read = [
+                    (words.pattern if sign in ("=", "==", "!=") else words.string)(term)
+                    for sign, term in pairs
+                ]
+                return self._holds(read, is_double=True)
             case syntax.Arithmetic(text):
                 return None if is_unknown(value := words.arithmetic(text)) else value != "0"
             case syntax.For():
@@ -199,7 +204,7 @@ class Script:
         if not branches:
             return True
         (patterns, body), *others = branches
-        matches = [self._holds([word, "==", self.words.string(each)], is_double=True) for each in patterns]
+        matches = [self._holds([word, "==", self.words.pattern(each)], is_double=True) for each in patterns]
         status = "*" in patterns or True in matches or (None if None in matches else False)
         return self._branch(status, partial(self._run, body), partial(self._case, word, others))
 

@@ -1,5 +1,6 @@
 """A script's variables, and the expansion of its words."""
 
+import glob
 import re
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -16,6 +17,7 @@ _BREAK, _KEPT = "\1", "\2"  # Between two fields; in a quoted field, which stays
 _PARAMETER = re.compile(r"([#!](?=[\w@*]))?(\w+|[@*#?$!])(?:\[([^\]]*)\])?(.*)", re.DOTALL)
 _SIMPLE_PARAMETER = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!])")
 _PLAIN = re.compile(r"""[^\\'"`$]+""")
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 _BRACES = re.compile(r"(?<![$\\])\{(?:(\d{1,4})\.\.(\d{1,4})|([\w./-]*(?:,[\w./-]*)+))\}")
 _LONGEST_MATCHED = 1024
 
@@ -49,6 +51,10 @@ class Words:
     def string(self, word: str, quotes: str = "") -> str:
         """The word without splitting. `quotes` is `<<` for the body of a here-document."""
         return self._expanded(word, False, quotes).replace(_KEPT, "").replace(_BREAK, " ")
+
+    def pattern(self, word: str) -> str:
+        """The same for a word that is matched against. In quotes, `*` and `?` stand for themselves."""
+        return glob.escape(self.string(word)) if _QUOTED.fullmatch(word) else self.string(word)
 
     def cannot_know(self, code: str) -> str:
         return unknown(f"`{shown(code)}` ({self.place})")
@@ -138,7 +144,8 @@ class Words:
             if character in "$`" and len(part) > 1:
                 items = self._parameter(part[1:]) if simple else self._computed(part)
                 if splits and not quotes:
-                    result += re.sub(r"[ \t\n]+", _BREAK, " ".join(items))
+                    others = "".join(set(self.variables.get("IFS", {}).get("0", "")) & set(",:;/|"))
+                    result += re.sub(rf"[ \t\n{others}]+", _BREAK, " ".join(items))
                 else:
                     result += (_BREAK + _KEPT).join(items)
             elif character == "\\":
