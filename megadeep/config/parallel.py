@@ -51,7 +51,7 @@ class ParallelConfig(Section):
         description="Overlap the data-parallel reduce-scatter with the backward pass, and the all-gather "
         "with the forward pass.",
     )
-    zero: Annotated[int, Field(ge=1, le=3)] = Field(
+    zero: Annotated[Positive, Field(le=3)] = Field(
         1,
         description="[ZeRO stage](memory.md): data ranks divide the optimizer's state (1), the summed "
         "gradients too (2), or the weights as well (3).",

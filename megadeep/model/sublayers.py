@@ -106,11 +106,15 @@ class FeedForward(nn.Module):
         super().__init__()
         self.activation = make.runtime.backend.layer_activation(make.config.activation)
         self.up = make.from_stream("up", "gate", adds_bias_gradient=False)
-        self.down, self.recomputes_up = make.to_stream("down"), make.recomputes_up
+        self.down = make.to_stream("down")
+        if make.recomputes_up:
+            self.up.register_forward_hook(_offer_to_recompute)
 
     def forward(self, x: Tensor, context: Context) -> Branch:
-        raised = self.up(x)
-        if self.recomputes_up:
-            recompute_x, source = origin_of(x)
-            set_origin(raised, lambda saved: self.up.forward(recompute_x(saved)), source)
-        return self.down(raised, self.activation, self.up.bias)
+        return self.down(self.up(x), self.activation, self.up.bias)
+
+
+def _offer_to_recompute(linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+    """As the layer's first hook, it sees the input and the output that no user's hook lies between."""
+    recompute_x, source = origin_of(*inputs)
+    set_origin(output, lambda saved: linear.forward(recompute_x(saved)), source)

@@ -145,7 +145,8 @@ def rank_state(setting: Setting, rank: int) -> State:
     )
     own = own_weights, 4 * own_pooled.trained, 4 * (masters + owned.states(setting.optimizer))
     if zero.offload and setting.on_gpu:
-        return State(*resident, sum(own), used)
+        of_frozen = 4 * (owned.low_precision - owned.trained_low_precision) * bf16
+        return State(*resident, sum(own) + of_frozen, used)
     return State(resident[0] + own[0], resident[1] + own[1], resident[2] + own[2], 0, used)
 
 

@@ -89,12 +89,14 @@ def test_the_loss_has_the_same_bits_and_each_gradient_differs_only_by_rounding(
 
 def gradient_norm_with_a_hook(world, folder, settings):
     job = build_phase(world, small_config(folder, SHORT, ONE_PASS, settings))
-    for block in job.engine.stage.blocks().values():
-        block.ffn.sublayer.up.register_forward_hook(lambda module, inputs, output: output.mul_(3))
+    first, *_, last = (block.ffn.sublayer.up for block in job.engine.stage.blocks().values())
+    first.register_forward_hook(lambda module, inputs, output: output.mul_(3))
+    last.register_forward_hook(lambda module, inputs, output: 3 * output)
+    first.register_forward_pre_hook(lambda module, inputs: 2 * inputs[0])
     return job.engine.step(job.batches.for_step(1, 0), 1e-3).grad_norm
 
 
-def test_what_a_hook_has_changed_in_place_is_kept(tmp_path):
+def test_what_a_hook_has_changed_is_kept(tmp_path):
     plain, selective = (on_ranks(1, gradient_norm_with_a_hook, tmp_path, each)[0] for each in ({}, SELECTIVE))
     assert selective == pytest.approx(plain, rel=1e-5)
 

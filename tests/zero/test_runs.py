@@ -18,6 +18,8 @@ from tests.zero.test_training import BRIEF, FROZEN, MUON, zero
 
 pytestmark = pytest.mark.slow
 
+OWN_ATTENTION = {"model.attention_class": "tests.model.own_classes:GatedAttention"}
+
 
 class Reader(Callback):
     """Keeps the parameters from the start, as a user's callback may, and scores between its readings."""
@@ -27,6 +29,10 @@ class Reader(Callback):
             each for name, each in trainer.model.named_parameters() if name.endswith("up.weight")
         ]
 
+        self.copies = [each.clone() for each in trainer.model.parameters()]  # They keep autograd's nodes.
+        layer = trainer.engine.stage.blocks()["decoder", 1]
+        layer.register_forward_hook(lambda *_: trainer.model and None)
+
     def on_step(self, trainer, metrics):
         metrics["score"] = float(trainer.score([[5, 9, 2], [7, 1], [3, 3, 3, 4]])[2].sum())
         own = sum(float(each.detach().double().square().sum()) for each in self.matrices)
@@ -35,8 +41,10 @@ class Reader(Callback):
 
 @standin_only
 def test_a_callback_reads_the_part_of_each_matrix_that_its_rank_owns(tmp_path):
-    one = train(tmp_path / "one", BRIEF, callbacks=[Reader()])
-    split = train(tmp_path / "split", BRIEF, GPU, layout(data=2), zero(3, offload=True), callbacks=[Reader()])
+    one = train(tmp_path / "one", BRIEF, OWN_ATTENTION, callbacks=[Reader()])
+    split = train(
+        tmp_path / "split", BRIEF, OWN_ATTENTION, GPU, layout(data=2), zero(3), callbacks=[Reader()]
+    )
     for key in ("loss", "score", "squares"):
         assert split.column(key) == pytest.approx(one.column(key), rel=1e-5)
 
@@ -102,7 +110,7 @@ def _held(world, config):
     [
         zero(2) | {"model.experts": {"count": 4, "active": 2, "shared": 1}},
         zero(3) | BF16 | MUON | FROZEN,
-        zero(2, True) | BF16,
+        zero(2, True) | BF16 | FROZEN,
         zero(3, True) | MUON,
     ],
 )

@@ -46,7 +46,7 @@ class PooledOverlap(Overlap):
         recomputes = stage.runtime.recompute_every or stage.runtime.selective
         self._read_backward = BOTH if recomputes else (BACKWARD,)  # of the weights' FP8 copies
         self._upcoming: Iterator[int] | None = None  # in a step: the bucket after each that is visited
-        self._is_exposed = False
+        self._is_exposed = self._is_in_passes = False
 
     def publish_weights(self) -> None:
         super().publish_weights()
@@ -61,21 +61,23 @@ class PooledOverlap(Overlap):
             self.offload.synchronize()
 
     def expose_parameters(self) -> None:
+        was_exposed, self._is_exposed = self._is_exposed, True
+        if self._is_in_passes:  # A hook on a layer has asked.
+            return
         super().expose_parameters()
-        if self.weights and not self._is_exposed:
-            self._is_exposed = True
+        if self.weights and not was_exposed:
             self.weights.show_owned()
 
     @contextmanager
     def passes(self) -> Iterator[None]:
-        was_exposed, self._is_exposed = self._is_exposed, False
-        if self.weights and was_exposed:
+        if self.weights and self._is_exposed:
             self.weights.show_places()
+        self._is_in_passes = True
         try:
             yield
         finally:
-            if self.weights and was_exposed:
-                self._is_exposed = True
+            self._is_in_passes = False
+            if self.weights and self._is_exposed:
                 self.weights.show_owned()
 
     def begin_step(self, micro_batches: int) -> None:

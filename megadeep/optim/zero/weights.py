@@ -70,6 +70,8 @@ class PooledWeights:
         for held in (held for memory in self.memory.values() for held in memory):
             for slot, offset in held.buffer.slots:
                 flat = held.weights[offset : offset + slot.numel]
+                # Another dtype makes autograd forget the flat shape, which a user's copy may have shown it.
+                _parameter(slot).data = flat.new_empty(0, dtype=torch.float64)
                 _parameter(slot).data = shaped(flat, slot.shape, slot.shards[0].column_major)
 
     def _fetch(self, bucket: int) -> None:
