@@ -202,7 +202,7 @@ def _print_stages(plan: dict[str, Any]) -> None:
 def _print_speed(plan: dict[str, Any]) -> None:
     print(f"\nEstimated speed on the {printable(plan['gpu']['name'])}, from {plan['gpu']['basis']}:")
     forms = {
-        "step_seconds": ",.3g",
+        "step_seconds": ",.4g",
         "tokens_per_second": ",.0f",
         "mfu": ".1%",
         "days": ",.2f",

@@ -20,6 +20,7 @@ from megadeep.world import World
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name that matches whole words counts.
 _PEAK_BF16 = {"GB300": 2500, "GB200": 2500, "B300": 2250, "B200": 2250, "GH200": 989, "H200 NVL": 835}
 _PEAK_BF16 |= {"H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "A100": 312}
+_PEAK_BF16 |= {"RTX 4090$": 165}  # not the laptops' chip
 _SLURM_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _LEAST_CORES_PER_GPU = 4  # for the launching thread, autograd's, NCCL's proxy and the data reader
 _QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"

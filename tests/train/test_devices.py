@@ -27,6 +27,8 @@ GPU = torch.device("cuda", 0)
         ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
         ("NVIDIA H100 PCIe", 756),
         ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA GeForce RTX 4090", 165),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
         ("NVIDIA B200", 2250),
         ("NVIDIA GB200", 2500),
     ],
