@@ -59,7 +59,7 @@ def summarise_layer(job: Job, gpu: Gpu = H100) -> dict[str, Any]:
 def summarise_step(job: Job, gpu: Gpu = H100) -> dict[str, Any]:
     """An estimate without a range is of the best case."""
     config, spec, layout, document_length = job
-    setting, ranks = setting_of(config, spec, layout, True, document_length, gpu), trace_job(job)
+    ranks, setting = trace_job(job), setting_of(config, spec, layout, True, document_length, gpu)
     traces, hardware = [rank.trace for rank in ranks], setting.hardware
     seconds, tokens = step_seconds(traces, hardware), config.train.global_batch * spec.seq_len
     alone = [step_seconds([trace], hardware) for trace in traces]
