@@ -3,7 +3,8 @@
 A host launches its events one after another, and may run ahead of its GPU. Each stream has a clock of its
 own. An event starts when it has been launched, its stream is free, and its other ranks have reached it. All
 streams share one GPU, which runs one kernel at a time in the order of their launches. But while a side
-stream waits for a transfer, later kernels pass it.
+stream waits for a transfer, later kernels pass it, and its own count as if they had run at their launch. That
+is not done for attention's lanes, whose long kernels would then fill the time before their keys arrive.
 
 The ranks are generators, and one yields while it needs a time that another has yet to work out. That is only
 the order of the arithmetic, and moves no clock. It cannot stall on a real step, whose calls are so ordered
@@ -77,6 +78,7 @@ class _Rank:
         self.clocks: dict[int, float] = defaultdict(float)  # by stream
         self.marks: dict[int, float] = {}
         self.busy_until = 0.0  # with the kernels of any stream
+        self.lanes: set[int] = set()  # the streams that have run attention
         self.copies_until = [0.0, 0.0]  # to the host, and to the GPU
         # The kernels so far, and the number and end of those that may hold up the host.
         self.launched = 0.0
@@ -113,6 +115,8 @@ class _Rank:
                         yield
                     clocks[stream] = max(now + seconds * (not prefetched), theirs.popleft() + seconds)
             elif kind is Launch:
+                if event.kernel.kind == "attention":
+                    self.lanes.add(event.stream)
                 self._launch(
                     event.stream, pricing.kernel_seconds(event.kernel, cluster.hardware), 1, per_launch
                 )
@@ -154,7 +158,7 @@ class _Rank:
             host = max(host, end + per_launch * min(launches, must_have_ended - number + 1))
         self.host = host
         self.clocks[stream] = end = max(start + seconds, host + each)
-        self.busy_until = free + seconds if stream else end
+        self.busy_until = free + seconds if stream and stream not in self.lanes else end
         queued.append((self.launched, end))
 
     def _meet(self, event: Collective | HostCollective, now: float) -> Generator[None, None, float]:
