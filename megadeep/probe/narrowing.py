@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from megadeep.config.fp8 import fp8_obstacle
 from megadeep.config.layout import Layout
 from megadeep.config.model import ModelConfig
 from megadeep.config.whole import Config
@@ -76,7 +77,24 @@ def _candidates(config: Config, keep_width: bool, keep_length: bool) -> Iterator
     while (model := config.model).hidden > _LEAST_HIDDEN and not keep_width:
         width = min(model.head_width, _LEAST_HEAD_WIDTH) if model.heads < 4 else model.head_width
         heads = max(_LEAST_HIDDEN, model.hidden // 2) // width or 1
-        yield (config := changed(config, model=with_heads(model, heads, width)))
+        try:
+            config = resized(config, with_heads(model, heads, width))
+        except UserError:  # FP8 allows no narrower model.
+            return
+        yield config
+
+
+def resized(config: Config, keys: dict[str, Any]) -> Config:
+    """The config with these `model` keys. Under FP8, its feed-forward's width is rounded up to fit."""
+    if config.train.precision != "fp8":
+        return changed(config, model=keys, parallel=ALONE)
+    width = (
+        in_bf16 := changed(config, model=keys, parallel=ALONE, train={"precision": "bf16"})
+    ).model.ffn_width
+    fitted = changed(in_bf16, model={"ffn_hidden": width + -width % 16})
+    if obstacle := fp8_obstacle(fitted.model):
+        raise UserError(f"train.precision=fp8 does not suit this size: {obstacle}")
+    return changed(fitted, train={"precision": "fp8"})
 
 
 def with_heads(model: ModelConfig, heads: int, width: int) -> dict[str, Any]:

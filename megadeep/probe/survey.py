@@ -16,7 +16,7 @@ from megadeep.config.whole import Config
 from megadeep.errors import UserError
 from megadeep.model.own.trial import try_own_classes
 from megadeep.model.spec import ModelSpec
-from megadeep.probe.narrowing import ALONE, Room, changed, differences, narrowed, with_heads
+from megadeep.probe.narrowing import Room, changed, differences, narrowed, resized, with_heads
 from megadeep.runtime.compute import choose_compute
 from megadeep.runtime.device import choose_device, free_memory
 from megadeep.runtime.launch import Launch
@@ -119,7 +119,7 @@ class Survey:
             }
         if hidden:
             keys |= with_heads(model, hidden // model.head_width, model.head_width)
-        return changed(config, model=keys, parallel=ALONE)
+        return resized(config, keys)
 
     def _variant(self, rule: str, lr: float, steps: int, warmup: int | None) -> Config:
         """The user's constants and multipliers were chosen for their rule, so other rules go without."""

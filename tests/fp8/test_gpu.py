@@ -26,7 +26,6 @@ def gpu_with_fp8():
 def test_a_gpu_trains_as_the_cpu_emulates(tmp_path):
     modern = {"model.activation": "swiglu", "model.positions": "rope", "model.kv_heads": 2}
     run, emulated = train(tmp_path / "gpu", BRIEF, modern, GPU), train(tmp_path / "cpu", BRIEF, modern)
-    print(gradient_gap(run, emulated), loss_gap(run, emulated))
     assert gradient_gap(run, emulated) < 0.03 and loss_gap(run, emulated) < 5e-3
     assert "GEMMs, by torch._scaled_mm; self-check passed" in run.output
 

@@ -16,6 +16,7 @@ from megadeep.ops.fp8.handover import take
 from megadeep.parallel.shard import slots_of
 from megadeep.parallel.weight_copies import weight_copies
 from megadeep.plan.summary import spec_of
+from megadeep.probe.narrowing import resized, with_heads
 from tests.commands import call
 from tests.engine.test_families import PAIRS
 from tests.engine.test_own_layers import OWN
@@ -135,7 +136,6 @@ def test_other_models_train_in_fp8_on_a_split_as_in_one_process(tmp_path, model,
     one = train(tmp_path / "one", BRIEF, model, before=_refusing_kept_casts)
     run = train(tmp_path / "split", BRIEF, model, split)
     in_bf16 = train(tmp_path / "bf16", BRIEF, model, {"train.precision": "bf16"})
-    print(gradient_gap(run, one), gradient_gap(one, in_bf16), loss_gap(run, one))
     assert gradient_gap(run, one) < gradient_gap(one, in_bf16) < 0.1
     assert loss_gap(run, one) < 5e-3 and said in one.output
 
@@ -166,6 +166,22 @@ def test_the_precision_may_change_at_a_resume_and_eval_and_generate_take_either(
         ]
         == "fp8"
     )
+
+
+def test_probe_narrows_a_model_only_to_widths_that_fp8_takes():
+    config = small_config("unused", FP8, {"model.ffn_hidden": 176})
+    narrow = resized(config, with_heads(config.model, 2, 16))
+    assert (narrow.train.precision, narrow.model.hidden, narrow.model.ffn_width) == ("fp8", 32, 96)
+    with pytest.raises(UserError, match="model.hidden=24 must be a multiple of 16"):
+        resized(config, with_heads(config.model, 3, 8))
+
+
+@pytest.mark.slow
+def test_a_phase_may_change_the_precision(tmp_path):
+    back = {"phases": [{"after_step": 1, "set": {"train.precision": "bf16"}}]}
+    phased = train(tmp_path / "phased", BRIEF, back)
+    train(tmp_path / "resumed", BRIEF, {"train.stop_after": 1})
+    assert_same_bits(train(tmp_path / "resumed", BRIEF, {"train.precision": "bf16"}).last, phased.last)
 
 
 @pytest.mark.parametrize(
