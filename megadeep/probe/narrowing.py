@@ -88,9 +88,8 @@ def resized(config: Config, keys: dict[str, Any]) -> Config:
     """The config with these `model` keys. Under FP8, its feed-forward's width is rounded up to fit."""
     if config.train.precision != "fp8":
         return changed(config, model=keys, parallel=ALONE)
-    width = (
-        in_bf16 := changed(config, model=keys, parallel=ALONE, train={"precision": "bf16"})
-    ).model.ffn_width
+    in_bf16 = changed(config, model=keys, parallel=ALONE, train={"precision": "bf16"})
+    width = in_bf16.model.ffn_width
     fitted = changed(in_bf16, model={"ffn_hidden": width + -width % 16})
     if obstacle := fp8_obstacle(fitted.model):
         raise UserError(f"train.precision=fp8 does not suit this size: {obstacle}")

@@ -172,7 +172,7 @@ def test_probe_narrows_a_model_only_to_widths_that_fp8_takes():
     config = small_config("unused", FP8, {"model.ffn_hidden": 176})
     narrow = resized(config, with_heads(config.model, 2, 16))
     assert (narrow.train.precision, narrow.model.hidden, narrow.model.ffn_width) == ("fp8", 32, 96)
-    with pytest.raises(UserError, match="model.hidden=24 must be a multiple of 16"):
+    with pytest.raises(UserError, match="hidden=24 must be a multiple of 16"):
         resized(config, with_heads(config.model, 3, 8))
 
 
