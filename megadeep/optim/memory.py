@@ -22,6 +22,7 @@ class Placement(NamedTuple):
     pooled_weights: Tensor | None = None  # in a place that buckets take in turn, as is the next
     pooled_gradients: Tensor | None = None
     offload: bool = False
+    received_gradients: Tensor | None = None  # pooled too, on a CPU: the other ranks' terms arrive here
 
 
 @dataclass(frozen=True, eq=False)

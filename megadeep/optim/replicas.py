@@ -87,7 +87,8 @@ class ReplicaGroups:
                 held.reduced_gradients, held.gradients, group=data, async_op=True
             ).wait
         # gloo's reduce-scatter is an all-reduce, which sends twice as much.
-        terms = torch.empty_like(held.gradients)
+        pooled = held.placement.received_gradients
+        terms = torch.empty_like(held.gradients) if pooled is None else pooled
         work = dist.all_to_all_single(terms, held.gradients, group=data, async_op=True)
 
         def add_up() -> None:
@@ -108,7 +109,16 @@ class ReplicaGroups:
             return lambda: None
         own = held.own_weights if own_weights is None else own_weights
         # Autograd may have saved pooled weights, and must not take their return for a change.
-        return compat.all_gather(held.weights.data, own, data, async_op=True).wait
+        whole = held.weights.data
+        if not (whole.is_cpu and held.buffer.key.pooled):
+            return compat.all_gather(whole, own, data, async_op=True).wait
+        # gloo's all-gather goes through a temporary, which its broadcast does not.
+        parts = whole.chunk(data.size())
+        parts[data.rank()].copy_(own)
+        works = [
+            dist.broadcast(part, group=data, group_src=rank, async_op=True) for rank, part in enumerate(parts)
+        ]
+        return lambda: [work.wait() for work in works]
 
     def even_out(self, gradient: Tensor, parameter_group: ParameterGroup) -> None:
         """Gives the stages' and tensor ranks' copies the same bits, so that their weights cannot drift apart.

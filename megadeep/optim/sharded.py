@@ -48,11 +48,16 @@ class ShardedOptimizer:
         weights, _ = lay_out(of_weights, buckets.weight_places, device)
         gradients, self.gradient_pool = lay_out(of_gradients, buckets.gradient_places, device)
 
+        # A CPU's allocator would leave a hole among the activations for each transfer's temporary.
+        divided = [each for each in of_gradients if device.type == "cpu" and each[0].data_ranks > 1]
+        received, _ = lay_out(divided, buckets.gradient_places, device)
+
         self.memory: list[FlatMemory] = []  # of the tensors that train
         self.frozen: list[FrozenMemory] = []
         for buffer in buffers:
             data = replicas.holders(buffer.parameter_group).data
-            placement = Placement(weights.get(buffer.key), gradients.get(buffer.key), zero.offload)
+            key = buffer.key
+            placement = Placement(weights.get(key), gradients.get(key), zero.offload, received.get(key))
             place = data.rank(), replicas.is_primary(buffer.parameter_group), dtype, device, placement
             if (name := buffer.key.optimizer) is None:
                 self.frozen.append(FrozenMemory.allocate(buffer, *place))

@@ -102,8 +102,7 @@ def rank_memory(setting: Setting, rank: int) -> Memory:
         overhead = _CPU_PROCESS + _CPU_OBJECTS_PER_LAYER * sum(layers)
         overhead += _CPU_NODES_PER_LAYER * setting.schedule.peak_held(rank, _telling_count(setting), layers)
         if zero.dividing(layout.size(*REPLICAS)) > 1:  # gloo works through copies.
-            overhead += state.weights if zero.stage < 3 else 0
-            overhead += state.places.weights + state.places.gradients
+            overhead += state.places.gradients or state.weights
     host_copy = 4 * owned.total + 4 * owned.states(setting.optimizer)
     return Memory(*state[:3], activations, buffers + overhead, host_copy, overhead, state.offloaded)
 
