@@ -77,6 +77,8 @@ def _misfit(plan: dict[str, Any]) -> str | None:
         why = "no split of the heads, the layers and train.global_batch uses that many devices"
         if leanest:
             why = f"the leanest {need(leanest)}: {' '.join(leanest['overrides'])}"
+        if to_fit := plan.get("host_memory_to_fit"):
+            why = f"offload would fit the GPUs, but needs {byte_size(to_fit)} of host memory for each"
         host = byte_size(plan["cluster"]["host_memory"]).replace(" ", "")
         return f"no layout fits {plan['cluster']['devices']} × {room}, and --host-memory={host}; {why}"
 
@@ -218,7 +220,13 @@ def _print_speed(plan: dict[str, Any]) -> None:
         speedup = shown_range(plan, "estimated_fp8_speedup", ".2f")
         print(f"FP8 should be {speedup} times as fast as bf16 on this layout.")
         if plan["estimated_fp8_speedup_range"][1] < _WORTH_FP8:
-            print("At this sequence length, the model is too narrow to gain much from FP8; prefer bf16.")
+            cause = "At this sequence length, the model is too narrow"
+            if plan["active_parameters"] < plan["parameters"]:
+                cause = "Experts stay in bf16, so too little of the model is left"
+            print(f"{cause} to gain much from FP8; prefer bf16.")
+    if "estimated_fp8_speedup_over_best" in plan:
+        speedup = shown_range(plan, "estimated_fp8_speedup_over_best", ".2f")
+        print(f"Against the best layout for bf16, which needs less memory, that is {speedup} times.")
     if plan["estimated_host_bound"]:
         remedy = "train.cuda_graphs" if plan["allows_cuda_graphs"] else "a larger train.micro_batch"
         print(f"Python may launch kernels more slowly than the GPUs run them; {remedy} may help.")

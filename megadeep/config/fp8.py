@@ -21,7 +21,8 @@ def fp8_obstacle(model: ModelConfig, tensor: int = 1) -> str | None:
     for name, width, multiple in widths:
         if width % (multiple * tensor):
             by_ranks = f" × parallel.tensor={tensor}" * (tensor > 1)
-            return f"{name} is {width}, and must be a multiple of {multiple}{by_ranks}"
+            larger = width + -width % (multiple * tensor)
+            return f"{name} is {width}, and must be a multiple of {multiple}{by_ranks}, such as {larger}"
     return None
 
 

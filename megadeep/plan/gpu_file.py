@@ -54,7 +54,8 @@ def find_gpu(given: str) -> Gpu:
     if not os.path.exists(path):
         raise UserError(
             f"--gpu {given!r} is neither a file nor one of {', '.join(gpu.name for gpu in GPUS)}; "
-            f"for another GPU, launch/gpu-check.sh measures a {FILE_NAME}"
+            f"for one of those with other memory, add --device-memory; for another GPU, "
+            f"launch/gpu-check.sh measures a {FILE_NAME}"
         )
     return _gpu_of(_read(os.path.join(path, FILE_NAME) if os.path.isdir(path) else path))
 

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from megadeep.config.fp8 import fp8_obstacle
@@ -133,11 +134,21 @@ class Search:
 
     def leanest(self) -> Choice | None:
         """Whether it fits or not. There is none if no layout uses all the devices."""
+        peaks = [(peak, each) for peak, host, each in self._lean if fits(host, self.cluster.host_memory)]
+        return self.judge(min(peaks, key=lambda each: each[0])[1]) if peaks else None
+
+    def host_memory_to_fit(self) -> int | None:
+        """The least that a rank would offload in a layout that fits the devices, if any does."""
+        return min(
+            (host for peak, host, _ in self._lean if fits(peak, self.cluster.device_memory)), default=None
+        )
+
+    @cached_property
+    def _lean(self) -> list[tuple[int, int, Setting]]:
+        """The candidates with full recomputation, each after its `_needs`."""
         plain = [each for setting in self._candidates() for each in _recomputing(setting, ["full"])]
         settings = plain + [_with(setting, Zero(3, None, on)) for setting in plain for on in (False, True)]
-        needs = ((*_needs(setting), setting) for setting in settings)
-        peaks = [(peak, setting) for peak, host, setting in needs if fits(host, self.cluster.host_memory)]
-        return self.judge(min(peaks, key=lambda each: each[0])[1]) if peaks else None
+        return [(*_needs(setting), setting) for setting in settings]
 
     def judge(self, setting: Setting) -> Choice:
         return Choice(setting, _needs(setting)[0], step_speed(setting))
@@ -169,9 +180,8 @@ class Search:
             replicas, fewest_in_a_node(layout.members(0, *REPLICAS), self.cluster.devices_per_node)
         )
         spans = [None, near] if 1 < near < replicas else [None]
-        options = itertools.product(
-            (False, True), (2, 3), spans
-        )  # Under offload, stages 1 and 2 are the same.
+        # Under offload, stages 1 and 2 are the same.
+        options = itertools.product((False, True), (2, 3), spans)
         return [Zero(stage, ranks, offload) for offload, stage, ranks in options if offload or replicas > 1]
 
     def _layouts(self) -> Iterator[Layout]:

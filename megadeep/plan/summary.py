@@ -230,7 +230,11 @@ def _summarise(setting: Setting, steps: int, room: int | None) -> dict[str, Any]
     does_fit = None if room is None else fits(peak, room)
     if setting.on_gpu:
         speed = _summarise_speed(setting, steps, bool(does_fit))
-        speed |= _fp8_speedup(setting) if setting.fp8 and does_fit else {}
+        speed |= (
+            _fp8_speedup("estimated_fp8_speedup", setting, replace(setting, fp8=False))
+            if setting.fp8 and does_fit
+            else {}
+        )
     else:  # There is no model of a CPU, so its stages count as equal.
         times = [StageTimes(1, 1, 1)] * parallel.stages
         speed = {"estimated_bubble": bubble(setting.schedule, setting.micro_batches, times)}
@@ -270,12 +274,10 @@ def _summarise_speed(setting: Setting, steps: int, does_fit: bool) -> dict[str, 
     return {"estimated_bubble": speed.bubble, **(timed if does_fit else dict.fromkeys(timed))}
 
 
-def _fp8_speedup(setting: Setting) -> dict[str, Any]:
-    """Over bf16 on the same layout."""
-
+def _fp8_speedup(key: str, in_fp8: Setting, in_bf16: Setting) -> dict[str, Any]:
     def speedup(realistic: bool) -> dict[str, float]:
-        bf16, fp8 = (step_speed(replace(setting, fp8=on, realistic=realistic)) for on in (False, True))
-        return {"estimated_fp8_speedup": bf16.seconds / fp8.seconds}
+        bf16, fp8 = (step_speed(replace(setting, realistic=realistic)) for setting in (in_bf16, in_fp8))
+        return {key: bf16.seconds / fp8.seconds}
 
     return ranged(speedup(False), speedup(True))
 
@@ -303,5 +305,12 @@ def _summarise_search(phase: PhasePlan, search: Search) -> tuple[Choice | None, 
         ranking["own_layout"] = row(search.judge(own))
     ranking["layouts"] = [row(choice) for choice in fitting]
     if not fitting:
-        return None, ranking | {"leanest": (leanest := search.leanest()) and row(leanest)}
+        leanest = search.leanest()
+        return None, ranking | {
+            "leanest": leanest and row(leanest),
+            "host_memory_to_fit": search.host_memory_to_fit(),
+        }
+    if search.base.fp8:  # Its copies of the weights may force a slower layout than bf16 needs.
+        for rival in Search(replace(search.base, fp8=False), search.cluster).fastest(1):
+            ranking |= _fp8_speedup("estimated_fp8_speedup_over_best", fitting[0].setting, rival.setting)
     return fitting[0], ranking

@@ -106,6 +106,15 @@ def test_fp8_is_compared_with_bf16_and_a_narrow_model_is_told_so(capsys, name, i
     assert ("too narrow to gain" in call(capsys, "plan", *words, "train.precision=fp8")[1]) == is_narrow
 
 
+def test_on_a_cluster_fp8_is_also_compared_with_the_best_layout_for_bf16(capsys):
+    bf16, fp8 = (
+        plan(capsys, "deep-7b", "--devices=1", f"train.precision={each}") for each in ("bf16", "fp8")
+    )
+    over_best = fp8["estimated_fp8_speedup_over_best"]
+    assert over_best == bf16["estimated_step_seconds"] / fp8["estimated_step_seconds"]
+    assert over_best < fp8["estimated_fp8_speedup"]
+
+
 def test_the_size_of_a_node_counts_without_a_search(capsys):
     eight, one = (plan(capsys, *SMALL, "--gpu=A100", f"--devices-per-node={count}") for count in (8, 1))
     assert one["estimated_step_seconds"] > 1.05 * eight["estimated_step_seconds"]

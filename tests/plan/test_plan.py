@@ -195,8 +195,9 @@ def is_timed(layout):
     [
         (
             ["--devices=1", "--device-memory=24GiB", "--host-memory=64GB"],
-            "no layout fits 1 × 25.8 GB with a tenth to spare, and --host-memory=64GB; the leanest",
+            "no layout fits 1 × 25.8 GB with a tenth to spare, and --host-memory=64GB; offload would fit",
         ),
+        (["--devices=1", "--device-memory=4GB"], "; the leanest needs an estimated"),
         (["--device-memory=24GiB"], "the config's layout needs an estimated"),
         (["run.device=cuda", "train.micro_batch=8"], "does not fit 80 GB"),
     ],

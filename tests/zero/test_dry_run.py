@@ -21,3 +21,9 @@ def test_plan_agrees_and_no_transfer_makes_the_host_wait(dry_run, overrides):  #
     found = dry_run(config, 32)
     assert found["host_syncs_per_step"] == 2, found["host_syncs"]
     assert_totals_agree(config, 32, found, time=0.1, memory=0.1)
+
+
+def test_the_7b_trains_on_one_card_of_24_gb(dry_run):  # noqa: F811
+    alone = ["parallel.pipeline=1", "parallel.schedule=1f1b", "train.global_batch=2"]
+    saving = ["parallel.zero=3", "parallel.offload=true", "parallel.recompute=full"]
+    assert dry_run(load_config("deep-7b-muon", [*alone, *saving]), 1)["estimated_peak_memory"] < 0.9 * 24e9

@@ -49,9 +49,8 @@ class FusedNorm(torch.autograd.Function):
         passes_through = problem.skip_rule and row_keys is None and not with_copy and branch.dtype == x.dtype
         ctx.call = problem, launcher, None if tracked else parameters, x.dtype, branch.dtype, passes_through
         ctx.set_materialize_grads(False)
-        if (
-            with_copy and copy is None
-        ):  # An alias gets a gradient of its own, which the kernel adds as it reads.
+        if with_copy and copy is None:
+            # An alias gets a gradient of its own, which the kernel adds as it reads.
             copy = out.detach()
         if recompute_copy is not None:
             assert copy is not None and normalized is not None
