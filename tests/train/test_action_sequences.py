@@ -55,8 +55,9 @@ class FakeEngine:
 
     reads_data, data_rank, plans = False, 0, ()
     stage = SimpleNamespace(modules=list, refuse_changed_requires_grad=lambda culprit: None)
-    overlap = SimpleNamespace(await_weights=lambda: None)
-    optimizer = SimpleNamespace(description="none")
+    stage.watch, stage.runtime = lambda watcher: None, SimpleNamespace(selective=False)
+    overlap = SimpleNamespace(await_weights=lambda: None, expose_parameters=lambda: None)
+    optimizer = SimpleNamespace(description="none", held_bytes=lambda: (0, 0))
     compute = SimpleNamespace(device=torch.device("cpu"), dtype=None, precision="fp32", describe=lambda _: [])
     compute.facts = lambda _: {}
 
