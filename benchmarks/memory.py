@@ -28,6 +28,7 @@ from benchmarks.runs import (
     in_new_process,
     logged,
     print_table,
+    run_studies,
     train,
     words,
 )
@@ -189,13 +190,9 @@ STUDIES = {study.__name__: study for study in (shapes, savers, middle, billion)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
     parser.add_argument("--layers", type=int, default=200, help="for billion")
     parser.add_argument("--hidden", type=int, default=640, help="for billion")
-    args = parser.parse_args()
-    for name in args.studies or STUDIES:
-        with tempfile.TemporaryDirectory() as root:
-            STUDIES[name](Path(root), args)
+    run_studies(parser, STUDIES)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Training runs through the real command, and what they logged."""
 
+import argparse
 import json
 import multiprocessing
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,6 +44,17 @@ def in_new_process(measure: Callable[..., T], *arguments: Any) -> T:
     """For a figure, such as peak memory, that this process's past would spoil."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(measure, *arguments).result()
+
+
+def run_studies(
+    parser: argparse.ArgumentParser, studies: Mapping[str, Callable[[Path, argparse.Namespace], None]]
+) -> None:
+    """Runs those that the command line names, or else all, each in a folder of its own."""
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
+    args = parser.parse_args()
+    for name in args.studies or studies:
+        with tempfile.TemporaryDirectory() as root:
+            studies[name](Path(root), args)
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.memory import beside_plan, sized
 from benchmarks.peers.shape import SHAPES
-from benchmarks.runs import events, logged, print_table, train
+from benchmarks.runs import events, logged, print_table, run_studies, train
 from benchmarks.speed import figures, ours, peer, settings_of
 from benchmarks.turns import take_turns
 from megadeep.text import byte_size
@@ -58,16 +58,12 @@ STUDIES = {study.__name__: study for study in (memory, speed)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["deep", "wide"])
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="timed in each round")
-    args = parser.parse_args()
-    for name in args.studies or STUDIES:
-        with tempfile.TemporaryDirectory() as root:
-            STUDIES[name](Path(root), args)
+    run_studies(parser, STUDIES)
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ def rank_state(setting: Setting, rank: int) -> State:
         part = pooled_parameters(stages, layout, zero, axes)
         pooled, own_pooled = pooled.plus(part), own_pooled.plus(part.share(zero, layout, axes))
     whole, own_rest = held.plus(pooled, -1), owned.plus(own_pooled, -1)
-    used = places(setting, rank, 4 * (2 * own_rest.trained + own_rest.states(setting.optimizer)))
+    used = places(setting, rank, own_rest.read_by_update(setting.optimizer))
     kept = whole if zero.stage == 3 else held
     own_weights = weight_bytes(own_pooled.total, own_pooled.low_precision, bf16) * (zero.stage == 3)
     # fp32 weights are their own masters where both lie together. Those of frozen weights are on the host.

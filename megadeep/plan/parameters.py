@@ -38,6 +38,10 @@ class Parameters(NamedTuple):
         ranks = zero.dividing(layout.size(*axes))
         return Parameters(*(count // ranks for count in self))
 
+    def read_by_update(self, optimizer: OptimizerNeeds) -> int:
+        """The bytes of their master weights, their gradients and the optimizer's state."""
+        return 4 * (2 * self.trained + self.states(optimizer))
+
     def states(self, optimizer: OptimizerNeeds) -> int:
         """The fp32 values that the optimizer keeps for them, besides the weights."""
         return optimizer.matrix_states * self.matrices + optimizer.other_states * (

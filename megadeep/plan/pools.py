@@ -48,9 +48,10 @@ def places(setting: Setting, rank: int, unbucketed_state: int) -> Places:
         parts = {
             axes: Parameters().plus(pooled_in_layer(layer, layout, zero, axes), size) for axes in HOLDERS
         }
-        bucket = Parameters(*map(max, bucket, Parameters().plus(parts[HOLDERS[0]]).plus(parts[HOLDERS[1]])))
+        dense, routed = parts.values()
+        bucket = Parameters(*map(max, bucket, dense.plus(routed)))
         read = (
-            4 * (2 * part.trained + part.states(setting.optimizer)) // zero.dividing(layout.size(*axes))
+            part.read_by_update(setting.optimizer) // zero.dividing(layout.size(*axes))
             for axes, part in parts.items()
         )
         staged = max(staged, sum(read) * updated_at_once(count, zero, replicas))

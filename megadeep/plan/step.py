@@ -72,7 +72,7 @@ class RankStep:
         events = [*events_of(update, layout, self.rank), *SIDE_WAITS]
         if setting.zero.offload:  # The state comes and goes at the same time. No pass is taken to hide that.
             owned = owned_parameters(self.contents, layout, setting.zero)
-            events.insert(0, HostCopy(0, 4 * (2 * owned.trained + owned.states(setting.optimizer)), True))
+            events.insert(0, HostCopy(0, owned.read_by_update(setting.optimizer), True))
         for bucket in self._unbucketed:
             events += self._collectives("all-gather", bucket)
         events.append(Mark(SIDE_STREAM, len(buckets)))

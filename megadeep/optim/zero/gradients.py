@@ -1,12 +1,11 @@
 """Stage 2: after each backward pass, a bucket's gradients join the sums that the ranks own."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from megadeep.config.zero import GRADIENT_PLACES
 from megadeep.optim.buffers import squared_norm
 from megadeep.optim.memory import FlatMemory
 from megadeep.optim.replicas import ReplicaGroups
@@ -17,11 +16,15 @@ class PooledGradients:
     """A place holds zeros whenever no bucket has it."""
 
     def __init__(
-        self, memory: Mapping[int | None, list[FlatMemory]], replicas: ReplicaGroups, device: torch.device
+        self,
+        memory: Mapping[int | None, list[FlatMemory]],
+        places: Sequence[int],
+        replicas: ReplicaGroups,
+        device: torch.device,
     ) -> None:
-        """`memory` is by bucket."""
-        self.memory, self.replicas = memory, replicas
-        self._streams = [SideStream(device) for _ in range(GRADIENT_PLACES)]
+        """`memory` and `places` are by bucket."""
+        self.memory, self.places, self.replicas = memory, places, replicas
+        self._streams = {place: SideStream(device) for place in sorted(set(places))}
         self._freed: dict[int, Wait] = {}  # by place
         self._fetched: dict[FlatMemory, Tensor] = {}  # offloaded sums that are on the device
         self._summed, self._micro_batches = Counter[int](), 1
@@ -31,25 +34,23 @@ class PooledGradients:
 
     def acquire(self, bucket: int) -> None:
         """Waits until the bucket's place is free. Offloaded sums arrive during its backward pass."""
-        if freed := self._freed.pop(bucket % GRADIENT_PLACES, None):
+        if freed := self._freed.pop(self.places[bucket], None):
             freed()
         if (memory := self.memory.get(bucket)) and memory[0].placement.offload:
-            self._streams[bucket % GRADIENT_PLACES].run(self._fetch(memory, self._summed[bucket] == 0))
+            self._streams[self.places[bucket]].run(self._fetch(memory, self._summed[bucket] == 0))
 
     def release(self, bucket: int) -> None:
         """Sends the bucket's gradients off. It is collective."""
         self._summed[bucket] += 1
         if memory := self.memory.get(bucket):
-            stream = self._streams[bucket % GRADIENT_PLACES]
-            freed = self._freed[bucket % GRADIENT_PLACES] = stream.run(
-                self._sum(memory, self._summed[bucket])
-            )
+            stream = self._streams[self.places[bucket]]
+            freed = self._freed[self.places[bucket]] = stream.run(self._sum(memory, self._summed[bucket]))
             if memory[0].placement.offload:
                 stream.run(self._store(memory, freed))
 
     def finish(self) -> None:
         self._freed = {}
-        for stream in self._streams:
+        for stream in self._streams.values():
             stream.join()
 
     def _fetch(self, memory: list[FlatMemory], is_first: bool) -> Job:

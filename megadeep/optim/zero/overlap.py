@@ -27,7 +27,7 @@ class PooledOverlap(Overlap):
         super().__init__(buckets, optimizer, stage, enabled)
         self.buckets, self.offload, device = buckets, optimizer.offload, optimizer.device
         pooled = by_bucket(held for held in optimizer.memory if held.buffer.key.pooled)
-        self.gradients = PooledGradients(pooled, self.replicas, device)
+        self.gradients = PooledGradients(pooled, buckets.gradient_places, self.replicas, device)
         self.weights: PooledWeights | None = None
         if buckets.weight_places:
             memory: list[HeldMemory] = [*optimizer.memory, *optimizer.frozen]
